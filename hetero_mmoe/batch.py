@@ -1,0 +1,83 @@
+"""What the data path and the model agree on: the fields, the tasks and the one batch shape.
+
+A batch holds T timelines of N events, and B impressions that each name a timeline and a cut-off
+in it. The arrays are NumPy's on the host and JAX's on the device. By kind, a field's cell is:
+
+    id        uint32[2]      the halves of a 64-bit fingerprint; zero is a missing id
+    ids       uint32[K, 2]   the same, padded with zeros
+    index     int32[]        one of `size` values, such as the hour
+    number    float32[]      scaled to [0, 1]; NaN is missing
+    vector    float32[size]  centred and scaled; NaN is missing
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any as Array
+
+    from jaxtyping import Bool, Float, Int, Shaped
+
+__all__ = ["Batch", "Field", "Impressions", "Targets", "Task", "Timelines"]
+
+Kind = Literal["id", "ids", "index", "number", "vector"]
+
+TIME_SHIFT = 30
+"""Devices have no int64, so a time in microseconds travels as (t >> 30, t % 2**30)."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One input of the model. `size` is the number of distinct ids or indices, or a vector's width."""
+
+    name: str
+    kind: Kind
+    size: int = 1
+    on_candidate: bool = True
+    on_event: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    """A binary outcome. One that is `given` another is defined only where that one is positive."""
+
+    name: str
+    given: str | None = None
+
+
+def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
+    """The positions of all the tasks that must be positive for the task `name` to be defined."""
+    position = {task.name: i for i, task in enumerate(tasks)}
+    given = tasks[position[name]].given
+    return [] if given is None else [*conditions(tasks, given), position[given]]
+
+
+class Timelines(NamedTuple):
+    """Events from oldest to newest, then padding, which may hold anything."""
+
+    fields: dict[str, Shaped[Array, "T N ..."]]
+    time: Int[Array, "T N 2"]
+
+
+class Impressions(NamedTuple):
+    """Candidates. Each sees the first `cutoff` events of its timeline."""
+
+    fields: dict[str, Shaped[Array, "B ..."]]
+    time: Int[Array, "B 2"]
+    timeline: Int[Array, " B"]
+    cutoff: Int[Array, " B"]
+
+
+class Batch(NamedTuple):
+    timelines: Timelines
+    impressions: Impressions
+
+
+class Targets(NamedTuple):
+    """The outcomes of a batch. A padding row has weight zero."""
+
+    labels: Float[Array, "B tasks"]
+    final: Bool[Array, "B tasks"]  # false where the label's window has not closed
+    weight: Float[Array, " B"]

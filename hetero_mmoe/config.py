@@ -1,0 +1,216 @@
+"""Every setting, with its default and its range. docs/configuration.md says what each one does.
+
+Users edit a ConfigDict. `resolve` checks it and freezes it into these dataclasses, which are all
+that the rest of the package sees.
+"""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ml_collections import ConfigDict
+
+from hetero_mmoe.errors import InputError, suggest
+
+__all__ = ["Config", "ModelConfig", "default_config", "resolve"]
+
+AttentionKind = Literal["mla", "mha", "mha_lowrank"]
+Combiner = Literal["sum", "concat", "weighted"]
+
+
+def _within(default: Any, low: float, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    history_length: int = _within(64, 0)
+    max_ids: int = _within(16, 1)
+
+
+@dataclass(frozen=True)
+class EmbeddingConfig:
+    buckets: int = _within(2**15, 1, 2**31 - 1)
+    hashes: int = _within(2, 1, 16)
+    combiner: Combiner = "sum"
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    hidden: tuple[int, ...] = _within((128,), 1)
+
+
+@dataclass(frozen=True)
+class DcnConfig:
+    layers: int = _within(2, 1)
+    rank: int = _within(32, 0)
+
+
+@dataclass(frozen=True)
+class CinConfig:
+    maps: tuple[int, ...] = _within((8, 8), 1)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    width: int = _within(32, 1)
+    embedding: EmbeddingConfig = EmbeddingConfig()
+    encoder: Literal["joint", "none"] = "joint"
+    attention: AttentionKind = "mla"
+    blocks: int = _within(1, 0)
+    heads: int = _within(2, 1)
+    latents: int = _within(8, 1)
+    kv_rank: int = _within(8, 1)
+    ffn: int = _within(64, 1)
+    match_flags: bool = True
+    null_slot: bool = True
+    experts: tuple[str, ...] = ("mlp", "dcn", "cin")
+    expert_width: int = _within(64, 2)
+    mlp: MlpConfig = MlpConfig()
+    dcn: DcnConfig = DcnConfig()
+    cin: CinConfig = CinConfig()
+    tower: tuple[int, ...] = _within((32,), 1)
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int = _within(512, 1)
+    epochs: int = _within(0, 0)
+    steps: int = _within(0, 0)
+    learning_rate: float = _within(3e-3, 0)
+    schedule: Literal["cosine", "constant"] = "cosine"
+    warmup: float = _within(0.03, 0, 0.9)
+    weight_decay: float = _within(0.05, 0)
+    clip_norm: float = _within(1.0, 0)
+    average: float = _within(0.99, 0, 0.99999)
+    table_learning_rate: float = _within(0.02, 0)
+    table_l2: float = _within(50.0, 0)
+    loss: Literal["conditional", "esmm"] = "conditional"
+    task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
+    eval_every: int = _within(0, 0)
+    patience: int = _within(3, 0)
+    checkpoint_every: int = _within(1000, 1)
+    log_every: int = _within(20, 1)
+    parallel: Literal["pmap"] = "pmap"
+    micro_batch_tokens: int = _within(4096, 1)
+
+
+@dataclass(frozen=True)
+class SimulatorConfig:
+    seed: int = _within(0, 0, 2**32 - 1)
+    users: int = _within(3000, 10)
+    stores: int = _within(1500, 20)
+    days: int = _within(56, 4)
+    lasting_taste: bool = True
+    recency: bool = True
+    reordering: bool = True
+    habit: bool = True
+    crosses: bool = True
+    task_correlation: bool = True
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = _within(0, 0, 2**32 - 1)
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = field(default_factory=TrainConfig)
+    simulator: SimulatorConfig = SimulatorConfig()
+
+
+def default_config() -> ConfigDict:
+    """The defaults, for a config file to edit. Mistakes in it are reported by `resolve`."""
+    return ConfigDict(dataclasses.asdict(Config()), type_safe=False)
+
+
+def resolve(settings: ConfigDict | Mapping[str, Any]) -> Config:
+    """Checks `settings`, nested or with dotted keys, and fills in the defaults for those left out.
+
+    A value may be given as the text of a flag: `1e3` for an integer, `mlp,cin` for a tuple.
+    """
+    given = flatten(settings)
+    config = _build(Config, given, prefix="")
+    for key in given:
+        known = flatten(dataclasses.asdict(config))
+        elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        raise InputError(f"There is no config key {key!r}. {suggest(key, elsewhere or known)}")
+    _check_together(config.model)
+    return config
+
+
+def flatten(nested: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} -> {"a.b": 1}"""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, ConfigDict | Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _build(section: Any, given: dict[str, Any], prefix: str) -> Any:
+    """Builds one dataclass, taking the keys that it uses out of `given`."""
+    values = {}
+    for setting in dataclasses.fields(section):
+        key, limits = prefix + setting.name, setting.metadata.get("range")
+        if dataclasses.is_dataclass(setting.type):
+            values[setting.name] = _build(setting.type, given, f"{key}.")
+        elif typing.get_origin(setting.type) is dict:
+            entries = [name for name in given if name.startswith(f"{key}.")]
+            values[setting.name] = {
+                name.removeprefix(f"{key}."): _convert(name, given.pop(name), float, limits)
+                for name in entries
+            }
+            if key in given:
+                raise InputError(f"Set config key {key} one entry at a time: --config.{key}.NAME=VALUE.")
+        elif key in given:
+            values[setting.name] = _convert(key, given.pop(key), setting.type, limits)
+    return section(**values)
+
+
+def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None) -> Any:
+    def refuse(problem: str) -> InputError:
+        return InputError(f"Config key {key} cannot be {value!r}. {problem}")
+
+    if typing.get_origin(kind) is tuple:
+        if isinstance(value, str):
+            value = [part.strip(" '\"") for part in value.strip("()[] ").split(",") if part.strip()]
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(key, item, typing.get_args(kind)[0], limits) for item in items)
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise refuse(suggest(value, typing.get_args(kind)))
+        return value
+    if kind is bool:
+        if str(value).lower() not in ("true", "false", "1", "0"):
+            raise refuse("It must be true or false.")
+        return str(value).lower() in ("true", "1")
+    if kind is str:
+        return str(value)
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise refuse("It must be a number.") from None
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise refuse(f"It must be a {'whole' if kind is int else 'finite'} number.")
+    low, high = limits or (-math.inf, math.inf)
+    if not low <= number <= high:
+        raise refuse(f"It must be at least {low}" + (f" and at most {high}." if high < math.inf else "."))
+    return kind(number)
+
+
+def _check_together(model: ModelConfig) -> None:
+    divisors = {"model.heads": model.heads}
+    if model.embedding.combiner == "concat":
+        divisors["model.embedding.hashes"] = model.embedding.hashes
+    for key, divisor in divisors.items():
+        if model.width % divisor:
+            raise InputError(f"model.width ({model.width}) must be a multiple of {key} ({divisor}).")
+    for key, items in {"model.experts": model.experts, "model.cin.maps": model.cin.maps}.items():
+        if not items:
+            raise InputError(f"Config key {key} needs at least one item.")

@@ -1,0 +1,19 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["InputError"]
+
+
+class InputError(ValueError):
+    """A file, flag or setting is wrong. The message says where, and what to do."""
+
+
+def suggest(word: object, options: Iterable[str]) -> str:
+    """A sentence that names the option nearest to `word`, or lists them where none is near."""
+    options = list(options)
+    if nearest := difflib.get_close_matches(str(word), options, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    shown = ", ".join(map(repr, options[:20])) + (", ..." if len(options) > 20 else "")
+    return f"The choices are {shown}." if options else "There are none to choose from."

@@ -1,0 +1,102 @@
+"""Files and folders that appear whole or not at all, and say which format they are in."""
+
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hetero_mmoe.errors import InputError
+
+_PARTIAL = ".partial-"
+
+
+def cache_root() -> Path:
+    """The private folder for everything that can be made again: stores, downloads, compiled steps."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero_mmoe"
+    root = Path(os.environ.get("HETERO_MMOE_CACHE") or default).absolute()
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return root
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a free name beside `path`. The file or folder made there becomes `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{path.name}")
+    try:
+        yield partial
+        for written in [partial, *partial.rglob("*")]:
+            _flush(written)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sweep(folder: Path) -> None:
+    """Removes what killed writers left half done in `folder`. The caller holds its lock."""
+    for partial in folder.glob(f"{_PARTIAL}*"):
+        remove(partial)
+
+
+def is_leftover(path: Path) -> bool:
+    return path.name.startswith(_PARTIAL)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    """Keeps other writers out of `folder`. The lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise InputError(
+                f"Another run is using {folder}. Wait for it, or choose another folder."
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Reads one of the project's own JSON files, and refuses one that a later release wrote."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        found = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+    if found > version:
+        raise InputError(
+            f"{path} has format version {found}, and this release reads up to {version}. Upgrade hetero_mmoe."
+        )
+    return content
