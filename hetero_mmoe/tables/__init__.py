@@ -1,0 +1,1 @@
+"""Any table that a user has, as Arrow batches, and the casts from its cells to declared kinds."""

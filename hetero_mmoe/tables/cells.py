@@ -1,0 +1,165 @@
+"""Casts from a column, text or typed, to a declared kind. A cell that does not fit raises BadCell."""
+
+import decimal
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float64, Int64
+
+MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan", "\\N"])
+_TRUE, _FALSE = ["true", "t", "yes", "y"], ["false", "f", "no", "n"]
+_LOST_DIGITS = "is a float too large to be an exact id. Export the column as integers or text."
+
+
+class BadCell(Exception):
+    """`problem` continues a sentence that starts with the cell's value, and ends with a remedy."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        self.row, self.problem = row, problem
+
+
+def refuse(bad: Any, problem: str) -> None:
+    """Raises for the first true cell of `bad`, if there is one."""
+    flags = bad.fill_null(False).to_numpy(zero_copy_only=False) if isinstance(bad, pa.Array) else bad
+    if flags.any():
+        raise BadCell(int(flags.argmax()), problem)
+
+
+def convert(column: pa.Array, target: pa.DataType, problem: str) -> pa.Array:
+    """Arrow's cast, which does not say which cell failed, with a bisection that does."""
+    try:
+        return column.cast(target)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        low, high = 0, len(column)
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                column[low:middle].cast(target)
+                low = middle
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                high = middle
+        raise BadCell(low, problem) from None
+
+
+def is_numeric(column: pa.Array) -> bool:
+    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """Text without outer spaces. The usual spellings of a missing value become null."""
+    text = pc.utf8_trim_whitespace(convert(column, pa.string(), "is not a single value. Is its kind right?"))
+    return pc.if_else(pc.is_in(text, MISSING), None, text)
+
+
+def as_id(column: pa.Array) -> pa.Array:
+    """An id's canonical text: 7, "7" and 7.0 give "7", while "007" stays as it is."""
+    if pa.types.is_integer(column.type):
+        return column.cast(pa.string())
+    if pa.types.is_floating(column.type):
+        values = column.to_numpy(zero_copy_only=False)
+        refuse(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _LOST_DIGITS)
+        whole = values == np.floor(values)
+        return pc.if_else(
+            whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column)
+        )
+    text = as_text(column)
+    # An exponent needs a sign or a point beside it to count: "12e345" may well be hexadecimal.
+    written_as_float = pc.match_substring_regex(text, r"^-?\d+([.,]0+|\.\d+[eE]\+?\d{1,3}|[eE]\+\d{1,3})$")
+    if not pc.any(written_as_float).as_py():
+        return text
+    spellings = pc.if_else(written_as_float, text, None).dictionary_encode()
+    whole_numbers = [_whole_number(spelling) for spelling in spellings.dictionary.to_pylist()]
+    canonical = pa.array(whole_numbers, pa.string()).take(spellings.indices)
+    refuse(pc.and_(written_as_float, canonical.is_null()), _LOST_DIGITS)
+    return pc.coalesce(canonical, text)
+
+
+def _whole_number(spelling: str) -> str | None:
+    value = decimal.Decimal(spelling.replace(",", "."))
+    if abs(value) >= 2**53:
+        return None
+    if "e" not in spelling.lower():
+        return spelling.rstrip("0")[:-1]
+    return str(int(value)) if value == int(value) else spelling
+
+
+def as_number(column: pa.Array) -> Float64[np.ndarray, " rows"]:
+    """NaN where missing. A decimal comma is read as such, unless it could separate thousands."""
+    if not (is_numeric(column) or pa.types.is_boolean(column.type)):
+        text = as_text(column)
+        if pc.any(pc.match_substring(text, ",")).as_py():
+            text = _with_decimal_points(text)
+        column = convert(text, pa.float64(), "is not a number. Mend the cell, or declare the column an id.")
+    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _with_decimal_points(text: pa.Array) -> pa.Array:
+    one_comma = pc.match_substring_regex(text, r"^[-+]?\d*,\d+([eE][-+]?\d+)?$")
+    either_way = pc.match_substring_regex(text, r"^[-+]?[1-9]\d{0,2},\d{3}$")
+    if not pc.any(pc.and_not(one_comma, either_way)).as_py() or pc.any(pc.match_substring(text, ".")).as_py():
+        refuse(
+            pc.match_substring(text, ","),
+            "has a comma that may mark decimals or thousands. Save numbers with a decimal point only.",
+        )
+    return pc.if_else(one_comma, pc.replace_substring(text, ",", "."), text)
+
+
+def as_label(
+    column: pa.Array, positive: Sequence[str] = (), at_least: float | None = None
+) -> Float64[np.ndarray, " rows"]:
+    """1, 0, or NaN where missing: from 1/0, true/false or yes/no, unless a rule says what is positive."""
+    if at_least is not None:
+        values = as_number(column)
+        return np.where(np.isnan(values), np.nan, values >= at_least)
+    if positive:
+        text = as_id(column)
+        return as_number(pc.if_else(text.is_null(), None, pc.is_in(text, as_id(pa.array(positive)))))
+    problem = "is not 0/1, true/false or yes/no. Mend it, or give the task `positive` or `at_least`."
+    if not is_numeric(column):
+        text = pc.utf8_lower(as_text(column))
+        for words, digit in ((_TRUE, "1"), (_FALSE, "0")):
+            text = pc.if_else(pc.is_in(text, pa.array(words)), digit, text)
+        column = convert(pc.replace_substring_regex(text, ",0{1,2}$", ""), pa.float64(), problem)
+    values = as_number(column)
+    refuse(~np.isin(values, (0, 1)) & ~np.isnan(values), problem)
+    return values
+
+
+def as_ids(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
+    """All the cells' ids, and how many each cell has. In text, `,` `|` or `;` separates them."""
+    items, rows = _items(column, r"[,|;]")
+    try:
+        ids = as_id(items)
+    except BadCell as bad:
+        raise BadCell(int(rows[bad.row]), f"has an item that {bad.problem}") from None
+    valid = ids.is_valid().to_numpy(zero_copy_only=False)
+    return ids.drop_null(), np.bincount(rows[valid], minlength=len(column))
+
+
+def as_vector(column: pa.Array) -> tuple[Float64[np.ndarray, " items"], Int64[np.ndarray, " rows"]]:
+    """All the cells' numbers, and how many each cell has. In text, spaces separate them too."""
+    items, rows = _items(column, r"\s*[,|;]\s*|\s+")
+    try:
+        values = as_number(items)
+        refuse(~(np.abs(values) <= np.finfo(np.float32).max), "is not finite.")
+    except BadCell as bad:
+        raise BadCell(
+            int(rows[bad.row]), "has an item that is not a finite number. A missing vector is an empty cell."
+        ) from None
+    return values, np.bincount(rows, minlength=len(column))
+
+
+def _items(column: pa.Array, separator: str) -> tuple[pa.Array, Int64[np.ndarray, " items"]]:
+    """The items of all cells, and the row of each. A cell is a list, or text such as `a|b` or `['a', 'b']`."""
+    if is_numeric(column):
+        rows = np.flatnonzero(~np.isnan(as_number(column)))
+        return column.take(rows), rows
+    is_text = not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+    if is_text:
+        inner = pc.replace_substring_regex(as_text(column), r"(?s)^[\[{](.*)[\]}]$", r"\1")
+        column = pc.split_pattern_regex(as_text(inner), separator)
+    items, lengths = column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy()
+    return pc.utf8_trim(items, " '\"") if is_text else items, np.repeat(np.arange(len(column)), lengths)

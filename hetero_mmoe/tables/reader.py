@@ -1,0 +1,170 @@
+"""The one reader: finds a table's files, matches column names, and says where a bad cell is."""
+
+import contextlib
+import csv
+import glob
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tables import tfds
+from hetero_mmoe.tables.cells import BadCell
+from hetero_mmoe.tables.text import DECOMPRESSORS, DelimitedFile, JsonLinesFile
+
+Cast = TypeVar("Cast")
+_DAMAGE = (OSError, EOFError, UnicodeError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, a glob or `tfds:NAME`. `columns` names those of a text file that has no header."""
+
+    path: str
+    columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one file. `offset` rows of that file come before them."""
+
+    cells: pa.RecordBatch
+    origin: str
+    offset: int = 0
+
+    def __len__(self) -> int:
+        return self.cells.num_rows
+
+    def __contains__(self, column: object) -> bool:
+        return column in self.cells.schema.names
+
+    def cast(self, column: str, cast: Callable[..., Cast], *arguments: Any) -> Cast:
+        try:
+            return cast(self.cells.column(column), *arguments)
+        except BadCell as bad:
+            raise self.refuse(column, bad.row, bad.problem) from None
+
+    def refuse(self, column: str, row: int, problem: str) -> InputError:
+        value = self.cells.column(column)[row].as_py()
+        shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
+        return InputError(f"{self.origin}, row {self.offset + row + 1}, column {column!r}: {shown} {problem}")
+
+
+class _File(Protocol):
+    columns: list[str]
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
+
+
+class _ParquetFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.columns: list[str] = pq.read_schema(path).names
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        with pq.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 20) as file:
+            for batch in file.iter_batches(1 << 16, columns=list(columns)):
+                yield batch.select(list(columns))
+
+
+def read(source: Source, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
+    """Yields the named columns, with text as text and typed cells as they were stored."""
+    for origin, file in _open(source):
+        with _reporting_damage(origin):
+            found = _match(origin, file.columns, required, optional)
+            distinct, offset = list(dict.fromkeys(found.values())) or file.columns[:1], 0
+            for batch in file.batches(distinct):
+                cells = batch.select(list(found.values())).rename_columns(list(found))
+                if batch.num_rows:
+                    yield Chunk(cells, origin, offset)
+                offset += batch.num_rows
+
+
+def header(source: Source) -> list[str]:
+    """The column names of the table's first file."""
+    return next(_open(source))[1].columns
+
+
+def present(source: Source, names: Sequence[str]) -> list[str]:
+    """Those of `names` that the table's first file has."""
+    return list(_match(source.path, header(source), (), names))
+
+
+def digest(source: Source) -> str:
+    """A hash of the table's content, whatever its files are called and whenever they were written."""
+    is_tfds = source.path.startswith(tfds.PREFIX)
+    state = xxhash.xxh3_128(repr((source.columns, source.path if is_tfds else "")).encode())
+    for path in tfds.TfdsTable(source.path).files if is_tfds else _files(source.path):
+        with _reporting_damage(str(path)), path.open("rb") as file:
+            while block := file.read(1 << 22):
+                state.update(block)
+            state.update(b"end of file at %d" % file.tell())
+    return state.hexdigest()
+
+
+def _files(location: str) -> list[Path]:
+    if Path(location).is_file():
+        return [Path(location)]
+    if Path(location).is_dir():
+        raise InputError(f"{location} is a folder. Name its files, as in {Path(location) / '*.parquet'}.")
+    paths = [Path(name) for name in sorted(glob.glob(location, recursive=True))]  # noqa: PTH207
+    if files := [path for path in paths if path.is_file()]:
+        return files
+    raise InputError(f"There is no file {location}. Check the path, and --data_dir if you use it.")
+
+
+def _open(source: Source) -> Iterator[tuple[str, _File]]:
+    if source.path.startswith(tfds.PREFIX):
+        yield source.path, tfds.TfdsTable(source.path)
+        return
+    for path in _files(source.path):
+        plain = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+        file: _File
+        with _reporting_damage(str(path)):
+            match plain.suffix.lower():
+                case ".parquet" | ".pq":
+                    file = _ParquetFile(path)
+                case ".jsonl" | ".ndjson" | ".json":
+                    file = JsonLinesFile(path)
+                case ".xlsx" | ".xls" | ".ods" | ".feather" | ".arrow" | ".orc" | ".pkl":
+                    raise InputError(
+                        f"{path} is not CSV, TSV, Parquet or JSON Lines. Save it as one of those."
+                    )
+                case _:
+                    file = DelimitedFile(path, source.columns)
+        yield str(path), file
+
+
+def _match(
+    origin: str, columns: list[str], required: Sequence[str], optional: Sequence[str]
+) -> dict[str, str]:
+    """Maps wanted names to the file's: the same name, else the same but for case and outer spaces."""
+    found = {}
+    for name in [*required, *optional]:
+        alike = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
+        matches = [column for column in alike if column == name] or alike
+        if len(matches) > 1:
+            raise InputError(f"{origin} has {len(matches)} columns called {name!r}. Rename all but one.")
+        if matches:
+            found[name] = matches[0]
+        elif name in required:
+            raise InputError(f"{origin} has no column {name!r}. {suggest(name, columns)}")
+    return found
+
+
+@contextlib.contextmanager
+def _reporting_damage(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, pa.ArrowException) as error:
+        raise InputError(
+            f"{origin} cannot be read ({str(error)[:200]}). Is it whole, and of this type?"
+        ) from None

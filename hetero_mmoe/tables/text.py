@@ -1,0 +1,193 @@
+"""Delimited text and JSON Lines. Every cell comes out as text: nothing is typed by a guess."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from hetero_mmoe.errors import InputError
+
+_BLOCK_BYTES = 8 << 20
+_SAMPLE_LINES = 200
+_DELIMITERS = ",\t;|"
+
+
+def _open_zip(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(members) != 1:
+            raise InputError(f"{path} holds {len(members)} files. Unpack it and name the one to read.")
+        return archive.open(members[0])
+
+
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: io.BufferedReader(pa.input_stream(path, compression="zstd")),
+    ".zip": _open_zip,
+}
+
+
+def _open(path: Path) -> Any:
+    return DECOMPRESSORS.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path)
+
+
+def _encoding(path: Path) -> str:
+    """UTF-16 by its byte-order mark, else UTF-8 if the whole file is valid as that, else Windows-1252."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    with _open(path) as stream:
+        block = stream.read(_BLOCK_BYTES)
+        if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        try:
+            while block:
+                decoder.decode(block)
+                block = stream.read(_BLOCK_BYTES)
+        except UnicodeDecodeError:
+            return "cp1252"
+    return "utf-8-sig"
+
+
+class DelimitedFile:
+    """CSV or TSV. The header is the first line that is as wide as the rows below it."""
+
+    def __init__(self, path: Path, names: Sequence[str] = ()) -> None:
+        self._path, self._encoding = path, _encoding(path)
+        with self._lines() as text:
+            sample = list(itertools.islice(text, _SAMPLE_LINES))
+        layouts = {delimiter: _layout(sample, delimiter) for delimiter in _DELIMITERS}
+        self._delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
+        _, header, self._skip = layouts[self._delimiter]
+        if not header:
+            raise InputError(f"{path} is empty. It needs a header and rows.")
+        self.columns = list(names) or header
+        if names:
+            self._skip = 0
+
+    def _lines(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(_open(self._path), self._encoding, newline="")
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        names = [str(position) for position in range(len(self.columns))]
+        chosen = [str(self.columns.index(column)) for column in columns]
+        ragged = []
+
+        def on_ragged(row: Any) -> str:
+            if not row.text.strip(f" \t{self._delimiter}"):
+                return "skip"
+            ragged.append(row)
+            return "error"
+
+        with self._lines() as text:
+            for _ in range(self._skip):
+                text.readline()
+            try:
+                for batch in pyarrow.csv.open_csv(
+                    _Utf8(text),
+                    pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                ):
+                    yield _without_blank_rows(batch).select(chosen).rename_columns(list(columns))
+            except pa.ArrowInvalid as error:
+                if ragged:
+                    raise InputError(
+                        f"{self._path}, row {ragged[0].number}: {ragged[0].actual_columns} cells where the "
+                        f"header has {len(names)}: {ragged[0].text[:80]!r}. Mend the row, and quote cells "
+                        f"that contain {self._delimiter!r}."
+                    ) from None
+                if "Empty CSV file" not in str(error):
+                    raise
+
+
+def _layout(lines: list[str], delimiter: str) -> tuple[tuple[bool, bool, int], list[str], int]:
+    """How well `delimiter` fits the sample, the header under it, and the lines up to the first row."""
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows = [(row, reader.line_num) for row in reader if any(cell.strip() for cell in row)]
+    if not rows:
+        return (False, False, 0), [], 0
+    width = max(Counter(len(row) for row, _ in rows).items(), key=lambda item: (item[1], item[0]))[0]
+    # A title is a line with one cell, which a spreadsheet pads with empty ones.
+    position = next((i for i, (row, _) in enumerate(rows) if sum(map(bool, row)) > 1), 0) if width > 1 else 0
+    header, end = rows[position]
+    fits = len(header) == width > 1
+    return (fits, len(header) > 1, -position), header, end
+
+
+def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    filled = pc.not_equal(batch.column(0), "")
+    if batch.num_columns == 1 or pc.all(filled).as_py():
+        return batch
+    for column in batch.columns[1:]:
+        filled = pc.or_(filled, pc.not_equal(column, ""))
+    return batch.filter(filled)
+
+
+class _Utf8(io.RawIOBase):
+    """The rest of a text stream, as the UTF-8 bytes that Arrow parses."""
+
+    def __init__(self, text: io.TextIOWrapper) -> None:
+        self._text, self._rest = text, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = _BLOCK_BYTES) -> bytes:
+        data = self._rest + self._text.read(max(size - len(self._rest), 0)).encode()
+        self._rest = data[size:]
+        return data[:size]
+
+
+class JsonLinesFile:
+    """One JSON object on each line. A key that an object lacks is a missing cell."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._encoding = path, _encoding(path)
+        self.columns = list({key: None for row in self._rows() for key in row})
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+        with io.TextIOWrapper(_open(self._path), self._encoding) as text:
+            for number, line in enumerate(text, start=1):
+                if not line.strip():
+                    continue
+                try:
+                    row = decode(line)
+                except (ValueError, RecursionError):
+                    row = None
+                if not isinstance(row, dict):
+                    raise InputError(
+                        f"{self._path}, line {number}: {line.strip()[:60]!r} is not a JSON object. "
+                        "Write one object on each line."
+                    )
+                yield row
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        rows = self._rows()
+        while chunk := list(itertools.islice(rows, 1 << 14)):
+            yield pa.record_batch({name: _json_column([row.get(name) for row in chunk]) for name in columns})
+
+
+def _json_column(cells: list[Any]) -> pa.Array:
+    def text(cell: Any) -> str | None:
+        return cell if cell is None or isinstance(cell, str) else json.dumps(cell)
+
+    if all(cell is None or isinstance(cell, list) for cell in cells) and any(cells):
+        return pa.array([cell and [text(item) for item in cell] for cell in cells], pa.list_(pa.string()))
+    return pa.array(map(text, cells), pa.string())
