@@ -1,0 +1,1 @@
+"""From a description of the user's tables to point-in-time batches. Nothing here imports jax."""

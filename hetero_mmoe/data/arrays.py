@@ -1,0 +1,117 @@
+"""A folder of flat arrays that are appended to once and memory-mapped from then on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, Int64, Shaped
+
+from hetero_mmoe.errors import InputError
+
+Columns = dict[str, np.ndarray]
+
+
+class ArrayFolder:
+    """Arrays are grouped into tables. `index` has their types and shapes, and belongs in the manifest."""
+
+    def __init__(self, path: Path, index: dict[str, dict[str, Any]] | None = None) -> None:
+        self.path, self.index = path, index or {}
+
+    def append(self, table: str, columns: Mapping[str, np.ndarray]) -> None:
+        for name, array in columns.items():
+            empty = {"dtype": array.dtype.newbyteorder("<").str, "shape": [0, *array.shape[1:]]}
+            entry = self.index.setdefault(table, {}).setdefault(name, empty)
+            with (self.path / f"{table}.{name}.bin").open("ab") as file:
+                file.write(np.ascontiguousarray(array, entry["dtype"]).data)
+            entry["shape"][0] += len(array)
+
+    def length(self, table: str, name: str) -> int:
+        return self.index[table][name]["shape"][0]
+
+    def read(self, table: str) -> Columns:
+        columns = {}
+        for name, entry in self.index.get(table, {}).items():
+            path, shape = self.path / f"{table}.{name}.bin", tuple(entry["shape"])
+            size = np.dtype(entry["dtype"]).itemsize * int(np.prod(shape))
+            if not path.is_file() or path.stat().st_size != size:
+                raise InputError(
+                    f"{path} is missing or cut short. Run `train` again to prepare the data anew."
+                )
+            mapped = (
+                np.memmap(path, entry["dtype"], "r", shape=shape) if size else np.empty(shape, entry["dtype"])
+            )
+            columns[name] = np.asarray(mapped)
+        return columns
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The cells of an `ids` or `vector` column. A row holds its cell's number, where 0 is an empty cell.
+
+    A side table's cell is thus kept once, however many rows join it. A pool may continue the
+    numbering of an `earlier` one: that is how rows to be scored refer to a model's side tables.
+    """
+
+    values: Shaped[np.ndarray, " items"]
+    offsets: Int64[np.ndarray, " cells_and_one"]
+    longest: int
+    earlier: "Pool | None" = None
+
+    @property
+    def first(self) -> int:
+        return self.earlier.end if self.earlier else 0
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.offsets) - 1
+
+    def take(self, cells: Int[np.ndarray, "*shape"], width: int) -> Shaped[np.ndarray, "*shape width"]:
+        """The cells, cut or padded to `width`: ids with 0, vectors with NaN."""
+        local = np.maximum(cells - self.first, 0)
+        starts = self.offsets[local]
+        filled = np.arange(width) < (self.offsets[local + 1] - starts)[..., None]
+        items = self.values.take(starts[..., None] + np.arange(width), mode="clip")
+        taken = np.where(filled, items, np.nan if items.dtype.kind == "f" else 0)
+        if self.earlier is None:
+            return taken
+        is_earlier = cells < self.first
+        return np.where(is_earlier[..., None], self.earlier.take(cells * is_earlier, width), taken)
+
+
+class PoolWriter:
+    """Appends cells to the pools of a folder."""
+
+    def __init__(self, folder: ArrayFolder, dtypes: Mapping[str, type], earlier: Mapping[str, Pool]) -> None:
+        self._folder, self._earlier = folder, earlier
+        self.longest = {slot: earlier[slot].longest if slot in earlier else 0 for slot in dtypes}
+        for slot, dtype in dtypes.items():  # the empty cell, after one value so that no array is empty
+            folder.append(f"pool_{slot}", {"values": np.zeros(1, dtype), "offsets": np.ones(2, np.int64)})
+
+    def add(
+        self, slot: str, values: Shaped[np.ndarray, " items"], counts: Int64[np.ndarray, " rows"]
+    ) -> Int64[np.ndarray, " rows"]:
+        """Returns the number of each row's cell."""
+        table, filled = f"pool_{slot}", counts > 0
+        last = (
+            self._folder.length(table, "offsets")
+            - 2
+            + (self._earlier[slot].end if slot in self._earlier else 0)
+        )
+        offsets = self._folder.length(table, "values") + np.cumsum(counts[filled])
+        self._folder.append(table, {"values": values, "offsets": offsets})
+        self.longest[slot] = max(self.longest[slot], int(counts.max(initial=0)))
+        return np.where(filled, last + np.cumsum(filled), 0)
+
+    def pools(self) -> dict[str, Pool]:
+        return read_pools(self._folder, self.longest, self._earlier)
+
+
+def read_pools(
+    folder: ArrayFolder, longest: Mapping[str, int], earlier: Mapping[str, Pool]
+) -> dict[str, Pool]:
+    return {
+        slot: Pool(**folder.read(f"pool_{slot}"), longest=length, earlier=earlier.get(slot))
+        for slot, length in longest.items()
+    }

@@ -1,0 +1,182 @@
+"""Builds a log in a folder, out of core: a whole store for training, or rows to be scored."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, PoolWriter
+from hetero_mmoe.data.description import Description, History
+from hetero_mmoe.data.encode import POOLED, Encoder
+from hetero_mmoe.data.events import EventWriter
+from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
+from hetero_mmoe.data.sides import write_sides
+from hetero_mmoe.data.splits import impression_sources, split_rule
+from hetero_mmoe.data.staging import Staging, staging
+from hetero_mmoe.data.store import NAMES, SPLITS, Log, Store
+from hetero_mmoe.data.summary import summarise
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables import reader
+from hetero_mmoe.tables.reader import Source
+from hetero_mmoe.tables.times import format_time, hour_and_weekday
+
+
+def build_store(description: Description, path: Path) -> dict[str, Any]:
+    """Fills the empty folder `path`, and returns what the manifest has to say about it."""
+    folder = ArrayFolder(path)
+    pools = _pool_writer(description, folder, {})
+    with staging(path) as database:
+
+        def keep_names(fingerprints: np.ndarray, texts: pa.Array) -> None:
+            database.insert("names", {"id": fingerprints, "text": texts})
+
+        keep_names(np.zeros(0, np.uint64), pa.array([], pa.string()))
+        sides = write_sides(Encoder(description, [], pools, keep_names), database, folder)
+        encoder = Encoder(description, sides, pools, keep_names)
+        history = description.history
+        writer = EventWriter(encoder, history, database, pools) if history else None
+        _stage_impressions(encoder, database, writer)
+        unmatched = {"impressions": encoder.unmatched.copy()}
+        if writer and history and history.events:
+            writer.add_table(history.events)
+            unmatched["events"] = encoder.unmatched - unmatched["impressions"]
+        events = writer.write(folder) if writer else {}
+        splits = _write_impressions(description, database, folder, events)
+        log = Log(description, folder.read("impressions"), events, pools.pools())
+        item = _write_training_items(log, folder, slice(*splits["train"]))
+        _write_names(database, path / NAMES)
+    return {
+        "arrays": folder.index,
+        "longest_cells": pools.longest,
+        "splits": splits,
+        "item": item,
+        "summary": summarise(log, splits, unmatched, writer.anonymous if writer else 0),
+    }
+
+
+def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source], path: Path) -> Log:
+    """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given."""
+    description, history, folder = base.description, base.description.history, ArrayFolder(path)
+    pools = _pool_writer(description, folder, base.pools)
+    encoder = Encoder(description, base.sides, pools)
+    timeline = base.events
+    if events:
+        if history is None:
+            raise InputError("The model was trained without `history`, so it has no use for --events.")
+        with staging(path) as database:
+            writer = EventWriter(encoder, history, database, pools)
+            for source in events:
+                (writer.add_log if _is_impression_log(description, history, source) else writer.add_table)(
+                    source
+                )
+            timeline = writer.write(folder)
+    folder.append("impressions", {"user": np.zeros(0, np.uint64)})
+    for _, columns in encoder.read(candidates, list(description.features), []):
+        folder.append("impressions", columns | _derived(description, columns, timeline))
+    return Log(description, folder.read("impressions"), timeline, pools.pools())
+
+
+def _is_impression_log(description: Description, history: History, source: Source) -> bool:
+    if history.events is None or not history.from_impressions:
+        return history.from_impressions
+    if history.engagement and reader.present(source, [history.engagement]):
+        return False
+    return all(reader.present(source, [label.column]) for label in description.labels)
+
+
+def _pool_writer(description: Description, folder: ArrayFolder, earlier: dict[str, Pool]) -> PoolWriter:
+    dtypes = {
+        description.slot(name): POOLED[kind] for name, kind in description.kinds.items() if kind in POOLED
+    }
+    return PoolWriter(folder, dtypes, earlier)
+
+
+def _stage_impressions(encoder: Encoder, database: Staging, writer: EventWriter | None) -> None:
+    description, history = encoder.description, encoder.description.history
+    outcomes = list(history.outcomes) if history and history.from_impressions else []
+    # With an events table, an outcome may be in that table alone.
+    own, optional = ([], outcomes) if history and history.events else (outcomes, [])
+    required = [description.user, description.weight]
+    required += [column for label in description.labels for column in (label.column, label.truth)]
+    for number, source in enumerate(impression_sources(description)):
+        rows = 0
+        for chunk, columns in encoder.read(source, [*description.features, *own], required, optional):
+            labels = read_labels(description, chunk)
+            if writer and history and history.from_impressions:
+                writer.add_impressions(columns, labels)
+            for name in outcomes:
+                del columns[description.slot(name)]
+            position = np.arange(rows, rows := rows + len(chunk))
+            columns |= read_weight_and_truth(description, chunk)
+            columns |= {f"label{task}": label for task, label in enumerate(labels.T)}
+            columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
+            database.insert("impressions", columns | {"lot": ids.scramble(position) / 2.0**64})
+        if not rows:
+            raise InputError(f"{source.path} has no rows.")
+
+
+def _write_impressions(
+    description: Description, database: Staging, folder: ArrayFolder, events: Columns
+) -> dict[str, list[int]]:
+    """Returns the range of rows of each split."""
+    rule = split_rule(description, database)
+    first, last = database.row("SELECT min(time), max(time) FROM impressions")
+    # A training label must be final when validation starts, as it would have to be in production.
+    horizons = np.array([last if rule.training_end is None else rule.training_end, last, last])
+    windows = np.array([label.window for label in description.labels])
+    sizes = np.zeros(len(SPLITS), np.int64)
+    for columns in database.columns(
+        f"SELECT * EXCLUDE (source, position, lot), {rule.expression} AS split FROM impressions "
+        'ORDER BY split, "user", time, source, position'
+    ):
+        split = columns.pop("split")
+        sizes += np.bincount(split, minlength=len(SPLITS))
+        columns["labels"] = np.stack([columns.pop(f"label{task}") for task in range(len(windows))], axis=1)
+        columns["final"] = (columns["time"] + windows[:, None] <= horizons[split]).T
+        folder.append("impressions", columns | _derived(description, columns, events))
+    if not sizes.all():
+        span = " to ".join(format_time(time, description.timezone) for time in (first, last))
+        raise InputError(
+            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} impressions"
+            f"{f', from {span} ({description.timezone})' if description.time else ''}. Change `split`."
+        )
+    ends = np.cumsum(sizes).tolist()
+    return {name: [end - int(size), end] for name, size, end in zip(SPLITS, sizes, ends, strict=True)}
+
+
+def _derived(description: Description, columns: Columns, events: Columns) -> Columns:
+    hour, weekday = hour_and_weekday(columns["time"], description.timezone)
+    if description.history:
+        history = visible_range(events, columns["user"], columns["time"] - description.history.delay)
+    else:
+        history = dict.fromkeys(("start", "end"), np.zeros(len(hour), np.int64))
+    return history | {"hour": hour, "weekday": weekday}
+
+
+def _write_training_items(log: Log, folder: ArrayFolder, training: slice) -> str | None:
+    """Returns the item column: the one named, else the id, other than the user, with the most values."""
+    description = log.description
+    choices = [
+        name for name, kind in description.features.items() if kind == "id" and name != description.user
+    ]
+    if description.history:
+        choices = [name for name in choices if name in description.history.features] or choices
+    item, items = None, np.zeros(1, np.uint64)
+    for name in [description.item] if description.item else choices:
+        distinct = np.unique(log.impressions[description.slot(name)][training])
+        if item is None or len(distinct) > len(items):
+            item, items = name, distinct
+    folder.append("training", {"items": items})
+    return item
+
+
+def _write_names(database: Staging, path: Path) -> None:
+    batches = database.batches("SELECT DISTINCT id, text FROM names ORDER BY id")
+    with pq.ParquetWriter(path, batches.schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)

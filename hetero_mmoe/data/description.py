@@ -1,0 +1,271 @@
+"""A dataset description: which tables there are, and what their columns mean. docs/data.md has the keys."""
+
+import glob
+import re
+import zoneinfo
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from hetero_mmoe.batch import Task
+from hetero_mmoe.data import strict_yaml
+from hetero_mmoe.data.strict_yaml import Section
+from hetero_mmoe.errors import suggest
+from hetero_mmoe.tables import tfds
+from hetero_mmoe.tables.cells import BadCell
+from hetero_mmoe.tables.reader import Source
+from hetero_mmoe.tables.times import as_time
+
+KINDS = ("id", "ids", "number", "vector")
+_KEYS = "impressions user time time_format timezone tables features item history tasks weight split"
+
+
+@dataclass(frozen=True)
+class SideTable:
+    source: Source
+    key: str
+
+
+@dataclass(frozen=True)
+class History:
+    events: Source | None
+    engagement: str | None
+    from_impressions: bool
+    features: tuple[str, ...]
+    outcomes: dict[str, str]  # column -> kind, for what events have and a candidate cannot have yet
+    delay: int  # microseconds, as are all times and durations
+
+
+@dataclass(frozen=True)
+class Label:
+    column: str
+    positive: tuple[str, ...]
+    at_least: float | None
+    window: int  # the longest of its own and those of the tasks that it is given
+    truth: str | None
+
+
+@dataclass(frozen=True)
+class Split:
+    """Both parts are of one type: the time where each starts, its share of the rows, or its table."""
+
+    valid: int | float | Source = 0.1
+    test: int | float | Source = 0.1
+    per_user: bool = False
+
+
+@dataclass(frozen=True)
+class Description:
+    impressions: Source
+    user: str | None
+    time: str | None
+    time_format: str | None
+    timezone: str
+    tables: tuple[SideTable, ...]
+    features: dict[str, str]  # column -> kind
+    item: str | None
+    history: History | None
+    tasks: tuple[Task, ...]
+    labels: tuple[Label, ...]  # one for each task
+    weight: str | None
+    split: Split
+    written: dict[str, Any]  # as it stood in the file, for saving
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The kind of every column that the model reads, on a candidate or on an event."""
+        return self.features | (self.history.outcomes if self.history else {})
+
+    def slot(self, column: str) -> str:
+        """A column's name inside the store, by position: users' text never reaches SQL or a file name."""
+        return f"f{list(self.kinds).index(column)}"
+
+
+def load(path: Path, data_dir: Path | None = None) -> Description:
+    return parse(strict_yaml.load(path), str(path), data_dir or path.parent)
+
+
+def parse(written: Any, origin: str, folder: Path) -> Description:
+    top = Section(written, origin, keys=_KEYS.split())
+    impressions, features = _source(top, "impressions", folder), _kinds(top, "features")
+    if not features:
+        raise top.refuse("features", "is required, such as {store_id: id, price: number}.")
+    tasks, labels = _tasks(top)
+    timezone = _timezone(top)
+    description = Description(
+        impressions=impressions,
+        user=top.optional("user"),
+        time=top.optional("time"),
+        time_format=top.optional("time_format"),
+        timezone=timezone,
+        tables=tuple(
+            SideTable(_located(table.text("path"), table.texts("columns"), folder), table.text("key"))
+            for table in top.sections("tables", ("path", "key", "columns"))
+        ),
+        features=features,
+        item=_item(top, features),
+        history=_history(top, features, folder),
+        tasks=tasks,
+        labels=labels,
+        weight=top.optional("weight"),
+        split=_split(top, timezone, folder),
+        written=written,
+    )
+    _refuse_leaks(top, description)
+    return description
+
+
+def _located(path: str, columns: tuple[str, ...], folder: Path) -> Source:
+    if path.startswith(tfds.PREFIX):
+        return Source(path)
+    plain = folder / Path(path).expanduser()
+    is_glob = re.search(r"[*?\[]", path) and not plain.is_file()
+    return Source(
+        str(Path(glob.escape(str(folder))) / Path(path).expanduser() if is_glob else plain), columns
+    )
+
+
+def _source(section: Section, key: str, folder: Path) -> Source:
+    if not section.is_section(key):
+        return _located(section.text(key), (), folder)
+    table = section.section(key, ("path", "columns"))
+    return _located(table.text("path"), table.texts("columns"), folder)
+
+
+def _kinds(parent: Section, key: str) -> dict[str, str]:
+    section = parent.section(key)
+    for column in section.keys:
+        if column.startswith("@"):
+            raise section.refuse(column, "starts with @, which marks derived fields. Rename the column.")
+    return {column: section.choice(column, KINDS) for column in section.keys}
+
+
+def _timezone(top: Section) -> str:
+    name = top.optional("timezone") or "UTC"
+    if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
+        raise top.refuse(
+            "timezone", f"cannot be {name!r}: it takes an IANA name. {suggest(name, sorted(zones))}"
+        )
+    return name
+
+
+def _item(top: Section, features: dict[str, str]) -> str | None:
+    return (
+        top.choice("item", [name for name in features if features[name] == "id"]) if "item" in top else None
+    )
+
+
+def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
+    section = top.section("tasks")
+    if not section.keys:
+        raise top.refuse("tasks", "is required, such as {click: {label: clicked}}.")
+    keys = ("label", "given", "window", "positive", "at_least", "truth")
+    entries = {name: section.section(name, keys) for name in section.keys}
+    tasks, labels = [], []
+    for name, entry in entries.items():
+        chain = [name]
+        while "given" in entries[chain[-1]]:
+            chain.append(entries[chain[-1]].choice("given", section.keys))
+            if chain[-1] in chain[:-1]:
+                raise entry.refuse("given", f"goes round in a circle: {' -> '.join(chain)}.")
+        window = max(entries[link].duration("window") for link in chain)
+        if window and "time" not in top:
+            raise entry.refuse("window", "needs `time`.")
+        if "positive" in entry and "at_least" in entry:
+            raise entry.refuse("at_least", "and `positive` exclude each other. Keep one.")
+        at_least = entry.number("at_least") if "at_least" in entry else None
+        tasks.append(Task(name, entry.optional("given")))
+        labels.append(
+            Label(entry.text("label"), entry.texts("positive"), at_least, window, entry.optional("truth"))
+        )
+    return tuple(tasks), tuple(labels)
+
+
+def _history(top: Section, features: dict[str, str], folder: Path) -> History | None:
+    if "history" not in top:
+        return None
+    if "user" not in top or "time" not in top:
+        raise top.refuse("history", "needs `user` and `time`.")
+    section = top.section(
+        "history", ("events", "engagement", "from_impressions", "features", "outcomes", "delay")
+    )
+    events = _source(section, "events", folder) if "events" in section else None
+    from_impressions = section.flag("from_impressions", default=events is None)
+    if events is None and not from_impressions:
+        raise top.refuse("history", "needs `events`, or `from_impressions: true`.")
+    shared = section.texts("features")
+    if "features" not in section:
+        shared = tuple(
+            name for name in features if features[name] in ("id", "ids") and name != top.text("user")
+        )
+    for name in shared:
+        if name not in features:
+            raise section.refuse(
+                "features", f"lists {name!r}, which is not in `features`. {suggest(name, features)}"
+            )
+    engagement, outcomes = section.optional("engagement"), _kinds(section, "outcomes")
+    if engagement and events is None:  # then it is a column of the impressions
+        engagement, outcomes = None, outcomes | {engagement: "id"}
+    return History(events, engagement, from_impressions, shared, outcomes, section.duration("delay"))
+
+
+def _split(top: Section, timezone: str, folder: Path) -> Split:
+    section = top.section("split", ("valid", "test", "per_user"))
+    per_user = section.flag("per_user", default=False)
+    if per_user and ("user" not in top or "time" not in top):
+        raise section.refuse("per_user", "needs `user` and `time`.")
+    if "valid" not in section and "test" not in section:
+        return Split(per_user=per_user)
+
+    def part(key: str) -> int | float | Source:
+        if section.is_section(key) or re.search(r"\.[A-Za-z]|\*|^tfds:", section.text(key)):
+            return _source(section, key, folder)
+        if re.fullmatch(r"0?\.\d+", section.text(key)):
+            return section.number(key)
+        if "time" not in top:
+            raise section.refuse(
+                key, "must be a share, such as 0.1, or a file: the description has no `time`."
+            )
+        for time_format in (top.optional("time_format"), None):
+            try:
+                return int(as_time(pa.array([section.text(key)]), timezone, time_format)[0])
+            except BadCell:
+                continue
+        raise section.refuse(key, "must be a time such as 2024-03-10, a share such as 0.1, or a file.")
+
+    match valid := part("valid"), (test := part("test")):
+        case float(first), float(second):
+            if not (first > 0 and second > 0 and first + second < 1):
+                raise top.refuse("split", "needs shares above 0 that leave rows for training.")
+        case _ if type(valid) is not type(test):
+            raise top.refuse(
+                "split", "must give `valid` and `test` alike: two times, two shares or two files."
+            )
+        case _ if per_user:
+            raise section.refuse("per_user", "needs shares, such as `valid: 0.1`.")
+        case int(first), int(second) if first >= second:
+            raise section.refuse("test", "must start after `valid`.")
+    return Split(valid, test, per_user)
+
+
+def _refuse_leaks(top: Section, description: Description) -> None:
+    """Names are compared as the reader matches them: whatever their case and outer spaces."""
+
+    def same(column: str | None, names: dict[str, str]) -> str | None:
+        return next((n for n in names if column and n.strip().casefold() == column.strip().casefold()), None)
+
+    outcomes = description.history.outcomes if description.history else {}
+    roles = dict.fromkeys(outcomes, "an outcome in `history`")
+    for task, label in zip(description.tasks, description.labels, strict=True):
+        roles[label.column] = f"the label of task {task.name!r}"
+        if label.truth:
+            roles[label.truth] = f"the true probability of task {task.name!r}"
+        if label.window and (name := same(label.column, outcomes)):
+            raise top.refuse(
+                f"history.outcomes.{name}", "is not known until its task's window closes. Remove it."
+            )
+    for column, role in roles.items():
+        if name := same(column, description.features):
+            raise top.refuse(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")

@@ -1,0 +1,91 @@
+"""Gathers events, from an events table and from earlier impressions, and stores them in time order."""
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Bool
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
+from hetero_mmoe.data.description import History
+from hetero_mmoe.data.encode import POOLED, Encoder, blank
+from hetero_mmoe.data.labels import read_labels
+from hetero_mmoe.data.staging import Staging
+from hetero_mmoe.tables import cells
+from hetero_mmoe.tables.reader import Source
+from hetero_mmoe.tables.times import hour_and_weekday
+
+NO_OUTCOME = "no outcome"
+
+
+class EventWriter:
+    """`anonymous` counts the events with no user, which are in nobody's history."""
+
+    def __init__(self, encoder: Encoder, history: History, database: Staging, pools: PoolWriter) -> None:
+        self._encoder, self._history, self._database, self._pools = encoder, history, database, pools
+        self._description = description = encoder.description
+        self._kinds = {
+            description.slot(name): description.kinds[name] for name in [*history.features, *history.outcomes]
+        }
+        self.anonymous = 0
+
+    def add_table(self, source: Source) -> None:
+        """Where impressions are events too, the table may lack some of the fields."""
+        history = self._history
+        fields = [*history.features, *history.outcomes]
+        required, optional = ([], fields) if history.from_impressions else (fields, [])
+        for chunk, columns in self._encoder.read(source, required, [history.engagement], optional):
+            engagement = blank("id", len(chunk))
+            if history.engagement:
+                engagement = self._encoder.named(chunk.cast(history.engagement, cells.as_id))
+            self._stage(columns | {"engagement": engagement})
+
+    def add_log(self, source: Source) -> None:
+        """Adds a log of labelled impressions that are wanted only as events."""
+        history, labels = self._history, [label.column for label in self._description.labels]
+        for chunk, columns in self._encoder.read(source, history.features, labels, list(history.outcomes)):
+            self.add_impressions(columns, read_labels(self._description, chunk))
+
+    def add_impressions(self, columns: Columns, labels: Bool[np.ndarray, "rows tasks"]) -> None:
+        """An impression's engagement names its positive tasks, such as `click+order`.
+
+        A label with a window is not known when the ad is shown. If it is positive, it becomes an
+        event of its own at the moment when the window closes.
+        """
+        names = np.array([task.name for task in self._description.tasks])
+        windows = np.array([label.window for label in self._description.labels])
+        patterns, index = np.unique(labels & (windows == 0), axis=0, return_inverse=True)
+        texts = pa.array(["+".join(names[pattern]) or NO_OUTCOME for pattern in patterns])
+        self._stage(columns | {"engagement": self._encoder.named(texts)[index.ravel()]})
+        for task in np.flatnonzero(windows):
+            late = {name: column[labels[:, task]] for name, column in columns.items()}
+            engagement = self._encoder.named(pa.array([str(names[task])])).repeat(len(late["time"]))
+            self._stage(late | {"time": late["time"] + windows[task], "engagement": engagement})
+
+    def _stage(self, columns: Columns) -> None:
+        known = columns["user"] != ids.MISSING
+        self.anonymous += int((~known).sum())
+        events = {name: columns[name][known] for name in ["user", "time", "engagement", *self._kinds]}
+        self._database.insert("events", events | {"tie": self._tie_breaker(events)})
+
+    def _tie_breaker(self, events: Columns) -> np.ndarray:
+        """A hash of each event's content: their order at one instant follows no id, label or file order."""
+        pools, tie = self._pools.pools(), np.zeros(len(events["user"]), np.uint64)
+        for name, column in events.items():
+            if self._kinds.get(name) in POOLED:
+                column = ids.scramble(pools[name].take(column, 4)).sum(axis=1)
+            tie = ids.scramble(tie ^ ids.scramble(column))
+        return tie
+
+    def write(self, folder: ArrayFolder) -> Columns:
+        def append(columns: Columns) -> None:
+            hour, weekday = hour_and_weekday(columns["time"], self._description.timezone)
+            folder.append("events", columns | {"hour": hour, "weekday": weekday})
+
+        padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
+        append(padding | {slot: blank(kind, 1) for slot, kind in self._kinds.items()})
+        if "events" in self._database:
+            for columns in self._database.columns(
+                'SELECT * EXCLUDE (tie) FROM events ORDER BY "user", time, tie'
+            ):
+                append(columns)
+        return folder.read("events")

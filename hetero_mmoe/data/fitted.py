@@ -1,0 +1,130 @@
+"""All that is learned from the data before training. Only training rows, and the events they see, count."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32, Int
+
+from hetero_mmoe.batch import Field
+from hetero_mmoe.data.store import Log, Store
+
+DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
+_SAMPLE_ITEMS = 1 << 22
+_MOST_COUNTED = 1 << 16
+_QUANTILES = np.linspace(0, 1, 33)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    fields: tuple[Field, ...]
+    knots: dict[str, list[float]]  # number: values that map to equally spaced points of [0, 1]
+    centres: dict[str, list[float]]  # vector: the mean
+    scales: dict[str, float]  # vector: the root mean square around it
+    widths: dict[str, int]  # ids: the most in one cell
+
+    def scale(self, field: Field, values: np.ndarray) -> Float32[np.ndarray, "..."]:
+        if field.kind == "vector":
+            return (values - np.float32(self.centres[field.name])) / np.float32(self.scales[field.name])
+        knots = self.knots[field.name]
+        return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Fitted":
+        fields = tuple(Field(**field) for field in content["fields"])
+        return cls(fields, content["knots"], content["centres"], content["scales"], content["widths"])
+
+
+def slot(log: Log, field: Field) -> str:
+    return DERIVED.get(field.name) or log.description.slot(field.name)
+
+
+def fit(store: Store) -> Fitted:
+    training = store.rows("train")
+    seen = _events_seen(store, training)
+    fitted, fields = Fitted((), {}, {}, {}, {}), []
+    for field in _fields(store):
+        name, pool = field.name, store.pools.get(slot(store, field))
+        parts = [store.impressions[slot(store, field)][training]] if field.on_candidate else []
+        parts += [store.events[slot(store, field)][seen]] if field.on_event and field.kind != "index" else []
+        size = field.size
+        if field.kind == "number":
+            fitted.knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
+        elif field.kind == "id":
+            size = _distinct(_chunks(parts))
+        elif pool and field.kind == "ids":
+            width = max(
+                int((pool.offsets[cells + 1] - pool.offsets[cells]).max())
+                for cells in _chunks([*parts, np.zeros(1, int)])
+            )
+            fitted.widths[name] = width = max(width, 1)
+            size = _distinct(pool.take(np.unique(cells), min(width, 64)) for cells in _chunks(parts))
+        elif pool:
+            size = max(pool.longest, 1)
+            vectors = pool.take(_sample(parts, _SAMPLE_ITEMS // size), size).astype(float)
+            vectors = np.nan_to_num(
+                vectors[~np.isnan(vectors[:, 0])] if np.isfinite(vectors).any() else np.zeros((1, size))
+            )
+            fitted.centres[name] = vectors.mean(axis=0).tolist()
+            fitted.scales[name] = float(np.sqrt(vectors.var(axis=0).mean())) or 1.0
+        fields.append(dataclasses.replace(field, size=size))
+    return dataclasses.replace(fitted, fields=tuple(fields))
+
+
+def _fields(log: Log) -> Iterator[Field]:
+    description, history = log.description, log.description.history
+    kinds: dict[str, Any] = description.kinds
+    for name, kind in kinds.items():
+        on_candidate = name in description.features
+        yield Field(
+            name,
+            kind,
+            1,
+            on_candidate,
+            history is not None and (name in history.features or not on_candidate),
+        )
+    if description.time:
+        yield Field("@hour", "index", 24, on_event=history is not None)
+        yield Field("@weekday", "index", 7, on_event=history is not None)
+    if history:
+        yield Field("@engagement", "id", on_candidate=False, on_event=True)
+
+
+def _events_seen(log: Log, rows: slice) -> np.ndarray:
+    """A mask of the events that are in the history of one of `rows`."""
+    depth = np.zeros(len(log.events.get("user", ())) + 1, np.int32)
+    np.add.at(depth, log.impressions["start"][rows], 1)
+    np.add.at(depth, log.impressions["end"][rows], -1)
+    return np.cumsum(depth, out=depth)[:-1] > 0
+
+
+def _chunks(parts: list[np.ndarray]) -> Iterator[np.ndarray]:
+    return (part[start : start + (1 << 16)] for part in parts for start in range(0, len(part), 1 << 16))
+
+
+def _sample(parts: list[np.ndarray], most: int) -> np.ndarray:
+    """Evenly spaced rows of the first part: the candidates, for a field that they have."""
+    return parts[0][:: len(parts[0]) // most + 1]
+
+
+def _distinct(chunks: Iterator[Int[np.ndarray, "..."]]) -> int:
+    """Counting stops at a number that is large for every purpose."""
+    found = np.zeros(1, np.uint64)
+    for chunk in chunks:
+        if len(found := np.union1d(found, chunk)) >= _MOST_COUNTED:
+            return _MOST_COUNTED
+    return len(found)
+
+
+def _knots(values: np.ndarray) -> list[float]:
+    """Quantiles of the rows tame a heavy tail. Those of the distinct values resolve a column of mostly zeros."""
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return [0.0, 1.0]
+    knots = np.union1d(*(np.quantile(x, _QUANTILES, method="nearest") for x in (values, np.unique(values))))
+    return knots.tolist() if len(knots) > 1 else [float(knots[0]), float(knots[0] + abs(knots[0]) + 1)]

@@ -1,0 +1,31 @@
+"""Stable 64-bit fingerprints of ids, and of whole rows."""
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from jaxtyping import Shaped, UInt32, UInt64
+
+MISSING = 0
+
+
+def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
+    """XXH3 of each canonical text: the same in every process and release. A null gives MISSING."""
+    coded = texts.dictionary_encode()
+    distinct = coded.dictionary.cast(pa.binary()).to_pylist()
+    hashes = np.array([xxhash.xxh3_64_intdigest(text) or 1 for text in distinct] + [MISSING], np.uint64)
+    return hashes[coded.indices.fill_null(len(distinct)).to_numpy()]
+
+
+def halves(fingerprints: UInt64[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape 2"]:
+    """The low and the high half, because devices have no 64-bit integers."""
+    return np.ascontiguousarray(fingerprints, "<u8")[..., None].view("<u4")
+
+
+def scramble(values: Shaped[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+    """The SplitMix64 finaliser of the values' bits."""
+    if values.dtype.kind == "f":
+        values = np.nan_to_num(values.astype(np.float64) + 0.0, nan=np.pi).view(np.uint64)
+    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,74 @@
+"""A prepared dataset: each event once, sorted by user and time, and impressions with offsets into them.
+
+events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
+impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
+side<i>       key (sorted), fields
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+from jaxtyping import Bool, Int, UInt64
+
+from hetero_mmoe import files
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, read_pools
+from hetero_mmoe.data.description import Description, parse
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+NAMES = "names.parquet"
+SPLITS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class Log:
+    """Impressions, and the events that their `start` and `end` point into."""
+
+    description: Description
+    impressions: Columns
+    events: Columns
+    pools: dict[str, Pool]
+
+    def __len__(self) -> int:
+        return len(self.impressions["user"])
+
+    def history_lengths(self, rows: Int[np.ndarray, " rows"] | slice) -> Int[np.ndarray, " rows"]:
+        return self.impressions["end"][rows] - self.impressions["start"][rows]
+
+
+@dataclass(frozen=True)
+class Store(Log):
+    path: Path
+    manifest: dict[str, Any]
+    sides: list[Columns]
+    training_items: UInt64[np.ndarray, " items"]
+
+    def rows(self, split: str) -> slice:
+        return slice(*self.manifest["splits"][split])
+
+    def has_trained_on(self, items: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        return self.training_items.take(np.searchsorted(self.training_items, items), mode="clip") == items
+
+    def names(self, fingerprints: UInt64[np.ndarray, " ids"]) -> dict[int, str]:
+        """The text of ids that events can hold, for showing to people."""
+        known = pq.read_table(self.path / NAMES, filters=[("id", "in", np.unique(fingerprints))])
+        return dict(zip(known["id"].to_pylist(), known["text"].to_pylist(), strict=True))
+
+
+def open_store(path: Path) -> Store:
+    manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
+    description = parse(manifest["description"], str(path / MANIFEST), path)
+    folder = ArrayFolder(path, manifest["arrays"])
+    return Store(
+        description=description,
+        impressions=folder.read("impressions"),
+        events=folder.read("events"),
+        pools=read_pools(folder, manifest["longest_cells"], {}),
+        path=path,
+        manifest=manifest,
+        sides=[folder.read(f"side{i}") for i in range(len(description.tables))],
+        training_items=folder.read("training")["items"],
+    )

@@ -1,0 +1,68 @@
+"""What `prepare` found, as plain numbers for the manifest."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.labels import defined
+from hetero_mmoe.data.store import Log
+from hetero_mmoe.tables.times import format_time
+
+
+def summarise(
+    log: Log, splits: dict[str, list[int]], unmatched: dict[str, Counter[int]], anonymous_events: int
+) -> dict[str, Any]:
+    description, users = log.description, log.impressions["user"]
+    missing = {
+        "impressions": _missing(log, log.impressions, slice(None)),
+        "events": _missing(log, log.events, slice(1, None)),
+    }
+    return {
+        "events": len(log.events["user"]) - 1 if log.events else 0,
+        "anonymous_events": anonymous_events,
+        "anonymous_impressions": int((users == ids.MISSING).sum()) if description.user else 0,
+        "splits": {name: _split(log, slice(*rows)) for name, rows in splits.items()},
+        "missing": missing,
+        "unmatched": [
+            {rows: counts[i] for rows, counts in unmatched.items()} for i in range(len(description.tables))
+        ],
+    }
+
+
+def _split(log: Log, rows: slice) -> dict[str, Any]:
+    description = log.description
+    users, time, labels, final, weight = (
+        log.impressions[name][rows] for name in ("user", "time", "labels", "final", "weight")
+    )
+    is_defined, lengths = defined(description.tasks, labels), log.history_lengths(rows)
+    tasks = {}
+    for i, task in enumerate(description.tasks):
+        judged = is_defined[:, i] & final[:, i]
+        total = weight[judged].sum(dtype=float)
+        tasks[task.name] = {
+            "rows": int(judged.sum()),
+            "rate": float(weight[judged & labels[:, i]].sum(dtype=float) / total) if total else None,
+            "too_recent": int((is_defined[:, i] & ~final[:, i]).sum()),
+            "orphans": int((labels[:, i] & ~is_defined[:, i]).sum()),
+        }
+    median, p90, longest = np.quantile(lengths, [0.5, 0.9, 1], method="nearest").tolist()
+    return {
+        "rows": len(users),
+        "users": int((users[1:] != users[:-1]).sum() + (users[0] != ids.MISSING)),  # they are sorted
+        "period": [
+            format_time(int(t), description.timezone) for t in (time.min(), time.max()) if description.time
+        ],
+        "history": {"empty": float((lengths == 0).mean()), "median": median, "p90": p90, "longest": longest},
+        "tasks": tasks,
+    }
+
+
+def _missing(log: Log, table: Columns, rows: slice) -> dict[str, int]:
+    counts = {}
+    for name, kind in log.description.kinds.items():
+        if (column := table.get(log.description.slot(name))) is not None:
+            counts[name] = int((np.isnan(column[rows]) if kind == "number" else column[rows] == 0).sum())
+    return counts
