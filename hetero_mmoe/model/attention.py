@@ -1,0 +1,117 @@
+"""Attention over padded tokens. Whatever the padding holds, it reaches no output and no gradient."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+
+def masked_softmax(
+    logits: Float[Array, "*shape N"], mask: Bool[Array, "*#shape N"], null: Float[Array, "*#shape 1"] | None
+) -> Float[Array, "*shape N"]:
+    """w_i = exp(s_i) / (exp(null) + sum_j exp(s_j)), over the unmasked tokens. With none, all are zero.
+
+    The null slot takes weight and contributes nothing. Without it, one relevant event and a hundred
+    give the same average; with it, the result grows with their number.
+    """
+    lowest = jnp.finfo(jnp.float32).min
+    scores = jnp.where(mask, logits.astype(jnp.float32), -jnp.inf)
+    top = scores.max(axis=-1, keepdims=True, initial=lowest)
+    top = jax.lax.stop_gradient(top if null is None else jnp.maximum(top, null))
+    weights = jnp.exp(scores - top)
+    total = weights.sum(axis=-1, keepdims=True) + (0 if null is None else jnp.exp(null - top))
+    return (weights / jnp.where(total > 0, total, 1)).astype(logits.dtype)
+
+
+class _Heads(nn.Module):
+    """What all kinds of attention have: heads, their projections, and a null slot for each."""
+
+    heads: int = 2
+    null_slot: bool = True
+    dtype: DTypeLike = jnp.float32
+
+    def projections(self, width: int, *names: str) -> list[Float[Array, "D H d"]]:
+        if width % self.heads:
+            raise ValueError(f"A width of {width} cannot be shared among {self.heads} heads.")
+        shape = (width, self.heads, width // self.heads)
+        return [
+            self.param(name, nn.initializers.normal(width**-0.5), shape).astype(self.dtype) for name in names
+        ]
+
+    def weights(self, logits: Float[Array, "B H Q N"], mask: Bool[Array, "B N"]) -> Float[Array, "B H Q N"]:
+        null = self.param("null", nn.initializers.ones, (1, self.heads, 1, 1)) if self.null_slot else None
+        return masked_softmax(logits, mask[:, None, None], null)
+
+    def unpadded(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        return jnp.where(mask[..., None], tokens, 0).astype(self.dtype)
+
+
+class LatentAttention(_Heads):
+    """MLA: L learned latents attend to the N tokens, then the tokens attend to the latents. O(N L).
+
+        Z = latents + Attention(queries: latents, keys and values: X)
+        Y = Attention(queries: X, keys and values: Z)
+
+    No token is ever projected. Each projection is absorbed into the side of the latents, which
+    gives the same result with four thin products for each token.
+    """
+
+    latents: int = 8
+
+    @nn.compact
+    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        x, width = self.unpadded(tokens, mask), tokens.shape[-1]
+        scale = (width // self.heads) ** -0.5
+        latents = self.param("latents", nn.initializers.normal(1.0), (self.latents, width)).astype(self.dtype)
+
+        query, key, value, out = self.projections(width, "query", "key", "value", "out")
+        probes = scale * jnp.einsum("le,ehc,dhc->hld", latents, query, key)
+        weights = self.weights(jnp.einsum("hld,bnd->bhln", probes, x), mask)
+        pooled = jnp.einsum("bhln,bnd->bhld", weights, x)
+        z = latents[None] + jnp.einsum("bhld,dhc,ehc->ble", pooled, value, out)
+
+        query, key, value, out = self.projections(width, "back_query", "back_key", "back_value", "back_out")
+        probes = scale * jnp.einsum("ble,ehc,dhc->bhld", z, key, query)
+        weights = nn.softmax(jnp.einsum("bhld,bnd->bhln", probes, x), axis=2)
+        return jnp.einsum("bhln,bhld->bnd", weights, jnp.einsum("ble,ehc,dhc->bhld", z, value, out))
+
+
+class SelfAttention(_Heads):
+    """MHA: every token attends to every token. O(N^2).
+
+    With `kv_rank`, keys and values are projected from a compression of each token to that rank, as in
+    DeepSeek's method that is also called MLA. That saves memory in a cache, and stays O(N^2).
+    """
+
+    kv_rank: int | None = None
+
+    @nn.compact
+    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        x, width = self.unpadded(tokens, mask), tokens.shape[-1]
+        query, out = self.projections(width, "query", "out")
+        source = x
+        if self.kv_rank is not None:
+            source = nn.Dense(self.kv_rank, use_bias=False, dtype=self.dtype, name="compress")(x)
+        project = {"features": query.shape[1:], "use_bias": False, "dtype": self.dtype}
+        keys, values = (nn.DenseGeneral(**project, name=name)(source) for name in ("key", "value"))
+        queries = jnp.einsum("bnd,dhc->bnhc", x, query) * query.shape[-1] ** -0.5
+        weights = self.weights(jnp.einsum("bqhc,bnhc->bhqn", queries, keys), mask)
+        return jnp.einsum("bqhc,dhc->bqd", jnp.einsum("bhqn,bnhc->bqhc", weights, values), out)
+
+
+class TargetAttention(_Heads):
+    """One query, the candidate, attends to the tokens. Projections are absorbed as in `LatentAttention`."""
+
+    @nn.compact
+    def __call__(
+        self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]
+    ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
+        """Returns what was read, and the weight of each token."""
+        x = self.unpadded(tokens, mask)
+        query, key, value, out = self.projections(tokens.shape[-1], "query", "key", "value", "out")
+        queries = jnp.einsum("be,ehc->bhc", target.astype(self.dtype), query) * query.shape[-1] ** -0.5
+        probes = jnp.einsum("bhc,dhc->bhd", queries, key)
+        weights = self.weights(jnp.einsum("bhd,bnd->bhn", probes, x)[:, :, None], mask)[:, :, 0]
+        pooled = jnp.einsum("bhn,bnd->bhd", weights, x)
+        return jnp.einsum("bhc,ehc->be", jnp.einsum("bhd,dhc->bhc", pooled, value), out), weights

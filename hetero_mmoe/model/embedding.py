@@ -1,0 +1,67 @@
+"""Multi-hash embedding: ids without a vocabulary."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+
+from hetero_mmoe.config import Combiner
+
+INITIAL_SCALE = 0.1
+
+
+class MultiHashEmbed(nn.Module):
+    """Each of k hashes of an id picks a row r_j of one table, and the rows are combined:
+
+        sum       r_1 + ... + r_k
+        concat    [r_1, ..., r_k], each of width / k
+        weighted  w_1 r_1 + ... + w_k r_k
+
+    The weights are the id's own: w - 1 is the sum of k extra columns of its rows. Two ids share an
+    embedding only if all their rows coincide, and an id that was never seen has one at once.
+    """
+
+    buckets: int
+    width: int
+    hashes: int = 2
+    combiner: Combiner = "sum"
+
+    @nn.compact
+    def __call__(
+        self, ids: UInt32[ArrayLike, "*shape 2"], rows: Float[Array, "*shape k columns"] | None = None
+    ) -> Float[Array, "*shape width"]:
+        """`ids` are the halves of 64-bit fingerprints.
+
+        A caller that updates the table sparsely gathers `rows` itself, and differentiates those.
+        """
+        if self.combiner == "concat" and self.width % self.hashes:
+            raise ValueError(f"A width of {self.width} cannot be shared among {self.hashes} hashes.")
+        columns = {
+            "sum": self.width,
+            "concat": self.width // self.hashes,
+            "weighted": self.width + self.hashes,
+        }
+        if rows is None:
+            shape = (self.buckets, columns[self.combiner])
+            table = self.param("table", nn.initializers.normal(INITIAL_SCALE), shape)
+            rows = jnp.take(table, hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
+        if self.combiner == "concat":
+            return rows.reshape(*rows.shape[:-2], self.width)
+        if self.combiner == "weighted":
+            weights = 1 + rows[..., self.width :].sum(axis=-2)
+            rows = weights[..., None] * rows[..., : self.width]
+        return rows.sum(axis=-2)
+
+
+def hash_buckets(ids: UInt32[ArrayLike, "*shape 2"], buckets: int, hashes: int) -> Int[Array, "*shape k"]:
+    """The rows that each id picks. Saved tables depend on this function: it must never change."""
+    low, high = jnp.moveaxis(jnp.asarray(ids), -1, 0)
+    seeds = [jnp.uint32(0x9E3779B9 * (j + 1) % 2**32) for j in range(hashes)]
+    mixed = jnp.stack([_mix(_mix(low + seed) ^ high) for seed in seeds], axis=-1)
+    return (mixed % jnp.uint32(buckets)).astype(jnp.int32)
+
+
+def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """MurmurHash3's finaliser: each input bit flips about half of the output bits."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

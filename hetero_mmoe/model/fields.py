@@ -1,0 +1,62 @@
+"""Turns the cells of a field, whatever its kind, into vectors of the model's width."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Shaped, UInt32
+
+from hetero_mmoe.batch import Field
+from hetero_mmoe.config import EmbeddingConfig
+from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed
+
+_FEW_IDS = 256
+_NUMBER_PIECES = 16
+_initial = nn.initializers.normal(INITIAL_SCALE)
+
+
+class FieldEmbed(nn.Module):
+    """Candidates and events go through the same instance, so they share the field's parameters."""
+
+    field: Field
+    width: int
+    embedding: EmbeddingConfig
+
+    @nn.compact
+    def __call__(
+        self, cells: Shaped[ArrayLike, "..."], rows: Float[Array, "... k columns"] | None = None
+    ) -> Float[Array, "... width"]:
+        cells, kind = jnp.asarray(cells), self.field.kind
+        if kind == "index":
+            table = self.param("table", _initial, (self.field.size, self.width))
+            return jnp.take(table, cells, axis=0, mode="clip")
+        if kind in ("number", "vector"):
+            known = jnp.isfinite(cells)[..., None] if kind == "number" else jnp.isfinite(cells)
+            values = ramps(cells, _NUMBER_PIECES) if kind == "number" else cells / self.field.size**0.5
+            inputs = jnp.concatenate([jnp.where(known, values, 0), ~known[..., :1]], axis=-1)
+            return nn.Dense(self.width, kernel_init=_initial, name="project")(inputs)
+
+        buckets, config = table_size(self.field, self.embedding), self.embedding
+        vectors = MultiHashEmbed(buckets, self.width, config.hashes, config.combiner, name="ids")(cells, rows)
+        if kind == "id":
+            return vectors
+        counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
+        return (vectors * counted).sum(axis=-2) / counted.sum(axis=-2)
+
+
+def is_large(field: Field) -> bool:
+    """Whether the field has so many ids that its table gets all the buckets, and sparse updates."""
+    return field.kind in ("id", "ids") and field.size > _FEW_IDS
+
+
+def table_size(field: Field, config: EmbeddingConfig) -> int:
+    """With 16 rows for each id, a field of few ids has hardly a collision, and more would only cost time."""
+    return config.buckets if is_large(field) else min(config.buckets, max(16 * field.size, 256))
+
+
+def is_present(ids: UInt32[Array, "*shape 2"]) -> Bool[Array, "*shape"]:
+    return (ids[..., 0] | ids[..., 1]) != 0
+
+
+def ramps(x: Float[Array, "*shape"], pieces: int) -> Float[Array, "*shape pieces"]:
+    """Ramp i rises from -1/2 to 1/2 across the i-th piece of [0, 1]. Their sums are piecewise linear in x."""
+    starts = jnp.arange(pieces, dtype=jnp.float32).reshape(*(1,) * x.ndim, pieces)
+    return jnp.clip(x[..., None] * pieces - starts, 0, 1) - 0.5
