@@ -6,6 +6,15 @@ from jaxtyping import Float, Shaped
 __all__ = ["auc", "gauc", "logloss", "task_metrics"]
 
 Values = Float[np.ndarray, " rows"]
+TITLES = {
+    "rows": "rows",
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "logloss": "log-loss",
+    "ne": "NE",
+    "calibration": "calibration",
+    "ece": "ECE",
+}
 _EPSILON = 1e-12
 
 
@@ -85,3 +94,8 @@ def task_metrics(
         "ece": ece,
         "gauc_skipped_users": skipped,
     }
+
+
+def shown(value: float | None) -> str:
+    """A metric as people read it."""
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"

@@ -85,13 +85,14 @@ class Plan:
     """Which training rows make up each step. Every epoch uses every row once, in a new order."""
 
     def __init__(self, rows: slice, batch_size: int, seed: int) -> None:
-        self._size = batch_size
-        self.steps_per_epoch = -(-(rows.stop - rows.start) // batch_size)
+        self._size, self._count = batch_size, rows.stop - rows.start
+        self.steps_per_epoch = -(-self._count // batch_size)
         self._order = functools.lru_cache(maxsize=1)(
-            lambda epoch: (
-                rows.start + np.random.default_rng([seed, epoch]).permutation(rows.stop - rows.start)
-            )
+            lambda epoch: rows.start + np.random.default_rng([seed, epoch]).permutation(self._count)
         )
+
+    def size(self, step: int) -> int:
+        return min(self._size, self._count - step % self.steps_per_epoch * self._size)
 
     def rows(self, step: int) -> Int64[np.ndarray, " rows"]:
         epoch, position = divmod(step, self.steps_per_epoch)

@@ -75,7 +75,7 @@ def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source],
                     source
                 )
             timeline = writer.write(folder)
-    folder.append("impressions", {"user": np.zeros(0, np.uint64)})
+    folder.append("impressions", {"user": np.zeros(0, np.uint64)})  # there may be no rows
     for _, columns in encoder.read(candidates, list(description.features), []):
         folder.append("impressions", columns | _derived(description, columns, timeline))
     return Log(description, folder.read("impressions"), timeline, pools.pools())

@@ -1,0 +1,83 @@
+"""Prints what `prepare` found, and metrics, as tables. Users' names are never taken for markup."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.metrics import TITLES, shown
+
+
+def summary(store: Store, config: Config) -> None:
+    found, description = store.manifest["summary"], store.description
+    splits = found["splits"].values()
+    rows = [["impressions", *(f"{split['rows']:,}" for split in splits)]]
+    if description.user:
+        rows.append(["users", *(f"{split['users']:,}" for split in splits)])
+    if description.time:
+        rows += [[label, *(split["period"][i] for split in splits)] for i, label in enumerate(("from", "to"))]
+    for task in description.tasks:
+        rates = [split["tasks"][task.name]["rate"] for split in splits]
+        given = f" given {task.given}" if task.given else ""
+        rows.append([f"{task.name}{given}", *("-" if rate is None else f"{rate:.2%}" for rate in rates)])
+    if description.history:
+        lengths = ("{median:,} / {p90:,} / {longest:,}".format(**split["history"]) for split in splits)
+        rows.append(["history: median / 90% / longest", *lengths])
+        rows.append(["history: empty", *(f"{split['history']['empty']:.1%}" for split in splits)])
+    _print_table(["", *found["splits"]], rows, labels=1)
+    for note in _notes(store, config):
+        print(note)
+
+
+def _notes(store: Store, config: Config) -> Iterator[str]:
+    found, description = store.manifest["summary"], store.description
+    sizes = {"impressions": len(store), "events": found["events"]}
+    if description.history:
+        yield f"Histories draw on {found['events']:,} events."
+    for table, counts in found["missing"].items():
+        gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
+        if sizes[table]:
+            yield f"Missing values in {table}: {', '.join(gaps) or 'none'}."
+        if anonymous := found[f"anonymous_{table}"]:
+            yield f"{anonymous:,} {table} have no user, and so no part in any history."
+    for side, counts in zip(description.tables, found["unmatched"], strict=True):
+        for table, count in counts.items():
+            if count:
+                yield f"{count:,} {table} have a {side.key} that {Path(side.source.path).name} lacks: its columns are missing there."
+    for task in description.tasks:
+        counts = [split["tasks"][task.name] for split in found["splits"].values()]
+        if orphans := sum(count["orphans"] for count in counts):
+            yield f"{orphans:,} rows have {task.name} without {task.given}: they do not count for {task.name}."
+        if recent := sum(count["too_recent"] for count in counts):
+            yield f"{recent:,} rows are too recent for {task.name} to be final: they do not count for it."
+        if counts[0]["rate"] in (None, 0, 1):
+            yield f"Warning: {task.name} does not have both classes in the training rows. Check its label."
+    for name, kind in description.kinds.items():
+        if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
+            yield f"Cells of {name} hold up to {longest:,} ids. The first {config.data.max_ids} are used (data.max_ids)."
+
+
+def metrics(results: dict[str, Any]) -> None:
+    rows = []
+    for split in ("valid", "test"):
+        for task, values in results[split].items():
+            rows.append([split, task, *(shown(values[name]) for name in TITLES)])
+            if best := results.get("best_attainable", {}).get(split, {}).get(task):
+                rows.append(["", "  best attainable", "", *(shown(best[name]) for name in list(TITLES)[1:])])
+    _print_table(["", "task", *TITLES.values()], rows, labels=2)
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for position, title in enumerate(header):
+        table.add_column(title, justify="left" if position < labels else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = max(console.width, 120)  # a wrapped line is better than a cut number
+    console.print(table)

@@ -1,0 +1,96 @@
+"""Finds the command, parses its flags, and turns a user's mistake into a short message."""
+
+import logging
+import sys
+import textwrap
+from collections.abc import Sequence
+from types import ModuleType
+
+from absl import flags
+
+from hetero_mmoe import __version__
+from hetero_mmoe.cli import evaluate, predict, prepare, settings, simulate, train
+from hetero_mmoe.errors import InputError, suggest
+
+COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "prepare": prepare,
+    "simulate": simulate,
+}
+_HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except InputError as error:
+        _exit(2, f"Error: {error}")
+    except OSError as error:
+        _exit(2, f"Error: {error}. Check the path, its permissions and the free space.")
+    except KeyboardInterrupt as interrupt:
+        _exit(130, f"Interrupted. {interrupt}")
+
+
+def _exit(status: int, message: str) -> None:
+    print(message, file=sys.stderr)
+    raise SystemExit(status)
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments == ["--version"]:
+        print(__version__)
+        return
+    if not arguments or arguments[0] == "help" or _HELP & set(arguments):
+        names = [name for name in arguments if name in COMMANDS][:1] or list(COMMANDS)
+        print("Usage: hetero-mmoe COMMAND [FLAGS], or python run.py COMMAND [FLAGS]")
+        print(*(f"\n{_help(name, COMMANDS[name])}" for name in names), sep="\n")
+        return
+    if arguments[0] not in COMMANDS:
+        raise InputError(f"There is no command {arguments[0]!r}. {suggest(arguments[0], COMMANDS)}")
+    command = COMMANDS[arguments[0]]
+    values = _parse(command, arguments)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS talk a lot
+    command.run(values)
+
+
+def _flags(command: ModuleType) -> flags.FlagValues:
+    values = flags.FlagValues()
+    command.define(values)
+    return values
+
+
+def _parse(command: ModuleType, arguments: list[str]) -> flags.FlagValues:
+    values = _flags(command)
+    if "config" in values:
+        settings.define_overrides(values, arguments)
+    try:
+        _, *extra = values(arguments)
+    except flags.UnrecognizedFlagError as error:
+        known = [f"--{name}" for name in values]
+        unknown = f"--{error.flagname}"
+        raise InputError(f"`{arguments[0]}` has no flag {unknown}. {suggest(unknown, known)}") from None
+    except flags.Error as error:
+        raise InputError(f"{error}. See `{arguments[0]} --help`.") from None
+    if extra:
+        raise InputError(f"{extra[0]!r} is not a flag. For example: {command.EXAMPLE}")
+    for name in command.REQUIRED:
+        if not values[name].value:
+            raise InputError(f"`{arguments[0]}` needs --{name}. For example: {command.EXAMPLE}")
+    return values
+
+
+def _help(name: str, command: ModuleType) -> str:
+    values, lines = _flags(command), [f"{name}: {command.__doc__}"]
+    described = {
+        f"--{key}": values[key].help
+        + (" Required." if key in command.REQUIRED else "")
+        + (f" Default: {values[key].default}." if values[key].default else "")
+        for key in values
+    }
+    if "config" in values:
+        described["--config.KEY"] = settings.OVERRIDE_HELP
+    for flag, text in described.items():
+        lines.append(textwrap.fill(text, 100, initial_indent=f"  {flag:<14}", subsequent_indent=" " * 16))
+    return "\n".join([*lines, f"  Example: hetero-mmoe {command.EXAMPLE}"])

@@ -1,0 +1,29 @@
+"""Scores a table of candidates: a row for each input row, in order, and a p_<task> column for each task."""
+
+from pathlib import Path
+
+from absl import flags
+
+EXAMPLE = "predict --workdir=runs/first --input=ads.csv --output=scores.csv"
+REQUIRED = ("workdir", "input", "output")
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
+    flags.DEFINE_string(
+        "input", None, "Rows like the impressions. Labels are not needed.", flag_values=values
+    )
+    flags.DEFINE_string("output", None, "A .csv, .csv.gz or .parquet file.", flag_values=values)
+    text = "A table of events, or a log of labelled impressions; may be repeated. Histories then come from these "
+    text += "alone. Default: the data that the model was trained on."
+    flags.DEFINE_multi_string("events", [], text, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    from hetero_mmoe.serving.predict import predict
+    from hetero_mmoe.training import devices
+
+    devices.set_up()
+    output = Path(values.output).expanduser()
+    rows = predict(Path(values.workdir).expanduser(), values.input, output, values.events)
+    print(f"Wrote the scores of {rows:,} rows to {output}.")

@@ -1,0 +1,38 @@
+"""Finds the data that `--data` names: the simulator, a public set, or a description file."""
+
+import importlib
+import tempfile
+from pathlib import Path
+
+from hetero_mmoe import files
+from hetero_mmoe.config import SimulatorConfig
+from hetero_mmoe.data import description
+from hetero_mmoe.data.prepare import prepare
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.datasets import public, simulated
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tables import tfds
+
+__all__ = ["load"]
+
+NAMES = ("simulator", *public.DATASETS)
+
+
+def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | None = None) -> Store:
+    """The prepared store of a dataset's name or a description's path. It is built if the cache lacks it."""
+    if data == "simulator":
+        if data_dir:
+            raise InputError("--data_dir needs --data: the default data is simulated, and reads no files.")
+        with tempfile.TemporaryDirectory(dir=files.cache_root()) as scratch:
+            written = simulated.write(simulator or SimulatorConfig(), Path(scratch) / "tables", "parquet")
+            return prepare(description.load(written))
+    if data in public.DATASETS:
+        return prepare(public.describe(data, data_dir))
+    if not Path(data).is_file():
+        raise InputError(
+            f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}"
+        )
+    described = description.load(Path(data), data_dir)
+    if tfds.PREFIX in str(described.written):
+        importlib.import_module("hetero_mmoe.datasets.tfds_builder")  # which registers `food_delivery`
+    return prepare(described)

@@ -1,0 +1,72 @@
+"""Public datasets by name, in their publishers' layouts: from a folder, or downloaded."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+
+from hetero_mmoe import files
+from hetero_mmoe.data import description
+from hetero_mmoe.errors import InputError
+
+DESCRIPTIONS = Path(__file__).parent / "descriptions"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    url: str
+    landmark: str  # a glob for one of its files; the others lie beside it
+    inner_archive: str | None = None
+
+
+DATASETS = {
+    "kuairand": Dataset(
+        "https://zenodo.org/records/10439422/files/KuaiRand-Pure.tar.gz", "log_standard_*_pure.csv*"
+    ),
+    "census": Dataset(
+        "https://archive.ics.uci.edu/static/public/117/census+income+kdd.zip",
+        "census-income.data*",
+        "census.tar.gz",
+    ),
+    "movielens": Dataset(
+        "https://files.grouplens.org/datasets/movielens/ml-latest-small.zip", "ratings.csv*"
+    ),
+}
+
+
+def describe(name: str, data_dir: Path | None) -> description.Description:
+    dataset = DATASETS[name]
+    folder = _holding(dataset.landmark, data_dir or _download(name))
+    if folder is None:
+        raise InputError(f"{data_dir or 'The download'} has no file {dataset.landmark}. {_by_hand(dataset)}")
+    return description.load(DESCRIPTIONS / f"{name}.yaml", folder)
+
+
+def _holding(landmark: str, root: Path) -> Path | None:
+    """The folder, up to two levels under `root`, in which unpacking has left the files."""
+    for depth in range(3):
+        if found := sorted(root.glob("*/" * depth + landmark)):
+            return found[0].parent
+    return None
+
+
+def _download(name: str) -> Path:
+    from tensorflow_datasets.core.download import DownloadManager
+
+    dataset, cache = DATASETS[name], files.cache_root() / "downloads"
+    with files.locked(cache, wait=True):
+        manager = DownloadManager(download_dir=cache, extract_dir=cache / "unpacked", dataset_name=name)
+        try:
+            folder = Path(manager.download_and_extract(dataset.url))
+            if dataset.inner_archive:
+                (inner,) = folder.rglob(glob.escape(dataset.inner_archive))
+                folder = Path(manager.extract(inner))
+        except Exception as error:  # the network, the server and the archive each have their own kinds
+            raise InputError(
+                f"{name} could not be downloaded ({type(error).__name__}). {_by_hand(dataset)}"
+            ) from None
+    return folder
+
+
+def _by_hand(dataset: Dataset) -> str:
+    inner = f", and the {dataset.inner_archive} in it," if dataset.inner_archive else ""
+    return f"Fetch {dataset.url}, unpack it{inner} into a folder, and pass that folder as --data_dir."

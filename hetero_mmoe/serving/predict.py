@@ -1,0 +1,42 @@
+"""Batch prediction: a table of candidates in, a table of probabilities out."""
+
+import fnmatch
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from hetero_mmoe import files
+from hetero_mmoe.data.build import build_for_scoring
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.reader import Source
+from hetero_mmoe.tables.writer import check_name, table_writer
+from hetero_mmoe.training.checkpoint import Checkpoints
+from hetero_mmoe.training.scoring import Scorer, probabilities
+from hetero_mmoe.workdir import open_workdir
+
+__all__ = ["predict"]
+
+
+def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] = ()) -> int:
+    """Writes a `p_<task>` column for each task, in the order of the input, and returns the number of rows."""
+    check_name(output)
+    for table in (candidates, *events):
+        location = str(Path(table).expanduser().resolve())
+        if location == str(output.resolve()) or fnmatch.fnmatch(str(output.resolve()), location):
+            raise InputError(
+                f"The output {output} would overwrite or join the input {table}. Choose another name."
+            )
+    run = open_workdir(workdir)
+    params, description = Checkpoints(workdir).best_model(), run.store.description
+    schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
+    with tempfile.TemporaryDirectory(dir=files.cache_root()) as scratch:
+        source = Source(str(Path(candidates).expanduser()))
+        log = build_for_scoring(
+            run.store, source, [Source(str(Path(e).expanduser())) for e in events], Path(scratch)
+        )
+        with table_writer(output, schema) as write:
+            for part in Scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
+                write(pa.record_batch(list(probabilities(part).T), schema))
+    return len(log)

@@ -1,0 +1,1 @@
+"""From a store and a config to a trained workdir."""

@@ -1,0 +1,97 @@
+"""Checkpoints and the best model, as Orbax folders that appear whole or not at all."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from hetero_mmoe import files
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.training.step import Params, State
+
+FORMAT_VERSION = 1
+_PROGRESS = "progress.json"
+
+
+@dataclass
+class Progress:
+    """All that a resumed run needs besides the `State`."""
+
+    step: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+    best_step: int | None = None
+    best_loss: float | None = None
+    evaluations_since_best: int = 0
+    finished: bool = False
+
+
+class Checkpoints:
+    """A checkpoint names its best model, and nothing is removed until a later checkpoint is whole."""
+
+    def __init__(self, workdir: Path) -> None:
+        self._workdir = workdir
+        self._states, self._models = workdir.absolute() / "checkpoints", workdir.absolute() / "models"
+
+    def progress(self) -> Progress:
+        """That of the latest checkpoint, or of a run that has not started."""
+        steps = [int(path.name) for path in self._states.glob("*") if path.name.isdecimal()]
+        if not steps:
+            return Progress()
+        saved = files.read_versioned(self._states / str(max(steps)) / _PROGRESS, FORMAT_VERSION)
+        return Progress(**saved["progress"])
+
+    def save(self, state: State, progress: Progress) -> None:
+        with files.atomic(self._states / str(progress.step)) as partial:
+            _write(partial, _by_path(state))
+            saved = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress)}
+            files.write_json(partial / _PROGRESS, saved)
+        for folder, kept in ((self._states, progress.step), (self._models, progress.best_step)):
+            for path in folder.glob("*"):
+                if path.name != str(kept) and (path.name.isdecimal() or files.is_leftover(path)):
+                    files.remove(path)
+
+    def restore(self, step: int, like: State) -> State:
+        """On the host, so any number of devices can take it."""
+        path, wanted = self._states / str(step), _by_path(like)
+        found = _read(path)
+        for name, array in wanted.items():
+            if name not in found or (found[name].shape, found[name].dtype) != (array.shape, array.dtype):
+                raise InputError(f"{path} does not fit the model at {name}. Is it from another run?")
+        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+
+    def save_model(self, step: int, params: Params) -> None:
+        files.remove(self._models / str(step))  # written by a run that was killed before its checkpoint
+        with files.atomic(self._models / str(step)) as partial:
+            _write(partial, params)
+
+    def best_model(self) -> Params:
+        if (step := self.progress().best_step) is None:
+            raise InputError(f"{self._workdir} has no model yet. Run `train` until it has validated once.")
+        return _read(self._models / str(step))
+
+
+def _by_path(state: State) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _write(folder: Path, arrays: dict[str, Any]) -> None:
+    on_host = {name.replace("/", "."): np.asarray(array) for name, array in arrays.items()}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "arrays", on_host)
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(folder / "arrays")
+    except Exception as error:  # Orbax and TensorStore raise many kinds, and wrap them in plain ones
+        raise InputError(
+            f"{folder} is missing or damaged ({str(error)[:120]}). Restore it from a copy."
+        ) from None
+    return {name.replace(".", "/"): array for name, array in arrays.items()}

@@ -1,0 +1,47 @@
+"""Losses for each impression and task. The caller weights and reduces them."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from hetero_mmoe.batch import Targets, Task, conditions
+
+__all__ = ["conditional_loss", "esmm_loss"]
+
+
+def conditional_loss(
+    logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]
+) -> Float[Array, "B tasks"]:
+    """Cross entropy, times the row's weight, where the tasks that a task is given are all positive."""
+    _check_shapes(logits, targets)
+    defined = jnp.stack([_all_positive(targets, conditions(tasks, task.name)) for task in tasks], axis=1)
+    losses = optax.sigmoid_binary_cross_entropy(logits, targets.labels)
+    return jnp.where(defined & targets.final, losses, 0) * targets.weight[:, None]
+
+
+def esmm_loss(
+    logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]
+) -> Float[Array, "B tasks"]:
+    """Cross entropy, times the row's weight, of the product of probabilities on every impression.
+
+    For an order given a click, the outcome is "clicked and ordered", and its probability pCTR * pCTO.
+    """
+    _check_shapes(logits, targets)
+    losses = []
+    for i, task in enumerate(tasks):
+        chain = [*conditions(tasks, task.name), i]
+        passes, fails = jax.nn.log_sigmoid(logits[:, chain]), jax.nn.log_sigmoid(-logits[:, chain])
+        # 1 - product is the sum over the link that fails first, which loses no precision.
+        log_no = jax.nn.logsumexp(jnp.cumsum(passes, axis=1) - passes + fails, axis=1)
+        losses.append(-jnp.where(_all_positive(targets, chain), passes.sum(axis=1), log_no))
+    return jnp.where(targets.final, jnp.stack(losses, axis=1), 0) * targets.weight[:, None]
+
+
+def _all_positive(targets: Targets, positions: list[int]) -> Array:
+    return (targets.labels[:, positions] > 0).all(axis=1)
+
+
+def _check_shapes(logits: Float[Array, "B tasks"], targets: Targets) -> None:
+    if logits.shape != targets.labels.shape:
+        raise ValueError(f"Logits of shape {logits.shape} do not fit labels of shape {targets.labels.shape}.")

@@ -1,0 +1,73 @@
+"""Row-wise Adagrad with an L2 pull, for tables of which a step reads only a few rows.
+
+In effect, every step does this to every row w, with gradient g and the schedule's rate r:
+
+    squares += mean(g^2);   eta = r * learning_rate / sqrt(squares);   w = (w - eta g) exp(-2 l2 eta)
+
+Where g is zero only the decay is left, and decays multiply. So a row is left alone until it is next
+read, and then makes up all the decay that it owes. Time is counted in integer ticks, r * TICKS for
+each step, which keeps that exact however long the run.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+TICKS = 1024
+_INITIAL_SQUARES = 1e-10
+
+
+class Table(NamedTuple):
+    weights: Float[Array, "R C"]
+    squares: Float[Array, " R"]
+    stamps: UInt32[Array, " R"]  # the tick up to which each row has decayed
+
+
+def new_table(weights: Float[Array, "R C"]) -> Table:
+    return Table(
+        weights, jnp.full(len(weights), _INITIAL_SQUARES, jnp.float32), jnp.zeros(len(weights), jnp.uint32)
+    )
+
+
+@dataclass(frozen=True)
+class RowAdagrad:
+    learning_rate: float
+    l2: float
+
+    def settled(self, table: Table, now: UInt32[Array, ""]) -> Table:
+        """The rows with the decay that they owe."""
+        eta = self._eta(table.squares, now - table.stamps)
+        return Table(
+            table.weights * jnp.exp(-2 * self.l2 * eta), table.squares, jnp.full_like(table.stamps, now)
+        )
+
+    def updated(self, settled: Table, gradient: Float[Array, "R C"], ticks: UInt32[Array, ""]) -> Table:
+        """One step on settled rows. They owe this step's decay like any other row."""
+        squares = settled.squares + (gradient**2).mean(axis=1)
+        return Table(settled.weights - self._eta(squares, ticks) * gradient, squares, settled.stamps)
+
+    def _eta(self, squares: Float[Array, " R"], ticks: UInt32[Array, "..."]) -> Float[Array, "R 1"]:
+        return (ticks.astype(jnp.float32) * (self.learning_rate / TICKS) / jnp.sqrt(squares))[:, None]
+
+
+def take_distinct(
+    table: Table, lookups: Int[Array, " M"]
+) -> tuple[Table, Int[Array, " U"] | None, Int[Array, " M"]]:
+    """Returns a working copy of the rows looked up, their numbers, and each look-up's place in the copy.
+
+    A table that is no longer than the look-ups is its own working copy. Otherwise, the look-ups of one
+    row elect one among them by writing their numbers to one cell, which is far quicker than a sort.
+    """
+    rows, own = len(table.weights), jnp.arange(len(lookups))
+    if rows <= len(lookups):
+        return table, None, lookups
+    places = jnp.zeros(rows, jnp.int32).at[lookups].set(own)[lookups]
+    return Table(*(part[lookups] for part in table)), jnp.where(places == own, lookups, rows), places
+
+
+def put_back(table: Table, working: Table, rows: Int[Array, " U"] | None) -> Table:
+    if rows is None:
+        return working
+    return Table(*(whole.at[rows].set(part, mode="drop") for whole, part in zip(table, working, strict=True)))

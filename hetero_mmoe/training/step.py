@@ -1,0 +1,155 @@
+"""The training state, and one step of it as a function of one device's share of a batch."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int, UInt32
+
+from hetero_mmoe.batch import Batch, Targets
+from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.model.embedding import hash_buckets
+from hetero_mmoe.model.ranker import Gathered, Ranker
+from hetero_mmoe.training import optimizer, sparse
+from hetero_mmoe.training.devices import AXIS
+from hetero_mmoe.training.losses import conditional_loss, esmm_loss
+
+Params = dict[str, Array]
+"""Parameters by path, such as "encoder/read/query"."""
+
+
+class State(NamedTuple):
+    step: Int[Array, ""]
+    clock: UInt32[Array, ""]  # in the ticks of `sparse`
+    dense: Params
+    average: Params
+    moments: optax.OptState
+    tables: dict[str, sparse.Table]  # by path
+
+
+class Report(NamedTuple):
+    losses: Float[Array, " tasks"]  # summed over the batch and divided by `batch_size`, before task weights
+    gradient_norm: Float[Array, ""]
+    rate: Float[Array, ""]
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Pure functions of a `State`. The schedule spans `total_steps`."""
+
+    model: Ranker
+    config: TrainConfig
+    total_steps: int
+    training_rows: int
+
+    @property
+    def _rate(self) -> optax.Schedule:
+        return optimizer.schedule(self.config, self.total_steps)
+
+    @property
+    def _dense(self) -> optax.GradientTransformation:
+        return optimizer.dense_optimizer(self.config, self._rate)
+
+    @property
+    def _rows(self) -> sparse.RowAdagrad:
+        """The pull is a prior on the rows, so its weight beside the mean loss falls as data grows."""
+        return sparse.RowAdagrad(self.config.table_learning_rate, self.config.table_l2 / self.training_rows)
+
+    @functools.cached_property
+    def _table_paths(self) -> dict[str, str]:
+        return {name: "/".join(path) for name, path in self.model.large_tables().items()}
+
+    def initial(self, key: Array, example: Batch) -> State:
+        dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
+        tables = {
+            path: sparse.new_table(dense.pop(path)) for path in self._table_paths.values() if path in dense
+        }
+        return State(jnp.int32(0), jnp.uint32(0), dense, dense, self._dense.init(dense), tables)
+
+    def parameters(self, state: State) -> Params:
+        """What the model is evaluated and saved with: averaged dense parameters, and settled tables."""
+        return state.average | {
+            path: self._rows.settled(table, state.clock).weights for path, table in state.tables.items()
+        }
+
+    def step(self, state: State, batch: Batch, targets: Targets) -> tuple[State, Report]:
+        """The arrays of `batch` and `targets` have a leading axis of micro-batches."""
+        working, rows, places = {}, {}, {}
+        for name, path in self._table_paths.items():
+            if path in state.tables:
+                copy, rows[path], places[name] = self._look_up(state.tables[path], name, batch)
+                working[path] = self._rows.settled(copy, state.clock)
+
+        weights = {path: table.weights for path, table in working.items()}
+        losses, gradient, row_gradient = jax.lax.psum(
+            self._gradients(state.dense, weights, places, batch, targets), AXIS
+        )
+
+        ticks = jnp.round(self._rate(state.step) * sparse.TICKS).astype(jnp.uint32)
+        tables = {
+            path: sparse.put_back(
+                table, self._rows.updated(working[path], row_gradient[path], ticks), rows[path]
+            )
+            for path, table in state.tables.items()
+        }
+        updates, moments = self._dense.update(gradient, state.moments, state.dense)
+        dense = optax.apply_updates(state.dense, updates)
+        # A young average forgets faster, or the initial weights would linger in it.
+        keep = jnp.minimum(self.config.average, state.step / (state.step + 9))
+        average = optax.incremental_update(dense, state.average, 1 - keep)
+        report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
+        return State(state.step + 1, state.clock + ticks, dense, average, moments, tables), report
+
+    def _look_up(
+        self, table: sparse.Table, name: str, batch: Batch
+    ) -> tuple[sparse.Table, Any, dict[str, Array]]:
+        """All devices make the same working copy, of the rows that any of them needs."""
+        sides = {"events": batch.timelines.fields, "candidates": batch.impressions.fields}
+        hashes = self.model.config.embedding.hashes
+        buckets = {
+            side: hash_buckets(cells[name], len(table.weights), hashes)
+            for side, cells in sides.items()
+            if name in cells
+        }
+        own, unravel = ravel_pytree(buckets)
+        everyone = jax.lax.all_gather(own, AXIS)
+        copy, rows, places = sparse.take_distinct(table, everyone.ravel())
+        return copy, rows, unravel(places.reshape(everyone.shape)[jax.lax.axis_index(AXIS)])
+
+    def _gradients(
+        self, dense: Params, tables: Params, places: Gathered, batch: Batch, targets: Targets
+    ) -> tuple[Float[Array, " tasks"], Params, Params]:
+        """Sums over micro-batches, which are small enough to stay in a core's cache."""
+
+        def add(totals: Any, micro_batch: Any) -> tuple[Any, None]:
+            (losses, gradient, row_gradient), (places, batch, targets) = totals, micro_batch
+            gathered = {
+                name: {side: tables[self._table_paths[name]][at] for side, at in sides.items()}
+                for name, sides in places.items()
+            }
+            (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(
+                dense, gathered, batch, targets
+            )
+            for name, sides in places.items():
+                for side, at in sides.items():
+                    path = self._table_paths[name]
+                    row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
+            return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
+
+        zeros = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((dense, tables)))
+        return jax.lax.scan(add, zeros, (places, batch, targets))[0]
+
+    def _loss(
+        self, dense: Params, gathered: Gathered, batch: Batch, targets: Targets
+    ) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
+        """The divisor is a constant, so shares of a batch simply add up, and padding changes nothing."""
+        output: Any = self.model.apply({"params": unflatten_dict(dense, sep="/")}, batch, gathered=gathered)
+        loss = esmm_loss if self.config.loss == "esmm" else conditional_loss
+        losses = loss(output.logits, targets, self.model.tasks).sum(axis=0) / self.config.batch_size
+        weights = jnp.array([self.config.task_weights.get(task.name, 1.0) for task in self.model.tasks])
+        return losses @ weights, losses

@@ -1,0 +1,106 @@
+"""A run's folder: what it holds, and what may be written into it. docs/training.md shows the layout."""
+
+import dataclasses
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hetero_mmoe import __version__, files
+from hetero_mmoe.config import Config, flatten, resolve
+from hetero_mmoe.data.fitted import Fitted, fit
+from hetero_mmoe.data.store import Store, open_store
+from hetero_mmoe.errors import InputError
+
+FORMAT_VERSION = 1
+_RUN, _CONFIG, _DATA = "run.json", "config.json", "data"
+_FREE_TO_CHANGE = ("train.checkpoint_every", "train.log_every", "train.parallel", "train.micro_batch_tokens")
+
+
+@dataclass(frozen=True)
+class Workdir:
+    """It has the prepared data too, so that it works wherever it is moved, and without the cache."""
+
+    path: Path
+    config: Config
+    fitted: Fitted
+    store: Store
+
+
+def open_workdir(path: Path) -> Workdir:
+    run = _read_run(path)
+    return Workdir(path, resolve(run["config"]), Fitted.from_json(run["fitted"]), open_store(path / _DATA))
+
+
+def check_usable(path: Path, config: Config) -> None:
+    """Refuses a folder that holds something else: other files, or a run with other settings."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"--workdir={path} is a file. Name a folder.")
+    if (path / _RUN).exists():
+        before, now = (flatten(dataclasses.asdict(c)) for c in (resolve(_read_run(path)["config"]), config))
+        changes = [
+            f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+            for key in before | now
+            if before.get(key) != now.get(key) and key not in _FREE_TO_CHANGE
+        ]
+        _refuse_changes(path, "another config", changes)
+        return
+    for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "log.jsonl", "tensorboard"):
+        if (path / name).exists():
+            raise InputError(
+                f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder."
+            )
+
+
+def start_or_resume(path: Path, config: Config, store: Store) -> Workdir:
+    """The caller holds the folder's lock."""
+    check_usable(path, config)
+    files.sweep(path)
+    identity = store.manifest["identity"]
+    if not (path / _RUN).exists():
+        run = {"format_version": FORMAT_VERSION, "release": __version__, "config": dataclasses.asdict(config)}
+        files.write_json(path / _RUN, run | {"data": identity, "fitted": fit(store).to_json()})
+    before = _read_run(path)["data"]
+    changes = [_data_change(key, before.get(key), identity.get(key)) for key in before | identity]
+    _refuse_changes(path, "other data", [change for change in changes if change])
+    files.write_json(path / _CONFIG, dataclasses.asdict(config))
+    try:
+        open_store(path / _DATA)
+    except InputError:  # absent or damaged
+        files.remove(path / _DATA)
+        with files.atomic(path / _DATA) as partial:
+            shutil.copytree(store.path, partial, copy_function=_link_or_copy)
+    return dataclasses.replace(open_workdir(path), config=config)
+
+
+def _read_run(path: Path) -> dict[str, Any]:
+    if not (path / _RUN).exists():
+        raise InputError(f"{path} is not a workdir: it has no {_RUN}. Name the folder that `train` wrote.")
+    run = files.read_versioned(path / _RUN, FORMAT_VERSION)
+    if not {"config", "data", "fitted"} <= set(run):
+        raise InputError(f"{path / _RUN} is damaged. Restore it from a copy.")
+    return run
+
+
+def _data_change(key: str, before: Any, now: Any) -> str | None:
+    if before == now:
+        return None
+    if str(before).startswith("content ") and str(now).startswith("content "):
+        return f"the content of `{key.removesuffix('.source')}` has changed"
+    return f"`{key}` was {before} and is now {now}"
+
+
+def _refuse_changes(path: Path, what: str, changes: list[str]) -> None:
+    if changes:
+        listed = "; ".join(changes[:5]) + (f"; and {len(changes) - 5} more" if len(changes) > 5 else "")
+        raise InputError(
+            f"{path} holds a run with {what}: {listed}. Undo that to resume, or choose a new --workdir."
+        )
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
