@@ -163,8 +163,7 @@ def _build(section: Any, given: dict[str, Any], prefix: str) -> Any:
         elif typing.get_origin(setting.type) is dict:
             entries = [name for name in given if name.startswith(f"{key}.")]
             values[setting.name] = {
-                name.removeprefix(f"{key}."): _convert(name, given.pop(name), float, limits)
-                for name in entries
+                name.removeprefix(f"{key}."): _convert(name, given.pop(name), float, limits) for name in entries
             }
             if key in given:
                 raise InputError(f"Set config key {key} one entry at a time: --config.{key}.NAME=VALUE.")

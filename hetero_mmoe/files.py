@@ -71,9 +71,7 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
-            raise InputError(
-                f"Another run is using {folder}. Wait for it, or choose another folder."
-            ) from None
+            raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
         yield
     finally:
         os.close(descriptor)

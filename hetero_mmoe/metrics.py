@@ -1,5 +1,7 @@
 """Exact, weighted metrics of a binary task. A metric that is undefined is None."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, Shaped
 
@@ -99,3 +101,14 @@ def task_metrics(
 def shown(value: float | None) -> str:
     """A metric as people read it."""
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
+def metric_rows(results: dict[str, Any]) -> list[list[str]]:
+    """A table of the split, the task and the metrics of `TITLES`, from metrics.json or evaluation.json."""
+    rows = []
+    for split in ("valid", "test"):
+        for task, values in results[split].items():
+            rows.append([split, task, *(shown(values[name]) for name in TITLES)])
+            if best := results.get("best_attainable", {}).get(split, {}).get(task):
+                rows.append(["", "best attainable", "", *(shown(best[name]) for name in list(TITLES)[1:])])
+    return rows

@@ -48,9 +48,7 @@ def check_usable(path: Path, config: Config) -> None:
         return
     for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "log.jsonl", "tensorboard"):
         if (path / name).exists():
-            raise InputError(
-                f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder."
-            )
+            raise InputError(f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder.")
 
 
 def start_or_resume(path: Path, config: Config, store: Store) -> Workdir:
@@ -94,9 +92,7 @@ def _data_change(key: str, before: Any, now: Any) -> str | None:
 def _refuse_changes(path: Path, what: str, changes: list[str]) -> None:
     if changes:
         listed = "; ".join(changes[:5]) + (f"; and {len(changes) - 5} more" if len(changes) > 5 else "")
-        raise InputError(
-            f"{path} holds a run with {what}: {listed}. Undo that to resume, or choose a new --workdir."
-        )
+        raise InputError(f"{path} holds a run with {what}: {listed}. Undo that to resume, or choose a new --workdir.")
 
 
 def _link_or_copy(source: str, target: str) -> None:

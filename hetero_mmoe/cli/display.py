@@ -10,7 +10,7 @@ from rich.table import Table
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.metrics import TITLES, shown
+from hetero_mmoe.metrics import TITLES, metric_rows
 
 
 def summary(store: Store, config: Config) -> None:
@@ -48,7 +48,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     for side, counts in zip(description.tables, found["unmatched"], strict=True):
         for table, count in counts.items():
             if count:
-                yield f"{count:,} {table} have a {side.key} that {Path(side.source.path).name} lacks: its columns are missing there."
+                yield f"{count:,} {table} have a {side.key} that is not in {Path(side.source.path).name}."
     for task in description.tasks:
         counts = [split["tasks"][task.name] for split in found["splits"].values()]
         if orphans := sum(count["orphans"] for count in counts):
@@ -59,17 +59,11 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
             yield f"Warning: {task.name} does not have both classes in the training rows. Check its label."
     for name, kind in description.kinds.items():
         if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
-            yield f"Cells of {name} hold up to {longest:,} ids. The first {config.data.max_ids} are used (data.max_ids)."
+            yield f"Cells of {name} hold up to {longest:,} ids. data.max_ids keeps the first {config.data.max_ids}."
 
 
 def metrics(results: dict[str, Any]) -> None:
-    rows = []
-    for split in ("valid", "test"):
-        for task, values in results[split].items():
-            rows.append([split, task, *(shown(values[name]) for name in TITLES)])
-            if best := results.get("best_attainable", {}).get(split, {}).get(task):
-                rows.append(["", "  best attainable", "", *(shown(best[name]) for name in list(TITLES)[1:])])
-    _print_table(["", "task", *TITLES.values()], rows, labels=2)
+    _print_table(["", "task", *TITLES.values()], metric_rows(results), labels=2)
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> None:

@@ -23,9 +23,7 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.workdir import open_workdir
 
     if values.data_dir and not values.data:
-        raise InputError(
-            "--data_dir needs --data. Leave both out to use the data that the model was trained on."
-        )
+        raise InputError("--data_dir needs --data. Leave both out to use the data that the model was trained on.")
     workdir = open_workdir(Path(values.workdir).expanduser())
     store = workdir.store
     if values.data:

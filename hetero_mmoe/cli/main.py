@@ -12,13 +12,7 @@ from hetero_mmoe import __version__
 from hetero_mmoe.cli import evaluate, predict, prepare, settings, simulate, train
 from hetero_mmoe.errors import InputError, suggest
 
-COMMANDS = {
-    "train": train,
-    "evaluate": evaluate,
-    "predict": predict,
-    "prepare": prepare,
-    "simulate": simulate,
-}
+COMMANDS = {"train": train, "evaluate": evaluate, "predict": predict, "prepare": prepare, "simulate": simulate}
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 
@@ -84,7 +78,7 @@ def _parse(command: ModuleType, arguments: list[str]) -> flags.FlagValues:
 def _help(name: str, command: ModuleType) -> str:
     values, lines = _flags(command), [f"{name}: {command.__doc__}"]
     described = {
-        f"--{key}": values[key].help
+        f"--{key}": values[key].help.partition(";\n")[0]  # absl adds a line to a repeatable flag
         + (" Required." if key in command.REQUIRED else "")
         + (f" Default: {values[key].default}." if values[key].default else "")
         for key in values

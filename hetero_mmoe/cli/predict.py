@@ -10,9 +10,7 @@ REQUIRED = ("workdir", "input", "output")
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
-    flags.DEFINE_string(
-        "input", None, "Rows like the impressions. Labels are not needed.", flag_values=values
-    )
+    flags.DEFINE_string("input", None, "Rows like the impressions. Labels are not needed.", flag_values=values)
     flags.DEFINE_string("output", None, "A .csv, .csv.gz or .parquet file.", flag_values=values)
     text = "A table of events, or a log of labelled impressions; may be repeated. Histories then come from these "
     text += "alone. Default: the data that the model was trained on."

@@ -36,9 +36,7 @@ def define_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> None
 
 
 def config(values: flags.FlagValues) -> Config:
-    overrides = {
-        name.removeprefix(_PREFIX): values[name].value for name in values if name.startswith(_PREFIX)
-    }
+    overrides = {name.removeprefix(_PREFIX): values[name].value for name in values if name.startswith(_PREFIX)}
     given = {key: value for key, value in overrides.items() if value is not None}
     return resolve((_from_file(values.config) if values.config else {}) | given)
 
@@ -56,9 +54,7 @@ def _from_file(location: str) -> dict[str, Any]:
         get_config = runpy.run_path(str(file)).get("get_config")
         found = get_config(*[argument] * bool(colon)) if get_config else None
     except Exception as error:  # the user's own code
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         where = f", line {lines[-1]}" if lines else ""
         raise InputError(f"{file}{where}: {type(error).__name__}: {error}") from None
     if not isinstance(found, ConfigDict | Mapping):

@@ -11,9 +11,7 @@ REQUIRED = ("workdir",)
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "workdir", None, "The folder for checkpoints, logs and metrics.json.", flag_values=values
-    )
+    flags.DEFINE_string("workdir", None, "The folder for checkpoints, logs and metrics.json.", flag_values=values)
     settings.define_data(values, "simulator")
     settings.define_config(values)
 

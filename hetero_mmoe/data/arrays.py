@@ -36,12 +36,8 @@ class ArrayFolder:
             path, shape = self.path / f"{table}.{name}.bin", tuple(entry["shape"])
             size = np.dtype(entry["dtype"]).itemsize * int(np.prod(shape))
             if not path.is_file() or path.stat().st_size != size:
-                raise InputError(
-                    f"{path} is missing or cut short. Run `train` again to prepare the data anew."
-                )
-            mapped = (
-                np.memmap(path, entry["dtype"], "r", shape=shape) if size else np.empty(shape, entry["dtype"])
-            )
+                raise InputError(f"{path} is missing or cut short. Run `train` again to prepare the data anew.")
+            mapped = np.memmap(path, entry["dtype"], "r", shape=shape) if size else np.empty(shape, entry["dtype"])
             columns[name] = np.asarray(mapped)
         return columns
 
@@ -94,11 +90,7 @@ class PoolWriter:
     ) -> Int64[np.ndarray, " rows"]:
         """Returns the number of each row's cell."""
         table, filled = f"pool_{slot}", counts > 0
-        last = (
-            self._folder.length(table, "offsets")
-            - 2
-            + (self._earlier[slot].end if slot in self._earlier else 0)
-        )
+        last = self._folder.length(table, "offsets") - 2 + (self._earlier[slot].end if slot in self._earlier else 0)
         offsets = self._folder.length(table, "values") + np.cumsum(counts[filled])
         self._folder.append(table, {"values": values, "offsets": offsets})
         self.longest[slot] = max(self.longest[slot], int(counts.max(initial=0)))
@@ -108,9 +100,7 @@ class PoolWriter:
         return read_pools(self._folder, self.longest, self._earlier)
 
 
-def read_pools(
-    folder: ArrayFolder, longest: Mapping[str, int], earlier: Mapping[str, Pool]
-) -> dict[str, Pool]:
+def read_pools(folder: ArrayFolder, longest: Mapping[str, int], earlier: Mapping[str, Pool]) -> dict[str, Pool]:
     return {
         slot: Pool(**folder.read(f"pool_{slot}"), longest=length, earlier=earlier.get(slot))
         for slot, length in longest.items()

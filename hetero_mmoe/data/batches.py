@@ -17,7 +17,8 @@ from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log
 
 PADDING = -1
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Batcher:

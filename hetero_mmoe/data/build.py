@@ -71,9 +71,7 @@ def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source],
         with staging(path) as database:
             writer = EventWriter(encoder, history, database, pools)
             for source in events:
-                (writer.add_log if _is_impression_log(description, history, source) else writer.add_table)(
-                    source
-                )
+                (writer.add_log if _is_impression_log(description, history, source) else writer.add_table)(source)
             timeline = writer.write(folder)
     folder.append("impressions", {"user": np.zeros(0, np.uint64)})  # there may be no rows
     for _, columns in encoder.read(candidates, list(description.features), []):
@@ -90,9 +88,7 @@ def _is_impression_log(description: Description, history: History, source: Sourc
 
 
 def _pool_writer(description: Description, folder: ArrayFolder, earlier: dict[str, Pool]) -> PoolWriter:
-    dtypes = {
-        description.slot(name): POOLED[kind] for name, kind in description.kinds.items() if kind in POOLED
-    }
+    dtypes = {description.slot(name): POOLED[kind] for name, kind in description.kinds.items() if kind in POOLED}
     return PoolWriter(folder, dtypes, earlier)
 
 
@@ -161,9 +157,7 @@ def _derived(description: Description, columns: Columns, events: Columns) -> Col
 def _write_training_items(log: Log, folder: ArrayFolder, training: slice) -> str | None:
     """Returns the item column: the one named, else the id, other than the user, with the most values."""
     description = log.description
-    choices = [
-        name for name, kind in description.features.items() if kind == "id" and name != description.user
-    ]
+    choices = [name for name, kind in description.features.items() if kind == "id" and name != description.user]
     if description.history:
         choices = [name for name in choices if name in description.history.features] or choices
     item, items = None, np.zeros(1, np.uint64)

@@ -122,9 +122,7 @@ def _located(path: str, columns: tuple[str, ...], folder: Path) -> Source:
         return Source(path)
     plain = folder / Path(path).expanduser()
     is_glob = re.search(r"[*?\[]", path) and not plain.is_file()
-    return Source(
-        str(Path(glob.escape(str(folder))) / Path(path).expanduser() if is_glob else plain), columns
-    )
+    return Source(str(Path(glob.escape(str(folder))) / Path(path).expanduser() if is_glob else plain), columns)
 
 
 def _source(section: Section, key: str, folder: Path) -> Source:
@@ -145,16 +143,12 @@ def _kinds(parent: Section, key: str) -> dict[str, str]:
 def _timezone(top: Section) -> str:
     name = top.optional("timezone") or "UTC"
     if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
-        raise top.refuse(
-            "timezone", f"cannot be {name!r}: it takes an IANA name. {suggest(name, sorted(zones))}"
-        )
+        raise top.refuse("timezone", f"cannot be {name!r}: it takes an IANA name. {suggest(name, sorted(zones))}")
     return name
 
 
 def _item(top: Section, features: dict[str, str]) -> str | None:
-    return (
-        top.choice("item", [name for name in features if features[name] == "id"]) if "item" in top else None
-    )
+    return top.choice("item", [name for name in features if features[name] == "id"]) if "item" in top else None
 
 
 def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
@@ -177,9 +171,7 @@ def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
             raise entry.refuse("at_least", "and `positive` exclude each other. Keep one.")
         at_least = entry.number("at_least") if "at_least" in entry else None
         tasks.append(Task(name, entry.optional("given")))
-        labels.append(
-            Label(entry.text("label"), entry.texts("positive"), at_least, window, entry.optional("truth"))
-        )
+        labels.append(Label(entry.text("label"), entry.texts("positive"), at_least, window, entry.optional("truth")))
     return tuple(tasks), tuple(labels)
 
 
@@ -188,26 +180,21 @@ def _history(top: Section, features: dict[str, str], folder: Path) -> History | 
         return None
     if "user" not in top or "time" not in top:
         raise top.refuse("history", "needs `user` and `time`.")
-    section = top.section(
-        "history", ("events", "engagement", "from_impressions", "features", "outcomes", "delay")
-    )
+    section = top.section("history", ("events", "engagement", "from_impressions", "features", "outcomes", "delay"))
     events = _source(section, "events", folder) if "events" in section else None
     from_impressions = section.flag("from_impressions", default=events is None)
     if events is None and not from_impressions:
         raise top.refuse("history", "needs `events`, or `from_impressions: true`.")
     shared = section.texts("features")
     if "features" not in section:
-        shared = tuple(
-            name for name in features if features[name] in ("id", "ids") and name != top.text("user")
-        )
+        shared = tuple(name for name in features if features[name] in ("id", "ids") and name != top.text("user"))
     for name in shared:
         if name not in features:
-            raise section.refuse(
-                "features", f"lists {name!r}, which is not in `features`. {suggest(name, features)}"
-            )
+            raise section.refuse("features", f"lists {name!r}, which is not in `features`. {suggest(name, features)}")
     engagement, outcomes = section.optional("engagement"), _kinds(section, "outcomes")
     if engagement and events is None:  # then it is a column of the impressions
-        engagement, outcomes = None, outcomes | {engagement: "id"}
+        outcomes[engagement] = "id"
+        engagement = None
     return History(events, engagement, from_impressions, shared, outcomes, section.duration("delay"))
 
 
@@ -225,9 +212,7 @@ def _split(top: Section, timezone: str, folder: Path) -> Split:
         if re.fullmatch(r"0?\.\d+", section.text(key)):
             return section.number(key)
         if "time" not in top:
-            raise section.refuse(
-                key, "must be a share, such as 0.1, or a file: the description has no `time`."
-            )
+            raise section.refuse(key, "must be a share, such as 0.1, or a file: the description has no `time`.")
         for time_format in (top.optional("time_format"), None):
             try:
                 return int(as_time(pa.array([section.text(key)]), timezone, time_format)[0])
@@ -240,9 +225,7 @@ def _split(top: Section, timezone: str, folder: Path) -> Split:
             if not (first > 0 and second > 0 and first + second < 1):
                 raise top.refuse("split", "needs shares above 0 that leave rows for training.")
         case _ if type(valid) is not type(test):
-            raise top.refuse(
-                "split", "must give `valid` and `test` alike: two times, two shares or two files."
-            )
+            raise top.refuse("split", "must give `valid` and `test` alike: two times, two shares or two files.")
         case _ if per_user:
             raise section.refuse("per_user", "needs shares, such as `valid: 0.1`.")
         case int(first), int(second) if first >= second:
@@ -263,9 +246,7 @@ def _refuse_leaks(top: Section, description: Description) -> None:
         if label.truth:
             roles[label.truth] = f"the true probability of task {task.name!r}"
         if label.window and (name := same(label.column, outcomes)):
-            raise top.refuse(
-                f"history.outcomes.{name}", "is not known until its task's window closes. Remove it."
-            )
+            raise top.refuse(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
     for column, role in roles.items():
         if name := same(column, description.features):
             raise top.refuse(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")

@@ -15,12 +15,7 @@ from hetero_mmoe.tables import cells, reader, times
 from hetero_mmoe.tables.reader import Chunk, Source
 
 POOLED = {"ids": np.uint64, "vector": np.float32}
-_BLANK = {
-    "id": np.uint64(ids.MISSING),
-    "number": np.float64("nan"),
-    "ids": np.int64(0),
-    "vector": np.int64(0),
-}
+_BLANK = {"id": np.uint64(ids.MISSING), "number": np.float64("nan"), "ids": np.int64(0), "vector": np.int64(0)}
 
 
 def blank(kind: str, rows: int) -> np.ndarray:
@@ -50,19 +45,13 @@ class Encoder:
         self.unmatched: Counter[int] = Counter()
 
     def read(
-        self,
-        source: Source,
-        fields: Sequence[str],
-        required: Sequence[str | None],
-        optional: Sequence[str] = (),
+        self, source: Source, fields: Sequence[str], required: Sequence[str | None], optional: Sequence[str] = ()
     ) -> Iterator[tuple[Chunk, Columns]]:
         """Yields each chunk with its user, time and `fields`. Those that are `optional` may be absent."""
         description = self.description
         always = [description.time, description.user if description.history else None, *required]
         wanted = [*fields, *optional, *(table.key for table in description.tables), description.user]
-        for chunk in reader.read(
-            source, [name for name in always if name], [name for name in wanted if name]
-        ):
+        for chunk in reader.read(source, [name for name in always if name], [name for name in wanted if name]):
             columns = self._who_and_when(chunk)
             joined = _Join(self, chunk)
             for name in [*fields, *optional]:
@@ -107,9 +96,7 @@ class Encoder:
         values, counts = chunk.cast(name, cells.as_vector)
         width = self._pools.longest[slot] or counts[(counts > 0).argmax()]
         if len(odd := np.flatnonzero((counts != width) & (counts > 0))):
-            raise chunk.refuse(
-                name, odd[0], f"has {counts[odd[0]]} numbers, and the vectors before it have {width}."
-            )
+            raise chunk.refuse(name, odd[0], f"has {counts[odd[0]]} numbers, and the vectors before it have {width}.")
         return self._pools.add(slot, values, counts)
 
     def _absent(self, source: Source, chunk: Chunk, name: str) -> InputError:
@@ -120,9 +107,7 @@ class Encoder:
                     f"{suggest(table.key, reader.header(source))}"
                 )
         elsewhere = ", and no side table has it" if self.sides else ""
-        return InputError(
-            f"{chunk.origin} has no column {name!r}{elsewhere}. {suggest(name, reader.header(source))}"
-        )
+        return InputError(f"{chunk.origin} has no column {name!r}{elsewhere}. {suggest(name, reader.header(source))}")
 
 
 class _Join:
@@ -142,9 +127,7 @@ class _Join:
     def _find(self, table: int) -> tuple[np.ndarray, np.ndarray] | None:
         if table not in self._found:
             name = self._encoder.description.tables[table].key
-            keys = (
-                self._encoder.key(self._chunk, name) if name in self._chunk else self.column(key_slot(table))
-            )
+            keys = self._encoder.key(self._chunk, name) if name in self._chunk else self.column(key_slot(table))
             self._found[table] = None
             if keys is not None:
                 known = self._encoder.sides[table]["key"]

@@ -84,8 +84,6 @@ class EventWriter:
         padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
         append(padding | {slot: blank(kind, 1) for slot, kind in self._kinds.items()})
         if "events" in self._database:
-            for columns in self._database.columns(
-                'SELECT * EXCLUDE (tie) FROM events ORDER BY "user", time, tie'
-            ):
+            for columns in self._database.columns('SELECT * EXCLUDE (tie) FROM events ORDER BY "user", time, tie'):
                 append(columns)
         return folder.read("events")

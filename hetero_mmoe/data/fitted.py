@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float32, Int
 
 from hetero_mmoe.batch import Field
+from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.store import Log, Store
 
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
@@ -27,7 +28,7 @@ class Fitted:
 
     def scale(self, field: Field, values: np.ndarray) -> Float32[np.ndarray, "..."]:
         if field.kind == "vector":
-            return (values - np.float32(self.centres[field.name])) / np.float32(self.scales[field.name])
+            return (values - np.array(self.centres[field.name], np.float32)) / np.float32(self.scales[field.name])
         knots = self.knots[field.name]
         return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
 
@@ -47,47 +48,32 @@ def slot(log: Log, field: Field) -> str:
 def fit(store: Store) -> Fitted:
     training = store.rows("train")
     seen = _events_seen(store, training)
-    fitted, fields = Fitted((), {}, {}, {}, {}), []
-    for field in _fields(store):
-        name, pool = field.name, store.pools.get(slot(store, field))
-        parts = [store.impressions[slot(store, field)][training]] if field.on_candidate else []
-        parts += [store.events[slot(store, field)][seen]] if field.on_event and field.kind != "index" else []
-        size = field.size
-        if field.kind == "number":
-            fitted.knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
-        elif field.kind == "id":
-            size = _distinct(_chunks(parts))
-        elif pool and field.kind == "ids":
-            width = max(
-                int((pool.offsets[cells + 1] - pool.offsets[cells]).max())
-                for cells in _chunks([*parts, np.zeros(1, int)])
-            )
-            fitted.widths[name] = width = max(width, 1)
-            size = _distinct(pool.take(np.unique(cells), min(width, 64)) for cells in _chunks(parts))
-        elif pool:
-            size = max(pool.longest, 1)
-            vectors = pool.take(_sample(parts, _SAMPLE_ITEMS // size), size).astype(float)
-            vectors = np.nan_to_num(
-                vectors[~np.isnan(vectors[:, 0])] if np.isfinite(vectors).any() else np.zeros((1, size))
-            )
-            fitted.centres[name] = vectors.mean(axis=0).tolist()
-            fitted.scales[name] = float(np.sqrt(vectors.var(axis=0).mean())) or 1.0
+    fields, knots, centres, scales, widths = [], {}, {}, {}, {}
+    for field in fields_of(store):
+        name, column, size = field.name, slot(store, field), field.size
+        parts = [store.impressions[column][training]] if field.on_candidate else []
+        parts += [store.events[column][seen]] if field.on_event and field.kind != "index" else []
+        match field.kind:
+            case "number":
+                knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
+            case "id":
+                size = _distinct(_chunks(parts))
+            case "ids":
+                widths[name], size = _width_and_distinct(store.pools[column], parts)
+            case "vector":
+                centres[name], scales[name] = _centre_and_scale(store.pools[column], parts)
+                size = len(centres[name])
         fields.append(dataclasses.replace(field, size=size))
-    return dataclasses.replace(fitted, fields=tuple(fields))
+    return Fitted(tuple(fields), knots, centres, scales, widths)
 
 
-def _fields(log: Log) -> Iterator[Field]:
+def fields_of(log: Log) -> Iterator[Field]:
+    """The model's inputs, with the sizes that only data can tell left at 1."""
     description, history = log.description, log.description.history
     kinds: dict[str, Any] = description.kinds
     for name, kind in kinds.items():
         on_candidate = name in description.features
-        yield Field(
-            name,
-            kind,
-            1,
-            on_candidate,
-            history is not None and (name in history.features or not on_candidate),
-        )
+        yield Field(name, kind, 1, on_candidate, history is not None and (name in history.features or not on_candidate))
     if description.time:
         yield Field("@hour", "index", 24, on_event=history is not None)
         yield Field("@weekday", "index", 7, on_event=history is not None)
@@ -119,6 +105,19 @@ def _distinct(chunks: Iterator[Int[np.ndarray, "..."]]) -> int:
         if len(found := np.union1d(found, chunk)) >= _MOST_COUNTED:
             return _MOST_COUNTED
     return len(found)
+
+
+def _width_and_distinct(pool: Pool, parts: list[np.ndarray]) -> tuple[int, int]:
+    lengths = (pool.offsets[cells + 1] - pool.offsets[cells] for cells in _chunks(parts))
+    width = max((int(chunk.max(initial=1)) for chunk in lengths), default=1)
+    return width, _distinct(pool.take(np.unique(cells), min(width, 64)) for cells in _chunks(parts))
+
+
+def _centre_and_scale(pool: Pool, parts: list[np.ndarray]) -> tuple[list[float], float]:
+    size = max(pool.longest, 1)
+    cells = _sample(parts, _SAMPLE_ITEMS // size)
+    vectors = pool.take(cells[cells > 0], size).astype(float) if cells.any() else np.zeros((1, size))
+    return vectors.mean(axis=0).tolist(), float(np.sqrt(vectors.var(axis=0).mean())) or 1.0
 
 
 def _knots(values: np.ndarray) -> list[float]:

@@ -7,9 +7,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 
 
-def visible_range(
-    events: Columns, users: UInt64[np.ndarray, " rows"], cutoffs: Int64[np.ndarray, " rows"]
-) -> Columns:
+def visible_range(events: Columns, users: UInt64[np.ndarray, " rows"], cutoffs: Int64[np.ndarray, " rows"]) -> Columns:
     """The `start` and `end` of each history in `events`, which are sorted by user and time.
 
     One bisection runs for all rows at once. A row with no user has no history.

@@ -10,9 +10,7 @@ from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.reader import Chunk
 
 
-def defined(
-    tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]
-) -> Bool[np.ndarray, "rows tasks"]:
+def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -> Bool[np.ndarray, "rows tasks"]:
     """Where each task is defined: all the tasks that it is given are positive."""
     return np.stack([(labels[:, conditions(tasks, task.name)] == 1).all(axis=1) for task in tasks], axis=1)
 
@@ -20,16 +18,11 @@ def defined(
 def read_labels(description: Description, chunk: Chunk) -> Bool[np.ndarray, "rows tasks"]:
     """A label may be empty only where its task is not defined."""
     labels = np.stack(
-        [
-            chunk.cast(label.column, cells.as_label, label.positive, label.at_least)
-            for label in description.labels
-        ],
+        [chunk.cast(label.column, cells.as_label, label.positive, label.at_least) for label in description.labels],
         axis=1,
     )
     for row, task in np.argwhere(np.isnan(labels) & defined(description.tasks, labels))[:1]:
-        raise chunk.refuse(
-            description.labels[task].column, row, "is not a label. Fill it, or remove the row."
-        )
+        raise chunk.refuse(description.labels[task].column, row, "is not a label. Fill it, or remove the row.")
     return labels == 1
 
 
@@ -42,9 +35,7 @@ def read_weight_and_truth(description: Description, chunk: Chunk) -> Columns:
 
     columns = {"weight": np.ones(len(chunk), np.float32)}
     if description.weight:
-        columns["weight"] = within(
-            description.weight, 1e30, "is not a weight. It must be finite and at least 0."
-        )
+        columns["weight"] = within(description.weight, 1e30, "is not a weight. It must be finite and at least 0.")
     for task, label in enumerate(description.labels):
         if label.truth:
             columns[f"truth{task}"] = within(label.truth, 1, "is not a probability. It must be from 0 to 1.")

@@ -31,9 +31,7 @@ def prepare(description: Description, cache_dir: Path | None = None) -> Store:
             manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "identity": identity}
             manifest |= {"description": description.written} | build_store(description, partial)
             if _identity(description) != identity:
-                raise InputError(
-                    "The tables changed while they were being read. Try again once they are written."
-                )
+                raise InputError("The tables changed while they were being read. Try again once they are written.")
             files.write_json(partial / MANIFEST, manifest)
         return open_store(slot / "store")
 

@@ -18,9 +18,7 @@ def write_sides(encoder: Encoder, database: Staging, folder: ArrayFolder) -> lis
         fields = [name for name in reader.present(table.source, list(description.kinds)) if name != table.key]
         for name in fields:
             if name in providers and name not in own:
-                raise InputError(
-                    f"{providers[name]} and {table.source.path} both have {name!r}. Rename it in one."
-                )
+                raise InputError(f"{providers[name]} and {table.source.path} both have {name!r}. Rename it in one.")
             providers[name] = table.source.path
         _stage(encoder, database, number, fields)
         for columns in database.columns(f"SELECT * FROM side{number} ORDER BY key"):
@@ -42,13 +40,9 @@ def _stage(encoder: Encoder, database: Staging, number: int, fields: list[str]) 
     if f"side{number}" not in database:
         raise InputError(f"{table.source.path} has no rows. Fill it, or remove it from `tables`.")
 
-    if repeated := database.row(
-        f"SELECT key FROM side{number} GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1"
-    ):
+    if repeated := database.row(f"SELECT key FROM side{number} GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1"):
         seen = 0
         for chunk in reader.read(table.source, [table.key]):
             for row in np.flatnonzero(encoder.key(chunk, table.key) == np.uint64(repeated[0])):
                 if (seen := seen + 1) == 2:
-                    raise chunk.refuse(
-                        table.key, row, "is a repeated key. A side table has one row for each key."
-                    )
+                    raise chunk.refuse(table.key, int(row), "is a repeated key. A side table has one row for each key.")

@@ -25,9 +25,7 @@ def split_rule(description: Description, database: Staging) -> SplitRule:
             return _by_time(valid, test)
         case float(valid), float(test) if description.split.per_user:
             # The rows of one instant share their rank, so they stay together.
-            earlier = (
-                '(rank() OVER (PARTITION BY "user" ORDER BY time) - 1) / count(*) OVER (PARTITION BY "user")'
-            )
+            earlier = '(rank() OVER (PARTITION BY "user" ORDER BY time) - 1) / count(*) OVER (PARTITION BY "user")'
             return SplitRule(_thresholds(f"{earlier} + 1e-9", 1 - valid - test, 1 - test))
         case float(valid), float(test) if description.time:
             (rows,) = database.row("SELECT count(*) FROM impressions")

@@ -36,9 +36,7 @@ def load(path: Path) -> Any:
 class Section:
     """A mapping in a YAML file, with typed getters whose errors name the file and the key."""
 
-    def __init__(
-        self, content: Any, origin: str, path: str = "", keys: Collection[str] | None = None
-    ) -> None:
+    def __init__(self, content: Any, origin: str, path: str = "", keys: Collection[str] | None = None) -> None:
         self._origin, self._path = origin, path
         if not isinstance(content, dict):
             raise InputError(f"{origin}: {path.rstrip('.') or 'the file'} must be a mapping of `key: value`.")
@@ -107,7 +105,5 @@ class Section:
         if found := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?(ms|s|m|h|d)", value.replace("min", "m")):
             return round(float(found[1]) * _MICROSECONDS[found[2]])
         if value != "0":
-            raise self.refuse(
-                key, f"cannot be {value!r}. Write a duration such as 500ms, 30s, 15m, 1h or 7d."
-            )
+            raise self.refuse(key, f"cannot be {value!r}. Write a duration such as 500ms, 30s, 15m, 1h or 7d.")
         return 0

@@ -26,9 +26,7 @@ def summarise(
         "anonymous_impressions": int((users == ids.MISSING).sum()) if description.user else 0,
         "splits": {name: _split(log, slice(*rows)) for name, rows in splits.items()},
         "missing": missing,
-        "unmatched": [
-            {rows: counts[i] for rows, counts in unmatched.items()} for i in range(len(description.tables))
-        ],
+        "unmatched": [{rows: counts[i] for rows, counts in unmatched.items()} for i in range(len(description.tables))],
     }
 
 
@@ -52,9 +50,7 @@ def _split(log: Log, rows: slice) -> dict[str, Any]:
     return {
         "rows": len(users),
         "users": int((users[1:] != users[:-1]).sum() + (users[0] != ids.MISSING)),  # they are sorted
-        "period": [
-            format_time(int(t), description.timezone) for t in (time.min(), time.max()) if description.time
-        ],
+        "period": [format_time(int(t), description.timezone) for t in (time.min(), time.max()) if description.time],
         "history": {"empty": float((lengths == 0).mean()), "median": median, "p90": p90, "longest": longest},
         "tasks": tasks,
     }

@@ -29,9 +29,7 @@ def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | N
     if data in public.DATASETS:
         return prepare(public.describe(data, data_dir))
     if not Path(data).is_file():
-        raise InputError(
-            f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}"
-        )
+        raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
     described = description.load(Path(data), data_dir)
     if tfds.PREFIX in str(described.written):
         importlib.import_module("hetero_mmoe.datasets.tfds_builder")  # which registers `food_delivery`

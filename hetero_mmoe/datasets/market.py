@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from hetero_mmoe.config import SimulatorConfig
 
-CUISINES = "pizza burgers mexican chinese sushi indian thai korean salads bakery barbecue greek".split()
+CUISINES = ("pizza", "burger", "taco", "wok", "sushi", "curry", "thai", "korean", "salad", "bakery", "grill", "greek")
 MEAL_HOURS = (7, 11, 17, 21)  # each is the start of two hours
 _TAGS = ("vegan", "halal", "family", "late_night", "deals", "organic")
 _PLANS = ("none", "member")
@@ -21,9 +21,7 @@ class Market:
         count = config.stores
         self.ids = pa.array([str(uuid.UUID(bytes=random.bytes(16), version=4)) for _ in range(count)])
         self.cuisine = random.integers(len(CUISINES), size=count)
-        vector = random.normal(size=(len(CUISINES), _TASTES))[self.cuisine] + 0.4 * random.normal(
-            size=(count, _TASTES)
-        )
+        vector = random.normal(size=(len(CUISINES), _TASTES))[self.cuisine] + 0.4 * random.normal(size=(count, _TASTES))
         self.vector = vector / np.linalg.norm(vector, axis=1, keepdims=True)
         self.price = (
             18 * random.lognormal(0, 0.2, len(CUISINES))[self.cuisine] * random.lognormal(0, 0.3, count)
@@ -40,11 +38,7 @@ class Market:
         self, plan: Int[np.ndarray, "visits 1"], stores: Int[np.ndarray, "visits stores"], meal: int
     ) -> Float[np.ndarray, "visits stores"]:
         """A product of three signs, so that no two of plan, price and meal say anything about it."""
-        return (
-            (2.0 * plan - 1)
-            * np.sign(self.price[stores] - np.median(self.price))
-            * (1 if meal in (0, 2) else -1)
-        )
+        return (2.0 * plan - 1) * np.sign(self.price[stores] - np.median(self.price)) * (1 if meal in (0, 2) else -1)
 
     def table(self) -> pa.RecordBatch:
         return pa.record_batch(

@@ -1,6 +1,8 @@
 """Public datasets by name, in their publishers' layouts: from a folder, or downloaded."""
 
-import glob
+import shutil
+import tarfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,17 +21,11 @@ class Dataset:
 
 
 DATASETS = {
-    "kuairand": Dataset(
-        "https://zenodo.org/records/10439422/files/KuaiRand-Pure.tar.gz", "log_standard_*_pure.csv*"
-    ),
+    "kuairand": Dataset("https://zenodo.org/records/10439422/files/KuaiRand-Pure.tar.gz", "log_standard_*_pure.csv*"),
     "census": Dataset(
-        "https://archive.ics.uci.edu/static/public/117/census+income+kdd.zip",
-        "census-income.data*",
-        "census.tar.gz",
+        "https://archive.ics.uci.edu/static/public/117/census+income+kdd.zip", "census-income.data*", "census.tar.gz"
     ),
-    "movielens": Dataset(
-        "https://files.grouplens.org/datasets/movielens/ml-latest-small.zip", "ratings.csv*"
-    ),
+    "movielens": Dataset("https://files.grouplens.org/datasets/movielens/ml-latest-small.zip", "ratings.csv*"),
 }
 
 
@@ -52,19 +48,32 @@ def _holding(landmark: str, root: Path) -> Path | None:
 def _download(name: str) -> Path:
     from tensorflow_datasets.core.download import DownloadManager
 
-    dataset, cache = DATASETS[name], files.cache_root() / "downloads"
+    dataset, cache = DATASETS[name], files.cache_root() / "downloads" / name
     with files.locked(cache, wait=True):
-        manager = DownloadManager(download_dir=cache, extract_dir=cache / "unpacked", dataset_name=name)
-        try:
-            folder = Path(manager.download_and_extract(dataset.url))
-            if dataset.inner_archive:
-                (inner,) = folder.rglob(glob.escape(dataset.inner_archive))
-                folder = Path(manager.extract(inner))
-        except Exception as error:  # the network, the server and the archive each have their own kinds
-            raise InputError(
-                f"{name} could not be downloaded ({type(error).__name__}). {_by_hand(dataset)}"
-            ) from None
-    return folder
+        if not (cache / "unpacked").exists():
+            try:
+                archive = Path(DownloadManager(download_dir=cache / "archive").download(dataset.url))
+            except Exception as error:  # the network and the server each have their own kinds
+                raise InputError(
+                    f"{name} could not be downloaded ({type(error).__name__}). {_by_hand(dataset)}"
+                ) from None
+            with files.atomic(cache / "unpacked") as partial:
+                _unpack(archive, partial, dataset)
+                for inner in list(partial.rglob(dataset.inner_archive)) if dataset.inner_archive else ():
+                    _unpack(inner, partial, dataset)
+    return cache / "unpacked"
+
+
+def _unpack(archive: Path, folder: Path, dataset: Dataset) -> None:
+    """TFDS's own extractor needs TensorFlow."""
+    try:
+        if zipfile.is_zipfile(archive):
+            shutil.unpack_archive(archive, folder, "zip")
+        else:
+            shutil.unpack_archive(archive, folder, "tar", filter="data")
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, EOFError):
+        files.remove(folder.parent / "archive")  # or the next run would take it from the cache
+        raise InputError(f"The download is not a whole archive. Try again. {_by_hand(dataset)}") from None
 
 
 def _by_hand(dataset: Dataset) -> str:

@@ -19,9 +19,7 @@ def write(config: SimulatorConfig, folder: Path, extension: str) -> Path:
         writers = {}
         for name, part in simulate(config):
             if name not in writers:
-                writers[name] = open_tables.enter_context(
-                    table_writer(partial / f"{name}.{extension}", part.schema)
-                )
+                writers[name] = open_tables.enter_context(table_writer(partial / f"{name}.{extension}", part.schema))
             writers[name](part)
         template = (DESCRIPTIONS / "simulator.yaml").read_text(encoding="utf-8")
         files.write_text(partial / "dataset.yaml", template.replace(".parquet", f".{extension}"))

@@ -42,9 +42,7 @@ def simulate(config: SimulatorConfig) -> Iterator[tuple[str, pa.RecordBatch]]:
 class _Life:
     """What some users do, and the little that they remember of it."""
 
-    def __init__(
-        self, config: SimulatorConfig, market: Market, users: Users, random: np.random.Generator
-    ) -> None:
+    def __init__(self, config: SimulatorConfig, market: Market, users: Users, random: np.random.Generator) -> None:
         self._config, self._market, self._users, self._random = config, market, users, random
         count = len(users.ids)
         self._last_cuisine = np.full((2, count), -1)  # of the last click, and of the last order
@@ -67,12 +65,7 @@ class _Life:
         who = np.flatnonzero(random.random(len(ritual)) < users.activity * _MEAL_SHARES[meal] + 0.4 * ritual)
         if not len(who):
             return
-        local = (
-            _FIRST_MONDAY
-            + day * _DAY
-            + MEAL_HOURS[meal] * _HOUR
-            + random.integers(7200, size=len(who)) * SECOND
-        )
+        local = _FIRST_MONDAY + day * _DAY + MEAL_HOURS[meal] * _HOUR + random.integers(7200, size=len(who)) * SECOND
         now = as_time(pa.array(local, pa.timestamp("us")), TIMEZONE)
 
         ads, browsed = self._offer(who, day, _ADS), self._offer(who, day, _BROWSED)
@@ -102,12 +95,7 @@ class _Life:
         return np.where((known >= 0) & (random.random(shape) < 0.15), known, stores)
 
     def _logits(
-        self,
-        who: Int[np.ndarray, " visits"],
-        stores: Stores,
-        now: Int[np.ndarray, " visits"],
-        day: int,
-        meal: int,
+        self, who: Int[np.ndarray, " visits"], stores: Stores, now: Int[np.ndarray, " visits"], day: int, meal: int
     ) -> tuple[Logits, Logits]:
         """Of a click, and of an order once there is a click."""
         config, market, users, user = self._config, self._market, self._users, who[:, None]
@@ -126,13 +114,9 @@ class _Life:
         if config.crosses:
             appeal += 0.5 * market.cross(users.plan[user], stores, meal)
         order = -1.7 + market.service[stores] + users.resolve[user] - 0.5 * np.log(market.price[stores] / 18)
-        return -2.85 + users.curiosity[user] + appeal, order + (
-            0.5 * appeal - 0.35 if config.task_correlation else 0
-        )
+        return -2.85 + users.curiosity[user] + appeal, order + (0.5 * appeal - 0.35 if config.task_correlation else 0)
 
-    def _distance(
-        self, who: Int[np.ndarray, " visits"], stores: Stores
-    ) -> Float[np.ndarray, "visits stores"]:
+    def _distance(self, who: Int[np.ndarray, " visits"], stores: Stores) -> Float[np.ndarray, "visits stores"]:
         return np.linalg.norm(self._users.home[who[:, None]] - self._market.place[stores], axis=-1).round(1)
 
     def _engage(self, who: np.ndarray, stores: np.ndarray, time: np.ndarray, orders: np.ndarray) -> None:
@@ -140,9 +124,7 @@ class _Life:
         carts = orders | (self._random.random(len(who)) < 0.12)
         for action, at in enumerate([np.ones(len(who), bool), carts, orders]):
             columns = self._keys(who[at], stores[at], time[at] + action * _MINUTE)
-            self._parts["events"].append(
-                pa.record_batch(columns | {"action": pa.repeat(_ACTIONS[action], at.sum())})
-            )
+            self._parts["events"].append(pa.record_batch(columns | {"action": pa.repeat(_ACTIONS[action], at.sum())}))
         for memory, at in enumerate([np.ones(len(who), bool), orders]):
             self._last_cuisine[memory, who[at]] = self._market.cuisine[stores[at]]
             self._last_time[memory, who[at]] = time[at]
@@ -151,14 +133,10 @@ class _Life:
     def _log_ads(
         self, who: np.ndarray, ads: Stores, now: np.ndarray, labels: dict[str, np.ndarray], *truths: Logits
     ) -> None:
-        cells = {"distance_km": self._distance(who, ads)} | {
-            name: x.astype(np.int8) for name, x in labels.items()
-        }
+        cells = {"distance_km": self._distance(who, ads)} | {name: x.astype(np.int8) for name, x in labels.items()}
         cells |= {"true_pctr": truths[0].astype(np.float32), "true_pcto": truths[1].astype(np.float32)}
         columns = self._keys(who.repeat(_ADS), ads.ravel(), now.repeat(_ADS))
-        self._parts["impressions"].append(
-            pa.record_batch(columns | {name: x.ravel() for name, x in cells.items()})
-        )
+        self._parts["impressions"].append(pa.record_batch(columns | {name: x.ravel() for name, x in cells.items()}))
 
     def _keys(self, who: np.ndarray, stores: np.ndarray, time: np.ndarray) -> dict[str, pa.Array]:
         return {

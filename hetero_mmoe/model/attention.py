@@ -1,5 +1,7 @@
 """Attention over padded tokens. Whatever the padding holds, it reaches no output and no gradient."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -35,9 +37,7 @@ class _Heads(nn.Module):
         if width % self.heads:
             raise ValueError(f"A width of {width} cannot be shared among {self.heads} heads.")
         shape = (width, self.heads, width // self.heads)
-        return [
-            self.param(name, nn.initializers.normal(width**-0.5), shape).astype(self.dtype) for name in names
-        ]
+        return [jnp.asarray(self.param(name, nn.initializers.normal(width**-0.5), shape), self.dtype) for name in names]
 
     def weights(self, logits: Float[Array, "B H Q N"], mask: Bool[Array, "B N"]) -> Float[Array, "B H Q N"]:
         null = self.param("null", nn.initializers.ones, (1, self.heads, 1, 1)) if self.null_slot else None
@@ -93,7 +93,7 @@ class SelfAttention(_Heads):
         source = x
         if self.kv_rank is not None:
             source = nn.Dense(self.kv_rank, use_bias=False, dtype=self.dtype, name="compress")(x)
-        project = {"features": query.shape[1:], "use_bias": False, "dtype": self.dtype}
+        project: dict[str, Any] = {"features": query.shape[1:], "use_bias": False, "dtype": self.dtype}
         keys, values = (nn.DenseGeneral(**project, name=name)(source) for name in ("key", "value"))
         queries = jnp.einsum("bnd,dhc->bnhc", x, query) * query.shape[-1] ** -0.5
         weights = self.weights(jnp.einsum("bqhc,bnhc->bhqn", queries, keys), mask)

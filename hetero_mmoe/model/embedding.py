@@ -35,11 +35,7 @@ class MultiHashEmbed(nn.Module):
         """
         if self.combiner == "concat" and self.width % self.hashes:
             raise ValueError(f"A width of {self.width} cannot be shared among {self.hashes} hashes.")
-        columns = {
-            "sum": self.width,
-            "concat": self.width // self.hashes,
-            "weighted": self.width + self.hashes,
-        }
+        columns = {"sum": self.width, "concat": self.width // self.hashes, "weighted": self.width + self.hashes}
         if rows is None:
             shape = (self.buckets, columns[self.combiner])
             table = self.param("table", nn.initializers.normal(INITIAL_SCALE), shape)

@@ -1,7 +1,7 @@
 """The kinds of expert. A new kind is one registered subclass of `Expert`."""
 
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ class Expert(nn.Module):
     """Maps F field vectors to features of any width. It computes in the type of its input."""
 
     @classmethod
-    def from_config(cls, config: ModelConfig) -> Self:
+    def from_config(cls, config: ModelConfig) -> "Expert":
         """Override this if the expert has settings in the config."""
         return cls()
 
@@ -52,7 +52,7 @@ class Mlp(Expert):
     hidden: tuple[int, ...] = (128,)
 
     @classmethod
-    def from_config(cls, config: ModelConfig) -> Self:
+    def from_config(cls, config: ModelConfig) -> Expert:
         return cls(config.mlp.hidden)
 
     @nn.compact
@@ -71,7 +71,7 @@ class Dcn(Expert):
     rank: int = 0
 
     @classmethod
-    def from_config(cls, config: ModelConfig) -> Self:
+    def from_config(cls, config: ModelConfig) -> Expert:
         return cls(config.dcn.layers, config.dcn.rank)
 
     @nn.compact
@@ -93,7 +93,7 @@ class Cin(Expert):
     maps: tuple[int, ...] = (8, 8)
 
     @classmethod
-    def from_config(cls, config: ModelConfig) -> Self:
+    def from_config(cls, config: ModelConfig) -> Expert:
         return cls(config.cin.maps)
 
     @nn.compact

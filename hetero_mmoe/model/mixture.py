@@ -20,9 +20,7 @@ class HeteroMMoE(nn.Module):
     tower: tuple[int, ...] = (32,)
 
     @nn.compact
-    def __call__(
-        self, fields: Float[Array, "B F D"]
-    ) -> tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"]]:
+    def __call__(self, fields: Float[Array, "B F D"]) -> tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"]]:
         """Returns the logits and the gate weights, in float32."""
         dtype, opinions = fields.dtype, []
         for i, expert in enumerate(self.experts):

@@ -1,5 +1,6 @@
 """The whole model: fields -> target-aware encoder -> mixture of experts -> a logit for each task."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -47,7 +48,7 @@ class Ranker(nn.Module):
 
         vectors, attention = jnp.stack(embed("candidates", batch.impressions.fields), axis=1), None
         if config.encoder == "joint" and batch.timelines.fields:
-            events, mask = self._related(sum(embed("events", batch.timelines.fields)), batch)
+            events, mask = self._related(functools.reduce(jnp.add, embed("events", batch.timelines.fields)), batch)
             intent, attention = JointEncoder(config, name="encoder")(vectors.sum(axis=1), events, mask)
             vectors = jnp.concatenate([vectors, intent], axis=1)
 
@@ -65,9 +66,7 @@ class Ranker(nn.Module):
         age = seconds_between(timelines.time[impressions.timeline], impressions.time)
         tokens = events[impressions.timeline] + Recency(width, name="recency")(position, age)
         flags = [
-            match_flag(
-                field.kind, timelines.fields[field.name][impressions.timeline], impressions.fields[field.name]
-            )
+            match_flag(field.kind, timelines.fields[field.name][impressions.timeline], impressions.fields[field.name])
             for field in self.fields
             if field.on_event and field.on_candidate and self.config.match_flags
         ]

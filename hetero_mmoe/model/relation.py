@@ -36,9 +36,7 @@ def seconds_between(earlier: Int[Array, "B N 2"], later: Int[Array, "B 2"]) -> F
     return jnp.maximum((high - borrow) * 2.0**TIME_SHIFT + (low + (borrow << TIME_SHIFT)), 0) / 1e6
 
 
-def match_flag(
-    kind: Kind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]
-) -> Float[Array, "B N"]:
+def match_flag(kind: Kind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]) -> Float[Array, "B N"]:
     """1 where an event's cell equals the candidate's, and 0 where it is unlike it or either is missing.
 
     In between are the share of the candidate's ids that the event has, the closeness of two numbers,

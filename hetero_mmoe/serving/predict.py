@@ -25,17 +25,13 @@ def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] 
     for table in (candidates, *events):
         location = str(Path(table).expanduser().resolve())
         if location == str(output.resolve()) or fnmatch.fnmatch(str(output.resolve()), location):
-            raise InputError(
-                f"The output {output} would overwrite or join the input {table}. Choose another name."
-            )
+            raise InputError(f"The output {output} would overwrite or join the input {table}. Choose another name.")
     run = open_workdir(workdir)
     params, description = Checkpoints(workdir).best_model(), run.store.description
     schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
     with tempfile.TemporaryDirectory(dir=files.cache_root()) as scratch:
         source = Source(str(Path(candidates).expanduser()))
-        log = build_for_scoring(
-            run.store, source, [Source(str(Path(e).expanduser())) for e in events], Path(scratch)
-        )
+        log = build_for_scoring(run.store, source, [Source(str(Path(e).expanduser())) for e in events], Path(scratch))
         with table_writer(output, schema) as write:
             for part in Scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
                 write(pa.record_batch(list(probabilities(part).T), schema))

@@ -62,9 +62,7 @@ def as_id(column: pa.Array) -> pa.Array:
         values = column.to_numpy(zero_copy_only=False)
         refuse(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _LOST_DIGITS)
         whole = values == np.floor(values)
-        return pc.if_else(
-            whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column)
-        )
+        return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column))
     text = as_text(column)
     # An exponent needs a sign or a point beside it to count: "12e345" may well be hexadecimal.
     written_as_float = pc.match_substring_regex(text, r"^-?\d+([.,]0+|\.\d+[eE]\+?\d{1,3}|[eE]\+\d{1,3})$")

@@ -135,17 +135,13 @@ def _open(source: Source) -> Iterator[tuple[str, _File]]:
                 case ".jsonl" | ".ndjson" | ".json":
                     file = JsonLinesFile(path)
                 case ".xlsx" | ".xls" | ".ods" | ".feather" | ".arrow" | ".orc" | ".pkl":
-                    raise InputError(
-                        f"{path} is not CSV, TSV, Parquet or JSON Lines. Save it as one of those."
-                    )
+                    raise InputError(f"{path} is not CSV, TSV, Parquet or JSON Lines. Save it as one of those.")
                 case _:
                     file = DelimitedFile(path, source.columns)
         yield str(path), file
 
 
-def _match(
-    origin: str, columns: list[str], required: Sequence[str], optional: Sequence[str]
-) -> dict[str, str]:
+def _match(origin: str, columns: list[str], required: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
     """Maps wanted names to the file's: the same name, else the same but for case and outer spaces."""
     found = {}
     for name in [*required, *optional]:
@@ -165,6 +161,4 @@ def _reporting_damage(origin: str) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, pa.ArrowException) as error:
-        raise InputError(
-            f"{origin} cannot be read ({str(error)[:200]}). Is it whole, and of this type?"
-        ) from None
+        raise InputError(f"{origin} cannot be read ({str(error)[:200]}). Is it whole, and of this type?") from None

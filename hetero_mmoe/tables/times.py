@@ -54,9 +54,7 @@ def _as_epoch_number(text: pa.Array) -> pa.Array:
 
 def _from_epoch(numbers: pa.Array, unit: str | None) -> Times:
     if pa.types.is_float32(numbers.type):
-        refuse(
-            pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers."
-        )
+        refuse(pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers.")
     values = numbers.fill_null(0).to_numpy()
     size = np.abs(values.astype(float))
     if unit is None:
@@ -77,9 +75,7 @@ def _refuse_compact_dates(numbers: pa.Array) -> None:
         looks_like_date = pc.match_substring_regex(sample.cast(pa.string()), pattern)
         if not pc.all(looks_like_date).as_py():
             return
-    refuse(
-        looks_like_date, "may be a date or an epoch time. Set `time_format` to a pattern ('%Y%m%d') or 's'."
-    )
+    refuse(looks_like_date, "may be a date or an epoch time. Set `time_format` to a pattern ('%Y%m%d') or 's'.")
 
 
 def _from_iso(text: pa.Array, timezone: str) -> Times:
@@ -118,9 +114,7 @@ def _from_timestamps(stamps: pa.Array, timezone: str) -> Times:
     return stamps.cast(pa.timestamp("us", "UTC"), safe=False).cast(pa.int64()).fill_null(0).to_numpy()
 
 
-def hour_and_weekday(
-    times: Times, timezone: str
-) -> tuple[UInt8[np.ndarray, " rows"], UInt8[np.ndarray, " rows"]]:
+def hour_and_weekday(times: Times, timezone: str) -> tuple[UInt8[np.ndarray, " rows"], UInt8[np.ndarray, " rows"]]:
     """In local time. Monday is 0."""
     local = pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone)))
     return pc.hour(local).to_numpy().astype(np.uint8), pc.day_of_week(local).to_numpy().astype(np.uint8)

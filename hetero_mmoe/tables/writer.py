@@ -15,9 +15,7 @@ from hetero_mmoe.errors import InputError
 
 def check_name(path: Path) -> None:
     if not path.name.lower().endswith((".csv", ".csv.gz", ".parquet")) or path.is_dir():
-        raise InputError(
-            f"Cannot write a table to {path}. Name a file that ends in .csv, .csv.gz or .parquet."
-        )
+        raise InputError(f"Cannot write a table to {path}. Name a file that ends in .csv, .csv.gz or .parquet.")
 
 
 @contextlib.contextmanager

@@ -91,7 +91,5 @@ def _read(folder: Path) -> dict[str, Any]:
         with ocp.StandardCheckpointer() as checkpointer:
             arrays = checkpointer.restore(folder / "arrays")
     except Exception as error:  # Orbax and TensorStore raise many kinds, and wrap them in plain ones
-        raise InputError(
-            f"{folder} is missing or damaged ({str(error)[:120]}). Restore it from a copy."
-        ) from None
+        raise InputError(f"{folder} is missing or damaged ({str(error)[:120]}). Restore it from a copy.") from None
     return {name.replace(".", "/"): array for name, array in arrays.items()}

@@ -16,12 +16,12 @@ _MOST_CPU_DEVICES = 8
 
 def set_up() -> None:
     """For a program's entry point, before JAX is first used. Settings that the user has made are kept."""
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         # The products here are too small for XLA to share among cores, so each core gets its own rows.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         with contextlib.suppress(RuntimeError):  # JAX has been used, and has its devices
             jax.config.update("jax_num_cpu_devices", min(cores, _MOST_CPU_DEVICES))
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         compiled = files.cache_root() / "compiled"
         compiled.mkdir(mode=0o700, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(compiled))

@@ -51,9 +51,7 @@ def _check_tasks(config: TrainConfig, store: Store) -> None:
         if name not in tasks:
             raise InputError(f"Config key train.task_weights.{name} names no task. {suggest(name, tasks)}")
     if not any(task["rate"] is not None and config.task_weights.get(name, 1) for name, task in tasks.items()):
-        raise InputError(
-            "No training row has a final label and a weight above 0. Check `window` and the weights."
-        )
+        raise InputError("No training row has a final label and a weight above 0. Check `window` and the weights.")
 
 
 class _Run:
@@ -111,18 +109,14 @@ class _Run:
             results[split] = judge(self._store, rows, self._scorer.scores(params, rows))
         progress = self.progress
         speed = progress.rows / progress.seconds
-        return results | {
-            "train": {"steps": progress.step, "rows_per_s": speed, "best_step": progress.best_step}
-        }
+        return results | {"train": {"steps": progress.step, "rows_per_s": speed, "best_step": progress.best_step}}
 
     def _first_state(self) -> State:
         # This generator compiles twice as fast as the default, which matters for sixty small arrays.
         key = jax.random.key(self._workdir.config.seed, impl="unsafe_rbg")
         example = self._batcher.batch(self._plan.rows(0)[:1])
         if self.progress.step:
-            return self._checkpoints.restore(
-                self.progress.step, jax.eval_shape(self._learner.initial, key, example)
-            )
+            return self._checkpoints.restore(self.progress.step, jax.eval_shape(self._learner.initial, key, example))
         return jax.jit(self._learner.initial)(key, example)
 
     def _load(self, step: int) -> tuple[Batch, Targets]:
@@ -137,15 +131,9 @@ class _Run:
             self._check_finite("loss", [*report.losses, report.gradient_norm])
         progress.rows += rows
         progress.seconds += seconds
-        losses = (
-            np.sum([report.losses for report in reports], axis=0, dtype=float)
-            * self._config.batch_size
-            / rows
-        )
+        losses = np.sum([report.losses for report in reports], axis=0, dtype=float) * self._config.batch_size / rows
         values = {
-            "loss": dict(
-                zip([task.name for task in self._store.description.tasks], losses.tolist(), strict=True)
-            ),
+            "loss": dict(zip([task.name for task in self._store.description.tasks], losses.tolist(), strict=True)),
             "gradient_norm": float(reports[-1].gradient_norm),
             "learning_rate": float(reports[-1].rate),
             "rows_per_s": rows / seconds,
@@ -161,8 +149,7 @@ class _Run:
         self._check_finite("validation score", scores)
         tasks = judge(self._store, rows, scores)
         terms = [
-            config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0)
-            for name, task in tasks.items()
+            config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0) for name, task in tasks.items()
         ]
         loss = sum(terms) / len(scores)
         progress.evaluations_since_best += 1
@@ -170,13 +157,9 @@ class _Run:
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
             self._checkpoints.save_model(progress.step, params)
             progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
-        progress.finished = (
-            progress.step == self.total_steps or 0 < config.patience <= progress.evaluations_since_best
-        )
+        progress.finished = progress.step == self.total_steps or 0 < config.patience <= progress.evaluations_since_best
         log.record(progress.step, "valid", tasks)
-        aucs = "".join(
-            f", {name} AUC {task['auc']:.4f}" for name, task in tasks.items() if task["auc"] is not None
-        )
+        aucs = "".join(f", {name} AUC {task['auc']:.4f}" for name, task in tasks.items() if task["auc"] is not None)
         best = " (best)" if progress.best_step == progress.step else ""
         log.say(f"Step {progress.step:,}: validation loss {loss:.4f}{best}{aucs}")
 
@@ -189,11 +172,7 @@ class _Run:
     def _check_finite(self, what: str, values: Any) -> None:
         if not np.isfinite(values).all():
             saved = self._checkpoints.progress().step
-            kept = (
-                f"The checkpoint of step {saved:,} is kept."
-                if saved
-                else "No checkpoint was due before that."
-            )
+            kept = f"The checkpoint of step {saved:,} is kept." if saved else "No checkpoint was due before that."
             raise InputError(
                 f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "
                 "Try a lower train.learning_rate, in a new --workdir."

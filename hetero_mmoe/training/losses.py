@@ -20,9 +20,7 @@ def conditional_loss(
     return jnp.where(defined & targets.final, losses, 0) * targets.weight[:, None]
 
 
-def esmm_loss(
-    logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]
-) -> Float[Array, "B tasks"]:
+def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]) -> Float[Array, "B tasks"]:
     """Cross entropy, times the row's weight, of the product of probabilities on every impression.
 
     For an order given a click, the outcome is "clicked and ordered", and its probability pCTR * pCTO.

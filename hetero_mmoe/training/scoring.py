@@ -53,7 +53,7 @@ class Scorer:
 
         for count, batch in prefetched(load, range(rows.start, rows.stop, size)):
             parts = jax.device_get(self._forward(params, batch))
-            yield Output(*(x if x is None else x.reshape(size, *x.shape[3:])[:count] for x in parts))
+            yield jax.tree.map(lambda x, count=count: x.reshape(size, *x.shape[3:])[:count], parts)
 
     def scores(self, params: Params, rows: slice) -> Scores:
         return np.concatenate([probabilities(output) for output in self.outputs(params, rows)])

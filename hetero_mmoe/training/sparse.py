@@ -26,9 +26,7 @@ class Table(NamedTuple):
 
 
 def new_table(weights: Float[Array, "R C"]) -> Table:
-    return Table(
-        weights, jnp.full(len(weights), _INITIAL_SQUARES, jnp.float32), jnp.zeros(len(weights), jnp.uint32)
-    )
+    return Table(weights, jnp.full(len(weights), _INITIAL_SQUARES, jnp.float32), jnp.zeros(len(weights), jnp.uint32))
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,7 @@ class RowAdagrad:
     def settled(self, table: Table, now: UInt32[Array, ""]) -> Table:
         """The rows with the decay that they owe."""
         eta = self._eta(table.squares, now - table.stamps)
-        return Table(
-            table.weights * jnp.exp(-2 * self.l2 * eta), table.squares, jnp.full_like(table.stamps, now)
-        )
+        return Table(table.weights * jnp.exp(-2 * self.l2 * eta), table.squares, jnp.full_like(table.stamps, now))
 
     def updated(self, settled: Table, gradient: Float[Array, "R C"], ticks: UInt32[Array, ""]) -> Table:
         """One step on settled rows. They owe this step's decay like any other row."""
@@ -52,9 +48,7 @@ class RowAdagrad:
         return (ticks.astype(jnp.float32) * (self.learning_rate / TICKS) / jnp.sqrt(squares))[:, None]
 
 
-def take_distinct(
-    table: Table, lookups: Int[Array, " M"]
-) -> tuple[Table, Int[Array, " U"] | None, Int[Array, " M"]]:
+def take_distinct(table: Table, lookups: Int[Array, " M"]) -> tuple[Table, Int[Array, " U"] | None, Int[Array, " M"]]:
     """Returns a working copy of the rows looked up, their numbers, and each look-up's place in the copy.
 
     A table that is no longer than the look-ups is its own working copy. Otherwise, the look-ups of one

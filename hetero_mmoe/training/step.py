@@ -66,9 +66,7 @@ class Learner:
 
     def initial(self, key: Array, example: Batch) -> State:
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
-        tables = {
-            path: sparse.new_table(dense.pop(path)) for path in self._table_paths.values() if path in dense
-        }
+        tables = {path: sparse.new_table(dense.pop(path)) for path in self._table_paths.values() if path in dense}
         return State(jnp.int32(0), jnp.uint32(0), dense, dense, self._dense.init(dense), tables)
 
     def parameters(self, state: State) -> Params:
@@ -92,9 +90,7 @@ class Learner:
 
         ticks = jnp.round(self._rate(state.step) * sparse.TICKS).astype(jnp.uint32)
         tables = {
-            path: sparse.put_back(
-                table, self._rows.updated(working[path], row_gradient[path], ticks), rows[path]
-            )
+            path: sparse.put_back(table, self._rows.updated(working[path], row_gradient[path], ticks), rows[path])
             for path, table in state.tables.items()
         }
         updates, moments = self._dense.update(gradient, state.moments, state.dense)
@@ -105,9 +101,7 @@ class Learner:
         report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
         return State(state.step + 1, state.clock + ticks, dense, average, moments, tables), report
 
-    def _look_up(
-        self, table: sparse.Table, name: str, batch: Batch
-    ) -> tuple[sparse.Table, Any, dict[str, Array]]:
+    def _look_up(self, table: sparse.Table, name: str, batch: Batch) -> tuple[sparse.Table, Any, dict[str, Array]]:
         """All devices make the same working copy, of the rows that any of them needs."""
         sides = {"events": batch.timelines.fields, "candidates": batch.impressions.fields}
         hashes = self.model.config.embedding.hashes
@@ -132,16 +126,14 @@ class Learner:
                 name: {side: tables[self._table_paths[name]][at] for side, at in sides.items()}
                 for name, sides in places.items()
             }
-            (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(
-                dense, gathered, batch, targets
-            )
+            (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, batch, targets)
             for name, sides in places.items():
                 for side, at in sides.items():
                     path = self._table_paths[name]
                     row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
             return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
 
-        zeros = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((dense, tables)))
+        zeros: Any = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((dense, tables)))
         return jax.lax.scan(add, zeros, (places, batch, targets))[0]
 
     def _loss(

@@ -1,0 +1,1 @@
+"""Metrics by slice, figures, and the HTML report."""

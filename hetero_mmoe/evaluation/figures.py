@@ -1,0 +1,69 @@
+"""The report's figures. Each is a row of panels."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+_MOST_COLUMNS = 3
+
+
+def _panels(titles: list[str]) -> tuple[Figure, list[Axes]]:
+    columns = min(len(titles), _MOST_COLUMNS)
+    rows = -(-len(titles) // columns)
+    figure = Figure(figsize=(4.4 * columns, 3.3 * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, i + 1, title=title) for i, title in enumerate(titles)]
+    return figure, panels
+
+
+def learning_curves(log: list[dict[str, Any]], tasks: list[str], best_step: int) -> Figure:
+    """The training loss is per impression, so a conditional task's is on another scale than its log-loss."""
+    training, validation = ([record for record in log if kind in record] for kind in ("train", "valid"))
+    figure, (losses, entropies, aucs) = _panels(
+        ["Training loss per impression", "Validation normalised entropy", "Validation AUC"]
+    )
+    for task in tasks:
+        losses.plot([r["step"] for r in training], [r["train"]["loss"][task] for r in training], ".-", markersize=3)
+        for panel, metric in ((entropies, "ne"), (aucs, "auc")):
+            values = np.array([r["valid"][task][metric] for r in validation], float)
+            panel.plot([r["step"] for r in validation], values, "o-")
+    for panel in (losses, entropies, aucs):
+        panel.axvline(best_step, color="grey", linestyle=":")
+        panel.set_xlabel("step")
+        panel.set_xlim(left=0)
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    figure.legend(list(aucs.lines), [*tasks, "model kept"], loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def reliability(curves: dict[str, dict[str, list[float]]]) -> Figure:
+    figure, panels = _panels(list(curves))
+    for panel, curve in zip(panels, curves.values(), strict=True):
+        top = min(1.05 * max(*curve["predicted"], *curve["observed"], 1e-6), 1.02)
+        panel.plot([0, top], [0, top], color="grey", linestyle=":")
+        panel.plot(curve["predicted"], curve["observed"], "o-")
+        panel.set(xlabel="mean predicted probability", ylabel="observed rate", xlim=(0, top), ylim=(0, top))
+    return figure
+
+
+def gates(use: dict[str, dict[str, float]]) -> Figure:
+    figure, panels = _panels(list(use))
+    for panel, shares in zip(panels, use.values(), strict=True):
+        bars = panel.bar(list(shares), list(shares.values()), color=[f"C{i}" for i in range(len(shares))])
+        panel.bar_label(bars, fmt="{:.0%}")
+        panel.set(ylabel="mean gate weight", ylim=(0, 1.1))
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def attention(example: dict[str, Any]) -> Figure:
+    weights = [event["weight"] for event in example["events"]]
+    figure = Figure(figsize=(8.8, 2.4), layout="constrained")
+    panel = figure.add_subplot(xlabel="events back (1 is the latest)", ylabel="attention")
+    panel.bar(np.arange(len(weights), 0, -1), weights)
+    panel.set_xlim(len(weights) + 1, 0)
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure

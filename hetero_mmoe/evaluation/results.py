@@ -1,0 +1,116 @@
+"""Everything that the report shows, as plain numbers: the content of evaluation.json."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from hetero_mmoe import metrics
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.fitted import fields_of, slot
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.evaluation.attended import attended
+from hetero_mmoe.training.checkpoint import Checkpoints
+from hetero_mmoe.training.scoring import Scorer, Scores, judge, judged, probabilities
+from hetero_mmoe.workdir import Workdir
+
+FORMAT_VERSION = 1
+_COLLAPSED = 0.9
+_LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
+
+
+def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
+    """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
+    _check_alike(workdir, store)
+    checkpoints, scorer = Checkpoints(workdir.path), Scorer(workdir, store)
+    params, progress = checkpoints.best_model(), checkpoints.progress()
+    valid, test = store.rows("valid"), store.rows("test")
+    parts, gates = [], np.zeros(())
+    for output in scorer.outputs(params, test):
+        parts.append(probabilities(output))
+        gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
+    scores = np.concatenate(parts)
+    gate_use = _gate_use(workdir, gates / len(scores))
+    warnings = [
+        f"The gate of {task} has collapsed: it gives {share:.0%} of its weight to expert {expert}."
+        for task, shares in gate_use.items()
+        for expert, share in shares.items()
+        if share > _COLLAPSED and len(shares) > 1
+    ]
+    if not progress.finished:
+        warnings.append(f"Training has not finished. This is the best model up to step {progress.step:,}.")
+    return {
+        "format_version": FORMAT_VERSION,
+        "step": progress.best_step,
+        "valid": judge(store, valid, scorer.scores(params, valid)),
+        "test": judge(store, test, scores),
+        "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},
+        "slices": {
+            group: {name: judge(store, test, scores, among) for name, among in masks.items() if among.any()}
+            for group, masks in _slices(workdir.store, store, test).items()
+        },
+        "reliability": _reliability(store, test, scores),
+        "gates": gate_use,
+        "attention": attended(workdir, store, scorer, params, scores),
+        "warnings": warnings,
+    }
+
+
+def _check_alike(workdir: Workdir, store: Store) -> None:
+    def refuse(difference: str) -> InputError:
+        return InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
+
+    if store.description.tasks != (tasks := workdir.store.description.tasks):
+        wanted = ", ".join(task.name + (f" given {task.given}" if task.given else "") for task in tasks)
+        raise refuse(f"the tasks must be {wanted}")
+    present = {field.name: field for field in fields_of(store)}
+    for field in workdir.fitted.fields:
+        other = present.get(field.name)
+        if field.name.startswith("@") and (other is None or field.on_event > other.on_event):
+            raise refuse("it lacks the `time` or the `history` that the model uses")
+        if other is None or other.kind != field.kind or field.on_candidate > other.on_candidate:
+            raise refuse(f"it must have {field.name!r} as {field.kind}")
+        if field.on_event > other.on_event:
+            raise refuse(f"its events must have {field.name!r}")
+        if field.kind == "vector" and store.pools[slot(store, field)].longest not in (0, field.size):
+            raise refuse(f"the vectors of {field.name!r} must have {field.size} numbers")
+
+
+def _best_attainable(store: Store, rows: slice) -> dict[str, Any]:
+    """The metrics of the true probabilities, for the tasks whose log records them."""
+    tasks, blank = store.description.tasks, np.zeros(len(store), np.float32)
+    truth = np.stack([store.impressions.get(f"truth{i}", blank)[rows] for i in range(len(tasks))], axis=1)
+    known = [task.name for i, task in enumerate(tasks) if f"truth{i}" in store.impressions]
+    return {name: values for name, values in judge(store, rows, truth).items() if name in known} if known else {}
+
+
+def _slices(trained: Store, store: Store, rows: slice) -> dict[str, dict[str, Bool[np.ndarray, " rows"]]]:
+    slices = {}
+    if store.description.history:
+        group = np.digitize(store.history_lengths(rows), _LENGTH_EDGES) - 1
+        names = [f"{low}-{high - 1}" for low, high in itertools.pairwise(_LENGTH_EDGES[1:])]
+        labels = ["0", *names, f"{_LENGTH_EDGES[-1]} or more"]
+        slices["history length"] = {label: group == i for i, label in enumerate(labels)}
+    if item := trained.manifest["item"]:
+        items = store.impressions[store.description.slot(item)][rows]
+        seen, known = trained.has_trained_on(items), items != ids.MISSING
+        slices[f"new {item}"] = {"seen in training": seen & known, "new": ~seen & known, "missing": ~known}
+    return slices
+
+
+def _reliability(store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, list[float]]]:
+    labels, weights, curves = store.impressions["labels"][rows], store.impressions["weight"][rows], {}
+    for i, (task, at) in enumerate(zip(store.description.tasks, judged(store, rows).T, strict=True)):
+        if weights[at].sum():
+            predicted, observed, _ = metrics.reliability(labels[at, i], scores[at, i], weights[at])
+            curves[task.name] = {"predicted": predicted.tolist(), "observed": observed.tolist()}
+    return curves
+
+
+def _gate_use(workdir: Workdir, means: Float[np.ndarray, "tasks E"]) -> dict[str, dict[str, float]]:
+    kinds = workdir.config.model.experts
+    names = [f"{kind} {kinds[: i + 1].count(kind)}" if kinds.count(kind) > 1 else kind for i, kind in enumerate(kinds)]
+    tasks = workdir.store.description.tasks
+    return {task.name: dict(zip(names, row, strict=True)) for task, row in zip(tasks, means.tolist(), strict=True)}

@@ -1,0 +1,49 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX is imported, and inherited by workers and by the commands that tests start.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the models are tiny, and compiling is what takes time
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        scratch = tempfile.mkdtemp(prefix="hetero-mmoe-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+        os.environ["HETERO_MMOE_CACHE"] = f"{scratch}/cache"
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{scratch}/compiled"
+        os.environ["TFDS_DATA_DIR"] = f"{scratch}/tfds"
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public datasets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def example(tmp_path_factory):
+    """The description of a small simulated log, as CSV files. Tests must not change them."""
+    from hetero_mmoe.config import SimulatorConfig
+    from hetero_mmoe.datasets import simulated
+
+    return simulated.write(SimulatorConfig(users=150, stores=400, days=20), tmp_path_factory.mktemp("log"), "csv")
+
+
+@pytest.fixture(scope="session")
+def trained(example, tmp_path_factory):
+    """A finished workdir of `example`. Tests copy it before they change it."""
+    from hetero_mmoe.cli.main import main
+    from tests.runs import train_arguments
+
+    workdir = tmp_path_factory.mktemp("trained")
+    main(train_arguments(example, workdir))
+    return workdir

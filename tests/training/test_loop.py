@@ -1,0 +1,166 @@
+import json
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+from experiments.earlier_event import write_log
+from hetero_mmoe import datasets, metrics
+from hetero_mmoe.cli.main import main
+from hetero_mmoe.training import loop
+from hetero_mmoe.training.checkpoint import Checkpoints, _read
+from hetero_mmoe.training.journal import read_log
+from tests.logs import describe, shown
+from tests.runs import contents, refusal, run, train_arguments
+
+# Each sends the process a signal at one exact point of a run.
+MID_EPOCH = """
+import os
+from hetero_mmoe.training.loop import _Run
+account = _Run._account
+def account_then_stop(self, *arguments):
+    account(self, *arguments)
+    if self.progress.step == 15:
+        os.kill(os.getpid(), {signal})
+_Run._account = account_then_stop
+"""
+MID_SAVE = """
+import os
+from hetero_mmoe.training import checkpoint
+write = checkpoint._write
+def write_then_die(folder, arrays):
+    write(folder, arrays)
+    if folder.parent.name == "checkpoints" and folder.name.endswith("-30"):
+        os.kill(os.getpid(), 9)
+checkpoint._write = write_then_die
+"""
+
+
+def final_state(workdir):
+    return _read(workdir / "checkpoints" / "40")
+
+
+def results(workdir):
+    return json.loads((workdir / "metrics.json").read_text())
+
+
+def assert_close(state, other):
+    for name, array in state.items():
+        np.testing.assert_allclose(array, other[name], atol=2e-4, err_msg=name)
+
+
+def without_timing(workdir):
+    return [record | {"train": record.get("train", {}) | {"rows_per_s": 0}} for record in read_log(workdir)]
+
+
+@pytest.fixture(scope="module")
+def reference(example, tmp_path_factory):
+    """An uninterrupted run on two CPU devices."""
+    run(train_arguments(example, workdir := tmp_path_factory.mktemp("reference")))
+    return workdir
+
+
+def test_a_run_leaves_metrics_logs_and_its_config(reference, example):
+    found, splits = results(reference), datasets.load(str(example)).manifest["summary"]["splits"]
+    for split in ("valid", "test"):
+        for task in ("click", "order"):
+            assert set(metrics.TITLES) <= set(found[split][task])
+            assert found[split][task]["rows"] == splits[split]["tasks"][task]["rows"]
+    assert found["train"]["steps"] == 40
+    assert found["train"]["rows_per_s"] > 0
+    assert json.loads((reference / "config.json").read_text())["model"]["width"] == 8
+    assert [record["step"] for record in read_log(reference) if "valid" in record] == [10, 20, 30, 40]
+    assert b"valid/click.auc" in b"".join(contents(reference / "tensorboard").values())
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_result_is_the_same_on_any_number_of_devices(reference, example, tmp_path, devices):
+    output = run(train_arguments(example, tmp_path, **{"train.micro_batch_tokens": 160}), devices=devices)
+    assert f"on {devices} cpu" in output
+    assert_close(final_state(tmp_path), final_state(reference))
+    assert results(tmp_path)["test"]["click"] == pytest.approx(results(reference)["test"]["click"], abs=2e-3)
+
+
+def test_a_run_killed_mid_epoch_and_then_mid_save_ends_exactly_as_an_uninterrupted_one(reference, example, tmp_path):
+    arguments = train_arguments(example, tmp_path)
+    run(arguments, status=-signal.SIGKILL, prelude=MID_EPOCH.format(signal=9))
+    assert "Resuming at step 10 " in run(arguments, status=-signal.SIGKILL, prelude=MID_SAVE)
+    assert "Resuming at step 25 " in run(arguments)
+    jax.tree.map(np.testing.assert_array_equal, final_state(tmp_path), final_state(reference))
+    assert results(tmp_path)["test"] == results(reference)["test"]
+    assert without_timing(tmp_path) == without_timing(reference)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["40"]
+
+
+def test_a_terminated_run_saves_and_resumes_on_another_number_of_devices(reference, example, tmp_path):
+    arguments = train_arguments(example, tmp_path, **{"train.checkpoint_every": 1000})
+    assert "Saved at step 15" in run(arguments, status=130, prelude=MID_EPOCH.format(signal=15))
+    assert "Resuming at step 15 " in run([*arguments, "--config.train.micro_batch_tokens=160"], devices=4)
+    assert_close(final_state(tmp_path), final_state(reference))
+
+
+def test_a_finished_run_is_not_trained_again(trained, example, tmp_path):
+    workdir = shutil.copytree(trained, tmp_path / "moved")
+    main(train_arguments(example, workdir))
+    assert contents(workdir / "checkpoints") == contents(trained / "checkpoints")
+    assert results(workdir) == results(trained)
+
+
+def test_another_config_or_changed_data_is_refused_and_nothing_is_overwritten(trained, example, tmp_path, capsys):
+    before = contents(trained)
+    assert "model.width was 8 and is now 16" in refusal(
+        train_arguments(example, trained, **{"model.width": 16}), capsys
+    )
+    copy = shutil.copytree(example.parent, tmp_path / "log")
+    (copy / "users.csv").write_text((copy / "users.csv").read_text().replace("member", "gold", 1))
+    assert "content of `tables.1` has changed" in refusal(train_arguments(copy / example.name, trained), capsys)
+    assert contents(trained) == before
+
+
+def test_a_folder_with_someone_elses_results_is_refused(example, tmp_path, capsys):
+    (tmp_path / "metrics.json").write_text("mine")
+    assert "would overwrite its metrics.json" in refusal(train_arguments(example, tmp_path), capsys)
+    assert (tmp_path / "metrics.json").read_text() == "mine"
+
+
+def test_a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_checkpoint(example, tmp_path, capsys, monkeypatch):
+    load = loop._Run._load
+
+    def poisoned(self, step):
+        batch, targets = load(self, step)
+        return batch, targets._replace(weight=targets.weight * np.float32("nan" if step == 12 else 1))
+
+    monkeypatch.setattr(loop._Run, "_load", poisoned)
+    message = refusal(train_arguments(example, tmp_path), capsys)
+    assert "not finite at step 13. The checkpoint of step 10 is kept" in message
+    assert all(np.isfinite(array).all() for array in _read(tmp_path / "checkpoints" / "10").values())
+    assert not (tmp_path / "metrics.json").exists()
+
+
+def test_early_stopping_keeps_the_best_model(tmp_path):
+    # Only 101 training rows, and a last batch of one. Their pattern is reversed afterwards.
+    items = [i % 2 for i in range(127)]
+    data = describe(
+        tmp_path,
+        {"shown": shown(127, item=items, click=[x ^ (i > 100) for i, x in enumerate(items)])},
+        split={"valid": 13 / 127, "test": 13 / 127},
+    )
+    changes = {"train.batch_size": 50, "train.steps": 500, "train.patience": 2, "model.experts": "mlp"}
+    main(train_arguments(data, tmp_path / "w", **changes))
+    first = next(record["valid"] for record in read_log(tmp_path / "w") if "valid" in record)
+    found, progress = results(tmp_path / "w"), Checkpoints(tmp_path / "w").progress()
+    assert (found["train"]["steps"], found["train"]["best_step"], progress.rows) == (30, 10, 10 * 101)
+    assert found["valid"] == first
+
+
+@pytest.mark.parametrize("rule", ["latest", "none"])
+def test_the_model_finds_the_one_earlier_event_that_matters_and_invents_none(tmp_path, rule):
+    data = write_log(tmp_path, rule, users=1200)
+    changes = {"model.width": 16, "train.steps": 500, "train.eval_every": 250, "train.checkpoint_every": 500}
+    main(train_arguments(data, tmp_path / "w", **changes))
+    store = datasets.load(str(data))
+    labels, truth, weights = (store.impressions[name][store.rows("test")] for name in ("labels", "truth0", "weight"))
+    best, found = metrics.auc(labels[:, 0], truth, weights), results(tmp_path / "w")["test"]["click"]["auc"]
+    assert abs(found - 0.5) < 0.045 if rule == "none" else found - 0.5 > 0.8 * (best - 0.5) > 0.15

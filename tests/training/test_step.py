@@ -1,0 +1,105 @@
+"""The sparse, sharded, micro-batched step against a dense one on whole batches."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax.traverse_util import unflatten_dict
+
+from hetero_mmoe.config import resolve
+from hetero_mmoe.training import devices, optimizer, sparse
+from hetero_mmoe.training.losses import conditional_loss
+from hetero_mmoe.training.step import Learner
+from tests.batches import FIELDS, TASKS, random_batch, targets_of, tiny_ranker
+
+ROWS, STEPS, TABLE = 16, 6, "field_0/ids/table"
+
+
+def example(seed):
+    random = np.random.default_rng(seed)
+    batch = random_batch(random.integers(5, size=ROWS), 4, seed, FIELDS[:3])
+    batch.impressions.fields["store"][:, 1] += 100 * (seed % 3)  # rows that are read only now and then
+    return batch, targets_of(random.integers(2, size=(ROWS, 2)), random.random(ROWS).tolist())
+
+
+def spread(batch, targets):
+    shape = (jax.local_device_count(), 2, ROWS // 2 // jax.local_device_count())
+    batch = batch._replace(impressions=batch.impressions._replace(timeline=np.arange(ROWS, dtype=np.int32) % shape[2]))
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), (batch, targets))
+
+
+def learner_with(buckets=64, **changes):
+    settings = {"batch_size": ROWS, "warmup": 0.3, "table_l2": 0.2, "clip_norm": 0.2, "average": 0.2} | changes
+    model = tiny_ranker(fields=FIELDS[:3], experts="mlp", blocks=0, **{"embedding.buckets": buckets})
+    return Learner(model, resolve({"train": settings}).train, STEPS, training_rows=100)
+
+
+def first_state(learner):
+    return jax.device_get(jax.jit(learner.initial)(jax.random.key(0), example(0)[0]))
+
+
+@pytest.mark.parametrize("buckets", [64, 4096], ids=["fewer rows than look-ups", "more rows"])
+def test_the_step_equals_a_dense_reference(buckets):
+    learner = learner_with(buckets)
+    config, start, rate = learner.config, first_state(learner), optimizer.schedule(learner.config, STEPS)
+
+    @jax.jit
+    @jax.grad
+    def gradient_of(params, batch, targets):
+        logits = learner.model.apply({"params": unflatten_dict(params, sep="/")}, batch).logits
+        return conditional_loss(logits, targets, TASKS).sum() / ROWS
+
+    adam = optimizer.dense_optimizer(config, rate)
+    dense, average, moments, update = start.dense, start.dense, start.moments, jax.jit(adam.update)
+    table, squares, _ = start.tables[TABLE]
+    state, step = devices.replicated(start), devices.parallel_step(learner.step)
+    for i in range(STEPS):
+        state, _ = step(donated := state, *spread(*example(i)))
+        assert donated.tables[TABLE].weights.is_deleted()
+
+        gradient = jax.device_get(gradient_of(dense | {TABLE: table}, *example(i)))
+        squares = squares + (gradient[TABLE] ** 2).mean(axis=1)
+        eta = (round(float(rate(i)) * sparse.TICKS) / sparse.TICKS * config.table_learning_rate / np.sqrt(squares))[
+            :, None
+        ]
+        table = (table - eta * gradient.pop(TABLE)) * np.exp(-2 * config.table_l2 / 100 * eta)
+        updates, moments = update(gradient, moments, dense)
+        dense = jax.jit(optax.apply_updates)(dense, updates)
+        keep = min(config.average, i / (i + 9))
+        average = {name: keep * average[name] + (1 - keep) * np.asarray(dense[name]) for name in dense}
+
+    found = learner.parameters(jax.device_get(state))
+    assert np.abs(table).max() > 0.05
+    for name, expected in (average | {TABLE: table}).items():
+        np.testing.assert_allclose(found[name], expected, atol=2e-4, err_msg=name)
+
+
+def test_a_step_writes_only_the_rows_that_it_reads():
+    learner = learner_with(4096)
+    start = first_state(learner)
+    state, _ = devices.parallel_step(learner.step)(devices.replicated(start), *spread(*example(0)))
+    assert 0 < (np.asarray(state.tables[TABLE].weights) != start.tables[TABLE].weights).any(axis=1).sum() <= 60
+
+
+def test_doubling_a_tasks_weight_doubles_its_term():
+    state, totals = first_state(learner_with()), []
+    params = state.dense | {TABLE: state.tables[TABLE].weights}
+    for weight in (0, 1, 2):
+        total, each = jax.jit(learner_with(**{"task_weights.order": weight})._loss)(params, {}, *example(0))
+        totals.append(float(total))
+    assert totals == pytest.approx([float(each[0] + weight * each[1]) for weight in (0, 1, 2)])
+
+
+def test_decay_survives_the_clocks_wrapping_round():
+    rule, table = sparse.RowAdagrad(0.1, 1e-6), sparse.new_table(jax.numpy.ones((1, 2)))
+    late = table._replace(stamps=np.uint32([2**32 - 1000]))
+    settled = rule.settled(late, jax.numpy.uint32(24)).weights
+    np.testing.assert_array_equal(settled, rule.settled(table, jax.numpy.uint32(1024)).weights)
+    assert 0 < settled[0, 0] < 1
+
+
+@pytest.mark.parametrize(("kind", "end"), [("cosine", 0), ("constant", 1)])
+def test_the_schedule_warms_up_and_ends_where_it_should(kind, end):
+    rates = optimizer.schedule(resolve({"train.schedule": kind, "train.warmup": 0.1}).train, 100)(np.arange(100))
+    np.testing.assert_allclose(rates[:11], np.arange(1, 12) / 11, rtol=1e-6)
+    assert rates[-1] == pytest.approx(end, abs=1e-3)
