@@ -12,7 +12,7 @@ $(INSTALLED): requirements.txt pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/python run.py train --workdir=runs/demo
+	$(BIN)/python run.py train --workdir=runs/demo --config.data.history_length=24 --config.train.epochs=3
 	$(BIN)/python run.py evaluate --workdir=runs/demo
 
 test: $(INSTALLED)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from typing import Any as Array
 
-    from jaxtyping import Bool, Float, Int, Shaped
+    from jaxtyping import Bool, Float, Int, Shaped, UInt32
 
 __all__ = ["Batch", "Field", "Impressions", "Targets", "Task", "Timelines"]
 
@@ -81,3 +81,11 @@ class Targets(NamedTuple):
     labels: Float[Array, "B tasks"]
     final: Bool[Array, "B tasks"]  # false where the label's window has not closed
     weight: Float[Array, " B"]
+
+
+class Examples(NamedTuple):
+    """What a training step takes."""
+
+    batch: Batch
+    targets: Targets
+    seeds: UInt32[Array, " B"]  # for dropout

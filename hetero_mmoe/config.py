@@ -73,6 +73,7 @@ class ModelConfig:
     dcn: DcnConfig = DcnConfig()
     cin: CinConfig = CinConfig()
     tower: tuple[int, ...] = _within((32,), 1)
+    dropout: float = _within(0.2, 0, 0.9)
     dtype: Literal["float32", "bfloat16"] = "float32"
 
 
@@ -87,8 +88,9 @@ class TrainConfig:
     weight_decay: float = _within(0.05, 0)
     clip_norm: float = _within(1.0, 0)
     average: float = _within(0.99, 0, 0.99999)
-    table_learning_rate: float = _within(0.02, 0)
-    table_l2: float = _within(50.0, 0)
+    table_learning_rate: float = _within(0.03, 0)
+    table_l2: float = _within(1.0, 0)
+    restart_tables: bool = True
     loss: Literal["conditional", "esmm"] = "conditional"
     task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
     eval_every: int = _within(0, 0)

@@ -5,6 +5,7 @@ impressions: log_standard_*_pure.csv*
 user: user_id
 time: time_ms
 timezone: Asia/Shanghai
+calendar: [hour]
 tables:
   - {path: video_features_basic_pure.csv*, key: video_id}
   - {path: user_features_pure.csv*, key: user_id}
@@ -24,6 +25,7 @@ history:
   engagement: engagement
   from_impressions: true
   features: [video_id, author_id, tag, video_duration, tab]
+  outcomes: {play_time_ms: number, is_like: id, long_view: id}
 tasks:
   click: {label: is_click}
   long_view: {label: long_view, given: click}

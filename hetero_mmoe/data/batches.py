@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import Int, Int32, Int64
+from jaxtyping import Int, Int32, Int64, UInt32
 
 from hetero_mmoe.batch import TIME_SHIFT, Batch, Field, Impressions, Targets, Timelines
 from hetero_mmoe.config import Config
@@ -86,7 +86,7 @@ class Plan:
     """Which training rows make up each step. Every epoch uses every row once, in a new order."""
 
     def __init__(self, rows: slice, batch_size: int, seed: int) -> None:
-        self._size, self._count = batch_size, rows.stop - rows.start
+        self._size, self._count, self._seed = batch_size, rows.stop - rows.start, seed
         self.steps_per_epoch = -(-self._count // batch_size)
         self._order = functools.lru_cache(maxsize=1)(
             lambda epoch: rows.start + np.random.default_rng([seed, epoch]).permutation(self._count)
@@ -98,6 +98,11 @@ class Plan:
     def rows(self, step: int) -> Int64[np.ndarray, " rows"]:
         epoch, position = divmod(step, self.steps_per_epoch)
         return self._order(epoch)[position * self._size : (position + 1) * self._size]
+
+    def seeds(self, step: int, rows: Int[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape"]:
+        """A random number for each row, wherever in the step's arrays it lies."""
+        salt = np.random.default_rng([self._seed, step, 1]).integers(2**62)
+        return ids.scramble(rows + salt).astype(np.uint32)
 
 
 def padded(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.ndarray, "..."]:

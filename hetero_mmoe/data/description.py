@@ -19,7 +19,8 @@ from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import as_time
 
 KINDS = ("id", "ids", "number", "vector")
-_KEYS = "impressions user time time_format timezone tables features item history tasks weight split"
+CALENDAR = {"hour": 24, "weekday": 7}
+_KEYS = "impressions user time time_format timezone calendar tables features item history tasks weight split"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Description:
     time: str | None
     time_format: str | None
     timezone: str
+    calendar: tuple[str, ...]
     tables: tuple[SideTable, ...]
     features: dict[str, str]  # column -> kind
     item: str | None
@@ -100,6 +102,7 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
         time=top.optional("time"),
         time_format=top.optional("time_format"),
         timezone=timezone,
+        calendar=_calendar(top),
         tables=tuple(
             SideTable(_located(table.text("path"), table.texts("columns"), folder), table.text("key"))
             for table in top.sections("tables", ("path", "key", "columns"))
@@ -145,6 +148,14 @@ def _timezone(top: Section) -> str:
     if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
         raise top.refuse("timezone", f"cannot be {name!r}: it takes an IANA name. {suggest(name, sorted(zones))}")
     return name
+
+
+def _calendar(top: Section) -> tuple[str, ...]:
+    parts = top.texts("calendar") if "calendar" in top else tuple(CALENDAR)
+    for part in parts:
+        if part not in CALENDAR:
+            raise top.refuse("calendar", f"cannot have {part!r}. {suggest(part, CALENDAR)}")
+    return parts if "time" in top else ()
 
 
 def _item(top: Section, features: dict[str, str]) -> str | None:

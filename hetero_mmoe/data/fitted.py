@@ -10,6 +10,7 @@ from jaxtyping import Float32, Int
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data.arrays import Pool
+from hetero_mmoe.data.description import CALENDAR
 from hetero_mmoe.data.store import Log, Store
 
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
@@ -74,9 +75,8 @@ def fields_of(log: Log) -> Iterator[Field]:
     for name, kind in kinds.items():
         on_candidate = name in description.features
         yield Field(name, kind, 1, on_candidate, history is not None and (name in history.features or not on_candidate))
-    if description.time:
-        yield Field("@hour", "index", 24, on_event=history is not None)
-        yield Field("@weekday", "index", 7, on_event=history is not None)
+    for part in description.calendar:
+        yield Field(f"@{part}", "index", CALENDAR[part], on_event=history is not None)
     if history:
         yield Field("@engagement", "id", on_candidate=False, on_event=True)
 

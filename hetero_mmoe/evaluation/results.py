@@ -69,7 +69,7 @@ def _check_alike(workdir: Workdir, store: Store) -> None:
     for field in workdir.fitted.fields:
         other = present.get(field.name)
         if field.name.startswith("@") and (other is None or field.on_event > other.on_event):
-            raise refuse("it lacks the `time` or the `history` that the model uses")
+            raise refuse("it lacks the `time`, `calendar` or `history` that the model uses")
         if other is None or other.kind != field.kind or field.on_candidate > other.on_candidate:
             raise refuse(f"it must have {field.name!r} as {field.kind}")
         if field.on_event > other.on_event:

@@ -52,11 +52,11 @@ def hash_buckets(ids: UInt32[ArrayLike, "*shape 2"], buckets: int, hashes: int) 
     """The rows that each id picks. Saved tables depend on this function: it must never change."""
     low, high = jnp.moveaxis(jnp.asarray(ids), -1, 0)
     seeds = [jnp.uint32(0x9E3779B9 * (j + 1) % 2**32) for j in range(hashes)]
-    mixed = jnp.stack([_mix(_mix(low + seed) ^ high) for seed in seeds], axis=-1)
+    mixed = jnp.stack([mix_bits(mix_bits(low + seed) ^ high) for seed in seeds], axis=-1)
     return (mixed % jnp.uint32(buckets)).astype(jnp.int32)
 
 
-def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+def mix_bits(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """MurmurHash3's finaliser: each input bit flips about half of the output bits."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)

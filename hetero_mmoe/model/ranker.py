@@ -6,10 +6,11 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from hetero_mmoe.batch import Batch, Field, Task
 from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoder import JointEncoder
 from hetero_mmoe.model.experts import expert_kind
 from hetero_mmoe.model.fields import FieldEmbed, is_large
@@ -34,8 +35,18 @@ class Ranker(nn.Module):
     config: ModelConfig = ModelConfig()
 
     @nn.compact
-    def __call__(self, batch: Batch, *, explain: bool = False, gathered: Gathered | None = None) -> Output:
-        """With `explain`, the gate weights and the attention to each event come back too."""
+    def __call__(
+        self,
+        batch: Batch,
+        *,
+        explain: bool = False,
+        seeds: UInt32[Array, " B"] | None = None,
+        gathered: Gathered | None = None,
+    ) -> Output:
+        """With `explain`, the gate weights and the attention to each event come back too.
+
+        For training, `seeds` are random numbers that switch dropout on.
+        """
         config, batch = self.config, jax.tree.map(jnp.asarray, batch)
         embeds = {
             field.name: FieldEmbed(field, config.width, config.embedding, name=f"field_{i}")
@@ -51,6 +62,9 @@ class Ranker(nn.Module):
             events, mask = self._related(functools.reduce(jnp.add, embed("events", batch.timelines.fields)), batch)
             intent, attention = JointEncoder(config, name="encoder")(vectors.sum(axis=1), events, mask)
             vectors = jnp.concatenate([vectors, intent], axis=1)
+
+        if seeds is not None and config.dropout:
+            vectors = dropout(vectors, config.dropout, seeds)
 
         # Without a parent, the experts are adopted by the mixture and named there.
         experts = tuple(expert_kind(kind).from_config(config).clone(parent=None) for kind in config.experts)

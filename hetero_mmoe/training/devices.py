@@ -43,8 +43,8 @@ def replicated(tree: Any) -> Any:
 
 
 def parallel_step(step: Callable[..., Any]) -> Any:
-    """`step(state, batch, targets)` on every device. The state is replicated, and updated in place."""
-    return jax.pmap(step, AXIS, in_axes=(None, 0, 0), out_axes=None, donate_argnums=0)
+    """`step(state, examples)` on every device. The state is replicated, and updated in place."""
+    return jax.pmap(step, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
 
 
 def layout(rows: int, length: int, micro_batch_tokens: int) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from hetero_mmoe import files
-from hetero_mmoe.batch import Batch, Targets
+from hetero_mmoe.batch import Examples
 from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.data.batches import Batcher, Plan, padded, prefetched
 from hetero_mmoe.data.store import Store
@@ -80,14 +80,17 @@ class _Run:
             f"{self.total_steps:,} steps on {jax.local_device_count()} {jax.default_backend()} device(s)."
         )
         state = devices.replicated(self._first_state())
-        step = devices.parallel_step(self._learner.step).lower(state, *self._load(0)).compile()
+        step = devices.parallel_step(self._learner.step).lower(state, self._load(0)).compile()
         batches = prefetched(self._load, range(progress.step, self.total_steps))
+        epoch, restarts = self._plan.steps_per_epoch, config.restart_tables and bool(state.tables)
+        pauses = [config.log_every, config.checkpoint_every, self._eval_every, *[epoch] * restarts]
         while not progress.finished:
-            pauses = (config.log_every, config.checkpoint_every, self._eval_every)
+            if restarts and progress.step and progress.step % epoch == 0:
+                state = devices.replicated(self._learner.restarted(state))
             until = min(self.total_steps, *(progress.step // every * every + every for every in pauses))
             started, reports = time.perf_counter(), list[Report]()
-            for batch, targets in itertools.islice(batches, until - progress.step):
-                state, report = step(state, batch, targets)
+            for examples in itertools.islice(batches, until - progress.step):
+                state, report = step(state, examples)
                 jax.block_until_ready(reports[-1:])  # the host stays one step ahead, and no more
                 reports.append(report)
                 if stop.is_set():
@@ -119,9 +122,10 @@ class _Run:
             return self._checkpoints.restore(self.progress.step, jax.eval_shape(self._learner.initial, key, example))
         return jax.jit(self._learner.initial)(key, example)
 
-    def _load(self, step: int) -> tuple[Batch, Targets]:
+    def _load(self, step: int) -> Examples:
         rows = padded(self._plan.rows(step), self._shape)
-        return self._batcher.batch(rows), self._batcher.targets(rows, self._weight_scale)
+        targets = self._batcher.targets(rows, self._weight_scale)
+        return Examples(self._batcher.batch(rows), targets, self._plan.seeds(step, rows))
 
     def _account(self, reports: list[Report], started: float, log: Journal) -> None:
         progress, seconds, rows = self.progress, time.perf_counter() - started, 0

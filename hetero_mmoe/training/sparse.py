@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 TICKS = 1024
-_INITIAL_SQUARES = 1e-10
 
 
 class Table(NamedTuple):
@@ -25,14 +24,16 @@ class Table(NamedTuple):
     stamps: UInt32[Array, " R"]  # the tick up to which each row has decayed
 
 
-def new_table(weights: Float[Array, "R C"]) -> Table:
-    return Table(weights, jnp.full(len(weights), _INITIAL_SQUARES, jnp.float32), jnp.zeros(len(weights), jnp.uint32))
-
-
 @dataclass(frozen=True)
 class RowAdagrad:
     learning_rate: float
     l2: float
+    initial_squares: float  # gradients well under its root hardly move a new row
+
+    def new(self, rows: int, columns: int) -> Table:
+        """All rows start at zero, which is thus also the embedding of an id that training never meets."""
+        squares = jnp.full(rows, self.initial_squares, jnp.float32)
+        return Table(jnp.zeros((rows, columns)), squares, jnp.zeros(rows, jnp.uint32))
 
     def settled(self, table: Table, now: UInt32[Array, ""]) -> Table:
         """The rows with the decay that they owe."""

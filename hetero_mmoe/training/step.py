@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, UInt32
 
-from hetero_mmoe.batch import Batch, Targets
+from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.model.embedding import hash_buckets
 from hetero_mmoe.model.ranker import Gathered, Ranker
@@ -19,6 +19,7 @@ from hetero_mmoe.training import optimizer, sparse
 from hetero_mmoe.training.devices import AXIS
 from hetero_mmoe.training.losses import conditional_loss, esmm_loss
 
+_SMALL_GRADIENT = 0.05  # of one impression's loss
 Params = dict[str, Array]
 """Parameters by path, such as "encoder/read/query"."""
 
@@ -58,7 +59,9 @@ class Learner:
     @property
     def _rows(self) -> sparse.RowAdagrad:
         """The pull is a prior on the rows, so its weight beside the mean loss falls as data grows."""
-        return sparse.RowAdagrad(self.config.table_learning_rate, self.config.table_l2 / self.training_rows)
+        config = self.config
+        floor = (_SMALL_GRADIENT / config.batch_size) ** 2
+        return sparse.RowAdagrad(config.table_learning_rate, config.table_l2 / self.training_rows, floor)
 
     @functools.cached_property
     def _table_paths(self) -> dict[str, str]:
@@ -66,8 +69,13 @@ class Learner:
 
     def initial(self, key: Array, example: Batch) -> State:
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
-        tables = {path: sparse.new_table(dense.pop(path)) for path in self._table_paths.values() if path in dense}
+        tables = {path: self._rows.new(*dense.pop(path).shape) for path in self._table_paths.values() if path in dense}
         return State(jnp.int32(0), jnp.uint32(0), dense, dense, self._dense.init(dense), tables)
+
+    def restarted(self, state: State) -> State:
+        """With new large tables. In a second epoch, a row would know the very labels that it helps to predict."""
+        tables = {path: self._rows.new(*table.weights.shape) for path, table in state.tables.items()}
+        return state._replace(tables=tables, clock=jnp.uint32(0))
 
     def parameters(self, state: State) -> Params:
         """What the model is evaluated and saved with: averaged dense parameters, and settled tables."""
@@ -75,20 +83,19 @@ class Learner:
             path: self._rows.settled(table, state.clock).weights for path, table in state.tables.items()
         }
 
-    def step(self, state: State, batch: Batch, targets: Targets) -> tuple[State, Report]:
-        """The arrays of `batch` and `targets` have a leading axis of micro-batches."""
+    def step(self, state: State, examples: Examples) -> tuple[State, Report]:
+        """The arrays of `examples` have a leading axis of micro-batches."""
         working, rows, places = {}, {}, {}
         for name, path in self._table_paths.items():
             if path in state.tables:
-                copy, rows[path], places[name] = self._look_up(state.tables[path], name, batch)
+                copy, rows[path], places[name] = self._look_up(state.tables[path], name, examples.batch)
                 working[path] = self._rows.settled(copy, state.clock)
 
         weights = {path: table.weights for path, table in working.items()}
-        losses, gradient, row_gradient = jax.lax.psum(
-            self._gradients(state.dense, weights, places, batch, targets), AXIS
-        )
+        losses, gradient, row_gradient = jax.lax.psum(self._gradients(state.dense, weights, places, examples), AXIS)
 
-        ticks = jnp.round(self._rate(state.step) * sparse.TICKS).astype(jnp.uint32)
+        rate = 1.0 if self.config.restart_tables else self._rate(state.step)  # each epoch learns them anew
+        ticks = jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
         tables = {
             path: sparse.put_back(table, self._rows.updated(working[path], row_gradient[path], ticks), rows[path])
             for path, table in state.tables.items()
@@ -116,17 +123,17 @@ class Learner:
         return copy, rows, unravel(places.reshape(everyone.shape)[jax.lax.axis_index(AXIS)])
 
     def _gradients(
-        self, dense: Params, tables: Params, places: Gathered, batch: Batch, targets: Targets
+        self, dense: Params, tables: Params, places: Gathered, examples: Examples
     ) -> tuple[Float[Array, " tasks"], Params, Params]:
         """Sums over micro-batches, which are small enough to stay in a core's cache."""
 
         def add(totals: Any, micro_batch: Any) -> tuple[Any, None]:
-            (losses, gradient, row_gradient), (places, batch, targets) = totals, micro_batch
+            (losses, gradient, row_gradient), (places, examples) = totals, micro_batch
             gathered = {
                 name: {side: tables[self._table_paths[name]][at] for side, at in sides.items()}
                 for name, sides in places.items()
             }
-            (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, batch, targets)
+            (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, examples)
             for name, sides in places.items():
                 for side, at in sides.items():
                     path = self._table_paths[name]
@@ -134,13 +141,16 @@ class Learner:
             return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
 
         zeros: Any = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((dense, tables)))
-        return jax.lax.scan(add, zeros, (places, batch, targets))[0]
+        return jax.lax.scan(add, zeros, (places, examples))[0]
 
     def _loss(
-        self, dense: Params, gathered: Gathered, batch: Batch, targets: Targets
+        self, dense: Params, gathered: Gathered, examples: Examples
     ) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
         """The divisor is a constant, so shares of a batch simply add up, and padding changes nothing."""
-        output: Any = self.model.apply({"params": unflatten_dict(dense, sep="/")}, batch, gathered=gathered)
+        batch, targets, seeds = examples
+        output: Any = self.model.apply(
+            {"params": unflatten_dict(dense, sep="/")}, batch, seeds=seeds, gathered=gathered
+        )
         loss = esmm_loss if self.config.loss == "esmm" else conditional_loss
         losses = loss(output.logits, targets, self.model.tasks).sum(axis=0) / self.config.batch_size
         weights = jnp.array([self.config.task_weights.get(task.name, 1.0) for task in self.model.tasks])

@@ -84,6 +84,12 @@ def test_each_epoch_uses_each_row_once_in_an_order_set_by_seed_and_step():
     assert Plan(slice(5, 26), 10, seed=4).rows(4).tolist() != plan.rows(4).tolist()
 
 
+def test_the_calendar_chooses_the_derived_fields(tmp_path):
+    for calendar, names in ((None, ["@hour", "@weekday"]), (["hour"], ["@hour"]), ([], [])):
+        fields = fit(prepared(tmp_path, {"shown": shown()}, calendar=calendar)).fields
+        assert [field.name for field in fields] == ["item", *names]
+
+
 def test_padding_rows_have_no_weight(tmp_path):
     store = prepared(tmp_path, {"shown": shown(w=[3] * 20)}, weight="w")
     targets = Batcher(store, fit(store), resolve({})).targets(padded(np.array([4]), (2, 1, 2)))

@@ -5,6 +5,7 @@ import pytest
 from hetero_mmoe.batch import TIME_SHIFT, Field
 from hetero_mmoe.config import EmbeddingConfig
 from hetero_mmoe.model import MultiHashEmbed
+from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.embedding import hash_buckets
 from hetero_mmoe.model.fields import FieldEmbed
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
@@ -40,6 +41,13 @@ def test_the_hashes_are_uniform_and_independent_in_each_half(half):
     first, second = np.asarray(hash_buckets(ids, 16, 2)).T
     counts = np.bincount(first * 16 + second, minlength=256)
     assert ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 350  # chi-squared, of 255 degrees
+
+
+def test_dropout_keeps_the_mean_and_goes_by_each_rows_seed():
+    found = np.asarray(dropout(jnp.ones((3, 100, 100)), 0.25, jnp.array([1, 2, 1], jnp.uint32)))
+    assert found.mean() == pytest.approx(1, abs=0.02)
+    assert (found[0] == found[2]).all()
+    assert ((found[0] == 0) & (found[1] == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
 
 
 def embedded(field, cells):

@@ -9,11 +9,11 @@ import pytest
 from experiments.earlier_event import write_log
 from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.training import loop
+from hetero_mmoe.training import loop, sparse
 from hetero_mmoe.training.checkpoint import Checkpoints, _read
 from hetero_mmoe.training.journal import read_log
 from tests.logs import describe, shown
-from tests.runs import contents, refusal, run, train_arguments
+from tests.runs import TINY, contents, refusal, run, train_arguments
 
 # Each sends the process a signal at one exact point of a run.
 MID_EPOCH = """
@@ -101,6 +101,13 @@ def test_a_terminated_run_saves_and_resumes_on_another_number_of_devices(referen
     assert_close(final_state(tmp_path), final_state(reference))
 
 
+def test_tables_restart_with_each_epoch(trained, example):
+    epoch = -(-datasets.load(str(example)).rows("train").stop // TINY["train.batch_size"])
+    assert epoch < 40
+    assert final_state(trained)["clock"] == (39 % epoch + 1) * sparse.TICKS
+    assert final_state(trained)["tables/field_0/ids/table/weights"].any()
+
+
 def test_a_finished_run_is_not_trained_again(trained, example, tmp_path):
     workdir = shutil.copytree(trained, tmp_path / "moved")
     main(train_arguments(example, workdir))
@@ -129,8 +136,9 @@ def test_a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_checkpoint(exa
     load = loop._Run._load
 
     def poisoned(self, step):
-        batch, targets = load(self, step)
-        return batch, targets._replace(weight=targets.weight * np.float32("nan" if step == 12 else 1))
+        examples = load(self, step)
+        examples.targets.weight[...] *= np.nan if step == 12 else 1
+        return examples
 
     monkeypatch.setattr(loop._Run, "_load", poisoned)
     message = refusal(train_arguments(example, tmp_path), capsys)

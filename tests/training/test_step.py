@@ -6,6 +6,7 @@ import optax
 import pytest
 from flax.traverse_util import unflatten_dict
 
+from hetero_mmoe.batch import Examples
 from hetero_mmoe.config import resolve
 from hetero_mmoe.training import devices, optimizer, sparse
 from hetero_mmoe.training.losses import conditional_loss
@@ -19,13 +20,15 @@ def example(seed):
     random = np.random.default_rng(seed)
     batch = random_batch(random.integers(5, size=ROWS), 4, seed, FIELDS[:3])
     batch.impressions.fields["store"][:, 1] += 100 * (seed % 3)  # rows that are read only now and then
-    return batch, targets_of(random.integers(2, size=(ROWS, 2)), random.random(ROWS).tolist())
+    targets = targets_of(random.integers(2, size=(ROWS, 2)), random.random(ROWS).tolist())
+    return Examples(batch, targets, random.integers(2**32, size=ROWS, dtype=np.uint32))
 
 
-def spread(batch, targets):
+def spread(examples):
+    batch, targets, seeds = examples
     shape = (jax.local_device_count(), 2, ROWS // 2 // jax.local_device_count())
     batch = batch._replace(impressions=batch.impressions._replace(timeline=np.arange(ROWS, dtype=np.int32) % shape[2]))
-    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), (batch, targets))
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), Examples(batch, targets, seeds))
 
 
 def learner_with(buckets=64, **changes):
@@ -38,15 +41,15 @@ def first_state(learner):
     return jax.device_get(jax.jit(learner.initial)(jax.random.key(0), example(0)[0]))
 
 
-@pytest.mark.parametrize("buckets", [64, 4096], ids=["fewer rows than look-ups", "more rows"])
-def test_the_step_equals_a_dense_reference(buckets):
-    learner = learner_with(buckets)
+@pytest.mark.parametrize(("buckets", "restarts"), [(64, True), (4096, False)], ids=["few rows", "more than look-ups"])
+def test_the_step_equals_a_dense_reference(buckets, restarts):
+    learner = learner_with(buckets, restart_tables=restarts)
     config, start, rate = learner.config, first_state(learner), optimizer.schedule(learner.config, STEPS)
 
     @jax.jit
     @jax.grad
-    def gradient_of(params, batch, targets):
-        logits = learner.model.apply({"params": unflatten_dict(params, sep="/")}, batch).logits
+    def gradient_of(params, batch, targets, seeds):
+        logits = learner.model.apply({"params": unflatten_dict(params, sep="/")}, batch, seeds=seeds).logits
         return conditional_loss(logits, targets, TASKS).sum() / ROWS
 
     adam = optimizer.dense_optimizer(config, rate)
@@ -54,14 +57,13 @@ def test_the_step_equals_a_dense_reference(buckets):
     table, squares, _ = start.tables[TABLE]
     state, step = devices.replicated(start), devices.parallel_step(learner.step)
     for i in range(STEPS):
-        state, _ = step(donated := state, *spread(*example(i)))
+        state, _ = step(donated := state, spread(example(i)))
         assert donated.tables[TABLE].weights.is_deleted()
 
         gradient = jax.device_get(gradient_of(dense | {TABLE: table}, *example(i)))
         squares = squares + (gradient[TABLE] ** 2).mean(axis=1)
-        eta = (round(float(rate(i)) * sparse.TICKS) / sparse.TICKS * config.table_learning_rate / np.sqrt(squares))[
-            :, None
-        ]
+        share = 1 if restarts else round(float(rate(i)) * sparse.TICKS) / sparse.TICKS
+        eta = (share * config.table_learning_rate / np.sqrt(squares))[:, None]
         table = (table - eta * gradient.pop(TABLE)) * np.exp(-2 * config.table_l2 / 100 * eta)
         updates, moments = update(gradient, moments, dense)
         dense = jax.jit(optax.apply_updates)(dense, updates)
@@ -69,7 +71,7 @@ def test_the_step_equals_a_dense_reference(buckets):
         average = {name: keep * average[name] + (1 - keep) * np.asarray(dense[name]) for name in dense}
 
     found = learner.parameters(jax.device_get(state))
-    assert np.abs(table).max() > 0.05
+    assert np.abs(table).max() > 0.02
     for name, expected in (average | {TABLE: table}).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-4, err_msg=name)
 
@@ -77,7 +79,7 @@ def test_the_step_equals_a_dense_reference(buckets):
 def test_a_step_writes_only_the_rows_that_it_reads():
     learner = learner_with(4096)
     start = first_state(learner)
-    state, _ = devices.parallel_step(learner.step)(devices.replicated(start), *spread(*example(0)))
+    state, _ = devices.parallel_step(learner.step)(devices.replicated(start), spread(example(0)))
     assert 0 < (np.asarray(state.tables[TABLE].weights) != start.tables[TABLE].weights).any(axis=1).sum() <= 60
 
 
@@ -85,13 +87,14 @@ def test_doubling_a_tasks_weight_doubles_its_term():
     state, totals = first_state(learner_with()), []
     params = state.dense | {TABLE: state.tables[TABLE].weights}
     for weight in (0, 1, 2):
-        total, each = jax.jit(learner_with(**{"task_weights.order": weight})._loss)(params, {}, *example(0))
+        total, each = jax.jit(learner_with(**{"task_weights.order": weight})._loss)(params, {}, example(0))
         totals.append(float(total))
     assert totals == pytest.approx([float(each[0] + weight * each[1]) for weight in (0, 1, 2)])
 
 
 def test_decay_survives_the_clocks_wrapping_round():
-    rule, table = sparse.RowAdagrad(0.1, 1e-6), sparse.new_table(jax.numpy.ones((1, 2)))
+    rule = sparse.RowAdagrad(0.1, 1e-6, 1e-10)
+    table = rule.new(1, 2)._replace(weights=jax.numpy.ones((1, 2)))
     late = table._replace(stamps=np.uint32([2**32 - 1000]))
     settled = rule.settled(late, jax.numpy.uint32(24)).weights
     np.testing.assert_array_equal(settled, rule.settled(table, jax.numpy.uint32(1024)).weights)

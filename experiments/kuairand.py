@@ -1,0 +1,19 @@
+"""The ranker on the KuaiRand slice. docs/results.md has the scores and the run time.
+
+python run.py train --config=experiments/kuairand.py --data=experiments/datasets/kuairand_slice.yaml \
+    --data_dir=FOLDER --workdir=runs/kuairand
+
+The log is small and noisy, so the changes to the defaults are there to hold back overfitting. They were
+chosen on validation rows.
+"""
+
+from ml_collections import ConfigDict
+
+from hetero_mmoe.config import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.model.heads = 4
+    config.model.dropout = 0.3
+    return config
