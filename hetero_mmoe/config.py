@@ -98,6 +98,7 @@ class TrainConfig:
     checkpoint_every: int = _within(1000, 1)
     log_every: int = _within(20, 1)
     parallel: Literal["pmap"] = "pmap"
+    length_classes: int = _within(3, 1, 16)
     micro_batch_tokens: int = _within(4096, 1)
 
 

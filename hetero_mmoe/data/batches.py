@@ -1,13 +1,12 @@
-"""Batches, gathered from a log by vectorised indexing. Their order follows from the seed and the step."""
+"""Batches, gathered from a log by vectorised indexing."""
 
 import collections
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import Int, Int32, Int64, UInt32
+from jaxtyping import Int, Int32, Int64
 
 from hetero_mmoe.batch import TIME_SHIFT, Batch, Field, Impressions, Targets, Timelines
 from hetero_mmoe.config import Config
@@ -38,17 +37,18 @@ class Batcher:
                 most = fitted.widths[field.name] if training else log.pools[slot(log, field)].longest
                 self._widths[field.name] = min(max(most, 1), config.data.max_ids)
 
-    def event_rows(self, rows: Int[np.ndarray, "*rows"]) -> Int64[np.ndarray, "*rows N"]:
+    def event_rows(self, rows: Int[np.ndarray, "*rows"], length: int) -> Int64[np.ndarray, "*rows N"]:
         """The latest events of each history, oldest first, then the blank event 0."""
         end = self._log.impressions["end"][rows]
-        start = np.maximum(self._log.impressions["start"][rows], end - self.length)
-        events = start[..., None] + np.arange(self.length)
+        start = np.maximum(self._log.impressions["start"][rows], end - length)
+        events = start[..., None] + np.arange(length)
         return np.where(events < end[..., None], events, 0)
 
-    def batch(self, rows: Int[np.ndarray, "... B"]) -> Batch:
+    def batch(self, rows: Int[np.ndarray, "... B"], length: int | None = None) -> Batch:
+        """Histories are cut or padded to `length`, by default the longest that the model reads."""
         log, fields = self._log, self._fitted.fields
-        rows = np.where(rows == PADDING, rows.max(), rows)
-        events = self.event_rows(rows)
+        rows = np.maximum(rows, 0)  # padding repeats row 0
+        events = self.event_rows(rows, length or self.length)
         return Batch(
             Timelines(
                 {f.name: self._cells(log.events, f, events) for f in fields if f.on_event and self.length},
@@ -64,7 +64,7 @@ class Batcher:
 
     def targets(self, rows: Int[np.ndarray, "... B"], weight_scale: float = 1.0) -> Targets:
         columns, real = self._log.impressions, rows != PADDING
-        rows = np.where(real, rows, rows.max())
+        rows = np.maximum(rows, 0)
         weight = np.where(real, columns["weight"][rows].astype(float) * weight_scale, 0).astype(np.float32)
         return Targets(columns["labels"][rows].astype(np.float32), columns["final"][rows], weight)
 
@@ -80,29 +80,6 @@ class Batcher:
 
 def _split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 2"]:
     return np.stack([times >> TIME_SHIFT, times & ((1 << TIME_SHIFT) - 1)], axis=-1).astype(np.int32)
-
-
-class Plan:
-    """Which training rows make up each step. Every epoch uses every row once, in a new order."""
-
-    def __init__(self, rows: slice, batch_size: int, seed: int) -> None:
-        self._size, self._count, self._seed = batch_size, rows.stop - rows.start, seed
-        self.steps_per_epoch = -(-self._count // batch_size)
-        self._order = functools.lru_cache(maxsize=1)(
-            lambda epoch: rows.start + np.random.default_rng([seed, epoch]).permutation(self._count)
-        )
-
-    def size(self, step: int) -> int:
-        return min(self._size, self._count - step % self.steps_per_epoch * self._size)
-
-    def rows(self, step: int) -> Int64[np.ndarray, " rows"]:
-        epoch, position = divmod(step, self.steps_per_epoch)
-        return self._order(epoch)[position * self._size : (position + 1) * self._size]
-
-    def seeds(self, step: int, rows: Int[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape"]:
-        """A random number for each row, wherever in the step's arrays it lies."""
-        salt = np.random.default_rng([self._seed, step, 1]).integers(2**62)
-        return ids.scramble(rows + salt).astype(np.uint32)
 
 
 def padded(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.ndarray, "..."]:

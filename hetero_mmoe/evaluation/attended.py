@@ -26,7 +26,7 @@ def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, sco
     (output,) = scorer.outputs(params, slice(row, row + 1))
     if output.attention is None:
         return None
-    events = scorer.batcher.event_rows(np.array([row]))[0]
+    events = scorer.batcher.event_rows(np.array([row]), scorer.batcher.length)[0]
     events = events[events > 0]
     weights = np.asarray(output.attention, float)[0, :, : len(events)].mean(axis=0)
     shown = [field for field in workdir.fitted.fields if field.on_event and field.kind in ("id", "ids", "number")]

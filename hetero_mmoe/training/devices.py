@@ -43,7 +43,7 @@ def replicated(tree: Any) -> Any:
 
 
 def parallel_step(step: Callable[..., Any]) -> Any:
-    """`step(state, examples)` on every device. The state is replicated, and updated in place."""
+    """`step(state, inputs)` on every device. The state is replicated, and updated in place."""
     return jax.pmap(step, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
 
 

@@ -14,13 +14,13 @@ import jax
 import numpy as np
 
 from hetero_mmoe import files
-from hetero_mmoe.batch import Examples
 from hetero_mmoe.config import Config, TrainConfig
-from hetero_mmoe.data.batches import Batcher, Plan, padded, prefetched
+from hetero_mmoe.data.batches import prefetched
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.training import devices
 from hetero_mmoe.training.checkpoint import Checkpoints
+from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import Journal, journal
 from hetero_mmoe.training.scoring import Scorer, judge, ranker
 from hetero_mmoe.training.step import Learner, Report, State
@@ -58,15 +58,12 @@ class _Run:
     def __init__(self, workdir: Workdir) -> None:
         self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
         config, rows = self._config, workdir.store.rows("train")
-        self._plan = Plan(rows, config.batch_size, workdir.config.seed)
-        self._batcher = Batcher(self._store, workdir.fitted, workdir.config, training=rows)
-        self._shape = devices.layout(len(self._plan.rows(0)), self._batcher.length, config.micro_batch_tokens)
-        self._weight_scale = 1 / self._store.impressions["weight"][rows].mean(dtype=float)
+        self._feed = Feed(self._store, workdir.fitted, workdir.config)
         self._scorer = Scorer(workdir, self._store)
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.progress()
 
-        epoch = self._plan.steps_per_epoch
+        epoch = self._feed.plan.steps_per_epoch
         epochs = config.epochs or max(_AUTOMATIC_EPOCHS, math.ceil(_AUTOMATIC_STEPS / epoch))
         self.total_steps = min(epochs * epoch, config.steps or epochs * epoch)
         self._eval_every = config.eval_every or epoch * math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / epoch)
@@ -80,17 +77,17 @@ class _Run:
             f"{self.total_steps:,} steps on {jax.local_device_count()} {jax.default_backend()} device(s)."
         )
         state = devices.replicated(self._first_state())
-        step = devices.parallel_step(self._learner.step).lower(state, self._load(0)).compile()
-        batches = prefetched(self._load, range(progress.step, self.total_steps))
-        epoch, restarts = self._plan.steps_per_epoch, config.restart_tables and bool(state.tables)
+        step = devices.parallel_step(self._learner.step).lower(state, self._feed.load(0)).compile()
+        batches = prefetched(self._feed.load, range(progress.step, self.total_steps))
+        epoch, restarts = self._feed.plan.steps_per_epoch, config.restart_tables and bool(state.tables)
         pauses = [config.log_every, config.checkpoint_every, self._eval_every, *[epoch] * restarts]
         while not progress.finished:
             if restarts and progress.step and progress.step % epoch == 0:
                 state = devices.replicated(self._learner.restarted(state))
             until = min(self.total_steps, *(progress.step // every * every + every for every in pauses))
             started, reports = time.perf_counter(), list[Report]()
-            for examples in itertools.islice(batches, until - progress.step):
-                state, report = step(state, examples)
+            for groups in itertools.islice(batches, until - progress.step):
+                state, report = step(state, groups)
                 jax.block_until_ready(reports[-1:])  # the host stays one step ahead, and no more
                 reports.append(report)
                 if stop.is_set():
@@ -117,20 +114,15 @@ class _Run:
     def _first_state(self) -> State:
         # This generator compiles twice as fast as the default, which matters for sixty small arrays.
         key = jax.random.key(self._workdir.config.seed, impl="unsafe_rbg")
-        example = self._batcher.batch(self._plan.rows(0)[:1])
+        example = self._feed.example()
         if self.progress.step:
             return self._checkpoints.restore(self.progress.step, jax.eval_shape(self._learner.initial, key, example))
         return jax.jit(self._learner.initial)(key, example)
 
-    def _load(self, step: int) -> Examples:
-        rows = padded(self._plan.rows(step), self._shape)
-        targets = self._batcher.targets(rows, self._weight_scale)
-        return Examples(self._batcher.batch(rows), targets, self._plan.seeds(step, rows))
-
     def _account(self, reports: list[Report], started: float, log: Journal) -> None:
         progress, seconds, rows = self.progress, time.perf_counter() - started, 0
         for report in reports:
-            rows += self._plan.size(progress.step)
+            rows += self._feed.plan.size(progress.step)
             progress.step += 1
             self._check_finite("loss", [*report.losses, report.gradient_norm])
         progress.rows += rows

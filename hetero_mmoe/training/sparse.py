@@ -49,20 +49,19 @@ class RowAdagrad:
         return (ticks.astype(jnp.float32) * (self.learning_rate / TICKS) / jnp.sqrt(squares))[:, None]
 
 
-def take_distinct(table: Table, lookups: Int[Array, " M"]) -> tuple[Table, Int[Array, " U"] | None, Int[Array, " M"]]:
+def take_distinct(table: Table, lookups: Int[Array, " M"]) -> tuple[Table, Int[Array, " M"], Int[Array, " M"]]:
     """Returns a working copy of the rows looked up, their numbers, and each look-up's place in the copy.
 
-    A table that is no longer than the look-ups is its own working copy. Otherwise, the look-ups of one
-    row elect one among them by writing their numbers to one cell, which is far quicker than a sort.
+    The look-ups of one row elect one among them by writing their positions to one cell, which is far
+    quicker than a sort. The others' places in the copy go unused, and get a number past the table.
     """
     rows, own = len(table.weights), jnp.arange(len(lookups))
-    if rows <= len(lookups):
-        return table, None, lookups
     places = jnp.zeros(rows, jnp.int32).at[lookups].set(own)[lookups]
     return Table(*(part[lookups] for part in table)), jnp.where(places == own, lookups, rows), places
 
 
-def put_back(table: Table, working: Table, rows: Int[Array, " U"] | None) -> Table:
+def put_back(table: Table, working: Table, rows: Int[Array, " M"] | None) -> Table:
+    """With no `rows`, the working copy is the whole table."""
     if rows is None:
         return working
     return Table(*(whole.at[rows].set(part, mode="drop") for whole, part in zip(table, working, strict=True)))

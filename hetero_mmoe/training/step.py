@@ -83,16 +83,20 @@ class Learner:
             path: self._rows.settled(table, state.clock).weights for path, table in state.tables.items()
         }
 
-    def step(self, state: State, examples: Examples) -> tuple[State, Report]:
-        """The arrays of `examples` have a leading axis of micro-batches."""
+    def step(self, state: State, groups: list[Examples]) -> tuple[State, Report]:
+        """One update from all of `groups`. The arrays of each have a leading axis of micro-batches."""
         working, rows, places = {}, {}, {}
         for name, path in self._table_paths.items():
             if path in state.tables:
-                copy, rows[path], places[name] = self._look_up(state.tables[path], name, examples.batch)
+                copy, rows[path], places[name] = self._look_up(state.tables[path], name, groups)
                 working[path] = self._rows.settled(copy, state.clock)
 
         weights = {path: table.weights for path, table in working.items()}
-        losses, gradient, row_gradient = jax.lax.psum(self._gradients(state.dense, weights, places, examples), AXIS)
+        totals = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((state.dense, weights)))
+        add = functools.partial(self._add_gradients, state.dense, weights)
+        for i, examples in enumerate(groups):
+            totals, _ = jax.lax.scan(add, totals, ({name: at[i] for name, at in places.items()}, examples))
+        losses, gradient, row_gradient = jax.lax.psum(totals, AXIS)
 
         rate = 1.0 if self.config.restart_tables else self._rate(state.step)  # each epoch learns them anew
         ticks = jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
@@ -108,40 +112,36 @@ class Learner:
         report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
         return State(state.step + 1, state.clock + ticks, dense, average, moments, tables), report
 
-    def _look_up(self, table: sparse.Table, name: str, batch: Batch) -> tuple[sparse.Table, Any, dict[str, Array]]:
+    def _look_up(self, table: sparse.Table, name: str, groups: list[Examples]) -> tuple[sparse.Table, Any, Any]:
         """All devices make the same working copy, of the rows that any of them needs."""
-        sides = {"events": batch.timelines.fields, "candidates": batch.impressions.fields}
-        hashes = self.model.config.embedding.hashes
-        buckets = {
-            side: hash_buckets(cells[name], len(table.weights), hashes)
-            for side, cells in sides.items()
-            if name in cells
-        }
-        own, unravel = ravel_pytree(buckets)
+
+        def buckets(batch: Batch) -> dict[str, Array]:
+            sides = {"events": batch.timelines.fields, "candidates": batch.impressions.fields}
+            size, hashes = len(table.weights), self.model.config.embedding.hashes
+            return {side: hash_buckets(cells[name], size, hashes) for side, cells in sides.items() if name in cells}
+
+        own, unravel = ravel_pytree([buckets(examples.batch) for examples in groups])
+        if len(table.weights) <= len(own) * jax.lax.axis_size(AXIS):  # the whole table is the smaller copy
+            return table, None, unravel(own)
         everyone = jax.lax.all_gather(own, AXIS)
         copy, rows, places = sparse.take_distinct(table, everyone.ravel())
         return copy, rows, unravel(places.reshape(everyone.shape)[jax.lax.axis_index(AXIS)])
 
-    def _gradients(
-        self, dense: Params, tables: Params, places: Gathered, examples: Examples
-    ) -> tuple[Float[Array, " tasks"], Params, Params]:
-        """Sums over micro-batches, which are small enough to stay in a core's cache."""
-
-        def add(totals: Any, micro_batch: Any) -> tuple[Any, None]:
-            (losses, gradient, row_gradient), (places, examples) = totals, micro_batch
-            gathered = {
-                name: {side: tables[self._table_paths[name]][at] for side, at in sides.items()}
-                for name, sides in places.items()
-            }
-            (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, examples)
-            for name, sides in places.items():
-                for side, at in sides.items():
-                    path = self._table_paths[name]
-                    row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
-            return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
-
-        zeros: Any = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((dense, tables)))
-        return jax.lax.scan(add, zeros, (places, examples))[0]
+    def _add_gradients(
+        self, dense: Params, tables: Params, totals: Any, micro_batch: tuple[Gathered, Examples]
+    ) -> tuple[Any, None]:
+        """A micro-batch is small enough to stay in a core's cache."""
+        (losses, gradient, row_gradient), (places, examples) = totals, micro_batch
+        gathered = {
+            name: {side: tables[self._table_paths[name]][at] for side, at in sides.items()}
+            for name, sides in places.items()
+        }
+        (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, examples)
+        for name, sides in places.items():
+            for side, at in sides.items():
+                path = self._table_paths[name]
+                row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
+        return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
 
     def _loss(
         self, dense: Params, gathered: Gathered, examples: Examples

@@ -4,8 +4,9 @@ import pytest
 
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batches import Batcher, Plan, padded, prefetched
+from hetero_mmoe.data.batches import Batcher, padded, prefetched
 from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.training.feed import Feed
 from tests.logs import START, fingerprints, prepared, shown
 
 
@@ -54,9 +55,8 @@ def test_rewriting_everything_after_the_cutoff_leaves_the_training_batches_ident
             tasks={"click": {"label": "click"}, "order": {"label": "order", "given": "click", "window": "60s"}},
             split={"valid": START + 1000, "test": START + 1500},
         )
-        fitted, plan = fit(store), Plan(store.rows("train"), 32, seed=0)
-        batcher = Batcher(store, fitted, resolve({}), training=store.rows("train"))
-        return fitted, [(batcher.batch(plan.rows(i)), batcher.targets(plan.rows(i))) for i in range(8)]
+        feed = Feed(store, fitted := fit(store), resolve({"train.batch_size": 32}))
+        return fitted, [feed.load(step) for step in range(8)]
 
     one, other = training(tmp_path / "a", rows(5, 50, 1000, 1)), training(tmp_path / "b", rows(6, 900, 1000, 3))
     assert one[0] == other[0]
@@ -72,16 +72,6 @@ def test_numbers_are_scaled_in_order_into_the_unit_interval(tmp_path, cells):
     np.testing.assert_array_equal(np.isnan(scaled), ~known)
     assert ((scaled[known] >= 0) & (scaled[known] <= 1)).all()
     assert (np.diff(scaled[known][np.argsort(raw[known])]) >= 0).all()
-
-
-def test_each_epoch_uses_each_row_once_in_an_order_set_by_seed_and_step():
-    plan = Plan(slice(5, 26), 10, seed=3)
-    epochs = [np.concatenate([plan.rows(step) for step in steps]) for steps in (range(3), range(3, 6))]
-    assert [plan.size(step) for step in range(4)] == [10, 10, 1, 10]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(5, 26))
-    assert epochs[0].tolist() != epochs[1].tolist()
-    assert Plan(slice(5, 26), 10, seed=3).rows(4).tolist() == plan.rows(4).tolist()
-    assert Plan(slice(5, 26), 10, seed=4).rows(4).tolist() != plan.rows(4).tolist()
 
 
 def test_the_calendar_chooses_the_derived_fields(tmp_path):

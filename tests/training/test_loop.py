@@ -9,8 +9,9 @@ import pytest
 from experiments.earlier_event import write_log
 from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.training import loop, sparse
+from hetero_mmoe.training import sparse
 from hetero_mmoe.training.checkpoint import Checkpoints, _read
+from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import read_log
 from tests.logs import describe, shown
 from tests.runs import TINY, contents, refusal, run, train_arguments
@@ -133,14 +134,14 @@ def test_a_folder_with_someone_elses_results_is_refused(example, tmp_path, capsy
 
 
 def test_a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_checkpoint(example, tmp_path, capsys, monkeypatch):
-    load = loop._Run._load
+    load = Feed.load
 
     def poisoned(self, step):
-        examples = load(self, step)
-        examples.targets.weight[...] *= np.nan if step == 12 else 1
-        return examples
+        groups = load(self, step)
+        groups[0].targets.weight[...] *= np.nan if step == 12 else 1
+        return groups
 
-    monkeypatch.setattr(loop._Run, "_load", poisoned)
+    monkeypatch.setattr(Feed, "load", poisoned)
     message = refusal(train_arguments(example, tmp_path), capsys)
     assert "not finite at step 13. The checkpoint of step 10 is kept" in message
     assert all(np.isfinite(array).all() for array in _read(tmp_path / "checkpoints" / "10").values())
@@ -148,7 +149,7 @@ def test_a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_checkpoint(exa
 
 
 def test_early_stopping_keeps_the_best_model(tmp_path):
-    # Only 101 training rows, and a last batch of one. Their pattern is reversed afterwards.
+    # Only 101 training rows. Their pattern is reversed afterwards.
     items = [i % 2 for i in range(127)]
     data = describe(
         tmp_path,

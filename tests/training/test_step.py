@@ -6,7 +6,7 @@ import optax
 import pytest
 from flax.traverse_util import unflatten_dict
 
-from hetero_mmoe.batch import Examples
+from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import resolve
 from hetero_mmoe.training import devices, optimizer, sparse
 from hetero_mmoe.training.losses import conditional_loss
@@ -18,17 +18,23 @@ ROWS, STEPS, TABLE = 16, 6, "field_0/ids/table"
 
 def example(seed):
     random = np.random.default_rng(seed)
-    batch = random_batch(random.integers(5, size=ROWS), 4, seed, FIELDS[:3])
+    batch = random_batch(random.integers(np.repeat([3, 5], ROWS // 2)), 4, seed, FIELDS[:3])
     batch.impressions.fields["store"][:, 1] += 100 * (seed % 3)  # rows that are read only now and then
     targets = targets_of(random.integers(2, size=(ROWS, 2)), random.random(ROWS).tolist())
     return Examples(batch, targets, random.integers(2**32, size=ROWS, dtype=np.uint32))
 
 
 def spread(examples):
-    batch, targets, seeds = examples
-    shape = (jax.local_device_count(), 2, ROWS // 2 // jax.local_device_count())
-    batch = batch._replace(impressions=batch.impressions._replace(timeline=np.arange(ROWS, dtype=np.int32) % shape[2]))
-    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), Examples(batch, targets, seeds))
+    """The first half of the rows has short histories, and is padded less."""
+
+    def group(rows, length):
+        batch, targets, seeds = jax.tree.map(lambda x: x[rows], examples)
+        timelines = jax.tree.map(lambda x: x[:, :length], batch.timelines)
+        batch = Batch(timelines, batch.impressions._replace(timeline=np.arange(ROWS // 2, dtype=np.int32) % 2))
+        shape = (jax.local_device_count(), -1, 2)
+        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), Examples(batch, targets, seeds))
+
+    return [group(slice(ROWS // 2), 2), group(slice(ROWS // 2, None), 4)]
 
 
 def learner_with(buckets=64, **changes):
