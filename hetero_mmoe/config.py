@@ -139,10 +139,17 @@ def resolve(settings: ConfigDict | Mapping[str, Any]) -> Config:
     config = _build(Config, given, prefix="")
     for key in given:
         known = flatten(dataclasses.asdict(config))
-        elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-        raise InputError(f"There is no config key {key!r}. {suggest(key, elsewhere or known)}")
+        elsewhere = [name for name in known if key.rpartition(".")[2] in _short_names(name)]
+        hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, elsewhere or known)
+        raise InputError(f"There is no config key {key!r}. {hint}")
     _check_together(config.model)
     return config
+
+
+def _short_names(key: str) -> tuple[str, str]:
+    """train.learning_rate -> learning_rate, lr"""
+    name = key.rpartition(".")[2]
+    return name, "".join(word[0] for word in name.split("_") if word)
 
 
 def flatten(nested: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -24,6 +24,7 @@ def test_the_text_of_flags_is_converted():
     ("settings", "message"),
     [
         ({"model.atention": "mla"}, "Did you mean 'model.attention'"),
+        ({"train.lr": 1}, "Did you mean 'train.learning_rate'"),
         ({"batch_size": 3}, "Did you mean 'train.batch_size'"),
         ({"model.attention": "mhaa"}, "Did you mean 'mha'"),
         ({"train.batch_size": 0}, "at least 1"),

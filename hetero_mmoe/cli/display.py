@@ -39,6 +39,8 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     sizes = {"impressions": len(store), "events": found["events"]}
     if description.history:
         yield f"Histories draw on {found['events']:,} events."
+        if found["splits"]["train"]["history"]["empty"] == 1:
+            yield "Warning: no training row has a history. Do the events have the same user ids and time unit?"
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
         if sizes[table]:
@@ -56,7 +58,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
         if recent := sum(count["too_recent"] for count in counts):
             yield f"{recent:,} rows are too recent for {task.name} to be final: they do not count for it."
         if counts[0]["rate"] in (None, 0, 1):
-            yield f"Warning: {task.name} does not have both classes in the training rows. Check its label."
+            yield f"Warning: {task.name} does not have both classes in the training rows. Check its label and window."
     for name, kind in description.kinds.items():
         if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
             yield f"Cells of {name} hold up to {longest:,} ids. data.max_ids keeps the first {config.data.max_ids}."

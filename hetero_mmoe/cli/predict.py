@@ -23,5 +23,7 @@ def run(values: flags.FlagValues) -> None:
 
     devices.set_up()
     output = Path(values.output).expanduser()
-    rows = predict(Path(values.workdir).expanduser(), values.input, output, values.events)
-    print(f"Wrote the scores of {rows:,} rows to {output}.")
+    scored = predict(Path(values.workdir).expanduser(), values.input, output, values.events)
+    print(f"Wrote the scores of {scored.rows:,} rows to {output}.")
+    if scored.without_history:
+        print(f"{scored.without_history:,} of them have no history: their user is new, or has no earlier event.")

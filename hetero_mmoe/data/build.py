@@ -97,6 +97,12 @@ def _stage_impressions(encoder: Encoder, database: Staging, writer: EventWriter 
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
     own, optional = ([], outcomes) if history and history.events else (outcomes, [])
+    if history and history.delay < max(label.window for label in description.labels):
+        for name in reader.present(description.impressions, outcomes):
+            raise InputError(
+                f"{name!r} of an earlier impression could give away a label whose `window` is still open. "
+                "Set `history.delay` to at least the window, or leave the column out of `history`."
+            )
     required = [description.user, description.weight]
     required += [column for label in description.labels for column in (label.column, label.truth)]
     for number, source in enumerate(impression_sources(description)):

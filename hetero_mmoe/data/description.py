@@ -116,6 +116,10 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
         split=_split(top, timezone, folder),
         written=written,
     )
+    if impressions in (description.split.valid, description.split.test):
+        raise top.refuse(
+            "split", "names the table of `impressions`, which is for training. Use shares, or other files."
+        )
     _refuse_leaks(top, description)
     return description
 

@@ -55,7 +55,7 @@ class Encoder:
             columns = self._who_and_when(chunk)
             joined = _Join(self, chunk)
             for name in [*fields, *optional]:
-                column = self.field(chunk, name) if name in chunk else joined.column(description.slot(name))
+                column = joined.completed(self.field(chunk, name) if name in chunk else None, description.slot(name))
                 if column is None and name not in optional:
                     raise self._absent(source, chunk, name)
                 columns[description.slot(name)] = (
@@ -116,6 +116,14 @@ class _Join:
     def __init__(self, encoder: Encoder, chunk: Chunk) -> None:
         self._encoder, self._chunk = encoder, chunk
         self._found: dict[int, tuple[np.ndarray, np.ndarray] | None] = {}
+
+    def completed(self, own: np.ndarray | None, slot: str) -> np.ndarray | None:
+        """The chunk's own column, with the side tables' cells wherever it has none."""
+        if own is None:
+            return self.column(slot)
+        missing = np.isnan(own) if own.dtype.kind == "f" else own == 0
+        joined = self.column(slot) if missing.any() else None
+        return own if joined is None else np.where(missing, joined, own)
 
     def column(self, slot: str) -> np.ndarray | None:
         for table, side in enumerate(self._encoder.sides):

@@ -10,7 +10,8 @@ from hetero_mmoe.data.description import History
 from hetero_mmoe.data.encode import POOLED, Encoder, blank
 from hetero_mmoe.data.labels import read_labels
 from hetero_mmoe.data.staging import Staging
-from hetero_mmoe.tables import cells
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tables import cells, reader
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import hour_and_weekday
 
@@ -32,6 +33,12 @@ class EventWriter:
         """Where impressions are events too, the table may lack some of the fields."""
         history = self._history
         fields = [*history.features, *history.outcomes]
+        keys = [table.key for table in self._description.tables if table.key != self._description.user]
+        if history.features and not reader.present(source, [*history.features, *keys]):
+            name = history.features[0]
+            raise InputError(
+                f"{source.path} has none of `history.features`, like {name!r}. {suggest(name, reader.header(source))}"
+            )
         required, optional = ([], fields) if history.from_impressions else (fields, [])
         for chunk, columns in self._encoder.read(source, required, [history.engagement], optional):
             engagement = blank("id", len(chunk))

@@ -30,6 +30,11 @@ def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | N
         return prepare(public.describe(data, data_dir))
     if not Path(data).is_file():
         raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
+    if {".csv", ".tsv", ".parquet", ".jsonl"} & set(Path(data).suffixes[-2:]) and Path(data).suffix not in (
+        ".yaml",
+        ".yml",
+    ):
+        raise InputError(f"--data={data} is a table. Pass a YAML file that describes it: `simulate` writes an example.")
     described = description.load(Path(data), data_dir)
     if tfds.PREFIX in str(described.written):
         importlib.import_module("hetero_mmoe.datasets.tfds_builder")  # which registers `food_delivery`

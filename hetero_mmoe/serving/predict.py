@@ -4,6 +4,7 @@ import fnmatch
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -19,8 +20,13 @@ from hetero_mmoe.workdir import open_workdir
 __all__ = ["predict"]
 
 
-def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] = ()) -> int:
-    """Writes a `p_<task>` column for each task, in the order of the input, and returns the number of rows."""
+class Scored(NamedTuple):
+    rows: int
+    without_history: int
+
+
+def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] = ()) -> Scored:
+    """Writes a `p_<task>` column for each task, in the order of the input."""
     check_name(output)
     for table in (candidates, *events):
         location = str(Path(table).expanduser().resolve())
@@ -30,9 +36,10 @@ def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] 
     params, description = Checkpoints(workdir).best_model(), run.store.description
     schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
     with tempfile.TemporaryDirectory(dir=files.cache_root()) as scratch:
-        source = Source(str(Path(candidates).expanduser()))
+        source = Source(str(Path(candidates).expanduser()), blank_rows=description.time is None)
         log = build_for_scoring(run.store, source, [Source(str(Path(e).expanduser())) for e in events], Path(scratch))
         with table_writer(output, schema) as write:
             for part in Scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
                 write(pa.record_batch(list(probabilities(part).T), schema))
-    return len(log)
+        no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
+    return Scored(len(log), no_history)

@@ -1,7 +1,8 @@
 """Casts from a column, text or typed, to a declared kind. A cell that does not fit raises BadCell."""
 
 import decimal
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxtyping import Float64, Int64
 
 MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan", "\\N"])
 _TRUE, _FALSE = ["true", "t", "yes", "y"], ["false", "f", "no", "n"]
+_PRINTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 _LOST_DIGITS = "is a float too large to be an exact id. Export the column as integers or text."
 
 
@@ -50,6 +52,8 @@ def is_numeric(column: pa.Array) -> bool:
 
 def as_text(column: pa.Array) -> pa.Array:
     """Text without outer spaces. The usual spellings of a missing value become null."""
+    if column.type == pa.uuid():
+        column = pa.array([cell and str(cell) for cell in column.to_pylist()], pa.string())
     text = pc.utf8_trim_whitespace(convert(column, pa.string(), "is not a single value. Is its kind right?"))
     return pc.if_else(pc.is_in(text, MISSING), None, text)
 
@@ -64,6 +68,8 @@ def as_id(column: pa.Array) -> pa.Array:
         whole = values == np.floor(values)
         return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column))
     text = as_text(column)
+    if pc.any(booleans := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).as_py():
+        text = pc.if_else(booleans, pc.ascii_lower(text), text)  # as a typed boolean reads
     # An exponent needs a sign or a point beside it to count: "12e345" may well be hexadecimal.
     written_as_float = pc.match_substring_regex(text, r"^-?\d+([.,]0+|\.\d+[eE]\+?\d{1,3}|[eE]\+\d{1,3})$")
     if not pc.any(written_as_float).as_py():
@@ -128,7 +134,7 @@ def as_label(
 
 def as_ids(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
     """All the cells' ids, and how many each cell has. In text, `,` `|` or `;` separates them."""
-    items, rows = _items(column, r"[,|;]")
+    items, rows = _items(column, _split_ids)
     try:
         ids = as_id(items)
     except BadCell as bad:
@@ -139,7 +145,7 @@ def as_ids(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
 
 def as_vector(column: pa.Array) -> tuple[Float64[np.ndarray, " items"], Int64[np.ndarray, " rows"]]:
     """All the cells' numbers, and how many each cell has. In text, spaces separate them too."""
-    items, rows = _items(column, r"\s*[,|;]\s*|\s+")
+    items, rows = _items(column, _split_numbers)
     try:
         values = as_number(items)
         refuse(~(np.abs(values) <= np.finfo(np.float32).max), "is not finite.")
@@ -150,14 +156,30 @@ def as_vector(column: pa.Array) -> tuple[Float64[np.ndarray, " items"], Int64[np
     return values, np.bincount(rows, minlength=len(column))
 
 
-def _items(column: pa.Array, separator: str) -> tuple[pa.Array, Int64[np.ndarray, " items"]]:
-    """The items of all cells, and the row of each. A cell is a list, or text such as `a|b` or `['a', 'b']`."""
+def _items(column: pa.Array, split: Callable[[pa.Array], pa.Array]) -> tuple[pa.Array, Int64[np.ndarray, " items"]]:
+    """The items of all cells, and the row of each. A cell is a list, a single number, or text to `split`."""
     if is_numeric(column):
         rows = np.flatnonzero(~np.isnan(as_number(column)))
         return column.take(rows), rows
-    is_text = not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
-    if is_text:
-        inner = pc.replace_substring_regex(as_text(column), r"(?s)^[\[{](.*)[\]}]$", r"\1")
-        column = pc.split_pattern_regex(as_text(inner), separator)
-    items, lengths = column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy()
-    return pc.utf8_trim(items, " '\"") if is_text else items, np.repeat(np.arange(len(column)), lengths)
+    if not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        column = split(as_text(column))
+    return column.flatten(), np.repeat(np.arange(len(column)), pc.list_value_length(column).fill_null(0).to_numpy())
+
+
+def _without_brackets(text: pa.Array) -> pa.Array:
+    return as_text(pc.replace_substring_regex(text, r"(?s)^[\[{(](.*)[\]})]$", r"\1"))
+
+
+def _split_numbers(text: pa.Array) -> pa.Array:
+    return pc.split_pattern_regex(_without_brackets(text), r"\s*[,|;]\s*|\s+")
+
+
+def _split_ids(text: pa.Array) -> pa.Array:
+    """Arrow splits most cells. Lists as Python and NumPy print them, `['a, b' 'c']` or `[1 2]`, need a scan."""
+    printed = pc.match_substring_regex(text, r"""(?s)^[\[{(](\s*['"].*|[-\d\s.]+|.*,\s*['"].*)[\]})]$""")
+    distinct = pc.if_else(printed, text, None).dictionary_encode()
+    scanned = [
+        ["".join(item) for item in _PRINTED_ITEM.findall(cell[1:-1])] for cell in distinct.dictionary.to_pylist()
+    ]
+    lists = pa.array(scanned, pa.list_(pa.string())).take(distinct.indices)
+    return pc.coalesce(lists, pc.split_pattern_regex(_without_brackets(text), "[,|;]"))

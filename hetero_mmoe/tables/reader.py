@@ -30,6 +30,7 @@ class Source:
 
     path: str
     columns: tuple[str, ...] = ()
+    blank_rows: bool = False  # whether a row of empty cells is a row
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def _open(source: Source) -> Iterator[tuple[str, _File]]:
                 case ".xlsx" | ".xls" | ".ods" | ".feather" | ".arrow" | ".orc" | ".pkl":
                     raise InputError(f"{path} is not CSV, TSV, Parquet or JSON Lines. Save it as one of those.")
                 case _:
-                    file = DelimitedFile(path, source.columns)
+                    file = DelimitedFile(path, source.columns, source.blank_rows)
         yield str(path), file
 
 

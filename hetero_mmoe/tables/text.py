@@ -65,8 +65,8 @@ def _encoding(path: Path) -> str:
 class DelimitedFile:
     """CSV or TSV. The header is the first line that is as wide as the rows below it."""
 
-    def __init__(self, path: Path, names: Sequence[str] = ()) -> None:
-        self._path, self._encoding = path, _encoding(path)
+    def __init__(self, path: Path, names: Sequence[str], blank_rows: bool) -> None:
+        self._path, self._encoding, self._blank_rows = path, _encoding(path), blank_rows
         with self._lines() as text:
             sample = list(itertools.islice(text, _SAMPLE_LINES))
         layouts = {delimiter: _layout(sample, delimiter) for delimiter in _DELIMITERS}
@@ -100,11 +100,15 @@ class DelimitedFile:
                     _Utf8(text),
                     pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
                     pyarrow.csv.ParseOptions(
-                        delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                        delimiter=self._delimiter,
+                        newlines_in_values=True,
+                        invalid_row_handler=on_ragged,
+                        ignore_empty_lines=len(names) > 1 or not self._blank_rows,
                     ),
                     pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
                 ):
-                    yield _without_blank_rows(batch).select(chosen).rename_columns(list(columns))
+                    rows = batch if self._blank_rows else _without_blank_rows(batch)
+                    yield rows.select(chosen).rename_columns(list(columns))
             except pa.ArrowInvalid as error:
                 if ragged:
                     raise InputError(

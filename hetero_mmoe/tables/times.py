@@ -1,6 +1,7 @@
 """Times as int64 microseconds since the epoch, from numbers, text or typed columns."""
 
 import datetime
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -70,7 +71,8 @@ def _from_epoch(numbers: pa.Array, unit: str | None) -> Times:
 
 
 def _refuse_compact_dates(numbers: pa.Array) -> None:
-    pattern = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){2})?$"
+    day, hour = r"\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
+    pattern = rf"^((19|20){day}({hour}([0-5]\d){{0,2}})?|{day}{hour})$"
     for sample in (numbers[:100], numbers):
         looks_like_date = pc.match_substring_regex(sample.cast(pa.string()), pattern)
         if not pc.all(looks_like_date).as_py():
@@ -99,7 +101,7 @@ def _from_pattern(text: pa.Array, timezone: str, pattern: str) -> Times:
     def parse(cell: str) -> str | None:
         try:
             return datetime.datetime.strptime(cell, pattern).isoformat()
-        except ValueError:
+        except (ValueError, re.error):  # the latter for a pattern that repeats a directive
             return None
 
     distinct = text.dictionary_encode()

@@ -94,9 +94,12 @@ class _Run:
                     break
             self._account(jax.device_get(reports), started, log)
 
+            # Tables that have just restarted are no sign of overfitting, so then only an epoch's end counts.
+            by_epoch, epoch_ends = restarts and self._eval_every < epoch, progress.step % epoch == 0
             validates = progress.step % self._eval_every == 0 or progress.step == self.total_steps
+            validates |= by_epoch and epoch_ends
             if validates:
-                self._validate(state, log)
+                self._validate(state, log, counts=not by_epoch or epoch_ends or progress.step < epoch)
             if validates or progress.step % config.checkpoint_every == 0 or stop.is_set():
                 self._save(state)
             if stop.is_set() and not progress.finished:
@@ -137,7 +140,7 @@ class _Run:
         log.record(progress.step, "train", values)
         log.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
 
-    def _validate(self, state: State, log: Journal) -> None:
+    def _validate(self, state: State, log: Journal, counts: bool) -> None:
         """Keeps the model if its loss, in which a task counts by its rows and its weight, is the lowest yet."""
         progress, config, rows = self.progress, self._config, self._store.rows("valid")
         params = self._parameters(state)
@@ -148,7 +151,7 @@ class _Run:
             config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0) for name, task in tasks.items()
         ]
         loss = sum(terms) / len(scores)
-        progress.evaluations_since_best += 1
+        progress.evaluations_since_best += counts
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
             self._checkpoints.save_model(progress.step, params)

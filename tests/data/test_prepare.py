@@ -90,6 +90,11 @@ def test_a_key_with_no_match_gives_counted_missing_values(tmp_path):
     assert store.manifest["summary"]["missing"]["impressions"] == {"item": 0, "price": 19}
 
 
+def test_a_rows_own_cell_wins_over_a_side_tables_unless_it_is_missing(tmp_path):
+    files = {"shown": shown(price=["", 1] * 10), "items": {"item": ["i0", "i1"], "price": [5, 6]}}
+    np.testing.assert_array_equal(prepared(tmp_path, files, **SIDE).impressions["f1"][:3], [5, 1, np.nan])
+
+
 def test_side_tables_reach_events_and_each_other(tmp_path):
     files = {
         "shown": shown(),
@@ -137,6 +142,10 @@ def test_a_damaged_store_is_built_again(tmp_path):
         ({"histroy": {}}, "Did you mean 'history'"),
         ({"tasks": None}, "`tasks` is required"),
         ({"tasks": {"a": {"label": "click", "given": "a"}}}, "circle"),
+        ({"time_format": "%m %m"}, "does not fit `time_format`"),
+        ({"split": {"valid": "shown.csv", "test": "shown.csv"}}, "which is for training"),
+        ({"history": {"outcomes": {"photo": "id"}}, "tasks": {"a": {"label": "click", "window": "1h"}}}, "give away"),
+        ({"history": {"events": "events.csv", "from_impressions": True}}, "none of `history.features`.*'items'"),
         ({"timezone": "Chicago"}, "IANA"),
         ({"history": {"delay": "5"}}, "duration"),
         ({"history": {"delay": "5s"}, "user": None}, "needs `user`"),
@@ -146,6 +155,10 @@ def test_a_damaged_store_is_built_again(tmp_path):
     ],
 )
 def test_mistakes_in_a_description_are_named(tmp_path, keys, message):
-    path = describe(tmp_path, {"shown": shown(photo=["1 2", "1 2 3"] * 10)}, **keys)
+    path = describe(
+        tmp_path,
+        {"shown": shown(photo=["1 2", "1 2 3"] * 10), "events": {"user": [1], "time": [1], "items": [1]}},
+        **keys,
+    )
     with pytest.raises(InputError, match=message):
         datasets.load(str(path))

@@ -70,6 +70,15 @@ def test_a_log_of_impressions_serves_as_events(tmp_path):
     )
 
 
+def test_without_a_time_a_row_of_empty_cells_keeps_its_place(tmp_path):
+    data = describe(tmp_path, {"shown": shown(60)}, time=None, user=None)
+    main(train_arguments(data, tmp_path / "w", **{"train.steps": 2, "model.experts": "mlp"}))
+    for text in ("item,x\ni1,1\n,\ni1,1\n", "item\ni1\n\ni1\n"):
+        (tmp_path / "in.csv").write_text(text)
+        first, blank, last = scored(tmp_path / "w", tmp_path / "in.csv", tmp_path)[:, 0]
+        assert first == pytest.approx(last) != blank
+
+
 def test_id_zero_a_missing_id_and_an_unseen_id_get_finite_scores(trained, ads, tmp_path):
     rows = some(ads, [0] * 4) | {"store_id": ["0", "", "never seen", "0"], "user_id": ["new"] * 3 + [""]}
     found = scored(trained, write_csv(tmp_path / "in.csv", rows), tmp_path)

@@ -1,3 +1,5 @@
+import uuid
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -45,10 +47,30 @@ def test_labels():
     assert cells.as_label(pa.array([3.5, 4.0]), at_least=4).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("column", [["a|7", "", "c"], ["['a', 7.0]", "[]", "c"], [["a", "7"], None, ["c"]]])
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["a|7", "", "c"],
+        ["['a' '7']", "[]", "('c',)"],
+        ["{a, 7}", "()", "[c]"],
+        ["['a', 7.0]", "[]", "c"],
+        [["a", "7"], None, ["c"]],
+    ],
+)
 def test_several_ids_in_a_cell(column):
     items, counts = cells.as_ids(pa.array(column))
     assert (items.to_pylist(), counts.tolist()) == (["a", "7", "c"], [2, 0, 1])
+
+
+def test_printed_lists_keep_their_items_whole():
+    items, _ = cells.as_ids(pa.array(["['Bar, Grill', \"Joe's\"]", "[1 2]", "[New York]"]))
+    assert items.to_pylist() == ["Bar, Grill", "Joe's", "1", "2", "New York"]
+
+
+def test_typed_booleans_and_uuids_are_the_ids_that_their_text_is():
+    key = uuid.UUID(int=5)
+    for typed, text in ((pa.array([True]), "True"), (pa.array([key.bytes], pa.uuid()), str(key))):
+        assert cells.as_id(typed) == cells.as_id(pa.array([text]))
 
 
 @pytest.mark.parametrize("column", [["[1, 2.5]", ""], ["[1.  2.5]", None], [[1, 2.5], None]])
@@ -65,7 +87,7 @@ def test_spellings_of_one_time(cell):
     assert as_time(pa.array([cell]), "America/Chicago").tolist() == [1700000000 * 10**6]
 
 
-@pytest.mark.parametrize("cell", ["03/04/2024", "20240304", "", "2024-02-31"])
+@pytest.mark.parametrize("cell", ["03/04/2024", "20240304", "202403101830", "2024031018", "14102100", "", "2024-02-31"])
 def test_doubtful_times_are_refused(cell):
     with pytest.raises(cells.BadCell):
         as_time(pa.array([cell]))

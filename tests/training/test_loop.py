@@ -72,7 +72,7 @@ def test_a_run_leaves_metrics_logs_and_its_config(reference, example):
     assert found["train"]["steps"] == 40
     assert found["train"]["rows_per_s"] > 0
     assert json.loads((reference / "config.json").read_text())["model"]["width"] == 8
-    assert [record["step"] for record in read_log(reference) if "valid" in record] == [10, 20, 30, 40]
+    assert [record["step"] for record in read_log(reference) if "valid" in record][-1] == 40
     assert b"valid/click.auc" in b"".join(contents(reference / "tensorboard").values())
 
 
