@@ -68,6 +68,8 @@ def as_id(column: pa.Array) -> pa.Array:
         whole = values == np.floor(values)
         return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column))
     text = as_text(column)
+    if not pc.all(pc.string_is_ascii(text)).as_py():  # systems differ in how they write "é", and in their spaces
+        text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\N{NO-BREAK SPACE}", " ")
     if pc.any(booleans := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).as_py():
         text = pc.if_else(booleans, pc.ascii_lower(text), text)  # as a typed boolean reads
     # An exponent needs a sign or a point beside it to count: "12e345" may well be hexadecimal.

@@ -60,6 +60,8 @@ def _from_epoch(numbers: pa.Array, unit: str | None) -> Times:
     size = np.abs(values.astype(float))
     if unit is None:
         _refuse_compact_dates(numbers)
+        if ((size > 30_000) & (size < 60_000)).all() and (size % 1).any():
+            refuse(size > 0, "looks like a spreadsheet's day number. Save dates as text, or set `time_format` to 's'.")
         nanoseconds = np.select([size < 1e11, size < 1e14, size < 1e17], [10**9, 10**6, 10**3], 1)
     else:
         nanoseconds = np.full(len(values), _NANOSECONDS[unit])

@@ -27,6 +27,10 @@ def test_a_float_that_has_lost_digits_is_no_id(column):
     assert refused.value.row == 1
 
 
+def test_unicode_spellings_of_one_text_are_one_id():
+    assert cells.as_id(pa.array(["cafe\u0301\u00a01"])).to_pylist() == ["caf\u00e9 1"]
+
+
 def test_numbers():
     np.testing.assert_array_equal(cells.as_number(pa.array(["1.5", "", "-2e3"])), [1.5, np.nan, -2000])
     np.testing.assert_array_equal(cells.as_number(pa.array(["1,5", "2,250"])), [1.5, 2.25])
@@ -87,7 +91,9 @@ def test_spellings_of_one_time(cell):
     assert as_time(pa.array([cell]), "America/Chicago").tolist() == [1700000000 * 10**6]
 
 
-@pytest.mark.parametrize("cell", ["03/04/2024", "20240304", "202403101830", "2024031018", "14102100", "", "2024-02-31"])
+@pytest.mark.parametrize(
+    "cell", ["03/04/2024", "20240304", "202403101830", "2024031018", "14102100", "45364.4375", "", "2024-02-31"]
+)
 def test_doubtful_times_are_refused(cell):
     with pytest.raises(cells.BadCell):
         as_time(pa.array([cell]))
