@@ -5,7 +5,7 @@ impressions: log_standard_*_pure.csv*
 user: user_id
 time: time_ms
 timezone: Asia/Shanghai
-calendar: [hour]
+calendar: [hour]  # the training rows span one week, so a weekday would only name a date
 tables:
   - {path: video_features_basic_pure.csv*, key: video_id}
   - {path: user_features_pure.csv*, key: user_id}
@@ -25,7 +25,7 @@ history:
   engagement: engagement
   from_impressions: true
   features: [video_id, author_id, tag, video_duration, tab]
-  outcomes: {play_time_ms: number, is_like: id, long_view: id}
+  outcomes: {play_time_ms: number, is_like: id, long_view: id}  # of earlier events only
 tasks:
   click: {label: is_click}
   long_view: {label: long_view, given: click}
