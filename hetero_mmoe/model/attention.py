@@ -3,27 +3,12 @@
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-
-def masked_softmax(
-    logits: Float[Array, "*shape N"], mask: Bool[Array, "*#shape N"], null: Float[Array, "*#shape 1"] | None
-) -> Float[Array, "*shape N"]:
-    """w_i = exp(s_i) / (exp(null) + sum_j exp(s_j)), over the unmasked tokens. With none, all are zero.
-
-    The null slot takes weight and contributes nothing. Without it, one relevant event and a hundred
-    give the same average; with it, the result grows with their number.
-    """
-    lowest = jnp.finfo(jnp.float32).min
-    scores = jnp.where(mask, logits.astype(jnp.float32), -jnp.inf)
-    top = scores.max(axis=-1, keepdims=True, initial=lowest)
-    top = jax.lax.stop_gradient(top if null is None else jnp.maximum(top, null))
-    weights = jnp.exp(scores - top)
-    total = weights.sum(axis=-1, keepdims=True) + (0 if null is None else jnp.exp(null - top))
-    return (weights / jnp.where(total > 0, total, 1)).astype(logits.dtype)
+from hetero_mmoe.model import quadratic
+from hetero_mmoe.model.softmax import masked_softmax
 
 
 class _Heads(nn.Module):
@@ -40,8 +25,11 @@ class _Heads(nn.Module):
         return [jnp.asarray(self.param(name, nn.initializers.normal(width**-0.5), shape), self.dtype) for name in names]
 
     def weights(self, logits: Float[Array, "B H Q N"], mask: Bool[Array, "B N"]) -> Float[Array, "B H Q N"]:
-        null = self.param("null", nn.initializers.ones, (1, self.heads, 1, 1)) if self.null_slot else None
-        return masked_softmax(logits, mask[:, None, None], null)
+        null = self.null()
+        return masked_softmax(logits, mask[:, None, None], None if null is None else null[None, :, None, None])
+
+    def null(self) -> Float[Array, " H"] | None:
+        return jnp.asarray(self.param("null", nn.initializers.ones, (self.heads,))) if self.null_slot else None
 
     def unpadded(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
         return jnp.where(mask[..., None], tokens, 0).astype(self.dtype)
@@ -96,8 +84,7 @@ class SelfAttention(_Heads):
         project: dict[str, Any] = {"features": query.shape[1:], "use_bias": False, "dtype": self.dtype}
         keys, values = (nn.DenseGeneral(**project, name=name)(source) for name in ("key", "value"))
         queries = jnp.einsum("bnd,dhc->bnhc", x, query) * query.shape[-1] ** -0.5
-        weights = self.weights(jnp.einsum("bqhc,bnhc->bhqn", queries, keys), mask)
-        return jnp.einsum("bqhc,dhc->bqd", jnp.einsum("bhqn,bnhc->bqhc", weights, values), out)
+        return jnp.einsum("bnhc,dhc->bnd", quadratic.attend(queries, keys, values, mask, self.null()), out)
 
 
 class TargetAttention(_Heads):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hetero_mmoe.model import LatentAttention, SelfAttention, TargetAttention
-from hetero_mmoe.model.attention import masked_softmax
+from hetero_mmoe.model.softmax import masked_softmax
 from tests.batches import random_parameters
 
 LENGTHS = [0, 1, 4, 7]

@@ -1,0 +1,36 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from hetero_mmoe.model import SelfAttention, quadratic
+from tests.batches import random_parameters
+
+
+@pytest.mark.parametrize("null", [None, np.float32([0.5, -1])])
+@pytest.mark.parametrize("path", [("chunked", {"scores": 1}), ("fused", {"kernel": "xla"})], ids=["chunked", "fused"])
+def test_each_fast_path_has_the_values_and_gradients_of_the_plain_one(path, null):
+    random = np.random.default_rng(0)
+    inputs, mask = random.normal(size=(3, 3, 71, 2, 4)).astype(np.float32), random.random((3, 71)) < [[0], [0.5], [1]]
+
+    def results(attend):
+        def total(inputs, null):
+            mixed = attend(*inputs, jnp.asarray(mask), null)
+            return jnp.sin(mixed).sum(), mixed
+
+        return jax.jit(jax.grad(total, (0, 1), has_aux=True))(inputs, null)
+
+    found = results(functools.partial(getattr(quadratic, path[0]), **path[1]))
+    expected = results(functools.partial(quadratic.chunked, scores=2**30))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, expected)
+
+
+def test_the_compiled_backward_pass_reserves_memory_linear_in_the_length():
+    def reserved(length):
+        inputs = jax.ShapeDtypeStruct((1, length, 8), jnp.float32), jax.ShapeDtypeStruct((1, length), bool)
+        gradient = jax.jit(jax.grad(lambda v, x, mask: (SelfAttention().apply(v, x, mask) ** 2).sum()))
+        return gradient.lower(random_parameters(SelfAttention(), *inputs), *inputs).compile().memory_analysis()
+
+    assert reserved(2**17).temp_size_in_bytes < 5 * reserved(2**15).temp_size_in_bytes
