@@ -97,7 +97,8 @@ class TrainConfig:
     patience: int = _within(3, 0)
     checkpoint_every: int = _within(1000, 1)
     log_every: int = _within(20, 1)
-    parallel: Literal["pmap"] = "pmap"
+    parallel: Literal["pmap", "mesh"] = "pmap"
+    shard_tables: bool = False
     length_classes: int = _within(3, 1, 16)
     micro_batch_tokens: int = _within(4096, 1)
 
@@ -143,6 +144,8 @@ def resolve(settings: ConfigDict | Mapping[str, Any]) -> Config:
         hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, elsewhere or known)
         raise InputError(f"There is no config key {key!r}. {hint}")
     _check_together(config.model)
+    if config.train.shard_tables and config.train.parallel != "mesh":
+        raise InputError("train.shard_tables needs train.parallel=mesh.")
     return config
 
 

@@ -15,7 +15,13 @@ from hetero_mmoe.errors import InputError
 
 FORMAT_VERSION = 1
 _RUN, _CONFIG, _DATA = "run.json", "config.json", "data"
-_FREE_TO_CHANGE = ("train.checkpoint_every", "train.log_every", "train.parallel", "train.micro_batch_tokens")
+_FREE_TO_CHANGE = (
+    "train.checkpoint_every",
+    "train.log_every",
+    "train.parallel",
+    "train.shard_tables",
+    "train.micro_batch_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ def check_usable(path: Path, config: Config) -> None:
             raise InputError(f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder.")
 
 
-def start_or_resume(path: Path, config: Config, store: Store) -> Workdir:
+def start_or_resume(path: Path, config: Config, store: Store) -> None:
     """The caller holds the folder's lock."""
     check_usable(path, config)
     files.sweep(path)
@@ -69,7 +75,15 @@ def start_or_resume(path: Path, config: Config, store: Store) -> Workdir:
         files.remove(path / _DATA)
         with files.atomic(path / _DATA) as partial:
             shutil.copytree(store.path, partial, copy_function=_link_or_copy)
-    return dataclasses.replace(open_workdir(path), config=config)
+
+
+def is_workdir_of(path: Path, config: Config, store: Store) -> bool:
+    try:
+        run = _read_run(path)
+        check_usable(path, config)
+    except InputError:
+        return False
+    return run["data"] == store.manifest["identity"]
 
 
 def _read_run(path: Path) -> dict[str, Any]:

@@ -5,7 +5,10 @@ import numpy as np
 
 from hetero_mmoe.batch import Batch, Field, Impressions, Targets, Task, Timelines
 from hetero_mmoe.config import resolve
+from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.model import Ranker
+from hetero_mmoe.training.feed import Feed
+from hetero_mmoe.training.placement import Placement
 from tests.runs import TINY
 
 FIELDS = (
@@ -22,6 +25,10 @@ TASKS = (Task("click"), Task("order", given="click"))
 
 def tiny_ranker(tasks=TASKS, fields=FIELDS, **changes):
     return Ranker(fields, tasks, resolve(TINY | {f"model.{key}": value for key, value in changes.items()}).model)
+
+
+def feed_of(store, config):
+    return Feed(store, fit(store), config, Placement(config.train, tiny_ranker()))
 
 
 def random_parameters(module, *inputs, seed=0):

@@ -30,9 +30,9 @@ def run(values: flags.FlagValues) -> None:
         store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator)
 
     from hetero_mmoe.evaluation.report import write_report
-    from hetero_mmoe.training import devices
+    from hetero_mmoe.training import runtime
 
-    devices.set_up()
+    runtime.set_up()
     results, report = write_report(workdir, store)
     display.metrics(results)
     for warning in results["warnings"]:

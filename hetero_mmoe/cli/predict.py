@@ -19,9 +19,9 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.serving.predict import predict
-    from hetero_mmoe.training import devices
+    from hetero_mmoe.training import runtime
 
-    devices.set_up()
+    runtime.set_up()
     output = Path(values.output).expanduser()
     scored = predict(Path(values.workdir).expanduser(), values.input, output, values.events)
     print(f"Wrote the scores of {scored.rows:,} rows to {output}.")

@@ -1,10 +1,12 @@
 """Trains a ranker, and prints its metrics. Run again, it resumes."""
 
+import re
 from pathlib import Path
 
 from absl import flags
 
 from hetero_mmoe.cli import settings
+from hetero_mmoe.errors import InputError
 
 EXAMPLE = "train --workdir=runs/first --config.model.attention=mha"
 REQUIRED = ("workdir",)
@@ -14,15 +16,20 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder for checkpoints, logs and metrics.json.", flag_values=values)
     settings.define_data(values, "simulator")
     settings.define_config(values)
+    text = "For a run of several processes: HOST:PORT of process 0, or `auto` to let JAX detect the cluster."
+    flags.DEFINE_string("coordinator", None, text, flag_values=values)
+    flags.DEFINE_integer("processes", None, "How many there are.", lower_bound=1, flag_values=values)
+    flags.DEFINE_integer("process_id", None, "Which this is, from 0.", lower_bound=0, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:
     config, workdir = settings.config(values), Path(values.workdir).expanduser()
+    _check_cluster(values, config.train.parallel)
 
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
     from hetero_mmoe.model.experts import expert_kind
-    from hetero_mmoe.training import devices
+    from hetero_mmoe.training import cluster, runtime
     from hetero_mmoe.workdir import check_usable
 
     for kind in config.model.experts:
@@ -33,8 +40,22 @@ def run(values: flags.FlagValues) -> None:
 
     from hetero_mmoe.training.loop import train
 
-    devices.set_up()
+    runtime.set_up()
+    if values.coordinator:
+        cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
     results = train(config, store, workdir)
     display.metrics(results)
     speed, best = results["train"]["rows_per_s"], results["train"]["best_step"]
     print(f"Trained at {speed:,.0f} rows/s. The model of step {best:,} and metrics.json are in {workdir}.")
+
+
+def _check_cluster(values: flags.FlagValues, parallel: str) -> None:
+    if values.coordinator is None:
+        if values.processes is not None or values.process_id is not None:
+            raise InputError("--processes and --process_id need --coordinator=HOST:PORT.")
+    elif parallel != "mesh":
+        raise InputError("--coordinator needs --config.train.parallel=mesh.")
+    elif not re.fullmatch(r"auto|.+:\d{1,5}", values.coordinator):
+        raise InputError(f"--coordinator={values.coordinator} must be HOST:PORT or `auto`.")
+    elif values.processes and values.process_id and values.process_id >= values.processes:
+        raise InputError(f"--process_id must be below --processes ({values.processes}).")

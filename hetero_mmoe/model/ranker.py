@@ -89,6 +89,6 @@ class Ranker(nn.Module):
         return tokens, position >= 0
 
     @nn.nowrap
-    def large_tables(self) -> dict[str, tuple[str, ...]]:
+    def large_tables(self) -> dict[str, str]:
         """Where in the parameters the tables are that deserve sparse updates, by field."""
-        return {f.name: (f"field_{i}", "ids", "table") for i, f in enumerate(self.fields) if is_large(f)}
+        return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if is_large(f)}

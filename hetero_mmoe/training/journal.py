@@ -12,6 +12,7 @@ from tensorboardX import SummaryWriter
 
 from hetero_mmoe import files
 from hetero_mmoe.config import flatten
+from hetero_mmoe.training import cluster
 
 _LOG = "log.jsonl"
 
@@ -26,6 +27,16 @@ def read_log(workdir: Path) -> list[dict[str, Any]]:
 
 
 class Journal:
+    """This one says nothing, as befits every process but the leader."""
+
+    def record(self, step: int, kind: str, values: dict[str, Any]) -> None: ...
+
+    def show(self, step: int, status: str) -> None: ...
+
+    def say(self, line: str) -> None: ...
+
+
+class _LeadersJournal(Journal):
     def __init__(self, log: TextIO, board: SummaryWriter, bar: rich.progress.Progress) -> None:
         self._log, self._board, self._bar = log, board, bar
 
@@ -46,6 +57,9 @@ class Journal:
 @contextlib.contextmanager
 def journal(workdir: Path, step: int, total_steps: int) -> Iterator[Journal]:
     """Continues from `step`. What a killed run logged after its last checkpoint is dropped."""
+    if not cluster.is_leader():
+        yield Journal()
+        return
     kept = [record for record in read_log(workdir) if record["step"] <= step]
     files.write_text(workdir / _LOG, "".join(json.dumps(record) + "\n" for record in kept))
     console = Console(stderr=True)
@@ -63,4 +77,4 @@ def journal(workdir: Path, step: int, total_steps: int) -> Iterator[Journal]:
     # An absolute path, or a folder called "s3:..." would be taken for a bucket.
     board = SummaryWriter(str(workdir.absolute() / "tensorboard"), purge_step=step + 1)
     with bar, board, (workdir / _LOG).open("a", encoding="utf-8") as log:
-        yield Journal(log, board, bar)
+        yield _LeadersJournal(log, board, bar)

@@ -1,6 +1,7 @@
 """The training loop: steps, validation, early stopping, checkpoints and resuming."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import signal
@@ -18,13 +19,13 @@ from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.data.batches import prefetched
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.training import devices
+from hetero_mmoe.training import cluster
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import Journal, journal
 from hetero_mmoe.training.scoring import Scorer, judge, ranker
 from hetero_mmoe.training.step import Learner, Report, State
-from hetero_mmoe.workdir import Workdir, start_or_resume
+from hetero_mmoe.workdir import Workdir, is_workdir_of, open_workdir, start_or_resume
 
 __all__ = ["train"]
 
@@ -35,14 +36,28 @@ _FEWEST_STEPS_BETWEEN_VALIDATIONS = 50
 def train(config: Config, store: Store, workdir: Path) -> dict[str, Any]:
     """Trains, or goes on from the last checkpoint, and returns what it writes to metrics.json."""
     _check_tasks(config.train, store)
-    with files.locked(workdir, wait=False):
-        run = _Run(start_or_resume(workdir, config, store))
+    _check_devices(config)
+    with contextlib.ExitStack() as lock:
+        cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
+        cluster.by_leader(lambda: start_or_resume(workdir, config, store))
+        if cluster.anyone(not is_workdir_of(workdir, config, store)):
+            raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
+        run = _Run(dataclasses.replace(open_workdir(workdir), config=config))
         if not run.progress.finished:
             with journal(workdir, run.progress.step, run.total_steps) as log, _stop_requests() as stop:
                 run.fit(log, stop)
         results = run.results()
-        files.write_json(workdir / "metrics.json", results)
+        cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
     return results
+
+
+def _check_devices(config: Config) -> None:
+    if jax.process_count() > 1 and config.train.parallel != "mesh":
+        raise InputError("Several processes need --config.train.parallel=mesh.")
+    if config.train.shard_tables and config.model.embedding.buckets % jax.device_count():
+        raise InputError(
+            f"To be sharded, model.embedding.buckets must be a multiple of the {jax.device_count()} devices."
+        )
 
 
 def _check_tasks(config: TrainConfig, store: Store) -> None:
@@ -58,8 +73,9 @@ class _Run:
     def __init__(self, workdir: Workdir) -> None:
         self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
         config, rows = self._config, workdir.store.rows("train")
-        self._feed = Feed(self._store, workdir.fitted, workdir.config)
         self._scorer = Scorer(workdir, self._store)
+        self._placement = self._scorer.placement
+        self._feed = Feed(self._store, workdir.fitted, workdir.config, self._placement)
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.progress()
 
@@ -74,25 +90,20 @@ class _Run:
         progress, config = self.progress, self._config
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
-            f"{self.total_steps:,} steps on {jax.local_device_count()} {jax.default_backend()} device(s)."
+            f"{self.total_steps:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
         )
-        state = devices.replicated(self._first_state())
-        step = devices.parallel_step(self._learner.step).lower(state, self._feed.load(0)).compile()
+        state = self._first_state()
+        step = self._placement.training_step(self._learner.step, state).lower(state, self._feed.load(0)).compile()
         batches = prefetched(self._feed.load, range(progress.step, self.total_steps))
         epoch, restarts = self._feed.plan.steps_per_epoch, config.restart_tables and bool(state.tables)
         pauses = [config.log_every, config.checkpoint_every, self._eval_every, *[epoch] * restarts]
+        restart = jax.jit(self._learner.restarted, out_shardings=self._placement.shardings(state))
         while not progress.finished:
             if restarts and progress.step and progress.step % epoch == 0:
-                state = devices.replicated(self._learner.restarted(state))
+                state = restart(state)
             until = min(self.total_steps, *(progress.step // every * every + every for every in pauses))
-            started, reports = time.perf_counter(), list[Report]()
-            for groups in itertools.islice(batches, until - progress.step):
-                state, report = step(state, groups)
-                jax.block_until_ready(reports[-1:])  # the host stays one step ahead, and no more
-                reports.append(report)
-                if stop.is_set():
-                    break
-            self._account(jax.device_get(reports), started, log)
+            state = self._advance(step, state, itertools.islice(batches, until - progress.step), stop, log)
+            stops = cluster.anyone(stop.is_set())
 
             # Tables that have just restarted are no sign of overfitting, so then only an epoch's end counts.
             by_epoch, epoch_ends = restarts and self._eval_every < epoch, progress.step % epoch == 0
@@ -100,27 +111,48 @@ class _Run:
             validates |= by_epoch and epoch_ends
             if validates:
                 self._validate(state, log, counts=not by_epoch or epoch_ends or progress.step < epoch)
-            if validates or progress.step % config.checkpoint_every == 0 or stop.is_set():
+            if validates or progress.step % config.checkpoint_every == 0 or stops:
                 self._save(state)
-            if stop.is_set() and not progress.finished:
+            if stops and not progress.finished:
                 raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
 
     def results(self) -> dict[str, Any]:
-        params, results = self._checkpoints.best_model(), dict[str, Any]()
+        params, results = self._checkpoints.best_model(self._placement.sharding), dict[str, Any]()
         for split in ("valid", "test"):
             rows = self._store.rows(split)
             results[split] = judge(self._store, rows, self._scorer.scores(params, rows))
         progress = self.progress
         speed = progress.rows / progress.seconds
-        return results | {"train": {"steps": progress.step, "rows_per_s": speed, "best_step": progress.best_step}}
+        return results | {
+            "train": {
+                "steps": progress.step,
+                "rows_per_s": speed,
+                "input_wait": progress.waiting_seconds / progress.seconds,
+                "best_step": progress.best_step,
+            }
+        }
 
     def _first_state(self) -> State:
-        # This generator compiles twice as fast as the default, which matters for sixty small arrays.
-        key = jax.random.key(self._workdir.config.seed, impl="unsafe_rbg")
-        example = self._feed.example()
-        if self.progress.step:
-            return self._checkpoints.restore(self.progress.step, jax.eval_shape(self._learner.initial, key, example))
-        return jax.jit(self._learner.initial)(key, example)
+        arguments, step = (np.uint32(self._workdir.config.seed), self._feed.example()), self.progress.step
+        if step:
+            like = jax.eval_shape(self._learner.initial, *arguments)
+            return self._checkpoints.restore(step, like, self._placement.sharding)
+        return self._placement.placed(self._learner.initial, *arguments)
+
+    def _advance(self, step: Any, state: State, batches: Iterator[Any], stop: threading.Event, log: Journal) -> State:
+        """Takes a step for each batch. Several processes must stop at one step, so they go on to the last."""
+        started, reports = time.perf_counter(), list[Report]()
+        waiting_since = started
+        for groups in batches:
+            self.progress.waiting_seconds += time.perf_counter() - waiting_since
+            state, report = step(state, groups)
+            jax.block_until_ready(reports[-1:])  # the host stays one step ahead, and no more
+            reports.append(report)
+            if stop.is_set() and jax.process_count() == 1:
+                break
+            waiting_since = time.perf_counter()
+        self._account(jax.device_get(reports), started, log)
+        return state
 
     def _account(self, reports: list[Report], started: float, log: Journal) -> None:
         progress, seconds, rows = self.progress, time.perf_counter() - started, 0
@@ -163,9 +195,7 @@ class _Run:
         log.say(f"Step {progress.step:,}: validation loss {loss:.4f}{best}{aucs}")
 
     def _save(self, state: State) -> None:
-        state = jax.device_get(state)
-        for array in jax.tree.leaves(state):
-            self._check_finite("parameter", array)
+        self._check_finite("parameter", jax.device_get(_sums(state)))
         self._checkpoints.save(state, self.progress)
 
     def _check_finite(self, what: str, values: Any) -> None:
@@ -176,6 +206,12 @@ class _Run:
                 f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "
                 "Try a lower train.learning_rate, in a new --workdir."
             )
+
+
+@jax.jit
+def _sums(state: State) -> list[jax.Array]:
+    """One number that is not finite spoils its array's sum, and no table has to come to the host."""
+    return [array.sum(dtype=float) for array in jax.tree.leaves((state.average, state.tables))]
 
 
 @contextlib.contextmanager

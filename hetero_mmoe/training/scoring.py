@@ -1,4 +1,4 @@
-"""Runs a model over the rows of a log, on all local devices, and judges its scores."""
+"""Runs a model over the rows of a log, on all devices, and judges its scores."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,8 @@ from hetero_mmoe.data.batches import Batcher, padded, prefetched
 from hetero_mmoe.data.labels import defined
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.model.ranker import Output, Ranker
-from hetero_mmoe.training import devices
+from hetero_mmoe.training.lookup import buckets_of, fetch
+from hetero_mmoe.training.placement import AXIS, Placement
 from hetero_mmoe.training.step import Params
 from hetero_mmoe.workdir import Workdir
 
@@ -31,29 +32,41 @@ class Scorer:
     """The workdir's architecture and featurisation, applied to `log`. It compiles once."""
 
     def __init__(self, workdir: Workdir, log: Log) -> None:
-        model, config = ranker(workdir), workdir.config
-        self.batcher = Batcher(log, workdir.fitted, config)
-        self._shape = devices.layout(
-            min(len(log), _ROWS_AT_A_TIME), self.batcher.length, config.train.micro_batch_tokens
-        )
-
-        def forward(params: Params, batch: Batch) -> Any:
-            variables = {"params": unflatten_dict(params, sep="/")}
-            return jax.lax.map(lambda micro_batch: model.apply(variables, micro_batch, explain=True), batch)
-
-        self._forward = jax.pmap(forward, in_axes=(None, 0), axis_name=devices.AXIS)
+        self._model = ranker(workdir)
+        self.batcher = Batcher(log, workdir.fitted, workdir.config)
+        self.placement = Placement(workdir.config.train, self._model)
+        self._shape = self.placement.layout(min(len(log), _ROWS_AT_A_TIME), self.batcher.length)
+        self._spread: Any = None
 
     def outputs(self, params: Params, rows: slice) -> Iterator[Output]:
-        """Consecutive parts of the result, on the host."""
-        params, size = devices.replicated(params), int(np.prod(self._shape))
+        """Consecutive parts of the result, on the host of every process."""
+        placement, size = self.placement, int(np.prod(self._shape))
+        params = jax.device_put(params, placement.shardings(params))
+        self._spread = self._spread or placement.forward(self._forward, params)
 
         def load(start: int) -> tuple[int, Batch]:
             chosen = np.arange(start, min(start + size, rows.stop))
-            return len(chosen), self.batcher.batch(padded(chosen, self._shape))
+            return len(chosen), placement.put(self.batcher.batch(placement.own(padded(chosen, self._shape))))
 
         for count, batch in prefetched(load, range(rows.start, rows.stop, size)):
-            parts = jax.device_get(self._forward(params, batch))
+            parts = jax.device_get(self._spread(params, batch))
             yield jax.tree.map(lambda x, count=count: x.reshape(size, *x.shape[3:])[:count], parts)
+
+    def _forward(self, params: Params, micro_batches: Batch) -> Output:
+        model, variables = self._model, {"params": unflatten_dict(params, sep="/")}
+        sharded = model.large_tables() if self.placement.shards_tables else {}
+
+        def forward(batch: Batch) -> Any:
+            gathered = {
+                name: {
+                    side: fetch(params[path], at)
+                    for side, at in buckets_of(name, batch, model.config.embedding).items()
+                }
+                for name, path in sharded.items()
+            }
+            return model.apply(variables, batch, explain=True, gathered=gathered)
+
+        return jax.lax.all_gather(jax.lax.map(forward, micro_batches), AXIS)
 
     def scores(self, params: Params, rows: slice) -> Scores:
         return np.concatenate([probabilities(output) for output in self.outputs(params, rows)])

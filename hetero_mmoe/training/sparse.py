@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, UInt32
 
 TICKS = 1024
 
@@ -47,21 +47,3 @@ class RowAdagrad:
 
     def _eta(self, squares: Float[Array, " R"], ticks: UInt32[Array, "..."]) -> Float[Array, "R 1"]:
         return (ticks.astype(jnp.float32) * (self.learning_rate / TICKS) / jnp.sqrt(squares))[:, None]
-
-
-def take_distinct(table: Table, lookups: Int[Array, " M"]) -> tuple[Table, Int[Array, " M"], Int[Array, " M"]]:
-    """Returns a working copy of the rows looked up, their numbers, and each look-up's place in the copy.
-
-    The look-ups of one row elect one among them by writing their positions to one cell, which is far
-    quicker than a sort. The others' places in the copy go unused, and get a number past the table.
-    """
-    rows, own = len(table.weights), jnp.arange(len(lookups))
-    places = jnp.zeros(rows, jnp.int32).at[lookups].set(own)[lookups]
-    return Table(*(part[lookups] for part in table)), jnp.where(places == own, lookups, rows), places
-
-
-def put_back(table: Table, working: Table, rows: Int[Array, " M"] | None) -> Table:
-    """With no `rows`, the working copy is the whole table."""
-    if rows is None:
-        return working
-    return Table(*(whole.at[rows].set(part, mode="drop") for whole, part in zip(table, working, strict=True)))

@@ -8,16 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, UInt32
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import TrainConfig
-from hetero_mmoe.model.embedding import hash_buckets
 from hetero_mmoe.model.ranker import Gathered, Ranker
-from hetero_mmoe.training import optimizer, sparse
-from hetero_mmoe.training.devices import AXIS
+from hetero_mmoe.training import lookup, optimizer, sparse
 from hetero_mmoe.training.losses import conditional_loss, esmm_loss
+from hetero_mmoe.training.placement import AXIS
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
 Params = dict[str, Array]
@@ -63,13 +61,12 @@ class Learner:
         floor = (_SMALL_GRADIENT / config.batch_size) ** 2
         return sparse.RowAdagrad(config.table_learning_rate, config.table_l2 / self.training_rows, floor)
 
-    @functools.cached_property
-    def _table_paths(self) -> dict[str, str]:
-        return {name: "/".join(path) for name, path in self.model.large_tables().items()}
-
-    def initial(self, key: Array, example: Batch) -> State:
+    def initial(self, seed: UInt32[Array, ""], example: Batch) -> State:
+        key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
-        tables = {path: self._rows.new(*dense.pop(path).shape) for path in self._table_paths.values() if path in dense}
+        tables = {
+            path: self._rows.new(*dense.pop(path).shape) for path in self.model.large_tables().values() if path in dense
+        }
         return State(jnp.int32(0), jnp.uint32(0), dense, dense, self._dense.init(dense), tables)
 
     def restarted(self, state: State) -> State:
@@ -85,11 +82,14 @@ class Learner:
 
     def step(self, state: State, groups: list[Examples]) -> tuple[State, Report]:
         """One update from all of `groups`. The arrays of each have a leading axis of micro-batches."""
-        working, rows, places = {}, {}, {}
-        for name, path in self._table_paths.items():
+        embedding, loans, places = self.model.config.embedding, {}, {}
+        for name, path in self.model.large_tables().items():
             if path in state.tables:
-                copy, rows[path], places[name] = self._look_up(state.tables[path], name, groups)
-                working[path] = self._rows.settled(copy, state.clock)
+                buckets = [lookup.buckets_of(name, examples.batch, embedding) for examples in groups]
+                sharded = len(state.tables[path].weights) < embedding.buckets
+                loans[path] = lookup.borrow(state.tables[path], buckets, sharded)
+                places[name] = loans[path].places
+        working = {path: self._rows.settled(loan.copy, state.clock) for path, loan in loans.items()}
 
         weights = {path: table.weights for path, table in working.items()}
         totals = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((state.dense, weights)))
@@ -101,8 +101,8 @@ class Learner:
         rate = 1.0 if self.config.restart_tables else self._rate(state.step)  # each epoch learns them anew
         ticks = jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
         tables = {
-            path: sparse.put_back(table, self._rows.updated(working[path], row_gradient[path], ticks), rows[path])
-            for path, table in state.tables.items()
+            path: lookup.give_back(loan, self._rows.updated(working[path], row_gradient[path], ticks))
+            for path, loan in loans.items()
         }
         updates, moments = self._dense.update(gradient, state.moments, state.dense)
         dense = optax.apply_updates(state.dense, updates)
@@ -112,34 +112,19 @@ class Learner:
         report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
         return State(state.step + 1, state.clock + ticks, dense, average, moments, tables), report
 
-    def _look_up(self, table: sparse.Table, name: str, groups: list[Examples]) -> tuple[sparse.Table, Any, Any]:
-        """All devices make the same working copy, of the rows that any of them needs."""
-
-        def buckets(batch: Batch) -> dict[str, Array]:
-            sides = {"events": batch.timelines.fields, "candidates": batch.impressions.fields}
-            size, hashes = len(table.weights), self.model.config.embedding.hashes
-            return {side: hash_buckets(cells[name], size, hashes) for side, cells in sides.items() if name in cells}
-
-        own, unravel = ravel_pytree([buckets(examples.batch) for examples in groups])
-        if len(table.weights) <= len(own) * jax.lax.axis_size(AXIS):  # the whole table is the smaller copy
-            return table, None, unravel(own)
-        everyone = jax.lax.all_gather(own, AXIS)
-        copy, rows, places = sparse.take_distinct(table, everyone.ravel())
-        return copy, rows, unravel(places.reshape(everyone.shape)[jax.lax.axis_index(AXIS)])
-
     def _add_gradients(
         self, dense: Params, tables: Params, totals: Any, micro_batch: tuple[Gathered, Examples]
     ) -> tuple[Any, None]:
         """A micro-batch is small enough to stay in a core's cache."""
         (losses, gradient, row_gradient), (places, examples) = totals, micro_batch
+        paths = self.model.large_tables()
         gathered = {
-            name: {side: tables[self._table_paths[name]][at] for side, at in sides.items()}
-            for name, sides in places.items()
+            name: {side: tables[paths[name]][at] for side, at in sides.items()} for name, sides in places.items()
         }
         (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, examples)
         for name, sides in places.items():
             for side, at in sides.items():
-                path = self._table_paths[name]
+                path = paths[name]
                 row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
         return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
 

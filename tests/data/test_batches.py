@@ -6,7 +6,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batches import Batcher, padded, prefetched
 from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.training.feed import Feed
+from tests.batches import feed_of
 from tests.logs import START, fingerprints, prepared, shown
 
 
@@ -55,8 +55,8 @@ def test_rewriting_everything_after_the_cutoff_leaves_the_training_batches_ident
             tasks={"click": {"label": "click"}, "order": {"label": "order", "given": "click", "window": "60s"}},
             split={"valid": START + 1000, "test": START + 1500},
         )
-        feed = Feed(store, fitted := fit(store), resolve({"train.batch_size": 32}))
-        return fitted, [feed.load(step) for step in range(8)]
+        feed = feed_of(store, resolve({"train.batch_size": 32}))
+        return fit(store), [feed.load(step) for step in range(8)]
 
     one, other = training(tmp_path / "a", rows(5, 50, 1000, 1)), training(tmp_path / "b", rows(6, 900, 1000, 3))
     assert one[0] == other[0]

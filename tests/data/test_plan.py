@@ -4,9 +4,8 @@ import pytest
 
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import plan as plans
-from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.plan import Plan, length_classes
-from hetero_mmoe.training.feed import Feed
+from tests.batches import feed_of
 from tests.logs import prepared, shown
 
 
@@ -46,7 +45,7 @@ def test_a_class_is_added_only_where_it_pays():
 def test_classes_cut_no_history(tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "_LEAST_SAVING", (0.01, 1))
     store = prepared(tmp_path, {"shown": shown(100)}, history={"from_impressions": True})
-    groups = Feed(store, fit(store), resolve({})).load(0)
+    groups = jax.device_get(feed_of(store, resolve({})).load(0))
     assert [group.batch.timelines.time.shape[3] for group in groups] == [16, 32, 64]
     assert {len(group.seeds) for group in groups} == {jax.local_device_count()}
     cutoffs = np.concatenate([group.batch.impressions.cutoff[group.targets.weight > 0] for group in groups])

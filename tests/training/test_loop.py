@@ -15,18 +15,8 @@ from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import read_log
 from tests.logs import describe, shown
 from tests.runs import TINY, contents, refusal, run, train_arguments
+from tests.training.outcomes import MID_EPOCH, assert_close, final_state, results
 
-# Each sends the process a signal at one exact point of a run.
-MID_EPOCH = """
-import os
-from hetero_mmoe.training.loop import _Run
-account = _Run._account
-def account_then_stop(self, *arguments):
-    account(self, *arguments)
-    if self.progress.step == 15:
-        os.kill(os.getpid(), {signal})
-_Run._account = account_then_stop
-"""
 MID_SAVE = """
 import os
 from hetero_mmoe.training import checkpoint
@@ -39,28 +29,8 @@ checkpoint._write = write_then_die
 """
 
 
-def final_state(workdir):
-    return _read(workdir / "checkpoints" / "40")
-
-
-def results(workdir):
-    return json.loads((workdir / "metrics.json").read_text())
-
-
-def assert_close(state, other):
-    for name, array in state.items():
-        np.testing.assert_allclose(array, other[name], atol=2e-4, err_msg=name)
-
-
 def without_timing(workdir):
     return [record | {"train": record.get("train", {}) | {"rows_per_s": 0}} for record in read_log(workdir)]
-
-
-@pytest.fixture(scope="module")
-def reference(example, tmp_path_factory):
-    """An uninterrupted run on two CPU devices."""
-    run(train_arguments(example, workdir := tmp_path_factory.mktemp("reference")))
-    return workdir
 
 
 def test_a_run_leaves_metrics_logs_and_its_config(reference, example):
@@ -86,7 +56,7 @@ def test_the_result_is_the_same_on_any_number_of_devices(reference, example, tmp
 
 def test_a_run_killed_mid_epoch_and_then_mid_save_ends_exactly_as_an_uninterrupted_one(reference, example, tmp_path):
     arguments = train_arguments(example, tmp_path)
-    run(arguments, status=-signal.SIGKILL, prelude=MID_EPOCH.format(signal=9))
+    run(arguments, status=-signal.SIGKILL, prelude=MID_EPOCH.format(signal=9, step=15))
     assert "Resuming at step 10 " in run(arguments, status=-signal.SIGKILL, prelude=MID_SAVE)
     assert "Resuming at step 25 " in run(arguments)
     jax.tree.map(np.testing.assert_array_equal, final_state(tmp_path), final_state(reference))
@@ -97,7 +67,7 @@ def test_a_run_killed_mid_epoch_and_then_mid_save_ends_exactly_as_an_uninterrupt
 
 def test_a_terminated_run_saves_and_resumes_on_another_number_of_devices(reference, example, tmp_path):
     arguments = train_arguments(example, tmp_path, **{"train.checkpoint_every": 1000})
-    assert "Saved at step 15" in run(arguments, status=130, prelude=MID_EPOCH.format(signal=15))
+    assert "Saved at step 15" in run(arguments, status=130, prelude=MID_EPOCH.format(signal=15, step=15))
     assert "Resuming at step 15 " in run([*arguments, "--config.train.micro_batch_tokens=160"], devices=4)
     assert_close(final_state(tmp_path), final_state(reference))
 
@@ -137,9 +107,9 @@ def test_a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_checkpoint(exa
     load = Feed.load
 
     def poisoned(self, step):
-        groups = load(self, step)
-        groups[0].targets.weight[...] *= np.nan if step == 12 else 1
-        return groups
+        (group,) = load(self, step)
+        weight = group.targets.weight * np.float32("nan" if step == 12 else 1)
+        return [group._replace(targets=group.targets._replace(weight=weight))]
 
     monkeypatch.setattr(Feed, "load", poisoned)
     message = refusal(train_arguments(example, tmp_path), capsys)

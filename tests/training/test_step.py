@@ -8,8 +8,9 @@ from flax.traverse_util import unflatten_dict
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import resolve
-from hetero_mmoe.training import devices, optimizer, sparse
+from hetero_mmoe.training import optimizer, sparse
 from hetero_mmoe.training.losses import conditional_loss
+from hetero_mmoe.training.placement import Placement
 from hetero_mmoe.training.step import Learner
 from tests.batches import FIELDS, TASKS, random_batch, targets_of, tiny_ranker
 
@@ -44,12 +45,23 @@ def learner_with(buckets=64, **changes):
 
 
 def first_state(learner):
-    return jax.device_get(jax.jit(learner.initial)(jax.random.key(0), example(0)[0]))
+    return jax.device_get(jax.jit(learner.initial)(np.uint32(0), example(0)[0]))
 
 
-@pytest.mark.parametrize(("buckets", "restarts"), [(64, True), (4096, False)], ids=["few rows", "more than look-ups"])
-def test_the_step_equals_a_dense_reference(buckets, restarts):
-    learner = learner_with(buckets, restart_tables=restarts)
+def placed(learner, state):
+    placement = Placement(learner.config, learner.model)
+    return jax.device_put(state, placement.shardings(state)), placement.training_step(learner.step, state)
+
+
+@pytest.mark.parametrize(
+    ("buckets", "restarts", "sharded"),
+    [(64, True, False), (4096, False, False), (4096, False, True)],
+    ids=["few rows", "more rows than look-ups", "sharded"],
+)
+def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
+    learner = learner_with(
+        buckets, restart_tables=restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap"
+    )
     config, start, rate = learner.config, first_state(learner), optimizer.schedule(learner.config, STEPS)
 
     @jax.jit
@@ -61,7 +73,7 @@ def test_the_step_equals_a_dense_reference(buckets, restarts):
     adam = optimizer.dense_optimizer(config, rate)
     dense, average, moments, update = start.dense, start.dense, start.moments, jax.jit(adam.update)
     table, squares, _ = start.tables[TABLE]
-    state, step = devices.replicated(start), devices.parallel_step(learner.step)
+    state, step = placed(learner, start)
     for i in range(STEPS):
         state, _ = step(donated := state, spread(example(i)))
         assert donated.tables[TABLE].weights.is_deleted()
@@ -76,6 +88,8 @@ def test_the_step_equals_a_dense_reference(buckets, restarts):
         keep = min(config.average, i / (i + 9))
         average = {name: keep * average[name] + (1 - keep) * np.asarray(dense[name]) for name in dense}
 
+    held = {len(shard.data) for part in state.tables[TABLE] for shard in part.addressable_shards}
+    assert held == {buckets // jax.device_count() if sharded else buckets}
     found = learner.parameters(jax.device_get(state))
     assert np.abs(table).max() > 0.02
     for name, expected in (average | {TABLE: table}).items():
@@ -85,7 +99,8 @@ def test_the_step_equals_a_dense_reference(buckets, restarts):
 def test_a_step_writes_only_the_rows_that_it_reads():
     learner = learner_with(4096)
     start = first_state(learner)
-    state, _ = devices.parallel_step(learner.step)(devices.replicated(start), spread(example(0)))
+    state, step = placed(learner, start)
+    state, _ = step(state, spread(example(0)))
     assert 0 < (np.asarray(state.tables[TABLE].weights) != start.tables[TABLE].weights).any(axis=1).sum() <= 60
 
 

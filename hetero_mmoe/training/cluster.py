@@ -1,0 +1,62 @@
+"""Several processes as one run. They share a workdir, and process 0, the leader, does the writing."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from hetero_mmoe import files
+from hetero_mmoe.errors import InputError
+
+SILENCE_SECONDS = 30  # after which a process counts as dead, and the others stop
+_MESSAGE_BYTES = 2048
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Before JAX is first used. What is None comes from JAX's detection of Slurm, MPI, Kubernetes or Cloud TPU."""
+    # JAX would listen on every interface, though only this machine can reach a coordinator on loopback.
+    bind = coordinator if coordinator and coordinator.startswith(("127.", "localhost:", "[::1]")) else None
+    try:
+        jax.distributed.initialize(
+            coordinator, processes, process_id, heartbeat_timeout_seconds=SILENCE_SECONDS, coordinator_bind_address=bind
+        )
+    except ValueError as error:
+        raise InputError(
+            f"No cluster was found ({error}). Pass --coordinator=HOST:PORT, --processes and --process_id."
+        ) from None
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def by_leader(action: Callable[[], object]) -> str:
+    """The leader acts while the others wait. All get the text that it returns, or its InputError."""
+    message = b"+"
+    if is_leader():
+        try:
+            result = action()
+            message += result.encode() if isinstance(result, str) else b""
+        except InputError as error:
+            message = b"-" + str(error).encode()
+    if jax.process_count() > 1:
+        sent = np.frombuffer(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
+        message = np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8).tobytes().rstrip(b"\0")
+    if message.startswith(b"-"):
+        raise InputError(message[1:].decode(errors="replace"))
+    return message[1:].decode()
+
+
+def anyone(wants: bool) -> bool:
+    return bool(multihost_utils.process_allgather(np.int32(wants)).any()) if jax.process_count() > 1 else wants
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """`files.atomic` for a folder that all processes write into."""
+    with contextlib.ExitStack() as leaders:
+        yield path.with_name(by_leader(lambda: leaders.enter_context(files.atomic(path)).name))
+        by_leader(leaders.close)

@@ -1,0 +1,80 @@
+"""Reads and writes rows of the large tables from inside a per-device function.
+
+A device holds either all of a table or, if it is `sharded`, one run of its rows.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Int, Shaped
+
+from hetero_mmoe.batch import Batch
+from hetero_mmoe.config import EmbeddingConfig
+from hetero_mmoe.model.embedding import hash_buckets
+from hetero_mmoe.training.placement import AXIS
+from hetero_mmoe.training.sparse import Table
+
+
+class Loan(NamedTuple):
+    """A working copy of the rows that any device needs in one step. All devices have the same."""
+
+    copy: Table
+    places: Any  # of this device's look-ups in the copy
+    rest: Table | None = None  # what the copy goes back into; None if it is the whole table
+    rows: Int[Array, " M"] | None = None  # where; past the end for a row that is unused or another device's
+
+
+def buckets_of(field: str, batch: Batch, config: EmbeddingConfig) -> dict[str, Array]:
+    sides = {"events": batch.timelines.fields, "candidates": batch.impressions.fields}
+    return {
+        side: hash_buckets(cells[field], config.buckets, config.hashes)
+        for side, cells in sides.items()
+        if field in cells
+    }
+
+
+def borrow(table: Table, buckets: Any, sharded: bool) -> Loan:
+    """`buckets` is a tree of this device's look-ups.
+
+    The look-ups of one row elect one among them by writing their positions to one cell, which is far
+    quicker than a sort. The cell is the row's stamp, which `give_back` overwrites anyway.
+    """
+    own, unravel = ravel_pytree(buckets)
+    if not sharded and len(table.weights) <= len(own) * jax.lax.axis_size(AXIS):
+        return Loan(table, buckets)
+    rows = _local(jax.lax.all_gather(own, AXIS, tiled=True), len(table.weights), sharded)
+    # The barrier makes the reads come first, or XLA would copy the table to write into it.
+    copy, table = jax.lax.optimization_barrier((Table(*(_read(part, rows, sharded) for part in table)), table))
+    positions = jnp.arange(len(rows), dtype=jnp.uint32)
+    ballots = table.stamps.at[rows].set(positions, mode="drop")
+    elected, ballots = jax.lax.optimization_barrier((_read(ballots, rows, sharded), ballots))
+    places = elected.astype(jnp.int32).reshape(-1, len(own))[jax.lax.axis_index(AXIS)]
+    rows = jnp.where(elected == positions, rows, len(table.weights))
+    return Loan(copy, unravel(places), table._replace(stamps=ballots), rows)
+
+
+def give_back(loan: Loan, updated: Table) -> Table:
+    if loan.rest is None:
+        return updated
+    return Table(*(whole.at[loan.rows].set(part, mode="drop") for whole, part in zip(loan.rest, updated, strict=True)))
+
+
+def fetch(shard: Shaped[Array, "R C"], buckets: Int[Array, "*shape"]) -> Shaped[Array, "*shape C"]:
+    """This device's look-ups in a sharded table."""
+    rows = _local(jax.lax.all_gather(buckets, AXIS), len(shard), sharded=True)
+    return _read(shard, rows, sharded=True)[jax.lax.axis_index(AXIS)]
+
+
+def _local(rows: Int[Array, "*shape"], held: int, sharded: bool) -> Int[Array, "*shape"]:
+    """Row numbers within this device's part, and `held` for those of another device."""
+    if not sharded:
+        return rows
+    return jnp.where(rows // held == jax.lax.axis_index(AXIS), rows % held, held)
+
+
+def _read(part: Shaped[Array, "R ..."], rows: Int[Array, "..."], sharded: bool) -> Array:
+    if not sharded:
+        return jnp.take(part, rows, axis=0, mode="clip")
+    return jax.lax.psum(jnp.take(part, rows, axis=0, mode="fill", fill_value=0), AXIS)

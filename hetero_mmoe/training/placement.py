@@ -1,0 +1,72 @@
+"""Where arrays live, and how one per-device function is spread over all devices: by pmap, or over a mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import NamedSharding, P
+
+from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.model.ranker import Ranker
+
+AXIS = "devices"
+
+
+class Placement:
+    """Inputs are split along their first axis. All else is replicated, except large tables if they are sharded."""
+
+    def __init__(self, config: TrainConfig, model: Ranker) -> None:
+        self._config = config
+        self._mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda device: device.process_index), AXIS)
+        self.shards_tables = config.shard_tables and model.config.embedding.buckets % self._mesh.size == 0
+        self._sharded = list(model.large_tables().values()) if self.shards_tables else []
+
+    def layout(self, rows: int, length: int) -> tuple[int, int, int]:
+        """The shape (devices, micro-batches, rows) that holds `rows` with histories of `length` events."""
+        share = -(-rows // self._mesh.size)
+        most = max(self._config.micro_batch_tokens // max(length, 8), 1) if jax.default_backend() == "cpu" else share
+        micro_batches = -(-share // most)
+        return self._mesh.size, micro_batches, -(-share // micro_batches)
+
+    def own(self, rows: np.ndarray) -> np.ndarray:
+        """The part of a layout that this process has to read."""
+        return rows[[device.process_index == jax.process_index() for device in self._mesh.devices]]
+
+    def put(self, inputs: Any) -> Any:
+        """Sends this process's part of the inputs to its devices."""
+        sharding = NamedSharding(self._mesh, P(AXIS))
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), inputs)
+
+    def sharding(self, path: str) -> NamedSharding:
+        """That of the array at `path` in the parameters or in the training state."""
+        return NamedSharding(self._mesh, P(AXIS) if any(table in path for table in self._sharded) else P())
+
+    def shardings(self, tree: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: self.sharding(jax.tree_util.keystr(path)), tree)
+
+    def placed(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function's result, computed where it belongs: no device ever holds the whole of a sharded table."""
+        shapes = jax.eval_shape(function, *arguments)
+        return jax.jit(function, out_shardings=self.shardings(shapes))(*arguments)
+
+    def training_step(self, step: Callable[..., Any], state: Any) -> Any:
+        """Spreads `step(state, inputs) -> (state, report)`. The state is updated in place."""
+        return self._spread(step, state, lambda specs: (specs, P()), donated=(0,))
+
+    def forward(self, function: Callable[..., Any], params: Any) -> Any:
+        """Spreads `function(params, inputs)`, whose result must be the same on all devices."""
+        return self._spread(function, params, lambda _: P(), donated=())
+
+    def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
+        if self._config.parallel == "pmap":
+            return jax.pmap(function, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
+        specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings(first))
+        mapped = jax.shard_map(
+            lambda first, inputs: function(first, jax.tree.map(lambda x: x[0], inputs)),
+            mesh=self._mesh,
+            in_specs=(specs, P(AXIS)),
+            out_specs=out_specs(specs),
+            check_vma=False,
+        )
+        return jax.jit(mapped, donate_argnums=donated)

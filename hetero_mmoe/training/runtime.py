@@ -1,0 +1,34 @@
+"""Sets up the process for JAX."""
+
+import contextlib
+import ctypes
+import os
+
+import jax
+
+from hetero_mmoe import files
+from hetero_mmoe.cores import usable_cores
+
+_MOST_CPU_DEVICES = 8
+
+
+def set_up() -> None:
+    """For a program's entry point, before JAX is first used. Settings that the user has made are kept."""
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        # The products here are too small for XLA to share among cores, so each core gets its own rows.
+        with contextlib.suppress(RuntimeError):  # JAX has been used, and has its devices
+            jax.config.update("jax_num_cpu_devices", min(usable_cores(), _MOST_CPU_DEVICES))
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        compiled = files.cache_root() / "compiled"
+        compiled.mkdir(mode=0o700, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(compiled))
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """XLA allocates its scratch space on every call, and glibc would fetch it anew from the kernel."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(OSError, AttributeError):  # another C library
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)

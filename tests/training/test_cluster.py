@@ -1,0 +1,77 @@
+"""Runs of two real processes, which meet on this machine's loopback."""
+
+import signal
+import socket
+
+import pytest
+
+from hetero_mmoe.training import cluster
+from hetero_mmoe.training.journal import read_log
+from tests.runs import run, start, train_arguments
+from tests.training.outcomes import MID_EPOCH, assert_close, final_state, results
+
+MESH = {"train.parallel": "mesh"}
+SHARDED = MESH | {"train.shard_tables": True}
+SAY_WHAT_IS_HELD = """
+from hetero_mmoe.training.checkpoint import Checkpoints
+save = Checkpoints.save
+def say_and_save(self, state, progress):
+    print("holds", [shard.data.shape for table in state.tables.values() for shard in table.weights.addressable_shards])
+    save(self, state, progress)
+Checkpoints.save = say_and_save
+"""
+
+
+def two_processes(arguments, preludes=("", "")):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
+    return [start([*arguments, *cluster, f"--process_id={i}"], devices=1, prelude=preludes[i]) for i in range(2)]
+
+
+def outcomes(processes):
+    try:
+        return [(process.communicate(timeout=300)[0], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def assert_same_run(workdir, reference):
+    assert_close(final_state(workdir), final_state(reference))
+    curves = [[record["train"]["loss"] for record in read_log(w) if "train" in record] for w in (workdir, reference)]
+    assert curves[0] == [pytest.approx(losses, abs=1e-5) for losses in curves[1]]
+    assert results(workdir)["test"]["click"] == pytest.approx(results(reference)["test"]["click"], abs=2e-3)
+
+
+def test_two_processes_train_as_one_does_under_pmap(reference, example, tmp_path):
+    for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **MESH))):
+        assert status == 0, output
+    assert_same_run(tmp_path, reference)
+
+
+def test_a_checkpoint_moves_between_pmap_and_meshes_and_survives_a_killed_process(reference, example, tmp_path):
+    run(train_arguments(example, tmp_path), status=130, prelude=MID_EPOCH.format(signal=15, step=5))
+
+    preludes = SAY_WHAT_IS_HELD, MID_EPOCH.format(signal=9, step=15)
+    survivor, victim = two_processes(train_arguments(example, tmp_path, **SHARDED), preludes)
+    ((output, status),) = outcomes([victim])
+    assert status == -signal.SIGKILL, output
+    output, _ = survivor.communicate(timeout=3 * cluster.SILENCE_SECONDS)
+    assert survivor.returncode != 0
+    assert "Resuming at step 5 " in output
+    assert "holds [(2048, 8)]" in output
+
+    preludes = "", MID_EPOCH.format(signal=15, step=25)  # one is asked to stop, and both save
+    for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **SHARDED), preludes)):
+        assert (status, "Saved at step 25" in output) == (130, True), output
+
+    run(train_arguments(example, tmp_path, **MESH), status=130, prelude=MID_EPOCH.format(signal=15, step=35))
+    assert "Resuming at step 35 " in run(train_arguments(example, tmp_path))
+    assert_same_run(tmp_path, reference)
+
+
+def test_processes_with_different_settings_are_refused(example, tmp_path):
+    other_seed = "import sys; sys.argv.append('--config.seed=1')"
+    for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **MESH), ("", other_seed))):
+        assert (status, "Every process needs the same config" in output) == (2, True), output
