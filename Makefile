@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint peers
 
 install: $(INSTALLED)
 
@@ -22,3 +22,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+peers: $(INSTALLED)
+	$(BIN)/pip install --quiet -e '.[peers]'
+	$(BIN)/pytest -q tests/model/test_peers.py
+	$(BIN)/python run.py bench train --output=runs/bench

@@ -9,10 +9,17 @@ from types import ModuleType
 from absl import flags
 
 from hetero_mmoe import __version__
-from hetero_mmoe.cli import evaluate, predict, prepare, settings, simulate, train
+from hetero_mmoe.cli import bench, evaluate, predict, prepare, settings, simulate, train
 from hetero_mmoe.errors import InputError, suggest
 
-COMMANDS = {"train": train, "evaluate": evaluate, "predict": predict, "prepare": prepare, "simulate": simulate}
+COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "prepare": prepare,
+    "simulate": simulate,
+    "bench": bench,
+}
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 
@@ -44,9 +51,9 @@ def _run(arguments: list[str]) -> None:
     if arguments[0] not in COMMANDS:
         raise InputError(f"There is no command {arguments[0]!r}. {suggest(arguments[0], COMMANDS)}")
     command = COMMANDS[arguments[0]]
-    values = _parse(command, arguments)
+    values, subjects = _parse(command, arguments)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS talk a lot
-    command.run(values)
+    command.run(values, *subjects)
 
 
 def _flags(command: ModuleType) -> flags.FlagValues:
@@ -55,7 +62,8 @@ def _flags(command: ModuleType) -> flags.FlagValues:
     return values
 
 
-def _parse(command: ModuleType, arguments: list[str]) -> flags.FlagValues:
+def _parse(command: ModuleType, arguments: list[str]) -> tuple[flags.FlagValues, list[str]]:
+    """Returns the flags, and the one word that a command with SUBJECTS takes."""
     values = _flags(command)
     if "config" in values:
         settings.define_overrides(values, arguments)
@@ -67,12 +75,15 @@ def _parse(command: ModuleType, arguments: list[str]) -> flags.FlagValues:
         raise InputError(f"`{arguments[0]}` has no flag {unknown}. {suggest(unknown, known)}") from None
     except flags.Error as error:
         raise InputError(f"{error}. See `{arguments[0]} --help`.") from None
-    if extra:
+    if subjects := getattr(command, "SUBJECTS", ()):
+        if len(extra) != 1 or extra[0] not in subjects:
+            raise InputError(f"`{arguments[0]}` takes one of {', '.join(subjects)}. For example: {command.EXAMPLE}")
+    elif extra:
         raise InputError(f"{extra[0]!r} is not a flag. For example: {command.EXAMPLE}")
     for name in command.REQUIRED:
         if not values[name].value:
             raise InputError(f"`{arguments[0]}` needs --{name}. For example: {command.EXAMPLE}")
-    return values
+    return values, extra
 
 
 def _help(name: str, command: ModuleType) -> str:
@@ -80,7 +91,7 @@ def _help(name: str, command: ModuleType) -> str:
     described = {
         f"--{key}": values[key].help.partition(";\n")[0]  # absl adds a line to a repeatable flag
         + (" Required." if key in command.REQUIRED else "")
-        + (f" Default: {values[key].default}." if values[key].default else "")
+        + (f" Default: {values[key].default_unparsed}." if values[key].default else "")
         for key in values
     }
     if "config" in values:

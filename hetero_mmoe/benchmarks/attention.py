@@ -1,0 +1,123 @@
+"""How one attention layer's time, memory and work grow with the number of events."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hetero_mmoe.benchmarks import measure
+from hetero_mmoe.model import LatentAttention, SelfAttention
+
+WIDTH, HEADS, RANK = 32, 2, 8
+PASSES = ("forward", "forward+backward")
+_FITTED_FROM = 1024  # below this, fixed costs hide the slope
+
+
+def layers(latents: Sequence[int], dtype: Any) -> dict[str, nn.Module]:
+    latent = {f"mla-{count}": LatentAttention(HEADS, dtype=dtype, latents=count) for count in latents}
+    full = {"mha": SelfAttention(HEADS, dtype=dtype), "mha_lowrank": SelfAttention(HEADS, dtype=dtype, kv_rank=RANK)}
+    return {**latent, **full}
+
+
+def forward_flops(layer: Any, length: int) -> int:
+    """Of the matrix products, for one history. XLA's own count takes a loop's body once, so it will not do."""
+    if isinstance(layer, LatentAttention):
+        return 2 * (4 * length * HEADS * layer.latents * WIDTH + 6 * layer.latents * WIDTH**2)
+    keys_and_values = 3 * layer.kv_rank * WIDTH if layer.kv_rank else 2 * WIDTH**2
+    return 2 * length * (2 * WIDTH**2 + keys_and_values + 2 * length * WIDTH)
+
+
+def run(lengths: Sequence[int], latents: Sequence[int], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
+    device = jax.local_devices()[0]
+    dtype, events = (jnp.float32, 4096) if device.platform == "cpu" else (jnp.bfloat16, 2**18)
+    square = jnp.ones((2048, 2048) if device.platform == "cpu" else (8192, 8192), dtype)
+    peak = 2 * len(square) ** 3 / measure.timed(lambda: (square @ square).block_until_ready(), seconds)["median_s"]
+    records = []
+    for name, layer in layers(latents, dtype).items():
+        params = jax.jit(layer.init)(jax.random.key(0), jnp.ones((1, 2, WIDTH)), jnp.ones((1, 2), bool))
+        for length in lengths:
+            say(f"{name} at {length:,} events")
+            for kind in PASSES:
+                record = _measure(layer, params, (max(events // length, 1), length), kind, seconds)
+                if record["fits"]:
+                    record["share_of_peak"] = record["flops"] / record["median_s"] / peak
+                records.append({"layer": name, "length": length, "pass": kind} | record)
+    setting = {"device": device.device_kind, "jax": jax.__version__, "dtype": jnp.dtype(dtype).name}
+    return {
+        "format_version": measure.FORMAT_VERSION,
+        "machine": measure.machine() | setting | {"matmul_flops_per_s": peak},
+        "records": records,
+        "scaling": {kind: scaling([r for r in records if r["pass"] == kind and r["fits"]]) for kind in PASSES},
+    }
+
+
+def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds: float) -> dict[str, Any]:
+    """Times and FLOPs are for one history. The memory is what XLA reserves for the call, of `batch` histories."""
+
+    def loss(params: Any, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+        return jnp.square(layer.apply(params, tokens, mask)).sum(dtype=jnp.float32)
+
+    function = jax.jit(layer.apply if kind == "forward" else jax.grad(loss, (0, 1)))
+    inputs = jax.ShapeDtypeStruct((*shape, WIDTH), layer.dtype), jax.ShapeDtypeStruct(shape, bool)
+    record: dict[str, Any] = {"batch": shape[0], "fits": False}
+    record["flops"] = forward_flops(layer, shape[1]) * (1 if kind == "forward" else 3)
+    try:
+        started = time.perf_counter()
+        compiled = function.lower(params, *inputs).compile()
+        record["compile_s"] = time.perf_counter() - started
+        memory: Any = compiled.memory_analysis()
+        record["peak_bytes"] = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+        if record["peak_bytes"] > _memory_limit():
+            return record
+        tokens = jnp.asarray(np.random.default_rng(0).standard_normal(inputs[0].shape, np.float32), layer.dtype)
+        mask = jnp.ones(shape, bool)
+        timing = measure.timed(lambda: jax.block_until_ready(compiled(params, tokens, mask)), seconds)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return record
+    return record | {key: x / shape[0] if key.endswith("_s") else x for key, x in timing.items()} | {"fits": True}
+
+
+def _memory_limit() -> int:
+    """The device's own limit. On a CPU, running out kills the process, so half of the machine's memory."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+
+
+def scaling(records: list[dict[str, Any]]) -> dict[str, dict[str, float | None]]:
+    """Each layer's exponent in time = c N^exponent, and the length from which it is always faster than MHA."""
+    times: dict[str, dict[int, float]] = {}
+    for record in records:
+        times.setdefault(record["layer"], {})[record["length"]] = record["median_s"]
+    return {
+        name: {
+            "exponent": _exponent(own),
+            "crossover": _crossover(own, times.get("mha", {})) if "mla" in name else None,
+        }
+        for name, own in times.items()
+    }
+
+
+def _exponent(times: dict[int, float]) -> float | None:
+    lengths = [length for length in times if length >= _FITTED_FROM]
+    lengths = lengths if len(lengths) > 1 else list(times)
+    return float(np.polyfit(np.log(lengths), np.log([times[n] for n in lengths]), 1)[0]) if len(lengths) > 1 else None
+
+
+def _crossover(own: dict[int, float], mha: dict[int, float]) -> float | None:
+    """Interpolated on log scales. The shortest length if that is ahead already; None if the longest is not."""
+    lengths = sorted(set(own) & set(mha))
+    lead = np.log([mha[length] / own[length] for length in lengths])
+    if not lengths or lead[-1] <= 0:
+        return None
+    if (lead > 0).all():
+        return lengths[0]
+    last = np.flatnonzero(lead <= 0)[-1]
+    return float(np.exp(np.interp(0, lead[last : last + 2], np.log(lengths[last : last + 2]))))

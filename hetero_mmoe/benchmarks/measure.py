@@ -1,0 +1,42 @@
+"""Timing, and the description of the machine that goes with every figure. JAX is not imported here."""
+
+import contextlib
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hetero_mmoe.cores import usable_cores
+
+FORMAT_VERSION = 1
+
+
+def timed(call: Callable[[], object], seconds: float) -> dict[str, float]:
+    """The median and quartiles of a blocking `call`. After a warm-up, it runs 5 times, and for `seconds` at least."""
+    call()
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < seconds:
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    return {"median_s": median, "q1_s": low, "q3_s": high, "repeats": len(times)}
+
+
+def spread(timing: dict[str, float]) -> str:
+    """Half the distance between the quartiles, as a share of the median."""
+    return f"±{(timing['q3_s'] - timing['q1_s']) / 2 / timing['median_s']:.0%}"
+
+
+def machine() -> dict[str, Any]:
+    processor = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return {"processor": processor, "cores": usable_cores(), "python": platform.python_version()}
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))

@@ -1,0 +1,67 @@
+"""Our training step, the one that `train` runs, on random ids with full histories."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from hetero_mmoe.batch import Batch, Examples, Field, Impressions, Targets, Task, Timelines
+from hetero_mmoe.benchmarks import workloads as w
+from hetero_mmoe.config import resolve
+from hetero_mmoe.data import ids
+from hetero_mmoe.model import Ranker
+from hetero_mmoe.training import runtime
+from hetero_mmoe.training.placement import Placement
+from hetero_mmoe.training.step import Learner
+
+VERSIONS = {"jax": jax.__version__}
+
+
+def training_step(workload: w.Workload) -> Callable[[], object]:
+    runtime.set_up()
+    model: dict[str, Any] = {"embedding.buckets": workload.ids, "mlp.hidden": w.HEAD, "dropout": 0}
+    if workload.history:
+        model |= {"attention": workload.attention, "width": w.WIDTH, "heads": w.HEADS, "blocks": w.BLOCKS}
+        model |= {"ffn": w.FFN, "latents": w.LATENTS, "experts": "mlp", "tower": ()}
+        fields = [Field("item", "id", workload.ids, on_event=True), Field("user", "id", workload.ids)]
+        tasks = [Task("click")]
+    else:
+        model |= {"width": w.FIELD_WIDTH, "experts": ["mlp"] * w.EXPERTS, "tower": w.TOWER}
+        fields = [Field(f"f{i}", "id", workload.ids) for i in range(w.FIELDS)]
+        tasks = [Task("click"), Task("like")]
+    config = resolve({"model": model, "train.batch_size": workload.batch_size})
+    learner = Learner(Ranker(tuple(fields), tuple(tasks), config.model), config.train, 10**6, training_rows=10**6)
+    placement = Placement(config.train, learner.model)
+    shape = placement.layout(workload.batch_size, workload.history)
+    batches = [_examples(learner.model, workload, shape, seed) for seed in range(w.DISTINCT_BATCHES)]
+
+    state = placement.placed(learner.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
+    step, upcoming = placement.training_step(learner.step, state), itertools.cycle(batches)
+
+    def call() -> object:
+        nonlocal state
+        state, report = step(state, placement.put([next(upcoming)]))
+        return jax.block_until_ready(report)
+
+    return call
+
+
+def _examples(model: Ranker, workload: w.Workload, shape: tuple[int, ...], seed: int) -> Examples:
+    random, events, outcomes = np.random.default_rng(seed), (*shape, workload.history), (*shape, len(model.tasks))
+
+    def some_ids(shape: tuple[int, ...]) -> np.ndarray:
+        return ids.halves(ids.scramble(random.integers(workload.ids, size=shape)))
+
+    times = random.integers(2**20, size=(*events, 2), dtype=np.int32)
+    timelines = Timelines({field.name: some_ids(events) for field in model.fields if field.on_event}, times)
+    impressions = Impressions(
+        {field.name: some_ids(shape) for field in model.fields},
+        time=np.full((*shape, 2), 2**20, np.int32),
+        timeline=np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape),
+        cutoff=np.full(shape, workload.history, np.int32),
+    )
+    labels = random.integers(2, size=outcomes).astype(np.float32)
+    targets = Targets(labels, np.ones(outcomes, bool), np.ones(shape, np.float32))
+    return Examples(Batch(timelines, impressions), targets, np.zeros(shape, np.uint32))

@@ -1,0 +1,60 @@
+"""torch-rechub's BST and MMoE, trained as its own trainers do: dense Adam on binary cross entropy."""
+
+import importlib.metadata
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch_rechub.basic.features import SequenceFeature, SparseFeature
+from torch_rechub.models.multi_task import MMOE
+from torch_rechub.models.ranking import BST
+
+from hetero_mmoe.benchmarks import workloads as w
+from hetero_mmoe.cores import usable_cores
+
+VERSIONS = {name: importlib.metadata.version(name) for name in ("torch", "torch-rechub")}
+
+
+def training_step(workload: w.Workload) -> Callable[[], object]:
+    torch.set_num_threads(usable_cores())
+    device, rows = "cuda" if torch.cuda.is_available() else "cpu", workload.batch_size
+    model, shapes, labels = _bst(workload) if workload.history else _mmoe(workload)
+    optimizer = torch.optim.Adam(model.to(device).parameters(), fused=True)  # fused is its fastest
+    batches = [
+        {name: torch.randint(1, workload.ids, (rows, *shape)) for name, shape in shapes.items()}
+        for _ in range(w.DISTINCT_BATCHES)
+    ]
+    targets, upcoming = torch.randint(2, (rows, *labels)).float(), itertools.cycle(batches)
+
+    def call() -> object:
+        scores = model({name: ids.to(device) for name, ids in next(upcoming).items()})
+        loss = torch.nn.functional.binary_cross_entropy(scores, targets.to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return call
+
+
+def _bst(workload: w.Workload) -> tuple[Any, dict[str, tuple[int, ...]], tuple[int, ...]]:
+    model = BST(
+        [SparseFeature("user", workload.ids, w.WIDTH)],
+        [SequenceFeature("history", workload.ids, w.WIDTH, pooling="concat", shared_with="item")],
+        [SparseFeature("item", workload.ids, w.WIDTH)],
+        {"dims": list(w.HEAD)},
+        nhead=w.HEADS,
+        dropout=0.0,
+        num_layers=w.BLOCKS,
+        max_seq_len=workload.history + 1,
+    )
+    for layer in model.transformer_layers.layers:  # it has no setting for the FFN, which is 2,048 wide
+        layer.linear1, layer.linear2 = torch.nn.Linear(w.WIDTH, w.FFN), torch.nn.Linear(w.FFN, w.WIDTH)
+    return model, {"user": (), "item": (), "history": (workload.history,)}, ()
+
+
+def _mmoe(workload: w.Workload) -> tuple[Any, dict[str, tuple[int, ...]], tuple[int, ...]]:
+    features = [SparseFeature(f"f{i}", workload.ids, w.FIELD_WIDTH) for i in range(w.FIELDS)]
+    model = MMOE(features, ["classification"] * 2, w.EXPERTS, {"dims": list(w.HEAD)}, [{"dims": [w.TOWER]}] * 2)
+    return model, {feature.name: () for feature in features}, (2,)

@@ -1,0 +1,34 @@
+"""The results of `bench train`, as Markdown and as a figure."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from hetero_mmoe.benchmarks.measure import markdown, spread
+
+
+def tables(results: dict[str, Any]) -> str:
+    def speed(side: dict[str, Any]) -> str:
+        return side.get("skipped") or f"{side['rows_per_s']:,.0f} {spread(side)}"
+
+    machine, comparisons = results["machine"], results["comparisons"]
+    versions = {
+        f"{k} {v}" for c in comparisons for side in ("first", "second") for k, v in c[side].get("versions", {}).items()
+    }
+    rows = [
+        [c["name"], speed(c["first"]), speed(c["second"]), f"{c['ratio']:.2f}" if c["ratio"] else "-"]
+        for c in comparisons
+    ]
+    table = markdown(["Comparison", "First, rows/s", "Second, rows/s", "Step time, second over first"], rows)
+    return f"{machine['processor']}, {machine['cores']} cores; {', '.join(sorted(versions))}.\n\n{table}"
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    ratios = {c["name"]: c["ratio"] for c in results["comparisons"] if c["ratio"]}
+    drawing = Figure(figsize=(8, 1.2 + 0.35 * len(ratios)), layout="constrained")
+    panel = drawing.add_subplot(xlabel="step time of the second over that of the first")
+    panel.bar_label(panel.barh(list(ratios), list(ratios.values())), fmt="{:.2f}", padding=3)
+    panel.axvline(1, color="grey", linestyle=":")
+    panel.margins(x=0.1)
+    panel.invert_yaxis()
+    return drawing

@@ -1,0 +1,20 @@
+"""What `bench train` times, in terms that both libraries can follow."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+WIDTH, HEADS, FFN, LATENTS, BLOCKS = 32, 2, 64, 8, 2
+HEAD = (128, 64)  # the MLP after a sequence encoder, and each expert of the MMoE
+TOWER, EXPERTS, FIELDS, FIELD_WIDTH = 32, 3, 20, 16
+DISTINCT_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With a `history`, a transformer over item ids with one task. Without, an MMoE over 20 fields with two."""
+
+    library: Literal["hetero_mmoe", "torch_rechub"]
+    history: int = 0
+    attention: str = "mla"
+    ids: int = 16_384  # for each field; our tables get as many rows
+    batch_size: int = 512

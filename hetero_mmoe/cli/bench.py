@@ -1,0 +1,62 @@
+"""Measures `attention` layers or whole `train` steps, and writes JSON, Markdown and a figure."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from hetero_mmoe import files
+from hetero_mmoe.errors import InputError, suggest
+
+EXAMPLE = "bench attention --output=runs/bench"
+REQUIRED = ("output",)
+SUBJECTS = ("attention", "train")
+
+
+def define(values: flags.FlagValues) -> None:
+    text = "A folder for SUBJECT.json, .md and .png; or F.json, beside which the other two go."
+    flags.DEFINE_string("output", None, text, flag_values=values)
+    flags.DEFINE_float("seconds", 2.0, "The least time to repeat each measurement for.", 0, 3600, flag_values=values)
+    flags.DEFINE_list("lengths", "64,256,1024,4096,16384", "attention: the numbers of events.", flag_values=values)
+    flags.DEFINE_list("latents", "4,8,32", "attention: the numbers of MLA's latents.", flag_values=values)
+    flags.DEFINE_string("only", None, "train: only the comparisons with this text in their name.", flag_values=values)
+
+
+def run(values: flags.FlagValues, subject: str) -> None:
+    output = Path(values.output).expanduser()
+    path = output if output.suffix == ".json" else output / f"{subject}.json"
+    lengths, latents = _counts(values, "lengths"), _counts(values, "latents")
+    report: Any
+    if subject == "attention":
+        from hetero_mmoe.benchmarks import attention
+        from hetero_mmoe.benchmarks import attention_report as report
+
+        path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
+        results = attention.run(lengths, latents, values.seconds, _say)
+    else:
+        from hetero_mmoe.benchmarks import train
+        from hetero_mmoe.benchmarks import train_report as report
+
+        if not (names := [name for name in train.COMPARISONS if (values.only or "").lower() in name.lower()]):
+            raise InputError(
+                f"--only={values.only} is in no comparison's name. {suggest(values.only, train.COMPARISONS)}"
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        results = train.run(names, values.seconds, _say)
+    files.write_json(path, results)
+    files.write_text(path.with_suffix(".md"), text := report.tables(results))
+    with files.atomic(path.with_suffix(".png")) as partial:
+        report.figure(results).savefig(partial, dpi=110)
+    print(f"{text}\nWrote {path}, with .md and .png beside it.")
+
+
+def _counts(values: flags.FlagValues, name: str) -> list[int]:
+    items = values[name].value
+    if not items or not all(item.isdecimal() and 0 < int(item) <= 2**24 for item in items):
+        raise InputError(f"--{name} takes whole numbers from 1 to 2^24, such as --{name}=8,64.")
+    return sorted(set(map(int, items)))
+
+
+def _say(line: str) -> None:
+    print(f"Measuring {line}", file=sys.stderr)

@@ -1,0 +1,60 @@
+"""That the benchmarks run and reckon rightly. No test depends on how long anything takes."""
+
+import json
+import math
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import pytest
+
+from hetero_mmoe.benchmarks import attention, train
+from hetero_mmoe.benchmarks.workloads import Workload
+from hetero_mmoe.cli.main import main
+from tests.batches import random_parameters
+
+
+def test_attention_writes_its_files_and_goes_on_after_a_size_that_does_not_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_memory_limit", lambda: 10**8)
+    main(["bench", "attention", f"--output={tmp_path}", "--lengths=16,2000000", "--latents=2", "--seconds=0"])
+    records = json.loads((tmp_path / "attention.json").read_text())["records"]
+    assert [record["fits"] for record in records] == [True, True, False, False] * 3
+    assert all(0 < record["q1_s"] <= record["median_s"] <= record["q3_s"] for record in records if record["fits"])
+    assert (tmp_path / "attention.md").read_text().count("does not fit") == 6
+    assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["mla-8", "mha", "mha_lowrank"])
+def test_the_count_of_flops_agrees_with_the_products_that_are_traced(name):
+    def flops(jaxpr):
+        total = sum(map(flops, jax.extend.core.subjaxprs(jaxpr)))
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "dot_general":
+                (contracted, _), _ = equation.params["dimension_numbers"]
+                total += (
+                    2 * equation.outvars[0].aval.size * math.prod(equation.invars[0].aval.shape[i] for i in contracted)
+                )
+        return total
+
+    layer, inputs = attention.layers([8], jnp.float32)[name], (jnp.ones((1, 512, 32)), jnp.ones((1, 512), bool))
+    traced = jax.make_jaxpr(layer.apply)(random_parameters(layer, *inputs), *inputs)
+    assert attention.forward_flops(layer, 512) == pytest.approx(flops(traced.jaxpr), rel=0.02)
+
+
+def test_exponents_and_crossovers_of_known_curves():
+    curves = {"mha": lambda n: n**2, "mla-8": lambda n: 512 * n, "mla-1": lambda n: n, "mla-99": lambda n: 10**6 * n}
+    found = attention.scaling(
+        [{"layer": name, "length": n, "median_s": f(n)} for name, f in curves.items() for n in (64, 256, 1024, 4096)]
+    )
+    assert [fit["exponent"] for fit in found.values()] == pytest.approx([2, 1, 1, 1])
+    assert [fit["crossover"] for fit in found.values()] == [None, pytest.approx(512), 64, None]
+
+
+def test_train_times_our_step_and_the_peers_if_it_is_installed(tmp_path, monkeypatch):
+    pair = tuple(Workload(library, history=4, ids=300, batch_size=8) for library in ("hetero_mmoe", "torch_rechub"))
+    monkeypatch.setattr(train, "COMPARISONS", {"tiny": pair, "other": ()})
+    main(["bench", "train", f"--output={tmp_path}/r.json", "--only=TINY", "--seconds=0"])
+    (found,) = json.loads((tmp_path / "r.json").read_text())["comparisons"]
+    assert found["first"]["rows_per_s"] == pytest.approx(8 / found["first"]["median_s"])
+    assert found["ratio"] or "`peers` extra" in found["second"]["skipped"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "r.md", "r.png"]
