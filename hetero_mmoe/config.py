@@ -100,7 +100,7 @@ class TrainConfig:
     parallel: Literal["pmap", "mesh"] = "pmap"
     shard_tables: bool = False
     length_classes: int = _within(3, 1, 16)
-    micro_batch_tokens: int = _within(4096, 1)
+    micro_batch_tokens: int = _within(2048, 1)
 
 
 @dataclass(frozen=True)

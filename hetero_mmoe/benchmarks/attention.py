@@ -12,6 +12,7 @@ import numpy as np
 
 from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.model import LatentAttention, SelfAttention
+from hetero_mmoe.training.placement import compile_tuned
 
 WIDTH, HEADS, RANK = 32, 2, 8
 PASSES = ("forward", "forward+backward")
@@ -68,7 +69,7 @@ def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds
     record["flops"] = forward_flops(layer, shape[1]) * (1 if kind == "forward" else 3)
     try:
         started = time.perf_counter()
-        compiled = function.lower(params, *inputs).compile()
+        compiled = compile_tuned(function.lower(params, *inputs))
         record["compile_s"] = time.perf_counter() - started
         memory: Any = compiled.memory_analysis()
         record["peak_bytes"] = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes

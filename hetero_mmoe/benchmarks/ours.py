@@ -38,7 +38,8 @@ def training_step(workload: w.Workload) -> Callable[[], object]:
     batches = [_examples(learner.model, workload, shape, seed) for seed in range(w.DISTINCT_BATCHES)]
 
     state = placement.placed(learner.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
-    step, upcoming = placement.training_step(learner.step, state), itertools.cycle(batches)
+    step = placement.training_step(learner.step, state, placement.put(batches[:1]))
+    upcoming = itertools.cycle(batches)
 
     def call() -> object:
         nonlocal state

@@ -31,7 +31,9 @@ def run(values: flags.FlagValues, subject: str) -> None:
     if subject == "attention":
         from hetero_mmoe.benchmarks import attention
         from hetero_mmoe.benchmarks import attention_report as report
+        from hetero_mmoe.training import runtime
 
+        runtime.keep_freed_memory()
         path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
         results = attention.run(lengths, latents, values.seconds, _say)
     else:

@@ -35,24 +35,36 @@ def buckets_of(field: str, batch: Batch, config: EmbeddingConfig) -> dict[str, A
     }
 
 
-def borrow(table: Table, buckets: Any, sharded: bool) -> Loan:
-    """`buckets` is a tree of this device's look-ups.
+def borrow(tables: dict[str, Table], buckets: dict[str, Any], size: int) -> dict[str, Loan]:
+    """`buckets` has a tree of this device's look-ups for each table, whose full length is `size`."""
+    loans, wanted = {}, {}
+    for path, table in tables.items():
+        own, _ = ravel_pytree(buckets[path])
+        if len(table.weights) == size <= len(own) * jax.lax.axis_size(AXIS):
+            loans[path] = Loan(table, buckets[path])
+        else:
+            wanted[path] = own
+    if wanted:
+        own, unravel = ravel_pytree(wanted)  # one exchange for all tables
+        for path, everyones in jax.vmap(unravel)(jax.lax.all_gather(own, AXIS)).items():
+            loans[path] = _borrow_rows(tables[path], everyones, buckets[path], len(tables[path].weights) < size)
+    return loans
 
-    The look-ups of one row elect one among them by writing their positions to one cell, which is far
-    quicker than a sort. The cell is the row's stamp, which `give_back` overwrites anyway.
+
+def _borrow_rows(table: Table, everyones: Int[Array, "devices M"], buckets: Any, sharded: bool) -> Loan:
+    """The look-ups of one row elect one among them by writing their positions to one cell.
+
+    That is far quicker than a sort. The cell is the row's stamp, which `give_back` overwrites anyway.
     """
-    own, unravel = ravel_pytree(buckets)
-    if not sharded and len(table.weights) <= len(own) * jax.lax.axis_size(AXIS):
-        return Loan(table, buckets)
-    rows = _local(jax.lax.all_gather(own, AXIS, tiled=True), len(table.weights), sharded)
-    # The barrier makes the reads come first, or XLA would copy the table to write into it.
-    copy, table = jax.lax.optimization_barrier((Table(*(_read(part, rows, sharded) for part in table)), table))
+    rows = _local(everyones.ravel(), len(table.weights), sharded)
+    copy = Table(*(_read(part, rows, sharded) for part in table))
+    # No square is negative. But this way the old stamps are read first, and XLA need not copy all to keep them.
     positions = jnp.arange(len(rows), dtype=jnp.uint32)
-    ballots = table.stamps.at[rows].set(positions, mode="drop")
-    elected, ballots = jax.lax.optimization_barrier((_read(ballots, rows, sharded), ballots))
-    places = elected.astype(jnp.int32).reshape(-1, len(own))[jax.lax.axis_index(AXIS)]
+    ballots = table.stamps.at[rows].set(jnp.where(copy.squares < 0, copy.stamps, positions), mode="drop")
+    elected = _read(ballots, rows, sharded)
+    places = elected.astype(jnp.int32).reshape(everyones.shape)[jax.lax.axis_index(AXIS)]
     rows = jnp.where(elected == positions, rows, len(table.weights))
-    return Loan(copy, unravel(places), table._replace(stamps=ballots), rows)
+    return Loan(copy, ravel_pytree(buckets)[1](places), table._replace(stamps=ballots), rows)
 
 
 def give_back(loan: Loan, updated: Table) -> Table:

@@ -93,7 +93,7 @@ class _Run:
             f"{self.total_steps:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
         )
         state = self._first_state()
-        step = self._placement.training_step(self._learner.step, state).lower(state, self._feed.load(0)).compile()
+        step = self._placement.training_step(self._learner.step, state, self._feed.load(0))
         batches = prefetched(self._feed.load, range(progress.step, self.total_steps))
         epoch, restarts = self._feed.plan.steps_per_epoch, config.restart_tables and bool(state.tables)
         pauses = [config.log_every, config.checkpoint_every, self._eval_every, *[epoch] * restarts]

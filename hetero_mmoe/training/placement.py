@@ -1,16 +1,21 @@
 """Where arrays live, and how one per-device function is spread over all devices: by pmap, or over a mesh."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import NamedSharding, P
+from jax.flatten_util import ravel_pytree
 
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.model.ranker import Ranker
 
 AXIS = "devices"
+_SMALL_ARRAY = 2**16
+# XLA's CPU library is faster than its own code at matrix products, and slower at the reductions here.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class Placement:
@@ -50,13 +55,13 @@ class Placement:
         shapes = jax.eval_shape(function, *arguments)
         return jax.jit(function, out_shardings=self.shardings(shapes))(*arguments)
 
-    def training_step(self, step: Callable[..., Any], state: Any) -> Any:
-        """Spreads `step(state, inputs) -> (state, report)`. The state is updated in place."""
-        return self._spread(step, state, lambda specs: (specs, P()), donated=(0,))
+    def training_step(self, step: Callable[..., Any], state: Any, inputs: Any) -> Any:
+        """Spreads and compiles `step(state, inputs) -> (state, report)`. The state is updated in place."""
+        return compile_tuned(self._spread(step, state, lambda specs: (specs, P()), donated=(0,)).lower(state, inputs))
 
-    def forward(self, function: Callable[..., Any], params: Any) -> Any:
-        """Spreads `function(params, inputs)`, whose result must be the same on all devices."""
-        return self._spread(function, params, lambda _: P(), donated=())
+    def forward(self, function: Callable[..., Any], params: Any, inputs: Any) -> Any:
+        """Likewise for `function(params, inputs)`, whose result must be the same on all devices."""
+        return compile_tuned(self._spread(function, params, lambda _: P(), donated=()).lower(params, inputs))
 
     def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
         if self._config.parallel == "pmap":
@@ -70,3 +75,18 @@ class Placement:
             check_vma=False,
         )
         return jax.jit(mapped, donate_argnums=donated)
+
+
+def sum_over_devices(tree: Any) -> Any:
+    """`psum`, with the small arrays sent as one: the devices have to meet once for each array."""
+    leaves, structure = jax.tree.flatten(tree)
+    small, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.size < _SMALL_ARRAY})
+    sums = unravel(jax.lax.psum(small, AXIS))
+    return structure.unflatten(sums[i] if i in sums else jax.lax.psum(leaf, AXIS) for i, leaf in enumerate(leaves))
+
+
+def compile_tuned(lowered: Any) -> Any:
+    if jax.default_backend() == "cpu":
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # the option is experimental, and may go
+            return lowered.compile(_CPU_OPTIONS)
+    return lowered.compile()

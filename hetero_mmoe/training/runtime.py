@@ -22,13 +22,14 @@ def set_up() -> None:
         compiled = files.cache_root() / "compiled"
         compiled.mkdir(mode=0o700, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(compiled))
-    _keep_freed_memory()
+    keep_freed_memory()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """XLA allocates its scratch space on every call, and glibc would fetch it anew from the kernel."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, most_mappings, most_arenas = -1, -4, -8
     with contextlib.suppress(OSError, AttributeError):  # another C library
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 256 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(most_mappings, 0)
+        libc.mallopt(most_arenas, 1)  # only the main one keeps a large block

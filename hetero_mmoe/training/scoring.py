@@ -42,13 +42,13 @@ class Scorer:
         """Consecutive parts of the result, on the host of every process."""
         placement, size = self.placement, int(np.prod(self._shape))
         params = jax.device_put(params, placement.shardings(params))
-        self._spread = self._spread or placement.forward(self._forward, params)
 
         def load(start: int) -> tuple[int, Batch]:
             chosen = np.arange(start, min(start + size, rows.stop))
             return len(chosen), placement.put(self.batcher.batch(placement.own(padded(chosen, self._shape))))
 
         for count, batch in prefetched(load, range(rows.start, rows.stop, size)):
+            self._spread = self._spread or placement.forward(self._forward, params, batch)
             parts = jax.device_get(self._spread(params, batch))
             yield jax.tree.map(lambda x, count=count: x.reshape(size, *x.shape[3:])[:count], parts)
 

@@ -15,7 +15,7 @@ from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.model.ranker import Gathered, Ranker
 from hetero_mmoe.training import lookup, optimizer, sparse
 from hetero_mmoe.training.losses import conditional_loss, esmm_loss
-from hetero_mmoe.training.placement import AXIS
+from hetero_mmoe.training.placement import sum_over_devices
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
 Params = dict[str, Array]
@@ -82,21 +82,23 @@ class Learner:
 
     def step(self, state: State, groups: list[Examples]) -> tuple[State, Report]:
         """One update from all of `groups`. The arrays of each have a leading axis of micro-batches."""
-        embedding, loans, places = self.model.config.embedding, {}, {}
-        for name, path in self.model.large_tables().items():
-            if path in state.tables:
-                buckets = [lookup.buckets_of(name, examples.batch, embedding) for examples in groups]
-                sharded = len(state.tables[path].weights) < embedding.buckets
-                loans[path] = lookup.borrow(state.tables[path], buckets, sharded)
-                places[name] = loans[path].places
+        embedding = self.model.config.embedding
+        paths = {name: path for name, path in self.model.large_tables().items() if path in state.tables}
+        buckets = {
+            path: [lookup.buckets_of(name, examples.batch, embedding) for examples in groups]
+            for name, path in paths.items()
+        }
+        loans = lookup.borrow(state.tables, buckets, embedding.buckets)
         working = {path: self._rows.settled(loan.copy, state.clock) for path, loan in loans.items()}
 
         weights = {path: table.weights for path, table in working.items()}
         totals = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((state.dense, weights)))
         add = functools.partial(self._add_gradients, state.dense, weights)
         for i, examples in enumerate(groups):
-            totals, _ = jax.lax.scan(add, totals, ({name: at[i] for name, at in places.items()}, examples))
-        losses, gradient, row_gradient = jax.lax.psum(totals, AXIS)
+            totals, _ = jax.lax.scan(
+                add, totals, ({name: loans[path].places[i] for name, path in paths.items()}, examples)
+            )
+        losses, gradient, row_gradient = sum_over_devices(totals)
 
         rate = 1.0 if self.config.restart_tables else self._rate(state.step)  # each epoch learns them anew
         ticks = jnp.round(rate * sparse.TICKS).astype(jnp.uint32)

@@ -50,7 +50,9 @@ def first_state(learner):
 
 def placed(learner, state):
     placement = Placement(learner.config, learner.model)
-    return jax.device_put(state, placement.shardings(state)), placement.training_step(learner.step, state)
+    state = jax.device_put(state, placement.shardings(state))
+    step = placement.training_step(learner.step, state, placement.put(spread(example(0))))
+    return state, lambda state, groups: step(state, placement.put(groups))
 
 
 @pytest.mark.parametrize(
