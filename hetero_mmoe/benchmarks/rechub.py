@@ -1,4 +1,4 @@
-"""torch-rechub's BST and MMoE, trained as its own trainers do: dense Adam on binary cross entropy."""
+"""torch-rechub's BST and MMoE, with the dense Adam and binary cross entropy of its own trainers."""
 
 import importlib.metadata
 import itertools
