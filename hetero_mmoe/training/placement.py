@@ -82,7 +82,8 @@ def sum_over_devices(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     small, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.size < _SMALL_ARRAY})
     sums = unravel(jax.lax.psum(small, AXIS))
-    return structure.unflatten(sums[i] if i in sums else jax.lax.psum(leaf, AXIS) for i, leaf in enumerate(leaves))
+    summed = [sums[i] if i in sums else jax.lax.psum(leaf, AXIS) for i, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, summed)
 
 
 def compile_tuned(lowered: Any) -> Any:
