@@ -22,7 +22,7 @@ def ids_in(path, column="id"):
         ("a.tsv", "x\tid\r\n1\t007\r\n2\té\r\n".encode("utf-16")),
         ("a.csv", "ID ;x\n007;1,5\né;2\n;\n".encode("cp1252")),
         ("a.csv", 'Export\n\nid,x\n007,"a\nb"\né,2'.encode("utf-8-sig")),
-        ("a.csv.gz", gzip.compress("id,x\n007,1\né,2\n".encode())),
+        ("a.csv.gz", gzip.compress("id,x\n007,1\né,2\n".encode(), mtime=0)),
         ("a.jsonl", '{"id": "007"}\n\n{"x": 1, "id": "é"}\n'.encode()),
     ],
 )
@@ -51,7 +51,7 @@ def test_no_type_is_guessed_from_the_first_rows(tmp_path):
         ("a.csv", b"id,x\n1,2\n1,2\n1,2,3\n", "row 3: 3 cells"),
         ("a.csv", b"id,x\n1,2\n1e+20,3\n", "row 2, column 'id'"),
         ("a.csv", b"", "is empty"),
-        ("a.csv.gz", gzip.compress(b"id,x\n1,2\n" * 99)[:-12], "cannot be read"),
+        ("a.csv.gz", gzip.compress(b"id,x\n1,2\n" * 99, mtime=0)[:-12], "cannot be read"),
         ("a.parquet", b"id,x\n1,2\n", "cannot be read"),
         ("a.jsonl", b'{"id": 1}\n{"id"', "line 2"),
     ],
