@@ -28,5 +28,7 @@ def results(workdir):
 
 
 def assert_close(state, other):
+    """Stamps only say when a row was last read, and padding, which differs with the devices, reads rows too."""
     for name, array in state.items():
-        np.testing.assert_allclose(array, other[name], atol=2e-4, err_msg=name)
+        if not name.endswith("/stamps"):
+            np.testing.assert_allclose(array, other[name], atol=2e-4, err_msg=name)
