@@ -44,13 +44,7 @@ def check_usable(path: Path, config: Config) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"--workdir={path} is a file. Name a folder.")
     if (path / _RUN).exists():
-        before, now = (flatten(dataclasses.asdict(c)) for c in (resolve(_read_run(path)["config"]), config))
-        changes = [
-            f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
-            for key in before | now
-            if before.get(key) != now.get(key) and key not in _FREE_TO_CHANGE
-        ]
-        _refuse_changes(path, "another config", changes)
+        _refuse_changes(path, "another config", _config_changes(_read_run(path), config))
         return
     for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "log.jsonl", "tensorboard"):
         if (path / name).exists():
@@ -77,13 +71,14 @@ def start_or_resume(path: Path, config: Config, store: Store) -> None:
             shutil.copytree(store.path, partial, copy_function=_link_or_copy)
 
 
-def is_workdir_of(path: Path, config: Config, store: Store) -> bool:
-    try:
-        run = _read_run(path)
-        check_usable(path, config)
-    except InputError:
-        return False
-    return run["data"] == store.manifest["identity"]
+def reopen(path: Path, config: Config, store: Store) -> Workdir | None:
+    """The workdir with today's free settings. None if this process sees no run of `config` and `store` there."""
+    if not (path / _RUN).exists():
+        return None
+    run = _read_run(path)
+    if _config_changes(run, config) or run["data"] != store.manifest["identity"]:
+        return None
+    return Workdir(path, config, Fitted.from_json(run["fitted"]), open_store(path / _DATA))
 
 
 def _read_run(path: Path) -> dict[str, Any]:
@@ -93,6 +88,15 @@ def _read_run(path: Path) -> dict[str, Any]:
     if not {"config", "data", "fitted"} <= set(run):
         raise InputError(f"{path / _RUN} is damaged. Restore it from a copy.")
     return run
+
+
+def _config_changes(run: dict[str, Any], config: Config) -> list[str]:
+    before, now = (flatten(dataclasses.asdict(c)) for c in (resolve(run["config"]), config))
+    return [
+        f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+        for key in before | now
+        if before.get(key) != now.get(key) and key not in _FREE_TO_CHANGE
+    ]
 
 
 def _data_change(key: str, before: Any, now: Any) -> str | None:

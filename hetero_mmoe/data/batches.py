@@ -16,6 +16,7 @@ from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log
 
 PADDING = -1
+_AHEAD = 3
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -86,13 +87,13 @@ def padded(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.n
     return np.pad(rows, (0, int(np.prod(shape)) - len(rows)), constant_values=PADDING).reshape(shape)
 
 
-def prefetched(load: Callable[[Item], Result], items: Iterable[Item], ahead: int = 3) -> Iterator[Result]:
+def prefetched(load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map(load, items)`, with a thread that works a few items ahead."""
     with ThreadPoolExecutor(1) as thread:
         pending: collections.deque[Future[Result]] = collections.deque()
         for item in items:
             pending.append(thread.submit(load, item))
-            if len(pending) > ahead:
+            if len(pending) > _AHEAD:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

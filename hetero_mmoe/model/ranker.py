@@ -91,4 +91,5 @@ class Ranker(nn.Module):
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:
         """Where in the parameters the tables are that deserve sparse updates, by field."""
-        return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if is_large(f)}
+        read = [(i, f) for i, f in enumerate(self.fields) if f.on_candidate or self.config.encoder != "none"]
+        return {f.name: f"field_{i}/ids/table" for i, f in read if is_large(f)}

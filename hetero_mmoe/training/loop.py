@@ -1,10 +1,7 @@
 """The training loop: steps, validation, early stopping, checkpoints and resuming."""
 
 import contextlib
-import dataclasses
 import itertools
-import math
-import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -23,14 +20,13 @@ from hetero_mmoe.training import cluster
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import Journal, journal
+from hetero_mmoe.training.runtime import stop_requests
 from hetero_mmoe.training.scoring import Scorer, judge, ranker
 from hetero_mmoe.training.step import Learner, Report, State
-from hetero_mmoe.workdir import Workdir, is_workdir_of, open_workdir, start_or_resume
+from hetero_mmoe.training.timetable import Timetable
+from hetero_mmoe.workdir import Workdir, reopen, start_or_resume
 
 __all__ = ["train"]
-
-_AUTOMATIC_EPOCHS, _AUTOMATIC_STEPS = 4, 1000
-_FEWEST_STEPS_BETWEEN_VALIDATIONS = 50
 
 
 def train(config: Config, store: Store, workdir: Path) -> dict[str, Any]:
@@ -40,11 +36,12 @@ def train(config: Config, store: Store, workdir: Path) -> dict[str, Any]:
     with contextlib.ExitStack() as lock:
         cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
         cluster.by_leader(lambda: start_or_resume(workdir, config, store))
-        if cluster.anyone(not is_workdir_of(workdir, config, store)):
+        opened = reopen(workdir, config, store)
+        if cluster.anyone(opened is None) or opened is None:
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
-        run = _Run(dataclasses.replace(open_workdir(workdir), config=config))
+        run = _Run(opened)
         if not run.progress.finished:
-            with journal(workdir, run.progress.step, run.total_steps) as log, _stop_requests() as stop:
+            with journal(workdir, run.progress.step, run.timetable.last) as log, stop_requests() as stop:
                 run.fit(log, stop)
         results = run.results()
         cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
@@ -79,39 +76,30 @@ class _Run:
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.progress()
 
-        epoch = self._feed.plan.steps_per_epoch
-        epochs = config.epochs or max(_AUTOMATIC_EPOCHS, math.ceil(_AUTOMATIC_STEPS / epoch))
-        self.total_steps = min(epochs * epoch, config.steps or epochs * epoch)
-        self._eval_every = config.eval_every or epoch * math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / epoch)
-        self._learner = Learner(ranker(workdir), config, self.total_steps, rows.stop - rows.start)
+        model = ranker(workdir)
+        self.timetable = Timetable(config, self._feed.plan.steps_per_epoch, bool(model.large_tables()))
+        self._learner = Learner(model, config, self.timetable.last, rows.stop - rows.start)
         self._parameters = jax.jit(self._learner.parameters)
 
     def fit(self, log: Journal, stop: threading.Event) -> None:
-        progress, config = self.progress, self._config
+        progress, timetable = self.progress, self.timetable
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
-            f"{self.total_steps:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
+            f"{timetable.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
         )
-        state = self._first_state()
-        step = self._placement.training_step(self._learner.step, state, self._feed.load(0))
-        batches = prefetched(self._feed.load, range(progress.step, self.total_steps))
-        epoch, restarts = self._feed.plan.steps_per_epoch, config.restart_tables and bool(state.tables)
-        pauses = [config.log_every, config.checkpoint_every, self._eval_every, *[epoch] * restarts]
+        state, batches = self._first_state(), prefetched(self._feed.load, range(progress.step, timetable.last))
+        step = self._placement.training_step(self._learner.step, state, first := next(batches))
+        batches = itertools.chain([first], batches)
         restart = jax.jit(self._learner.restarted, out_shardings=self._placement.shardings(state))
         while not progress.finished:
-            if restarts and progress.step and progress.step % epoch == 0:
+            if timetable.restarts_tables(progress.step):
                 state = restart(state)
-            until = min(self.total_steps, *(progress.step // every * every + every for every in pauses))
-            state = self._advance(step, state, itertools.islice(batches, until - progress.step), stop, log)
+            count = timetable.next_pause(progress.step) - progress.step
+            state = self._advance(step, state, itertools.islice(batches, count), stop, log)
             stops = cluster.anyone(stop.is_set())
-
-            # Tables that have just restarted are no sign of overfitting, so then only an epoch's end counts.
-            by_epoch, epoch_ends = restarts and self._eval_every < epoch, progress.step % epoch == 0
-            validates = progress.step % self._eval_every == 0 or progress.step == self.total_steps
-            validates |= by_epoch and epoch_ends
-            if validates:
-                self._validate(state, log, counts=not by_epoch or epoch_ends or progress.step < epoch)
-            if validates or progress.step % config.checkpoint_every == 0 or stops:
+            if timetable.validates(progress.step):
+                self._validate(state, log)
+            if timetable.saves(progress.step) or stops:
                 self._save(state)
             if stops and not progress.finished:
                 raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
@@ -172,7 +160,7 @@ class _Run:
         log.record(progress.step, "train", values)
         log.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
 
-    def _validate(self, state: State, log: Journal, counts: bool) -> None:
+    def _validate(self, state: State, log: Journal) -> None:
         """Keeps the model if its loss, in which a task counts by its rows and its weight, is the lowest yet."""
         progress, config, rows = self.progress, self._config, self._store.rows("valid")
         params = self._parameters(state)
@@ -183,12 +171,13 @@ class _Run:
             config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0) for name, task in tasks.items()
         ]
         loss = sum(terms) / len(scores)
-        progress.evaluations_since_best += counts
+        progress.evaluations_since_best += self.timetable.counts_for_patience(progress.step)
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
             self._checkpoints.save_model(progress.step, params)
             progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
-        progress.finished = progress.step == self.total_steps or 0 < config.patience <= progress.evaluations_since_best
+        impatient = 0 < config.patience <= progress.evaluations_since_best
+        progress.finished = progress.step == self.timetable.last or impatient
         log.record(progress.step, "valid", tasks)
         aucs = "".join(f", {name} AUC {task['auc']:.4f}" for name, task in tasks.items() if task["auc"] is not None)
         best = " (best)" if progress.best_step == progress.step else ""
@@ -212,24 +201,3 @@ class _Run:
 def _sums(state: State) -> list[jax.Array]:
     """One number that is not finite spoils its array's sum, and no table has to come to the host."""
     return [array.sum(dtype=float) for array in jax.tree.leaves((state.average, state.tables))]
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event, so that the loop can save. A second acts at once."""
-    stop = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-    def request(*_: Any) -> None:
-        stop.set()
-        restore()
-
-    handlers = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield stop
-    finally:
-        restore()

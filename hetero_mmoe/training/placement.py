@@ -52,8 +52,12 @@ class Placement:
 
     def placed(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The function's result, computed where it belongs: no device ever holds the whole of a sharded table."""
-        shapes = jax.eval_shape(function, *arguments)
-        return jax.jit(function, out_shardings=self.shardings(shapes))(*arguments)
+
+        def constrained(*arguments: Any) -> Any:
+            result = function(*arguments)
+            return jax.lax.with_sharding_constraint(result, self.shardings(result))
+
+        return jax.jit(constrained)(*arguments)
 
     def training_step(self, step: Callable[..., Any], state: Any, inputs: Any) -> Any:
         """Spreads and compiles `step(state, inputs) -> (state, report)`. The state is updated in place."""

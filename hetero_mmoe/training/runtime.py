@@ -1,8 +1,12 @@
-"""Sets up the process for JAX."""
+"""Sets up the process for JAX, and for being asked to stop."""
 
 import contextlib
 import ctypes
 import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -33,3 +37,24 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 256 << 20)
         libc.mallopt(most_mappings, 0)
         libc.mallopt(most_arenas, 1)  # only the main one keeps a large block
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM sets the event, so that the loop can save. A second acts at once."""
+    stop = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def request(*_: Any) -> None:
+        stop.set()
+        restore()
+
+    handlers = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield stop
+    finally:
+        restore()

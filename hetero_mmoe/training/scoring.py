@@ -29,10 +29,10 @@ def ranker(workdir: Workdir) -> Ranker:
 
 
 class Scorer:
-    """The workdir's architecture and featurisation, applied to `log`. It compiles once."""
+    """The workdir's architecture and featurisation, applied to `log`. With `explain`, outputs have gates and attention."""
 
-    def __init__(self, workdir: Workdir, log: Log) -> None:
-        self._model = ranker(workdir)
+    def __init__(self, workdir: Workdir, log: Log, explain: bool = False) -> None:
+        self._model, self._explain = ranker(workdir), explain
         self.batcher = Batcher(log, workdir.fitted, workdir.config)
         self.placement = Placement(workdir.config.train, self._model)
         self._shape = self.placement.layout(min(len(log), _ROWS_AT_A_TIME), self.batcher.length)
@@ -64,7 +64,7 @@ class Scorer:
                 }
                 for name, path in sharded.items()
             }
-            return model.apply(variables, batch, explain=True, gathered=gathered)
+            return model.apply(variables, batch, explain=self._explain, gathered=gathered)
 
         return jax.lax.all_gather(jax.lax.map(forward, micro_batches), AXIS)
 

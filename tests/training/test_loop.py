@@ -9,11 +9,12 @@ import pytest
 from experiments.earlier_event import write_log
 from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.training import sparse
 from hetero_mmoe.training.checkpoint import Checkpoints, _read
 from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import read_log
-from tests.logs import describe, shown
+from tests.logs import describe, read_csv, shown
 from tests.runs import TINY, contents, refusal, run, train_arguments
 from tests.training.outcomes import MID_EPOCH, assert_close, final_state, results
 
@@ -42,7 +43,9 @@ def test_a_run_leaves_metrics_logs_and_its_config(reference, example):
     assert found["train"]["steps"] == 40
     assert found["train"]["rows_per_s"] > 0
     assert json.loads((reference / "config.json").read_text())["model"]["width"] == 8
-    assert [record["step"] for record in read_log(reference) if "valid" in record][-1] == 40
+    epoch = -(-splits["train"]["rows"] // TINY["train.batch_size"])
+    validated = [record["step"] for record in read_log(reference) if "valid" in record]
+    assert validated == sorted({10, 20, 30, 40, *range(epoch, 40, epoch)})
     assert b"valid/click.auc" in b"".join(contents(reference / "tensorboard").values())
 
 
@@ -132,6 +135,16 @@ def test_early_stopping_keeps_the_best_model(tmp_path):
     found, progress = results(tmp_path / "w"), Checkpoints(tmp_path / "w").progress()
     assert (found["train"]["steps"], found["train"]["best_step"], progress.rows) == (30, 10, 10 * 101)
     assert found["valid"] == first
+
+
+def test_a_step_of_one_row_on_two_devices_counts_it_once(tmp_path):
+    data = describe(tmp_path, {"shown": shown(5)}, split={"valid": 0.2, "test": 0.2})
+    changes = {"train.batch_size": 2, "train.epochs": 1, "train.log_every": 1, "train.learning_rate": 0}
+    main(train_arguments(data, tmp_path / "w", **changes, **{"model.experts": "mlp", "model.dropout": 0}))
+    two, one = (record["train"]["loss"]["click"] for record in read_log(tmp_path / "w") if "train" in record)
+    predict(tmp_path / "w", str(tmp_path / "shown.csv"), tmp_path / "scores.csv")
+    scores = np.array(read_csv(tmp_path / "scores.csv")["p_click"], float)
+    assert 2 * two + one == pytest.approx(-np.log([1 - scores[0], scores[1], 1 - scores[2]]).sum(), rel=1e-5)
 
 
 @pytest.mark.parametrize("rule", ["latest", "none"])
