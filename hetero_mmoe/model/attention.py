@@ -8,7 +8,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.model import quadratic
+from hetero_mmoe.model.linear import product
 from hetero_mmoe.model.softmax import masked_softmax
+
+Gain = Float[Array, " D"] | None
+"""Multiplies every token. It is that of the norm before a layer, which costs less on the layer's weights."""
+
+
+def _gained(gain: Gain, *projections: Float[Array, "D H d"]) -> list[Float[Array, "D H d"]]:
+    return [p if gain is None else p * gain[:, None, None].astype(p.dtype) for p in projections]
 
 
 class _Heads(nn.Module):
@@ -48,21 +56,34 @@ class LatentAttention(_Heads):
     latents: int = 8
 
     @nn.compact
-    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+    def __call__(
+        self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Gain = None
+    ) -> Float[Array, "B N D"]:
         x, width = self.unpadded(tokens, mask), tokens.shape[-1]
         scale = (width // self.heads) ** -0.5
         latents = self.param("latents", nn.initializers.normal(1.0), (self.latents, width)).astype(self.dtype)
 
         query, key, value, out = self.projections(width, "query", "key", "value", "out")
+        key, value = _gained(gain, key, value)
         probes = scale * jnp.einsum("le,ehc,dhc->hld", latents, query, key)
-        weights = self.weights(jnp.einsum("hld,bnd->bhln", probes, x), mask)
-        pooled = jnp.einsum("bhln,bnd->bhld", weights, x)
+        weights = self.weights(_scores(jnp.broadcast_to(probes, (len(x), *probes.shape)), x), mask)
+        pooled = (_flat(weights) @ x).reshape(len(x), *probes.shape)
         z = latents[None] + jnp.einsum("bhld,dhc,ehc->ble", pooled, value, out)
 
         query, key, value, out = self.projections(width, "back_query", "back_key", "back_value", "back_out")
+        (query,) = _gained(gain, query)
         probes = scale * jnp.einsum("ble,ehc,dhc->bhld", z, key, query)
-        weights = nn.softmax(jnp.einsum("bhld,bnd->bhln", probes, x), axis=2)
-        return jnp.einsum("bhln,bhld->bnd", weights, jnp.einsum("ble,ehc,dhc->bhld", z, value, out))
+        weights = nn.softmax(_scores(probes, x), axis=2)
+        return product(_flat(weights).mT, _flat(jnp.einsum("ble,ehc,dhc->bhld", z, value, out)))
+
+
+def _scores(probes: Float[Array, "B H L D"], tokens: Float[Array, "B N D"]) -> Float[Array, "B H L N"]:
+    return jnp.einsum("bqd,bnd->bqn", _flat(probes), tokens).reshape(*probes.shape[:3], -1)
+
+
+def _flat(x: Float[Array, "B H L C"]) -> Float[Array, "B HL C"]:
+    """With three axes, a product's gradients need no transposed copies."""
+    return x.reshape(len(x), -1, x.shape[-1])
 
 
 class SelfAttention(_Heads):
@@ -75,8 +96,10 @@ class SelfAttention(_Heads):
     kv_rank: int | None = None
 
     @nn.compact
-    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
-        x, width = self.unpadded(tokens, mask), tokens.shape[-1]
+    def __call__(
+        self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Gain = None
+    ) -> Float[Array, "B N D"]:
+        x, width = self.unpadded(tokens if gain is None else tokens * gain[None, None], mask), tokens.shape[-1]
         query, out = self.projections(width, "query", "out")
         source = x
         if self.kv_rank is not None:
@@ -92,11 +115,12 @@ class TargetAttention(_Heads):
 
     @nn.compact
     def __call__(
-        self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]
+        self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Gain = None
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
         """Returns what was read, and the weight of each token."""
         x = self.unpadded(tokens, mask)
         query, key, value, out = self.projections(tokens.shape[-1], "query", "key", "value", "out")
+        key, value = _gained(gain, key, value)
         queries = jnp.einsum("be,ehc->bhc", target.astype(self.dtype), query) * query.shape[-1] ** -0.5
         probes = jnp.einsum("bhc,dhc->bhd", queries, key)
         weights = self.weights(jnp.einsum("bhd,bnd->bhn", probes, x)[:, :, None], mask)[:, :, 0]

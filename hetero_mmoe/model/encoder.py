@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.attention import LatentAttention, SelfAttention, TargetAttention
+from hetero_mmoe.model.linear import Linear, Norm
 
 
 class Block(nn.Module):
@@ -22,9 +23,10 @@ class Block(nn.Module):
         else:
             rank = config.kv_rank if config.attention == "mha_lowrank" else None
             attend = SelfAttention(config.heads, config.null_slot, dtype, rank, name="attention")
-        x += attend(nn.RMSNorm(dtype=dtype, name="attention_norm")(x), mask)
-        hidden = nn.Dense(config.ffn, dtype=dtype, name="up")(nn.RMSNorm(dtype=dtype, name="ffn_norm")(x))
-        return x + nn.Dense(x.shape[-1], dtype=dtype, name="down")(nn.relu(hidden))
+        unit, gain = Norm(name="attention_norm")(x)
+        x += attend(unit, mask, gain)
+        hidden = Linear(config.ffn, name="up")(*Norm(name="ffn_norm")(x))
+        return x + Linear(x.shape[-1], name="down")(nn.relu(hidden))
 
 
 class JointEncoder(nn.Module):
@@ -43,7 +45,10 @@ class JointEncoder(nn.Module):
         x, with_candidate = x.astype(dtype), jnp.pad(mask, ((0, 0), (1, 0)), constant_values=True)
         for depth in range(config.blocks):
             x = Block(config, name=f"block_{depth}")(x, with_candidate)
-        x = nn.RMSNorm(dtype=dtype, name="norm")(x)
-        read = TargetAttention(config.heads, config.null_slot, dtype, name="read")
-        summary, relevance = read(x[:, 0], x[:, 1:], mask)
-        return jnp.stack([x[:, 0], summary], axis=1), relevance
+        x, gain = Norm(name="norm")(x)
+        target, read = (
+            x[:, 0] * gain[None].astype(dtype),
+            TargetAttention(config.heads, config.null_slot, dtype, name="read"),
+        )
+        summary, relevance = read(target, x, with_candidate.at[:, 0].set(False), gain)
+        return jnp.stack([target, summary], axis=1), relevance[..., 1:]

@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Shaped, UInt32
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import EmbeddingConfig
 from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed
+from hetero_mmoe.model.linear import Linear
 
 _FEW_IDS = 256
 _NUMBER_PIECES = 16
@@ -32,7 +33,7 @@ class FieldEmbed(nn.Module):
             known = jnp.isfinite(cells)[..., None] if kind == "number" else jnp.isfinite(cells)
             values = ramps(cells, _NUMBER_PIECES) if kind == "number" else cells / self.field.size**0.5
             inputs = jnp.concatenate([jnp.where(known, values, 0), ~known[..., :1]], axis=-1)
-            return nn.Dense(self.width, kernel_init=_initial, name="project")(inputs)
+            return Linear(self.width, kernel_init=_initial, name="project")(inputs)
 
         buckets, config = table_size(self.field, self.embedding), self.embedding
         vectors = MultiHashEmbed(buckets, self.width, config.hashes, config.combiner, name="ids")(cells, rows)

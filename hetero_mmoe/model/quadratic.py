@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from hetero_mmoe.model.softmax import masked_softmax
+from hetero_mmoe.model.softmax import softmax_parts
 
 Heads = Float[Array, "B N H d"]
 _SCORES_AT_A_TIME = {"cpu": 2**20}  # elsewhere, 2^26
@@ -31,8 +31,8 @@ def chunked(
     slot = None if null is None else null[None, :, None, None]
 
     def some(chunk: Array) -> Array:
-        weights = masked_softmax(jnp.einsum("bhqc,bhnc->bhqn", chunk, keys), mask[:, None, None], slot)
-        return jnp.einsum("bhqn,bhnc->bhqc", weights, values)
+        weights, total = softmax_parts(jnp.einsum("bhqc,bhnc->bhqn", chunk, keys), mask[:, None, None], slot)
+        return (jnp.einsum("bhqn,bhnc->bhqc", weights.astype(values.dtype), values) / total).astype(values.dtype)
 
     chunks = -(-length // max(scores // (rows * heads * length), _FEWEST_QUERIES))
     if chunks == 1:

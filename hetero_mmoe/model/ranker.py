@@ -14,6 +14,7 @@ from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoder import JointEncoder
 from hetero_mmoe.model.experts import expert_kind
 from hetero_mmoe.model.fields import FieldEmbed, is_large
+from hetero_mmoe.model.linear import Linear
 from hetero_mmoe.model.mixture import HeteroMMoE
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
 
@@ -85,11 +86,10 @@ class Ranker(nn.Module):
             if field.on_event and field.on_candidate and self.config.match_flags
         ]
         if flags:
-            tokens += nn.Dense(width, use_bias=False, name="matches")(jnp.stack(flags, axis=-1))
+            tokens += Linear(width, use_bias=False, name="matches")(jnp.stack(flags, axis=-1))
         return tokens, position >= 0
 
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:
         """Where in the parameters the tables are that deserve sparse updates, by field."""
-        read = [(i, f) for i, f in enumerate(self.fields) if f.on_candidate or self.config.encoder != "none"]
-        return {f.name: f"field_{i}/ids/table" for i, f in read if is_large(f)}
+        return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if is_large(f)}

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from hetero_mmoe.batch import TIME_SHIFT, Kind
 from hetero_mmoe.model.embedding import INITIAL_SCALE
 from hetero_mmoe.model.fields import is_present, ramps
+from hetero_mmoe.model.linear import Linear
 
 _EXACT_POSITIONS = 64
 _initial = nn.initializers.normal(INITIAL_SCALE)
@@ -25,7 +26,7 @@ class Recency(nn.Module):
     def __call__(self, position: Int[Array, "B N"], age: Float[Array, "B N"]) -> Float[Array, "B N width"]:
         table = self.param("positions", _initial, (_EXACT_POSITIONS + 1, self.width))
         smooth = [ramps(jnp.log2(1 + jnp.maximum(position, 0)) / 16, 8), ramps(jnp.log2(1 + age) / 28, 14)]
-        project = nn.Dense(self.width, use_bias=False, kernel_init=_initial, name="project")
+        project = Linear(self.width, use_bias=False, kernel_init=_initial, name="project")
         return jnp.take(table, position, axis=0, mode="clip") + project(jnp.concatenate(smooth, axis=-1))
 
 

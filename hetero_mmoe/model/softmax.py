@@ -1,5 +1,7 @@
 """The softmax of all attention here: masked, and with a null slot."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -13,10 +15,28 @@ def masked_softmax(
     The null slot takes weight and contributes nothing. Without it, one relevant event and a hundred
     give the same average; with it, the result grows with their number.
     """
-    lowest = jnp.finfo(jnp.float32).min
+    weights, total = softmax_parts(logits, mask, null)
+    return (weights / total).astype(logits.dtype)
+
+
+def softmax_parts(
+    logits: Float[Array, "*shape N"], mask: Bool[Array, "*#shape N"], null: Float[Array, "*#shape 1"] | None
+) -> tuple[Float[Array, "*shape N"], Float[Array, "*shape 1"]]:
+    """The numerators and the denominator, in float32. The sum is a product, which CPUs do faster."""
     scores = jnp.where(mask, logits.astype(jnp.float32), -jnp.inf)
-    top = scores.max(axis=-1, keepdims=True, initial=lowest)
-    top = jax.lax.stop_gradient(top if null is None else jnp.maximum(top, null))
+    top = _largest(jax.lax.stop_gradient(scores))
+    top = top if null is None else jnp.maximum(top, jax.lax.stop_gradient(null))
     weights = jnp.exp(scores - top)
-    total = weights.sum(axis=-1, keepdims=True) + (0 if null is None else jnp.exp(null - top))
-    return (weights / jnp.where(total > 0, total, 1)).astype(logits.dtype)
+    total = jnp.dot(weights, jnp.ones(scores.shape[-1]), precision="highest")[..., None]
+    total += 0 if null is None else jnp.exp(null - top)
+    return weights, jnp.where(total > 0, total, 1)
+
+
+def _largest(x: Float[Array, "*shape N"]) -> Float[Array, "*shape 1"]:
+    """XLA's reductions are not vectorised on CPUs, so most of a long one is done between slices, which may overlap."""
+    if (length := x.shape[-1]) >= 64:
+        size = -(-length // 8)
+        x = functools.reduce(
+            jnp.maximum, [x[..., min(at, length - size) :][..., :size] for at in range(0, length, size)]
+        )
+    return x.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)

@@ -29,7 +29,7 @@ def test_the_count_of_flops_agrees_with_the_products_that_are_traced(name):
     def flops(jaxpr):
         total = sum(map(flops, jax.extend.core.subjaxprs(jaxpr)))
         for equation in jaxpr.eqns:
-            if equation.primitive.name == "dot_general":
+            if equation.primitive.name == "dot_general" and equation.invars[1].aval.ndim > 1:  # not softmax's sum
                 (contracted, _), _ = equation.params["dimension_numbers"]
                 total += (
                     2 * equation.outvars[0].aval.size * math.prod(equation.invars[0].aval.shape[i] for i in contracted)

@@ -1,0 +1,43 @@
+"""The layers that every token goes through, arranged so that their gradients are plain matrix products.
+
+They compute what Flax's Dense and RMSNorm do. With those, a CPU spends much of a step on
+transposing the tokens' gradients, and on summing them for the biases and the norms' gains.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+class Norm(nn.Module):
+    """RMSNorm in two parts: x / rms(x), and the gain, which the next layer folds into its weights."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*shape D"]) -> tuple[Float[Array, "*shape D"], Float[Array, " D"]]:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + 1e-6)
+        return unit.astype(x.dtype), jnp.asarray(self.param("scale", nn.initializers.ones, x.shape[-1:]))
+
+
+class Linear(nn.Module):
+    """(x * gain) W + b, in the type of x."""
+
+    features: int
+    use_bias: bool = True
+    kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*shape D"], gain: Float[Array, " D"] | None = None) -> Float[Array, "*shape F"]:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        rows = x.reshape(-1, x.shape[-1])
+        y = product(rows, jnp.asarray(kernel if gain is None else gain[:, None] * kernel, x.dtype))
+        if self.use_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.features,))
+            y += jnp.ones_like(rows[:, :1]) @ bias[None].astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)
+
+
+def product(rows: Float[Array, "*B N D"], kernel: Float[Array, "*B D F"]) -> Float[Array, "*B N F"]:
+    """The barrier keeps XLA from computing the result's gradient a second time, transposed."""
+    return jax.lax.optimization_barrier(rows @ kernel)
