@@ -22,6 +22,10 @@ def timed(call: Callable[[], object], seconds: float) -> dict[str, float]:
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)
+    return quartiles(times)
+
+
+def quartiles(times: Sequence[float]) -> dict[str, float]:
     low, median, high = statistics.quantiles(times, n=4, method="inclusive")
     return {"median_s": median, "q1_s": low, "q3_s": high, "repeats": len(times)}
 

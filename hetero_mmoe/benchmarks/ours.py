@@ -19,7 +19,7 @@ from hetero_mmoe.training.step import Learner
 VERSIONS = {"jax": jax.__version__}
 
 
-def training_step(workload: w.Workload) -> Callable[[], object]:
+def training_steps(workload: w.Workload) -> Callable[[int], None]:
     runtime.set_up()
     model: dict[str, Any] = {"embedding.buckets": workload.ids, "mlp.hidden": w.HEAD, "dropout": 0}
     if workload.history:
@@ -41,12 +41,15 @@ def training_step(workload: w.Workload) -> Callable[[], object]:
     step = placement.training_step(learner.step, state, placement.put(batches[:1]))
     upcoming = itertools.cycle(batches)
 
-    def call() -> object:
+    def steps(count: int) -> None:
         nonlocal state
-        state, report = step(state, placement.put([next(upcoming)]))
-        return jax.block_until_ready(report)
+        report = None
+        for examples in itertools.islice(upcoming, count):
+            previous, (state, report) = report, step(state, placement.put([examples]))
+            jax.block_until_ready(previous)  # as in `train`, the host is one step ahead
+        jax.block_until_ready(state)
 
-    return call
+    return steps
 
 
 def _examples(model: Ranker, workload: w.Workload, shape: tuple[int, ...], seed: int) -> Examples:

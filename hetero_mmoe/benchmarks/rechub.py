@@ -16,26 +16,27 @@ from hetero_mmoe.cores import usable_cores
 VERSIONS = {name: importlib.metadata.version(name) for name in ("torch", "torch-rechub")}
 
 
-def training_step(workload: w.Workload) -> Callable[[], object]:
+def training_steps(workload: w.Workload) -> Callable[[int], None]:
     torch.set_num_threads(usable_cores())
     device, rows = "cuda" if torch.cuda.is_available() else "cpu", workload.batch_size
     model, shapes, labels = _bst(workload) if workload.history else _mmoe(workload)
-    optimizer = torch.optim.Adam(model.to(device).parameters(), fused=True)  # fused is its fastest
+    optimizer = torch.optim.Adam(model.to(device).parameters(), fused=workload.fused_adam or None)
     batches = [
         {name: torch.randint(1, workload.ids, (rows, *shape)) for name, shape in shapes.items()}
         for _ in range(w.DISTINCT_BATCHES)
     ]
     targets, upcoming = torch.randint(2, (rows, *labels)).float(), itertools.cycle(batches)
 
-    def call() -> object:
-        scores = model({name: ids.to(device) for name, ids in next(upcoming).items()})
-        loss = torch.nn.functional.binary_cross_entropy(scores, targets.to(device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+    def steps(count: int) -> None:
+        for batch in itertools.islice(upcoming, count):
+            scores = model({name: ids.to(device) for name, ids in batch.items()})
+            loss = torch.nn.functional.binary_cross_entropy(scores, targets.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            loss.item()
 
-    return call
+    return steps
 
 
 def _bst(workload: w.Workload) -> tuple[Any, dict[str, tuple[int, ...]], tuple[int, ...]]:

@@ -1,9 +1,14 @@
-"""Whole training steps, ours against torch-rechub's. Each workload has a process and all the cores to itself."""
+"""Whole training steps, ours against torch-rechub's. Each workload has a process to itself.
 
+The two of a pair take short turns with all the cores, so that a machine whose speed drifts slows both alike.
+"""
+
+import contextlib
 import dataclasses
 import importlib
 import importlib.util
 import multiprocessing
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +19,8 @@ from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.benchmarks.workloads import Workload
 
 _MODULES = {"hetero_mmoe": "hetero_mmoe.benchmarks.ours", "torch_rechub": "hetero_mmoe.benchmarks.rechub"}
+_TURN_SECONDS, _FEWEST_TURNS = 0.25, 5
+_steps: Callable[[int], None]  # in a workload's process
 
 
 def _against_rechub(**settings: Any) -> tuple[Workload, Workload]:
@@ -28,6 +35,8 @@ COMPARISONS = {
     "MHA against BST, history 256": _against_rechub(history=256, attention="mha"),
     "MMoE against MMoE, 1,000 ids": _against_rechub(ids=1_000),
     "MMoE against MMoE, 100,000 ids": _against_rechub(ids=100_000),
+    "MMoE against MMoE with its default Adam, 1,000 ids": _against_rechub(ids=1_000, fused_adam=False),
+    "MMoE against MMoE with its default Adam, 100,000 ids": _against_rechub(ids=100_000, fused_adam=False),
     "2^14 against 2^22 buckets": tuple(Workload("hetero_mmoe", 50, ids=2**power) for power in (14, 22)),
     "History 1,024 against 16,384": (
         Workload("hetero_mmoe", 1024, batch_size=128),
@@ -38,36 +47,63 @@ COMPARISONS = {
 
 def run(names: list[str], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
     """The ratio is the second's step time over the first's. Each pair has equally many events in a step."""
-    timings: dict[Workload, dict[str, Any]] = {}
     comparisons = []
     for name in names:
         say(name)
-        for workload in COMPARISONS[name]:
-            if workload not in timings:
-                timings[workload] = dataclasses.asdict(workload) | _in_own_process(workload, seconds)
-        first, second = (timings[workload] for workload in COMPARISONS[name])
-        ratio = second["median_s"] / first["median_s"] if "median_s" in first and "median_s" in second else None
-        comparisons.append({"name": name, "first": first, "second": second, "ratio": ratio})
+        with contextlib.ExitStack() as processes:
+            first, second = sides = [_Side(workload, processes) for workload in COMPARISONS[name]]
+            while any(side.wants_a_turn(seconds) for side in sides):
+                for side in sides:
+                    side.take_turn()
+        ratios = (
+            [] if first.skipped or second.skipped else [b / a for a, b in zip(first.times, second.times, strict=True)]
+        )
+        ratio = statistics.median(ratios) if ratios else None
+        comparisons.append({"name": name, "first": first.record(), "second": second.record(), "ratio": ratio})
     return {"format_version": measure.FORMAT_VERSION, "machine": measure.machine(), "comparisons": comparisons}
 
 
-def _in_own_process(workload: Workload, seconds: float) -> dict[str, Any]:
-    if importlib.util.find_spec(workload.library) is None:
-        return {"skipped": "needs the `peers` extra"}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+class _Side:
+    """One workload and its process. `times` has the mean step time of each turn."""
+
+    def __init__(self, workload: Workload, processes: contextlib.ExitStack) -> None:
+        self._workload, self._count = workload, 1
+        self.times: list[float] = []
+        self.skipped = None if importlib.util.find_spec(workload.library) else "needs the `peers` extra"
+        self._process = processes.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        self._setup = self._call(_set_up, workload)
+        if warm := self._call(_time, 1):
+            self._count = max(round(_TURN_SECONDS / warm), 1)
+
+    def wants_a_turn(self, seconds: float) -> bool:
+        return not self.skipped and (len(self.times) < _FEWEST_TURNS or sum(self.times) * self._count < seconds)
+
+    def take_turn(self) -> None:
+        self.times.append(self._call(_time, self._count))
+
+    def record(self) -> dict[str, Any]:
+        if self.skipped:
+            return dataclasses.asdict(self._workload) | {"skipped": self.skipped}
+        timing = measure.quartiles(self.times)
+        speed = {"rows_per_s": self._workload.batch_size / timing["median_s"]}
+        return dataclasses.asdict(self._workload) | timing | speed | self._setup
+
+    def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         try:
-            return process.submit(_time, workload, seconds).result()
+            return None if self.skipped else self._process.submit(function, argument).result()
         except (BrokenProcessPool, MemoryError):
-            return {"skipped": "its process died, perhaps for lack of memory"}
+            self.skipped = "its process died, perhaps for lack of memory"
+            return None
 
 
-def _time(workload: Workload, seconds: float) -> dict[str, Any]:
+def _set_up(workload: Workload) -> dict[str, Any]:
+    global _steps
     module, started = importlib.import_module(_MODULES[workload.library]), time.perf_counter()
-    (step := module.training_step(workload))()
-    setup = time.perf_counter() - started
-    timing = measure.timed(step, seconds)
-    return timing | {
-        "rows_per_s": workload.batch_size / timing["median_s"],
-        "setup_s": setup,
-        "versions": module.VERSIONS,
-    }
+    (_steps := module.training_steps(workload))(1)
+    return {"setup_s": time.perf_counter() - started, "versions": module.VERSIONS}
+
+
+def _time(count: int) -> float:
+    started = time.perf_counter()
+    _steps(count)
+    return (time.perf_counter() - started) / count

@@ -18,3 +18,4 @@ class Workload:
     attention: str = "mla"
     ids: int = 16_384  # for each field; our tables get as many rows
     batch_size: int = 512
+    fused_adam: bool = True  # the peer's fastest optimizer, which its own trainers do not use

@@ -23,7 +23,7 @@ def run(values: flags.FlagValues) -> None:
 
     runtime.set_up()
     output = Path(values.output).expanduser()
-    scored = predict(Path(values.workdir).expanduser(), values.input, output, values.events)
+    scored = predict(Path(values.workdir).expanduser(), values.input, output, values.events, print)
     print(f"Wrote the scores of {scored.rows:,} rows to {output}.")
     if scored.without_history:
         print(f"{scored.without_history:,} of them have no history: their user is new, or has no earlier event.")

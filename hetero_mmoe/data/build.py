@@ -59,24 +59,35 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
     }
 
 
-def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source], path: Path) -> Log:
-    """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given."""
+def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source], path: Path) -> tuple[Log, list[str]]:
+    """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
+
+    Also returns what the user should be told about them.
+    """
     description, history, folder = base.description, base.description.history, ArrayFolder(path)
     pools = _pool_writer(description, folder, base.pools)
     encoder = Encoder(description, base.sides, pools)
-    timeline = base.events
+    timeline, notices = base.events, []
     if events:
         if history is None:
             raise InputError("The model was trained without `history`, so it has no use for --events.")
         with staging(path) as database:
             writer = EventWriter(encoder, history, database, pools)
-            for source in events:
-                (writer.add_log if _is_impression_log(description, history, source) else writer.add_table)(source)
+            are_logs = [_is_impression_log(description, history, source) for source in events]
+            for source, is_log in zip(events, are_logs, strict=True):
+                (writer.add_log if is_log else writer.add_table)(source)
             timeline = writer.write(folder)
+        if history.events and history.from_impressions and len(set(are_logs)) == 1:
+            lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
+            notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
+        encoder.unmatched.clear()
     folder.append("impressions", {"user": np.zeros(0, np.uint64)})  # there may be no rows
     for _, columns in encoder.read(candidates, list(description.features), []):
         folder.append("impressions", columns | _derived(description, columns, timeline))
-    return Log(description, folder.read("impressions"), timeline, pools.pools())
+    for table, count in (+encoder.unmatched).items():
+        key = description.tables[table].key
+        notices.append(f"{count:,} rows have a {key!r} that its side table lacks, so that table adds nothing to them.")
+    return Log(description, folder.read("impressions"), timeline, pools.pools()), notices
 
 
 def _is_impression_log(description: Description, history: History, source: Source) -> bool:

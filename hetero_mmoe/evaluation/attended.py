@@ -23,12 +23,8 @@ def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, sco
     if not lengths.any():
         return None
     row = test.start + int(np.where(lengths == lengths.max(), scores[:, 0], -1).argmax())
-    (output,) = scorer.outputs(params, slice(row, row + 1))
-    if output.attention is None:
-        return None
-    events = scorer.batcher.event_rows(np.array([row]), scorer.batcher.length)[0]
-    events = events[events > 0]
-    weights = np.asarray(output.attention, float)[0, :, : len(events)].mean(axis=0)
+    events, by_head = scorer.attention(params, row)
+    weights = by_head.mean(axis=0)
     shown = [field for field in workdir.fitted.fields if field.on_event and field.kind in ("id", "ids", "number")]
     cells = {field.name: _texts(store, store.events, field, events) for field in shown}
     ages = (store.impressions["time"][row] - store.events["time"][events]) / SECOND

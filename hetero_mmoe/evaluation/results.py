@@ -24,7 +24,7 @@ _LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
     _check_alike(workdir, store)
-    checkpoints, scorer = Checkpoints(workdir.path), Scorer(workdir, store, explain=True)
+    checkpoints, scorer = Checkpoints(workdir.path), Scorer(workdir, store)
     params, progress = checkpoints.best_model(), checkpoints.progress()
     valid, test = store.rows("valid"), store.rows("test")
     parts, gates = [], np.zeros(())

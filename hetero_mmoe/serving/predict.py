@@ -2,7 +2,7 @@
 
 import fnmatch
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +25,14 @@ class Scored(NamedTuple):
     without_history: int
 
 
-def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] = ()) -> Scored:
-    """Writes a `p_<task>` column for each task, in the order of the input."""
+def predict(
+    workdir: Path,
+    candidates: str,
+    output: Path,
+    events: Sequence[str] = (),
+    notify: Callable[[str], object] | None = None,
+) -> Scored:
+    """Writes a `p_<task>` column for each task, in the order of the input. `notify` hears of doubtful input."""
     check_name(output)
     for table in (candidates, *events):
         location = str(Path(table).expanduser().resolve())
@@ -37,7 +43,11 @@ def predict(workdir: Path, candidates: str, output: Path, events: Sequence[str] 
     schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
     with tempfile.TemporaryDirectory(dir=files.cache_root()) as scratch:
         source = Source(str(Path(candidates).expanduser()), blank_rows=description.time is None)
-        log = build_for_scoring(run.store, source, [Source(str(Path(e).expanduser())) for e in events], Path(scratch))
+        sources = [Source(str(Path(table).expanduser())) for table in events]
+        log, notices = build_for_scoring(run.store, source, sources, Path(scratch))
+        if notify:
+            for notice in notices:
+                notify(notice)
         with table_writer(output, schema) as write:
             for part in Scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
                 write(pa.record_batch(list(probabilities(part).T), schema))

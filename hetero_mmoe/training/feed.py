@@ -37,4 +37,4 @@ class Feed:
             rows = self._placement.own(padded(chosen, shape))
             targets = self._batcher.targets(rows, self._weight_scale)
             groups.append(Examples(self._batcher.batch(rows, length), targets, self.plan.seeds(step, rows)))
-        return self._placement.put(groups)
+        return groups

@@ -87,7 +87,8 @@ class _Run:
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
             f"{timetable.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
         )
-        state, batches = self._first_state(), prefetched(self._feed.load, range(progress.step, timetable.last))
+        state, steps = self._first_state(), range(progress.step, timetable.last)
+        batches = prefetched(lambda step: self._placement.put(self._feed.load(step)), steps)
         step = self._placement.training_step(self._learner.step, state, first := next(batches))
         batches = itertools.chain([first], batches)
         restart = jax.jit(self._learner.restarted, out_shardings=self._placement.shardings(state))

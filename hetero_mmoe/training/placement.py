@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.model.ranker import Ranker
+from hetero_mmoe.training.parcel import Parcel, pack, unpack
 
 AXIS = "devices"
 _SMALL_ARRAY = 2**16
@@ -38,10 +39,10 @@ class Placement:
         """The part of a layout that this process has to read."""
         return rows[[device.process_index == jax.process_index() for device in self._mesh.devices]]
 
-    def put(self, inputs: Any) -> Any:
+    def put(self, inputs: Any) -> Parcel:
         """Sends this process's part of the inputs to its devices."""
         sharding = NamedSharding(self._mesh, P(AXIS))
-        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), inputs)
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), pack(inputs))
 
     def sharding(self, path: str) -> NamedSharding:
         """That of the array at `path` in the parameters or in the training state."""
@@ -59,20 +60,23 @@ class Placement:
 
         return jax.jit(constrained)(*arguments)
 
-    def training_step(self, step: Callable[..., Any], state: Any, inputs: Any) -> Any:
+    def training_step(self, step: Callable[..., Any], state: Any, inputs: Parcel) -> Any:
         """Spreads and compiles `step(state, inputs) -> (state, report)`. The state is updated in place."""
         return compile_tuned(self._spread(step, state, lambda specs: (specs, P()), donated=(0,)).lower(state, inputs))
 
-    def forward(self, function: Callable[..., Any], params: Any, inputs: Any) -> Any:
+    def forward(self, function: Callable[..., Any], params: Any, inputs: Parcel) -> Any:
         """Likewise for `function(params, inputs)`, whose result must be the same on all devices."""
         return compile_tuned(self._spread(function, params, lambda _: P(), donated=()).lower(params, inputs))
 
     def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
+        def on_device(first: Any, inputs: Parcel) -> Any:
+            return function(first, unpack(inputs))
+
         if self._config.parallel == "pmap":
-            return jax.pmap(function, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
+            return jax.pmap(on_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
         specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings(first))
         mapped = jax.shard_map(
-            lambda first, inputs: function(first, jax.tree.map(lambda x: x[0], inputs)),
+            on_device,
             mesh=self._mesh,
             in_specs=(specs, P(AXIS)),
             out_specs=out_specs(specs),

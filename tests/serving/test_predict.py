@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
@@ -9,7 +10,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.serving.predict import predict
-from tests.logs import describe, read_csv, shown, write_csv
+from hetero_mmoe.training import scoring
+from tests.logs import START, describe, read_csv, shown, write_csv
 from tests.runs import refusal, run, train_arguments
 
 
@@ -62,12 +64,15 @@ def test_events_replace_the_histories(trained, example, scores, tmp_path):
 
 
 def test_a_log_of_impressions_serves_as_events(tmp_path):
-    data = describe(tmp_path, {"shown": shown(60)}, history={"from_impressions": True})
+    earlier = {"user": ["u"], "time": [START - 1], "item": ["i0"]}
+    history = {"events": "earlier.csv", "from_impressions": True}
+    data = describe(tmp_path, {"shown": shown(60), "earlier": earlier}, history=history)
     main(train_arguments(data, tmp_path / "w", **{"train.steps": 2, "model.blocks": 0, "model.experts": "mlp"}))
     table = tmp_path / "shown.csv"
-    np.testing.assert_array_equal(
-        scored(tmp_path / "w", table, tmp_path, table), scored(tmp_path / "w", table, tmp_path)
-    )
+    both = scored(tmp_path / "w", table, tmp_path, table, tmp_path / "earlier.csv")
+    np.testing.assert_array_equal(both, scored(tmp_path / "w", table, tmp_path))
+    predict(tmp_path / "w", str(table), tmp_path / "out.csv", [str(table)], (notices := []).append)
+    assert "trained with a table of events too" in notices[0]
 
 
 def test_without_a_time_a_row_of_empty_cells_keeps_its_place(tmp_path):
@@ -83,6 +88,32 @@ def test_id_zero_a_missing_id_and_an_unseen_id_get_finite_scores(trained, ads, t
     rows = some(ads, [0] * 4) | {"store_id": ["0", "", "never seen", "0"], "user_id": ["new"] * 3 + [""]}
     found = scored(trained, write_csv(tmp_path / "in.csv", rows), tmp_path)
     assert ((found > 0) & (found < 1)).all()
+
+
+def test_keys_that_a_side_table_lacks_are_counted(trained, ads, tmp_path):
+    table = write_csv(tmp_path / "in.csv", some(ads, [0] * 3) | {"store_id": [ads["store_id"][0], "a", "b"]})
+    predict(trained, str(table), tmp_path / "out.csv", notify=(notices := []).append)
+    assert [notice[:24] for notice in notices] == ["2 rows have a 'store_id'"]
+
+
+def test_rows_in_several_classes_of_length_and_several_parts_keep_their_scores(
+    trained, example, scores, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(scoring, "length_classes", lambda *_: (4, 8))
+    monkeypatch.setattr(scoring, "_ROWS_IN_A_PART", 1500)
+    np.testing.assert_allclose(scored(trained, example.parent / "impressions.csv", tmp_path), scores, atol=1e-6)
+
+
+def test_a_user_with_a_million_events_is_scored_by_the_latest_ones(trained, ads, tmp_path):
+    now, stores = int(ads["time_ms"][0]), np.resize(ads["store_id"][:50], 10**6)
+    events = pa.table({"time_ms": now - 1000 * np.arange(1, 10**6 + 1), "store_id": stores})
+    for name, cell in {"user_id": ads["user_id"][0], "action": "click"}.items():
+        events = events.append_column(name, pa.repeat(str(cell), 10**6))
+    pq.write_table(events, tmp_path / "all.parquet")
+    pq.write_table(events[:8], tmp_path / "latest.parquet")
+    table = write_csv(tmp_path / "in.csv", some(ads, [0]))
+    every, latest = (scored(trained, table, tmp_path, tmp_path / f"{name}.parquet") for name in ("all", "latest"))
+    np.testing.assert_array_equal(every, latest)
 
 
 def test_no_rows_give_a_table_with_no_rows(trained, ads, tmp_path):

@@ -1,0 +1,33 @@
+"""A step's inputs as one array. Sending an array costs about 0.1 ms however small it is, and a step has dozens."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, UInt32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Parcel:
+    words: UInt32[Array, "*devices words"]
+    structure: Any = field(metadata={"static": True})
+    contents: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})  # shapes and types
+
+
+def pack(inputs: Any) -> Parcel:
+    """Every array has the devices as its first axis, and is boolean or has 32 bits."""
+    arrays, structure = jax.tree.flatten(inputs)
+    words = [(x.astype(np.uint32) if x.dtype == bool else x.view(np.uint32)).reshape(len(x), -1) for x in arrays]
+    return Parcel(np.concatenate(words, axis=1), structure, tuple((x.shape[1:], x.dtype) for x in arrays))  # type: ignore[arg-type]
+
+
+def unpack(parcel: Parcel) -> Any:
+    """One device's inputs."""
+    arrays, words, end = [], parcel.words.ravel(), 0
+    for shape, dtype in parcel.contents:
+        part = words[end : (end := end + math.prod(shape))].reshape(shape)
+        arrays.append(part > 0 if dtype.kind == "b" else jax.lax.bitcast_convert_type(part, dtype))
+    return jax.tree.unflatten(parcel.structure, arrays)
