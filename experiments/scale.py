@@ -16,6 +16,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 RUN = Path(__file__).parents[1] / "run.py"
@@ -34,10 +36,23 @@ def measured(folder: Path, *arguments: str) -> dict[str, float]:
     return {"seconds": round(time.perf_counter() - started, 1), "peak_gb": round(peak * 1024 / 1e9, 2)}
 
 
-def main(folder: Path, users: int) -> None:
+def crowd_one_user(events: Path, count: int) -> None:
+    """Hands the table's first `count` events to one user."""
+    crowded = events.with_suffix(".new")
+    with pq.ParquetFile(events) as source, pq.ParquetWriter(crowded, source.schema_arrow) as out:
+        user = next(source.iter_batches(1))["user_id"][0]
+        for batch in source.iter_batches():
+            users = pc.if_else(np.arange(len(batch)) < count, user, batch["user_id"])
+            out.write_batch(batch.set_column(batch.schema.get_field_index("user_id"), "user_id", users))
+            count -= len(batch)
+    crowded.replace(events)
+
+
+def main(folder: Path, users: int, busiest: int) -> None:
     log, candidates = folder / "log", folder / "candidates.parquet"
     data, workdir = f"--data={log}/dataset.yaml", f"--workdir={folder}/work"
     measured(folder, "simulate", f"--output={log}", "--format=parquet", f"--config.simulator.users={users}")
+    crowd_one_user(log / "events.parquet", busiest)
     results = {name: pq.read_metadata(log / f"{name}.parquet").num_rows for name in ("events", "impressions")}
     with (
         pq.ParquetFile(log / "impressions.parquet") as source,
@@ -61,4 +76,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--users", type=int, default=33_000)
+    parser.add_argument("--busiest", type=int, default=10**6, help="the events that one user gets")
     main(**vars(parser.parse_args()))
