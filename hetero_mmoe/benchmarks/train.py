@@ -19,7 +19,7 @@ from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.benchmarks.workloads import Workload
 
 _MODULES = {"hetero_mmoe": "hetero_mmoe.benchmarks.ours", "torch_rechub": "hetero_mmoe.benchmarks.rechub"}
-_TURN_SECONDS, _FEWEST_TURNS = 0.25, 5
+_TURN_SECONDS, _WARM_UP_TURNS, _FEWEST_TURNS = 0.25, 3, 5
 _steps: Callable[[int], None]  # in a workload's process
 
 
@@ -72,8 +72,8 @@ class _Side:
         self.skipped = None if importlib.util.find_spec(workload.library) else "needs the `peers` extra"
         self._process = processes.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         self._setup = self._call(_set_up, workload)
-        if warm := self._call(_time, 1):
-            self._count = max(round(_TURN_SECONDS / warm), 1)
+        for _ in range(_WARM_UP_TURNS):  # the first steps also fetch their memory from the system
+            self._count = max(round(_TURN_SECONDS / (self._call(_time, self._count) or 1)), 1)
 
     def wants_a_turn(self, seconds: float) -> bool:
         return not self.skipped and (len(self.times) < _FEWEST_TURNS or sum(self.times) * self._count < seconds)

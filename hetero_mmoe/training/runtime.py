@@ -31,10 +31,11 @@ def set_up() -> None:
 
 def keep_freed_memory() -> None:
     """XLA allocates its scratch space on every call, and glibc would fetch it anew from the kernel."""
-    trim_threshold, most_mappings, most_arenas = -1, -4, -8
+    trim_threshold, top_pad, most_mappings, most_arenas = -1, -2, -4, -8
     with contextlib.suppress(OSError, AttributeError):  # another C library
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(top_pad, 64 << 20)  # a whole heap of a thread's arena, which is then never given up
         libc.mallopt(most_mappings, 0)
         libc.mallopt(most_arenas, 1)  # only the main one keeps a large block
 
