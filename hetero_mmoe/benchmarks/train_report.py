@@ -25,10 +25,10 @@ def tables(results: dict[str, Any]) -> str:
 
 def figure(results: dict[str, Any]) -> Figure:
     ratios = {c["name"]: c["ratio"] for c in results["comparisons"] if c["ratio"]}
-    drawing = Figure(figsize=(8, 1.2 + 0.35 * len(ratios)), layout="constrained")
+    drawing = Figure(figsize=(10, 1.2 + 0.35 * len(ratios)), layout="constrained")
     panel = drawing.add_subplot(xlabel="step time of the second over that of the first")
     panel.bar_label(panel.barh(list(ratios), list(ratios.values())), fmt="{:.2f}", padding=3)
     panel.axvline(1, color="grey", linestyle=":")
-    panel.margins(x=0.1)
+    panel.margins(x=0.15)
     panel.invert_yaxis()
     return drawing
