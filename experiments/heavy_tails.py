@@ -52,6 +52,8 @@ def write_log(folder: Path) -> Path:
 
 
 def main(folder: Path) -> None:
+    if folder.exists():
+        raise SystemExit(f"{folder} exists, and a finished run would not be timed again. Name a new folder.")
     runtime.set_up()
     store = datasets.load(str(write_log(folder)))
     results: dict = {"mean_history": np.minimum(store.history_lengths(store.rows("train")), CAP).mean()}

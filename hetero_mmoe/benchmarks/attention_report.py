@@ -28,7 +28,11 @@ def tables(results: dict[str, Any]) -> str:
             ]
             for name, fit in results["scaling"][kind].items()
         ]
-        text += "\n" + markdown(["Layer", "Exponent", "Faster than MHA from"], fits)
+        text += "\n" + markdown(["Layer", "Exponent", "MLA is faster than MHA from"], fits)
+    text += (
+        "\nExponents are fitted from 1,024 events on, or to all lengths if fewer than two are that long. "
+        "An MLA with no crossover is not ahead at the longest length.\n"
+    )
     return text
 
 

@@ -8,6 +8,8 @@ import dataclasses
 import importlib
 import importlib.util
 import multiprocessing
+import os
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -93,11 +95,16 @@ class _Side:
             return None if self.skipped else self._process.submit(function, argument).result()
         except (BrokenProcessPool, MemoryError):
             self.skipped = "its process died, perhaps for lack of memory"
-            return None
+        except RuntimeError as error:
+            if not re.search("RESOURCE_EXHAUSTED|out of memory|allocate memory", str(error)):
+                raise
+            self.skipped = "does not fit in memory"
+        return None
 
 
 def _set_up(workload: Workload) -> dict[str, Any]:
     global _steps
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other side needs the GPU's memory too
     module, started = importlib.import_module(_MODULES[workload.library]), time.perf_counter()
     (_steps := module.training_steps(workload))(1)
     return {"setup_s": time.perf_counter() - started, "versions": module.VERSIONS}

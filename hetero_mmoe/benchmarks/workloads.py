@@ -6,7 +6,7 @@ from typing import Literal
 WIDTH, HEADS, FFN, LATENTS, BLOCKS = 32, 2, 64, 8, 2
 HEAD = (128, 64)  # the MLP after a sequence encoder, and each expert of the MMoE
 TOWER, EXPERTS, FIELDS, FIELD_WIDTH = 32, 3, 20, 16
-DISTINCT_BATCHES = 4
+DISTINCT_BATCHES = 64  # so many that no cache holds the rows that they look up
 
 
 @dataclass(frozen=True)

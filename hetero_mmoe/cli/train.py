@@ -1,6 +1,5 @@
 """Trains a ranker, and prints its metrics. Run again, it resumes."""
 
-import re
 from pathlib import Path
 
 from absl import flags
@@ -49,13 +48,18 @@ def run(values: flags.FlagValues) -> None:
     print(f"Trained at {speed:,.0f} rows/s. The model of step {best:,} and metrics.json are in {workdir}.")
 
 
+def _is_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and port.isdecimal() and 0 < int(port) < 2**16
+
+
 def _check_cluster(values: flags.FlagValues, parallel: str) -> None:
     if values.coordinator is None:
         if values.processes is not None or values.process_id is not None:
             raise InputError("--processes and --process_id need --coordinator=HOST:PORT.")
     elif parallel != "mesh":
         raise InputError("--coordinator needs --config.train.parallel=mesh.")
-    elif not re.fullmatch(r"auto|.+:\d{1,5}", values.coordinator):
+    elif values.coordinator != "auto" and not _is_address(values.coordinator):
         raise InputError(f"--coordinator={values.coordinator} must be HOST:PORT or `auto`.")
     elif values.processes and values.process_id and values.process_id >= values.processes:
         raise InputError(f"--process_id must be below --processes ({values.processes}).")

@@ -67,7 +67,7 @@ def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source],
     description, history, folder = base.description, base.description.history, ArrayFolder(path)
     pools = _pool_writer(description, folder, base.pools)
     encoder = Encoder(description, base.sides, pools)
-    timeline, notices = base.events, []
+    timeline, notices = base.events, list[str]()
     if events:
         if history is None:
             raise InputError("The model was trained without `history`, so it has no use for --events.")
@@ -80,14 +80,22 @@ def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source],
         if history.events and history.from_impressions and len(set(are_logs)) == 1:
             lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
             notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
-        encoder.unmatched.clear()
+        notices += _unmatched(encoder, "events")
     folder.append("impressions", {"user": np.zeros(0, np.uint64)})  # there may be no rows
     for _, columns in encoder.read(candidates, list(description.features), []):
         folder.append("impressions", columns | _derived(description, columns, timeline))
-    for table, count in (+encoder.unmatched).items():
-        key = description.tables[table].key
-        notices.append(f"{count:,} rows have a {key!r} that its side table lacks, so that table adds nothing to them.")
+    notices += _unmatched(encoder, "rows")
     return Log(description, folder.read("impressions"), timeline, pools.pools()), notices
+
+
+def _unmatched(encoder: Encoder, what: str) -> list[str]:
+    """Since the last call."""
+    counts, tables = +encoder.unmatched, encoder.description.tables
+    encoder.unmatched.clear()
+    return [
+        f"{count:,} {what} have a {tables[table].key!r} that its side table lacks, so that table adds nothing to them."
+        for table, count in counts.items()
+    ]
 
 
 def _is_impression_log(description: Description, history: History, source: Source) -> bool:

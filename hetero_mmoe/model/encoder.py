@@ -46,9 +46,7 @@ class JointEncoder(nn.Module):
         for depth in range(config.blocks):
             x = Block(config, name=f"block_{depth}")(x, with_candidate)
         x, gain = Norm(name="norm")(x)
-        target, read = (
-            x[:, 0] * gain[None].astype(dtype),
-            TargetAttention(config.heads, config.null_slot, dtype, name="read"),
-        )
+        target = x[:, 0] * gain[None].astype(dtype)
+        read = TargetAttention(config.heads, config.null_slot, dtype, name="read")
         summary, relevance = read(target, x, with_candidate.at[:, 0].set(False), gain)
         return jnp.stack([target, summary], axis=1), relevance[..., 1:]

@@ -34,7 +34,7 @@ class Linear(nn.Module):
         y = product(rows, jnp.asarray(kernel if gain is None else gain[:, None] * kernel, x.dtype))
         if self.use_bias:
             bias = self.param("bias", nn.initializers.zeros, (self.features,))
-            y += jnp.ones_like(rows[:, :1]) @ bias[None].astype(x.dtype)
+            y += jnp.dot(jnp.ones_like(rows[:, :1]), bias[None].astype(x.dtype), precision="highest")
         return y.reshape(*x.shape[:-1], self.features)
 
 

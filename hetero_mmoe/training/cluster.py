@@ -21,7 +21,12 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     bind = coordinator if coordinator and coordinator.startswith(("127.", "localhost:", "[::1]")) else None
     try:
         jax.distributed.initialize(
-            coordinator, processes, process_id, heartbeat_timeout_seconds=SILENCE_SECONDS, coordinator_bind_address=bind
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method=None if None in (coordinator, processes, process_id) else "deactivate",
+            heartbeat_timeout_seconds=SILENCE_SECONDS,
+            coordinator_bind_address=bind,
         )
     except ValueError as error:
         raise InputError(

@@ -20,6 +20,7 @@ class Parcel:
 def pack(inputs: Any) -> Parcel:
     """Every array has the devices as its first axis, and is boolean or has 32 bits."""
     arrays, structure = jax.tree.flatten(inputs)
+    assert all(x.dtype == bool or x.itemsize == 4 for x in arrays)
     words = [(x.astype(np.uint32) if x.dtype == bool else x.view(np.uint32)).reshape(len(x), -1) for x in arrays]
     return Parcel(np.concatenate(words, axis=1), structure, tuple((x.shape[1:], x.dtype) for x in arrays))  # type: ignore[arg-type]
 
