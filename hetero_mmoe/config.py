@@ -19,6 +19,7 @@ __all__ = ["Config", "ModelConfig", "default_config", "resolve"]
 
 AttentionKind = Literal["mla", "mha", "mha_lowrank"]
 Combiner = Literal["sum", "concat", "weighted"]
+UNLIMITED = -1  # as a history's length
 
 
 def _within(default: Any, low: float, high: float = math.inf) -> Any:
@@ -27,7 +28,7 @@ def _within(default: Any, low: float, high: float = math.inf) -> Any:
 
 @dataclass(frozen=True)
 class DataConfig:
-    history_length: int = _within(64, 0)
+    history_length: int = _within(64, UNLIMITED)
     max_ids: int = _within(16, 1)
 
 
@@ -58,11 +59,12 @@ class CinConfig:
 class ModelConfig:
     width: int = _within(32, 1)
     embedding: EmbeddingConfig = EmbeddingConfig()
-    encoder: Literal["joint", "none"] = "joint"
+    encoder: Literal["joint", "streaming", "none"] = "joint"
     attention: AttentionKind = "mla"
     blocks: int = _within(1, 0)
     heads: int = _within(2, 1)
     latents: int = _within(8, 1)
+    window: int = _within(64, 1)
     kv_rank: int = _within(8, 1)
     ffn: int = _within(64, 1)
     match_flags: bool = True
@@ -100,6 +102,7 @@ class TrainConfig:
     parallel: Literal["pmap", "mesh"] = "pmap"
     shard_tables: bool = False
     length_classes: int = _within(3, 1, 16)
+    segment_rows: int = _within(32, 1)
     micro_batch_tokens: int = _within(2048, 1)
 
 
@@ -144,6 +147,8 @@ def resolve(settings: ConfigDict | Mapping[str, Any]) -> Config:
         hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, elsewhere or known)
         raise InputError(f"There is no config key {key!r}. {hint}")
     _check_together(config.model)
+    if config.data.history_length == UNLIMITED and config.model.encoder == "joint":
+        raise InputError(f"data.history_length={UNLIMITED}, which is no limit, needs model.encoder=streaming.")
     if config.train.shard_tables and config.train.parallel != "mesh":
         raise InputError("train.shard_tables needs train.parallel=mesh.")
     return config
@@ -223,6 +228,10 @@ def _check_together(model: ModelConfig) -> None:
     for key, divisor in divisors.items():
         if model.width % divisor:
             raise InputError(f"model.width ({model.width}) must be a multiple of {key} ({divisor}).")
+    if model.encoder == "streaming" and model.attention != "mla":
+        raise InputError("model.encoder=streaming needs model.attention=mla: only latents make a state of fixed size.")
+    if model.encoder == "streaming" and not model.blocks:
+        raise InputError("model.encoder=streaming needs model.blocks of at least 1.")
     for key, items in {"model.experts": model.experts, "model.cin.maps": model.cin.maps}.items():
         if not items:
             raise InputError(f"Config key {key} needs at least one item.")

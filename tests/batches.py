@@ -7,7 +7,7 @@ from hetero_mmoe.batch import Batch, Field, Impressions, Targets, Task, Timeline
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.model import Ranker
-from hetero_mmoe.training.feed import Feed
+from hetero_mmoe.training.feed import feed
 from hetero_mmoe.training.placement import Placement
 from tests.runs import TINY
 
@@ -28,7 +28,7 @@ def tiny_ranker(tasks=TASKS, fields=FIELDS, **changes):
 
 
 def feed_of(store, config):
-    return Feed(store, fit(store), config, Placement(config.train, tiny_ranker()))
+    return feed(store, fit(store), config, Placement(config.train, tiny_ranker()))
 
 
 def random_parameters(module, *inputs, seed=0):

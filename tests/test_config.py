@@ -43,3 +43,16 @@ def test_mistakes_are_named(settings, message):
 def test_the_manual_lists_exactly_the_keys():
     listed = re.findall(r"^\| `([a-z_.0-9]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert set(listed) == set(flatten(dataclasses.asdict(Config())))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"data.history_length": -1}, "needs model.encoder=streaming"),
+        ({"model.encoder": "streaming", "model.attention": "mha"}, "needs model.attention=mla"),
+        ({"model.encoder": "streaming", "model.blocks": 0}, "at least 1"),
+    ],
+)
+def test_settings_that_do_not_go_with_the_encoder_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        resolve(settings)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hetero_mmoe import compiling
 from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.model import LatentAttention, SelfAttention
-from hetero_mmoe.training.placement import compile_tuned
 
 WIDTH, HEADS, RANK = 32, 2, 8
 PASSES = ("forward", "forward+backward")
@@ -69,7 +69,7 @@ def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds
     record["flops"] = forward_flops(layer, shape[1]) * (1 if kind == "forward" else 3)
     try:
         started = time.perf_counter()
-        compiled = compile_tuned(function.lower(params, *inputs))
+        compiled = function.lower(params, *inputs).compile(compiling.options())
         record["compile_s"] = time.perf_counter() - started
         memory: Any = compiled.memory_analysis()
         record["peak_bytes"] = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int, Int32, Int64
 
 from hetero_mmoe.batch import TIME_SHIFT, Batch, Field, Impressions, Targets, Timelines
-from hetero_mmoe.config import Config
+from hetero_mmoe.config import UNLIMITED, Config
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.fitted import Fitted, slot
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Batcher:
-    """Gathers rows of a log, one timeline for each. The rows' leading axes lead every array of the batch.
+    """Gathers rows of a log. The rows' leading axes lead every array of the batch.
 
     With `training`, the range of the training rows, array sizes depend on those rows alone.
     """
@@ -31,7 +31,9 @@ class Batcher:
         self._log, self._fitted = log, fitted
         longest = int(log.history_lengths(training or slice(None)).max(initial=0))
         limit = 0 if config.model.encoder == "none" else config.data.history_length
-        self.length = min(limit, -(-max(longest, 1) // 8) * 8) if log.events else 0
+        needed = -(-max(longest, 1) // 8) * 8 if log.events else 0
+        self.length = needed if limit == UNLIMITED else min(limit, needed)
+        self.streams = config.model.encoder == "streaming" and self.length > 0
         self._widths = {}
         for field in fitted.fields:
             if field.kind == "ids":
@@ -40,26 +42,36 @@ class Batcher:
 
     def event_rows(self, rows: Int[np.ndarray, "*rows"], length: int) -> Int64[np.ndarray, "*rows N"]:
         """The latest events of each history, oldest first, then the blank event 0."""
-        end = self._log.impressions["end"][rows]
-        start = np.maximum(self._log.impressions["start"][rows], end - length)
-        events = start[..., None] + np.arange(length)
-        return np.where(events < end[..., None], events, 0)
+        return _between(*self._latest(rows, length), length)
 
     def batch(self, rows: Int[np.ndarray, "... B"], length: int | None = None) -> Batch:
-        """Histories are cut or padded to `length`, by default the longest that the model reads."""
-        log, fields = self._log, self._fitted.fields
+        """A timeline for each row, cut or padded to `length`, by default the longest that the model reads."""
+        length, timeline = length or self.length, np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
         rows = np.maximum(rows, 0)  # padding repeats row 0
-        events = self.event_rows(rows, length or self.length)
+        return self.shared(*self._latest(rows, length), length, rows, timeline)
+
+    def shared(
+        self,
+        begin: Int[np.ndarray, "... T"],
+        end: Int[np.ndarray, "... T"],
+        length: int,
+        rows: Int[np.ndarray, "... B"],
+        timeline: Int[np.ndarray, "... B"],
+    ) -> Batch:
+        """Timelines of the events from `begin` to `end`, padded to `length`, and rows that each read one of them."""
+        log, fields, events = self._log, self._fitted.fields, _between(begin, end, length)
+        cutoff = np.where(rows == PADDING, 0, log.impressions["end"][rows] - np.take_along_axis(begin, timeline, -1))
+        rows = np.maximum(rows, 0)
         return Batch(
             Timelines(
                 {f.name: self._cells(log.events, f, events) for f in fields if f.on_event and self.length},
-                _split_time(log.events["time"][events] if self.length else events),
+                split_time(log.events["time"][events] if self.length else events),
             ),
             Impressions(
                 {f.name: self._cells(log.impressions, f, rows) for f in fields if f.on_candidate},
-                _split_time(log.impressions["time"][rows]),
-                timeline=np.broadcast_to(np.arange(rows.shape[-1], dtype=np.int32), rows.shape),
-                cutoff=(events > 0).sum(axis=-1, dtype=np.int32),
+                split_time(log.impressions["time"][rows]),
+                timeline.astype(np.int32),
+                cutoff.astype(np.int32),
             ),
         )
 
@@ -69,17 +81,30 @@ class Batcher:
         weight = np.where(real, columns["weight"][rows].astype(float) * weight_scale, 0).astype(np.float32)
         return Targets(columns["labels"][rows].astype(np.float32), columns["final"][rows], weight)
 
+    def _latest(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
+        end = self._log.impressions["end"][rows]
+        return np.maximum(self._log.impressions["start"][rows], end - length), end
+
     def _cells(self, table: Columns, field: Field, rows: np.ndarray) -> np.ndarray:
-        name = slot(self._log, field)
-        values = table[name][rows]
-        if name in self._log.pools:
-            values = self._log.pools[name].take(values, self._widths.get(field.name, field.size))
-        if field.kind in ("id", "ids"):
-            return ids.halves(values)
-        return values.astype(np.int32) if field.kind == "index" else self._fitted.scale(field, values)
+        stored = table[slot(self._log, field)][rows]
+        return device_cells(self._log, self._fitted, field, stored, self._widths.get(field.name, 0))
 
 
-def _split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 2"]:
+def device_cells(log: Log, fitted: Fitted, field: Field, stored: np.ndarray, most_ids: int) -> np.ndarray:
+    """A field's cells as the model takes them."""
+    if pool := log.pools.get(slot(log, field)):
+        stored = pool.take(stored, most_ids if field.kind == "ids" else field.size)
+    if field.kind in ("id", "ids"):
+        return ids.halves(stored)
+    return stored.astype(np.int32) if field.kind == "index" else fitted.scale(field, stored)
+
+
+def _between(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
+    events = begin[..., None] + np.arange(length)
+    return np.where(events < end[..., None], events, 0)
+
+
+def split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 2"]:
     return np.stack([times >> TIME_SHIFT, times & ((1 << TIME_SHIFT) - 1)], axis=-1).astype(np.int32)
 
 

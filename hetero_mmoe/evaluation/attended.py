@@ -9,7 +9,8 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.tables.times import SECOND
-from hetero_mmoe.training.scoring import Scorer, Scores
+from hetero_mmoe.training.judging import Scores
+from hetero_mmoe.training.scoring import Scorer
 from hetero_mmoe.training.step import Params
 from hetero_mmoe.workdir import Workdir
 

@@ -12,8 +12,9 @@ from hetero_mmoe.data.fitted import fields_of, slot
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
+from hetero_mmoe.training import scoring
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.scoring import Scorer, Scores, judge, judged, probabilities
+from hetero_mmoe.training.judging import Scores, judge, judged
 from hetero_mmoe.workdir import Workdir
 
 FORMAT_VERSION = 1
@@ -24,12 +25,12 @@ _LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
     _check_alike(workdir, store)
-    checkpoints, scorer = Checkpoints(workdir.path), Scorer(workdir, store)
+    checkpoints, scorer = Checkpoints(workdir.path), scoring.scorer(workdir, store)
     params, progress = checkpoints.best_model(), checkpoints.progress()
     valid, test = store.rows("valid"), store.rows("test")
     parts, gates = [], np.zeros(())
     for output in scorer.outputs(params, test):
-        parts.append(probabilities(output))
+        parts.append(scoring.probabilities(output))
         gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
     scores = np.concatenate(parts)
     gate_use = _gate_use(workdir, gates / len(scores))

@@ -25,8 +25,12 @@ class Block(nn.Module):
             attend = SelfAttention(config.heads, config.null_slot, dtype, rank, name="attention")
         unit, gain = Norm(name="attention_norm")(x)
         x += attend(unit, mask, gain)
-        hidden = Linear(config.ffn, name="up")(*Norm(name="ffn_norm")(x))
-        return x + Linear(x.shape[-1], name="down")(nn.relu(hidden))
+        return feed_forward(x, config.ffn)
+
+
+def feed_forward(x: Float[Array, "*shape D"], hidden: int) -> Float[Array, "*shape D"]:
+    """x + FFN(norm(x)), with its parameters in the calling module."""
+    return x + Linear(x.shape[-1], name="down")(nn.relu(Linear(hidden, name="up")(*Norm(name="ffn_norm")(x))))
 
 
 class JointEncoder(nn.Module):

@@ -1,14 +1,14 @@
 """The whole model: fields -> target-aware encoder -> mixture of experts -> a logit for each task."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
-from hetero_mmoe.batch import Batch, Field, Task
+from hetero_mmoe.batch import Batch, Field, Impressions, Task, Timelines
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoder import JointEncoder
@@ -17,6 +17,7 @@ from hetero_mmoe.model.fields import FieldEmbed, is_large
 from hetero_mmoe.model.linear import Linear
 from hetero_mmoe.model.mixture import HeteroMMoE
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
+from hetero_mmoe.model.streaming import Memory, StreamingEncoder, blank_memory
 
 Gathered = dict[str, dict[str, Array]]
 """Table rows by field, and under it by "events" and "candidates". See `MultiHashEmbed`."""
@@ -27,13 +28,18 @@ class Output(NamedTuple):
 
     logits: Float[Array, "B tasks"]
     gates: Float[Array, "B tasks E"] | None = None
-    attention: Float[Array, "B H N"] | None = None
+    attention: Float[Array, "B H N"] | None = None  # for `streaming`, N is the window
 
 
 class Ranker(nn.Module):
     fields: tuple[Field, ...]
     tasks: tuple[Task, ...]
     config: ModelConfig = ModelConfig()
+
+    def setup(self) -> None:
+        for i, field in enumerate(self.fields):
+            setattr(self, f"field_{i}", FieldEmbed(field, self.config.width, self.config.embedding))
+        self.encoder: Any = (StreamingEncoder if self.config.encoder == "streaming" else JointEncoder)(self.config)
 
     @nn.compact
     def __call__(
@@ -43,25 +49,28 @@ class Ranker(nn.Module):
         explain: bool = False,
         seeds: UInt32[Array, " B"] | None = None,
         gathered: Gathered | None = None,
+        memory: Memory | None = None,
     ) -> Output:
         """With `explain`, the gate weights and the attention to each event come back too.
 
-        For training, `seeds` are random numbers that switch dropout on.
+        For training, `seeds` are random numbers that switch dropout on. A streaming model may be
+        given each impression's `memory`, and then does not read the timelines.
         """
-        config, batch = self.config, jax.tree.map(jnp.asarray, batch)
-        embeds = {
-            field.name: FieldEmbed(field, config.width, config.embedding, name=f"field_{i}")
-            for i, field in enumerate(self.fields)
-        }
-
-        def embed(side: str, cells: dict[str, Array]) -> list[Array]:
-            rows = {name: sides.get(side) for name, sides in (gathered or {}).items()}
-            return [embeds[name](cells[name], rows.get(name)) for name in embeds if name in cells]
-
-        vectors, attention = jnp.stack(embed("candidates", batch.impressions.fields), axis=1), None
-        if config.encoder == "joint" and batch.timelines.fields:
-            events, mask = self._related(functools.reduce(jnp.add, embed("events", batch.timelines.fields)), batch)
-            intent, attention = JointEncoder(config, name="encoder")(vectors.sum(axis=1), events, mask)
+        config, (timelines, impressions) = self.config, jax.tree.map(jnp.asarray, batch)
+        vectors = jnp.stack(self._embedded("candidates", impressions.fields, gathered), axis=1)
+        candidate, intent, attention = vectors.sum(axis=1), None, None
+        if config.encoder == "joint" and timelines.fields:
+            tokens = self._events(timelines, gathered)[impressions.timeline]
+            own = jax.tree.map(lambda x: x[impressions.timeline], timelines)
+            position = impressions.cutoff[:, None] - 1 - jnp.arange(timelines.time.shape[1])[None]
+            events = self._related(tokens, own, position, impressions)
+            intent, attention = self.encoder(candidate, events, position >= 0)
+        elif config.encoder == "streaming" and (memory or timelines.fields):
+            memory = memory or self.remember(timelines, impressions.timeline, impressions.cutoff, None, gathered)
+            position = jnp.broadcast_to(jnp.arange(config.window)[None, ::-1], memory.mask.shape)
+            window = self._related(memory.tokens, Timelines(memory.cells, memory.time), position, impressions)
+            intent, attention = self.encoder(candidate, impressions.time, memory, window)
+        if intent is not None:
             vectors = jnp.concatenate([vectors, intent], axis=1)
 
         if seeds is not None and config.dropout:
@@ -73,21 +82,51 @@ class Ranker(nn.Module):
         logits, gates = mixture(vectors.astype(config.dtype))
         return Output(logits, gates, attention) if explain else Output(logits)
 
+    def remember(
+        self,
+        timelines: Timelines,
+        timeline: Int[Array, " B"],
+        cutoff: Int[Array, " B"],
+        earlier: Memory | None = None,
+        gathered: Gathered | None = None,
+    ) -> Memory:
+        """A streaming model's memories of `timelines` at B cuts. They go on from `earlier`, one for each timeline."""
+        earlier, events = earlier or self.blank_memory(timelines), self._events(timelines, gathered)
+        return self.encoder.remember(earlier, events, timelines.time, self._matched(timelines), timeline, cutoff)
+
     @nn.nowrap
-    def _related(self, events: Float[Array, "T N D"], batch: Batch) -> tuple[Float[Array, "B N D"], Array]:
-        """Each impression's own view of its timeline, and the mask of the events that it may see."""
-        timelines, impressions, width = batch.timelines, batch.impressions, events.shape[-1]
-        position = impressions.cutoff[:, None] - 1 - jnp.arange(events.shape[1])[None]
-        age = seconds_between(timelines.time[impressions.timeline], impressions.time)
-        tokens = events[impressions.timeline] + Recency(width, name="recency")(position, age)
-        flags = [
-            match_flag(field.kind, timelines.fields[field.name][impressions.timeline], impressions.fields[field.name])
-            for field in self.fields
-            if field.on_event and field.on_candidate and self.config.match_flags
+    def blank_memory(self, timelines: Timelines) -> Memory:
+        return blank_memory(self.config, timelines.time.shape[0], self._matched(timelines))
+
+    @nn.nowrap
+    def _embedded(self, side: str, cells: dict[str, Array], gathered: Gathered | None) -> list[Array]:
+        return [
+            getattr(self, f"field_{i}")(cells[field.name], (gathered or {}).get(field.name, {}).get(side))
+            for i, field in enumerate(self.fields)
+            if field.name in cells
         ]
+
+    @nn.nowrap
+    def _events(self, timelines: Timelines, gathered: Gathered | None) -> Float[Array, "T N D"]:
+        return functools.reduce(jnp.add, self._embedded("events", timelines.fields, gathered))
+
+    @nn.nowrap
+    def _matched(self, timelines: Timelines) -> dict[str, Array]:
+        """The events' cells that get a match flag."""
+        shared = [f.name for f in self.fields if f.on_event and f.on_candidate and self.config.match_flags]
+        return {name: timelines.fields[name] for name in shared}
+
+    @nn.nowrap
+    def _related(
+        self, tokens: Float[Array, "B N D"], events: Timelines, position: Int[Array, "B N"], impressions: Impressions
+    ) -> Float[Array, "B N D"]:
+        """Each impression's own events, with how they stand to its candidate."""
+        width, kinds = self.config.width, {field.name: field.kind for field in self.fields}
+        tokens += Recency(width, name="recency")(position, seconds_between(events.time, impressions.time[:, None]))
+        flags = [match_flag(kinds[name], x, impressions.fields[name]) for name, x in self._matched(events).items()]
         if flags:
             tokens += Linear(width, use_bias=False, name="matches")(jnp.stack(flags, axis=-1))
-        return tokens, position >= 0
+        return tokens
 
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:

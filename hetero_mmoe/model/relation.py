@@ -25,14 +25,18 @@ class Recency(nn.Module):
     @nn.compact
     def __call__(self, position: Int[Array, "B N"], age: Float[Array, "B N"]) -> Float[Array, "B N width"]:
         table = self.param("positions", _initial, (_EXACT_POSITIONS + 1, self.width))
-        smooth = [ramps(jnp.log2(1 + jnp.maximum(position, 0)) / 16, 8), ramps(jnp.log2(1 + age) / 28, 14)]
+        smooth = [ramps(jnp.log2(1 + jnp.maximum(position, 0)) / 16, 8), time_ramps(age)]
         project = Linear(self.width, use_bias=False, kernel_init=_initial, name="project")
         return jnp.take(table, position, axis=0, mode="clip") + project(jnp.concatenate(smooth, axis=-1))
 
 
-def seconds_between(earlier: Int[Array, "B N 2"], later: Int[Array, "B 2"]) -> Float[Array, "B N"]:
+def time_ramps(seconds: Float[Array, "*shape"]) -> Float[Array, "*shape pieces"]:
+    return ramps(jnp.log2(1 + seconds) / 28, 14)
+
+
+def seconds_between(earlier: Int[Array, "*#shape 2"], later: Int[Array, "*#shape 2"]) -> Float[Array, "*shape"]:
     """The halves are subtracted as integers first: float32 cannot tell the seconds of an epoch time apart."""
-    high, low = jnp.moveaxis(later[:, None] - earlier, -1, 0)
+    high, low = jnp.moveaxis(later - earlier, -1, 0)
     borrow = low < 0
     return jnp.maximum((high - borrow) * 2.0**TIME_SHIFT + (low + (borrow << TIME_SHIFT)), 0) / 1e6
 

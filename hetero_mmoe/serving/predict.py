@@ -14,7 +14,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.writer import check_name, table_writer
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.scoring import Scorer, probabilities
+from hetero_mmoe.training.scoring import probabilities, scorer
 from hetero_mmoe.workdir import open_workdir
 
 __all__ = ["predict"]
@@ -49,7 +49,7 @@ def predict(
             for notice in notices:
                 notify(notice)
         with table_writer(output, schema) as write:
-            for part in Scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
+            for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
                 write(pa.record_batch(list(probabilities(part).T), schema))
         no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
     return Scored(len(log), no_history)

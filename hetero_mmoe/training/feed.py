@@ -1,40 +1,74 @@
-"""The input of each training step, laid out for the devices."""
+"""The input of each training step, laid out for the devices. A process reads only the rows of its own."""
+
+import math
 
 import numpy as np
+from jaxtyping import Int
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.batches import Batcher, padded
+from hetero_mmoe.data.batches import PADDING, Batcher, padded
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.plan import Plan, length_classes
+from hetero_mmoe.data.segments import segments
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.training.placement import Placement
 
 
+def feed(store: Store, fitted: Fitted, config: Config, placement: Placement) -> "Feed":
+    batcher = Batcher(store, fitted, config, training=store.rows("train"))
+    return (SegmentFeed if batcher.streams else Feed)(store, batcher, config, placement)
+
+
 class Feed:
-    def __init__(self, store: Store, fitted: Fitted, config: Config, placement: Placement) -> None:
-        self._placement = placement
-        rows, train = store.rows("train"), config.train
-        self._batcher, lengths = Batcher(store, fitted, config, training=rows), store.history_lengths(rows)
-        classes = length_classes(lengths, self._batcher.length, train.length_classes)
-        self.plan = Plan(lengths, classes, train.batch_size, config.seed)
-        self._shapes = [
-            placement.layout(capacity, length) for capacity, length in zip(self.plan.capacities, classes, strict=True)
-        ]
-        self._weight_scale = 1 / store.impressions["weight"][rows].mean(dtype=float)
+    """Each impression has a timeline of its own."""
+
+    def __init__(self, store: Store, batcher: Batcher, config: Config, placement: Placement) -> None:
+        self._store, self._batcher, self._placement = store, batcher, placement
+        self.plan = self._plan(config)
+        self._shapes = list(map(placement.layout, self.plan.capacities, self.plan.classes))
+        self._weight_scale = 1 / store.impressions["weight"][store.rows("train")].mean(dtype=float)
 
     def example(self) -> Batch:
         """One row, to initialise a model with."""
-        return self._batcher.batch(np.zeros(1, int))
+        return self._batcher.batch(np.zeros(1, int), min(self._batcher.length, 8))
 
     def load(self, step: int) -> list[Examples]:
-        """For each class of lengths, arrays that start with the axes (devices, micro-batches, rows).
+        """For each class of lengths, arrays that start with the axes (devices, micro-batches)."""
+        groups = [self._gathered(group, chosen) for group, chosen in enumerate(self.plan.rows(step))]
+        return [
+            Examples(batch, self._batcher.targets(rows, self._weight_scale), self.plan.seeds(step, rows))
+            for rows, batch in groups
+        ]
 
-        A process reads only the rows of its own devices.
-        """
-        groups = []
-        for chosen, length, shape in zip(self.plan.rows(step), self.plan.classes, self._shapes, strict=True):
-            rows = self._placement.own(padded(chosen, shape))
-            targets = self._batcher.targets(rows, self._weight_scale)
-            groups.append(Examples(self._batcher.batch(rows, length), targets, self.plan.seeds(step, rows)))
-        return groups
+    def _plan(self, config: Config) -> Plan:
+        lengths = self._store.history_lengths(self._store.rows("train"))
+        classes = length_classes(lengths, self._batcher.length, config.train.length_classes)
+        return Plan(lengths, classes, config.train.batch_size, config.seed)
+
+    def _gathered(self, group: int, chosen: Int[np.ndarray, " chosen"]) -> tuple[np.ndarray, Batch]:
+        rows = self._placement.own(padded(chosen, self._shapes[group]))
+        return rows, self._batcher.batch(rows, self.plan.classes[group])
+
+
+class SegmentFeed(Feed):
+    """The impressions of a segment share one timeline. Segments are dealt to the micro-batches, largest first."""
+
+    def __init__(self, store: Store, batcher: Batcher, config: Config, placement: Placement) -> None:
+        most = min(config.train.segment_rows, config.train.batch_size)
+        self._segments = segments(store, most, config.data.history_length)
+        super().__init__(store, batcher, config, placement)
+        self._capacities = [self.plan.most_rows(i, math.prod(shape[:2])) for i, shape in enumerate(self._shapes)]
+
+    def _plan(self, config: Config) -> Plan:
+        lengths = self._segments.end - self._segments.begin
+        cap = -(-max(int(lengths.max()), 1) // 16) * 16
+        classes = length_classes(lengths, cap, config.train.length_classes, per_octave=4)
+        return Plan(lengths, classes, config.train.batch_size, config.seed, self._segments.size)
+
+    def _gathered(self, group: int, chosen: Int[np.ndarray, " chosen"]) -> tuple[np.ndarray, Batch]:
+        devices, micro_batches, each = self._shapes[group]
+        chosen = self._placement.own(padded(chosen, (each, devices, micro_batches)).transpose(1, 2, 0))
+        rows, timeline = self._segments.rows(chosen, self._capacities[group])
+        begin, end = (np.where(chosen == PADDING, 0, at[chosen]) for at in (self._segments.begin, self._segments.end))
+        return rows, self._batcher.shared(begin, end, self.plan.classes[group], rows, timeline)

@@ -18,10 +18,11 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.training import cluster
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.feed import Feed
+from hetero_mmoe.training.feed import feed
 from hetero_mmoe.training.journal import Journal, journal
+from hetero_mmoe.training.judging import judge
 from hetero_mmoe.training.runtime import stop_requests
-from hetero_mmoe.training.scoring import Scorer, judge, ranker
+from hetero_mmoe.training.scoring import ranker, scorer
 from hetero_mmoe.training.step import Learner, Report, State
 from hetero_mmoe.training.timetable import Timetable
 from hetero_mmoe.workdir import Workdir, reopen, start_or_resume
@@ -70,9 +71,9 @@ class _Run:
     def __init__(self, workdir: Workdir) -> None:
         self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
         config, rows = self._config, workdir.store.rows("train")
-        self._scorer = Scorer(workdir, self._store)
+        self._scorer = scorer(workdir, self._store)
         self._placement = self._scorer.placement
-        self._feed = Feed(self._store, workdir.fitted, workdir.config, self._placement)
+        self._feed = feed(self._store, workdir.fitted, workdir.config, self._placement)
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.progress()
 

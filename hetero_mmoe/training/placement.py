@@ -1,6 +1,5 @@
 """Where arrays live, and how one per-device function is spread over all devices: by pmap, or over a mesh."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +8,13 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.flatten_util import ravel_pytree
 
+from hetero_mmoe import compiling
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.training.parcel import Parcel, pack, unpack
 
 AXIS = "devices"
 _SMALL_ARRAY = 2**16
-# XLA's CPU library is faster than its own code at matrix products, and slower at the reductions here.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class Placement:
@@ -24,6 +22,8 @@ class Placement:
 
     def __init__(self, config: TrainConfig, model: Ranker) -> None:
         self._config = config
+        # The streaming encoder's scan costs the same for one timeline as for several.
+        self._tokens = config.micro_batch_tokens * (4 if model.config.encoder == "streaming" else 1)
         self._mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda device: device.process_index), AXIS)
         self.shards_tables = config.shard_tables and model.config.embedding.buckets % self._mesh.size == 0
         self._sharded = list(model.large_tables().values()) if self.shards_tables else []
@@ -31,7 +31,7 @@ class Placement:
     def layout(self, rows: int, length: int) -> tuple[int, int, int]:
         """The shape (devices, micro-batches, rows) that holds `rows` with histories of `length` events."""
         share = -(-rows // self._mesh.size)
-        most = max(self._config.micro_batch_tokens // max(length, 8), 1) if jax.default_backend() == "cpu" else share
+        most = max(self._tokens // max(length, 8), 1) if jax.default_backend() == "cpu" else share
         micro_batches = -(-share // most)
         return self._mesh.size, micro_batches, -(-share // micro_batches)
 
@@ -62,11 +62,13 @@ class Placement:
 
     def training_step(self, step: Callable[..., Any], state: Any, inputs: Parcel) -> Any:
         """Spreads and compiles `step(state, inputs) -> (state, report)`. The state is updated in place."""
-        return compile_tuned(self._spread(step, state, lambda specs: (specs, P()), donated=(0,)).lower(state, inputs))
+        spread = self._spread(step, state, lambda specs: (specs, P()), donated=(0,))
+        return spread.lower(state, inputs).compile(compiling.options())
 
     def forward(self, function: Callable[..., Any], params: Any, inputs: Parcel) -> Any:
         """Likewise for `function(params, inputs)`, whose result must be the same on all devices."""
-        return compile_tuned(self._spread(function, params, lambda _: P(), donated=()).lower(params, inputs))
+        spread = self._spread(function, params, lambda _: P(), donated=())
+        return spread.lower(params, inputs).compile(compiling.options())
 
     def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
         def on_device(first: Any, inputs: Parcel) -> Any:
@@ -92,10 +94,3 @@ def sum_over_devices(tree: Any) -> Any:
     sums = unravel(jax.lax.psum(small, AXIS))
     summed = [sums[i] if i in sums else jax.lax.psum(leaf, AXIS) for i, leaf in enumerate(leaves)]
     return jax.tree.unflatten(structure, summed)
-
-
-def compile_tuned(lowered: Any) -> Any:
-    if jax.default_backend() == "cpu":
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # the option is experimental, and may go
-            return lowered.compile(_CPU_OPTIONS)
-    return lowered.compile()

@@ -1,4 +1,4 @@
-"""Runs a model over the rows of a log, on all devices, and judges its scores."""
+"""Runs a model over the rows of a log, on all devices."""
 
 import functools
 import math
@@ -6,116 +6,158 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Float, Int
 from scipy.special import expit
 
-from hetero_mmoe import metrics
 from hetero_mmoe.batch import Batch
 from hetero_mmoe.data.batches import PADDING, Batcher, padded, prefetched
-from hetero_mmoe.data.labels import defined
+from hetero_mmoe.data.lanes import Pieces, lanes
 from hetero_mmoe.data.plan import length_classes
 from hetero_mmoe.data.store import Log
-from hetero_mmoe.model.ranker import Output, Ranker
+from hetero_mmoe.model.ranker import Gathered, Output, Ranker
+from hetero_mmoe.model.streaming import Memory
+from hetero_mmoe.training.judging import Scores
 from hetero_mmoe.training.lookup import buckets_of, fetch
 from hetero_mmoe.training.placement import AXIS, Placement
 from hetero_mmoe.training.step import Params
 from hetero_mmoe.workdir import Workdir
 
-Scores = Float[np.ndarray, "rows tasks"]
 _ROWS_IN_A_PART, _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME = 2**17, 1024, 2**17
+_LONG_HISTORY = 4096
+_PIECES = {False: (128, 64, 8), True: (1, 1024, 64)}  # lanes, events and rows, by whether the history is long
 
 
 def ranker(workdir: Workdir) -> Ranker:
     return Ranker(workdir.fitted.fields, workdir.store.description.tasks, workdir.config.model)
 
 
-class Scorer:
-    """The workdir's architecture and featurisation, applied to `log`. It compiles once for each class of lengths."""
-
-    def __init__(self, workdir: Workdir, log: Log) -> None:
-        self._model, self._log = ranker(workdir), log
-        self.batcher = Batcher(log, workdir.fitted, workdir.config)
-        self.placement = Placement(workdir.config.train, self._model)
-        some = log.history_lengths(slice(0, None, len(log) // _ROWS_IN_A_PART + 1))
-        self._classes = length_classes(some, self.batcher.length, workdir.config.train.length_classes)
-        self._compiled: dict[int, Any] = {}
-
-    def outputs(self, params: Params, rows: slice) -> Iterator[Output]:
-        """Consecutive parts of the logits and the gates, on the host of every process."""
-        params = jax.device_put(params, self.placement.shardings(params))
-        for start in range(rows.start, rows.stop, _ROWS_IN_A_PART):
-            places, outputs = zip(
-                *self._batches(params, np.arange(start, min(start + _ROWS_IN_A_PART, rows.stop))), strict=True
-            )
-            at = np.concatenate([place.ravel() for place in places])
-            order = np.argsort(at)[(at == PADDING).sum() :]
-            yield jax.tree.map(
-                lambda *parts, order=order: np.concatenate([x.reshape(-1, *x.shape[3:]) for x in parts])[order],
-                *outputs,
-            )
-
-    def _batches(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[np.ndarray, Output]]:
-        """Yields rows, in any order and with padding, and their outputs."""
-        placement, class_of = self.placement, np.searchsorted(self._classes[:-1], self._log.history_lengths(rows))
-        jobs = []
-        for i, length in enumerate(self._classes):
-            shape = placement.layout(
-                min(len(self._log), _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME // (length + 1) + 1), length
-            )
-            own, size = rows[class_of == i], math.prod(shape)
-            jobs += [(padded(own[at : at + size], shape), length) for at in range(0, len(own), size)]
-        batches = prefetched(lambda job: placement.put(self.batcher.batch(placement.own(job[0]), job[1])), jobs)
-        for (chosen, length), batch in zip(jobs, batches, strict=True):
-            if length not in self._compiled:
-                self._compiled[length] = placement.forward(self._forward, params, batch)
-            yield chosen, jax.device_get(self._compiled[length](params, batch))
-
-    def attention(self, params: Params, row: int) -> tuple[Int[np.ndarray, " events"], Float[np.ndarray, "H events"]]:
-        """The events that one row's candidate reads, and their weights. `params` are on the host."""
-        events, batch = self.batcher.event_rows(np.array(row), self.batcher.length), self.batcher.batch(np.array([row]))
-        explain = jax.jit(functools.partial(self._model.apply, explain=True))
-        weights = explain({"params": unflatten_dict(params, sep="/")}, batch).attention[0]
-        return events[events > 0], np.asarray(weights, float)[:, events > 0]
-
-    def _forward(self, params: Params, micro_batches: Batch) -> Output:
-        model, variables = self._model, {"params": unflatten_dict(params, sep="/")}
-        sharded = model.large_tables() if self.placement.shards_tables else {}
-
-        def forward(batch: Batch) -> Any:
-            gathered = {
-                name: {
-                    side: fetch(params[path], at)
-                    for side, at in buckets_of(name, batch, model.config.embedding).items()
-                }
-                for name, path in sharded.items()
-            }
-            output: Any = model.apply(variables, batch, explain=True, gathered=gathered)
-            return output._replace(attention=None)
-
-        return jax.lax.all_gather(jax.lax.map(forward, micro_batches), AXIS)
-
-    def scores(self, params: Params, rows: slice) -> Scores:
-        return np.concatenate([probabilities(output) for output in self.outputs(params, rows)])
+def scorer(workdir: Workdir, log: Log) -> "Scorer":
+    batcher = Batcher(log, workdir.fitted, workdir.config)
+    return (StreamScorer if batcher.streams else Scorer)(workdir, log, batcher)
 
 
 def probabilities(output: Output) -> Scores:
     return expit(np.asarray(output.logits, np.float64))
 
 
-def judged(log: Log, rows: slice) -> Bool[np.ndarray, "rows tasks"]:
-    """Where each task is defined and its label is final."""
-    return defined(log.description.tasks, log.impressions["labels"][rows]) & log.impressions["final"][rows]
+class Scorer:
+    """The workdir's architecture and featurisation, applied to `log`. It compiles once for each class of lengths."""
+
+    def __init__(self, workdir: Workdir, log: Log, batcher: Batcher) -> None:
+        self._model, self._config, self._log, self.batcher = ranker(workdir), workdir.config.train, log, batcher
+        self.placement = Placement(self._config, self._model)
+        self._compiled: dict[Any, Any] = {}
+
+    def scores(self, params: Params, rows: slice) -> Scores:
+        return np.concatenate([probabilities(output) for output in self.outputs(params, rows)])
+
+    def outputs(self, params: Params, rows: slice) -> Iterator[Output]:
+        """Consecutive parts of the logits and the gates, on the host of every process."""
+        params = jax.device_put(params, self.placement.shardings(params))
+        for start in range(rows.start, rows.stop, _ROWS_IN_A_PART):
+            done = list(self._batches(params, np.arange(start, min(start + _ROWS_IN_A_PART, rows.stop))))
+            places, output = jax.tree.map(lambda *parts: np.concatenate(parts), *done)
+            yield jax.tree.map(lambda x, order=places.argsort(): x[order], output)  # noqa: B008
+
+    def attention(self, params: Params, row: int) -> tuple[Int[np.ndarray, " events"], Float[np.ndarray, "H events"]]:
+        """The events that one row's candidate attends to, and their weights. `params` are on the host."""
+        length = int(self._log.history_lengths(slice(row, row + 1))[0])
+        length = min(length, _EVENTS_AT_A_TIME if self.batcher.streams else self.batcher.length)
+        explain = jax.jit(functools.partial(self._model.apply, explain=True))
+        output = explain({"params": unflatten_dict(params, sep="/")}, self.batcher.batch(np.array([row]), length))
+        weights = np.asarray(output.attention[0], float)[:, -length:]
+        return self.batcher.event_rows(np.array(row), weights.shape[1]), weights
+
+    @functools.cached_property
+    def _classes(self) -> tuple[int, ...]:
+        some = self._log.history_lengths(slice(0, None, len(self._log) // _ROWS_IN_A_PART + 1))
+        return length_classes(some, self.batcher.length, self._config.length_classes)
+
+    def _batches(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[np.ndarray, Output]]:
+        """Yields rows, in any order, and their outputs."""
+        placement, class_of = self.placement, np.searchsorted(self._classes[:-1], self._log.history_lengths(rows))
+        jobs = []
+        for i, length in enumerate(self._classes):
+            most = min(len(self._log), _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME // (length + 1) + 1)
+            own, size = rows[class_of == i], math.prod(shape := placement.layout(most, length))
+            jobs += [(padded(own[at : at + size], shape), length) for at in range(0, len(own), size)]
+        batches = prefetched(lambda job: self.batcher.batch(placement.own(job[0]), job[1]), jobs)
+        for (chosen, length), batch in zip(jobs, batches, strict=True):
+            yield _real(chosen, self._run(length, params, batch))
+
+    def _run(self, shape: Any, params: Params, inputs: Any) -> Any:
+        """`_forward` on every micro-batch of `inputs`. It compiles when it first meets a `shape`."""
+
+        def forward(params: Params, micro_batches: Any) -> Any:
+            return jax.lax.all_gather(jax.lax.map(functools.partial(self._forward, params), micro_batches), AXIS)
+
+        parcel = self.placement.put(inputs)
+        if shape not in self._compiled:
+            self._compiled[shape] = self.placement.forward(forward, params, parcel)
+        return jax.device_get(self._compiled[shape](params, parcel))
+
+    def _forward(self, params: Params, batch: Any) -> Any:
+        return self._apply(params, batch, explain=True, gathered=self._gathered(params, batch))._replace(attention=None)
+
+    def _apply(self, params: Params, *arguments: Any, **options: Any) -> Any:
+        return self._model.apply({"params": unflatten_dict(params, sep="/")}, *arguments, **options)
+
+    def _gathered(self, params: Params, batch: Batch) -> Gathered:
+        sharded, embedding = (
+            self._model.large_tables() if self.placement.shards_tables else {},
+            self._model.config.embedding,
+        )
+        return {
+            name: {side: fetch(params[path], at) for side, at in buckets_of(name, batch, embedding).items()}
+            for name, path in sharded.items()
+        }
 
 
-def judge(
-    log: Log, rows: slice, scores: Scores, among: Bool[np.ndarray, " rows"] | None = None
-) -> dict[str, dict[str, Any]]:
-    """The metrics of each task, over all of `rows` or those that `among` marks."""
-    labels, weights, users = (log.impressions[name][rows] for name in ("labels", "weight", "user"))
-    counted = judged(log, rows) if among is None else judged(log, rows) & among[:, None]
-    return {
-        task.name: metrics.task_metrics(labels[at, i], scores[at, i], weights[at], users[at])
-        for i, (task, at) in enumerate(zip(log.description.tasks, counted.T, strict=True))
-    }
+class StreamScorer(Scorer):
+    """Each row reads its user's whole history, as a kept state would. That is encoded once for all rows of a part."""
+
+    def _batches(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[np.ndarray, Output]]:
+        is_long = self._log.history_lengths(rows) > _LONG_HISTORY
+        for long in np.unique(is_long).tolist():
+            count, length, capacity = _PIECES[long]
+            shape = self.placement.layout(min(count, len(self._log)), length)
+            plan = lanes(self._log, rows[is_long == long], math.prod(shape), length, capacity)
+            steps = [Pieces(*(x[i].reshape(*shape, *x.shape[2:]) for x in plan)) for i in range(len(plan.begin))]
+            memory = None
+            for pieces, inputs in zip(steps, prefetched(functools.partial(self._load, length), steps), strict=True):
+                memory = self._unset(inputs[0]) if memory is None else jax.tree.map(self.placement.own, memory)
+                output, memory = self._run(long, params, (*inputs, memory))
+                yield _real(pieces.rows.reshape(*shape[:2], -1), output)
+
+    def _load(self, length: int, pieces: Pieces) -> tuple[Batch, np.ndarray, np.ndarray]:
+        begin, fresh, advance, rows = map(self.placement.own, pieces)
+        timeline = np.broadcast_to(np.arange(rows.shape[2])[:, None], rows.shape).reshape(*rows.shape[:2], -1)
+        end = np.minimum(begin + length, len(self._log.events["time"]))
+        return self.batcher.shared(begin, end, length, rows.reshape(timeline.shape), timeline), fresh, advance
+
+    def _unset(self, batch: Batch) -> Memory:
+        shapes = jax.eval_shape(jax.vmap(jax.vmap(self._model.blank_memory)), batch.timelines)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+    def _forward(self, params: Params, inputs: Any) -> tuple[Output, Memory]:
+        batch, fresh, advance, memory = inputs
+        gathered, impressions, count = self._gathered(params, batch), batch.impressions, len(fresh)
+
+        def reset(blank: Array, kept: Array) -> Array:
+            return jnp.where(fresh.reshape(-1, *(1,) * (kept.ndim - 1)), blank, kept)
+
+        earlier = jax.tree.map(reset, self._model.blank_memory(batch.timelines), memory)
+        cuts = (
+            jnp.concatenate([jnp.arange(count), impressions.timeline]),
+            jnp.concatenate([advance, impressions.cutoff]),
+        )
+        memories = self._apply(params, batch.timelines, *cuts, earlier, gathered, method="remember")
+        memory, own = (jax.tree.map(lambda x, at=at: x[at], memories) for at in (slice(count), slice(count, None)))
+        return self._apply(params, batch, explain=True, gathered=gathered, memory=own)._replace(attention=None), memory
+
+
+def _real(rows: Int[np.ndarray, "devices micro B"], output: Output) -> tuple[np.ndarray, Output]:
+    return jax.tree.map(lambda x: x[rows != PADDING], (rows, output))

@@ -86,7 +86,7 @@ def test_gaps_between_epoch_times_keep_their_milliseconds():
     halves = [
         jnp.asarray(np.stack(np.divmod(t, 1 << TIME_SHIFT), axis=-1)) for t in (now - gaps[None], np.array([now]))
     ]
-    np.testing.assert_allclose(seconds_between(*halves)[0], gaps / 1e6, rtol=1e-6)
+    np.testing.assert_allclose(seconds_between(halves[0], halves[1][:, None])[0], gaps / 1e6, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

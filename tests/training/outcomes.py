@@ -1,10 +1,12 @@
-"""Ways to interrupt a run, and to compare what runs leave."""
+"""Ways to spread or interrupt a run, and to compare what runs leave."""
 
 import json
+import socket
 
 import numpy as np
 
 from hetero_mmoe.training.checkpoint import _read
+from tests.runs import start
 
 # Sends the process a signal at one exact point of a run.
 MID_EPOCH = """
@@ -17,6 +19,21 @@ def account_then_stop(self, *arguments):
         os.kill(os.getpid(), {signal})
 _Run._account = account_then_stop
 """
+
+
+def two_processes(arguments, preludes=("", "")):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
+    return [start([*arguments, *cluster, f"--process_id={i}"], devices=1, prelude=preludes[i]) for i in range(2)]
+
+
+def outcomes(processes):
+    try:
+        return [(process.communicate(timeout=300)[0], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def final_state(workdir):

@@ -1,14 +1,13 @@
 """Runs of two real processes, which meet on this machine's loopback."""
 
 import signal
-import socket
 
 import pytest
 
 from hetero_mmoe.training import cluster
 from hetero_mmoe.training.journal import read_log
-from tests.runs import run, start, train_arguments
-from tests.training.outcomes import MID_EPOCH, assert_close, final_state, results
+from tests.runs import run, train_arguments
+from tests.training.outcomes import MID_EPOCH, assert_close, final_state, outcomes, results, two_processes
 
 MESH = {"train.parallel": "mesh"}
 SHARDED = MESH | {"train.shard_tables": True}
@@ -20,21 +19,6 @@ def say_and_save(self, state, progress):
     save(self, state, progress)
 Checkpoints.save = say_and_save
 """
-
-
-def two_processes(arguments, preludes=("", "")):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
-    return [start([*arguments, *cluster, f"--process_id={i}"], devices=1, prelude=preludes[i]) for i in range(2)]
-
-
-def outcomes(processes):
-    try:
-        return [(process.communicate(timeout=300)[0], process.returncode) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 def assert_same_run(workdir, reference):

@@ -1,0 +1,144 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from hetero_mmoe.batch import Batch, Timelines
+from hetero_mmoe.data.batches import split_time
+from hetero_mmoe.model.running import NOTHING, Cuts, Latents, RunningLatents
+from hetero_mmoe.model.streaming import StreamingEncoder, blank_memory
+from tests.batches import FIELDS, random_batch, random_parameters, tiny_ranker
+
+START, SECOND, YEAR = 1_700_000_000 * 10**6, 10**6, 365 * 86_400
+MODEL = tiny_ranker(encoder="streaming", blocks=2, window=5, experts="mlp")
+
+
+def event_times(count, seed=0):
+    """Instants of one event or several, seconds to days apart. One has 40 events, and so spans three chunks."""
+    random = np.random.default_rng(seed)
+    gaps = np.exp(random.uniform(0, 12, count)) * (random.random(count) < 0.7)
+    gaps[11:50] = 0
+    return START + (gaps * SECOND).astype(np.int64).cumsum()
+
+
+def one_user(times, cutoffs):
+    """All impressions read one timeline, a minute after the last event that they see."""
+    timelines = random_batch([0], len(times)).timelines._replace(time=split_time(times)[None])
+    when = split_time(np.r_[START, times][cutoffs] + 60 * SECOND)
+    impressions = random_batch(cutoffs, 1, seed=1).impressions
+    return Batch(timelines, impressions._replace(time=when, timeline=np.zeros(len(cutoffs), np.int32)))
+
+
+@pytest.fixture(scope="module")
+def params():
+    return random_parameters(MODEL, one_user(event_times(4), [4]))
+
+
+@pytest.mark.parametrize("null_slot", [True, False])
+def test_running_latents_follow_their_formula(null_slot):
+    layer, seconds = RunningLatents(2, 3, 4, null_slot), event_times(64) // SECOND
+    x, times = np.random.default_rng(0).normal(size=(64, 4)), split_time(seconds * SECOND)
+    cuts, blank = np.array([0, 5, 16, 50, 64], np.int32), np.zeros((1, 2, 3, 2, 2))
+    times = np.concatenate([times[:1], times])[None]
+    inputs = x[None], np.ones(4), times, Cuts(0 * cuts, cuts), Latents(blank[..., 0] + NOTHING, blank)
+
+    def run(layer, *inputs):
+        latents, read = layer(*inputs, attend=True)
+        return layer.faded(latents, jnp.full(len(cuts), 100.0)), read
+
+    variables = jax.jit(functools.partial(layer.init, method=run))(jax.random.key(0), *inputs)
+    variables = jax.tree.map(lambda p: np.random.default_rng(p.size).normal(0, 0.5, p.shape).astype("f4"), variables)
+    faded, read = jax.jit(functools.partial(layer.apply, method=run))(variables, *inputs)
+
+    p = variables["params"]
+    rate = np.minimum(np.exp(4 * p["decay"]) / np.geomspace(3600, YEAR, 3), 1)
+    logits, values = (x @ p["query"]["kernel"]).reshape(64, 2, 3), (x @ p["value"]["kernel"]).reshape(64, 2, 2)
+
+    def latents(seen, now):
+        found = np.zeros((2, 3, 2))
+        for h, latent in np.ndindex(2, 3) if len(seen) else ():
+            scores = logits[seen, h, latent] - rate[h, latent] * (now - seconds[seen])
+            weights = softmax(np.r_[p["null"][h] if null_slot else -np.inf, scores])[1:]
+            found[h, latent] = weights @ values[seen, h]
+        return found
+
+    for n in range(64):
+        choice = softmax((x[n] @ p["choice"]["kernel"] + p["choice"]["bias"]).reshape(2, 3), axis=1)
+        mixed = (choice[..., None] * latents(np.flatnonzero(seconds < seconds[n]), seconds[n])).sum(axis=1)
+        np.testing.assert_allclose(read.reshape(64, 4)[n], mixed.ravel() @ p["out"]["kernel"], atol=1e-5)
+    for cut, found in zip(cuts, faded, strict=True):
+        expected = latents(np.arange(cut), seconds[cut - 1] + 100).swapaxes(0, 1).reshape(3, 4)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_one_event_at_a_time_agrees_with_one_pass_after_ten_thousand(params):
+    batch = one_user(event_times(10_000), [10_000])
+    remember, first = functools.partial(MODEL.apply, params, method="remember"), jnp.zeros(1, jnp.int32)
+
+    @jax.jit
+    def both(batch):
+        def step(memory, event):
+            return remember(event, first, first + 1, memory), None
+
+        events = jax.tree.map(lambda x: x[0, :, None, None], batch.timelines)
+        recurrent, _ = jax.lax.scan(step, MODEL.blank_memory(batch.timelines), events)
+        parallel = remember(batch.timelines, first, first + 10_000)
+        return [(m.tokens, m.gap, MODEL.apply(params, batch, memory=m).logits) for m in (recurrent, parallel)]
+
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), *both(batch))
+
+
+def test_no_output_has_a_gradient_to_a_later_or_simultaneous_event():
+    times, config = event_times(64), tiny_ranker(encoder="streaming", blocks=2, window=64).config
+    encoder, cuts = StreamingEncoder(config), np.array([64, 11 + 39, 7], np.int32)
+    events = np.random.default_rng(0).normal(size=(1, 64, 8)).astype(np.float32)
+
+    def outputs(encoder, events):
+        memory = encoder.remember(
+            blank_memory(config, 1, {}),
+            events,
+            jnp.array(split_time(times)[None]),
+            {},
+            0 * jnp.array(cuts),
+            jnp.array(cuts),
+        )
+        return memory.tokens[0].sum(axis=-1), memory.latents[-1].mean.sum(axis=(1, 2, 3, 4))
+
+    variables = jax.jit(functools.partial(encoder.init, method=outputs))(jax.random.key(0), events)
+    jacobians = jax.jit(jax.jacrev(functools.partial(encoder.apply, variables, method=outputs)))(events)
+    of_tokens, of_latents = (np.asarray(jacobian)[:, 0].any(axis=-1) for jacobian in jacobians)
+    np.testing.assert_array_equal(of_tokens, (times[None] < times[:, None]) | np.eye(64, dtype=bool))
+    np.testing.assert_array_equal(of_latents, np.arange(64)[None] < cuts[:, None])
+
+
+@pytest.fixture(scope="module")
+def logits_and_gradient():
+    def total(params, batch):
+        logits = MODEL.apply(params, batch).logits
+        return logits.sum(), logits
+
+    function = jax.jit(jax.grad(total, has_aux=True))
+    return lambda params, batch: jax.device_get(function(params, batch))[::-1]
+
+
+@pytest.mark.parametrize(("gap", "scale"), [(30 * YEAR, 1), (1, 1e4), (30 * YEAR, 1e4)])
+def test_years_between_events_and_large_logits_overflow_nothing(params, logits_and_gradient, gap, scale):
+    def scaled(path, array):
+        return array * np.float32(scale if "['query']['kernel']" in jax.tree_util.keystr(path) else 1)
+
+    batch = one_user(START + np.arange(40) // 2 * gap * SECOND, [0, 2, 40])
+    found = logits_and_gradient(jax.tree.map_with_path(scaled, params), batch)
+    assert all(np.isfinite(array).all() for array in jax.tree.leaves(found))
+
+
+def test_what_follows_a_cut_reaches_no_score_and_no_gradient(params, logits_and_gradient):
+    batch = one_user(event_times(40), [0, 2, 9])
+    junk = random_batch([0], 40, seed=5, fields=FIELDS).timelines
+    spoilt = jax.tree.map(lambda own, other: np.concatenate([own[:, :9], other[:, 9:]], axis=1), batch.timelines, junk)
+    found, expected = (
+        logits_and_gradient(params, Batch(Timelines(*t), batch.impressions)) for t in (spoilt, batch.timelines)
+    )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
