@@ -9,13 +9,14 @@ from types import ModuleType
 from absl import flags
 
 from hetero_mmoe import __version__
-from hetero_mmoe.cli import bench, evaluate, predict, prepare, settings, simulate, train
+from hetero_mmoe.cli import bench, evaluate, export, predict, prepare, settings, simulate, train
 from hetero_mmoe.errors import InputError, suggest
 
 COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
+    "export": export,
     "prepare": prepare,
     "simulate": simulate,
     "bench": bench,

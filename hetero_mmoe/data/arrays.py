@@ -42,6 +42,27 @@ class ArrayFolder:
         return columns
 
 
+class ArraysInMemory:
+    """The same for the few rows of a request."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, Columns] = {}
+
+    def append(self, table: str, columns: Mapping[str, np.ndarray]) -> None:
+        kept = self._tables.setdefault(table, {})
+        for name, array in columns.items():
+            kept[name] = np.concatenate([kept[name], array], dtype=kept[name].dtype) if name in kept else array
+
+    def length(self, table: str, name: str) -> int:
+        return len(self._tables[table][name])
+
+    def read(self, table: str) -> Columns:
+        return self._tables[table]
+
+
+Arrays = ArrayFolder | ArraysInMemory
+
+
 @dataclass(frozen=True)
 class Pool:
     """The cells of an `ids` or `vector` column. A row holds its cell's number, where 0 is an empty cell.
@@ -79,7 +100,7 @@ class Pool:
 class PoolWriter:
     """Appends cells to the pools of a folder."""
 
-    def __init__(self, folder: ArrayFolder, dtypes: Mapping[str, type], earlier: Mapping[str, Pool]) -> None:
+    def __init__(self, folder: Arrays, dtypes: Mapping[str, type], earlier: Mapping[str, Pool]) -> None:
         self._folder, self._earlier = folder, earlier
         self.longest = {slot: earlier[slot].longest if slot in earlier else 0 for slot in dtypes}
         for slot, dtype in dtypes.items():  # the empty cell, after one value so that no array is empty
@@ -100,7 +121,7 @@ class PoolWriter:
         return read_pools(self._folder, self.longest, self._earlier)
 
 
-def read_pools(folder: ArrayFolder, longest: Mapping[str, int], earlier: Mapping[str, Pool]) -> dict[str, Pool]:
+def read_pools(folder: Arrays, longest: Mapping[str, int], earlier: Mapping[str, Pool]) -> dict[str, Pool]:
     return {
         slot: Pool(**folder.read(f"pool_{slot}"), longest=length, earlier=earlier.get(slot))
         for slot, length in longest.items()

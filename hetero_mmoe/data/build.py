@@ -1,6 +1,7 @@
 """Builds a log in a folder, out of core: a whole store for training, or rows to be scored."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, PoolWriter
+from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.description import Description, History
-from hetero_mmoe.data.encode import POOLED, Encoder
-from hetero_mmoe.data.events import EventWriter
+from hetero_mmoe.data.encode import Encoder, pool_writer
+from hetero_mmoe.data.events import EventReader, write_events
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.sides import write_sides
@@ -29,7 +30,7 @@ from hetero_mmoe.tables.times import format_time, hour_and_weekday
 def build_store(description: Description, path: Path) -> dict[str, Any]:
     """Fills the empty folder `path`, and returns what the manifest has to say about it."""
     folder = ArrayFolder(path)
-    pools = _pool_writer(description, folder, {})
+    pools = pool_writer(description, folder, {})
     with staging(path) as database:
 
         def keep_names(fingerprints: np.ndarray, texts: pa.Array) -> None:
@@ -39,13 +40,13 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         sides = write_sides(Encoder(description, [], pools, keep_names), database, folder)
         encoder = Encoder(description, sides, pools, keep_names)
         history = description.history
-        writer = EventWriter(encoder, history, database, pools) if history else None
-        _stage_impressions(encoder, database, writer)
+        gatherer = EventReader(encoder, history, pools, partial(database.insert, "events")) if history else None
+        _stage_impressions(encoder, database, gatherer)
         unmatched = {"impressions": encoder.unmatched.copy()}
-        if writer and history and history.events:
-            writer.add_table(history.events)
+        if gatherer and history and history.events:
+            gatherer.add_table(history.events)
             unmatched["events"] = encoder.unmatched - unmatched["impressions"]
-        events = writer.write(folder) if writer else {}
+        events = write_events(description, database, folder) if gatherer else {}
         splits = _write_impressions(description, database, folder, events)
         log = Log(description, folder.read("impressions"), events, pools.pools())
         item = _write_training_items(log, folder, slice(*splits["train"]))
@@ -55,7 +56,7 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         "longest_cells": pools.longest,
         "splits": splits,
         "item": item,
-        "summary": summarise(log, splits, unmatched, writer.anonymous if writer else 0),
+        "summary": summarise(log, splits, unmatched, gatherer.anonymous if gatherer else 0),
     }
 
 
@@ -65,18 +66,18 @@ def build_for_scoring(base: Store, candidates: Source, events: Sequence[Source],
     Also returns what the user should be told about them.
     """
     description, history, folder = base.description, base.description.history, ArrayFolder(path)
-    pools = _pool_writer(description, folder, base.pools)
+    pools = pool_writer(description, folder, base.pools)
     encoder = Encoder(description, base.sides, pools)
     timeline, notices = base.events, list[str]()
     if events:
         if history is None:
             raise InputError("The model was trained without `history`, so it has no use for --events.")
         with staging(path) as database:
-            writer = EventWriter(encoder, history, database, pools)
+            gatherer = EventReader(encoder, history, pools, partial(database.insert, "events"))
             are_logs = [_is_impression_log(description, history, source) for source in events]
             for source, is_log in zip(events, are_logs, strict=True):
-                (writer.add_log if is_log else writer.add_table)(source)
-            timeline = writer.write(folder)
+                (gatherer.add_log if is_log else gatherer.add_table)(source)
+            timeline = write_events(description, database, folder)
         if history.events and history.from_impressions and len(set(are_logs)) == 1:
             lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
             notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
@@ -106,12 +107,7 @@ def _is_impression_log(description: Description, history: History, source: Sourc
     return all(reader.present(source, [label.column]) for label in description.labels)
 
 
-def _pool_writer(description: Description, folder: ArrayFolder, earlier: dict[str, Pool]) -> PoolWriter:
-    dtypes = {description.slot(name): POOLED[kind] for name, kind in description.kinds.items() if kind in POOLED}
-    return PoolWriter(folder, dtypes, earlier)
-
-
-def _stage_impressions(encoder: Encoder, database: Staging, writer: EventWriter | None) -> None:
+def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReader | None) -> None:
     description, history = encoder.description, encoder.description.history
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
@@ -128,8 +124,8 @@ def _stage_impressions(encoder: Encoder, database: Staging, writer: EventWriter 
         rows = 0
         for chunk, columns in encoder.read(source, [*description.features, *own], required, optional):
             labels = read_labels(description, chunk)
-            if writer and history and history.from_impressions:
-                writer.add_impressions(columns, labels)
+            if gatherer and history and history.from_impressions:
+                gatherer.add_impressions(columns, labels)
             for name in outcomes:
                 del columns[description.slot(name)]
             position = np.arange(rows, rows := rows + len(chunk))

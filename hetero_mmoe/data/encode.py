@@ -8,7 +8,7 @@ import pyarrow as pa
 from jaxtyping import UInt64
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import Columns, PoolWriter
+from hetero_mmoe.data.arrays import Arrays, Columns, Pool, PoolWriter
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import cells, reader, times
@@ -25,6 +25,11 @@ def blank(kind: str, rows: int) -> np.ndarray:
 def key_slot(table: int) -> str:
     """Where one side table keeps the key of a later one."""
     return f"key{table}"
+
+
+def pool_writer(description: Description, folder: Arrays, earlier: dict[str, Pool]) -> PoolWriter:
+    dtypes = {description.slot(name): POOLED[kind] for name, kind in description.kinds.items() if kind in POOLED}
+    return PoolWriter(folder, dtypes, earlier)
 
 
 class Encoder:

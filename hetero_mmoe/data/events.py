@@ -1,12 +1,14 @@
 """Gathers events, from an events table and from earlier impressions, and stores them in time order."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
-from hetero_mmoe.data.description import History
+from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.encode import POOLED, Encoder, blank
 from hetero_mmoe.data.labels import read_labels
 from hetero_mmoe.data.staging import Staging
@@ -18,15 +20,12 @@ from hetero_mmoe.tables.times import hour_and_weekday
 NO_OUTCOME = "no outcome"
 
 
-class EventWriter:
-    """`anonymous` counts the events with no user, which are in nobody's history."""
+class EventReader:
+    """Hands events to `keep`, with a `tie` to order those of one instant by. `anonymous` counts those with no user."""
 
-    def __init__(self, encoder: Encoder, history: History, database: Staging, pools: PoolWriter) -> None:
-        self._encoder, self._history, self._database, self._pools = encoder, history, database, pools
-        self._description = description = encoder.description
-        self._kinds = {
-            description.slot(name): description.kinds[name] for name in [*history.features, *history.outcomes]
-        }
+    def __init__(self, encoder: Encoder, history: History, pools: PoolWriter, keep: Callable[[Columns], None]) -> None:
+        self._encoder, self._history, self._pools, self._keep = encoder, history, pools, keep
+        self._description, self._kinds = encoder.description, _kinds(encoder.description)
         self.anonymous = 0
 
     def add_table(self, source: Source) -> None:
@@ -72,7 +71,7 @@ class EventWriter:
         known = columns["user"] != ids.MISSING
         self.anonymous += int((~known).sum())
         events = {name: columns[name][known] for name in ["user", "time", "engagement", *self._kinds]}
-        self._database.insert("events", events | {"tie": self._tie_breaker(events)})
+        self._keep(events | {"tie": self._tie_breaker(events)})
 
     def _tie_breaker(self, events: Columns) -> np.ndarray:
         """A hash of each event's content: their order at one instant follows no id, label or file order."""
@@ -83,14 +82,23 @@ class EventWriter:
             tie = ids.scramble(tie ^ ids.scramble(column))
         return tie
 
-    def write(self, folder: ArrayFolder) -> Columns:
-        def append(columns: Columns) -> None:
-            hour, weekday = hour_and_weekday(columns["time"], self._description.timezone)
-            folder.append("events", columns | {"hour": hour, "weekday": weekday})
 
-        padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
-        append(padding | {slot: blank(kind, 1) for slot, kind in self._kinds.items()})
-        if "events" in self._database:
-            for columns in self._database.columns('SELECT * EXCLUDE (tie) FROM events ORDER BY "user", time, tie'):
-                append(columns)
-        return folder.read("events")
+def write_events(description: Description, database: Staging, folder: ArrayFolder) -> Columns:
+    """Sorts the database's table of events into the folder, after the blank one."""
+
+    def append(columns: Columns) -> None:
+        hour, weekday = hour_and_weekday(columns["time"], description.timezone)
+        folder.append("events", columns | {"hour": hour, "weekday": weekday})
+
+    padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
+    append(padding | {slot: blank(kind, 1) for slot, kind in _kinds(description).items()})
+    if "events" in database:
+        for columns in database.columns('SELECT * EXCLUDE (tie) FROM events ORDER BY "user", time, tie'):
+            append(columns)
+    return folder.read("events")
+
+
+def _kinds(description: Description) -> dict[str, str]:
+    """Those of an event's fields, by slot."""
+    names = [*description.history.features, *description.history.outcomes] if description.history else []
+    return {description.slot(name): description.kinds[name] for name in names}

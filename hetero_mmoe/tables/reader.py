@@ -18,6 +18,7 @@ import xxhash
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import tfds
 from hetero_mmoe.tables.cells import BadCell
+from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.tables.text import DECOMPRESSORS, DelimitedFile, JsonLinesFile
 
 Cast = TypeVar("Cast")
@@ -26,11 +27,12 @@ _DAMAGE = (OSError, EOFError, UnicodeError, csv.Error, zlib.error, lzma.LZMAErro
 
 @dataclass(frozen=True)
 class Source:
-    """A file, a glob or `tfds:NAME`. `columns` names those of a text file that has no header."""
+    """A file, a glob, `tfds:NAME`, or the name of a `table` in memory. `columns` are a headerless text file's."""
 
     path: str
     columns: tuple[str, ...] = ()
     blank_rows: bool = False  # whether a row of empty cells is a row
+    table: ObjectTable | None = None
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,8 @@ def _files(location: str) -> list[Path]:
 
 
 def _open(source: Source) -> Iterator[tuple[str, _File]]:
-    if source.path.startswith(tfds.PREFIX):
-        yield source.path, tfds.TfdsTable(source.path)
+    if source.table or source.path.startswith(tfds.PREFIX):
+        yield source.path, source.table or tfds.TfdsTable(source.path)
         return
     for path in _files(source.path):
         plain = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path

@@ -1,0 +1,77 @@
+"""One user's raw candidates and events, as the model takes them. The casts and joins are those of `prepare`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int64, UInt64
+
+from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
+from hetero_mmoe.data.batches import device_cells
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.encode import Encoder, pool_writer
+from hetero_mmoe.data.events import EventReader
+from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.store import Log
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.objects import ObjectTable, Rows
+from hetero_mmoe.tables.reader import Source
+from hetero_mmoe.tables.times import hour_and_weekday
+
+
+class Featurised(NamedTuple):
+    user: UInt64[np.ndarray, " rows"]
+    time: Int64[np.ndarray, " rows"]
+    fields: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Featuriser:
+    description: Description
+    fitted: Fitted
+    sides: list[Columns]
+    pools: dict[str, Pool]  # the cells of the side tables
+    max_ids: int
+
+    def candidates(self, table: ObjectTable) -> Featurised:
+        """The table has a row at least."""
+        pools = pool_writer(self.description, ArraysInMemory(), self.pools)
+        source, features = Source("candidates", table=table), list(self.description.features)
+        ((_, columns),) = Encoder(self.description, self.sides, pools).read(source, features, [])
+        return self._finished(columns, pools, "on_candidate")
+
+    def events(self, events: Rows | None, impressions: Rows | None) -> Featurised | None:
+        """In the store's order, or None if there are none."""
+        description, history = self.description, self.description.history
+        sources = {}
+        for name, rows in {"events": events, "impressions": impressions}.items():
+            if rows is not None and (table := ObjectTable(rows, name)).length:
+                sources[name] = Source(name, table=table)
+        if not sources:
+            return None
+        if history is None:
+            raise InputError("The model was trained without `history`, so it has no use for events.")
+        if "impressions" in sources and not history.from_impressions:
+            raise InputError("The model's histories have no impressions. Pass `events` alone.")
+
+        pools, parts = pool_writer(description, ArraysInMemory(), self.pools), list[Columns]()
+        reader = EventReader(Encoder(description, self.sides, pools), history, pools, parts.append)
+        for name, source in sources.items():
+            (reader.add_table if name == "events" and history.events else reader.add_log)(source)
+        if reader.anonymous:
+            raise InputError(f"{reader.anonymous:,} events have no {description.user!r}. Fill it, or leave them out.")
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
+        return self._finished({name: column[order] for name, column in columns.items()}, pools, "on_event")
+
+    def _finished(self, columns: Columns, writer: PoolWriter, side: str) -> Featurised:
+        """Cells of `ids` are as wide as in training if that will do, else as wide as they may be."""
+        hour, weekday = hour_and_weekday(columns["time"], self.description.timezone)
+        stored, log = columns | {"hour": hour, "weekday": weekday}, Log(self.description, {}, {}, writer.pools())
+        fields = {}
+        for field in (field for field in self.fitted.fields if getattr(field, side)):
+            cells = device_cells(log, self.fitted, field, stored[slot(log, field)], self.max_ids)
+            if field.kind == "ids" and not cells[:, (usual := self.fitted.widths[field.name]) :].any():
+                cells = cells[:, :usual]
+            fields[field.name] = cells
+        return Featurised(columns["user"], columns["time"], fields)
