@@ -23,8 +23,8 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
     runtime.set_up()
     model: dict[str, Any] = {"embedding.buckets": workload.ids, "mlp.hidden": w.HEAD, "dropout": 0}
     if workload.history:
-        model |= {"attention": workload.attention, "width": w.WIDTH, "heads": w.HEADS, "blocks": w.BLOCKS}
-        model |= {"ffn": w.FFN, "latents": w.LATENTS, "experts": "mlp", "tower": ()}
+        model |= {"attention": workload.attention, "width": w.WIDTH, "heads": w.HEADS, "blocks": workload.blocks}
+        model |= {"ffn": w.FFN, "latents": w.LATENTS, "experts": "mlp", "tower": (), "encoder": workload.encoder}
         fields = [Field("item", "id", workload.ids, on_event=True), Field("user", "id", workload.ids)]
         tasks = [Task("click")]
     else:
@@ -34,8 +34,10 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
     config = resolve({"model": model, "train.batch_size": workload.batch_size})
     learner = Learner(Ranker(tuple(fields), tuple(tasks), config.model), config.train, 10**6, training_rows=10**6)
     placement = Placement(config.train, learner.model)
-    shape = placement.layout(workload.batch_size, workload.history)
-    batches = [_examples(learner.model, workload, shape, seed) for seed in range(w.DISTINCT_BATCHES)]
+    rows = w.SEGMENT_ROWS if workload.encoder == "streaming" else 1
+    cutoffs = workload.history + w.EVENTS_BETWEEN_ROWS * np.arange(rows, dtype=np.int32)
+    layout = placement.layout(workload.batch_size // rows, int(cutoffs[-1]))
+    batches = [_examples(learner.model, workload, layout, cutoffs, seed) for seed in range(w.DISTINCT_BATCHES)]
 
     state = placement.placed(learner.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
     step = placement.training_step(learner.step, state, placement.put(batches[:1]))
@@ -52,19 +54,21 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
     return steps
 
 
-def _examples(model: Ranker, workload: w.Workload, shape: tuple[int, ...], seed: int) -> Examples:
-    random, events, outcomes = np.random.default_rng(seed), (*shape, workload.history), (*shape, len(model.tasks))
+def _examples(model: Ranker, workload: w.Workload, layout: tuple[int, ...], cutoffs: np.ndarray, seed: int) -> Examples:
+    """Each timeline of `layout` has a row for each of `cutoffs`."""
+    shape = (*layout[:2], layout[2] * len(cutoffs))
+    random, events, outcomes = np.random.default_rng(seed), (*layout, cutoffs[-1]), (*shape, len(model.tasks))
 
     def some_ids(shape: tuple[int, ...]) -> np.ndarray:
         return ids.halves(ids.scramble(random.integers(workload.ids, size=shape)))
 
-    times = random.integers(2**20, size=(*events, 2), dtype=np.int32)
+    times = np.sort(random.integers(2**20, size=(*events, 2), dtype=np.int32), axis=-2)
     timelines = Timelines({field.name: some_ids(events) for field in model.fields if field.on_event}, times)
     impressions = Impressions(
         {field.name: some_ids(shape) for field in model.fields},
         time=np.full((*shape, 2), 2**20, np.int32),
-        timeline=np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape),
-        cutoff=np.full(shape, workload.history, np.int32),
+        timeline=np.broadcast_to(np.arange(shape[-1], dtype=np.int32) // len(cutoffs), shape),
+        cutoff=np.resize(cutoffs, shape),
     )
     labels = random.integers(2, size=outcomes).astype(np.float32)
     targets = Targets(labels, np.ones(outcomes, bool), np.ones(shape, np.float32))

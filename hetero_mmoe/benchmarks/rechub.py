@@ -47,7 +47,7 @@ def _bst(workload: w.Workload) -> tuple[Any, dict[str, tuple[int, ...]], tuple[i
         {"dims": list(w.HEAD)},
         nhead=w.HEADS,
         dropout=0.0,
-        num_layers=w.BLOCKS,
+        num_layers=workload.blocks,
         max_seq_len=workload.history + 1,
     )
     for layer in model.transformer_layers.layers:  # it has no setting for the FFN, which is 2,048 wide

@@ -30,6 +30,11 @@ def _against_rechub(**settings: Any) -> tuple[Workload, Workload]:
     return ours, dataclasses.replace(ours, library="torch_rechub", attention="mha")
 
 
+def _streaming_against_joint(blocks: int) -> tuple[Workload, Workload]:
+    joint = Workload("hetero_mmoe", 1024, blocks=blocks)
+    return dataclasses.replace(joint, encoder="streaming"), joint
+
+
 COMPARISONS = {
     "MLA against BST, history 50": _against_rechub(history=50),
     "MLA against BST, history 256": _against_rechub(history=256),
@@ -44,11 +49,13 @@ COMPARISONS = {
         Workload("hetero_mmoe", 1024, batch_size=128),
         Workload("hetero_mmoe", 16_384, batch_size=8),
     ),
+    "Streaming against joint, history 1,024, 1 block": _streaming_against_joint(blocks=1),
+    "Streaming against joint, history 1,024, 2 blocks": _streaming_against_joint(blocks=2),
 }
 
 
 def run(names: list[str], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
-    """The ratio is the second's step time over the first's. Each pair has equally many events in a step."""
+    """The ratio is the second's step time over the first's. A pair has equally many rows in a step, or events."""
     comparisons = []
     for name in names:
         say(name)

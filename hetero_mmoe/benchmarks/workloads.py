@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-WIDTH, HEADS, FFN, LATENTS, BLOCKS = 32, 2, 64, 8, 2
+WIDTH, HEADS, FFN, LATENTS = 32, 2, 64, 8
 HEAD = (128, 64)  # the MLP after a sequence encoder, and each expert of the MMoE
 TOWER, EXPERTS, FIELDS, FIELD_WIDTH = 32, 3, 20, 16
 DISTINCT_BATCHES = 64  # so many that no cache holds the rows that they look up
+SEGMENT_ROWS, EVENTS_BETWEEN_ROWS = 32, 2  # of a streaming pass, whose first row has the full history
 
 
 @dataclass(frozen=True)
@@ -18,4 +19,6 @@ class Workload:
     attention: str = "mla"
     ids: int = 16_384  # for each field; our tables get as many rows
     batch_size: int = 512
+    encoder: str = "joint"
+    blocks: int = 2
     fused_adam: bool = True  # the peer's fastest optimizer, which its own trainers do not use

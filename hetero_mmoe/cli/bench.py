@@ -1,4 +1,4 @@
-"""Measures `attention` layers or whole `train` steps, and writes JSON, Markdown and a figure."""
+"""Measures `attention` layers, whole `train` steps or requests to `serve`, and writes JSON, Markdown and a figure."""
 
 import sys
 from pathlib import Path
@@ -11,15 +11,18 @@ from hetero_mmoe.errors import InputError, suggest
 
 EXAMPLE = "bench attention --output=runs/bench"
 REQUIRED = ("output",)
-SUBJECTS = ("attention", "train")
+SUBJECTS = ("attention", "train", "serve")
 
 
 def define(values: flags.FlagValues) -> None:
     text = "A folder for SUBJECT.json, .md and .png; or F.json, beside which the other two go."
     flags.DEFINE_string("output", None, text, flag_values=values)
     flags.DEFINE_float("seconds", 2.0, "The least time to repeat each measurement for.", 0, 3600, flag_values=values)
-    flags.DEFINE_list("lengths", "64,256,1024,4096,16384", "attention: the numbers of events.", flag_values=values)
+    flags.DEFINE_list(
+        "lengths", "64,256,1024,4096,16384", "attention, serve: the numbers of events.", flag_values=values
+    )
     flags.DEFINE_list("latents", "4,8,32", "attention: the numbers of MLA's latents.", flag_values=values)
+    flags.DEFINE_list("candidates", "1,10,100,500,1000", "serve: the numbers of candidates.", flag_values=values)
     flags.DEFINE_string("only", None, "train: only the comparisons with this text in their name.", flag_values=values)
 
 
@@ -36,6 +39,13 @@ def run(values: flags.FlagValues, subject: str) -> None:
         runtime.keep_freed_memory()
         path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
         results = attention.run(lengths, latents, values.seconds, _say)
+    elif subject == "serve":
+        from hetero_mmoe.benchmarks import serve
+        from hetero_mmoe.benchmarks import serve_report as report
+
+        counts = _counts(values, "candidates")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        results = serve.run(lengths, counts, values.seconds, _say)
     else:
         from hetero_mmoe.benchmarks import train
         from hetero_mmoe.benchmarks import train_report as report

@@ -8,10 +8,12 @@ import jax.extend
 import jax.numpy as jnp
 import pytest
 
-from hetero_mmoe.benchmarks import attention, train
+from hetero_mmoe.benchmarks import attention, serve, train
 from hetero_mmoe.benchmarks.workloads import Workload
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.config import resolve
 from tests.batches import random_parameters
+from tests.runs import TINY
 
 
 def test_attention_writes_its_files_and_goes_on_after_a_size_that_does_not_fit(tmp_path, monkeypatch):
@@ -58,3 +60,13 @@ def test_train_times_our_step_and_the_peers_if_it_is_installed(tmp_path, monkeyp
     assert found["first"]["rows_per_s"] == pytest.approx(8 / found["first"]["median_s"])
     assert found["ratio"] or "`peers` extra" in found["second"]["skipped"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "r.md", "r.png"]
+
+
+def test_serve_times_each_way_of_scoring_and_an_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(serve, "resolve", lambda settings: resolve(TINY | settings | {"model.experts": "mlp"}))
+    main(["bench", "serve", f"--output={tmp_path}", "--lengths=2,5", "--candidates=3", "--seconds=0"])
+    found = json.loads((tmp_path / "serve.json").read_text())
+    assert [record["way"] for record in found["records"]] == ["update", *serve.WAYS] * 2
+    assert all(0 < record["p50_s"] <= record["p99_s"] for record in found["records"])
+    assert f"{found['state_bytes']:,} bytes" in (tmp_path / "serve.md").read_text()
+    assert (tmp_path / "serve.png").read_bytes().startswith(b"\x89PNG")

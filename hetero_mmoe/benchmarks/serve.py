@@ -1,0 +1,87 @@
+"""Latency from raw rows to scores, through the public API, with default models on the simulator's fields.
+
+The weights are untrained, which makes no difference to the time.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from hetero_mmoe import datasets
+from hetero_mmoe.benchmarks import measure
+from hetero_mmoe.config import SimulatorConfig, resolve
+from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.serving import Server
+from hetero_mmoe.serving.live import live
+from hetero_mmoe.training.scoring import ranker
+from hetero_mmoe.workdir import Workdir
+
+WAYS = ("joint", "streaming from events", "streaming from a state")
+_NOW_MS, _TURNS = 1_710_000_000_000, 3
+
+
+def run(lengths: Sequence[int], counts: Sequence[int], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
+    store = datasets.load("simulator", None, SimulatorConfig(users=300))
+    joint, streaming = (_server(store, encoder, max(lengths)) for encoder in ("joint", "streaming"))
+    stores = list(store.names(store.sides[0]["key"]).values())
+    random, context = np.random.default_rng(0), {"user_id": "someone", "time_ms": _NOW_MS}
+
+    def some_events(count: int, last_ms: int) -> dict[str, list[Any]]:
+        times = last_ms - 600_000 * np.arange(count)
+        cells = {"store_id": random.choice(stores, count).tolist(), "time_ms": times.tolist()}
+        return cells | {"user_id": ["someone"] * count, "action": ["click"] * count}
+
+    calls: dict[tuple[str, int, int], Callable[[], object]] = {}
+    for length in lengths:
+        events = some_events(length, _NOW_MS - 2000)
+        state = streaming.update(streaming.new_state(), events)
+        calls["update", length, 0] = partial(streaming.update, state, some_events(1, _NOW_MS - 1000))
+        for count in counts:
+            ads = {"store_id": random.choice(stores, count).tolist(), "distance_km": random.random(count).tolist()}
+            calls[WAYS[0], length, count] = partial(joint.score, ads, context, events=events)
+            calls[WAYS[1], length, count] = partial(streaming.score, ads, context, events=events)
+            calls[WAYS[2], length, count] = partial(streaming.score, ads, context, state=state)
+    times = _in_turns(calls, seconds, say)
+    return {
+        "format_version": measure.FORMAT_VERSION,
+        "machine": measure.machine() | {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__},
+        "state_bytes": len(streaming.new_state().to_bytes()),
+        "records": [
+            {"way": way, "events": length, "candidates": count, "repeats": len(own)}
+            | dict(zip(("p50_s", "p99_s"), np.percentile(own, (50, 99)).tolist(), strict=True))
+            for (way, length, count), own in times.items()
+        ],
+    }
+
+
+def _server(store: Store, encoder: str, length: int) -> Server:
+    config = resolve({"model.encoder": encoder, "data.history_length": length})
+    workdir = Workdir(store.path, config, fit(store), store)
+    example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
+    params = jax.jit(ranker(workdir).init)(jax.random.key(0, impl="unsafe_rbg"), example)["params"]
+    return Server(*live(workdir, flatten_dict(params, sep="/")))
+
+
+def _in_turns(
+    calls: dict[Any, Callable[[], object]], seconds: float, say: Callable[[str], None]
+) -> dict[Any, list[float]]:
+    """Goes round all calls several times, so that a machine whose speed drifts slows them alike."""
+    times: dict[Any, list[float]] = {key: [] for key in calls}
+    say("each request once, to compile it")
+    for call in calls.values():
+        call()
+    for turn in range(1, _TURNS + 1):
+        say(f"round {turn} of {_TURNS}")
+        for key in sorted(calls, key=lambda key: (key[0], key[2])):  # those that are compared come in a row
+            while len(times[key]) < turn or sum(times[key]) < seconds * turn / _TURNS:
+                started = time.perf_counter()
+                calls[key]()
+                times[key].append(time.perf_counter() - started)
+    return times
