@@ -10,6 +10,7 @@ from tests.runs import run, train_arguments
 from tests.training.outcomes import MID_EPOCH, assert_close, final_state, outcomes, results, two_processes
 
 STREAMING = {"model.encoder": "streaming", "model.window": 4, "model.experts": "mlp", "train.segment_rows": 8}
+STREAMING |= {"train.eval_every": 40, "train.checkpoint_every": 10}
 
 
 def test_it_resumes_exactly_and_trains_alike_on_a_sharded_mesh_of_two_processes(example, tmp_path):
@@ -33,6 +34,8 @@ def test_it_resumes_exactly_and_trains_alike_on_a_sharded_mesh_of_two_processes(
 def test_it_finds_the_one_earlier_event_that_matters(tmp_path):
     data = write_log(tmp_path, "latest", users=1200)
     changes = {"model.width": 16, "train.steps": 500, "train.eval_every": 500, "train.checkpoint_every": 500}
+    changes |= {f"model.{key}": 16 for key in ("ffn", "expert_width", "mlp.hidden")} | {"model.tower": 8}
+    changes |= {"model.dropout": 0}  # with TINY's few units and dropout, it may never leave chance
     main(train_arguments(data, tmp_path / "w", **STREAMING | changes))
     store = datasets.load(str(data))
     labels, truth, weights = (store.impressions[name][store.rows("test")] for name in ("labels", "truth0", "weight"))
