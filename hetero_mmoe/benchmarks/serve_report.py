@@ -32,7 +32,7 @@ def _latency(record: dict[str, Any]) -> str:
 def figure(results: dict[str, Any]) -> Figure:
     records = [record for record in results["records"] if record["way"] in WAYS]
     counts = sorted({record["candidates"] for record in records})
-    drawing = Figure(figsize=(1 + 2.8 * len(counts), 3.8), layout="constrained")
+    drawing = Figure(figsize=(1 + 3.1 * len(counts), 3.8), layout="constrained")
     panels = drawing.subplots(1, len(counts), sharey=True, squeeze=False)[0]
     for panel, count in zip(panels, counts, strict=True):
         for way in WAYS:
