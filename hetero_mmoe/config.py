@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
-from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.errors import InputError, check_choice, suggest
 
 __all__ = ["Config", "ModelConfig", "default_config", "resolve"]
 
@@ -237,9 +237,7 @@ def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(key, item, typing.get_args(kind)[0], limits) for item in items)
     if typing.get_origin(kind) is Literal:
-        if value not in typing.get_args(kind):
-            raise refuse(suggest(value, typing.get_args(kind)))
-        return value
+        return check_choice(f"Config key {key}", value, typing.get_args(kind))
     if kind is bool:
         if str(value).lower() not in ("true", "false", "1", "0"):
             raise refuse("It must be true or false.")

@@ -45,7 +45,11 @@ WORKS = (
     Work("FCQ", 1_000, 5_000, 50, ("mrmrs",)),
     Work("MID", 100_000, 200, 20, ("fast-select",)),
     Work("FCQ", 20_000, 30, 5, ("mrmr_selection",), "Spark"),
-    *(Work(method, rows, 1_000, 30, (), "Parquet") for rows in (250_000, 1_000_000) for method in ("FCQ", "MID")),
+    *(
+        Work(method, rows, 1_000, 30, (), "Parquet")
+        for rows in (250_000, 500_000, 1_000_000)
+        for method in ("FCQ", "MID")
+    ),
 )
 
 

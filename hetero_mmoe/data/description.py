@@ -11,11 +11,12 @@ import pyarrow as pa
 from hetero_mmoe.batch import Task
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.strict_yaml import Section
-from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.errors import suggest
 from hetero_mmoe.tables import tfds
+from hetero_mmoe.tables.cells import BadCell
 from hetero_mmoe.tables.notation import WAYS, Notation
-from hetero_mmoe.tables.reader import Chunk, Source, located
-from hetero_mmoe.tables.times import as_time
+from hetero_mmoe.tables.reader import Source, located
+from hetero_mmoe.tables.rewriter import one_time
 
 KINDS = ("id", "ids", "number", "vector")
 CALENDAR = {"hour": 24, "weekday": 7}
@@ -96,7 +97,7 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
         raise top.refuse("features", "is required, such as {store_id: id, price: number}.")
     tasks, labels = _tasks(top)
     timezone = _timezone(top)
-    settings: dict[str, Any] = {key: top.choice(key, list(ways)) for key, ways in WAYS.items() if key in top}
+    settings: dict[str, Any] = {key: top.choice(key, ways) for key, ways in WAYS.items() if key in top}
     notation = Notation(**settings)
     description = Description(
         impressions=impressions,
@@ -231,10 +232,8 @@ def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Spl
             raise section.refuse(key, "must be a share, such as 0.1, or a file: the description has no `time`.")
         for time_format in (top.optional("time_format"), None):
             try:
-                chunk = Chunk(pa.record_batch({key: [section.text(key)]}), "split")
-                chunk = chunk if time_format else chunk.plain({key: "time"}, notation)
-                return int(chunk.cast(key, as_time, timezone, time_format)[0])
-            except InputError:
+                return one_time(pa.array([section.text(key)]), notation, timezone, time_format)
+            except BadCell:
                 continue
         raise section.refuse(key, "must be a time such as 2024-03-10, a share such as 0.1, or a file.")
 

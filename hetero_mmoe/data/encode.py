@@ -12,8 +12,8 @@ from hetero_mmoe.data.arrays import Arrays, Columns, Pool, PoolWriter
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import cells, reader, times
-from hetero_mmoe.tables.notation import Kind
 from hetero_mmoe.tables.reader import Chunk, Source
+from hetero_mmoe.tables.rewriter import Kind
 
 POOLED = {"ids": np.uint64, "vector": np.float32}
 _BLANK = {"id": np.uint64(ids.MISSING), "number": np.float64("nan"), "ids": np.int64(0), "vector": np.int64(0)}

@@ -13,11 +13,13 @@ from hetero_mmoe.selection.blocks import TARGET, Block, Reading, labelled
 from hetero_mmoe.tables import cells, times
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Chunk
+from hetero_mmoe.tables.rewriter import ANY_NUMBER
 
-_NUMBER = r"^[-+]?(\d*[.,]?\d+([eE][-+]?\d+)?|\d{1,3}([,.]\d{3})+([.,]\d+)?)$"
+# These two are not read, but are enough like numbers and dates to be worth a warning.
 _AMOUNT = r"^[-+(]?\p{Sc}? ?[-+]?\p{Nd}[\p{Nd}\p{Z}.,'\x{FF0E}]*[%\p{Sc})]?$"
 _OTHER_DATE = r"^(\d{1,4}([-/.]\d{1,2}[-/.]|[- ]\pL{3,9}[- ])|\pL{3,9}\.? \d{1,2}, )\d{2,4}\b"
-_DATE = r"^\d{4}[-/]\d\d[-/]\d\d([ T]\d|$)"
+
+_DATE = r"^\d{4}-\d\d-\d\d([ T]\d|$)"
 
 
 class Column(NamedTuple):
@@ -74,11 +76,11 @@ def _from_text(text: pa.Array) -> Column:
             return Column(_seconds(text), "times")
         return Column(cells.as_number(text), "numbers")
     except cells.BadCell as bad:
-        like_numbers = pc.match_substring_regex(text, _NUMBER)
+        like_numbers = pc.match_substring_regex(text, ANY_NUMBER)
         is_mixed = pc.any(like_numbers).as_py() and not pc.all(like_numbers).as_py()
         word = pc.index(like_numbers, False).as_py() if is_mixed else bad.row
     distinct = text.drop_null().unique()[:1000]
-    share = pc.mean(pc.match_substring_regex(distinct, f"{_NUMBER}|{_AMOUNT}|{_OTHER_DATE}")).as_py()
+    share = pc.mean(pc.match_substring_regex(distinct, f"{ANY_NUMBER}|{_AMOUNT}|{_OTHER_DATE}")).as_py()
     return Column(as_category(cells.as_id(text)), "doubtful" if share > 0.5 else "categories", word)
 
 

@@ -17,8 +17,9 @@ from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, labelled
 from hetero_mmoe.selection.cells import as_block, read_columns
 from hetero_mmoe.selection.local import LocalBlocks
 from hetero_mmoe.tables import objects, reader
-from hetero_mmoe.tables.notation import Notation, Rewriter
+from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Chunk, Source
+from hetero_mmoe.tables.rewriter import Rewriter
 
 _BLOCK_CELLS, _FEWEST_CELLS_TO_SHARE = 1 << 23, 1 << 19
 

@@ -11,12 +11,13 @@ from scipy.special import expit
 
 from hetero_mmoe.batch import conditions
 from hetero_mmoe.data.requests import Featurised, Featuriser
-from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.serving.engine import Engine
 from hetero_mmoe.serving.state import UserState, check_model, from_bytes
-from hetero_mmoe.tables import cells, reader, times
+from hetero_mmoe.tables import cells, reader
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable, Rows
+from hetero_mmoe.tables.rewriter import one_time
 
 Context = Mapping[str, Any] | None
 
@@ -65,9 +66,7 @@ class Server:
         The value is the score of the task `by`, by default the first. With `bid`, a column of the candidates,
         it is the bid times the scores of `by` and of all that `by` is given; `by` then defaults to the last task.
         """
-        by = self.tasks[-1 if bid else 0] if by is None else by
-        if by not in self.tasks:
-            raise InputError(f"`by` cannot be {by!r}, which is no task. {suggest(by, self.tasks)}")
+        by = self.tasks[-1 if bid else 0] if by is None else check_choice("`by`", by, self.tasks)
         table = ObjectTable(candidates, "candidates", context)
         scores = self._probabilities(table, events, impressions, state)
         value = scores[:, self.tasks.index(by)]
@@ -176,8 +175,7 @@ class Server:
 
     def _time(self, cell: Any) -> int:
         description, chunk = self._description, _column(ObjectTable([{"before": cell}], "update"), "before")
-        chunk = chunk if description.time_format else chunk.plain({"before": "time"}, description.notation)
-        return int(chunk.cast("before", times.as_time, description.timezone, description.time_format)[0])
+        return chunk.cast("before", one_time, description.notation, description.timezone, description.time_format)
 
     def _shown(self, time: Any) -> str:
         return f"{np.datetime64(int(time), 'us')}Z"

@@ -105,7 +105,7 @@ def _whole_number(spelling: str) -> str | None:
 
 
 def as_number(column: pa.Array) -> Float64[np.ndarray, " rows"]:
-    """NaN where missing. Text has a decimal point and no grouping: `notation` sees to that."""
+    """NaN where missing. Text has a decimal point and no grouping: the rewriter sees to that."""
     if not (is_numeric(column) or pa.types.is_boolean(column.type)):
         column = convert(as_text(column), pa.float64(), "is not a number. Mend the cell, or declare the column an id.")
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

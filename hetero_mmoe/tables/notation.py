@@ -1,49 +1,19 @@
-"""Numbers and dates as people write them, rewritten for the casts: 1.234,5 as 1234.5, and 25/03/2024 as 2024-03-25.
+"""The settings that say how numbers and dates are written. `--help` imports this, so it does without Arrow."""
 
-A cell such as 1,234 or 03/04/2024 can be read in two ways. A setting settles that, or else the rest of its column.
-"""
-
-import contextlib
 import dataclasses
-import datetime
-import re
-from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from hetero_mmoe.errors import check_choice
-from hetero_mmoe.tables.cells import MISSING, BadCell, as_text, has_any, is_text, refuse
 
-Kind = Literal["number", "time", "any"]  # `any` is rewritten only if all cells are numbers, or all are dates
-
-_GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-_NUMBER = r"^[-+]?(\d*|[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}})([{1}]\d*)?([eE][-+]?\d+)?$"
-_DAY, _MONTH = r"(0?[1-9]|[12]\d|3[01])[-/.]", r"(0?[1-9]|1[0-2])[-/.]"
-WAYS = {  # for each value of a setting, the cells that can be read in that way
-    "decimal": {"point": _NUMBER.format(f",{_GROUPING}", "."), "comma": _NUMBER.format(f".{_GROUPING}", ",")},
-    "dates": {"day_first": rf"^{_DAY}{_MONTH}\d{{4}}", "month_first": rf"^{_MONTH}{_DAY}\d{{4}}"},
-}
-_DOUBTS = {"decimal": "may have decimals or thousands", "dates": "may start with the day or with the month"}
-_PLAIN_FRACTION = r"-?(\d*\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)"  # which cannot be thousands
-_ANY_NUMBER = "|".join([*WAYS["decimal"].values(), r"^[-+]?(?i:inf|infinity)$"])
-
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_NAME = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
-_ISO, _NUMBERED = r"\d{4}[-/.]\d\d?[-/.]\d\d?", r"\d\d?[-/.]\d\d?[-/.]\d{4}"
-_NAMED = rf"\d\d?[- ]{_NAME}[- ]\d{{4}}|{_NAME} \d\d?,? \d{{4}}"
-_ANY_DATE = rf"(?i)^(?P<date>{_ISO}|{_NUMBERED}|{_NAMED})(?:,?[ T](?P<time>\d.*))?$"
-_BLANKS = frozenset(MISSING.to_pylist())
+WAYS = {"decimal": ("point", "comma"), "dates": ("day_first", "month_first")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Notation:
-    """The user's word on how cells are written."""
+    """What is known before a table is read: the user's word, and what a model's training table showed."""
 
     decimal: str | None = None
     dates: str | None = None
-    doubt_points: bool = False  # the model's training table had decimal commas
+    doubt_points: bool = False  # the training table had decimal commas
 
     def __post_init__(self) -> None:
         for setting, ways in WAYS.items():
@@ -52,159 +22,3 @@ class Notation:
 
     def over(self, other: "Notation") -> "Notation":
         return dataclasses.replace(other, decimal=self.decimal or other.decimal, dates=self.dates or other.dates)
-
-
-class Place(NamedTuple):
-    file: str
-    column: str
-    is_typed: bool  # its text may have been stored as numbers, which always have a decimal point
-
-
-class _NoDay(BadCell):
-    pass
-
-
-class Rewriter:
-    """For the chunks of one table. `whole` gives all its rows, and is called only if a file does not settle itself."""
-
-    def __init__(self, whole: Callable[[list[str]], Iterable[pa.RecordBatch]] | None = None) -> None:
-        self._whole, self._columns = whole, dict[str, None]()
-        self._shown: dict[tuple[Place, str], tuple[str, str]] = {}  # the way of a setting, and a cell that showed it
-        self._surveys: dict[str, dict[str, set[str]]] = {}  # by setting and column
-
-    @property
-    def met_decimal_commas(self) -> bool:
-        return any(way == "comma" for way, _ in self._shown.values())
-
-    def expect(self, columns: Iterable[str]) -> None:
-        """These will be rewritten, so one look at the whole table should cover them all."""
-        self._columns.update(dict.fromkeys(columns))
-
-    def rewritten(self, column: pa.Array, place: Place, kind: Kind, notation: Notation) -> pa.Array:
-        if pa.types.is_dictionary(column.type) and kind != "any":
-            column = column.dictionary_decode()
-        if not is_text(column):
-            return column
-        if kind == "time":
-            return self._dates(as_text(column), place, notation)
-        may_be_numbers = kind == "number" or _starts_with(column, _ANY_NUMBER)
-        if (
-            may_be_numbers
-            and not self._is_plain(column, place, notation)
-            and (kind == "number" or _all(column, _ANY_NUMBER))
-        ):
-            return self._numbers(as_text(column), place, notation)
-        if kind == "any" and _starts_with(column, _ANY_DATE) and _all(column, _ANY_DATE):
-            with contextlib.suppress(_NoDay):  # codes such as 40-50-6000 only look like dates
-                return self._dates(as_text(column), place, notation)
-        return column
-
-    def _is_plain(self, column: pa.Array, place: Place, notation: Notation) -> bool:
-        """Most columns are, and show it in their bytes and first cells."""
-        if has_any(column, f",{_GROUPING}"):
-            return False
-        if place.is_typed or not has_any(column, "."):
-            return True
-        cell = next((cell for cell in column[:8].tolist() if re.fullmatch(_PLAIN_FRACTION, cell or "")), None)
-        if cell is None or notation.decimal == "comma":
-            return False
-        return self._shown.setdefault((place, "decimal"), ("point", cell))[0] == "point"
-
-    def _numbers(self, text: pa.Array, place: Place, notation: Notation) -> pa.Array:
-        has_comma, has_point = (pc.match_substring(text, mark) for mark in ",.")
-        if place.is_typed and not pc.any(has_comma).as_py():
-            way: str | None = "point"
-        else:
-            way = self._way(text, place, "decimal", notation, pc.or_(has_comma, has_point))
-        if way == "comma" and place.is_typed:
-            refuse(pc.and_not(has_point, has_comma), "stands among decimal commas. Store the whole column as numbers.")
-        bare = pc.replace_substring_regex(text, f"[{'.' if way == 'comma' else ','}{_GROUPING}]", "")
-        fits = pc.match_substring_regex(text, WAYS["decimal"][way or "point"])
-        return pc.if_else(fits, pc.replace_substring(bare, ",", "."), text)
-
-    def _dates(self, text: pa.Array, place: Place, notation: Notation) -> pa.Array:
-        if pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d[^Mm]*|[\d,]*\.?\d*)$"), min_count=0).as_py():
-            return text
-        way, parts = self._way(text, place, "dates", notation, text.is_valid()), pc.extract_regex(text, _ANY_DATE)
-        days = _each_distinct(pc.struct_field(parts, "date"), lambda date: _iso_date(date, way))
-        if (row := pc.index(pc.and_(parts.is_valid(), days.is_null()), True).as_py()) >= 0:
-            raise _NoDay(row, "is no day of the calendar. Mend the cell.")
-        times = _each_distinct(pc.struct_field(parts, "time"), _iso_time)
-        return pc.coalesce(pc.binary_join_element_wise(days, times, ""), text)
-
-    def _way(self, text: pa.Array, place: Place, setting: str, notation: Notation, matters: pa.Array) -> str | None:
-        """That of the setting, else of the file's column, else of the whole table's. None if no cell needs one."""
-        (shown, either), given = _evidence(text, setting), getattr(notation, setting)
-        for way, row in sorted(shown.items(), key=lambda item: item[1]):
-            if given and way != given:
-                raise BadCell(row, f"does not fit the setting `{setting}`, which is {given}. Mend one of them.")
-            known, cell = self._shown.setdefault((place, setting), (way, text[row].as_py()))
-            if way != known:
-                raise BadCell(row, f"is not written like {cell!r} above it. Write the column in one way.")
-        if given or (place, setting) in self._shown:
-            return given or self._shown[place, setting][0]
-        if not pc.any(doubtful := pc.and_(either, matters)).as_py():
-            return None
-        survey = self._survey(setting)
-        if len(ways := survey.get(place.column, set())) == 1:
-            return next(iter(ways))
-        has_commas = notation.doubt_points or self.met_decimal_commas or any("comma" in x for x in survey.values())
-        if setting == "decimal" and not (has_commas or pc.any(pc.match_substring(text, ",")).as_py()):
-            return "point"
-        choices = " or ".join(WAYS[setting])
-        problem = f"{_DOUBTS[setting]}, and its column does not show which. Set `{setting}` to {choices}."
-        raise BadCell(pc.index(doubtful, True).as_py(), problem)
-
-    def _survey(self, setting: str) -> dict[str, set[str]]:
-        if setting not in self._surveys or not self._columns.keys() <= self._surveys[setting].keys():
-            found: dict[str, set[str]] = {name: set() for name in self._columns}
-            for batch in self._whole(list(found)) if self._whole else ():
-                for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                    if is_text(column) and _starts_with(column, _ANY_NUMBER if setting == "decimal" else _ANY_DATE):
-                        found[name].update(_evidence(as_text(column), setting)[0])
-            self._surveys[setting] = found
-        return self._surveys[setting]
-
-
-def _starts_with(column: pa.Array, pattern: str) -> bool:
-    """The first cells usually show that not all match."""
-    first = ((cell or "").strip() for cell in column[:8].tolist())
-    return all(cell in _BLANKS or re.match(pattern, cell) for cell in first)
-
-
-def _all(column: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(as_text(column), pattern)).as_py())
-
-
-def _evidence(text: pa.Array, setting: str) -> tuple[dict[str, int], pa.Array]:
-    """For each way, the first row that can be read in no other; and the cells that can be read in both."""
-    fits = {way: pc.match_substring_regex(text, pattern) for way, pattern in WAYS[setting].items()}
-    either = pc.and_(*fits.values())
-    rows = {way: pc.index(pc.and_not(own, either), True).as_py() for way, own in fits.items()}
-    return {way: row for way, row in rows.items() if row >= 0}, either
-
-
-def _each_distinct(text: pa.Array, rewrite: Callable[[str], str | None]) -> pa.Array:
-    coded = text.dictionary_encode()
-    return pa.array(map(rewrite, coded.dictionary.to_pylist()), pa.string()).take(coded.indices)
-
-
-def _iso_date(date: str, way: str | None) -> str | None:
-    words = re.findall(r"\w+", date.lower())
-    first, second, third = (int(word) if word.isdigit() else _MONTHS.index(word[:3]) + 1 for word in words)
-    if words[0].isdigit() and len(words[0]) == 4:
-        parts = first, second, third
-    else:
-        month_first = not words[0].isdigit() or (words[1].isdigit() and way == "month_first")
-        parts = (third, first, second) if month_first else (third, second, first)
-    try:
-        return datetime.date(*parts).isoformat()
-    except ValueError:
-        return None
-
-
-def _iso_time(time: str) -> str:
-    """With the space before it."""
-    if found := re.fullmatch(r"(?i)(0?[1-9]|1[0-2])(:[\d:.]+)?\s?([ap])m(.*)", time):
-        time = f"{int(found[1]) % 12 + 12 * (found[3].lower() == 'p'):02}{found[2] or ':00'}{found[4]}"
-    return time and f" {time}"

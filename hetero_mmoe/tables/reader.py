@@ -25,8 +25,9 @@ from hetero_mmoe import files, limits
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import tfds, workbook
 from hetero_mmoe.tables.cells import BadCell, is_numeric, is_text
-from hetero_mmoe.tables.notation import Kind, Notation, Place, Rewriter
+from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable
+from hetero_mmoe.tables.rewriter import Kind, Place, Rewriter
 from hetero_mmoe.tables.text import DECOMPRESSORS, DelimitedFile, JsonLinesFile
 
 Cast = TypeVar("Cast")

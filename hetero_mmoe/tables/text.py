@@ -88,9 +88,8 @@ class DelimitedFile:
                 sample.append(line)
                 if (size := size + len(line)) > limits.ROW_BYTES:
                     break
-        csv.field_size_limit(
-            max(csv.field_size_limit(), limits.ROW_BYTES)
-        )  # under a wrong delimiter, a line is one field
+        # Under a wrong delimiter, a line is one field.
+        csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
         layouts = {delimiter: _layout(sample, delimiter) for delimiter in _DELIMITERS}
         self._delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
         _, cells, end = layouts[self._delimiter]
@@ -101,7 +100,7 @@ class DelimitedFile:
     def _text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(_open(self._path), self._encoding, newline="")
 
-    def _check_quotes(self) -> bool:
+    def _check_quotes(self) -> None:
         """After a quote that is left open, Arrow takes the following rows for one cell without a word."""
         with self._text() as text:
             rows = csv.reader(
@@ -116,7 +115,6 @@ class DelimitedFile:
                     f"{self._path}, line {self._skip + done + 1}: a quote opens a cell and does not close it. "
                     "Quote the whole cell, and double the quotes inside it."
                 ) from None
-        return True
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         names = [str(position) for position in range(len(self.columns))]
@@ -146,7 +144,8 @@ class DelimitedFile:
                     pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
                 ):
                     if not checked and any(has_any(column, "\n\r") for column in batch.columns):
-                        checked = self._check_quotes()
+                        self._check_quotes()
+                        checked = True
                     rows = batch if self._blank_rows else _without_blank_rows(batch)
                     yield rows.select(chosen).rename_columns(list(columns))
             except pa.ArrowInvalid as error:

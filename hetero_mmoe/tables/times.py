@@ -84,7 +84,6 @@ def _refuse_compact_dates(numbers: pa.Array) -> None:
 
 def _from_iso(text: pa.Array, timezone: str) -> Times:
     for pattern, replacement in (
-        (r"^(\d{4})/(\d\d)/(\d\d)", r"\1-\2-\3"),
         (r"([ T])(\d:\d\d)", r"\10\2"),
         (r"(:\d\d)[.,](\d{1,6})\d*", r"\1.\2"),
         (r" ?(UTC|GMT|Z)$", "Z"),

@@ -7,8 +7,8 @@ from tests.logs import describe, shown
 from tests.runs import ROOT, refusal, run
 
 
-def test_help_lists_each_command_with_its_flags_and_an_example_without_jax():
-    sections = run(["--help"], prelude="import sys; sys.modules['jax'] = None").split("\n\n")[1:]
+def test_help_lists_each_command_with_its_flags_and_an_example_without_jax_or_arrow():
+    sections = run(["--help"], prelude="import sys; sys.modules.update(jax=None, pyarrow=None)").split("\n\n")[1:]
     assert [section.split(":")[0] for section in sections] == list(COMMANDS)
     assert all("Example: hetero-mmoe" in section for section in sections)
     assert ["--input" in section for section in sections] == [name in ("predict", "select") for name in COMMANDS]

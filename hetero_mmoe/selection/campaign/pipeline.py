@@ -120,7 +120,7 @@ def _campaign(name: str, section: Section, labels: tuple[str, ...], path: Path) 
     options |= {"k": 30, "seed": _count(section, "seed", 0), "floor": _within(chosen, "floor", Settings.floor, 1)}
     options |= {key: chosen.text(key) for key in _WORDS if key in chosen}
     options |= {key: _count(chosen, key, 0) for key in _COUNTS if key in chosen}
-    options |= {key: section.choice(key, list(ways)) for key, ways in WAYS.items() if key in section}
+    options |= {key: section.choice(key, ways) for key, ways in WAYS.items() if key in section}
     try:
         selection = Settings(**options)
     except InputError as error:

@@ -10,7 +10,9 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection.campaign.pipeline import Campaign, Split
 from hetero_mmoe.tables import cells, reader, times
+from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Chunk
+from hetero_mmoe.tables.rewriter import one_time
 
 PARTS = ("training", "validation", "test")
 _FEWEST_OF_A_CLASS = 2
@@ -56,7 +58,7 @@ def read_rows(campaign: Campaign) -> Rows:
             f"the model. Set `split: {{group: {campaign.id}}}`."
         )
     part = np.full(len(labels), -1)
-    part[known] = _parts(split, labels[known], keys[known], random)
+    part[known] = _parts(campaign, labels[known], keys[known], random)
     for i, name in enumerate(PARTS):
         responders, rows = int(labels[part == i].sum()), int((part == i).sum())
         if min(responders, rows - responders) < _FEWEST_OF_A_CLASS:
@@ -91,10 +93,13 @@ def _keys(chunk: Chunk, campaign: Campaign) -> tuple[np.ndarray, np.ndarray]:
     return labels, keys
 
 
-def _parts(split: Split, labels: np.ndarray, keys: np.ndarray, random: np.random.Generator) -> Int[np.ndarray, " rows"]:
+def _parts(
+    campaign: Campaign, labels: np.ndarray, keys: np.ndarray, random: np.random.Generator
+) -> Int[np.ndarray, " rows"]:
     """Rows of one time or group stay together. A random split is stratified."""
+    split = campaign.split
     if isinstance(split.valid, str) or isinstance(split.test, str):
-        return np.searchsorted(_starts(split), keys, "right")
+        return np.searchsorted(_starts(split, campaign.selection.notation), keys, "right")
     if split.time or split.group:
         order = keys if split.time else ids.scramble(keys ^ random.integers(2**63, dtype=np.uint64))
         earlier = np.searchsorted(np.sort(order), order) / len(order)
@@ -105,13 +110,13 @@ def _parts(split: Split, labels: np.ndarray, keys: np.ndarray, random: np.random
     return np.searchsorted([1 - split.valid - split.test, 1 - split.test], earlier + 1e-12, "right")
 
 
-def _starts(split: Split) -> list[int]:
+def _starts(split: Split, notation: Notation) -> list[int]:
     starts = []
     for key in ("valid", "test"):
         cell = pa.array([getattr(split, key)])
         is_iso = str(cell[0])[4:5] == "-"
         try:
-            starts.append(int(times.as_time(cell, "UTC", None if is_iso else split.time_format)[0]))
+            starts.append(one_time(cell, notation, "UTC", None if is_iso else split.time_format))
         except cells.BadCell as bad:
             raise InputError(f"`split.{key}`: {str(cell[0])!r} {bad.problem}") from None
     if starts[0] >= starts[1]:

@@ -10,7 +10,8 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.campaign.features import read_column
 from hetero_mmoe.selection.campaign.models import Model
 from hetero_mmoe.tables import reader
-from hetero_mmoe.tables.notation import Kind, Notation
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.rewriter import Kind
 from hetero_mmoe.tables.writer import table_writer
 
 _MOST_SHIFT = 0.25  # the share of a column's cells that may have moved to other levels, beyond chance

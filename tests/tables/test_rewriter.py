@@ -4,8 +4,9 @@ import pytest
 
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells, reader
-from hetero_mmoe.tables.notation import Notation, Rewriter
+from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Chunk, Source
+from hetero_mmoe.tables.rewriter import Rewriter
 from hetero_mmoe.tables.times import as_time
 
 

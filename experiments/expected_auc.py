@@ -1,0 +1,35 @@
+"""Test AUCs of runs on the simulator, without the luck of the labels.
+
+    python experiments/expected_auc.py runs/streaming_simulator/runs/*/seed-*
+
+Every test impression counts as a positive and as a negative, each weighted by its true probability. So orders are
+judged on all impressions, and not only on the few that happened to be clicked.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from hetero_mmoe import metrics
+from hetero_mmoe.training import runtime, scoring
+from hetero_mmoe.training.checkpoint import Checkpoints
+from hetero_mmoe.workdir import open_workdir
+
+
+def expected_auc(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float | None:
+    labels = np.repeat([1, 0], len(scores))
+    return metrics.auc(labels, np.r_[scores, scores], np.r_[weights * truth, weights * (1 - truth)])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workdirs", type=Path, nargs="+")
+    runtime.set_up()
+    for path in parser.parse_args().workdirs:
+        workdir = open_workdir(path)
+        store, test = workdir.store, workdir.store.rows("test")
+        scores = scoring.scorer(workdir, store).scores(Checkpoints(path).best_model(), test)
+        pctr, pcto = (store.impressions[f"truth{task}"][test] for task in range(2))
+        click, order = expected_auc(scores[:, 0], pctr, np.ones(len(pctr))), expected_auc(scores[:, 1], pcto, pctr)
+        print(f"{path}: click {click:.4f}, order {order:.4f}")
