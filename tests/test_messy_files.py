@@ -137,7 +137,7 @@ def test_a_setting_settles_what_the_file_does_not(tmp_path, capsys):
 def test_predict_takes_the_settings_too(trained, tmp_path, capsys):
     scores = []
     for time, distance, flags in ((START, 1.234, []), ("14/11/2023 16:13:20", "1,234", ["--decimal=comma"])):
-        (tmp_path / "ads.csv").write_text(f"user_id;time_ms;store_id;distance_km\n1;{time};a;{distance}\n")
+        (tmp_path / "ads.csv").write_text(f"user_id|time_ms|store_id|distance_km\n1|{time}|a|{distance}\n")
         arguments = ["predict", f"--workdir={trained}", f"--input={tmp_path}/ads.csv", f"--output={tmp_path}/p.csv"]
         main([*arguments, *flags])
         scores.append(read_csv(tmp_path / "p.csv"))

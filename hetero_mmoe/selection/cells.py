@@ -1,5 +1,6 @@
 """Cells of any type to the floats of a block. Text is numbers or dates only if all of it is."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
@@ -70,17 +71,17 @@ def _target(column: pa.Array, categorical: bool) -> Column:
 def _from_text(text: pa.Array) -> Column:
     if text.null_count == len(text):
         return Column(np.full(len(text), np.nan), "empty")
+    is_dates = re.match(_DATE, text[pc.index(text.is_valid(), True).as_py()].as_py())
     try:
-        is_dates = pc.all(pc.match_substring_regex(text[:8], _DATE), min_count=0).as_py()
         if is_dates and pc.all(pc.match_substring_regex(text, _DATE)).as_py():
             return Column(_seconds(text), "times")
         return Column(cells.as_number(text), "numbers")
     except cells.BadCell as bad:
-        like_numbers = pc.match_substring_regex(text, ANY_NUMBER)
-        is_mixed = pc.any(like_numbers).as_py() and not pc.all(like_numbers).as_py()
-        word = pc.index(like_numbers, False).as_py() if is_mixed else bad.row
-    distinct = text.drop_null().unique()[:1000]
-    share = pc.mean(pc.match_substring_regex(distinct, f"{ANY_NUMBER}|{_AMOUNT}|{_OTHER_DATE}")).as_py()
+        fits = pc.match_substring_regex(text, _DATE if is_dates else ANY_NUMBER)
+        is_mixed = pc.any(fits).as_py() and not pc.all(fits).as_py()
+        word = pc.index(fits, False).as_py() if is_mixed else bad.row
+    known, pattern = text.drop_null(), f"{ANY_NUMBER}|{_AMOUNT}|{_OTHER_DATE}"
+    share = max(pc.mean(pc.match_substring_regex(some[:1000], pattern)).as_py() for some in (known, known.unique()))
     return Column(as_category(cells.as_id(text)), "doubtful" if share > 0.5 else "categories", word)
 
 

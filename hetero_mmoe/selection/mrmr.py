@@ -139,6 +139,8 @@ def choose(loaded: Loaded, settings: Settings) -> Selection:
     sizes = sorted(found.target.counts[:-2])
     if found.has_classes and len(sizes) == 3 and sizes[0] == 1 and sizes[1] > _FEWEST_OF_TWO_CLASSES:
         notices.append("Warning: one row has a third value for the target. Is it a row of totals, or a slip?")
+    elif len(sizes) > 2 and TARGET in loaded.extent.reading.categories:
+        notices.append(f"The target has {len(sizes)} classes, and the smallest has {sizes[0]:,.0f} rows.")
     if 0 < measures.sampled_rows < found.extent.rows:
         notices.append(f"The measures that need rows in one place saw a sample of {measures.sampled_rows:,}.")
     ranked = candidates[np.argsort(-relevance[candidates], kind="stable")]

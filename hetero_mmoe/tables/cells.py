@@ -70,6 +70,13 @@ def as_text(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(text, MISSING), None, text)
 
 
+def refuse_rounded(text: pa.Array) -> None:
+    """Excel saves a number of twelve digits or more with only the first six."""
+    if has_any(text, "+"):
+        problem = "was rounded by a spreadsheet. Export the column again, as text or with all its digits."
+        refuse(pc.match_substring_regex(text, r"^-?\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"), problem)
+
+
 def as_id(column: pa.Array) -> pa.Array:
     """An id's canonical text: 7, "7" and 7.0 give "7", while "007" stays as it is."""
     if pa.types.is_integer(column.type):
@@ -79,7 +86,7 @@ def as_id(column: pa.Array) -> pa.Array:
         refuse(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _LOST_DIGITS)
         whole = values == np.floor(values)
         return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column))
-    text = as_text(column)
+    refuse_rounded(text := as_text(column))
     if not pc.all(pc.string_is_ascii(text)).as_py():  # systems differ in how they write "é", and in their spaces
         text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\N{NO-BREAK SPACE}", " ")
     if pc.any(booleans := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).as_py():

@@ -8,12 +8,16 @@ SAMPLE_ROWS = 200
 
 
 def position(rows: Sequence[Sequence[str]]) -> int:
-    """A title has one cell. Or it ends short of the table's width, above a row that has no numbers."""
+    """A title has one cell. Or, above a row with no numbers, it ends short of the table's width or is half empty."""
     ends = [max((i for i, cell in enumerate(row, 1) if cell.strip()), default=0) for row in rows]
     first = next((i for i, end in enumerate(ends) if end > 1), 0)
     usual = statistics.median_high(ends[first:])
-    wide = next(i for i in range(first, len(rows)) if ends[i] >= usual)
+    wide = next((i for i in range(first, len(rows)) if ends[i] >= usual and _filled(rows[i]) > usual / 2), first)
     return first if any(re.fullmatch(r"[-+]?[\d.,]+", cell.strip()) for cell in rows[wide]) else wide
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def names(cells: Sequence[str]) -> list[str]:

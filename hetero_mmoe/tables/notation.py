@@ -9,11 +9,11 @@ WAYS = {"decimal": ("point", "comma"), "dates": ("day_first", "month_first")}
 
 @dataclasses.dataclass(frozen=True)
 class Notation:
-    """What is known before a table is read: the user's word, and what a model's training table showed."""
+    """What is known before a cell is read: the user's word, and whether to expect decimal commas."""
 
     decimal: str | None = None
     dates: str | None = None
-    doubt_points: bool = False  # the training table had decimal commas
+    doubt_points: bool = False  # the file has semicolons, or the model's training table had decimal commas
 
     def __post_init__(self) -> None:
         for setting, ways in WAYS.items():

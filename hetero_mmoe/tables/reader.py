@@ -54,6 +54,7 @@ class Chunk:
     offset: int = 0
     rewriter: Rewriter = dataclasses.field(default_factory=Rewriter)
     is_typed: bool = True  # whether its text may have been stored as numbers
+    has_semicolons: bool = False  # between its cells, as where decimals are written with commas
 
     def __len__(self) -> int:
         return self.cells.num_rows
@@ -66,6 +67,7 @@ class Chunk:
         columns, changed = dict(zip(self.cells.schema.names, self.cells.columns, strict=True)), {}
         texts = [name for name in kinds if name in columns and not is_numeric(columns[name])]
         self.rewriter.expect(texts)
+        notation = dataclasses.replace(notation, doubt_points=True) if self.has_semicolons else notation
         for name in texts:
             place = Place(self.origin, name, self.is_typed)
             changed[name] = self.cast(name, self.rewriter.rewritten, place, kinds[name], notation)
@@ -109,12 +111,12 @@ def read(source: Source, required: Sequence[str], optional: Sequence[str] = ()) 
         with _reporting_damage(origin):
             found = _match(origin, file.columns, required, optional)
             distinct, offset = list(dict.fromkeys(found.values())) or file.columns[:1], 0
+            is_typed = not isinstance(file, DelimitedFile | _ParquetFile)
+            has_semicolons = isinstance(file, DelimitedFile) and file.delimiter == ";"
             for batch in file.batches(distinct):
                 cells = batch.select(list(found.values())).rename_columns(list(found))
                 if batch.num_rows:
-                    yield _within_limits(
-                        Chunk(cells, origin, offset, rewriter, not isinstance(file, DelimitedFile | _ParquetFile))
-                    )
+                    yield _within_limits(Chunk(cells, origin, offset, rewriter, is_typed, has_semicolons))
                 offset += batch.num_rows
 
 

@@ -108,6 +108,8 @@ class Rewriter:
     def _dates(self, text: pa.Array, place: Place, notation: Notation) -> pa.Array:
         if pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d[^Mm]*|[\d,]*\.?\d*)$"), min_count=0).as_py():
             return text
+        if place.is_typed:
+            _refuse_half_converted(text)
         way, parts = self._way(text, place, "dates", notation, text.is_valid()), pc.extract_regex(text, _ANY_DATE)
         days = _each_distinct(pc.struct_field(parts, "date"), lambda date: _iso_date(date, way))
         if (row := pc.index(pc.and_(parts.is_valid(), days.is_null()), True).as_py()) >= 0:
@@ -154,6 +156,14 @@ def one_time(cell: pa.Array, notation: Notation, timezone: str, time_format: str
     if not time_format:
         cell = Rewriter().rewritten(cell, Place("", "", is_typed=True), "time", notation)
     return int(as_time(cell, timezone, time_format)[0])
+
+
+def _refuse_half_converted(text: pa.Array) -> None:
+    """A spreadsheet that expects the other order stores days up to the 12th as months, and leaves the rest as text."""
+    stored, swappable = (pc.match_substring_regex(text, rf"^\d{{4}}-\d\d-{day}") for day in ("", "(0\\d|1[0-2])"))
+    if pc.any(stored).as_py() and stored.equals(swappable):
+        problem = "stands among stored dates, whose day and month may be swapped. Import the column again, as text."
+        refuse(pc.match_substring_regex(text, f"^{_NUMBERED}"), problem)
 
 
 def _starts_with(column: pa.Array, pattern: str) -> bool:

@@ -91,8 +91,8 @@ class DelimitedFile:
         # Under a wrong delimiter, a line is one field.
         csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
         layouts = {delimiter: _layout(sample, delimiter) for delimiter in _DELIMITERS}
-        self._delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
-        _, cells, end = layouts[self._delimiter]
+        self.delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
+        _, cells, end = layouts[self.delimiter]
         if not cells:
             raise InputError(f"{path} is empty. It needs a header and rows.")
         self.columns, self._skip = (list(names), 0) if names else (header.names(cells), end)
@@ -104,7 +104,7 @@ class DelimitedFile:
         """After a quote that is left open, Arrow takes the following rows for one cell without a word."""
         with self._text() as text:
             rows = csv.reader(
-                itertools.islice(_lines(text, self._path), self._skip, None), delimiter=self._delimiter, strict=True
+                itertools.islice(_lines(text, self._path), self._skip, None), delimiter=self.delimiter, strict=True
             )
             done = 0
             try:
@@ -123,7 +123,7 @@ class DelimitedFile:
         ragged, checked = [], False
 
         def on_ragged(row: Any) -> str:
-            if not row.text.strip(f" \t{self._delimiter}"):
+            if not row.text.strip(f" \t{self.delimiter}"):
                 return "skip"
             ragged.append(row)
             return "error"
@@ -136,7 +136,7 @@ class DelimitedFile:
                     _Utf8(text),
                     pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
                     pyarrow.csv.ParseOptions(
-                        delimiter=self._delimiter,
+                        delimiter=self.delimiter,
                         newlines_in_values=True,
                         invalid_row_handler=on_ragged,
                         ignore_empty_lines=len(names) > 1 or not self._blank_rows,
@@ -153,7 +153,7 @@ class DelimitedFile:
                     raise InputError(
                         f"{self._path}, row {ragged[0].number}: {ragged[0].actual_columns} cells where the "
                         f"header has {len(names)}: {ragged[0].text[:80]!r}. Mend the row, and quote cells "
-                        f"that contain {self._delimiter!r}."
+                        f"that contain {self.delimiter!r}."
                     ) from None
                 if "straddl" in str(error):
                     raise _long_row(self._path) from None

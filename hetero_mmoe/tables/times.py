@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Int64, UInt8
 
-from hetero_mmoe.tables.cells import as_number, as_text, convert, is_numeric, refuse
+from hetero_mmoe.tables.cells import as_number, as_text, convert, is_numeric, refuse, refuse_rounded
 
 Times = Int64[np.ndarray, " rows"]
 
 SECOND = 1_000_000
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_EARLIEST = 10**8 * SECOND  # the year 1973
 _LATEST = 10**11 * SECOND  # the year 5138: a larger number of seconds is taken for a finer unit
 _NOT_A_TIME = (
     "is not an epoch time or a date such as 2024-03-10 18:30:00. "
@@ -26,7 +27,7 @@ def as_time(column: pa.Array, timezone: str = "UTC", time_format: str | None = N
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("s"))
     if not (pa.types.is_timestamp(column.type) or is_numeric(column)):
-        column = as_text(column)
+        refuse_rounded(column := as_text(column))
     refuse(column.is_null(nan_is_null=True), "is not a time. Every row needs one.")
     if pa.types.is_timestamp(column.type):
         return _from_timestamps(column, timezone)
@@ -43,6 +44,9 @@ def as_time(column: pa.Array, timezone: str = "UTC", time_format: str | None = N
     ):
         if (rows := chosen.to_numpy(zero_copy_only=False)).any():
             times[rows] = parse(pc.if_else(chosen, column, None))[rows]
+    if time_format is None and not pc.all(numeric).as_py():
+        problem = "is too small for an epoch time, and stands among dates. Write it as a date."
+        refuse(pc.and_(numeric, pa.array(np.abs(times) < _EARLIEST)), problem)
     return times
 
 

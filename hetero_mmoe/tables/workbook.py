@@ -90,7 +90,7 @@ def _rows(sheet: Any) -> Iterator[list[Any]]:
     sheet.reset_dimensions()  # some programs write wrong ones, which would cut the table short
     for cells in sheet.iter_rows(values_only=True):
         row = list(cells)
-        while row and row[-1] in (None, ""):
+        while row and (row[-1] is None or not str(row[-1]).strip()):
             row.pop()
         if row:
             yield row

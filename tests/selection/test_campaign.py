@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import yaml
 from scipy import stats
@@ -14,9 +15,10 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import learned
 from hetero_mmoe.selection.campaign import insights, pipeline, simulated
-from hetero_mmoe.selection.campaign.features import design, fitted_feature
+from hetero_mmoe.selection.campaign.features import design, fitted_feature, read_column
 from hetero_mmoe.selection.campaign.models import Model, arrays_of, load_model
 from hetero_mmoe.selection.campaign.rows import read_rows
+from hetero_mmoe.tables.reader import Chunk
 from tests.runs import ROOT, contents, refusal, run
 
 ODD = "<script>$a_%$"
@@ -113,6 +115,13 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
     table.assign(joined=20200314).to_csv(tmp_path / "x.csv")
     arguments = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/x.csv", f"--output={tmp_path}/out"]
     assert "'20200314' is not a date" in refusal(arguments, capsys)
+    table.assign(joined=["2020-03-14", "45387"] * 500).to_csv(tmp_path / "x.csv")
+    assert "row 2, column 'joined': '45387' is not a date" in refusal(arguments, capsys)
+
+
+def test_stored_booleans_may_come_back_as_words():
+    feature = fitted_feature("x", "numbers", np.arange(100) % 2.0)
+    assert read_column(Chunk(pa.record_batch({"x": ["TRUE", "FALSE"]}), "x.csv"), feature).tolist() == [1, 0]
 
 
 def test_a_damaged_model_and_people_unlike_the_training_rows(finished, tmp_path, capsys):
@@ -128,7 +137,7 @@ def test_a_damaged_model_and_people_unlike_the_training_rows(finished, tmp_path,
 
 
 def test_test_rows_have_no_say_in_the_selection_or_the_model(tmp_path):
-    table, split = people(2000, 0), {"time": "day", "valid": "2024-01-31", "test": "2024-02-10"}
+    table, split = people(2000, 0), {"time": "day", "valid": "31/01/2024", "test": "2024-02-10"}
     changed = table.copy()
     changed.loc[table.day >= "2024-02-10", "noise"] = 99.0 * (table.left == "yes")
     for name, rows in {"a": table, "b": changed}.items():

@@ -222,3 +222,10 @@ def test_a_row_of_totals_is_noticed():
 def test_spellings_of_yes_are_one_class():
     words = np.where(Y, np.resize(["Yes", "yes", "TRUE"], len(Y)), np.resize(["no", "NO"], len(Y)))
     assert select({"x": RANDOM[0]}, words, 1).relevance == pytest.approx(select({"x": RANDOM[0]}, Y, 1).relevance)
+
+
+def test_stray_words_in_a_flag_and_in_the_target_are_told():
+    table = pd.DataFrame({"flag": ["-", "unknown", *"0110" * 25], "y": ["-", "-", *["yes", "no"] * 50]})
+    notices = " ".join(select(table, "y", 1).notices)
+    assert "'flag' is not all plain numbers" in notices
+    assert "The target has 3 classes, and the smallest has 2 rows." in notices

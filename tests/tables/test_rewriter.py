@@ -128,3 +128,35 @@ def test_a_later_file_of_the_table_settles_an_earlier_one(tmp_path):
     ]
     with pytest.raises(InputError, match="Set `dates`"):
         next(reader.read(Source(f"{tmp_path}/a.csv"), ["day"])).plain({"day": "time"}, Notation())
+
+
+def test_semicolons_cast_doubt_on_points(tmp_path):
+    (tmp_path / "a.csv").write_text("x;unread\n1.200;2,5\n950;3\n")
+    (chunk,) = reader.read(Source(f"{tmp_path}/a.csv"), ["x"])
+    with pytest.raises(InputError, match="Set `decimal`"):
+        chunk.plain({"x": "number"}, Notation())
+    assert chunk.plain({"x": "number"}, Notation("comma")).cast("x", cells.as_number).tolist() == [1200, 950]
+
+
+def test_a_lone_point_says_nothing_about_decimals():
+    assert plain(["1,5", "."], "number").cells["x"].tolist() == ["1.5", "."]
+
+
+def test_dates_that_a_spreadsheet_half_converted_are_refused():
+    with pytest.raises(InputError, match=r"row 2.* may be swapped"):
+        plain(["2024-12-03 00:00:00", "13/03/2024"], "time", is_typed=True)
+    assert plain(["2024-03-14 00:00:00", "13/03/2024"], "time", is_typed=True).cells["x"][1].as_py() == "2024-03-13"
+
+
+@pytest.mark.parametrize(
+    ("cast", "column", "message"),
+    [
+        (cells.as_id, ["7", "1.23457E+11"], "rounded by a spreadsheet"),
+        (cells.as_id, ["7", "1,23457E+11"], "rounded by a spreadsheet"),
+        (as_time, ["1710000000000", "1.71E+12"], "rounded by a spreadsheet"),
+        (as_time, ["2024-03-10", "45380.0"], "stands among dates"),
+    ],
+)
+def test_cells_that_a_spreadsheet_damaged_are_refused(cast, column, message):
+    with pytest.raises(InputError, match=f"row 2.*{message}"):
+        Chunk(pa.record_batch({"x": column}), "t.csv").cast("x", cast)

@@ -35,6 +35,12 @@ def test_the_one_sheet_with_cells_is_read_below_its_title(tmp_path):
     assert chunk.cells["spend"].to_pylist() == [1.5, None]
 
 
+def test_a_title_as_wide_as_the_table_and_a_stray_space_are_passed_over(tmp_path):
+    rows = [["Customers", None, None, "March"], ["a", "b", "c", "y"], [1, 2, 3, 0, " "]]
+    (chunk,) = reader.read(Source(saved(tmp_path / "a.xlsx", data=rows)), ["a", "y"])
+    assert chunk.cells.to_pylist() == [{"a": 1, "y": 0}]
+
+
 def test_one_of_several_sheets_must_be_named(tmp_path):
     path = saved(tmp_path / "a.xlsx", March=ROWS, April=[["x", "y"], [1, 2]])
     with pytest.raises(InputError, match=r"Name one, as in 'a\.xlsx#March'"):

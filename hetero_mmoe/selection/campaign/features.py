@@ -1,5 +1,6 @@
 """The selected columns as a model's inputs. All that is fitted here comes from training rows."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from scipy.special import ndtri
 from hetero_mmoe.selection.blocks import is_present, value_counts
 from hetero_mmoe.selection.cells import as_floats
 from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
+from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.reader import Chunk
 
 _BINS, _KNOTS = 10, 64
@@ -67,6 +69,9 @@ def design(
 def read_column(chunk: Chunk, feature: Feature) -> Float[np.ndarray, " rows"]:
     """Cells must be of the kind that they were in training."""
     column = chunk.cast(feature.name, as_floats, feature.is_category)
+    if feature.kind == "numbers" and column.kind == "categories":  # stored booleans become words in a text file
+        with contextlib.suppress(cells.BadCell):
+            return cells.as_label(chunk.cells.column(feature.name))
     if column.kind != feature.kind and (known := is_present(column.values)).any():
         wanted = "a date such as 2024-03-10" if feature.kind == "times" else "a number"
         row = int(known.argmax()) if column.word is None else column.word
