@@ -101,7 +101,9 @@ def test_scratch_folders_of_the_dead_are_removed_and_those_of_the_living_are_not
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_request_to_stop_leaves_no_partial_file(tmp_path, monkeypatch, number):
+def test_a_request_to_stop_leaves_no_partial_file(tmp_path, monkeypatch, request, number):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     monkeypatch.setattr(files, "_flush", lambda _: signal.raise_signal(number))
     with pytest.raises(SystemExit, match="130"):
         main(["simulate", f"--output={tmp_path}/log", "--config.simulator.users=10"])
