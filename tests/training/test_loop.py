@@ -58,6 +58,7 @@ def test_the_result_is_the_same_on_any_number_of_devices(trained, example, tmp_p
     assert results(tmp_path)["test"]["click"] == pytest.approx(results(trained)["test"]["click"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_run_killed_mid_epoch_and_then_mid_save_ends_exactly_as_an_uninterrupted_one(trained, example, tmp_path):
     arguments = train_arguments(example, tmp_path)
     run(arguments, status=-signal.SIGKILL, prelude=MID_EPOCH.format(signal=9, step=15))

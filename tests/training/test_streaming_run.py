@@ -33,6 +33,7 @@ def test_it_resumes_exactly_and_trains_alike_on_a_sharded_mesh_of_two_processes(
     assert abs(results(mesh)["test"]["click"]["logloss"] - results(whole)["test"]["click"]["logloss"]) < 1e-5
 
 
+@pytest.mark.slow
 def test_it_finds_the_one_earlier_event_that_matters(tmp_path):
     data = write_log(tmp_path, "latest", users=1200)
     changes = {"model.width": 16, "train.steps": 500, "train.eval_every": 500, "train.checkpoint_every": 500}
