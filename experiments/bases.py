@@ -18,6 +18,15 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "both, without aggregates": "base",
         "LightGBM": "15 leaves",
     },
+    "census_income": {
+        "single-task, income": "base",
+        "single-task, never_married": "base",
+        "shared-bottom": "dropout halved",
+        "one-gate MoE": "dropout halved",
+        "MMoE": "dropout halved",
+        "the mix": "dropout halved",
+        "LightGBM": "63 leaves",
+    },
 }
 
 
