@@ -76,7 +76,8 @@ def test_every_shipped_experiment_builds_with_enough_seeds(location):
     experiment = shipped(*location.split(":"))
     if experiment.split == "test":
         assert min(len(variant.seeds) for variant in experiment.variants.values()) >= 3
-        assert {len(experiment.variants[name].seeds) for pair in experiment.primary for name in pair[:2]} <= {5}
+        seeds = {len(experiment.variants[name].seeds) for pair in experiment.primary for name in pair[:2]}
+        assert seeds == (set() if location.startswith("streaming:") else {5})  # that one has no primary contrast
 
 
 @pytest.mark.parametrize("name", sorted({location.split(":")[0] for location in SHIPPED}))
