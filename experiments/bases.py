@@ -27,6 +27,15 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "the mix": "dropout halved",
         "LightGBM": "63 leaves",
     },
+    "census_education": {
+        "single-task, degree": "dropout halved",
+        "single-task, never_married": "base",
+        "shared-bottom": "dropout halved",
+        "one-gate MoE": "dropout halved",
+        "MMoE": "base",
+        "the mix": "dropout halved",
+        "LightGBM": "63 leaves",
+    },
 }
 
 
