@@ -72,6 +72,7 @@ def _cost(results: _Results, rows: list[Row]) -> Figure:
                 label = str(changes[row["variant"]][along])
                 panel.annotate(label, tuple(point), (4, 4), textcoords="offset points", color=f"C{i}", size="small")
         panel.set(title=task, xscale="log", xlabel="µs of training for a row", ylabel="AUC ± standard deviation")
+        panel.ticklabel_format(axis="y", useOffset=False)
         narrow = np.ptp(np.log10(panel.get_xlim())) < 0.7
         panel.xaxis.set_major_locator(MaxNLocator(5) if narrow else LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())

@@ -1,6 +1,7 @@
 """The tables of an experiment, from its results.json."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,7 +45,7 @@ def _primary(results: _Results) -> Table:
         "Measure": lambda row: f"{row['task']} {TITLES[row['metric']]}",
         "Gain": _number("gain", "+.2%"),
         "Difference": _difference,
-        "Detectable": _number("detectable", ".4f"),
+        "Detectable": lambda row: _number("detectable", _precision(row["detectable"]))(row),
     }
     count = len(results["primary"])
     adjusted = f"Each interval has the level {rows[0]['level']:.1%}, so together they hold at 95%. " if rows else ""
@@ -89,7 +90,7 @@ def _detectable(rows: list[Row]) -> str:
         sizes.setdefault(row["task"], []).append(row["detectable"])
     if not sizes:
         return "There is no interval: that takes two finished seeds of each variant, and rows of both classes."
-    spans = {task: dict.fromkeys(f"{size:.4f}" for size in (min(own), max(own))) for task, own in sizes.items()}
+    spans = {task: dict.fromkeys(f"{x:{_precision(x)}}" for x in (min(own), max(own))) for task, own in sizes.items()}
     listed = "; ".join(f"{' to '.join(span)} for {task}" for task, span in spans.items())
     return f"The smallest difference that would be detected 4 times in 5 is {listed}."
 
@@ -155,12 +156,18 @@ def _number(key: str, form: str) -> Callable[[Row], str]:
     return lambda row: "" if row[key] is None else format(row[key], form).replace("-", "\N{MINUS SIGN}")
 
 
+def _precision(detectable: float | None) -> str:
+    """Four decimals, or up to eight if the detectable difference needs them."""
+    return f".{min(max(-math.floor(math.log10(detectable or 1)), 4), 8)}f"
+
+
 def _mean(row: Row) -> str:
     return " ± ".join(filter(None, (_number(key, ".4f")(row) for key in ("mean", "sd"))))
 
 
 def _difference(row: Row, dagger: bool = False) -> str:
-    difference, low, high = (_number(key, "+.4f")(row) for key in ("difference", "low", "high"))
+    form = "+" + _precision(row["detectable"])
+    difference, low, high = (_number(key, form)(row) for key in ("difference", "low", "high"))
     text = difference + f" [{low}, {high}]" * bool(low) + " †" * bool(dagger and row["primary"])
     return Marked(text) if row["excludes_zero"] else text
 
