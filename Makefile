@@ -18,8 +18,9 @@ TUNING := headline_kuairand headline_simulator attention_kuairand attention_simu
 	experts_kuairand experts_simulator census_income census_education
 EXPERIMENTS := $(addprefix tuning:,$(TUNING)) headline:kuairand headline:simulator \
 	streaming:kuairand streaming:simulator \
-	attention:kuairand attention:simulator experts:kuairand experts:simulator hashing:simulator \
-	history_length:movielens history_length:simulator control:simulator census:income census:education \
+	attention:kuairand attention:simulator experts:kuairand experts:simulator capacity:kuairand \
+	hashing:simulator history_length:movielens history_length:simulator control:simulator \
+	census:income census:education amounts:income \
 	mrmr:synthetic mrmr:churn mrmr:appetency mrmr:upselling mrmr:bank
 
 install: $(INSTALLED)
