@@ -18,15 +18,6 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "both, without aggregates": "base",
         "LightGBM": "15 leaves",
     },
-    "headline_simulator": {
-        "aggregates + MMoE": "dropout halved",
-        "+ sequence": "dropout halved",
-        "+ heterogeneous experts": "base",
-        "both": "dropout halved",
-        "both, streaming": "dropout halved",
-        "both, without aggregates": "dropout halved",
-        "LightGBM": "15 leaves",
-    },
     "census_income": {
         "single-task, income": "base",
         "single-task, never_married": "base",
@@ -56,7 +47,7 @@ def on(data: str, title: str, choices: tuple[str, ...] = ("simulator", "kuairand
     experiment.title, experiment.primary_seeds, base = title, 5, experiment.base
     match data:
         case "simulator":  # the default log, for every experiment that does not say otherwise
-            base.train.epochs = 4
+            base.train.epochs = 8  # after 4, most variants have not found the crosses yet
         case "kuairand":
             experiment.title += " on the KuaiRand slice"
             experiment.data, experiment.base = "datasets/kuairand_slice.yaml", kuairand.get_config()
