@@ -13,6 +13,7 @@ from hetero_mmoe.studies.tables import caption
 
 _Results = dict[str, Any]
 _MARKERS = "osD^vP*X<>"
+_LETTERS_PER_INCH = 13
 
 
 def figures(results: _Results) -> Iterator[tuple[str, Figure]]:
@@ -60,13 +61,15 @@ def _cost(results: _Results, rows: list[Row]) -> Figure:
         own = f"{along.rpartition('.')[2]}={changes[name][along]}" if along else None
         series.setdefault(", ".join(part for part in name.split(", ") if part != own), []).append(name)
     tasks = _distinct(rows, "task")
-    figure = Figure(figsize=(max(4.2 * len(tasks), 8), 3.8 + 0.1 * len(series)), layout="constrained")
+    width = max(4.2 * len(tasks), 8)
+    columns = int(np.clip(width * _LETTERS_PER_INCH // (max(map(len, series)) + 8), 1, 3))  # 8 for a marker and gaps
+    figure = Figure(figsize=(width, 3.8 + 0.3 * len(series) / columns), layout="constrained")
     for task, panel in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         handles = []
         for i, names in enumerate(series.values()):
             own_rows = [row for row in rows if row["task"] == task and row["variant"] in names]
             cost, auc = [1e6 / row["rows_per_s"] for row in own_rows], [row["mean"] for row in own_rows]
-            style: Any = {"color": f"C{i}", "marker": _MARKERS[i % len(_MARKERS)], "elinewidth": 0.8}
+            style: Any = {"color": f"C{i}", "marker": _marker(i), "elinewidth": 0.8}
             handles.append(panel.errorbar(cost, auc, [row["sd"] or 0 for row in own_rows], **style)[0])
             for row, *point in zip(own_rows, cost, auc, strict=True) if along else ():
                 label = str(changes[row["variant"]][along])
@@ -76,7 +79,7 @@ def _cost(results: _Results, rows: list[Row]) -> Figure:
         narrow = np.ptp(np.log10(panel.get_xlim())) < 0.7
         panel.xaxis.set_major_locator(MaxNLocator(5) if narrow else LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())
-    figure.legend(handles, list(series), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles, list(series), loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(caption(results, "quality on {rows} rows against cost"))
     return figure
 
@@ -90,7 +93,7 @@ def _curves(results: _Results, variants: list[dict[str, Any]]) -> Figure:
                 runs = variant["runs"]
                 curves = [dict(zip(run["sizes"], run["curves"][name][metric], strict=True)) for run in runs]
                 means = [summary.mean(curve.get(k) for curve in curves) for k in runs[0]["sizes"]]
-                panel.plot(runs[0]["sizes"], means, marker=_MARKERS[i % len(_MARKERS)], markersize=4, linewidth=1)
+                panel.plot(runs[0]["sizes"], means, marker=_marker(i), markersize=4, linewidth=1)
             panel.set(title=name, xlabel="K", ylabel=metric.upper())
             panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             panel.label_outer()
@@ -98,6 +101,11 @@ def _curves(results: _Results, variants: list[dict[str, Any]]) -> Figure:
     figure.legend(list(figure.axes[0].lines), names, loc="outside lower center", ncols=8, frameon=False)
     figure.suptitle(caption(results, "means over seeds on {rows} rows"))
     return figure
+
+
+def _marker(series: int) -> str:
+    """The ten colours come round again with other markers."""
+    return _MARKERS[(series + series // 10) % len(_MARKERS)]
 
 
 def _distinct(rows: list[Row], key: str) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from matplotlib.colors import to_hex
 
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.figures import figures
@@ -32,3 +33,11 @@ def test_aucs_that_differ_only_in_the_fifth_decimal_can_be_read():
     cost = dict(figures(results))["cost"]
     cost.draw_without_rendering()
     assert all(0.99 < float(label.get_text()) < 1 for label in cost.axes[1].get_yticklabels())
+
+
+def test_a_legend_of_many_long_names_fits_and_tells_them_apart():
+    cost = dict(figures(results_of("tuning_census_education")))["cost"]
+    cost.draw_without_rendering()
+    (legend,) = cost.legends
+    assert legend.get_window_extent().width < cost.bbox.width
+    assert len({(to_hex(line.get_color()), line.get_marker()) for line in legend.get_lines()}) == 18
