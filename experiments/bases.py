@@ -18,6 +18,15 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "both, without aggregates": "base",
         "LightGBM": "15 leaves",
     },
+    "headline_simulator": {
+        "aggregates + MMoE": "rate halved",
+        "+ sequence": "rate halved",
+        "+ heterogeneous experts": "base",
+        "both": "base",
+        "both, streaming": "dropout halved",
+        "both, without aggregates": "dropout halved",
+        "LightGBM": "15 leaves",
+    },
     "census_income": {
         "single-task, income": "base",
         "single-task, never_married": "base",
