@@ -46,6 +46,8 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "LightGBM": "63 leaves",
     },
 }
+# These are not tuned. They take another variant's setting, so that the two differ in one thing.
+FOLLOWS = dict.fromkeys(("MLA, 2 latents", "MLA, 32 latents", "MLA without the candidate", "MLA without order"), "MLA")
 
 
 def on(data: str, title: str, choices: tuple[str, ...] = ("simulator", "kuairand")) -> ConfigDict:
@@ -90,5 +92,6 @@ def settings(experiment: ConfigDict, variant: str) -> dict[str, dict[str, Any]]:
 
 def tuned(experiment: ConfigDict, name: str) -> ConfigDict:
     winners = {variant: settings(experiment, variant)[best] for variant, best in TUNED.get(name, {}).items()}
+    winners |= {variant: winners[leader] for variant, leader in FOLLOWS.items() if leader in winners}
     experiment.variants = {key: changes | winners.get(key, {}) for key, changes in experiment.variants.items()}
     return experiment

@@ -3,6 +3,7 @@
 python run.py ablate --config=experiments/tuning.py:headline_kuairand --data_dir=FOLDER --workdir=runs/tuning
 
 A variant's winner is the setting with the lowest log-loss over both tasks' rows. `bases.TUNED` holds those.
+The variants in `bases.FOLLOWS` are left out.
 """
 
 import importlib
@@ -18,6 +19,8 @@ def get_config(subject: str = "headline_simulator") -> ConfigDict:
     experiment = importlib.import_module(module or "headline").get_config(data)
     variants = {}
     for name, changes in experiment.variants.items():
+        if name in bases.FOLLOWS:
+            continue
         untuned = {key: value for key, value in changes.items() if key not in _TUNED_KEYS}
         variants |= {f"{name}: {label}": untuned | more for label, more in bases.settings(experiment, name).items()}
     experiment.title, experiment.variants = f"Tuning. {experiment.title}", variants

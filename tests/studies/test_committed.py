@@ -1,5 +1,6 @@
 """Tables and figures from the results under experiments/."""
 
+import itertools
 import json
 
 import pytest
@@ -7,10 +8,14 @@ from matplotlib.colors import to_hex
 
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.figures import figures
+from hetero_mmoe.studies.summary import NEW_ITEMS
 from hetero_mmoe.studies.tables import tables
+from hetero_mmoe.workdir import config_changes
 from tests.runs import ROOT
+from tests.studies.shipped import SHIPPED, shipped
 
 RESULTS = ROOT / "experiments/results"
+COMMITTED = [location for location in SHIPPED if (RESULTS / location.replace(":", "_")).exists()]
 
 
 def results_of(name):
@@ -23,6 +28,29 @@ def test_the_committed_tables_follow_from_their_results(name):
     assert not any(variant["unfinished"] for variant in results["variants"])
     for table in tables(results):
         assert formats.markdown(table) in (RESULTS / name / "tables.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("location", COMMITTED)
+def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
+    variants, results = shipped(*location.split(":")).variants, results_of(location.replace(":", "_"))
+    assert [own["name"] for own in results["variants"]] == list(variants)
+    for own in results["variants"]:
+        variant = variants[own["name"]]
+        assert own["changes"] == variant.changes
+        assert config_changes(own, variant.config) == []
+        assert [run["seed"] for run in own["runs"]] == list(variant.seeds)
+
+
+@pytest.mark.parametrize("subject", [name.removeprefix("tuning:") for name in COMMITTED if name.startswith("tuning:")])
+def test_a_tuned_variant_has_the_setting_with_the_lowest_validation_loss(subject):
+    def loss(tried):
+        (run,) = tried["runs"]
+        return sum(task["rows"] * task["logloss"] for name, task in run["tasks"].items() if NEW_ITEMS not in name)
+
+    results, variants = results_of(f"tuning_{subject}"), shipped(*subject.rsplit("_", 1)).variants
+    assert results["split"] == "valid"
+    for name, settings in itertools.groupby(results["variants"], lambda tried: tried["name"].rpartition(": ")[0]):
+        assert variants[name].changes == min(settings, key=loss)["changes"]
 
 
 def test_aucs_that_differ_only_in_the_fifth_decimal_can_be_read():

@@ -1,12 +1,8 @@
-import re
-import subprocess
-
 import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from hetero_mmoe import config_file
 from hetero_mmoe.data.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
@@ -16,14 +12,9 @@ from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.learners.ranker import sizes
 from hetero_mmoe.studies.runs import runs_of
 from tests.runs import ROOT
+from tests.studies.shipped import SHIPPED, shipped
 
 TWO = {"variants": {"a": {}, "b": {"model.width": 8}}}
-COMMANDS = subprocess.run(["make", "--dry-run", "tables"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-SHIPPED = [":".join(found) for found in re.findall(r"experiments/(\w+)\.py:(\w+)", COMMANDS)]
-
-
-def shipped(name, size):
-    return parse(config_file.read(f"{ROOT}/experiments/{name}.py:{size}"), {})
 
 
 def test_a_grid_multiplies_the_variants_and_a_delta_beats_a_flag_which_beats_the_base(tmp_path):
