@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 SAMPLE_ROWS = 200
+_NUMBER = r"(?!(19|20)\d\d$)[-+]?[\d.,]+"  # but not a year, which is a usual name for a column
 
 
 def position(rows: Sequence[Sequence[str]]) -> int:
@@ -13,7 +14,7 @@ def position(rows: Sequence[Sequence[str]]) -> int:
     first = next((i for i, end in enumerate(ends) if end > 1), 0)
     usual = statistics.median_high(ends[first:])
     wide = next((i for i in range(first, len(rows)) if ends[i] >= usual and _filled(rows[i]) > usual / 2), first)
-    return first if any(re.fullmatch(r"[-+]?[\d.,]+", cell.strip()) for cell in rows[wide]) else wide
+    return first if any(re.fullmatch(_NUMBER, cell.strip()) for cell in rows[wide]) else wide
 
 
 def _filled(row: Sequence[str]) -> int:

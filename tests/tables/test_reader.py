@@ -24,6 +24,7 @@ def ids_in(path, column="id"):
         ("a.csv", 'Export\n\nid,x\n007,"a\nb"\né,2'.encode("utf-8-sig")),
         ("a.csv.gz", gzip.compress("id,x\n007,1\né,2\n".encode(), mtime=0)),
         ("a.csv", "As of March 10, 2024\nid,x,y\n007,1,2\né,1,2".encode()),
+        ("a.csv", "Spend, by year\nid,2023,2024\n007,1,2\né,1,2".encode()),
         ("a.csv", "Export, March\nx;id\n1,5;007\n2,5;é".encode()),
         ("a.csv", "Preis, netto;id\n1,5;007\n2,5;é".encode()),
         ("a.csv", "id,y,,,\n007,0,a,b,c\né,0,a,b,c".encode()),
