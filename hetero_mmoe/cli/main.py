@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 import textwrap
@@ -47,9 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, it leaves nothing half done
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
     except InputError as error:
         _exit(2, f"Error: {error}")
     except OSError as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads():  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would complain on its way out
+            raise SystemExit(128 + signal.SIGPIPE) from None
         _exit(2, f"Error: {error}. Check the path, its permissions and the free space.")
     except MemoryError:
         _exit(2, "Error: out of memory. Free some, or ask for less: fewer columns, smaller batches or tables.")
@@ -57,6 +62,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _exit(130, f"Interrupted. {interrupt}")
     finally:
         signal.signal(signal.SIGTERM, usual)
+
+
+def _nobody_reads() -> bool:
+    """The pipe that broke could also be Spark's."""
+    try:
+        print(flush=True)
+    except BrokenPipeError:
+        return True
+    return False
 
 
 def _exit(status: int, message: str) -> None:

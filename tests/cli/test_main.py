@@ -4,7 +4,7 @@ from hetero_mmoe import config_file
 from hetero_mmoe.cli.main import COMMANDS, main
 from hetero_mmoe.config import resolve
 from tests.logs import describe, shown
-from tests.runs import ROOT, refusal, run
+from tests.runs import ROOT, refusal, run, start
 
 
 def test_help_lists_each_command_with_its_flags_and_an_example_without_jax_or_arrow():
@@ -51,6 +51,15 @@ def test_flags_override_a_config_file_which_may_take_an_argument(tmp_path):
 def test_an_error_in_a_config_file_names_its_line(tmp_path, capsys):
     (tmp_path / "c.py").write_text("def get_config():\n    return config")
     assert "c.py, line 2: NameError" in refusal(["prepare", f"--config={tmp_path}/c.py"], capsys)
+
+
+def test_output_that_nobody_reads_ends_the_command_quietly_but_another_broken_pipe_is_an_error(tmp_path):
+    errors = tmp_path / "errors"
+    process = start(["--help"], prelude=f"import os; os.dup2(os.open({str(errors)!r}, os.O_CREAT | os.O_WRONLY), 2)")
+    process.stdout.close()
+    assert (process.wait(), errors.read_text()) == (141, "")
+    elsewhere = "import hetero_mmoe.cli.main\ndef fail(_): raise BrokenPipeError(32, 'Broken pipe')\n"
+    assert "Broken pipe" in run(["--help"], status=2, prelude=f"{elsewhere}hetero_mmoe.cli.main._run = fail")
 
 
 def test_the_kuairand_experiment_has_latent_attention_and_all_three_experts():
