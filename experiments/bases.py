@@ -27,6 +27,14 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "both, without aggregates": "dropout halved",
         "LightGBM": "15 leaves",
     },
+    "attention_kuairand": {
+        "mean": "rate halved",
+        "DIN": "base",
+        "MHA": "dropout halved",
+        "low-rank MHA": "base",
+        "MLA": "base",
+        "MLA as published": "rate halved",
+    },
     "census_income": {
         "single-task, income": "base",
         "single-task, never_married": "base",
