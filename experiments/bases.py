@@ -35,6 +35,14 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "MLA": "base",
         "MLA as published": "rate halved",
     },
+    "experts_kuairand": {
+        "shared-bottom": "rate halved",
+        "MMoE": "rate halved",
+        "PLE": "dropout halved",
+        "DCN only": "dropout halved",
+        "CIN only": "base",
+        "the mix": "base",
+    },
     "census_income": {
         "single-task, income": "base",
         "single-task, never_married": "base",
