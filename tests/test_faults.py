@@ -140,7 +140,8 @@ def test_a_truncated_file_is_named(trained, example, tmp_path, capsys, pattern):
     assert not (tmp_path / "p.csv").exists()
 
 
-def test_train_mends_a_truncated_store_and_refuses_a_truncated_checkpoint(trained, example, tmp_path, capsys):
+def test_train_mends_a_truncated_store_and_refuses_a_truncated_checkpoint(trained, example, tmp_path):
+    """In a process of its own: Orbax abandons its other reads, which would raise in whichever test collects them."""
     workdir = shutil.copytree(trained, tmp_path / "w")
     cut(workdir, "data/*.bin")
     cut(workdir, "checkpoints/**/ocdbt*/d/*")
@@ -149,7 +150,9 @@ def test_train_mends_a_truncated_store_and_refuses_a_truncated_checkpoint(traine
         progress.read_text().replace('"finished": true', '"finished": false').replace('"step": 40', '"step": 35')
     )
     progress.parent.rename(workdir / "checkpoints/35")
-    assert "checkpoints/35 is missing or damaged" in refusal(train_arguments(example, workdir), capsys)
+    output = run(train_arguments(example, workdir), status=2)
+    assert "checkpoints/35 is missing or damaged (OUT_OF_RANGE" in output
+    assert "Traceback" not in output
     assert contents(workdir / "data") == contents(trained / "data")
 
 

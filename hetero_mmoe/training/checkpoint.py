@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,5 +116,6 @@ def _read(folder: Path, sharding: Shardings | None = None) -> dict[str, Any]:
             saved = checkpointer.metadata(folder / "arrays").item_metadata.tree
             arrays = checkpointer.restore(folder / "arrays", {name: target(name, saved[name]) for name in saved})
     except Exception as error:  # Orbax and TensorStore raise many kinds, and wrap them in plain ones
-        raise InputError(f"{folder} is missing or damaged ({str(error)[:120]}). Restore it from a copy.") from None
+        cause = textwrap.shorten(str(error.__cause__ or error), 120)
+        raise InputError(f"{folder} is missing or damaged ({cause}). Restore it from a copy.") from None
     return {name.replace(".", "/"): array for name, array in arrays.items()}
