@@ -187,7 +187,8 @@ class _Run:
         impatient = 0 < config.patience <= progress.evaluations_since_best
         progress.finished = progress.step == self.timetable.last or impatient
         log.record(progress.step, "valid", tasks)
-        aucs = "".join(f", {name} AUC {task['auc']:.4f}" for name, task in tasks.items() if task["auc"] is not None)
+        trained = {name: task["auc"] for name, task in tasks.items() if config.task_weights.get(name, 1)}
+        aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)
         best = " (best)" if progress.best_step == progress.step else ""
         log.say(f"Step {progress.step:,}: validation loss {loss:.4f}{best}{aucs}")
 

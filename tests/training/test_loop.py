@@ -141,6 +141,15 @@ def test_early_stopping_keeps_the_best_model(tmp_path):
     assert found["valid"] == first
 
 
+def test_a_task_of_weight_zero_is_said_to_be_untrained(example, tmp_path, capsys):
+    changes = {"train.task_weights.order": 0, "train.steps": 1, "model.experts": "mlp", "model.encoder": "none"}
+    main(train_arguments(example, tmp_path, **changes))
+    printed = "".join(capsys.readouterr())
+    assert "click AUC" in printed
+    assert "order AUC" not in printed
+    assert "Task 'order' has weight 0 and was not trained" in printed
+
+
 def test_a_step_of_one_row_on_two_devices_counts_it_once(tmp_path):
     data = describe(tmp_path, {"shown": shown(5)}, split={"valid": 0.2, "test": 0.2})
     changes = {"train.batch_size": 2, "train.epochs": 1, "train.log_every": 1, "train.learning_rate": 0}
