@@ -43,6 +43,14 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "CIN only": "base",
         "the mix": "base",
     },
+    "attention_simulator": {
+        "mean": "dropout halved",
+        "DIN": "dropout halved",
+        "MHA": "dropout halved",
+        "low-rank MHA": "dropout halved",
+        "MLA": "dropout halved",
+        "MLA as published": "dropout halved",
+    },
     "census_income": {
         "single-task, income": "base",
         "single-task, never_married": "base",
