@@ -17,7 +17,7 @@ FOLDER_bank := bank_marketing
 TUNING := headline_kuairand headline_simulator attention_kuairand attention_simulator \
 	experts_kuairand experts_simulator census_income census_education
 EXPERIMENTS := $(addprefix tuning:,$(TUNING)) headline:kuairand headline:simulator \
-	streaming:kuairand streaming:simulator \
+	streaming:kuairand streaming:simulator dropout:simulator dropout:movielens \
 	attention:kuairand attention:simulator experts:kuairand experts:simulator capacity:kuairand \
 	hashing:simulator history_length:movielens history_length:simulator control:simulator \
 	census:income census:education amounts:income \
