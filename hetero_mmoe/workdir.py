@@ -107,12 +107,13 @@ def _read_run(path: Path) -> dict[str, Any]:
     return run
 
 
-def config_changes(run: dict[str, Any], config: Config) -> list[str]:
+def config_changes(run: dict[str, Any], config: Config, among: tuple[str, ...] = ("",)) -> list[str]:
+    """Of the keys that start with one of `among`."""
     before, now = (flatten(dataclasses.asdict(c)) for c in (resolve(run["config"]), config))
     return [
         f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key) and key not in _FREE_TO_CHANGE
+        if before.get(key) != now.get(key) and key.startswith(among) and key not in _FREE_TO_CHANGE
     ]
 
 

@@ -16,6 +16,7 @@ from hetero_mmoe.errors import InputError, check_choice, suggest
 METRICS = ("auc", "logloss")
 SPLITS = ("test", "valid")
 _LEARNERS = ("lightgbm", "selection")  # beside "ranker"
+_READ_BY_THOSE = ("seed", "data.", "simulator.", "model.encoder", "model.embedding.", "train.task_weights.")
 _DETAILS = ("experts", "items")
 _PUBLISHED = (*METRICS, *(f"{metric}_gain" for metric in METRICS))
 _MOST_PRIMARY, _MOST_SEEDS = 3, 1000
@@ -62,6 +63,11 @@ class Variant:
     @property
     def folder(self) -> str:
         return folder_of(self.name)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """How the config keys start that can change its results."""
+        return _READ_BY_THOSE if self.learner in _LEARNERS else ("",)
 
 
 @dataclass(frozen=True)

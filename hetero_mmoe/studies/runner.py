@@ -52,7 +52,7 @@ def check_settings(runs: Sequence[Run]) -> None:
             check_usable(run.folder, run.config)
         elif run.status == "finished":
             record, variant = run.record(), run.variant
-            changes = config_changes(record, run.config)
+            changes = config_changes(record, run.config, variant.reads)
             if (before := (record["learner"], record["options"])) != (now := (variant.learner, variant.options)):
                 changes.append(f"the learner was {before} and is now {now}")
             refuse_changes(run.folder, "another config", changes)

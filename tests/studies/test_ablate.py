@@ -113,9 +113,17 @@ def test_tuning_shows_nothing_of_the_test_rows(trees, tmp_path):
     assert [str(record[split]["click"]["auc"]) in text for split in ("valid", "test")] == [True, False]
 
 
+def test_finished_trees_are_kept_after_a_change_to_the_network(trees, tmp_path):
+    before = records(workdir := shutil.copytree(trees[1], tmp_path / "w"))
+    main(ablate(trees[0], workdir, "--config.model.dropout=0.5", "--config.train.epochs=9"))
+    assert records(workdir) == before
+    assert results_of(workdir)["comparisons"] == results_of(trees[1])["comparisons"]
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
+        ("--config.train.task_weights.order=0", "train.task_weights.order was not set"),
         ("--config.data.history_length=9", "data.history_length was 8 and is now 9"),
         ("--config.simulator.seed=1", "simulator.seed was 0"),
         ("--variants=tres", "Did you mean 'trees'"),

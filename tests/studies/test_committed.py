@@ -37,7 +37,7 @@ def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
     for own in results["variants"]:
         variant = variants[own["name"]]
         assert own["changes"] == variant.changes
-        assert config_changes(own, variant.config) == []
+        assert config_changes(own, variant.config, variant.reads) == []
         assert [run["seed"] for run in own["runs"]] == list(variant.seeds)
 
 
