@@ -3,7 +3,8 @@
     half-width^2 = (t * standard error over seeds)^2 + (t * standard error over users)^2
 
 Each source has the t of its own degrees of freedom (Banerjee's interval). With three seeds, that keeps
-the coverage that pooling them into one t would lose.
+the coverage that pooling them into one t would lose. A few seeds can agree by luck, so the interval is never
+narrower than that of the users alone.
 """
 
 from collections.abc import Collection
@@ -41,9 +42,11 @@ def interval(variant: Measured, against: Measured, users: int, level: float = 0.
     seeds, defined = len(differences), np.isfinite(drawn).all(axis=0)
     if min(seeds, users) < 2 or defined.mean() < _LEAST_DEFINED:
         return None
+    covariances = np.cov(drawn[:, defined])
     # Between two seeds, because how one seed happens to suit these users is in the spread of the seeds already.
-    of_users = np.cov(drawn[:, defined])[np.triu_indices(seeds, 1)].mean()
-    variances, freedoms = np.array([differences.var(ddof=1) / seeds, max(of_users, 0)]), [seeds - 1, users - 1]
+    of_users = covariances[np.triu_indices(seeds, 1)].mean()
+    both, users_alone = [differences.var(ddof=1) / seeds, max(of_users, 0)], [0, covariances.mean()]
+    variances, freedoms = np.array([both, users_alone]), [seeds - 1, users - 1]
     critical = stdtrit(freedoms, (1 + level) / 2)
-    half, detectable = (np.sqrt(variances @ t**2) for t in (critical, critical + stdtrit(freedoms, _POWER)))
+    half, detectable = (np.sqrt(max(variances @ t**2)) for t in (critical, critical + stdtrit(freedoms, _POWER)))
     return Interval(float(differences.mean() - half), float(differences.mean() + half), float(detectable))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import expit, ndtr
+from scipy.special import expit, ndtr, stdtrit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from hetero_mmoe import metrics
@@ -55,17 +55,27 @@ def study(random, seeds, between_seeds, between_users, jitter):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "between_seeds", "between_users", "jitter"),
-    [(3, 0.15, 0, 0), (5, 0, 0.7, 0), (3, 0, 0, 0.5), (5, 0.1, 0.5, 0.1)],
+    ("seeds", "between_seeds", "between_users", "jitter", "most"),
+    [(3, 0.15, 0, 0, 0.995), (5, 0, 0.7, 0, 0.995), (3, 0, 0, 0.5, 1), (5, 0.1, 0.5, 0.1, 0.995)],
     ids=["seeds", "users", "their interplay", "all"],
 )
-def test_the_interval_covers_the_true_difference_19_times_in_20(seeds, between_seeds, between_users, jitter):
-    random, covered = np.random.default_rng(1), []
+def test_the_interval_covers_the_true_difference_19_times_in_20(seeds, between_seeds, between_users, jitter, most):
+    """The interplay must get past both the seeds' spread and the users', so it is covered more often."""
+    random, errors, halves = np.random.default_rng(1), [], []
     for _ in range(300):
         measured, truth = study(random, seeds, between_seeds, between_users, jitter)
         low, high, _ = interval(*measured, USERS)
-        covered.append(low <= truth <= high)
-    assert 0.925 <= np.mean(covered) <= 0.995
+        errors.append((low + high) / 2 - truth)
+        halves.append((high - low) / 2)
+    assert 0.925 <= np.mean(np.abs(errors) <= halves) <= most
+    assert np.mean(halves) < 1.1 * stdtrit(seeds - 1, 0.975) * np.std(errors)
+
+
+def test_seeds_that_agree_by_luck_leave_the_noise_of_the_users():
+    drawn = np.random.default_rng(0).normal(0.001, 0.003, (3, 1000))
+    ours, theirs = Measured((0, 1, 2), np.full(3, 0.001), drawn), Measured((0, 1, 2), np.zeros(3), 0 * drawn)
+    low, high, _ = interval(ours, theirs, users=5000)
+    assert (low, high) == pytest.approx(0.001 + 1.96 * 0.003 / np.sqrt(3) * np.array([-1, 1]), abs=2e-4)
 
 
 def test_a_detectable_difference_is_found_about_four_times_in_five():
