@@ -51,6 +51,14 @@ TUNED = {  # the winners of tuning.py, by experiment and variant
         "MLA": "dropout halved",
         "MLA as published": "dropout halved",
     },
+    "experts_simulator": {
+        "shared-bottom": "base",
+        "MMoE": "dropout halved",
+        "PLE": "dropout halved",
+        "DCN only": "base",
+        "CIN only": "base",
+        "the mix": "dropout halved",
+    },
     "census_income": {
         "single-task, income": "base",
         "single-task, never_married": "base",
