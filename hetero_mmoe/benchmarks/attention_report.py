@@ -1,5 +1,6 @@
 """The results of `bench attention`, as Markdown and as a figure."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -41,13 +42,18 @@ def _row(record: dict[str, Any]) -> list[str]:
     return [
         record["layer"],
         f"{record['length']:,}",
-        f"{record['median_s'] * 1e3:,.3f} {spread(record)}" if fits else "does not fit",
+        f"{_milliseconds(record['median_s'])} {spread(record)}" if fits else "does not fit",
         f"{record['flops'] / 1e6:,.1f}",
         f"{record['share_of_peak']:.0%}" if fits else "-",
         str(record["batch"]),
         f"{record['peak_bytes'] / 1e6:,.1f}" if "peak_bytes" in record else "-",
         f"{record['compile_s']:.1f}" if "compile_s" in record else "-",
     ]
+
+
+def _milliseconds(seconds: float) -> str:
+    """To three digits at least: on a GPU, a short history takes less than a microsecond."""
+    return f"{seconds * 1e3:,.{max(3, -1 - math.floor(math.log10(seconds)))}f}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

@@ -19,6 +19,10 @@ from hetero_mmoe.training.step import Learner
 VERSIONS = {"jax": jax.__version__}
 
 
+def device() -> str:
+    return jax.devices()[0].device_kind
+
+
 def training_steps(workload: w.Workload) -> Callable[[int], None]:
     runtime.set_up()
     model: dict[str, Any] = {"embedding.buckets": workload.ids, "mlp.hidden": w.HEAD, "dropout": 0}

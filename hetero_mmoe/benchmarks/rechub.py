@@ -16,11 +16,16 @@ from hetero_mmoe.cores import usable_cores
 VERSIONS = {name: importlib.metadata.version(name) for name in ("torch", "torch-rechub")}
 
 
+def device() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+
+
 def training_steps(workload: w.Workload) -> Callable[[int], None]:
     torch.set_num_threads(usable_cores())
-    device, rows = "cuda" if torch.cuda.is_available() else "cpu", workload.batch_size
+    torch.backends.cuda.matmul.allow_tf32 = True  # as JAX does by default
+    place, rows = "cuda" if torch.cuda.is_available() else "cpu", workload.batch_size
     model, shapes, labels = _bst(workload) if workload.history else _mmoe(workload)
-    optimizer = torch.optim.Adam(model.to(device).parameters(), fused=workload.fused_adam or None)
+    optimizer = torch.optim.Adam(model.to(place).parameters(), fused=workload.fused_adam or None)
     batches = [
         {name: torch.randint(1, workload.ids, (rows, *shape)) for name, shape in shapes.items()}
         for _ in range(w.DISTINCT_BATCHES)
@@ -29,8 +34,8 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
 
     def steps(count: int) -> None:
         for batch in itertools.islice(upcoming, count):
-            scores = model({name: ids.to(device) for name, ids in batch.items()})
-            loss = torch.nn.functional.binary_cross_entropy(scores, targets.to(device))
+            scores = model({name: ids.to(place) for name, ids in batch.items()})
+            loss = torch.nn.functional.binary_cross_entropy(scores, targets.to(place))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

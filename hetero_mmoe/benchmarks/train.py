@@ -117,7 +117,7 @@ def _set_up(workload: Workload) -> dict[str, Any]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other side needs the GPU's memory too
     module, started = importlib.import_module(_MODULES[workload.library]), time.perf_counter()
     (_steps := module.training_steps(workload))(1)
-    return {"setup_s": time.perf_counter() - started, "versions": module.VERSIONS}
+    return {"setup_s": time.perf_counter() - started, "versions": module.VERSIONS, "device": module.device()}
 
 
 def _time(count: int) -> float:

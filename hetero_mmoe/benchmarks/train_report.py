@@ -12,15 +12,15 @@ def tables(results: dict[str, Any]) -> str:
         return side.get("skipped") or f"{side['rows_per_s']:,.0f} {spread(side)}"
 
     machine, comparisons = results["machine"], results["comparisons"]
-    versions = {
-        f"{k} {v}" for c in comparisons for side in ("first", "second") for k, v in c[side].get("versions", {}).items()
-    }
+    sides = [c[side] for c in comparisons for side in ("first", "second")]
+    setting = sorted({f"device {side['device']}" for side in sides if "device" in side})
+    setting += sorted({f"{name} {version}" for side in sides for name, version in side.get("versions", {}).items()})
     rows = [
         [c["name"], speed(c["first"]), speed(c["second"]), f"{c['ratio']:.2f}" if c["ratio"] else "-"]
         for c in comparisons
     ]
     table = markdown(["Comparison", "First, rows/s", "Second, rows/s", "Step time, second over first"], rows)
-    return f"{machine['processor']}, {machine['cores']} cores; {', '.join(sorted(versions))}.\n\n{table}"
+    return f"{machine['processor']}, {machine['cores']} cores; {', '.join(setting)}.\n\n{table}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

@@ -8,7 +8,7 @@ import jax.extend
 import jax.numpy as jnp
 import pytest
 
-from hetero_mmoe.benchmarks import attention, select, serve, train
+from hetero_mmoe.benchmarks import attention, attention_report, select, serve, train
 from hetero_mmoe.benchmarks.workloads import Workload
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
@@ -24,6 +24,10 @@ def test_attention_writes_its_files_and_goes_on_after_a_size_that_does_not_fit(t
     assert all(0 < record["q1_s"] <= record["median_s"] <= record["q3_s"] for record in records if record["fits"])
     assert (tmp_path / "attention.md").read_text().count("does not fit") == 6
     assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_time_far_under_a_microsecond_keeps_its_digits():
+    assert list(map(attention_report._milliseconds, (1.234e-7, 1.234e-4, 1.234))) == ["0.000123", "0.123", "1,234.000"]
 
 
 @pytest.mark.parametrize("name", ["mla-8", "mha", "mha_lowrank"])
@@ -60,6 +64,7 @@ def test_train_times_our_step_and_the_peers_if_it_is_installed(tmp_path, monkeyp
     (found,) = json.loads((tmp_path / "r.json").read_text())["comparisons"]
     assert found["first"]["rows_per_s"] == pytest.approx(8 / found["first"]["median_s"])
     assert found["ratio"] or "hetero-mmoe[peers]" in found["second"]["skipped"]
+    assert f"device {jax.devices()[0].device_kind}" in (tmp_path / "r.md").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "r.md", "r.png"]
 
 
