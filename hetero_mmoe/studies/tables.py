@@ -32,7 +32,8 @@ def warnings(results: _Results) -> Iterator[str]:
         yield f"Incomplete: {count} of {count + len(runs)} runs are not finished, of {'; '.join(missing)}."
     if len({run["code"]["source"] for run in runs}) > 1:
         yield "The runs were made with several versions of the code."
-    if len({(run["machine"]["processor"], run["machine"]["cores"]) for run in runs}) > 1:
+    machines = {(run["machine"]["processor"], run["machine"]["cores"]) for run in runs}
+    if len(machines) > 1 or len({run["devices"] for run in runs if "devices" in run}) > 1:
         yield "The runs had different hardware, so their speeds cannot be compared."
 
 

@@ -47,6 +47,7 @@ def in_new_process(run: Run, store: Store, location: str) -> str | None:
 
 def _main(run: Run, store: Path, location: str) -> None:
     os.setpgrp()  # a terminal's Ctrl-C comes once, through the parent; twice would skip the saving
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or one run takes 3/4 of a GPU's memory
     with run.log.open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

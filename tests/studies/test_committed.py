@@ -9,7 +9,7 @@ from matplotlib.colors import to_hex
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.figures import figures
 from hetero_mmoe.studies.summary import NEW_ITEMS
-from hetero_mmoe.studies.tables import tables
+from hetero_mmoe.studies.tables import tables, warnings
 from hetero_mmoe.workdir import config_changes
 from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
@@ -51,6 +51,13 @@ def test_a_tuned_variant_has_the_setting_with_the_lowest_validation_loss(subject
     assert results["split"] == "valid"
     for name, settings in itertools.groupby(results["variants"], lambda tried: tried["name"].rpartition(": ")[0]):
         assert variants[name].changes == min(settings, key=loss)["changes"]
+
+
+def test_speeds_of_a_gpu_and_of_its_hosts_cores_are_not_compared_in_silence():
+    results = results_of("headline_simulator")  # whose LightGBM runs name no device
+    assert not any("hardware" in line for line in warnings(results))
+    results["variants"][0]["runs"][0]["devices"] = "1 x NVIDIA H200"
+    assert any("hardware" in line for line in warnings(results))
 
 
 def test_aucs_that_differ_only_in_the_fifth_decimal_can_be_read():
