@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-all lint peers tables
+.PHONY: install demo test test-all test-gpu lint peers tables
 
 # `make tables DATA=FOLDER` needs the folders below in FOLDER. Set EXPERIMENTS to run only some.
 DATA ?= data
@@ -39,6 +39,10 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile --kills=50
+
+test-gpu: $(INSTALLED)
+	JAX_PLATFORMS=cuda XLA_FLAGS=--xla_gpu_deterministic_ops=true $(BIN)/pytest -q -n auto --dist worksteal -m 'not slow' \
+		tests/model tests/training tests/serving tests/evaluation tests/released --ignore=tests/training/test_cluster.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 # Set before JAX is imported, and inherited by workers and by the commands that tests start.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # some tests need two devices; `make test-gpu` leaves those out
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the models are tiny, and compiling is what takes time

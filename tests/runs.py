@@ -42,7 +42,7 @@ def start(arguments, devices=2, prelude=""):
     return subprocess.Popen(
         [sys.executable, "-c", f"{prelude}\nfrom hetero_mmoe.cli.main import main; main()", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"},
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

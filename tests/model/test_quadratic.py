@@ -8,7 +8,6 @@ import pytest
 from hetero_mmoe.model import SelfAttention, quadratic
 from tests.batches import random_parameters
 
-
 NULLS = [None, np.float32([0.5, -1])]
 
 
