@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from hetero_mmoe.studies import summary
 from hetero_mmoe.studies.summary import TITLES, Row
@@ -78,7 +78,7 @@ def _cost(results: _Results, rows: list[Row]) -> Figure:
         panel.ticklabel_format(axis="y", useOffset=False)
         narrow = np.ptp(np.log10(panel.get_xlim())) < 0.7
         panel.xaxis.set_major_locator(MaxNLocator(5) if narrow else LogLocator(subs=(1, 2, 5)))
-        panel.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())
+        panel.xaxis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_locator=NullLocator())
     figure.legend(handles, list(series), loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(caption(results, "quality on {rows} rows against cost"))
     return figure
