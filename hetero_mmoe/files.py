@@ -21,6 +21,20 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def stamp(path: Path) -> tuple[int, int]:
+    """Changes when the file is written, so that it can be part of a cache's key."""
+    status = path.stat()
+    return status.st_mtime_ns, status.st_size
+
+
+def first_line(path: Path) -> str:
+    """Enough to tell whose file it is. A folder has none."""
+    if not path.is_file():
+        return ""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.readline(1 << 16).rstrip("\n")
+
+
 def cache_root() -> Path:
     """The private folder for everything that can be made again: stores, downloads, compiled steps."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero_mmoe"
@@ -32,6 +46,8 @@ def cache_root() -> Path:
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a free name beside `path`. The file or folder made there becomes `path` on success."""
+    if path.parent == Path("/dev") or (path.exists() and not (path.is_file() or path.is_dir())):
+        raise InputError(f"{path} is a device or a pipe, which writing would replace. Name an ordinary file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{path.name}")
     try:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from hetero_mmoe import files
@@ -10,6 +12,13 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
         partial.write_text("new")
         raise RuntimeError
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "old"}
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "a")
+    with pytest.raises(InputError, match="device or a pipe"):
+        files.write_text(tmp_path / "a", "new")
+    assert (tmp_path / "a").is_fifo()
 
 
 def test_a_second_writer_is_refused(tmp_path):

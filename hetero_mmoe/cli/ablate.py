@@ -45,13 +45,14 @@ def run(values: flags.FlagValues) -> None:
         _show(workdir)
         return
 
-    from hetero_mmoe.studies import results, runner
+    from hetero_mmoe.studies import outputs, results, runner
     from hetero_mmoe.studies.runs import runs_of
 
     experiment = _experiment(values)
     runs = list(runs_of(experiment, workdir))
     chosen = _chosen(values, experiment, runs)
     results.check_replaceable(workdir)
+    outputs.check_outputs(workdir)
     runner.check_settings(runs)
     if values.dry_run:
         _list(chosen)

@@ -1,5 +1,6 @@
 """Writes an experiment's tables and figures beside its results.json."""
 
+import re
 from pathlib import Path
 
 from hetero_mmoe import files, page
@@ -10,12 +11,23 @@ from hetero_mmoe.studies.results import FORMAT_VERSION, NAME
 from hetero_mmoe.studies.tables import tables
 
 _PREAMBLE = "% Needs \\usepackage{booktabs,adjustbox}\n"
+_HEADER = r"(task,)?variant,"  # how each of our CSV files starts
 _OUTPUTS = [f"{name}.csv" for name in ("primary", "auc", "logloss", "selections", "experts", "items")]
 _OUTPUTS += [f"{name}.{suffix}" for name in ("differences", "cost", "curves") for suffix in ("png", "pdf")]
 
 
+def check_outputs(folder: Path) -> None:
+    """Refuses a folder in which a file of the user's, such as a side table `items.csv`, has an output's name."""
+    found = [folder / name for name in (*_OUTPUTS, "tables.md", "tables.tex") if (folder / name).exists()]
+    own = [path for path in found if path.suffix == ".csv" and re.match(_HEADER, files.first_line(path))]
+    for path in found:
+        if path not in own and (path.suffix == ".csv" or not (own or (folder / NAME).exists())):
+            raise InputError(f"`ablate` did not write {path}, which would be lost. Move it, or choose a new --workdir.")
+
+
 def write_outputs(folder: Path) -> list[formats.Table]:
     results = files.read_versioned(folder / NAME, FORMAT_VERSION)
+    check_outputs(folder)
     with page.styled():
         try:
             found, drawn = tables(results), dict(figures(results))

@@ -90,6 +90,14 @@ def test_a_saved_model_scores_in_a_new_process_without_scikit_learn_or_jax(finis
         assert (tmp_path / f"{target}.csv").read_bytes() == (finished / "w" / target / "scores.csv").read_bytes()
 
 
+def test_scores_replace_an_earlier_list_and_no_other_file(finished, tmp_path, capsys):
+    arguments = ["campaign", f"--workdir={finished}/w", f"--score={finished}/week.csv", f"--output={tmp_path}"]
+    main(arguments)
+    (tmp_path / "churn.csv").write_text("id,churn\n")
+    assert "churn.csv is not an earlier list" in refusal(arguments, capsys)  # buy.csv, which comes first, is one
+    assert (tmp_path / "churn.csv").read_text() == "id,churn\n"
+
+
 def test_a_rerun_fits_nothing_and_other_settings_or_data_are_refused(finished, tmp_path, capsys):
     copy, before = shutil.copytree(finished, tmp_path / "moved"), contents(finished / "w")
     main(arguments := ["campaign", f"--pipeline={copy}/p.yaml", f"--workdir={copy}/w"])

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.campaign.features import read_column
 from hetero_mmoe.selection.campaign.models import Model
-from hetero_mmoe.tables import reader
+from hetero_mmoe.tables import cells, reader
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.rewriter import Kind
 from hetero_mmoe.tables.writer import table_writer
@@ -19,6 +20,9 @@ _MOST_SHIFT = 0.25  # the share of a column's cells that may have moved to other
 
 def score(model: Model, target: str, people: str, notation: Notation, output: Path) -> list[str]:
     """Returns what to tell the user. Without an id column, people are named by their row, from 1."""
+    is_list = files.first_line(output).replace('"', "").endswith(f",rank,decile,p_{target}")
+    if output.exists() and output.stat().st_size and not is_list:
+        raise InputError(f"{output} is not an earlier list of scores, and would be lost. Move it, or write elsewhere.")
     wanted = list(dict.fromkeys([feature.name for feature in model.features] + [model.id] * bool(model.id)))
     ids, parts, tallies = [], [], [np.zeros(feature.levels.size) for feature in model.features]
     kinds: dict[str, Kind] = {
@@ -28,8 +32,8 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
         chunk = chunk.plain(kinds, notation)
         values = np.stack([read_column(chunk, feature) for feature in model.features])
         parts.append(model.probabilities(values))
-        for tally, feature, cells in zip(tallies, model.features, values, strict=True):
-            tally += np.bincount(feature.levels.codes(cells), minlength=len(tally))
+        for tally, feature, column in zip(tallies, model.features, values, strict=True):
+            tally += np.bincount(feature.levels.codes(column), minlength=len(tally))
         if model.id:
             ids.append(_as_plain_text(chunk.cells.column(model.id)))
     if not parts:
@@ -56,9 +60,7 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
 
 def _as_plain_text(ids: pa.Array) -> pa.Array:
     """As they were written, but for an apostrophe before what a spreadsheet would run as a formula."""
-    text = (
-        pa.array([cell and str(cell) for cell in ids.to_pylist()]) if ids.type == pa.uuid() else ids.cast(pa.string())
-    )
+    text = cells.as_text(ids) if ids.type == pa.uuid() else ids.cast(pa.string())
     is_formula = pc.and_not(
         pc.match_substring_regex(text, r"^\s*[-+=@]"), pc.match_substring_regex(text, r"^[-+]?[\d.]+$")
     )
