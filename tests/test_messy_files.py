@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import re
 
 import numpy as np
 import openpyxl
@@ -11,7 +12,7 @@ import pytest
 
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
-from tests.logs import START, read_csv
+from tests.logs import START, describe, read_csv, shown
 from tests.runs import refusal
 
 DESCRIPTION = """
@@ -113,6 +114,13 @@ def test_the_result_is_that_of_the_clean_file(expected, tmp_path, name):
     np.testing.assert_equal(results(tmp_path, name, SAVED[name]), expected)
 
 
+def test_a_positive_value_that_no_row_has_is_pointed_out(tmp_path, capsys):
+    tasks = {"click": {"label": "click", "positive": ["order", "purchse"]}}
+    data = describe(tmp_path, {"shown": shown(click=["order", "purchase", "none", "none"] * 5)}, tasks=tasks)
+    main(["prepare", f"--data={data}"])
+    assert re.findall("no row has '(.*?)'", capsys.readouterr().out) == ["purchse"]
+
+
 def test_a_setting_settles_what_the_file_does_not(tmp_path, capsys):
     table = {name: cells[:140] for name, cells in TABLE.items()}  # up to 12 March
     (tmp_path / "iso").mkdir()
@@ -132,6 +140,18 @@ def test_a_setting_settles_what_the_file_does_not(tmp_path, capsys):
     assert (tmp_path / "s.json").read_text() == (tmp_path / "iso/s.json").read_text()
     assert read_csv(tmp_path / "lists/click.csv") == wanted["scores"]
     np.testing.assert_equal(datasets.load(f"{tmp_path}/d.yaml").impressions["time"], wanted["store"]["0 time"])
+
+
+def test_predict_gives_the_scores_of_the_clean_file(trained, example, tmp_path):
+    table = {name: cells[-30:] for name, cells in read_csv(example.parent / "impressions.csv").items()}
+    messy = text(table, ";", "\r\n", user_id=float, distance_km=lambda cell: cell.replace(".", ",") or "NA")
+    scores = []
+    for content in (text(table).encode(), f"Ads\r\n\r\n{messy.replace('store_id', ' Store_ID ')}".encode("utf-16")):
+        (tmp_path / "ads.csv").write_bytes(content)
+        main(["predict", f"--workdir={trained}", f"--input={tmp_path}/ads.csv", f"--output={tmp_path}/p.csv"])
+        scores.append({name: cells for name, cells in read_csv(tmp_path / "p.csv").items() if name.startswith("p_")})
+    assert len(scores[0]["p_click"]) == 30
+    assert scores[0] == scores[1]
 
 
 def test_predict_takes_the_settings_too(trained, tmp_path, capsys):

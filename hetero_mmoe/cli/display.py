@@ -59,6 +59,9 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
             yield f"{recent:,} rows are too recent for {task.name} to be final: they do not count for it."
         if counts[0]["rate"] in (None, 0, 1):
             yield f"Warning: {task.name} does not have both classes in the training rows. Check its label and window."
+    for task, values in zip(description.tasks, store.manifest.get("unmet_positives", ()), strict=False):
+        for value in values:
+            yield f"Warning: no row has {value!r}, which is `positive` for {task.name}. Check its spelling."
     for name, kind in description.kinds.items():
         if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
             yield f"Cells of {name} hold up to {longest:,} ids. data.max_ids keeps the first {config.data.max_ids}."

@@ -16,7 +16,7 @@ from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.encode import Encoder, pool_writer
 from hetero_mmoe.data.events import EventReader, write_events
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
+from hetero_mmoe.data.labels import not_in, read_labels, read_weight_and_truth
 from hetero_mmoe.data.sides import write_sides
 from hetero_mmoe.data.splits import impression_sources, split_rule
 from hetero_mmoe.data.staging import Staging, staging
@@ -43,7 +43,7 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         encoder = Encoder(description, sides, pools, keep_names)
         history = description.history
         gatherer = EventReader(encoder, history, pools, partial(database.insert, "events")) if history else None
-        _stage_impressions(encoder, database, gatherer)
+        unmet = _stage_impressions(encoder, database, gatherer)
         unmatched = {"impressions": encoder.unmatched.copy()}
         if gatherer and history and history.events:
             gatherer.add_table(history.events)
@@ -60,6 +60,7 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         "item": item,
         "decimal_commas": encoder.met_decimal_commas,
         "summary": summarise(log, splits, unmatched, gatherer.anonymous if gatherer else 0),
+        "unmet_positives": unmet,
     }
 
 
@@ -114,7 +115,8 @@ def _is_impression_log(description: Description, history: History, source: Sourc
     return all(reader.present(source, [label.column]) for label in description.labels)
 
 
-def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReader | None) -> None:
+def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReader | None) -> list[list[str]]:
+    """Returns, for each task, the `positive` values that no row has."""
     description, history = encoder.description, encoder.description.history
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
@@ -127,10 +129,12 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
             )
     required = [description.user, description.weight]
     required += [column for label in description.labels for column in (label.column, label.truth)]
+    unmet = [list(label.positive) for label in description.labels]
     for number, source in enumerate(impression_sources(description)):
         rows = 0
         for chunk, columns in encoder.read(source, [*description.features, *own], required, optional):
             labels = read_labels(description, chunk)
+            unmet = [not_in(chunk, label.column, left) for label, left in zip(description.labels, unmet, strict=True)]
             if gatherer and history and history.from_impressions:
                 gatherer.add_impressions(columns, labels)
             for name in outcomes:
@@ -142,6 +146,7 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
             database.insert("impressions", columns | {"lot": ids.scramble(position) / 2.0**64})
         if not rows:
             raise InputError(f"{source.path} has no rows.")
+    return unmet
 
 
 def _write_impressions(

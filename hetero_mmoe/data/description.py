@@ -233,8 +233,9 @@ def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Spl
         for time_format in (top.optional("time_format"), None):
             try:
                 return one_time(pa.array([section.text(key)]), notation, timezone, time_format)
-            except BadCell:
-                continue
+            except BadCell as bad:
+                if not time_format and re.match(r"\d\d?[-/.]\d\d?[-/.]\d{4}", section.text(key)):
+                    raise section.refuse(key, bad.problem) from None
         raise section.refuse(key, "must be a time such as 2024-03-10, a share such as 0.1, or a file.")
 
     match valid := part("valid"), (test := part("test")):

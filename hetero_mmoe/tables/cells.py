@@ -78,7 +78,7 @@ def refuse_rounded(text: pa.Array) -> None:
 
 
 def as_id(column: pa.Array) -> pa.Array:
-    """An id's canonical text: 7, "7" and 7.0 give "7", while "007" stays as it is."""
+    """An id's canonical text: 7, "7" and 7.0 give "7", while "007" and "7,000" stay as they are."""
     if pa.types.is_integer(column.type):
         return column.cast(pa.string())
     if pa.types.is_floating(column.type):
@@ -92,7 +92,8 @@ def as_id(column: pa.Array) -> pa.Array:
     if pc.any(booleans := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).as_py():
         text = pc.if_else(booleans, pc.ascii_lower(text), text)  # as a typed boolean reads
     # An exponent needs a sign or a point beside it to count: "12e345" may well be hexadecimal.
-    written_as_float = pc.match_substring_regex(text, r"^-?\d+([.,]0+|\.\d+[eE]\+?\d{1,3}|[eE]\+\d{1,3})$")
+    pattern = r"^-?\d+(\.0+|,(0|00|0000+)|\.\d+[eE]\+?\d{1,3}|[eE]\+\d{1,3})$"
+    written_as_float = pc.match_substring_regex(text, pattern)
     if not pc.any(written_as_float).as_py():
         return text
     spellings = pc.if_else(written_as_float, text, None).dictionary_encode()

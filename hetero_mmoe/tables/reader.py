@@ -148,9 +148,18 @@ def parts(location: str) -> list[Source]:
 
 
 def check_not_input(output: Path, table: str) -> None:
-    location = str(files.expanded(table).resolve())
-    if location == str(output.resolve()) or fnmatch.fnmatch(str(output.resolve()), location):
+    location = files.expanded(table).resolve()
+    if location == output.resolve() or _fits(output.resolve().parts, location.parts):
         raise InputError(f"The output {output} would overwrite or join the input {table}. Choose another name.")
+
+
+def _fits(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """Whether a glob would find the path, which need not exist: only `**` crosses folders."""
+    if not (path and pattern):
+        return path == pattern
+    if pattern[0] == "**":
+        return any(_fits(path[skipped:], pattern[1:]) for skipped in range(len(path) + 1))
+    return fnmatch.fnmatch(path[0], pattern[0]) and _fits(path[1:], pattern[1:])
 
 
 def located(path: str, folder: Path) -> str:

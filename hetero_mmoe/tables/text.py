@@ -3,11 +3,13 @@
 import bz2
 import codecs
 import csv
+import functools
 import gzip
 import io
 import itertools
 import json
 import lzma
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,13 +19,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from hetero_mmoe import limits
+from hetero_mmoe import files, limits
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import header
 from hetero_mmoe.tables.cells import has_any
 
 _BLOCK_BYTES = limits.ROW_BYTES  # Arrow needs a row to fit in one
 _DELIMITERS = "\t;,|"  # of two that fit equally, the earlier is less likely to be inside cells
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # as `surrogateescape` decodes it
 
 
 def _open_zip(path: Path) -> Any:
@@ -47,7 +50,8 @@ def _open(path: Path) -> Any:
     return DECOMPRESSORS.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path)
 
 
-def _encoding(path: Path) -> str:
+@functools.lru_cache(maxsize=1024)  # it reads the whole file, and a command opens its table several times
+def _encoding(path: Path, stamp: object) -> str:
     """UTF-16 by its byte-order mark, else UTF-8 if the whole file is valid as that, else Windows-1252."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     with _open(path) as stream:
@@ -59,8 +63,23 @@ def _encoding(path: Path) -> str:
                 decoder.decode(block)
                 block = stream.read(_BLOCK_BYTES)
         except UnicodeDecodeError:
+            _refuse_mixed_encodings(path)
             return "cp1252"
     return "utf-8-sig"
+
+
+def _refuse_mixed_encodings(path: Path) -> None:
+    """Read as Windows-1252, the lines in UTF-8 would be garbled. Joining two exports makes such a file."""
+    first: dict[bool, int] = {}  # the first line beyond ASCII that is UTF-8, and the first that is not
+    with io.TextIOWrapper(_open(path), "utf-8", errors="surrogateescape") as text:
+        for number, line in enumerate(_lines(text, path), start=1):
+            if not line.isascii():
+                first.setdefault(not _NOT_UTF8.search(line), number)
+                if len(first) == 2:
+                    raise InputError(
+                        f"{path}, line {first[False]} is not UTF-8, but line {first[True]} is. "
+                        "Save the whole file in one encoding."
+                    )
 
 
 def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[str]:
@@ -81,7 +100,7 @@ class DelimitedFile:
     """CSV or TSV."""
 
     def __init__(self, path: Path, names: Sequence[str], blank_rows: bool) -> None:
-        self._path, self._encoding, self._blank_rows = path, _encoding(path), blank_rows
+        self._path, self._encoding, self._blank_rows = path, _encoding(path, files.stamp(path)), blank_rows
         sample, size = [], 0
         with self._text() as text:
             for line in itertools.islice(_lines(text, path), header.SAMPLE_ROWS):
@@ -201,7 +220,7 @@ class JsonLinesFile:
     """One JSON object on each line. A key that an object lacks is a missing cell."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._encoding = path, _encoding(path)
+        self._path, self._encoding = path, _encoding(path, files.stamp(path))
         keys: dict[str, None] = {}
         for row in self._rows():
             keys.update(dict.fromkeys(row))

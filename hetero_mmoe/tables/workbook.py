@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hetero_mmoe import limits
+from hetero_mmoe import files, limits
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import header
 from hetero_mmoe.tables.objects import as_array
@@ -29,8 +29,7 @@ def split(location: str) -> tuple[str, str]:
 
 class Sheet:
     def __init__(self, path: Path, name: str, names: Sequence[str]) -> None:
-        status = path.stat()
-        self.columns, self._batches = _parsed(path, name, tuple(names), (status.st_mtime_ns, status.st_size))
+        self.columns, self._batches = _parsed(path, name, tuple(names), files.stamp(path))
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return (batch.select(list(columns)) for batch in self._batches)

@@ -15,7 +15,9 @@ def test_seven_is_one_id(column):
     assert cells.as_id(pa.array(column)).to_pylist() == ["7", None]
 
 
-@pytest.mark.parametrize("column", [[5, 2**32 + 5], [2**53, 2**53 + 1], ["007", "7"], ["12e345", "12e346"]])
+@pytest.mark.parametrize(
+    "column", [[5, 2**32 + 5], [2**53, 2**53 + 1], ["007", "7"], ["12e345", "12e346"], ["1", "1,000"]]
+)
 def test_distinct_ids_stay_distinct(column):
     assert cells.as_id(pa.array(column)).to_pylist() == [str(cell) for cell in column]
 

@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 
 import pyarrow as pa
@@ -21,6 +22,7 @@ def ids_in(path, column="id"):
         ("a.csv", "id,x\n007,1\né,2\n".encode()),
         ("a.tsv", "x\tid\r\n1\t007\r\n2\té\r\n".encode("utf-16")),
         ("a.csv", "ID ;x\n007;1,5\né;2\n;\n".encode("cp1252")),
+        ("a.csv", "id,x\n007,„groß“\né,2\n".encode("cp1252")),  # ß“ alone is valid UTF-8
         ("a.csv", 'Export\n\nid,x\n007,"a\nb"\né,2'.encode("utf-8-sig")),
         ("a.csv.gz", gzip.compress("id,x\n007,1\né,2\n".encode(), mtime=0)),
         ("a.csv", "As of March 10, 2024\nid,x,y\n007,1,2\né,1,2".encode()),
@@ -58,6 +60,7 @@ def test_no_type_is_guessed_from_the_first_rows(tmp_path):
         ("a.csv", b"id,x\n1,2\n1e+20,3\n", "row 2, column 'id'"),
         ("a.csv", b"id,tags\n" + b"1,a|b\n" * 9 + b"1,a|b,2\n", "row 10: 3 cells"),
         ("a.csv", b'id,note\n1,a\n2,"5 inch\n3,b\n', "line 3: a quote opens a cell"),
+        ("a.csv", "id\né\n".encode() + "é\n".encode("cp1252"), "line 3 is not UTF-8, but line 2 is"),
         ("a.csv", b"", "is empty"),
         ("a.csv.gz", gzip.compress(b"id,x\n1,2\n" * 99, mtime=0)[:-12], "cannot be read"),
         ("a.parquet", b"id,x\n1,2\n", "cannot be read"),
@@ -68,3 +71,12 @@ def test_bad_files_are_refused_by_name(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         ids_in(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"), [("*.csv", ["a.csv"]), ("**/*.csv", ["a.csv", "b/a.csv"]), ("b/*", ["b/a.csv"])]
+)
+def test_an_output_is_refused_only_where_the_input_would_find_it(tmp_path, pattern, found):
+    for name in ("a.csv", "b/a.csv", "a.json"):
+        with pytest.raises(InputError, match="or join") if name in found else contextlib.nullcontext():
+            reader.check_not_input(tmp_path / name, str(tmp_path / pattern))
