@@ -18,19 +18,33 @@ _LETTERS_PER_INCH = 13
 
 def figures(results: _Results) -> Iterator[tuple[str, Figure]]:
     rows = {metric: summary.metric_rows(results, metric) for metric in TITLES}
-    compared = {metric: [row for row in own if row["difference"] is not None] for metric, own in rows.items()}
+    compared = {metric: _compared(results, metric, own) for metric, own in rows.items()}
     if any(compared.values()):
         yield "differences", _differences(results, compared)
     if timed := [row for row in rows["auc"] if row["rows_per_s"]]:
-        yield "cost", _cost(results, timed)
+        tasks = _distinct(timed, "task")
+        untimed = [row for row in rows["auc"] if not row["rows_per_s"] and row["task"] in tasks]
+        yield "cost", _cost(results, timed, untimed)
     if selections := [variant for variant in summary.finished(results) if "curves" in variant["runs"][0]]:
         yield "curves", _curves(results, selections)
+
+
+def _compared(results: _Results, metric: str, rows: list[Row]) -> list[Row]:
+    """Each variant against its reference, and then the primary contrasts that are against another."""
+    shown = [(row["task"], {row["variant"], row["against"]}) for row in rows]
+    others = [
+        pair | summary.comparison(results, pair, metric) | {"variant": f"{pair['variant']}\nagainst {pair['against']}"}
+        for pair in results["primary"]
+        if pair["metric"] == metric and (pair["task"], {pair["variant"], pair["against"]}) not in shown
+    ]
+    return [row for row in rows + others if row["difference"] is not None]
 
 
 def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
     """Better is to the right in every panel."""
     names, tasks = (_distinct([row for rows in compared.values() for row in rows], key) for key in ("variant", "task"))
-    size = (max(2.5 + 3.2 * len(tasks), 9), 1.2 + len(compared) * (0.9 + 0.27 * len(names)))
+    spacing = 0.38 if any("\n" in name for name in names) else 0.27
+    size = (max(2.5 + 3.2 * len(tasks), 9), 1.2 + len(compared) * (0.9 + spacing * len(names)))
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(len(compared), len(tasks), sharey=True, squeeze=False)
     for (metric, rows), panels in zip(compared.items(), grid, strict=True):
@@ -46,24 +60,28 @@ def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
     grid[0, 0].set_yticks(range(len(names)), names)
     grid[0, 0].set_ylim(len(names) - 0.5, -0.5)
     figure.suptitle(caption(results, "differences on {rows} rows"))
-    primary = "; orange: primary" * any(row["primary"] for rows in compared.values() for row in rows)
+    drawn = [row for rows in compared.values() for row in rows]
+    has_intervals = any(row["low"] is not None for row in drawn)
+    marks = "Filled: the interval excludes zero" if has_intervals else "No intervals: they take two seeds"
+    primary = "; orange: primary" * any(row["primary"] for row in drawn)
     against = "the tables' references" if results["against"] else results["reference"]
-    legend = f"Against {against}; right is better. Filled: the interval excludes zero{primary}."
+    legend = f"Against {against}; right is better. {marks}{primary}."
     figure.supxlabel(legend, fontsize="medium")
     return figure
 
 
-def _cost(results: _Results, rows: list[Row]) -> Figure:
-    """With `along`, a line joins the variants that differ in that key alone."""
+def _cost(results: _Results, rows: list[Row], untimed: list[Row]) -> Figure:
+    """With `along`, a line joins the variants that differ in that key alone. Trees have no steps to time."""
     changes, along = {variant["name"]: variant["changes"] for variant in results["variants"]}, results["along"]
     series: dict[str, list[str]] = {}
     for name in _distinct(rows, "variant"):
         own = f"{along.rpartition('.')[2]}={changes[name][along]}" if along else None
         series.setdefault(", ".join(part for part in name.split(", ") if part != own), []).append(name)
-    tasks = _distinct(rows, "task")
-    width = max(4.2 * len(tasks), 8)
-    columns = int(np.clip(width * _LETTERS_PER_INCH // (max(map(len, series)) + 8), 1, 3))  # 8 for a marker and gaps
-    figure = Figure(figsize=(width, 3.8 + 0.3 * len(series) / columns), layout="constrained")
+    tasks, levels = _distinct(rows, "task"), _distinct(untimed, "variant")
+    labels, width = [*series, *(f"{name} (not timed)" for name in levels)], max(4.2 * len(tasks), 8)
+    columns = int(np.clip(width * _LETTERS_PER_INCH // (max(map(len, labels)) + 8), 1, 3))  # 8 for a marker and gaps
+    figure = Figure(figsize=(width, 3.8 + 0.3 * len(labels) / columns), layout="constrained")
+    measure = "AUC" + " ± standard deviation" * any(row["sd"] is not None for row in rows)
     for task, panel in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         handles = []
         for i, names in enumerate(series.values()):
@@ -74,12 +92,15 @@ def _cost(results: _Results, rows: list[Row]) -> Figure:
             for row, *point in zip(own_rows, cost, auc, strict=True) if along else ():
                 label = str(changes[row["variant"]][along])
                 panel.annotate(label, tuple(point), (4, 4), textcoords="offset points", color=f"C{i}", size="small")
-        panel.set(title=task, xscale="log", xlabel="µs of training for a row", ylabel="AUC ± standard deviation")
+        means = {row["variant"]: row["mean"] for row in untimed if row["task"] == task}
+        for i, name in enumerate(levels, len(series)):
+            handles.append(panel.axhline(means.get(name, np.nan), color=f"C{i}", linestyle="--", linewidth=1))
+        panel.set(title=task, xscale="log", xlabel="µs of training for a row", ylabel=measure)
         panel.ticklabel_format(axis="y", useOffset=False)
         narrow = np.ptp(np.log10(panel.get_xlim())) < 0.7
         panel.xaxis.set_major_locator(MaxNLocator(5) if narrow else LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_locator=NullLocator())
-    figure.legend(handles, list(series), loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(caption(results, "quality on {rows} rows against cost"))
     return figure
 

@@ -71,7 +71,8 @@ def perform(run: Run, store: Store) -> None:
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
     record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]} | provenance()
     learned = learners.named(run.variant.learner).learn(run, store)
-    record |= {"started": began.isoformat(timespec="seconds"), "seconds": round(time.perf_counter() - started, 1)}
+    seconds = learned.earlier_seconds + time.perf_counter() - started
+    record |= {"started": began.isoformat(timespec="seconds"), "seconds": round(seconds, 1)}
     drawn = {}
     for split in SPLITS:
         record[split], drawn[split] = _judged(store, store.rows(split), learned.scores[split])

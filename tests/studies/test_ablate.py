@@ -89,6 +89,13 @@ def test_everything_is_rebuilt_from_results_json_alone(trees, tmp_path, capsys):
     assert "damaged" in refusal(["ablate", f"--workdir={tmp_path}"], capsys)
 
 
+@pytest.mark.parametrize("name", ["items.csv", "tables.md"])
+def test_a_file_of_the_users_with_an_outputs_name_is_kept(trees, tmp_path, capsys, name):
+    (tmp_path / name).write_text("item,price\n")
+    assert "would be lost" in refusal(ablate(trees[0], tmp_path), capsys)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["item,price\n"]
+
+
 def test_a_name_stays_text(trees):
     assert r"=1+1 \<b\>50%\_a\|\$x\$ \\input{y} [z]\(w)" in (trees[1] / "tables.md").read_text()
     assert r"50\%\_a\textbar{}\$x\$ \textbackslash{}input\{y\}" in (trees[1] / "tables.tex").read_text()
@@ -201,11 +208,15 @@ def test_a_quick_experiment_is_killed_and_resumed(tmp_path):
     process.communicate()
     with files.locked(folder, wait=True):  # the run saves, and ends
         assert not (folder / "record.json").exists()
+    for path in folder.glob("checkpoints/*/progress.json"):  # as if that attempt had been a long one
+        saved = json.loads(path.read_text())
+        files.write_json(path, saved | {"progress": saved["progress"] | {"seconds": 1e6}})
 
     main(arguments)
     assert "Resuming at step" in (folder / "output.log").read_text()
     (run,) = results_of(tmp_path)["variants"][1]["runs"]
     assert run["tasks"]["click"]["auc"] == json.loads((folder / "metrics.json").read_text())["test"]["click"]["auc"]
+    assert run["seconds"] > 1e6
     assert np.sum(list(run["gates"]["order"].values())) == pytest.approx(1)
     assert "mlp 3" in (tmp_path / "tables.md").read_text()
     assert 0 < run["expert_correlation"] < 1

@@ -75,4 +75,16 @@ def test_a_legend_of_many_long_names_fits_and_tells_them_apart():
     cost.draw_without_rendering()
     (legend,) = cost.legends
     assert legend.get_window_extent().width < cost.bbox.width
-    assert len({(to_hex(line.get_color()), line.get_marker()) for line in legend.get_lines()}) == 18
+    assert len({(to_hex(line.get_color()), line.get_marker()) for line in legend.get_lines()}) == 21
+
+
+def test_the_figures_leave_out_no_primary_contrast_and_no_variant():
+    drawn = dict(figures(results_of("census_income")))
+    assert drawn["differences"].axes[0].get_yticklabels()[-1].get_text() == "the mix\nagainst MMoE"
+    assert drawn["cost"].axes[0].lines[-1].get_ydata()[0] == pytest.approx(0.9534, abs=1e-4)  # LightGBM's
+
+
+def test_a_figure_of_one_seed_promises_no_interval():
+    drawn = dict(figures(results_of("tuning_census_income")))
+    assert "No intervals" in drawn["differences"].get_supxlabel()
+    assert drawn["cost"].axes[0].get_ylabel() == "AUC"

@@ -19,6 +19,7 @@ Named = dict[str, tuple[int, Float[np.ndarray, " rows"]]]
 class Learned(NamedTuple):
     scores: dict[str, Named]  # by split
     facts: dict[str, Any]  # for the record
+    earlier_seconds: float = 0  # of training, by the attempts that this one resumed
 
 
 class Learner(Protocol):

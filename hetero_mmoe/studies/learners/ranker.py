@@ -36,6 +36,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 def learn(run: Run, store: Store) -> Learned:
     runtime.set_up()
+    earlier_seconds = Checkpoints(run.folder).progress().seconds
     results, scores = train_and_score(run.config, store, run.folder)
     workdir, params = open_workdir(run.folder), Checkpoints(run.folder).best_model()
     positions = trained_tasks(run.config, store)
@@ -44,6 +45,7 @@ def learn(run: Run, store: Store) -> Learned:
     return Learned(
         {split: {name: (i, own[:, i]) for name, i in positions.items()} for split, own in scores.items()},
         facts | _experts(workdir, params, positions) | {"collisions": _collisions(workdir)},
+        earlier_seconds,
     )
 
 
