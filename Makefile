@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-all test-gpu lint peers tables
+.PHONY: install demo test test-all test-gpu test-install lint peers tables
 
-# `make tables DATA=FOLDER` needs the folders below in FOLDER. Set EXPERIMENTS to run only some.
+# `make tables DATA=FOLDER` needs the folders below in FOLDER, and some tests use them. Set EXPERIMENTS to run only some.
 DATA ?= data
 FOLDER_kuairand := kuairand_pure
 FOLDER_movielens := ml_latest_small
@@ -35,14 +35,17 @@ demo: $(INSTALLED)
 	$(BIN)/python run.py evaluate --workdir=runs/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not slow' --public_data="$(DATA)"
 
 test-all: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile --kills=50
+	$(BIN)/pytest -q -n 2 --dist loadfile --kills=50 --public_data="$(DATA)"
 
 test-gpu: $(INSTALLED)
 	JAX_PLATFORMS=cuda XLA_FLAGS=--xla_gpu_deterministic_ops=true $(BIN)/pytest -q -n auto --dist worksteal -m 'not slow' \
 		tests/model tests/training tests/serving tests/evaluation tests/released --ignore=tests/training/test_cluster.py
+
+test-install: $(INSTALLED)
+	tests/install.sh
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,7 +16,8 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=2, help="how many commands test_faults.py kills at random moments")
+    parser.addoption("--kills", type=int, default=3, help="how many commands test_faults.py kills at random moments")
+    parser.addoption("--public_data", type=Path, default="data", help="the folder with the public datasets' folders")
 
 
 def pytest_configure(config):
@@ -29,10 +30,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session")
-def public_data():
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the public datasets are not in ../shared/data")
+def public_data(request):
+    if not (folder := request.config.getoption("public_data").absolute()).is_dir():
+        pytest.skip("`make test DATA=FOLDER` says where the public datasets are")
     return folder
 
 

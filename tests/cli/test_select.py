@@ -44,6 +44,12 @@ def test_a_mistake_leaves_nothing(arguments, tmp_path, capsys, monkeypatch, flag
     assert [path.read_text() for path in tmp_path.iterdir()] == [TABLE]
 
 
+def test_missing_java_gives_the_install_command(arguments, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("pyspark.sql").SparkSession, "getActiveSession", lambda: None)
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    assert "apt install openjdk-17" in refusal([*arguments, "--engine=spark"], capsys)
+
+
 def test_a_name_that_the_terminal_cannot_show_is_escaped(arguments, tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text(TABLE.replace("price", "pr\u00e9is"), encoding="utf-8")
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
