@@ -22,7 +22,9 @@ def check_outputs(folder: Path) -> None:
     own = [path for path in found if path.suffix == ".csv" and re.match(_HEADER, files.first_line(path))]
     for path in found:
         if path not in own and (path.suffix == ".csv" or not (own or (folder / NAME).exists())):
-            raise InputError(f"`ablate` did not write {path}, which would be lost. Move it, or choose a new --workdir.")
+            raise InputError(
+                f"{path} is not as `ablate` writes it, and would be lost. Move it, or use a new --workdir."
+            )
 
 
 def write_outputs(folder: Path) -> list[formats.Table]:

@@ -27,6 +27,8 @@ from hetero_mmoe.tables.cells import has_any
 _BLOCK_BYTES = limits.ROW_BYTES  # Arrow needs a row to fit in one
 _DELIMITERS = "\t;,|"  # of two that fit equally, the earlier is less likely to be inside cells
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # as `surrogateescape` decodes it
+# By chance, Windows-1252's "JOSÉ®" is UTF-8 too. Not so these: a small letter, a sign, a BOM, a word of another script.
+_SURELY_UTF8 = re.compile("[\xdf-\xff\u2010-\u20ac\ufeff]|[^\x00-\x7f]{2}")
 
 
 def _open_zip(path: Path) -> Any:
@@ -70,16 +72,17 @@ def _encoding(path: Path, stamp: object) -> str:
 
 def _refuse_mixed_encodings(path: Path) -> None:
     """Read as Windows-1252, the lines in UTF-8 would be garbled. Joining two exports makes such a file."""
-    first: dict[bool, int] = {}  # the first line beyond ASCII that is UTF-8, and the first that is not
+    utf8, other = 0, 0  # the first such lines
     with io.TextIOWrapper(_open(path), "utf-8", errors="surrogateescape") as text:
         for number, line in enumerate(_lines(text, path), start=1):
-            if not line.isascii():
-                first.setdefault(not _NOT_UTF8.search(line), number)
-                if len(first) == 2:
-                    raise InputError(
-                        f"{path}, line {first[False]} is not UTF-8, but line {first[True]} is. "
-                        "Save the whole file in one encoding."
-                    )
+            if line.isascii():
+                continue
+            if _NOT_UTF8.search(line):
+                other = other or number
+            elif _SURELY_UTF8.search(line):
+                utf8 = utf8 or number
+            if utf8 and other:
+                raise InputError(f"{path}, line {other} is not UTF-8, but line {utf8} is. Save it all as UTF-8.")
 
 
 def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[str]:

@@ -94,7 +94,7 @@ def test_scores_replace_an_earlier_list_and_no_other_file(finished, tmp_path, ca
     arguments = ["campaign", f"--workdir={finished}/w", f"--score={finished}/week.csv", f"--output={tmp_path}"]
     main(arguments)
     (tmp_path / "churn.csv").write_text("id,churn\n")
-    assert "churn.csv is not an earlier list" in refusal(arguments, capsys)  # buy.csv, which comes first, is one
+    assert "churn.csv is not as `campaign`" in refusal(arguments, capsys)  # buy.csv, which comes first, is one
     assert (tmp_path / "churn.csv").read_text() == "id,churn\n"
 
 

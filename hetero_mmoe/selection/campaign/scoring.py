@@ -22,7 +22,7 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
     """Returns what to tell the user. Without an id column, people are named by their row, from 1."""
     is_list = files.first_line(output).replace('"', "").endswith(f",rank,decile,p_{target}")
     if output.exists() and output.stat().st_size and not is_list:
-        raise InputError(f"{output} is not an earlier list of scores, and would be lost. Move it, or write elsewhere.")
+        raise InputError(f"{output} is not as `campaign` writes a list, and would be lost. Move or rename it.")
     wanted = list(dict.fromkeys([feature.name for feature in model.features] + [model.id] * bool(model.id)))
     ids, parts, tallies = [], [], [np.zeros(feature.levels.size) for feature in model.features]
     kinds: dict[str, Kind] = {

@@ -49,7 +49,7 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
     sizes = [
         k for k in sorted({*_SIZES, len(loaded.kept), len(features)}) if max(len(loaded.kept), 1) <= k <= len(features)
     ]
-    say(f"{campaign.name}: fitting {len(campaign.models)} models at {len(sizes)} values of K")
+    say(f"{campaign.name}: fitting each model at {len(sizes)} values of K")
     model, curves = _best_model(campaign, rows, features, values, sizes)
     count, test, held_out = len(model.features), rows.part == 2, rows.part > 0
     scores, labels = model.probabilities(values[:, test]), rows.labels[test]
