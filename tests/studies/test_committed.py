@@ -15,7 +15,6 @@ from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
 
 RESULTS = ROOT / "experiments/results"
-COMMITTED = [location for location in SHIPPED if (RESULTS / location.replace(":", "_")).exists()]
 
 
 def results_of(name):
@@ -30,7 +29,7 @@ def test_the_committed_tables_follow_from_their_results(name):
         assert formats.markdown(table) in (RESULTS / name / "tables.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("location", COMMITTED)
+@pytest.mark.parametrize("location", SHIPPED)
 def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
     variants, results = shipped(*location.split(":")).variants, results_of(location.replace(":", "_"))
     assert [own["name"] for own in results["variants"]] == list(variants)
@@ -41,7 +40,7 @@ def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
         assert [run["seed"] for run in own["runs"]] == list(variant.seeds)
 
 
-@pytest.mark.parametrize("subject", [name.removeprefix("tuning:") for name in COMMITTED if name.startswith("tuning:")])
+@pytest.mark.parametrize("subject", [name.removeprefix("tuning:") for name in SHIPPED if name.startswith("tuning:")])
 def test_a_tuned_variant_has_the_setting_with_the_lowest_validation_loss(subject):
     def loss(tried):
         (run,) = tried["runs"]
