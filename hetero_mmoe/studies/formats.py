@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hetero_mmoe.studies.summary import Row
+from hetero_mmoe.tables.writer import without_formula
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -87,10 +88,10 @@ def _latex(text: str) -> str:
 
 
 def spreadsheet(table: Table) -> str:
-    """The numbers in full. An apostrophe goes before text that a spreadsheet would run as a formula."""
+    """With the numbers in full."""
 
     def plain(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[-+=@]", value) else value
+        return without_formula(value) if isinstance(value, str) else value
 
     keys = list(dict.fromkeys(key for row in table.rows for key in row))
     rows: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in table.rows)]

@@ -1,6 +1,7 @@
 """Writes a table batch by batch, as Parquet or CSV by its name. The file appears when it is whole."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,6 +12,13 @@ import pyarrow.parquet as pq
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+
+_FORMULA = re.compile(r"(?![-+][0-9.]+\Z)\s*[-+=@]")  # a signed number is none
+
+
+def without_formula(text: str) -> str:
+    """An apostrophe goes before text that a spreadsheet would run."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def check_name(path: Path) -> None:

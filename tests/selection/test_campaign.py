@@ -93,9 +93,11 @@ def test_a_saved_model_scores_in_a_new_process_without_scikit_learn_or_jax(finis
 def test_scores_replace_an_earlier_list_and_no_other_file(finished, tmp_path, capsys):
     arguments = ["campaign", f"--workdir={finished}/w", f"--score={finished}/week.csv", f"--output={tmp_path}"]
     main(arguments)
+    main(arguments)
+    (tmp_path / "buy.csv").unlink()  # it comes first
     (tmp_path / "churn.csv").write_text("id,churn\n")
-    assert "churn.csv is not as `campaign`" in refusal(arguments, capsys)  # buy.csv, which comes first, is one
-    assert (tmp_path / "churn.csv").read_text() == "id,churn\n"
+    assert "churn.csv is not as `campaign`" in refusal(arguments, capsys)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"churn.csv": "id,churn\n"}
 
 
 def test_a_rerun_fits_nothing_and_other_settings_or_data_are_refused(finished, tmp_path, capsys):

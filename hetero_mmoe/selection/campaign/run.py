@@ -14,12 +14,12 @@ from hetero_mmoe.selection import spark
 from hetero_mmoe.selection.campaign import pipeline, simulated
 from hetero_mmoe.selection.campaign.models import load_model
 from hetero_mmoe.selection.campaign.pipeline import Campaign
-from hetero_mmoe.selection.campaign.scoring import score
+from hetero_mmoe.selection.campaign.scoring import check_output, score
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import Notation
 
 FORMAT_VERSION = 1
-_RESULTS, _MODEL, _REPORT = "results.json", "model.npz", "report.html"
+_RESULTS, _MODEL, _SCORES, _REPORT = "results.json", "model.npz", "scores.csv", "report.html"
 _FREE_TO_CHANGE = ("people", "engine", "master", "other_labels")
 Say = Callable[[str], object]
 
@@ -50,7 +50,7 @@ def run_pipeline(path: Path, workdir: Path, say: Say) -> None:
         for campaign in campaigns:
             if campaign.people:
                 folder = workdir / campaign.name
-                _score(folder, campaign.people, campaign.selection.notation, folder / "scores.csv", say)
+                _score(folder, campaign.people, campaign.selection.notation, folder / _SCORES, say)
     say(f"The report is {workdir / _REPORT}.")
 
 
@@ -58,8 +58,11 @@ def score_people(workdir: Path, people: str, notation: Notation, output: Path, s
     """With each saved model, into TARGET.csv in the folder `output`. `notation` replaces the pipeline's."""
     if not (folders := _targets(workdir)):
         raise InputError(f"{workdir} has no fitted model. Name the folder that `campaign --pipeline` wrote.")
-    for folder in folders:
-        _score(folder, people, notation, output / f"{folder.name}.csv", say)
+    lists = {folder: output / f"{folder.name}.csv" for folder in folders}
+    for folder, path in lists.items():
+        check_output(path, folder.name, people)
+    for folder, path in lists.items():
+        _score(folder, people, notation, path, say)
 
 
 def _targets(workdir: Path) -> list[Path]:
@@ -80,6 +83,7 @@ def _check(campaign: Campaign, identity: dict[str, Any], folder: Path) -> None:
     """Before any work."""
     if campaign.people:
         next(reader.read(reader.Source(campaign.people), [campaign.id] if campaign.id else []), None)
+        check_output(folder / _SCORES, campaign.name, campaign.people)
     if not folder.exists():
         return
     if not (folder / _RESULTS).exists():
@@ -110,7 +114,6 @@ def _fit(campaign: Campaign, identity: dict[str, Any], folder: Path, say: Say) -
 
 
 def _score(folder: Path, people: str, notation: Notation, output: Path, say: Say) -> None:
-    reader.check_not_input(output, people)
     results = files.read_versioned(folder / _RESULTS, FORMAT_VERSION)
     saved = results.get("settings", {})
     trained = Notation(

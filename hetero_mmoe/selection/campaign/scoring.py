@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
@@ -13,16 +12,20 @@ from hetero_mmoe.selection.campaign.models import Model
 from hetero_mmoe.tables import cells, reader
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.rewriter import Kind
-from hetero_mmoe.tables.writer import table_writer
+from hetero_mmoe.tables.writer import table_writer, without_formula
 
 _MOST_SHIFT = 0.25  # the share of a column's cells that may have moved to other levels, beyond chance
 
 
-def score(model: Model, target: str, people: str, notation: Notation, output: Path) -> list[str]:
-    """Returns what to tell the user. Without an id column, people are named by their row, from 1."""
+def check_output(output: Path, target: str, people: str) -> None:
+    reader.check_not_input(output, people)
     is_list = files.first_line(output).replace('"', "").endswith(f",rank,decile,p_{target}")
     if output.exists() and output.stat().st_size and not is_list:
         raise InputError(f"{output} is not as `campaign` writes a list, and would be lost. Move or rename it.")
+
+
+def score(model: Model, target: str, people: str, notation: Notation, output: Path) -> list[str]:
+    """Returns what to tell the user. Without an id column, people are named by their row, from 1."""
     wanted = list(dict.fromkeys([feature.name for feature in model.features] + [model.id] * bool(model.id)))
     ids, parts, tallies = [], [], [np.zeros(feature.levels.size) for feature in model.features]
     kinds: dict[str, Kind] = {
@@ -43,7 +46,7 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
     who = pa.concat_arrays(ids).take(order) if model.id else order + 1
     batch = pa.record_batch(
         [who, places + 1, places * 10 // len(scores) + 1, scores[order]],
-        names=[_as_plain_text(pa.array([model.id or "row"]))[0].as_py(), "rank", "decile", f"p_{target}"],
+        names=[without_formula(model.id or "row"), "rank", "decile", f"p_{target}"],
     )
     with table_writer(output, batch.schema) as write:
         write(batch)
@@ -59,9 +62,6 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
 
 
 def _as_plain_text(ids: pa.Array) -> pa.Array:
-    """As they were written, but for an apostrophe before what a spreadsheet would run as a formula."""
+    """As they were written, unless a spreadsheet would run them."""
     text = cells.as_text(ids) if ids.type == pa.uuid() else ids.cast(pa.string())
-    is_formula = pc.and_not(
-        pc.match_substring_regex(text, r"^\s*[-+=@]"), pc.match_substring_regex(text, r"^[-+]?[\d.]+$")
-    )
-    return pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
+    return pa.array([cell and without_formula(cell) for cell in text.to_pylist()], pa.string())
