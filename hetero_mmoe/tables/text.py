@@ -223,35 +223,39 @@ class JsonLinesFile:
     """One JSON object on each line. A key that an object lacks is a missing cell."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._encoding = path, _encoding(path, files.stamp(path))
-        keys: dict[str, None] = {}
-        for row in self._rows():
-            keys.update(dict.fromkeys(row))
-            if len(keys) > limits.COLUMNS:  # which the reader refuses
-                break
-        self.columns = list(keys)
-
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
-        with io.TextIOWrapper(_open(self._path), self._encoding) as text:
-            for number, line in enumerate(_lines(text, self._path), start=1):
-                if not line.strip():
-                    continue
-                try:
-                    row = decode(line)
-                except (ValueError, RecursionError):
-                    row = None
-                if not isinstance(row, dict):
-                    raise InputError(
-                        f"{self._path}, line {number}: {line.strip()[:60]!r} is not a JSON object. "
-                        "Write one object on each line."
-                    )
-                yield row
+        self._path, self.columns = path, list(_json_keys(path, files.stamp(path)))
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        rows = self._rows()
+        rows = _json_rows(self._path)
         while chunk := list(itertools.islice(rows, 1 << 14)):
             yield pa.record_batch({name: _json_column([row.get(name) for row in chunk]) for name in columns})
+
+
+@functools.lru_cache(maxsize=1024)  # as for the encoding
+def _json_keys(path: Path, stamp: object) -> tuple[str, ...]:
+    keys: dict[str, None] = {}
+    for row in _json_rows(path):
+        keys.update(dict.fromkeys(row))
+        if len(keys) > limits.COLUMNS:  # which the reader refuses
+            break
+    return tuple(keys)
+
+
+def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
+    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+    with io.TextIOWrapper(_open(path), _encoding(path, files.stamp(path))) as text:
+        for number, line in enumerate(_lines(text, path), start=1):
+            if not line.strip():
+                continue
+            try:
+                row = decode(line)
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, dict):
+                raise InputError(
+                    f"{path}, line {number}: {line.strip()[:60]!r} is not a JSON object. Write one object on each line."
+                )
+            yield row
 
 
 def _json_column(cells: list[Any]) -> pa.Array:

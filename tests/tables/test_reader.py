@@ -80,3 +80,9 @@ def test_an_output_is_refused_only_where_the_input_would_find_it(tmp_path, patte
     for name in ("a.csv", "b/a.csv", "a.json"):
         with pytest.raises(InputError, match="or join") if name in found else contextlib.nullcontext():
             reader.check_not_input(tmp_path / name, str(tmp_path / pattern))
+
+
+def test_a_file_that_is_written_again_shows_its_new_keys(tmp_path):
+    for key in ("id", "user"):
+        (tmp_path / "a.jsonl").write_text(f'{{"{key}": 7}}\n')
+        assert ids_in(tmp_path / "a.jsonl", key) == ["7"]
