@@ -16,14 +16,14 @@ from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.encode import Encoder, pool_writer
 from hetero_mmoe.data.events import EventReader, write_events
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.labels import not_in, read_labels, read_weight_and_truth
+from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.sides import write_sides
 from hetero_mmoe.data.splits import impression_sources, split_rule
 from hetero_mmoe.data.staging import Staging, staging
 from hetero_mmoe.data.store import NAMES, SPLITS, Log, Store
 from hetero_mmoe.data.summary import summarise
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.tables import reader
+from hetero_mmoe.tables import cells, reader
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import format_time, hour_and_weekday
@@ -134,7 +134,8 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
         rows = 0
         for chunk, columns in encoder.read(source, [*description.features, *own], required, optional):
             labels = read_labels(description, chunk)
-            unmet = [not_in(chunk, label.column, left) for label, left in zip(description.labels, unmet, strict=True)]
+            for task, label in enumerate(description.labels):
+                unmet[task] = chunk.cast(label.column, cells.not_in, unmet[task])
             if gatherer and history and history.from_impressions:
                 gatherer.add_impressions(columns, labels)
             for name in outcomes:

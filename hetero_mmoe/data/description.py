@@ -16,7 +16,7 @@ from hetero_mmoe.tables import tfds
 from hetero_mmoe.tables.cells import BadCell
 from hetero_mmoe.tables.notation import WAYS, Notation
 from hetero_mmoe.tables.reader import Source, located
-from hetero_mmoe.tables.rewriter import one_time
+from hetero_mmoe.tables.rewriter import NUMBERED_DATE, one_time
 
 KINDS = ("id", "ids", "number", "vector")
 CALENDAR = {"hour": 24, "weekday": 7}
@@ -234,7 +234,7 @@ def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Spl
             try:
                 return one_time(pa.array([section.text(key)]), notation, timezone, time_format)
             except BadCell as bad:
-                if not time_format and re.match(r"\d\d?[-/.]\d\d?[-/.]\d{4}", section.text(key)):
+                if not time_format and re.match(NUMBERED_DATE, section.text(key)):
                     raise section.refuse(key, bad.problem) from None
         raise section.refuse(key, "must be a time such as 2024-03-10, a share such as 0.1, or a file.")
 

@@ -1,10 +1,6 @@
 """An impression's outcomes: labels, weight and, where the log records them, the true probabilities."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from jaxtyping import Bool, Shaped
 
 from hetero_mmoe.batch import Task, conditions
@@ -28,14 +24,6 @@ def read_labels(description: Description, chunk: Chunk) -> Bool[np.ndarray, "row
     for row, task in np.argwhere(np.isnan(labels) & defined(description.tasks, labels))[:1]:
         raise chunk.refuse(description.labels[task].column, row, "is not a label. Fill it, or remove the row.")
     return labels == 1
-
-
-def not_in(chunk: Chunk, column: str, values: Sequence[str]) -> list[str]:
-    """Those of a label's `positive` values that no cell of the chunk has, as happens to a misspelt one."""
-    if not values:
-        return []
-    is_met = pc.is_in(cells.as_id(pa.array(values)), chunk.cast(column, cells.as_id).unique())
-    return [value for value, met in zip(values, is_met.to_pylist(), strict=True) if not met]
 
 
 def read_weight_and_truth(description: Description, chunk: Chunk) -> Columns:

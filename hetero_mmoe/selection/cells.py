@@ -58,13 +58,10 @@ def as_category(ids: pa.Array) -> Float[np.ndarray, " rows"]:
 
 
 def _target(column: pa.Array, categorical: bool) -> Column:
-    """`Yes`, `yes` and `true` are one class."""
+    """`Yes`, `yes` and `true` are one class. `y` and `t` may be two of many."""
     found = as_floats(column, categorical)
     if cells.is_text(column) and found.kind in ("categories", "doubtful"):
-        classes = cells.as_id(column)
-        for digit, words in {"1": ["yes", "true"], "0": ["no", "false"]}.items():
-            classes = pc.if_else(pc.is_in(pc.utf8_lower(classes), pa.array(words)), digit, classes)
-        return found._replace(values=as_category(classes))
+        return found._replace(values=as_category(cells.words_as_digits(cells.as_id(column), initials=False)))
     return found
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Float64, Int64
 from hetero_mmoe import limits
 
 MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan", "\\N"])
-_TRUE, _FALSE = ["true", "t", "yes", "y"], ["false", "f", "no", "n"]
+_WORDS = {"1": ["true", "yes"], "0": ["false", "no"]}
 _PRINTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 _LOST_DIGITS = "is a float too large to be an exact id. Export the column as integers or text."
 
@@ -131,13 +131,28 @@ def as_label(
         return as_number(pc.if_else(text.is_null(), None, pc.is_in(text, as_id(pa.array(positive)))))
     problem = "is not 0/1, true/false or yes/no. Mend it, or give the task `positive` or `at_least`."
     if not is_numeric(column):
-        text = pc.utf8_lower(as_text(column))
-        for words, digit in ((_TRUE, "1"), (_FALSE, "0")):
-            text = pc.if_else(pc.is_in(text, pa.array(words)), digit, text)
+        text = words_as_digits(as_text(column), initials=True)
         column = convert(pc.replace_substring_regex(text, ",0{1,2}$", ""), pa.float64(), problem)
     values = as_number(column)
     refuse(~np.isin(values, (0, 1)) & ~np.isnan(values), problem)
     return values
+
+
+def words_as_digits(text: pa.Array, *, initials: bool) -> pa.Array:
+    """Yes and true, in any case, become 1, and their opposites 0. With `initials`, so do y, t, n and f."""
+    lower = pc.utf8_lower(text)
+    for digit, words in _WORDS.items():
+        spellings = words + [word[0] for word in words if initials]
+        text = pc.if_else(pc.is_in(lower, pa.array(spellings)), digit, text)
+    return text
+
+
+def not_in(column: pa.Array, values: Sequence[str]) -> list[str]:
+    """Those of a label's `positive` values that no cell has, as happens to a misspelt one."""
+    if not values:
+        return []
+    is_met = pc.is_in(as_id(pa.array(values)), as_id(column).unique(), skip_nulls=True)
+    return [value for value, met in zip(values, is_met.to_pylist(), strict=True) if not met]
 
 
 def as_ids(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:

@@ -31,9 +31,9 @@ ANY_NUMBER = "|".join([*_PATTERNS["decimal"].values(), r"^[-+]?(?i:inf|infinity)
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _NAME = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
-_ISO, _NUMBERED = r"\d{4}[-/.]\d\d?[-/.]\d\d?", r"\d\d?[-/.]\d\d?[-/.]\d{4}"
+_ISO, NUMBERED_DATE = r"\d{4}[-/.]\d\d?[-/.]\d\d?", r"\d\d?[-/.]\d\d?[-/.]\d{4}"
 _NAMED = rf"\d\d?[- ]{_NAME}[- ]\d{{4}}|{_NAME} \d\d?,? \d{{4}}"
-_ANY_DATE = rf"(?i)^(?P<date>{_ISO}|{_NUMBERED}|{_NAMED})(?:,?[ T](?P<time>\d.*))?$"
+_ANY_DATE = rf"(?i)^(?P<date>{_ISO}|{NUMBERED_DATE}|{_NAMED})(?:,?[ T](?P<time>\d.*))?$"
 _BLANKS = frozenset(MISSING.to_pylist())
 
 
@@ -137,7 +137,7 @@ class Rewriter:
         if setting == "decimal" and not (has_commas or pc.any(pc.match_substring(text, ",")).as_py()):
             return "point"
         choices = " or ".join(WAYS[setting])
-        problem = f"{_DOUBTS[setting]}, and its column does not show which. Set `{setting}` to {choices}."
+        problem = f"{_DOUBTS[setting]}, and no other value shows which. Set `{setting}` to {choices}."
         raise BadCell(pc.index(doubtful, True).as_py(), problem)
 
     def _survey(self, setting: str) -> dict[str, set[str]]:
@@ -163,7 +163,7 @@ def _refuse_half_converted(text: pa.Array) -> None:
     stored, swappable = (pc.match_substring_regex(text, rf"^\d{{4}}-\d\d-{day}") for day in ("", "(0\\d|1[0-2])"))
     if pc.any(stored).as_py() and stored.equals(swappable):
         problem = "stands among stored dates, whose day and month may be swapped. Import the column again, as text."
-        refuse(pc.match_substring_regex(text, f"^{_NUMBERED}"), problem)
+        refuse(pc.match_substring_regex(text, f"^{NUMBERED_DATE}"), problem)
 
 
 def _starts_with(column: pa.Array, pattern: str) -> bool:

@@ -104,3 +104,8 @@ def test_local_hours_follow_daylight_saving():
     times = as_time(pa.array(["2024-03-09T12:00Z", "2024-03-10T12:00Z"]))
     hours, weekdays = hour_and_weekday(times, "America/Chicago")
     assert (hours.tolist(), weekdays.tolist()) == ([6, 7], [5, 6])
+
+
+def test_positive_values_are_met_as_ids_and_a_missing_cell_meets_none():
+    column = pa.array(["won", " 7.0", "NA", None])
+    assert cells.not_in(column, ["7", "Won", "won", "NA"]) == ["Won", "NA"]

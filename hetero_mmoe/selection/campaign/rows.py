@@ -44,7 +44,7 @@ def read_rows(campaign: Campaign) -> Rows:
         file_ends.append(sum(len(labels) for labels, _ in parts))
     if not parts:
         raise InputError(f"{campaign.table} has no rows.")
-    for value in set(cells.as_id(pa.array(campaign.positive, pa.string())).to_pylist()) - spellings:
+    for value in cells.not_in(pa.array(spellings, pa.string()), campaign.positive):
         raise InputError(
             f"{campaign.name}: no row's label is the `positive` {value!r}. {suggest(value, sorted(spellings))}"
         )
