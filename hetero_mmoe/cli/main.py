@@ -27,6 +27,8 @@ from hetero_mmoe.cli import (
 )
 from hetero_mmoe.errors import InputError, suggest
 
+__all__ = ["main"]
+
 COMMANDS = {
     "train": train,
     "evaluate": evaluate,
@@ -43,6 +45,7 @@ _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command, by default that of the command line. One that fails raises SystemExit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, it leaves nothing half done

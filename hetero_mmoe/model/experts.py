@@ -1,6 +1,8 @@
 """The kinds of expert. A new kind is one registered subclass of `Expert`."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import flax.linen as nn
@@ -24,6 +26,7 @@ class Expert(nn.Module):
 
 
 _KINDS: dict[str, type[Expert]] = {}
+_FILES: dict[str, Path] = {}
 _Kind = TypeVar("_Kind", bound=type[Expert])
 
 
@@ -32,6 +35,8 @@ def register_expert(name: str) -> Callable[[_Kind], _Kind]:
 
     def register(kind: _Kind) -> _Kind:
         _KINDS[name] = kind
+        if file := getattr(sys.modules.get(kind.__module__), "__file__", None):  # a config's module is soon gone
+            _FILES[name] = Path(file).resolve()
         return kind
 
     return register
@@ -41,9 +46,14 @@ def expert_kind(name: str) -> type[Expert]:
     if name not in _KINDS:
         raise InputError(
             f"Config key model.experts or model.ple.own lists {name!r}, which is no kind of expert. "
-            f"{suggest(name, _KINDS)}"
+            f"{suggest(name, _KINDS)} One of your own must be imported first: see docs/contributing.md."
         )
     return _KINDS[name]
+
+
+def expert_files() -> list[Path]:
+    """Those that define the registered kinds, in the order of the kinds' names."""
+    return [file for _, file in sorted(_FILES.items()) if file.is_file()]
 
 
 @register_expert("mlp")

@@ -4,10 +4,12 @@ import copy
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import xxhash
 from ml_collections import ConfigDict
 
 from hetero_mmoe.config import Config, default_config, flatten, resolve
@@ -19,7 +21,7 @@ _LEARNERS = ("lightgbm", "selection")  # beside "ranker"
 _READ_BY_THOSE = ("seed", "data.", "simulator.", "model.encoder", "model.embedding.", "train.task_weights.")
 _DETAILS = ("experts", "items")
 _PUBLISHED = (*METRICS, *(f"{metric}_gain" for metric in METRICS))
-_MOST_PRIMARY, _MOST_SEEDS = 3, 1000
+_MOST_PRIMARY, _MOST_SEEDS, _LONGEST_FOLDER = 3, 1000, 60
 _DEFAULTS: dict[str, Any] = {
     "title": "Ablation",
     "note": "",
@@ -54,15 +56,12 @@ class Contrast(NamedTuple):
 @dataclass(frozen=True)
 class Variant:
     name: str
+    folder: str
     changes: dict[str, Any]
     config: Config  # with the first seed
     learner: str
     options: dict[str, Any]  # of a learner other than the ranker
     seeds: tuple[int, ...]
-
-    @property
-    def folder(self) -> str:
-        return folder_of(self.name)
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -97,10 +96,10 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     first_seed, primary = resolve(base).seed, _contrasts(given["primary"], deltas)
     fewest = _count("seeds", given["seeds"], 1)
     most = max(fewest, _count("primary_seeds", given["primary_seeds"], 0))
-    variants = {}
+    variants, folders = {}, folders_of(deltas)
     for name, delta in deltas.items():
         count = most if any(name in contrast[:2] for contrast in primary) else fewest
-        variants[name] = _variant(name, base, delta, tuple(range(first_seed, first_seed + count)))
+        variants[name] = _variant(name, folders[name], base, delta, tuple(range(first_seed, first_seed + count)))
     for one, other in itertools.combinations(variants.values(), 2):
         if one.folder == other.folder:
             raise InputError(f"The variants {one.name!r} and {other.name!r} would share a folder. Rename one.")
@@ -125,8 +124,14 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     )
 
 
-def folder_of(variant: str) -> str:
-    return re.sub(r"[^\w=+]+", "-", variant.lower()).strip("-")[:60]
+def folders_of(variants: Iterable[str]) -> dict[str, str]:
+    """A long name is cut. If it is then like another, as happens in a grid, a hash sets it apart."""
+    plain = {name: re.sub(r"[^\w=+]+", "-", name.lower()).strip("-") for name in variants}
+    uses, folders = Counter(whole[:_LONGEST_FOLDER] for whole in plain.values()), {}
+    for name, whole in plain.items():
+        cut = whole[:_LONGEST_FOLDER]
+        folders[name] = f"{cut}-{xxhash.xxh32_hexdigest(name.encode())}" if cut != whole and uses[cut] > 1 else cut
+    return folders
 
 
 def _deltas(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -151,7 +156,7 @@ def _learner(delta: dict[str, Any]) -> str:
     return next((kind for kind in _LEARNERS if any(str(key).split(".")[0] == kind for key in delta)), "ranker")
 
 
-def _variant(name: str, base: dict[str, Any], delta: dict[str, Any], seeds: tuple[int, ...]) -> Variant:
+def _variant(name: str, folder: str, base: dict[str, Any], delta: dict[str, Any], seeds: tuple[int, ...]) -> Variant:
     try:
         changes = json.loads(json.dumps(flatten(delta), allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -163,7 +168,7 @@ def _variant(name: str, base: dict[str, Any], delta: dict[str, Any], seeds: tupl
     for key in (key for key in settings if key == "seed" or key.startswith("simulator.")):
         raise InputError(f"Variant {name!r} sets {key}, but variants share their seeds and rows. Set it in `base`.")
     try:
-        variant = Variant(name, changes, resolve(base | settings), learner, options, seeds)
+        variant = Variant(name, folder, changes, resolve(base | settings), learner, options, seeds)
     except InputError as error:
         raise InputError(f"Variant {name!r}: {error}") from None
     if not variant.folder:

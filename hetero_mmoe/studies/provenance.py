@@ -10,14 +10,15 @@ import xxhash
 
 import hetero_mmoe
 from hetero_mmoe.cores import machine
+from hetero_mmoe.model.experts import expert_files
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "scikit-learn", "lightgbm")
 
 
 def provenance() -> dict[str, Any]:
-    """`source` is a hash of the package's files, so it tells of changes that no commit has."""
+    """`source` is a hash of the package's files and those of a user's experts, so it tells of uncommitted changes."""
     package, digest, libraries = Path(hetero_mmoe.__file__).parent, xxhash.xxh3_64(), {}
-    for file in sorted(package.rglob("*.py")):
+    for file in [*sorted(package.rglob("*.py")), *expert_files()]:
         digest.update(file.read_bytes())
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -8,7 +8,7 @@ import numpy as np
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.studies.experiment import METRICS, SPLITS, Contrast, Experiment, Variant
+from hetero_mmoe.studies.experiment import METRICS, SPLITS, Contrast, Experiment, Variant, folders_of
 from hetero_mmoe.studies.intervals import Measured, interval
 from hetero_mmoe.studies.runs import Run, run_folder
 
@@ -25,7 +25,8 @@ def check_replaceable(workdir: Path) -> None:
         return
     try:
         variants = files.read_versioned(path, FORMAT_VERSION)["variants"]
-        folders = [run_folder(workdir, own["name"], run["seed"]) for own in variants for run in own["runs"]]
+        named = folders_of(own["name"] for own in variants)
+        folders = [run_folder(workdir, named[own["name"]], run["seed"]) for own in variants for run in own["runs"]]
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged, or not that of `ablate`. Remove it, or choose a new --workdir.") from None
     for folder in (folder for folder in folders if not folder.exists()):

@@ -19,7 +19,7 @@ from jaxtyping import Float
 from hetero_mmoe import files
 from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.studies.experiment import Experiment, Variant, folder_of
+from hetero_mmoe.studies.experiment import Experiment, Variant
 
 FORMAT_VERSION = 1
 Resampled = Float[np.ndarray, "tasks metrics resamples"]
@@ -86,8 +86,8 @@ def runs_of(experiment: Experiment, workdir: Path) -> Iterator[Run]:
     variants = experiment.variants.values()
     for seed in max((variant.seeds for variant in variants), key=len):
         for variant in (variant for variant in variants if seed in variant.seeds):
-            yield Run(variant, seed, run_folder(workdir, variant.name, seed))
+            yield Run(variant, seed, run_folder(workdir, variant.folder, seed))
 
 
-def run_folder(workdir: Path, variant: str, seed: int) -> Path:
-    return workdir / "runs" / folder_of(variant) / f"seed-{seed}"
+def run_folder(workdir: Path, variant_folder: str, seed: int) -> Path:
+    return workdir / "runs" / variant_folder / f"seed-{seed}"

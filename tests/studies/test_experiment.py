@@ -3,13 +3,15 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
+from hetero_mmoe import config_file
 from hetero_mmoe.data.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model import Ranker
+from hetero_mmoe.model import Ranker, experts
 from hetero_mmoe.studies import default_experiment, runner
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.learners.ranker import sizes
+from hetero_mmoe.studies.provenance import provenance
 from hetero_mmoe.studies.runs import runs_of
 from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
@@ -34,6 +36,28 @@ def test_a_grid_multiplies_the_variants_and_a_delta_beats_a_flag_which_beats_the
         ("a-latents=3", 6),
     ]
     assert default_experiment().variants == {}
+
+
+def test_long_names_are_cut_and_only_those_that_are_then_alike_get_a_hash():
+    variants = {"x" * 70: {}, "y" * 70: {}}
+    alone = parse({"variants": variants}, {}).variants.values()
+    assert [variant.folder for variant in alone] == ["x" * 60, "y" * 60]
+    crossed = parse({"variants": variants, "grid": {"model.latents": [2, 3]}}, {}).variants.values()
+    assert len({variant.folder for variant in crossed}) == 4
+
+
+def test_an_edit_to_an_expert_of_ones_own_changes_the_recorded_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(experts, "_KINDS", {})
+    monkeypatch.setattr(experts, "_FILES", {})
+
+    def source(body):
+        lines = ["from hetero_mmoe.model import Expert, register_expert", "get_config = dict"]
+        lines += ["@register_expert('own')", f"class Own(Expert): {body}"]
+        (tmp_path / "own.py").write_text("\n".join(lines))
+        config_file.read(str(tmp_path / "own.py"))
+        return provenance()["code"]["source"]
+
+    assert source("width = 1") == source("width = 1") != source("width = 2")
 
 
 @pytest.mark.parametrize(
