@@ -121,6 +121,13 @@ def test_a_positive_value_that_no_row_has_is_pointed_out(tmp_path, capsys):
     assert re.findall("no row has '(.*?)'", capsys.readouterr().out) == ["purchse"]
 
 
+def test_a_label_that_misses_positive_only_by_its_case_is_pointed_out(tmp_path, capsys):
+    tasks = {"click": {"label": "click", "positive": ["order", "Order"]}}
+    data = describe(tmp_path, {"shown": shown(click=["order", "Order", "ORDER", "none", "None"] * 4)}, tasks=tasks)
+    main(["prepare", f"--data={data}"])
+    assert re.findall("'(.*?)' is negative", capsys.readouterr().out) == ["ORDER"]
+
+
 def test_a_setting_settles_what_the_file_does_not(tmp_path, capsys):
     table = {name: cells[:140] for name, cells in TABLE.items()}  # up to 12 March
     (tmp_path / "iso").mkdir()

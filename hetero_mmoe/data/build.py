@@ -43,7 +43,7 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         encoder = Encoder(description, sides, pools, keep_names)
         history = description.history
         gatherer = EventReader(encoder, history, pools, partial(database.insert, "events")) if history else None
-        unmet = _stage_impressions(encoder, database, gatherer)
+        doubts = _stage_impressions(encoder, database, gatherer)
         unmatched = {"impressions": encoder.unmatched.copy()}
         if gatherer and history and history.events:
             gatherer.add_table(history.events)
@@ -60,8 +60,7 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         "item": item,
         "decimal_commas": encoder.met_decimal_commas,
         "summary": summarise(log, splits, unmatched, gatherer.anonymous if gatherer else 0),
-        "unmet_positives": unmet,
-    }
+    } | doubts
 
 
 def build_for_scoring(
@@ -115,8 +114,8 @@ def _is_impression_log(description: Description, history: History, source: Sourc
     return all(reader.present(source, [label.column]) for label in description.labels)
 
 
-def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReader | None) -> list[list[str]]:
-    """Returns, for each task, the `positive` values that no row has."""
+def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReader | None) -> dict[str, Any]:
+    """Returns, for each task, the `positive` values that no row has, and the rows' other cases of those values."""
     description, history = encoder.description, encoder.description.history
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
@@ -130,12 +129,14 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
     required = [description.user, description.weight]
     required += [column for label in description.labels for column in (label.column, label.truth)]
     unmet = [list(label.positive) for label in description.labels]
+    cases = [set[str]() for _ in description.labels]
     for number, source in enumerate(impression_sources(description)):
         rows = 0
         for chunk, columns in encoder.read(source, [*description.features, *own], required, optional):
             labels = read_labels(description, chunk)
             for task, label in enumerate(description.labels):
                 unmet[task] = chunk.cast(label.column, cells.not_in, unmet[task])
+                cases[task].update(chunk.cast(label.column, cells.other_cases, label.positive))
             if gatherer and history and history.from_impressions:
                 gatherer.add_impressions(columns, labels)
             for name in outcomes:
@@ -147,7 +148,7 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
             database.insert("impressions", columns | {"lot": ids.scramble(position) / 2.0**64})
         if not rows:
             raise InputError(f"{source.path} has no rows.")
-    return unmet
+    return {"unmet_positives": unmet, "other_cases": [sorted(own) for own in cases]}
 
 
 def _write_impressions(

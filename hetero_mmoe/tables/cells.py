@@ -155,6 +155,15 @@ def not_in(column: pa.Array, values: Sequence[str]) -> list[str]:
     return [value for value, met in zip(values, is_met.to_pylist(), strict=True) if not met]
 
 
+def other_cases(column: pa.Array, values: Sequence[str]) -> list[str]:
+    """The cells that are negative, but would be among a label's `positive` values in another letter case."""
+    if not values:
+        return []
+    met, positive = as_id(column).unique().drop_null(), as_id(pa.array(values))
+    is_like = pc.is_in(pc.utf8_lower(met), pc.utf8_lower(positive))
+    return sorted(met.filter(pc.and_not(is_like, pc.is_in(met, positive))).to_pylist())
+
+
 def as_ids(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
     """All the cells' ids, and how many each cell has. In text, `,` `|` or `;` separates them."""
     items, rows = _items(column, _split_ids, limits.IDS_IN_A_CELL)

@@ -116,6 +116,14 @@ def test_a_finished_target_whose_pick_becomes_a_label_is_refused(finished, tmp_p
     assert "pick 'plan' is now a" in refusal(["campaign", f"--pipeline={copy}/p.yaml", f"--workdir={copy}/w"], capsys)
 
 
+def test_a_label_that_misses_positive_only_by_its_case_is_pointed_out(tmp_path):
+    table = people(1000, 0)
+    table.loc[:5, "left"] = "YES"
+    write(tmp_path, table, targets={"churn": {"label": "left", "positive": ["yes"]}})
+    (notice,) = read_rows(pipeline.load(tmp_path / "p.yaml")[0]).notices
+    assert "'YES' is negative" in notice
+
+
 def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
     table = people(1000, 0)
     table.loc[:9, ["left", "day"]] = None

@@ -50,6 +50,8 @@ def read_rows(campaign: Campaign) -> Rows:
         )
     labels, keys = map(np.concatenate, zip(*parts, strict=True))
     known, random, notices = ~np.isnan(labels), np.random.default_rng(campaign.selection.seed), []
+    for value in cells.other_cases(pa.array(spellings, pa.string()), campaign.positive):
+        notices.append(f"Warning: the label {value!r} is negative, because `positive` has it only in another case.")
     if not known.all():
         notices.append(f"{(~known).sum():,} rows have no {campaign.label!r}, and are left out.")
     if not (split.time or split.group) and len(named := keys[known & (keys != ids.MISSING)]) > len(np.unique(named)):
