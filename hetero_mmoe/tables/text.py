@@ -54,12 +54,15 @@ def _open(path: Path) -> Any:
 
 @functools.lru_cache(maxsize=1024)  # it reads the whole file, and a command opens its table several times
 def _encoding(path: Path, stamp: object) -> str:
-    """UTF-16 by its byte-order mark, else UTF-8 if the whole file is valid as that, else Windows-1252."""
+    """UTF-16 by its byte-order mark or zeros, else UTF-8 if the whole file is valid as that, else Windows-1252."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     with _open(path) as stream:
         block = stream.read(_BLOCK_BYTES)
         if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return "utf-16"
+        for encoding, high_bytes in (("utf-16-le", block[1:4:2]), ("utf-16-be", block[:4:2])):
+            if high_bytes == b"\0\0" and block[:4].count(0) == 2:
+                return encoding
         try:
             while block:
                 decoder.decode(block)

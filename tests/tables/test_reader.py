@@ -21,6 +21,8 @@ def ids_in(path, column="id"):
     [
         ("a.csv", "id,x\n007,1\né,2\n".encode()),
         ("a.tsv", "x\tid\r\n1\t007\r\n2\té\r\n".encode("utf-16")),
+        ("a.csv", "id,x\n007,1\né,2\n".encode("utf-16-le")),
+        ("a.csv", "id,x\n007,1\né,2\n".encode("utf-16-be")),
         ("a.csv", "ID ;x\n007;1,5\né;2\n;\n".encode("cp1252")),
         ("a.csv", "id,x\n007,JOSÉ® groß“\né,2\n".encode("cp1252")),  # its line 2 is valid UTF-8
         ("a.csv", 'Export\n\nid,x\n007,"a\nb"\né,2'.encode("utf-8-sig")),
