@@ -65,8 +65,8 @@ def run(values: flags.FlagValues) -> None:
     if (output := files.expanded(values.output)).is_dir():
         raise InputError(f"--output={output} is a folder. Name a .json file.")
     reader.check_not_input(output, values.input)
-    if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
-        raise InputError(f"--output={output} would hold JSON, not a table. Name a .json file.")
+    if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".yaml", ".yml"):
+        raise InputError(f"--output={output} would hold JSON, not what its name says. Name a .json file.")
     with spark.session(values.master) if values.engine == "spark" else contextlib.nullcontext() as session:
         selection = select(values.input, values.target, spark=session, **settings)
     files.write_json(output, selection.to_json())

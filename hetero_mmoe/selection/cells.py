@@ -17,7 +17,10 @@ from hetero_mmoe.tables.reader import Chunk
 from hetero_mmoe.tables.rewriter import ANY_NUMBER
 
 # These two are not read, but are enough like numbers and dates to be worth a warning.
-_AMOUNT = r"^[-+(]?\p{Sc}? ?[-+]?\p{Nd}[\p{Nd}\p{Z}.,'\x{FF0E}]*[%\p{Sc})]?$"
+_AMOUNT = (
+    r"^[-+(\x{2212}]?\p{Sc}? ?[-+]?\p{Nd}[\p{Nd}\p{Z}.,'\x{FF0E}]*[%\p{Sc})]?$"
+    r"|^([A-Z]{3} )?-?[\d.,]+[.,]\d\d( [A-Z]{3})?$"  # with a currency's code
+)
 _OTHER_DATE = r"^(\d{1,4}([-/.]\d{1,2}[-/.]|[- ]\pL{3,9}[- ])|\pL{3,9}\.? \d{1,2}, )\d{2,4}\b"
 
 _DATE = r"^\d{4}-\d\d-\d\d([ T]\d|$)"

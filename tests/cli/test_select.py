@@ -35,6 +35,7 @@ def test_select_writes_the_picks_and_the_skipped_columns_without_jax(arguments, 
         ("--categorical=zap", "Did you mean 'zip'"),
         ("--master=local", "needs --engine=spark"),
         ("--output=FOLDER/t.csv", "would overwrite"),
+        ("--output=FOLDER/dataset.yaml", "Name a .json file"),
         ("--engine=spark", "pip install 'hetero-mmoe[spark]'"),
     ],
 )

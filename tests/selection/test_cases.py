@@ -175,7 +175,7 @@ def test_text_that_turns_up_late_makes_the_whole_column_categories(tmp_path, mon
     assert "row 600: 'x'" in found.notices[0]
 
 
-@pytest.mark.parametrize("cell", ["$1,2{}0", "1{}%", "0{}/04/24"])
+@pytest.mark.parametrize("cell", ["$1,2{}0", "1{}%", "0{}/04/24", "\N{MINUS SIGN}{}.5", "EUR {}.50", "{},50 SEK"])
 def test_formatted_numbers_and_dates_are_not_taken_for_categories_in_silence(cell):
     (notice,) = select({"x": [cell.format(1 + i % 7) for i in range(600)]}, Y, 1).notices
     assert f"not all plain numbers or dates (X, row 1: {cell.format(1)!r})" in notice
