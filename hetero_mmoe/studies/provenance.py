@@ -17,8 +17,8 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "scikit-learn", "lightg
 
 def provenance() -> dict[str, Any]:
     """`source` is a hash of the package's files and those of a user's experts, so it tells of uncommitted changes."""
-    package, digest, libraries = Path(hetero_mmoe.__file__).parent, xxhash.xxh3_64(), {}
-    for file in [*sorted(package.rglob("*.py")), *expert_files()]:
+    package, digest, libraries = Path(hetero_mmoe.__file__).resolve().parent, xxhash.xxh3_64(), {}
+    for file in dict.fromkeys([*sorted(package.rglob("*.py")), *expert_files()]):  # each once
         digest.update(file.read_bytes())
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
