@@ -42,6 +42,7 @@ def clean(rows=240):
         "no": (kind + 1).tolist(),
         "on": [None if i % 7 == 0 else i % 5 for i in range(rows)],
         "price": price.tolist(),
+        "member": [None if i % 11 == 0 else bool(x) for i, x in enumerate(kind + random.random(rows) > 1.5)],
         "click": (1 * (random.random(rows) < price / 6000 + kind / 5)).tolist(),
     }
 
@@ -75,11 +76,11 @@ SAVED = {
     "german.csv": text(TABLE, ";", "\r\n", price=german, time=lambda t: f"{t:%d.%m.%Y %H:%M}").encode("cp1252"),
     "american.csv": text(TABLE, price="{:,}".format, time=lambda t: f"{t:%m/%d/%Y %I:%M %p}").encode("utf-8-sig"),
     "unicode.txt": text(TABLE, "\t", "\r\n", click=lambda x: ("No", "yes")[x]).encode("utf-16"),
-    "titled.csv": b"Ads shown, March,,,,\n\n" + text(TABLE).replace("\n", "\n,,,,,\n\n", 9).encode(),
+    "titled.csv": b"Ads shown, March,,,,\n\n" + text(TABLE).replace("\n", "\n,,,,,,\n\n", 9).encode(),
     "padded.csv": text(TABLE, end=",,\n").replace("user,time", " User ,TIME").replace(",click", ", Click").encode(),
     "pandas.csv": text(TABLE, no=float, click=float, on=lambda x: "NA" if x is None else float(x)).encode(),
     "database.csv": text(TABLE, click=bool, on=lambda x: "null" if x is None else x, time=lambda t: f"{t}+00").encode(),
-    "seconds.csv": text(TABLE, time=epoch).encode(),
+    "seconds.csv": text(TABLE, time=epoch, member=lambda x: x if x is None else int(x)).encode(),
     "book.xlsx": workbook(TABLE),
 }
 

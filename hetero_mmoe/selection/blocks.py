@@ -23,6 +23,7 @@ class Reading(NamedTuple):
     categories: frozenset[int] = frozenset()
     nested: frozenset[int] = frozenset()
     doubtful: frozenset[int] = frozenset()  # categories of which most distinct cells look like numbers or dates
+    flags: frozenset[int] = frozenset()  # true and false, read as 1 and 0
     words: tuple[tuple[int, str], ...] = ()  # for each column that might have been numbers, a cell that is none
     unlabelled: int = 0  # rows that were left out
 
@@ -32,6 +33,7 @@ class Reading(NamedTuple):
             self.categories | other.categories,
             self.nested | other.nested,
             self.doubtful | other.doubtful,
+            self.flags | other.flags,
             tuple((dict(other.words) | dict(self.words)).items()),
             self.unlabelled + other.unlabelled,
         )

@@ -24,11 +24,13 @@ _AMOUNT = (
 _OTHER_DATE = r"^(\d{1,4}([-/.]\d{1,2}[-/.]|[- ]\pL{3,9}[- ])|\pL{3,9}\.? \d{1,2}, )\d{2,4}\b"
 
 _DATE = r"^\d{4}-\d\d-\d\d([ T]\d|$)"
+_FLAG = r"(?i)^(true|false|[01](\.0+)?)$"
+_LABEL = rf"{_FLAG}|^(yes|no|y|n)$"
 
 
 class Column(NamedTuple):
     values: Float[np.ndarray, " rows"]
-    kind: Literal["empty", "numbers", "times", "categories", "doubtful", "nested"]  # as in `Reading`
+    kind: Literal["empty", "numbers", "times", "flags", "categories", "doubtful", "nested"]  # as in `Reading`
     word: int | None = None  # the row that showed text to be no numbers
 
 
@@ -46,7 +48,7 @@ def as_floats(column: pa.Array, categorical: bool) -> Column:
     if cells.is_numeric(column):
         return Column(column.to_numpy(zero_copy_only=False), "numbers")
     if pa.types.is_boolean(kind):
-        return Column(cells.as_number(column), "numbers")
+        return Column(cells.as_number(column), "flags")
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return Column(_seconds(column), "times")
     if pa.types.is_duration(kind):
@@ -64,6 +66,8 @@ def _target(column: pa.Array, categorical: bool) -> Column:
     """`Yes`, `yes` and `true` are one class. `y` and `t` may be two of many."""
     found = as_floats(column, categorical)
     if cells.is_text(column) and found.kind in ("categories", "doubtful"):
+        if not categorical and _all_match(cells.as_text(column), _LABEL):
+            return Column(cells.as_label(column), "flags")
         return found._replace(values=as_category(cells.words_as_digits(cells.as_id(column), initials=False)))
     return found
 
@@ -71,18 +75,28 @@ def _target(column: pa.Array, categorical: bool) -> Column:
 def _from_text(text: pa.Array) -> Column:
     if text.null_count == len(text):
         return Column(np.full(len(text), np.nan), "empty")
-    is_dates = re.match(_DATE, text[pc.index(text.is_valid(), True).as_py()].as_py())
     try:
-        if is_dates and pc.all(pc.match_substring_regex(text, _DATE)).as_py():
+        if _all_match(text, _DATE):
             return Column(_seconds(text), "times")
         return Column(cells.as_number(text), "numbers")
     except cells.BadCell as bad:
-        fits = pc.match_substring_regex(text, _DATE if is_dates else ANY_NUMBER)
+        if _all_match(text, _FLAG):
+            return Column(cells.as_label(text), "flags")
+        fits = pc.match_substring_regex(text, _DATE if re.match(_DATE, _first(text)) else ANY_NUMBER)
         is_mixed = pc.any(fits).as_py() and not pc.all(fits).as_py()
         word = pc.index(fits, False).as_py() if is_mixed else bad.row
     known, pattern = text.drop_null(), f"{ANY_NUMBER}|{_AMOUNT}|{_OTHER_DATE}"
     share = max(pc.mean(pc.match_substring_regex(some[:1000], pattern)).as_py() for some in (known, known.unique()))
     return Column(as_category(cells.as_id(text)), "doubtful" if share > 0.5 else "categories", word)
+
+
+def _first(text: pa.Array) -> str:
+    return text[pc.index(text.is_valid(), True).as_py()].as_py()
+
+
+def _all_match(text: pa.Array, pattern: str) -> bool:
+    """Most columns fail at their first cell, which is quick."""
+    return bool(re.match(pattern, _first(text)) and pc.all(pc.match_substring_regex(text, pattern)).as_py())
 
 
 def _seconds(dates: pa.Array) -> Float[np.ndarray, " rows"]:
@@ -111,7 +125,7 @@ def read_columns(
         if (row := column.word) is not None
     )
     kinds = having("numbers", "times"), having("categories", "doubtful"), having("nested"), having("doubtful")
-    return columns, Reading(*kinds, words)
+    return columns, Reading(*kinds, having("flags"), words)
 
 
 def as_block(

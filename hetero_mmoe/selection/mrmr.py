@@ -102,7 +102,7 @@ def load(table: Table, settings: Settings) -> Loaded:
 
     extent = extent_of(blocks := table.load(features, categorical, settings.notation))
     notices = list(_reading_notices(extent.reading, names))
-    if mixed := extent.reading.numbers & extent.reading.categories:
+    if mixed := (extent.reading.numbers | extent.reading.flags) & extent.reading.categories:
         extent = extent_of(blocks := table.load(features, categorical | mixed, settings.notation))
     return Loaded(names, blocks, extent, [number[at] for at in kept], notices)
 

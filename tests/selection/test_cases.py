@@ -224,6 +224,27 @@ def test_spellings_of_yes_are_one_class():
     assert select({"x": RANDOM[0]}, words, 1).relevance == pytest.approx(select({"x": RANDOM[0]}, Y, 1).relevance)
 
 
+@pytest.mark.parametrize("block_bytes", [1000, 1 << 20])
+@pytest.mark.parametrize(("early", "late"), [(("0", "1"), ("no", "yes")), ("NY", "ny"), (("False", "True"), "01")])
+def test_a_target_may_change_its_spelling_late(tmp_path, monkeypatch, block_bytes, early, late):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", block_bytes)
+    words = [(early if row < 500 else late)[label] for row, label in enumerate(Y.astype(int))]
+    pd.DataFrame({"x": RANDOM[0], "y": words}).to_csv(tmp_path / "t.csv", index=False)
+    found = select(tmp_path / "t.csv", "y", 1)
+    assert found.relevance == pytest.approx(select({"x": RANDOM[0]}, Y, 1).relevance)
+    assert not found.notices
+
+
+def test_a_third_word_that_turns_up_late_makes_a_flag_categories(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 1000)
+    flag, y = np.where(RANDOM[0] + Y > 0.8, "true", "false"), np.where(Y, "yes", "no")
+    frame = pd.DataFrame({"flag": [*flag[:560], *["unset"] * 40], "y": [*y[:550], *["maybe"] * 50]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    found = select(tmp_path / "t.csv", "y", 1)
+    assert found.relevance == pytest.approx(select(frame, "y", 1, categorical=["flag", "y"]).relevance)
+    assert found.notices == ["The target has 3 classes, and the smallest has 50 rows."]
+
+
 def test_stray_words_in_a_flag_and_in_the_target_are_told():
     table = pd.DataFrame({"flag": ["-", "unknown", *"0110" * 25], "y": ["-", "-", *["yes", "no"] * 50]})
     notices = " ".join(select(table, "y", 1).notices)
