@@ -24,8 +24,14 @@ class Reading(NamedTuple):
     nested: frozenset[int] = frozenset()
     doubtful: frozenset[int] = frozenset()  # categories of which most distinct cells look like numbers or dates
     flags: frozenset[int] = frozenset()  # true and false, read as 1 and 0
+    amounts: frozenset[int] = frozenset()  # numbers that are not all 1 and 0
     words: tuple[tuple[int, str], ...] = ()  # for each column that might have been numbers, a cell that is none
     unlabelled: int = 0  # rows that were left out
+
+    @property
+    def mixed(self) -> frozenset[int]:
+        """Numbers in one block and words in another. Only 1 and 0 go with true and false."""
+        return self.numbers & self.categories | self.amounts & self.flags
 
     def merged(self, other: "Reading") -> "Reading":
         return Reading(
@@ -34,6 +40,7 @@ class Reading(NamedTuple):
             self.nested | other.nested,
             self.doubtful | other.doubtful,
             self.flags | other.flags,
+            self.amounts | other.amounts,
             tuple((dict(other.words) | dict(self.words)).items()),
             self.unlabelled + other.unlabelled,
         )
@@ -92,6 +99,11 @@ def labelled(values: np.ndarray, target: np.ndarray, part: int, offset: int, rea
 
 def summed_over_tiles(statistic: Callable[[Block], Result], width: int, block: Block) -> Result:
     return functools.reduce(add, map(statistic, block.tiles(width)))
+
+
+def is_binary(values: Float[np.ndarray, " rows"]) -> bool:
+    """Whether all cells are 1, 0 or missing. For most columns, the first few settle it."""
+    return all(((some == 0) | (some == 1) | np.isnan(some)).all() for some in (values[:16], values))
 
 
 def is_present(values: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:

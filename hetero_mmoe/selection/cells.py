@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from jaxtyping import Float
 
 from hetero_mmoe.data.ids import MISSING, fingerprint
-from hetero_mmoe.selection.blocks import TARGET, Block, Reading, labelled
+from hetero_mmoe.selection.blocks import TARGET, Block, Reading, is_binary, labelled
 from hetero_mmoe.tables import cells, times
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Chunk
@@ -24,8 +24,8 @@ _AMOUNT = (
 _OTHER_DATE = r"^(\d{1,4}([-/.]\d{1,2}[-/.]|[- ]\pL{3,9}[- ])|\pL{3,9}\.? \d{1,2}, )\d{2,4}\b"
 
 _DATE = r"^\d{4}-\d\d-\d\d([ T]\d|$)"
-_FLAG = r"(?i)^(true|false|[01](\.0+)?)$"
-_LABEL = rf"{_FLAG}|^(yes|no|y|n)$"
+_FLAG = r"^(?i:true|false|[01](\.0+)?)$"
+_LABEL = rf"{_FLAG}|^(?i:yes|no|y|n)$"
 
 
 class Column(NamedTuple):
@@ -65,7 +65,8 @@ def as_category(ids: pa.Array) -> Float[np.ndarray, " rows"]:
 def _target(column: pa.Array, categorical: bool) -> Column:
     """`Yes`, `yes` and `true` are one class. `y` and `t` may be two of many."""
     found = as_floats(column, categorical)
-    if cells.is_text(column) and found.kind in ("categories", "doubtful"):
+    is_text = cells.is_text(column.dictionary if pa.types.is_dictionary(column.type) else column)
+    if is_text and found.kind in ("categories", "doubtful"):
         if not categorical and _all_match(cells.as_text(column), _LABEL):
             return Column(cells.as_label(column), "flags")
         return found._replace(values=as_category(cells.words_as_digits(cells.as_id(column), initials=False)))
@@ -82,7 +83,7 @@ def _from_text(text: pa.Array) -> Column:
     except cells.BadCell as bad:
         if _all_match(text, _FLAG):
             return Column(cells.as_label(text), "flags")
-        fits = pc.match_substring_regex(text, _DATE if re.match(_DATE, _first(text)) else ANY_NUMBER)
+        fits = pc.match_substring_regex(text, _DATE if re.match(_DATE, _first(text)) else f"{ANY_NUMBER}|{_LABEL}")
         is_mixed = pc.any(fits).as_py() and not pc.all(fits).as_py()
         word = pc.index(fits, False).as_py() if is_mixed else bad.row
     known, pattern = text.drop_null(), f"{ANY_NUMBER}|{_AMOUNT}|{_OTHER_DATE}"
@@ -91,7 +92,7 @@ def _from_text(text: pa.Array) -> Column:
 
 
 def _first(text: pa.Array) -> str:
-    return text[pc.index(text.is_valid(), True).as_py()].as_py()
+    return text[pc.index(text.is_valid(), True).as_py()].as_py() if text.null_count < len(text) else ""
 
 
 def _all_match(text: pa.Array, pattern: str) -> bool:
@@ -125,7 +126,8 @@ def read_columns(
         if (row := column.word) is not None
     )
     kinds = having("numbers", "times"), having("categories", "doubtful"), having("nested"), having("doubtful")
-    return columns, Reading(*kinds, having("flags"), words)
+    amounts = frozenset(i for i in kinds[0] if not is_binary(columns[i].values))
+    return columns, Reading(*kinds, having("flags"), amounts, words)
 
 
 def as_block(

@@ -102,15 +102,16 @@ def load(table: Table, settings: Settings) -> Loaded:
 
     extent = extent_of(blocks := table.load(features, categorical, settings.notation))
     notices = list(_reading_notices(extent.reading, names))
-    if mixed := (extent.reading.numbers | extent.reading.flags) & extent.reading.categories:
+    if mixed := extent.reading.mixed | extent.reading.flags & extent.reading.categories:
         extent = extent_of(blocks := table.load(features, categorical | mixed, settings.notation))
     return Loaded(names, blocks, extent, [number[at] for at in kept], notices)
 
 
 def _reading_notices(reading: Reading, names: list[Any]) -> Iterator[str]:
     words = dict(reading.words)
-    for column in sorted(reading.doubtful | reading.numbers & reading.categories):
-        problem = f"is not all plain numbers or dates ({words.get(column, 'see its files')})"
+    for column in sorted(reading.doubtful | reading.mixed):
+        cause = words.get(column, "some cells say true or false" if column in reading.flags else "see its files")
+        problem = f"is not all plain numbers or dates ({cause})"
         if column == TARGET:
             raise InputError(f"The target {problem}. Mend those cells, or declare it categorical.")
         yield f"{names[column]!r} {problem}, so it is read as categories. Mend those cells, or declare it categorical."

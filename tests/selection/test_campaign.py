@@ -14,10 +14,12 @@ from sklearn.metrics import roc_auc_score
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import learned
-from hetero_mmoe.selection.campaign import insights, pipeline, simulated
+from hetero_mmoe.selection.campaign import insights, pipeline, scoring, simulated
 from hetero_mmoe.selection.campaign.features import design, fitted_feature, read_column
-from hetero_mmoe.selection.campaign.models import Model, arrays_of, load_model
+from hetero_mmoe.selection.campaign.models import Model, arrays_of, fit_arrays, load_model
 from hetero_mmoe.selection.campaign.rows import read_rows
+from hetero_mmoe.selection.cells import as_category
+from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Chunk
 from tests.runs import ROOT, contents, refusal, run
 
@@ -140,6 +142,24 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
 def test_stored_booleans_may_come_back_as_words():
     feature = fitted_feature("x", "numbers", np.arange(100) % 2.0)
     assert read_column(Chunk(pa.record_batch({"x": ["TRUE", "FALSE"]}), "x.csv"), feature).tolist() == [1, 0]
+    with pytest.raises(InputError, match=r"row 3.*'unknown'"):
+        read_column(Chunk(pa.record_batch({"x": ["true", "false", "unknown"]}), "x.csv"), feature)
+
+
+def test_a_flag_is_described_by_its_rates():
+    x, labels = np.arange(400) % 2.0, 1.0 * (np.arange(400) % 4 > 0)
+    said = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})["difference"]
+    assert said == "The rate is 100.0% for true (1), and 50.0% for false (0)"
+
+
+def test_a_rare_category_that_comes_back_in_another_spelling_is_told(tmp_path):
+    values, labels = as_category(pa.array(["yes", *[None] * 9] * 20)), np.arange(200) % 2.0
+    features = [fitted_feature("vip", "categories", values)]
+    model = Model("naive_bayes", features, fit_arrays("naive_bayes", features, values[None], labels, 0), 1.0, None)
+    for word, warnings in {"yes": 0, "1": 1}.items():
+        (tmp_path / "p.csv").write_text("vip,other\n" + (f"{word},a\n" + ",a\n" * 9) * 20)
+        said = scoring.score(model, "t", str(tmp_path / "p.csv"), Notation(), tmp_path / "s.csv")
+        assert sum("training never saw" in line for line in said) == warnings
 
 
 def test_a_damaged_model_and_people_unlike_the_training_rows(finished, tmp_path, capsys):

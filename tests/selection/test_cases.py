@@ -221,7 +221,8 @@ def test_a_row_of_totals_is_noticed():
 
 def test_spellings_of_yes_are_one_class():
     words = np.where(Y, np.resize(["Yes", "yes", "TRUE"], len(Y)), np.resize(["no", "NO"], len(Y)))
-    assert select({"x": RANDOM[0]}, words, 1).relevance == pytest.approx(select({"x": RANDOM[0]}, Y, 1).relevance)
+    for y in (words, pd.Series(words, dtype="category")):
+        assert select({"x": RANDOM[0]}, y, 1).relevance == pytest.approx(select({"x": RANDOM[0]}, Y, 1).relevance)
 
 
 @pytest.mark.parametrize("block_bytes", [1000, 1 << 20])
@@ -243,6 +244,15 @@ def test_a_third_word_that_turns_up_late_makes_a_flag_categories(tmp_path, monke
     found = select(tmp_path / "t.csv", "y", 1)
     assert found.relevance == pytest.approx(select(frame, "y", 1, categorical=["flag", "y"]).relevance)
     assert found.notices == ["The target has 3 classes, and the smallest has 50 rows."]
+
+
+def test_amounts_in_one_file_and_flags_in_another_are_not_merged_in_silence(tmp_path):
+    pd.DataFrame({"x": np.arange(300) % 9, "y": Y[:300]}).to_csv(tmp_path / "1.csv", index=False)
+    pd.DataFrame({"x": RANDOM[0][300:] > 0.5, "y": Y[300:]}).to_csv(tmp_path / "2.csv", index=False)
+    (notice,) = select(tmp_path / "*.csv", "y", 1).notices
+    assert "some cells say true or false" in notice
+    with pytest.raises(InputError, match="The target is not all plain numbers"):
+        select(tmp_path / "*.csv", "x", 1)
 
 
 def test_stray_words_in_a_flag_and_in_the_target_are_told():

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
-from hetero_mmoe.selection.blocks import is_present
+from hetero_mmoe.selection.blocks import is_binary, is_present
 from hetero_mmoe.selection.campaign.features import Feature
 
 Values = Float[np.ndarray, " rows"]
@@ -44,6 +44,9 @@ def difference(feature: Feature, values: Values, labels: Values, texts: dict[flo
     if feature.is_category:
         names = [texts.get(mark, "a rare one") for mark in feature.marks] + ["all others", "missing"]
         return _between_categories(feature.levels.codes(values), labels, names)
+    if is_binary(values):
+        codes = np.where(known, values, 2).astype(int)
+        return _between_categories(codes, labels, ["false (0)", "true (1)", "a missing cell"])
     shown = _date if feature.kind == "times" else _number
     views = [_between_means(values[known & (labels == 1)], values[known & (labels == 0)], shown)]
     if not known.all():

@@ -58,6 +58,8 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
                 f"Warning: {feature.name!r} in {people} is unlike the training rows: {shift:.0%} of its cells have "
                 "moved to other values or gaps. Check the column, or fit again on newer data."
             )
+        elif feature.is_category and tally[-2] and not tally[:-2].any() and not feature.shares[-2]:
+            said.append(f"Warning: {feature.name!r} in {people} has only values that training never saw. Check them.")
     return said
 
 
