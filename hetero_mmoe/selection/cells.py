@@ -63,7 +63,7 @@ def as_category(ids: pa.Array) -> Float[np.ndarray, " rows"]:
 
 
 def _target(column: pa.Array, categorical: bool) -> Column:
-    """`Yes`, `yes` and `true` are one class. `y` and `t` may be two of many."""
+    """`Yes`, `yes` and `true` are one class. So is `y`, unless it may be one class of many."""
     found = as_floats(column, categorical)
     is_text = cells.is_text(column.dictionary if pa.types.is_dictionary(column.type) else column)
     if is_text and found.kind in ("categories", "doubtful"):
@@ -125,9 +125,16 @@ def read_columns(
         for i, column in columns.items()
         if (row := column.word) is not None
     )
-    kinds = having("numbers", "times"), having("categories", "doubtful"), having("nested"), having("doubtful")
-    amounts = frozenset(i for i in kinds[0] if not is_binary(columns[i].values))
-    return columns, Reading(*kinds, having("flags"), amounts, words)
+    numbers = having("numbers", "times")
+    return columns, Reading(
+        numbers=numbers,
+        categories=having("categories", "doubtful"),
+        nested=having("nested"),
+        doubtful=having("doubtful"),
+        flags=having("flags"),
+        amounts=frozenset(i for i in numbers if not is_binary(columns[i].values)),
+        words=words,
+    )
 
 
 def as_block(

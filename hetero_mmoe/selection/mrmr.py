@@ -102,8 +102,9 @@ def load(table: Table, settings: Settings) -> Loaded:
 
     extent = extent_of(blocks := table.load(features, categorical, settings.notation))
     notices = list(_reading_notices(extent.reading, names))
-    if mixed := extent.reading.mixed | extent.reading.flags & extent.reading.categories:
-        extent = extent_of(blocks := table.load(features, categorical | mixed, settings.notation))
+    flags_among_words = extent.reading.flags & extent.reading.categories  # plain categories, so they need no notice
+    if retyped := extent.reading.mixed | flags_among_words:
+        extent = extent_of(blocks := table.load(features, categorical | retyped, settings.notation))
     return Loaded(names, blocks, extent, [number[at] for at in kept], notices)
 
 

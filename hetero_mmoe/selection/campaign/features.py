@@ -69,7 +69,9 @@ def design(
 def read_column(chunk: Chunk, feature: Feature) -> Float[np.ndarray, " rows"]:
     """Cells must be of the kind that they were in training."""
     column = chunk.cast(feature.name, as_floats, feature.is_category)
-    if feature.kind == "numbers" and column.kind in ("flags", "categories"):  # 1 and 0 may come back as words
+    if feature.kind == "numbers" and column.kind == "flags":
+        return column.values
+    if feature.kind == "numbers" and column.kind == "categories":  # 1 and 0 may come back as yes and no
         with contextlib.suppress(cells.BadCell):
             return cells.as_label(chunk.cells.column(feature.name))
     if column.kind != feature.kind and (known := is_present(column.values)).any():
