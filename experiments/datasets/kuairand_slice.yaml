@@ -26,6 +26,7 @@ history:
   from_impressions: true
   features: [video_id, author_id, tag, video_duration, tab]
   outcomes: {play_time_ms: number, is_like: id, long_view: id}  # of earlier events only
+  delay: 0s  # a view's outcome is known by the time the user swipes to the next video
 tasks:
   click: {label: is_click}
   long_view: {label: long_view, given: click}

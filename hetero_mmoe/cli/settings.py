@@ -19,7 +19,7 @@ def define_config(values: flags.FlagValues) -> None:
 
 
 def define_data(values: flags.FlagValues, default: str | None) -> None:
-    text = "A description (F.yaml), or one of simulator, kuairand, census and movielens."
+    text = "A description (F.yaml), or a name from docs/datasets.md, such as simulator or movielens_1m."
     flags.DEFINE_string("data", default, text, flag_values=values)
     flags.DEFINE_string("data_dir", None, "The folder that holds the data's files.", flag_values=values)
 

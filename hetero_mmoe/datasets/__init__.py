@@ -1,21 +1,24 @@
-"""Finds the data that `--data` names: the simulator, a public set, or a description file."""
+"""Finds the data that `--data` names: a made-up log, a public set, or a description file."""
 
 import importlib
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from hetero_mmoe import files
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare import prepare
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.datasets import public, simulated
+from hetero_mmoe.data.strict_yaml import as_loaded
+from hetero_mmoe.datasets import made_up, public, simulated
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import tfds
 
 __all__ = ["load"]
 
-NAMES = ("simulator", *public.DATASETS)
+NAMES = ("simulator", *public.DATASETS, *made_up.GENERATORS)
 
 
 def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | None = None) -> Store:
@@ -27,7 +30,11 @@ def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | N
             written = simulated.write(simulator or SimulatorConfig(), scratch / "tables", "parquet")
             return prepare(description.load(written))
     if data in public.DATASETS:
-        return prepare(public.describe(data, data_dir))
+        return public.load(data, data_dir)
+    if data in made_up.GENERATORS:
+        if data_dir:
+            raise InputError(f"--data={data} is made up, and reads no files. Leave out --data_dir.")
+        return generated(made_up.GENERATORS[data], data)
     if not Path(data).is_file():
         raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
     if re.search(r"(?i)\.(csv|tsv|parquet|jsonl|xlsx)(\.(?!ya?ml)\w+)?$", data):
@@ -36,3 +43,9 @@ def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | N
     if tfds.PREFIX in str(described.written):
         importlib.import_module("hetero_mmoe.datasets.tfds_builder")  # which registers `food_delivery`
     return prepare(described)
+
+
+def generated(write: Callable[[Path], Any], origin: str) -> Store:
+    """The store of the tables that `write` puts into a folder. It returns their description."""
+    with files.scratch() as scratch:
+        return prepare(description.parse(as_loaded(write(scratch)), origin, scratch))

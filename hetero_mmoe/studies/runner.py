@@ -21,8 +21,7 @@ def load_data(experiment: Experiment, beside: Path, data_dir: Path | None) -> St
     """Paths start from `beside`, the experiment's folder."""
     data, origin = experiment.data, "The experiment's `data`"
     if callable(data):
-        with files.scratch() as scratch:
-            return prepare(description.parse(as_loaded(data(scratch)), origin, scratch))
+        return datasets.generated(data, origin)
     if isinstance(data, Mapping):
         return prepare(description.parse(as_loaded(data), origin, data_dir or beside))
     simulator = experiment.variants[experiment.reference].config.simulator

@@ -21,6 +21,7 @@ item: video_id
 history:
   from_impressions: true
   features: [video_id, author_id, tag, video_duration, tab]
+  delay: 0s  # a view's outcome is known by the time the user swipes to the next video
 tasks:
   click: {label: is_click}
   long_view: {label: long_view, given: click}
