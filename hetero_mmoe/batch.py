@@ -13,6 +13,7 @@ in it. The arrays are NumPy's on the host and JAX's on the device. By kind, a fi
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -26,6 +27,8 @@ __all__ = ["Batch", "Field", "Impressions", "Targets", "Task", "Timelines"]
 Kind = Literal["id", "ids", "index", "number", "vector"]
 
 _FEW_IDS = 256
+HALF_LIVES = (3600.0, 86400.0, 14 * 86400.0, math.inf)
+"""The time scales of the lifelong counts, in seconds."""
 TIME_SHIFT = 30
 """Devices have no int64, so a time in microseconds travels as (t >> 30, t % 2**30)."""
 
@@ -39,11 +42,15 @@ class Field:
     size: int = 1
     on_candidate: bool = True
     on_event: bool = False
-    common: tuple[int, ...] = ()  # of an id that only events have: the values that aggregates count
+    common: tuple[int, ...] = ()  # of an id that only events have: the values that are counted apart
+    levels: tuple[float, ...] = ()  # of a number: the scaled values that have an embedding of their own
+    buckets: int = 0  # of a large field: its table's rows. 0 leaves them to the config
+    columns: int = 0  # of that table. 0 is the model's width
+    restarts: bool = False  # whether that table starts every epoch from zero
 
     @property
     def is_large(self) -> bool:
-        """Whether it has so many ids that its table gets all the buckets, and sparse updates."""
+        """Whether it has so many ids that its table gets sparse updates."""
         return self.kind in ("id", "ids") and self.size > _FEW_IDS
 
 
@@ -76,6 +83,7 @@ class Impressions(NamedTuple):
     time: Int[Array, "B 2"]
     timeline: Int[Array, " B"]
     cutoff: Int[Array, " B"]
+    counts: Float[Array, "B groups channels scales_and_age"] | None = None  # see `data.counts`
 
 
 class Batch(NamedTuple):

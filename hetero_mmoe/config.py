@@ -43,7 +43,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
-    buckets: int = _within(2**15, 1, 2**31 - 1)
+    buckets: int = _within(0, 0, 2**31 - 1)
+    megabytes: int = _within(256, 1, 2**15)
     hashes: int = _within(2, 1, 16)
     combiner: Combiner = "sum"
     vocabulary: bool = False
@@ -74,6 +75,7 @@ class PleConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     width: int = _within(32, 1)
+    exact_values: int = _within(256, 0, 4096)
     embedding: EmbeddingConfig = EmbeddingConfig()
     encoder: Literal["joint", "streaming", "din", "mean", "none"] = "joint"
     attention: AttentionKind = "mla"
@@ -87,7 +89,9 @@ class ModelConfig:
     null_slot: bool = True
     target_aware: bool = True
     recency: bool = True
-    aggregates: bool = False
+    aggregates: bool = True
+    counted_values: int = _within(0, 0, 2**20)
+    window_aggregates: bool = False
     mixture: Literal["mmoe", "one_gate", "shared_bottom", "ple"] = "mmoe"
     experts: tuple[str, ...] = ("mlp", "dcn", "cin")
     expert_width: int = _within(64, 2)
@@ -101,7 +105,8 @@ class ModelConfig:
 
     @property
     def reads_history(self) -> bool:
-        return self.encoder != "none" or self.aggregates
+        """Whether batches need timelines. The lifelong counts do not."""
+        return self.encoder != "none" or self.window_aggregates
 
     @property
     def gated_experts(self) -> tuple[str, ...]:
@@ -128,7 +133,7 @@ class TrainConfig:
     average: float = _within(0.99, 0, 0.99999)
     table_learning_rate: float = _within(0.03, 0)
     table_l2: float = _within(1.0, 0)
-    restart_tables: bool = True
+    restart_tables: bool | None = None
     loss: Literal["conditional", "esmm"] = "conditional"
     task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
     eval_every: int = _within(0, 0)
@@ -238,9 +243,11 @@ def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None
         return tuple(_convert(key, item, typing.get_args(kind)[0], limits) for item in items)
     if typing.get_origin(kind) is Literal:
         return check_choice(f"Config key {key}", value, typing.get_args(kind))
-    if kind is bool:
+    if kind == bool | None and str(value).lower() in ("auto", "none"):
+        return None
+    if kind in (bool, bool | None):
         if str(value).lower() not in ("true", "false", "1", "0"):
-            raise refuse("It must be true or false.")
+            raise refuse("It must be true or false." if kind is bool else "It must be true, false or auto.")
         return str(value).lower() in ("true", "1")
     if kind is str:
         return str(value)

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Shaped
+from scipy.special import expit
+
+from hetero_mmoe.errors import InputError
 
 __all__ = ["auc", "gauc", "logloss", "task_metrics"]
 
@@ -18,6 +21,16 @@ TITLES = {
     "ece": "ECE",
 }
 _EPSILON = 1e-12
+
+
+def probabilities(logits: Float[np.ndarray, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
+    """Every score that leaves the package comes through here, so none is NaN."""
+    if np.isnan(logits).any():
+        raise InputError(
+            "The model gives a score that is not a number. Its files are damaged, or its training diverged: "
+            "restore it from a copy, or train it again with a lower train.learning_rate."
+        )
+    return expit(np.asarray(logits, np.float64))
 
 
 def auc(labels: Values, scores: Values, weights: Values) -> float | None:

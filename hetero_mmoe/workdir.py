@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from hetero_mmoe import __version__, files
-from hetero_mmoe.config import Config, flatten, resolve
+from hetero_mmoe.config import Config, flatten
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted
 from hetero_mmoe.selection.ranker_fields import select_fields
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RUN, _CONFIG, _DATA = "run.json", "config.json", "data"
 _FREE_TO_CHANGE = (
     "train.checkpoint_every",
@@ -37,7 +38,7 @@ class Workdir:
 
 def open_workdir(path: Path) -> Workdir:
     run = _read_run(path)
-    return Workdir(path, resolve(run["config"]), Fitted.from_json(run["fitted"]), open_store(path / _DATA))
+    return Workdir(path, saved_config(run), saved_fitted(run), open_store(path / _DATA))
 
 
 def check_usable(path: Path, config: Config) -> None:
@@ -45,7 +46,7 @@ def check_usable(path: Path, config: Config) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"--workdir={path} is a file. Name a folder.")
     if (path / _RUN).exists():
-        refuse_changes(path, "another config", config_changes(_read_run(path), config))
+        refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
         return
     for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "log.jsonl", "tensorboard"):
         if (path / name).exists():
@@ -68,7 +69,7 @@ def start_or_resume(path: Path, config: Config, store: Store) -> None:
         run = {"format_version": FORMAT_VERSION, "release": __version__, "config": dataclasses.asdict(config)}
         files.write_json(path / _RUN, run | {"data": identity, "fitted": _fitted(path, config, store).to_json()})
     check_same_data(path, store)
-    files.write_json(path / _CONFIG, dataclasses.asdict(config))
+    files.write_json(path / _CONFIG, dataclasses.asdict(as_meant(config, _read_run(path))))
     try:
         open_store(path / _DATA)
     except InputError:  # absent or damaged
@@ -93,9 +94,9 @@ def reopen(path: Path, config: Config, store: Store) -> Workdir | None:
     if not (path / _RUN).exists():
         return None
     run = _read_run(path)
-    if config_changes(run, config) or run["data"] != store.manifest["identity"]:
+    if config_changes(run, as_meant(config, run)) or run["data"] != store.manifest["identity"]:
         return None
-    return Workdir(path, config, Fitted.from_json(run["fitted"]), open_store(path / _DATA))
+    return Workdir(path, as_meant(config, run), saved_fitted(run), open_store(path / _DATA))
 
 
 def _read_run(path: Path) -> dict[str, Any]:
@@ -109,7 +110,7 @@ def _read_run(path: Path) -> dict[str, Any]:
 
 def config_changes(run: dict[str, Any], config: Config, among: tuple[str, ...] = ("",)) -> list[str]:
     """Of the keys that start with one of `among`."""
-    before, now = (flatten(dataclasses.asdict(c)) for c in (resolve(run["config"]), config))
+    before, now = (flatten(dataclasses.asdict(c)) for c in (saved_config(run), config))
     return [
         f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now

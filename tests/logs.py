@@ -7,7 +7,10 @@ import pyarrow as pa
 import yaml
 
 from hetero_mmoe import datasets
+from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.fitted import fit
 
 START = 1_700_000_000
 BASIC = {
@@ -53,6 +56,12 @@ def prepared(folder, files, **keys):
 
 def fingerprints(*texts):
     return ids.fingerprint(pa.array(texts, pa.string())).tolist()
+
+
+def counts_of(store, settings=None):
+    """The lifelong counts by row, group and channel. The last axis ends with the undecayed count and the age."""
+    config = resolve(settings or {})
+    return Batcher(store, fit(store, config), config).batch(np.arange(len(store))).impressions.counts
 
 
 def history(store, row, column="f0"):

@@ -64,7 +64,7 @@ def run(lengths: Sequence[int], counts: Sequence[int], seconds: float, say: Call
 
 def _server(store: Store, encoder: str, length: int) -> Server:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
-    workdir = Workdir(store.path, config, fit(store), store)
+    workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
     params = jax.jit(ranker(workdir).init)(jax.random.key(0, impl="unsafe_rbg"), example)["params"]
     return Server(*live(workdir, flatten_dict(params, sep="/")))

@@ -43,6 +43,8 @@ def run(values: flags.FlagValues) -> None:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
     results = train(config, store, workdir)
     display.metrics(results)
+    for warning in results["warnings"]:
+        print(f"Warning: {warning}")
     for name in (name for name, weight in config.train.task_weights.items() if not weight):
         print(f"Task {name!r} has weight 0 and was not trained, so its metrics mean nothing.")
     if config.data.select.k:

@@ -5,9 +5,10 @@ from jaxtyping import Int, Int32, Int64
 
 from hetero_mmoe.batch import TIME_SHIFT, Batch, Field, Impressions, Targets, Timelines
 from hetero_mmoe.config import UNLIMITED, Config
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.cells import device_cells
 from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.log_counts import LogCounts
 from hetero_mmoe.data.store import Log
 
 PADDING = -1
@@ -17,10 +18,14 @@ class Batcher:
     """Gathers rows of a log. The rows' leading axes lead every array of the batch.
 
     With `training`, the range of the training rows, array sizes depend on those rows alone.
+    `counts` are another batcher's for the same log, which saves working them out again.
     """
 
-    def __init__(self, log: Log, fitted: Fitted, config: Config, training: slice | None = None) -> None:
+    def __init__(
+        self, log: Log, fitted: Fitted, config: Config, training: slice | None = None, counts: LogCounts | None = None
+    ) -> None:
         self._log, self._fitted = log, fitted
+        self.counts = counts or (LogCounts(log, fitted, config.data.max_ids) if fitted.has_counts else None)
         longest = int(log.history_lengths(training or slice(None)).max(initial=0))
         limit = config.data.history_length if config.model.reads_history else 0
         needed = -(-max(longest, 1) // 8) * 8 if log.events else 0
@@ -64,6 +69,7 @@ class Batcher:
                 split_time(log.impressions["time"][rows]),
                 timeline.astype(np.int32),
                 cutoff.astype(np.int32),
+                self.counts[rows] if self.counts else None,
             ),
         )
 
@@ -80,15 +86,6 @@ class Batcher:
     def _cells(self, table: Columns, field: Field, rows: np.ndarray) -> np.ndarray:
         stored = table[slot(self._log, field)][rows]
         return device_cells(self._log, self._fitted, field, stored, self._widths.get(field.name, 0))
-
-
-def device_cells(log: Log, fitted: Fitted, field: Field, stored: np.ndarray, most_ids: int) -> np.ndarray:
-    """A field's cells as the model takes them."""
-    if pool := log.pools.get(slot(log, field)):
-        stored = pool.take(stored, most_ids if field.kind == "ids" else field.size)
-    if field.kind in ("id", "ids"):
-        return ids.halves(fitted.numbered(field, stored))
-    return stored.astype(np.int32) if field.kind == "index" else fitted.scale(field, stored)
 
 
 def _between(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:

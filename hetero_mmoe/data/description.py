@@ -228,6 +228,8 @@ def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Spl
             return _source(section, key, folder)
         if re.fullmatch(r"0?\.\d+", section.text(key)):
             return section.number(key)
+        if _is_bad_share(section, key):
+            raise section.refuse(key, f"cannot be {section.text(key)}: a share is above 0 and below 1, such as 0.1.")
         if "time" not in top:
             raise section.refuse(key, "must be a share, such as 0.1, or a file: the description has no `time`.")
         for time_format in (top.optional("time_format"), None):
@@ -251,6 +253,13 @@ def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Spl
     return Split(valid, test, per_user)
 
 
+def _is_bad_share(split: Section, key: str) -> bool:
+    """A whole number can be a time, but not 0, and not beside a share."""
+    texts = {name: split.text(name) for name in ("valid", "test") if name in split and not split.is_section(name)}
+    beside_share = any(re.fullmatch(r"0?\.\d+", text) for text in texts.values())
+    return bool(re.fullmatch(r"0|.*%" + r"|-?\d{1,3}(\.\d*)?" * beside_share, texts[key]))
+
+
 def _refuse_leaks(top: Section, description: Description) -> None:
     """Names are compared as the reader matches them: whatever their case and outer spaces."""
 
@@ -259,6 +268,8 @@ def _refuse_leaks(top: Section, description: Description) -> None:
 
     outcomes = description.history.outcomes if description.history else {}
     roles = dict.fromkeys(outcomes, "an outcome in `history`")
+    if description.weight:  # where negatives were sampled, it tells them from the positives
+        roles[description.weight] = "the rows' `weight`"
     for task, label in zip(description.tasks, description.labels, strict=True):
         roles[label.column] = f"the label of task {task.name!r}"
         if label.truth:

@@ -2,24 +2,30 @@
 
 import dataclasses
 import functools
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float32, Int, UInt64
+from jaxtyping import Float32, UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.description import CALENDAR
+from hetero_mmoe.data.id_tables import Usage, with_tables
 from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.data.tally import merged, tally
 from hetero_mmoe.errors import InputError, suggest
 
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
+NUMBER_BINS = 16  # in the lifelong counts
 _SAMPLE_ITEMS = 1 << 22
-_MOST_COUNTED = 1 << 16
+_SAMPLE_USERS = 2000
+_CAPACITIES = 64, 4096
+_FAR_OUT = 1000  # of a vector, in typical distances from the centre
+_CHUNK = 1 << 16
+_ROWS_OF_A_LEVEL = 10
 _COUNTED_OUTCOMES = 8
 _QUANTILES = np.linspace(0, 1, 33)
 
@@ -32,12 +38,20 @@ class Fitted:
     scales: dict[str, float]  # vector: the root mean square around it
     widths: dict[str, int]  # ids: the most in one cell
     vocabularies: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # sorted fingerprints
+    has_counts: bool = False
+    capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # how many values a user state counts
+
+    @property
+    def shared(self) -> list[Field]:
+        """The fields that both events and candidates have."""
+        return [field for field in self.fields if field.on_event and field.on_candidate]
 
     def scale(self, field: Field, values: np.ndarray) -> Float32[np.ndarray, "..."]:
         if field.kind == "vector":
-            return (values - np.array(self.centres[field.name], np.float32)) / np.float32(self.scales[field.name])
-        knots = self.knots[field.name]
-        return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
+            centre, scale = np.array(self.centres[field.name], np.float32), np.float32(self.scales[field.name])
+            with np.errstate(over="ignore"):  # the experts take powers of their input, so it must be bounded
+                return np.clip((values - centre) / scale, -_FAR_OUT, _FAR_OUT)
+        return _scaled(values, self.knots[field.name])
 
     def numbered(self, field: Field, ids: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
         """With a vocabulary, an id's row replaces its low half. The high half still tells unknown ids apart."""
@@ -55,9 +69,11 @@ class Fitted:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Fitted":
-        fields = tuple(Field(**field | {"common": tuple(field.get("common", ()))}) for field in content["fields"])
-        scaling = {name: content[name] for name in ("knots", "centres", "scales", "widths")}
-        return cls(fields, **scaling, vocabularies=content.get("vocabularies", {}))
+        fields = tuple(
+            Field(**{key: tuple(value) if isinstance(value, list) else value for key, value in field.items()})
+            for field in content["fields"]
+        )
+        return cls(**content | {"fields": fields})
 
 
 def slot(log: Log, field: Field) -> str:
@@ -66,35 +82,59 @@ def slot(log: Log, field: Field) -> str:
 
 def fit(store: Store, config: Config | None = None) -> Fitted:
     training, config = store.rows("train"), config or Config()
-    seen, embedding = _events_seen(store, training), config.model.embedding
-    fields, knots, centres, scales, widths, vocabularies = [], {}, {}, {}, {}, {}
+    seen, fields = _events_seen(store, training), []
+    knots, centres, scales, widths, tallies, usage = {}, {}, {}, {}, {}, {}
     for field in included(store, config.data.exclude):
-        name, column, size = field.name, slot(store, field), field.size
+        name, column = field.name, slot(store, field)
         parts = [store.impressions[column][training]] if field.on_candidate else []
         parts += [store.events[column][seen]] if field.on_event and field.kind != "index" else []
-        match field.kind:
-            case "number":
-                knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
-            case "id":
-                size = _distinct(_chunks(parts))
-            case "ids":
-                widths[name], size = _width_and_distinct(store.pools[column], parts)
-            case "vector":
-                centres[name], scales[name] = _centre_and_scale(store.pools[column], parts)
-                size = len(centres[name])
-        field = dataclasses.replace(field, size=size)
-        if embedding.vocabulary and field.is_large:
-            cells = _chunks(parts)
-            if field.kind == "ids":
-                cells = (store.pools[column].take(chunk, min(widths[name], config.data.max_ids)) for chunk in cells)
-            vocabularies[name] = most_common(cells, embedding.buckets - 1)
-        if config.model.aggregates and field.kind == "id" and not field.on_candidate:
-            field = dataclasses.replace(field, common=tuple(most_common(_chunks(parts), _COUNTED_OUTCOMES)))
+        if field.kind == "number":
+            knots[name] = _knots(values := _sample(parts, _SAMPLE_ITEMS))
+            most = config.model.exact_values if field.on_candidate else 0
+            field = dataclasses.replace(field, levels=_levels(_scaled(values, knots[name]), most))
+        elif field.kind == "vector":
+            centres[name], scales[name] = _centre_and_scale(store.pools[column], parts)
+            field = dataclasses.replace(field, size=len(centres[name]))
+        elif field.kind != "index":
+            if pool := store.pools.get(column):
+                widths[name] = _width(pool, parts)
+            width = min(widths.get(name, 1), config.data.max_ids)
+            each = [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
+            tallies[name] = merged(each)
+            usage[name] = Usage(each[0].median_count(), tallies[name].counts.sum() / max(len(tallies[name].ids), 1))
+            field = dataclasses.replace(field, size=len(tallies[name].ids) + 1)
         fields.append(field)
-    fitted = Fitted((), knots, centres, scales, widths, vocabularies)
-    common = [tuple(fitted.numbered(field, np.array(field.common, np.uint64)).tolist()) for field in fields]
-    fields = [dataclasses.replace(field, common=own) for field, own in zip(fields, common, strict=True)]
-    return dataclasses.replace(fitted, fields=tuple(fields))
+
+    fields = with_tables(fields, usage, config)
+    listed = [field for field in fields if field.is_large and config.model.embedding.vocabulary]
+    vocabularies = {field.name: tallies[field.name].most_common(field.buckets - 1) for field in listed}
+    has_counts = config.model.aggregates and store.description.history is not None
+    fitted = Fitted((), knots, centres, scales, widths, vocabularies, has_counts)
+    for i, field in enumerate(fields):
+        if (has_counts or config.model.window_aggregates) and field.kind == "id" and not field.on_candidate:
+            common = np.array(tallies[field.name].most_common(_COUNTED_OUTCOMES), np.uint64)
+            fields[i] = dataclasses.replace(field, common=tuple(fitted.numbered(field, common).tolist()))
+    fitted = dataclasses.replace(fitted, fields=tuple(fields))
+    if not has_counts or config.model.encoder != "streaming":
+        return fitted
+    return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, config) for f in fitted.shared})
+
+
+def _capacity(store: Store, field: Field, config: Config) -> int:
+    """Twice as many values as 99% of users have met by their last training row, so that a life can go on."""
+    if field.kind in ("index", "number"):
+        return field.size if field.kind == "index" else NUMBER_BINS
+    if config.model.counted_values:
+        return config.model.counted_values
+    start, end = (store.impressions[name][store.rows("train")] for name in ("start", "end"))
+    last_rows = np.flatnonzero(np.r_[start[1:] != start[:-1], True])
+    column, met = slot(store, field), []
+    for row in _sample([last_rows], _SAMPLE_USERS):
+        cells = np.unique(store.events[column][start[row] : end[row]])
+        if field.kind == "ids":
+            cells = np.unique(store.pools[column].take(cells, config.data.max_ids))
+        met.append(len(cells))
+    return int(np.clip(2 * np.quantile(met, 0.99, method="higher"), *_CAPACITIES))
 
 
 def included(store: Store, excluded: tuple[str, ...]) -> list[Field]:
@@ -129,7 +169,7 @@ def _events_seen(log: Log, rows: slice) -> np.ndarray:
 
 
 def _chunks(parts: list[np.ndarray]) -> Iterator[np.ndarray]:
-    return (part[start : start + (1 << 16)] for part in parts for start in range(0, len(part), 1 << 16))
+    return (part[start : start + _CHUNK] for part in parts for start in range(0, len(part), _CHUNK))
 
 
 def _sample(parts: list[np.ndarray], most: int) -> np.ndarray:
@@ -137,34 +177,17 @@ def _sample(parts: list[np.ndarray], most: int) -> np.ndarray:
     return parts[0][:: len(parts[0]) // most + 1]
 
 
-def _distinct(chunks: Iterator[Int[np.ndarray, "..."]]) -> int:
-    """Counting stops at a number that is large for every purpose."""
-    found = np.zeros(1, np.uint64)
-    for chunk in chunks:
-        if len(found := np.union1d(found, chunk)) >= _MOST_COUNTED:
-            return _MOST_COUNTED
-    return len(found)
-
-
-def most_common(chunks: Iterable[UInt64[np.ndarray, "..."]], most: int) -> list[int]:
-    """Sorted, and without the missing id."""
-    counts: Counter[int] = Counter()
-    for chunk in chunks:
-        found, times = np.unique(chunk[chunk > 0], return_counts=True)
-        counts.update(dict(zip(found.tolist(), times.tolist(), strict=True)))
-    return sorted(found for found, _ in counts.most_common(most))
-
-
-def _width_and_distinct(pool: Pool, parts: list[np.ndarray]) -> tuple[int, int]:
+def _width(pool: Pool, parts: list[np.ndarray]) -> int:
     lengths = (pool.offsets[cells + 1] - pool.offsets[cells] for cells in _chunks(parts))
-    width = max((int(chunk.max(initial=1)) for chunk in lengths), default=1)
-    return width, _distinct(pool.take(np.unique(cells), min(width, 64)) for cells in _chunks(parts))
+    return max((int(chunk.max(initial=1)) for chunk in lengths), default=1)
 
 
 def _centre_and_scale(pool: Pool, parts: list[np.ndarray]) -> tuple[list[float], float]:
     size = max(pool.longest, 1)
     cells = _sample(parts, _SAMPLE_ITEMS // size)
     vectors = pool.take(cells[cells > 0], size).astype(float) if cells.any() else np.zeros((1, size))
+    if (distances := np.abs(vectors - np.median(vectors, axis=0)[None]).max(axis=1)).any():
+        vectors = vectors[distances <= _FAR_OUT * np.median(distances[distances > 0])]  # or one would shrink the rest
     return vectors.mean(axis=0).tolist(), float(np.sqrt(vectors.var(axis=0).mean())) or 1.0
 
 
@@ -175,3 +198,14 @@ def _knots(values: np.ndarray) -> list[float]:
         return [0.0, 1.0]
     knots = np.union1d(*(np.quantile(x, _QUANTILES, method="nearest") for x in (values, np.unique(values))))
     return knots.tolist() if len(knots) > 1 else [float(knots[0]), float(knots[0] + abs(knots[0]) + 1)]
+
+
+def _scaled(values: np.ndarray, knots: list[float]) -> Float32[np.ndarray, "..."]:
+    return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
+
+
+def _levels(scaled: Float32[np.ndarray, " rows"], most: int) -> tuple[float, ...]:
+    """The commonest values, among those with enough rows to learn from."""
+    values, counts = np.unique(scaled[np.isfinite(scaled)], return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[:most]
+    return tuple(sorted(values[commonest[counts[commonest] >= _ROWS_OF_A_LEVEL]].tolist()))

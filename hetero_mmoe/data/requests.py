@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
-from hetero_mmoe.data.batches import device_cells
+from hetero_mmoe.data.cells import device_cells
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.encode import Encoder, pool_writer
 from hetero_mmoe.data.events import EventReader

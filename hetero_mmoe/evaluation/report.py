@@ -29,7 +29,7 @@ def write_report(workdir: Workdir, store: Store) -> tuple[dict[str, Any], Path]:
 def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     model = workdir.config.model
     encoder = f"The {model.encoder} encoder" + f" with {model.attention}" * (model.encoder in ("joint", "streaming"))
-    parts = [encoder if results["attention"] else "No encoder", *["aggregates"] * model.aggregates]
+    parts = [encoder if results["attention"] else "No encoder", *["lifelong counts"] * workdir.fitted.has_counts]
     parts += [f"{model.mixture} of experts {', '.join(model.experts)}", f"the model of step {results['step']:,}."]
     yield page.text("; ".join(parts))
     yield from map(page.warning, results["warnings"])

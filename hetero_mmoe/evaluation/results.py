@@ -14,7 +14,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
 from hetero_mmoe.training import scoring
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.judging import Scores, judge, judged
+from hetero_mmoe.training.judging import Scores, judge, judged, unlearned
 from hetero_mmoe.workdir import Workdir
 
 FORMAT_VERSION = 1
@@ -30,11 +30,12 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     valid, test = store.rows("valid"), store.rows("test")
     parts, gates = [], np.zeros(())
     for output in scorer.outputs(params, test):
-        parts.append(scoring.probabilities(output))
+        parts.append(metrics.probabilities(np.asarray(output.logits)))
         gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
     scores = np.concatenate(parts)
     gate_use = _gate_use(workdir, gates / len(scores))
-    warnings = [
+    validation = judge(store, valid, scorer.scores(params, valid))
+    warnings = unlearned(store, validation, workdir.config.train.task_weights) + [
         f"The gate of {task} has collapsed: it gives {share:.0%} of its weight to expert {expert}."
         for task, shares in gate_use.items()
         for expert, share in shares.items()
@@ -45,7 +46,7 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "step": progress.best_step,
-        "valid": judge(store, valid, scorer.scores(params, valid)),
+        "valid": validation,
         "test": judge(store, test, scores),
         "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},
         "slices": {

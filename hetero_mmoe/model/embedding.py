@@ -64,9 +64,9 @@ class VocabularyEmbed(nn.Module):
         return rows[..., 0, :]
 
 
-def table_rows(ids: UInt32[ArrayLike, "*shape 2"], config: EmbeddingConfig) -> Int[Array, "*shape k"]:
-    """Those that ids pick in a large table."""
-    return _own_rows(ids, config.buckets) if config.vocabulary else hash_buckets(ids, config.buckets, config.hashes)
+def table_rows(ids: UInt32[ArrayLike, "*shape 2"], buckets: int, config: EmbeddingConfig) -> Int[Array, "*shape k"]:
+    """The rows that ids pick in a large table."""
+    return _own_rows(ids, buckets) if config.vocabulary else hash_buckets(ids, buckets, config.hashes)
 
 
 def _own_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int) -> Int[Array, "*shape 1"]:

@@ -12,6 +12,9 @@ from jaxtyping import Array, Float
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.errors import InputError, suggest
 
+# Tables may start at zero. With zero biases too, no gradient would pass a ReLU or a norm.
+INITIAL_BIAS = nn.initializers.normal(0.02)
+
 
 class Expert(nn.Module):
     """Maps F field vectors to features of any width. It computes in the type of its input."""
@@ -70,7 +73,7 @@ class Mlp(Expert):
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
         x = fields.reshape(len(fields), -1)
         for depth, size in enumerate(self.hidden):
-            x = nn.relu(nn.Dense(size, dtype=x.dtype, name=f"layer_{depth}")(x))
+            x = nn.relu(nn.Dense(size, dtype=x.dtype, bias_init=INITIAL_BIAS, name=f"layer_{depth}")(x))
         return x
 
 

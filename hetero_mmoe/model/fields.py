@@ -10,6 +10,8 @@ from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed, Vocabular
 from hetero_mmoe.model.linear import Linear
 
 _NUMBER_PIECES = 16
+_ROUNDING = 1e-7  # of a float32 in [0, 1]
+_UNFITTED_BUCKETS = 2**15  # for a Field that was written by hand
 _initial = nn.initializers.normal(INITIAL_SCALE)
 
 
@@ -35,19 +37,33 @@ class FieldEmbed(nn.Module):
             return Linear(self.width, kernel_init=_initial, name="project")(inputs)
 
         buckets, config = table_size(self.field, self.embedding), self.embedding
+        columns = self.field.columns or self.width
         if config.vocabulary and self.field.is_large:
-            vectors = VocabularyEmbed(buckets, self.width, name="ids")(cells, rows)
+            vectors = VocabularyEmbed(buckets, columns, name="ids")(cells, rows)
         else:
-            vectors = MultiHashEmbed(buckets, self.width, config.hashes, config.combiner, name="ids")(cells, rows)
-        if kind == "id":
-            return vectors
-        counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
-        return (vectors * counted).sum(axis=-2) / counted.sum(axis=-2)
+            vectors = MultiHashEmbed(buckets, columns, config.hashes, config.combiner, name="ids")(cells, rows)
+        if kind == "ids":
+            counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
+            vectors = (vectors * counted).sum(axis=-2) / counted.sum(axis=-2)
+        return vectors if columns == self.width else Linear(self.width, use_bias=False, name="widen")(vectors)
+
+
+class LevelEmbed(nn.Module):
+    """A vector for each of a number's commonest exact values, and zero for any other."""
+
+    levels: tuple[float, ...]
+    width: int
+
+    @nn.compact
+    def __call__(self, cells: Float[Array, " B"]) -> Float[Array, "B width"]:
+        is_level = jnp.abs(cells[:, None] - jnp.array([self.levels])) < _ROUNDING
+        return Linear(self.width, use_bias=False, kernel_init=nn.initializers.zeros, name="project")(is_level * 1.0)
 
 
 def table_size(field: Field, config: EmbeddingConfig) -> int:
     """With 16 rows for each id, a field of few ids has hardly a collision, and more would only cost time."""
-    return config.buckets if field.is_large else min(config.buckets, max(16 * field.size, 256))
+    buckets = field.buckets or config.buckets or _UNFITTED_BUCKETS
+    return buckets if field.is_large else min(buckets, max(16 * field.size, 256))
 
 
 def is_present(ids: UInt32[Array, "*shape 2"]) -> Bool[Array, "*shape"]:

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hetero_mmoe.model.experts import Expert, Mlp
+from hetero_mmoe.model.experts import INITIAL_BIAS, Expert, Mlp
 
 Mixed = tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"]]
 """The logits and the gate weights, in float32."""
@@ -83,7 +83,7 @@ def _opinions(
     """Like the functions below, it puts its parameters in the calling module."""
     opinions = []
     for i, expert in enumerate(experts):
-        projected = nn.Dense(width, dtype=fields.dtype, name=f"{prefix}project_{i}")(expert(fields))
+        projected = nn.Dense(width, dtype=fields.dtype, bias_init=INITIAL_BIAS, name=f"{prefix}project_{i}")(expert(fields))
         opinions.append(nn.LayerNorm(dtype=fields.dtype, name=f"{prefix}norm_{i}")(projected))
     return jnp.stack(opinions, axis=1)
 

@@ -10,16 +10,17 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from hetero_mmoe.batch import Batch, Field, Impressions, Task, Timelines
 from hetero_mmoe.config import ModelConfig
-from hetero_mmoe.model.aggregates import AggregateEmbed, aggregates
+from hetero_mmoe.model.counts import CountEmbed
 from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoder import JointEncoder
 from hetero_mmoe.model.experts import Expert, expert_kind
-from hetero_mmoe.model.fields import FieldEmbed
+from hetero_mmoe.model.fields import FieldEmbed, LevelEmbed, table_size
 from hetero_mmoe.model.linear import Linear
 from hetero_mmoe.model.mixture import HeteroMMoE, Ple
 from hetero_mmoe.model.pooling import DinEncoder, MeanEncoder
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
 from hetero_mmoe.model.streaming import Memory, StreamingEncoder, blank_memory
+from hetero_mmoe.model.window_aggregates import AggregateEmbed, window_aggregates
 
 Gathered = dict[str, dict[str, Array]]
 """Table rows by field, and under it by "events" and "candidates". See `MultiHashEmbed`."""
@@ -61,8 +62,15 @@ class Ranker(nn.Module):
         given each impression's `memory`, and then does not read the timelines.
         """
         config, (timelines, impressions) = self.config, jax.tree.map(jnp.asarray, batch)
-        vectors = jnp.stack(self._embedded("candidates", impressions.fields, gathered), axis=1)
+        vectors = self._candidates(impressions, gathered)
+        import os
+        large = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.is_large]
+        ids_ = vectors[:, jnp.array(large, int)]
+        if seeds is not None and os.environ.get("FD"):
+            ids_ = dropout(ids_, config.dropout, seeds)
         candidate = vectors.sum(axis=1) if config.target_aware else jnp.zeros_like(vectors[:, 0])
+        if config.aggregates and impressions.counts is not None:
+            vectors = self._with_counts(vectors, impressions.counts)
         parts, attention, own = [vectors], None, None
         if config.encoder == "streaming" and (memory or timelines.fields):
             memory = memory or self.remember(timelines, impressions.timeline, impressions.cutoff, None, gathered)
@@ -79,14 +87,17 @@ class Ranker(nn.Module):
                 tokens = self._events(timelines, gathered)[impressions.timeline]
                 intent, attention = self.encoder(candidate, self._related(tokens, own, position, impressions), mask)
                 parts.append(intent)
-        if config.aggregates and own:
-            features = aggregates(self.fields, own, mask, impressions)
+        if config.window_aggregates and own:
+            features = window_aggregates(self.fields, own, mask, impressions)
             parts.append(AggregateEmbed(config.width, name="aggregates")(features))
 
         vectors = jnp.concatenate(parts, axis=1)
         if seeds is not None and config.dropout:
             vectors = dropout(vectors, config.dropout, seeds)
         logits, gates = self._mixture()(vectors.astype(config.dtype))
+        if os.environ.get("FM") and len(large) > 1:
+            pairs = (ids_.sum(axis=1) ** 2 - (ids_**2).sum(axis=1)) / 2
+            logits += nn.Dense(len(self.tasks), use_bias=False, kernel_init=nn.initializers.constant(float(os.environ["FM"])), name="fm")(pairs)
         return Output(logits, gates, attention) if explain else Output(logits)
 
     def remember(
@@ -106,16 +117,35 @@ class Ranker(nn.Module):
         return blank_memory(self.config, timelines.time.shape[0], self._kept(timelines))
 
     @nn.nowrap
-    def _embedded(self, side: str, cells: dict[str, Array], gathered: Gathered | None) -> list[Array]:
-        return [
-            getattr(self, f"field_{i}")(cells[field.name], (gathered or {}).get(field.name, {}).get(side))
+    def _embedded(self, side: str, cells: dict[str, Array], gathered: Gathered | None) -> dict[str, Array]:
+        return {
+            field.name: getattr(self, f"field_{i}")(cells[field.name], (gathered or {}).get(field.name, {}).get(side))
             for i, field in enumerate(self.fields)
             if field.name in cells
-        ]
+        }
+
+    @nn.nowrap
+    def _candidates(self, impressions: Impressions, gathered: Gathered | None) -> Float[Array, "B F D"]:
+        vectors = self._embedded("candidates", impressions.fields, gathered)
+        for i, field in enumerate(self.fields):
+            if field.levels:
+                embed = LevelEmbed(field.levels, self.config.width, name=f"levels_{i}")
+                vectors[field.name] += embed(impressions.fields[field.name])
+        return jnp.stack(list(vectors.values()), axis=1)
+
+    @nn.nowrap
+    def _with_counts(self, vectors: Float[Array, "B F D"], counts: Float[Array, "B G C S"]) -> Float[Array, "B F+1 D"]:
+        """A field's counts are added to its vector. Those of all the user's events get a vector of their own."""
+        groups = CountEmbed(self.config.width, name="counts")(counts)
+        import os
+        if os.environ.get("SEP"):
+            return jnp.concatenate([vectors, groups], axis=1)
+        shared = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.on_event]
+        return jnp.concatenate([vectors.at[:, jnp.array(shared, int)].add(groups[:, 1:]), groups[:, :1]], axis=1)
 
     @nn.nowrap
     def _events(self, timelines: Timelines, gathered: Gathered | None) -> Float[Array, "T N D"]:
-        return functools.reduce(jnp.add, self._embedded("events", timelines.fields, gathered))
+        return functools.reduce(jnp.add, self._embedded("events", timelines.fields, gathered).values())
 
     @nn.nowrap
     def _matched(self, timelines: Timelines) -> dict[str, Array]:
@@ -126,7 +156,7 @@ class Ranker(nn.Module):
     @nn.nowrap
     def _kept(self, timelines: Timelines) -> dict[str, Array]:
         """The events' cells that a memory keeps."""
-        return timelines.fields if self.config.aggregates else self._matched(timelines)
+        return timelines.fields if self.config.window_aggregates else self._matched(timelines)
 
     @nn.nowrap
     def _related(
@@ -158,3 +188,8 @@ class Ranker(nn.Module):
     def large_tables(self) -> dict[str, str]:
         """Where in the parameters the tables are that deserve sparse updates, by field."""
         return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if f.is_large}
+
+    @nn.nowrap
+    def buckets(self) -> dict[str, int]:
+        """The number of rows of each of the large tables, by field."""
+        return {f.name: table_size(f, self.config.embedding) for f in self.fields if f.is_large}

@@ -2,6 +2,8 @@
 
 score(params, past, fields, time) -> logits       `past` is a memory, (event fields, times, count) or ()
 advance(params, memory, fields, times, count) -> memory
+
+The candidates' `fields` have the lifelong counts too, if the model takes them, under the name COUNTS.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ from hetero_mmoe.data.batches import split_time
 
 Cells = dict[str, np.ndarray]
 Memory = tuple[np.ndarray, ...]
+COUNTS = "@counts"
 PIECES = 4, 256  # the numbers of events that `advance` takes
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 8, 512
 _TOKENS_AT_A_TIME = {"cpu": 2**13}  # elsewhere, 2^20

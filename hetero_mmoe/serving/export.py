@@ -16,13 +16,14 @@ import xxhash
 
 from hetero_mmoe import __version__, compiling, files
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
+from hetero_mmoe.data.counts import UserCounter
 from hetero_mmoe.data.description import parse
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.requests import Featuriser
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving.engine import PIECES, Engine, history_lengths
+from hetero_mmoe.serving.engine import COUNTS, PIECES, Engine, history_lengths
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "export.json"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -76,7 +77,11 @@ def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, An
                 )
         return specs
 
-    request, count = (cells("on_candidate", "candidates"), np.zeros(2, np.int32)), np.int32(0)
+    candidates = cells("on_candidate", "candidates")
+    if featuriser.fitted.has_counts:
+        (rows,) = jax.export.symbolic_shape("candidates", scope=scope)
+        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(featuriser.fitted).shape), np.float32)
+    request, count = (candidates, np.zeros(2, np.int32)), np.int32(0)
     if not engine.history_length:
         yield "score", engine.score, (engine.blank, *request)
     for length in history_lengths(engine.history_length):

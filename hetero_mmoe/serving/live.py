@@ -13,10 +13,11 @@ from flax.traverse_util import unflatten_dict
 
 from hetero_mmoe import compiling
 from hetero_mmoe.batch import Batch, Impressions, Timelines
-from hetero_mmoe.data.batches import Batcher, device_cells
+from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.cells import device_cells
 from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.data.requests import Featuriser
-from hetero_mmoe.serving.engine import Cells, Engine
+from hetero_mmoe.serving.engine import COUNTS, Cells, Engine
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.scoring import ranker
 from hetero_mmoe.training.step import Params
@@ -49,7 +50,7 @@ def live(workdir: Workdir, params: Params) -> tuple[Engine, Featuriser]:
         memory = jax.tree.unflatten(structure, past) if streams else None
 
         def one(candidate: Any) -> jax.Array:
-            batch = Batch(Timelines(cells, times), Impressions(candidate, time, jnp.int32(0), count))
+            batch = Batch(Timelines(cells, times), Impressions(candidate, time, jnp.int32(0), count, candidate.get(COUNTS)))
             return apply(arrays, _one(batch), memory=memory).logits[0]
 
         return jax.vmap(one)(fields)
@@ -79,7 +80,7 @@ def _one(tree: Any) -> Any:
 def _identity(workdir: Workdir, params: Params) -> bytes:
     """Saved states depend on this. So it leaves out the config as a whole, to which later releases add keys."""
     fields = [dataclasses.astuple(field)[:2] for field in workdir.fitted.fields]
-    sizes = workdir.config.model.window, workdir.config.data.max_ids
+    sizes = workdir.config.model.window, workdir.config.data.max_ids, *workdir.fitted.capacities.values()
     digest = xxhash.xxh3_128(json.dumps([workdir.store.manifest["fingerprint"], fields, sizes]).encode())
     for path in sorted(params):
         digest.update(path.encode())

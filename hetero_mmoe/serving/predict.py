@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from hetero_mmoe import files
 from hetero_mmoe.data.build import build_for_scoring
+from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Source, check_not_input
 from hetero_mmoe.tables.writer import check_name, table_writer
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.scoring import probabilities, scorer
+from hetero_mmoe.training.scoring import scorer
 from hetero_mmoe.workdir import open_workdir
 
 __all__ = ["predict"]
@@ -53,6 +54,6 @@ def predict(
                 notify(notice)
         with table_writer(output, schema) as write:
             for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
-                write(pa.record_batch(list(probabilities(part).T), schema))
+                write(pa.record_batch(list(probabilities(part.logits).T), schema))
         no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
     return Scored(len(log), no_history)

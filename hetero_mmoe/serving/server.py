@@ -1,18 +1,18 @@
 """Scores and ranks one user's raw candidates, from raw events or from a kept state."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
-from scipy.special import expit
 
 from hetero_mmoe.batch import conditions
+from hetero_mmoe.data.counts import Held, UserCounter
 from hetero_mmoe.data.requests import Featurised, Featuriser
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.serving.engine import Engine
+from hetero_mmoe.metrics import probabilities
+from hetero_mmoe.serving.engine import COUNTS, Engine
 from hetero_mmoe.serving.state import UserState, check_model, from_bytes
 from hetero_mmoe.tables import cells, reader
 from hetero_mmoe.tables.notation import Notation
@@ -36,6 +36,7 @@ class Server:
     def __init__(self, engine: Engine, featuriser: Featuriser) -> None:
         self._engine, self._featuriser, self._description = engine, featuriser, featuriser.description
         self.tasks = tuple(task.name for task in self._description.tasks)
+        self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
 
     def score(
         self,
@@ -80,7 +81,7 @@ class Server:
         """That of a user with no events."""
         if not self._engine.blank:
             raise InputError("Only a model with model.encoder=streaming and a history has states. Pass `events`.")
-        return UserState(self._engine.identity, 0, 0, 0, self._engine.blank)
+        return UserState(self._engine.identity, 0, 0, 0, self._engine.blank, self._counted(None))
 
     def load_state(self, data: bytes) -> UserState:
         """From `UserState.to_bytes`."""
@@ -118,8 +119,8 @@ class Server:
         if not len(taken.time):
             return state
         memory = self._engine.advanced(state.memory, taken.fields, taken.time)
-        events_seen = state.events + len(taken.time)
-        return dataclasses.replace(state, user=user, time=int(taken.time[-1]), events=events_seen, memory=memory)
+        time, events_seen = int(taken.time[-1]), state.events + len(taken.time)
+        return UserState(state.model, user, time, events_seen, memory, self._counted(taken, state.counts))
 
     def _probabilities(
         self, table: ObjectTable, events: Rows | None, impressions: Rows | None, state: UserState | None
@@ -139,15 +140,24 @@ class Server:
         user, time = request.user[0], int(request.time[0])
         cutoff = time - (history.delay if history else 0)
         if state is None:
-            past = self._past(self._featuriser.events(events, impressions), user, cutoff)
+            found = self._featuriser.events(events, impressions)
+            visible = _where(found, (found.user == user) & (found.time < cutoff)) if found else None
+            past, held = self._past(visible), self._counted(visible)
         else:
-            past = self._memory(state, user, cutoff)
-        return expit(self._engine.logits(past, request.fields, time).astype(np.float64))
+            past, held = self._memory(state, user, cutoff), state.counts
+        counts = {COUNTS: self._counter.counts(held, request.fields, request.time)} if self._counter else {}
+        return probabilities(self._engine.logits(past, request.fields | counts, time))
 
-    def _past(self, found: Featurised | None, user: np.uint64, cutoff: int) -> Any:
+    def _counted(self, events: Featurised | None, held: Held = ()) -> Held:
+        if self._counter is None:
+            return ()
+        held = held or self._counter.blank
+        return self._counter.updated(held, events.fields, events.time) if events and len(events.time) else held
+
+    def _past(self, visible: Featurised | None) -> Any:
         engine = self._engine
-        if found:
-            _, time, fields = _where(found, (found.user == user) & (found.time < cutoff))
+        if visible:
+            _, time, fields = visible
         else:  # cells of `ids` get the width of training, which is compiled anyway
             widths, time = self._featuriser.fitted.widths, np.zeros(0, np.int64)
             fields = {name: x[:0, : widths[name]] if name in widths else x[:0] for name, x in engine.no_events.items()}

@@ -23,11 +23,13 @@ class UserState:
     user: int = field(repr=False)  # a fingerprint
     time: int  # of the latest event, in microseconds since the epoch
     events: int  # how many it has taken in. While there are none, it has no user and no time
-    memory: tuple[np.ndarray, ...] = field(repr=False)
+    memory: tuple[np.ndarray, ...] = field(repr=False)  # the encoder's
+    counts: tuple[np.ndarray, ...] = field(default=(), repr=False)  # the lifelong ones, if the model takes them
 
     def to_bytes(self) -> bytes:
         header = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)
-        content = header + b"".join(array.astype(array.dtype.newbyteorder("<")).tobytes() for array in self.memory)
+        arrays = (array.astype(array.dtype.newbyteorder("<")) for array in self.memory + self.counts)
+        content = header + b"".join(array.tobytes() for array in arrays)
         return content + xxhash.xxh3_64_digest(content)
 
 
@@ -44,14 +46,14 @@ def from_bytes(data: bytes, blank: UserState) -> UserState:
     if xxhash.xxh3_64_digest(content) != checksum:
         raise InputError(f"The user state is damaged or cut short. {remedy}")
     check_model(model, blank.model)
-    starts = np.cumsum([_HEADER.size, *(array.nbytes for array in blank.memory)]).tolist()
+    starts = np.cumsum([_HEADER.size, *(array.nbytes for array in blank.memory + blank.counts)]).tolist()
     if starts.pop() != len(content):
         raise InputError(f"The user state has the wrong size for its model. {remedy}")
-    memory = (
+    arrays = tuple(
         np.frombuffer(content, like.dtype.newbyteorder("<"), like.size, start).reshape(like.shape)
-        for like, start in zip(blank.memory, starts, strict=True)
+        for like, start in zip(blank.memory + blank.counts, starts, strict=True)
     )
-    return UserState(model, user, time, events, tuple(memory))
+    return UserState(model, user, time, events, arrays[: len(blank.memory)], arrays[len(blank.memory) :])
 
 
 def check_model(found: bytes, expected: bytes) -> None:

@@ -21,7 +21,7 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies.experiment import Experiment, Variant
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Resampled = Float[np.ndarray, "tasks metrics resamples"]
 
 

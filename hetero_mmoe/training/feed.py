@@ -9,14 +9,15 @@ from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batches import PADDING, Batcher, padded
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.log_counts import LogCounts
 from hetero_mmoe.data.plan import Plan, length_classes
 from hetero_mmoe.data.segments import segments
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.training.placement import Placement
 
 
-def feed(store: Store, fitted: Fitted, config: Config, placement: Placement) -> "Feed":
-    batcher = Batcher(store, fitted, config, training=store.rows("train"))
+def feed(store: Store, fitted: Fitted, config: Config, placement: Placement, counts: LogCounts | None = None) -> "Feed":
+    batcher = Batcher(store, fitted, config, store.rows("train"), counts)
     return (SegmentFeed if batcher.streams else Feed)(store, batcher, config, placement)
 
 

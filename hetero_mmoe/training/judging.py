@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 
 from hetero_mmoe import metrics
 from hetero_mmoe.data.labels import defined
-from hetero_mmoe.data.store import Log
+from hetero_mmoe.data.store import Log, Store
 
 Scores = Float[np.ndarray, "rows tasks"]
 
@@ -27,3 +27,20 @@ def judge(
         task.name: metrics.task_metrics(labels[at, i], scores[at, i], weights[at], users[at])
         for i, (task, at) in enumerate(zip(log.description.tasks, counted.T, strict=True))
     }
+
+
+def unlearned(store: Store, validation: dict[str, dict[str, Any]], task_weights: dict[str, float]) -> list[str]:
+    """A warning for each trained task whose log-loss is no lower than a constant's, or whose AUC could be chance."""
+    rows, warnings = store.rows("valid"), []
+    counted, labels = judged(store, rows), store.impressions["labels"][rows]
+    for i, (name, task) in enumerate(validation.items()):
+        if not task_weights.get(name, 1) or task["auc"] is None:
+            continue
+        positives = int(labels[counted[:, i], i].sum())
+        chance_error = ((task["rows"] + 1) / (12 * positives * (task["rows"] - positives))) ** 0.5
+        if task["ne"] >= 1 or task["auc"] < 0.5 + 2 * chance_error:
+            warnings.append(
+                f"The model of {name} is no better than a constant. On {task['rows']:,} validation rows its AUC is "
+                f"{task['auc']:.3f}, and its log-loss is {task['ne']:.3f} times that of always predicting the mean."
+            )
+    return warnings

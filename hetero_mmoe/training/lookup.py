@@ -11,8 +11,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Int, Shaped
 
 from hetero_mmoe.batch import Batch
-from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.embedding import table_rows
+from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.training.placement import AXIS
 from hetero_mmoe.training.sparse import Table
 
@@ -26,26 +26,28 @@ class Loan(NamedTuple):
     rows: Int[Array, " M"] | None = None  # where; past the end for a row that is unused or another device's
 
 
-def buckets_of(field: str, batch: Batch, model: ModelConfig) -> dict[str, Array]:
+def buckets_of(field: str, batch: Batch, model: Ranker) -> dict[str, Array]:
     """The rows of a large table that the model reads. Only an encoder embeds events."""
-    events = {} if model.encoder == "none" else batch.timelines.fields
+    events = {} if model.config.encoder == "none" else batch.timelines.fields
     sides = {"events": events, "candidates": batch.impressions.fields}
-    return {side: table_rows(cells[field], model.embedding) for side, cells in sides.items() if field in cells}
+    size, embedding = model.buckets()[field], model.config.embedding
+    return {side: table_rows(cells[field], size, embedding) for side, cells in sides.items() if field in cells}
 
 
-def borrow(tables: dict[str, Table], buckets: dict[str, Any], size: int) -> dict[str, Loan]:
-    """`buckets` has a tree of this device's look-ups for each table, whose full length is `size`."""
+def borrow(tables: dict[str, Table], buckets: dict[str, Any], sizes: dict[str, int]) -> dict[str, Loan]:
+    """`buckets` has a tree of this device's look-ups for each table, and `sizes` its full length."""
     loans, wanted = {}, {}
     for path, table in tables.items():
         own, _ = ravel_pytree(buckets[path])
-        if len(table.weights) == size <= len(own) * jax.lax.axis_size(AXIS):
+        if len(table.weights) == sizes[path] <= len(own) * jax.lax.axis_size(AXIS):
             loans[path] = Loan(table, buckets[path])
         else:
             wanted[path] = own
     if wanted:
         own, unravel = ravel_pytree(wanted)  # one exchange for all tables
         for path, everyones in jax.vmap(unravel)(jax.lax.all_gather(own, AXIS)).items():
-            loans[path] = _borrow_rows(tables[path], everyones, buckets[path], len(tables[path].weights) < size)
+            sharded = len(tables[path].weights) < sizes[path]
+            loans[path] = _borrow_rows(tables[path], everyones, buckets[path], sharded)
     return loans
 
 

@@ -14,13 +14,15 @@ import numpy as np
 from hetero_mmoe import files
 from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.cores import prefetched
+from hetero_mmoe.data.id_tables import FEWEST_BUCKETS, decisions
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.training import cluster
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import feed
 from hetero_mmoe.training.journal import Journal, journal
-from hetero_mmoe.training.judging import Scores, judge
+from hetero_mmoe.training.judging import Scores, judge, unlearned
 from hetero_mmoe.training.runtime import stop_requests
 from hetero_mmoe.training.scoring import ranker, scorer
 from hetero_mmoe.training.step import Learner, Report, State
@@ -38,7 +40,9 @@ def train(config: Config, store: Store, workdir: Path) -> dict[str, Any]:
 def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[str, Any], dict[str, Scores]]:
     """Also returns the scores of the validation and the test rows."""
     _check_tasks(config.train, store)
-    _check_devices(config)
+    if jax.process_count() > 1 and config.train.parallel != "mesh":
+        raise InputError("Several processes need --config.train.parallel=mesh.")
+    _check_shards(config)
     with contextlib.ExitStack() as lock:
         cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
         cluster.by_leader(lambda: start_or_resume(workdir, config, store))
@@ -54,10 +58,9 @@ def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[s
     return results, scores
 
 
-def _check_devices(config: Config) -> None:
-    if jax.process_count() > 1 and config.train.parallel != "mesh":
-        raise InputError("Several processes need --config.train.parallel=mesh.")
-    if config.train.shard_tables and config.model.embedding.buckets % jax.device_count():
+def _check_shards(config: Config) -> None:
+    buckets = config.model.embedding.buckets or FEWEST_BUCKETS  # any automatic number is this times a power of two
+    if config.train.shard_tables and buckets % jax.device_count():
         raise InputError(
             f"To be sharded, model.embedding.buckets must be a multiple of the {jax.device_count()} devices."
         )
@@ -78,17 +81,19 @@ class _Run:
         config, rows = self._config, workdir.store.rows("train")
         self._scorer = scorer(workdir, self._store)
         self._placement = self._scorer.placement
-        self._feed = feed(self._store, workdir.fitted, workdir.config, self._placement)
+        self._feed = feed(self._store, workdir.fitted, workdir.config, self._placement, self._scorer.batcher.counts)
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.progress()
 
         model = ranker(workdir)
-        self.timetable = Timetable(config, self._feed.plan.steps_per_epoch, bool(model.large_tables()))
+        self.timetable = Timetable(config, self._feed.plan.steps_per_epoch, any(f.restarts for f in model.fields))
         self._learner = Learner(model, config, self.timetable.last, rows.stop - rows.start)
         self._parameters = jax.jit(self._learner.parameters)
 
     def fit(self, log: Journal, stop: threading.Event) -> None:
         progress, timetable = self.progress, self.timetable
+        for line in decisions(self._workdir.fitted.fields, self._workdir.config):
+            log.say(line)
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
             f"{timetable.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
@@ -125,7 +130,8 @@ class _Run:
                 "rows_per_s": speed,
                 "input_wait": progress.waiting_seconds / progress.seconds,
                 "best_step": progress.best_step,
-            }
+            },
+            "warnings": unlearned(self._store, results["valid"], self._config.task_weights),
         }
 
     def _first_state(self) -> State:
@@ -172,13 +178,12 @@ class _Run:
         """Keeps the model if its loss, in which a task counts by its rows and its weight, is the lowest yet."""
         progress, config, rows = self.progress, self._config, self._store.rows("valid")
         params = self._parameters(state)
-        scores = self._scorer.scores(params, rows)
-        self._check_finite("validation score", scores)
-        tasks = judge(self._store, rows, scores)
+        self._check_finite("validation score", logits := self._scorer.logits(params, rows))
+        tasks = judge(self._store, rows, probabilities(logits))
         terms = [
             config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0) for name, task in tasks.items()
         ]
-        loss = sum(terms) / len(scores)
+        loss = sum(terms) / len(logits)
         progress.evaluations_since_best += self.timetable.counts_for_patience(progress.step)
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:

@@ -25,7 +25,7 @@ class Placement:
         # The streaming encoder's scan costs the same for one timeline as for several.
         self._tokens = config.micro_batch_tokens * (4 if model.config.encoder == "streaming" else 1)
         self._mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda device: device.process_index), AXIS)
-        self.shards_tables = config.shard_tables and model.config.embedding.buckets % self._mesh.size == 0
+        self.shards_tables = config.shard_tables and not any(n % self._mesh.size for n in model.buckets().values())
         self._sharded = list(model.large_tables().values()) if self.shards_tables else []
 
     def layout(self, rows: int, length: int) -> tuple[int, int, int]:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Int
-from scipy.special import expit
 
 from hetero_mmoe.batch import Batch
 from hetero_mmoe.cores import prefetched
@@ -18,6 +17,7 @@ from hetero_mmoe.data.batches import PADDING, Batcher, padded
 from hetero_mmoe.data.lanes import Pieces, lanes
 from hetero_mmoe.data.plan import length_classes
 from hetero_mmoe.data.store import Log
+from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.model.ranker import Gathered, Output, Ranker
 from hetero_mmoe.model.streaming import Memory
 from hetero_mmoe.training.judging import Scores
@@ -40,10 +40,6 @@ def scorer(workdir: Workdir, log: Log) -> "Scorer":
     return (StreamScorer if batcher.streams else Scorer)(workdir, log, batcher)
 
 
-def probabilities(output: Output) -> Scores:
-    return expit(np.asarray(output.logits, np.float64))
-
-
 class Scorer:
     """The workdir's architecture and featurisation, applied to `log`. It compiles once for each class of lengths."""
 
@@ -53,7 +49,10 @@ class Scorer:
         self._compiled: dict[Any, Any] = {}
 
     def scores(self, params: Params, rows: slice) -> Scores:
-        return np.concatenate([probabilities(output) for output in self.outputs(params, rows)])
+        return probabilities(self.logits(params, rows))
+
+    def logits(self, params: Params, rows: slice) -> Float[np.ndarray, "rows tasks"]:
+        return np.concatenate([output.logits for output in self.outputs(params, rows)])
 
     def outputs(self, params: Params, rows: slice) -> Iterator[Output]:
         """Consecutive parts of the logits and the gates, on the host of every process."""
@@ -113,7 +112,7 @@ class Scorer:
     def _gathered(self, params: Params, batch: Batch) -> Gathered:
         sharded = self._model.large_tables() if self.placement.shards_tables else {}
         return {
-            name: {side: fetch(params[path], at) for side, at in buckets_of(name, batch, self._model.config).items()}
+            name: {side: fetch(params[path], at) for side, at in buckets_of(name, batch, self._model).items()}
             for name, path in sharded.items()
             if path in params
         }

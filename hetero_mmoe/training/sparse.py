@@ -30,10 +30,9 @@ class RowAdagrad:
     l2: float
     initial_squares: float  # gradients well under its root hardly move a new row
 
-    def new(self, rows: int, columns: int) -> Table:
-        """All rows start at zero, which is thus also the embedding of an id that training never meets."""
-        squares = jnp.full(rows, self.initial_squares, jnp.float32)
-        return Table(jnp.zeros((rows, columns)), squares, jnp.zeros(rows, jnp.uint32))
+    def new(self, weights: Float[Array, "R C"], now: UInt32[Array, ""]) -> Table:
+        squares = jnp.full(len(weights), self.initial_squares, jnp.float32)
+        return Table(weights, squares, jnp.full(len(weights), now, jnp.uint32))
 
     def settled(self, table: Table, now: UInt32[Array, ""]) -> Table:
         """The rows with the decay that they owe."""

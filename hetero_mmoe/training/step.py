@@ -47,6 +47,11 @@ class Learner:
     training_rows: int
 
     @property
+    def restarting(self) -> list[str]:
+        """The paths of the tables that start each epoch anew."""
+        return [self.model.large_tables()[field.name] for field in self.model.fields if field.restarts]
+
+    @property
     def _rate(self) -> optax.Schedule:
         return optimizer.schedule(self.config, self.total_steps)
 
@@ -64,15 +69,18 @@ class Learner:
     def initial(self, seed: UInt32[Array, ""], example: Batch) -> State:
         key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
-        tables = {
-            path: self._rows.new(*dense.pop(path).shape) for path in self.model.large_tables().values() if path in dense
-        }
-        return State(jnp.int32(0), jnp.uint32(0), dense, dense, self._dense.init(dense), tables)
+        now, paths = jnp.uint32(0), self.model.large_tables().values()
+        tables = {path: self._rows.new(dense.pop(path), now) for path in paths if path in dense}
+        return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables))
 
     def restarted(self, state: State) -> State:
-        """With new large tables. In a second epoch, a row would know the very labels that it helps to predict."""
-        tables = {path: self._rows.new(*table.weights.shape) for path, table in state.tables.items()}
-        return state._replace(tables=tables, clock=jnp.uint32(0))
+        """With the tables that restart at zero. In a second epoch, a rare id's row would know its own labels."""
+        tables = {
+            path: self._rows.new(jnp.zeros_like(table.weights), state.clock)
+            for path, table in state.tables.items()
+            if path in self.restarting
+        }
+        return state._replace(tables=state.tables | tables)
 
     def parameters(self, state: State) -> Params:
         """What the model is evaluated and saved with: averaged dense parameters, and settled tables."""
@@ -84,10 +92,10 @@ class Learner:
         """One update from all of `groups`. The arrays of each have a leading axis of micro-batches."""
         paths = {name: path for name, path in self.model.large_tables().items() if path in state.tables}
         buckets = {
-            path: [lookup.buckets_of(name, examples.batch, self.model.config) for examples in groups]
+            path: [lookup.buckets_of(name, examples.batch, self.model) for examples in groups]
             for name, path in paths.items()
         }
-        loans = lookup.borrow(state.tables, buckets, self.model.config.embedding.buckets)
+        loans = lookup.borrow(state.tables, buckets, {path: self.model.buckets()[name] for name, path in paths.items()})
         working = {path: self._rows.settled(loan.copy, state.clock) for path, loan in loans.items()}
 
         weights = {path: table.weights for path, table in working.items()}
@@ -99,7 +107,7 @@ class Learner:
             )
         losses, gradient, row_gradient = sum_over_devices(totals)
 
-        rate = 1.0 if self.config.restart_tables else self._rate(state.step)  # each epoch learns them anew
+        rate = 1.0 if self.restarting else self._rate(state.step)  # each epoch learns them anew
         ticks = jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
         tables = {
             path: lookup.give_back(loan, self._rows.updated(working[path], row_gradient[path], ticks))

@@ -13,7 +13,7 @@ _FEWEST_STEPS_BETWEEN_VALIDATIONS = 50
 class Timetable:
     config: TrainConfig
     epoch: int  # in steps
-    has_large_tables: bool
+    restarting: bool  # whether any table starts each epoch anew
 
     @property
     def last(self) -> int:
@@ -23,30 +23,27 @@ class Timetable:
     def next_pause(self, step: int) -> int:
         """The first step after `step` at which anything is due."""
         periods = [self.config.log_every, self.config.checkpoint_every, self._eval_every]
-        periods += [self.epoch] if self._restarting else []
+        periods += [self.epoch] if self.restarting or self.validates(step - step % self.epoch + self.epoch) else []
         return min(self.last, *(step - step % period + period for period in periods))
 
     def restarts_tables(self, step: int) -> bool:
-        return self._restarting and step > 0 and step % self.epoch == 0
+        return self.restarting and step > 0 and step % self.epoch == 0
 
     def validates(self, step: int) -> bool:
-        return step % self._eval_every == 0 or step == self.last or (self._by_epoch and step % self.epoch == 0)
+        """A run can end at any validation. So before one inside an epoch, the last whole epoch is validated too."""
+        following = min(self.last, step - step % self._eval_every + self._eval_every)
+        return self._is_scheduled(step) or (step % self.epoch == 0 and following < step + self.epoch)
 
     def counts_for_patience(self, step: int) -> bool:
         """Tables that have just restarted are no sign of overfitting, so of a later epoch only the end counts."""
-        return not self._by_epoch or step < self.epoch or step % self.epoch == 0
+        return step < self.epoch or step % self.epoch == 0 if self.restarting else self._is_scheduled(step)
 
     def saves(self, step: int) -> bool:
         return self.validates(step) or step % self.config.checkpoint_every == 0
 
-    @property
-    def _restarting(self) -> bool:
-        return self.config.restart_tables and self.has_large_tables
+    def _is_scheduled(self, step: int) -> bool:
+        return step % self._eval_every == 0 or step == self.last
 
     @property
     def _eval_every(self) -> int:
         return self.config.eval_every or self.epoch * math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / self.epoch)
-
-    @property
-    def _by_epoch(self) -> bool:
-        return self._restarting and self._eval_every < self.epoch

@@ -26,7 +26,8 @@ def test_id_zero_and_a_missing_id_are_events_and_not_padding(tmp_path):
     assert batch.timelines.fields["item"][0, :2].any(axis=-1).tolist() == [True, False]
 
 
-def test_rewriting_everything_after_the_cutoff_leaves_the_training_batches_identical(tmp_path):
+@pytest.mark.parametrize("encoder", ["joint", "streaming"])
+def test_rewriting_everything_after_the_cutoff_leaves_the_training_batches_identical(tmp_path, encoder):
     def rows(seed, count, first_second, scale):
         random = np.random.default_rng(seed)
         return {
@@ -56,11 +57,12 @@ def test_rewriting_everything_after_the_cutoff_leaves_the_training_batches_ident
             tasks={"click": {"label": "click"}, "order": {"label": "order", "given": "click", "window": "60s"}},
             split={"valid": START + 1000, "test": START + 1500},
         )
-        feed = feed_of(store, resolve({"train.batch_size": 32}))
-        return fit(store), [feed.load(step) for step in range(8)]
+        feed = feed_of(store, config := resolve({"train.batch_size": 32, "model.encoder": encoder}))
+        return fit(store, config), [feed.load(step) for step in range(8)]
 
     one, other = training(tmp_path / "a", rows(5, 50, 1000, 1)), training(tmp_path / "b", rows(6, 900, 1000, 3))
     assert one[0] == other[0]
+    assert one[1][0][0].batch.impressions.counts[..., 1:, :, :-1].any()
     jax.tree.map(np.testing.assert_array_equal, one[1], other[1])
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.logs import START, fingerprints, history, prepared, shown
+from tests.logs import START, counts_of, fingerprints, history, prepared, shown
 
 EVENTS = {"events": "events.csv"}
 
@@ -25,16 +25,20 @@ def test_histories_equal_those_of_a_brute_force_search(tmp_path, seed):
         item: (user, time) for t in tables for user, time, item in zip(t["user"], t["time"], t["item"], strict=True)
     }
     assert len(store) == 60
+    counts = counts_of(store, {"data.history_length": 1})
     for user, time, item in zip(ads["user"], ads["time"], ads["item"], strict=True):
-        found = history(store, store.impressions["f0"].tolist().index(*fingerprints(item)))
+        found = history(store, row := store.impressions["f0"].tolist().index(*fingerprints(item)))
         expected = [name for name, (who, when) in past.items() if user and who == user and when < time - delay]
         assert sorted(found) == sorted(expected)
         assert [past[name][1] for name in found] == sorted(past[name][1] for name in expected)
+        age = min(((time - past[name][1]) / 1000 for name in expected), default=-1)
+        assert counts[row, :2, 0, -2:].ravel().tolist() == pytest.approx([len(expected), age, 0, -1])
 
 
 def test_ads_shown_at_one_instant_are_not_in_each_others_history(tmp_path):
     store = prepared(tmp_path, {"shown": shown(30, time=[START + i // 3 for i in range(30)])}, history={"delay": "0s"})
     assert store.history_lengths(slice(None)).tolist() == [i // 3 * 3 for i in range(30)]
+    assert counts_of(store)[:, 0, 0, -2].tolist() == [i // 3 * 3 for i in range(30)]
 
 
 @pytest.mark.parametrize("unit", [1, 1000])
@@ -63,6 +67,8 @@ def test_a_label_with_a_window_enters_histories_only_once_it_is_final(tmp_path):
     store = prepared(tmp_path, {"shown": ads}, tasks=tasks, history={"from_impressions": True})
     assert history(store, 2, "engagement") == ["click", "no outcome"]
     assert history(store, 3, "engagement") == ["click", "no outcome", "no outcome", "order"]
+    order = 1 + sorted(fingerprints("click", "no outcome", "order")).index(*fingerprints("order"))
+    assert counts_of(store)[:5, 0, order, -2].tolist() == [0, 0, 0, 1, 1]
 
 
 def test_each_event_is_stored_once(tmp_path):

@@ -56,13 +56,14 @@ def trained_on(shop, name, **changes):
 @pytest.fixture(scope="session")
 def streaming(shop):
     """The workdir, its server, and what `predict` gives for every impression."""
-    changes = {"model.encoder": "streaming", "model.window": 6, "model.blocks": 2, "model.aggregates": True}
+    changes = {"model.encoder": "streaming", "model.window": 6, "model.blocks": 2, "model.window_aggregates": True}
+    changes["model.counted_values"] = 40  # fewer than a user meets
     return trained_on(shop, "streaming", **changes)
 
 
 @pytest.fixture(scope="session")
 def counting(shop):
-    changes = {"model.encoder": "none", "model.aggregates": True, "model.embedding.vocabulary": True}
+    changes = {"model.encoder": "none", "model.embedding.vocabulary": True}
     return trained_on(shop, "counting", **changes)
 
 

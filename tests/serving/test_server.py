@@ -123,6 +123,22 @@ def test_any_number_of_candidates_takes_one_of_a_few_compilations(streaming, cap
     assert sum("Compiling" in message for message in caplog.messages) <= 1
 
 
+@pytest.mark.parametrize("size", [1e8, 3e38])
+def test_a_huge_vector_has_finite_scores(joint, size):
+    ads, events = [ADS[0] | {"photo": [size, -size, 0]}], [event(0, photo=[size] * 3)]
+    assert np.isfinite(numbers(joint[1].score(ads, NOW, events=events, impressions=[]))).all()
+
+
+def test_a_model_that_gives_nan_is_refused_and_nothing_is_written(shop, joint, tmp_path, monkeypatch):
+    params = {path: x * np.nan for path, x in Checkpoints(joint[0]).best_model().items()}
+    monkeypatch.setattr(Checkpoints, "best_model", lambda _: params)
+    with pytest.raises(InputError, match="not a number"):
+        Server(*live.open_live(joint[0])).score(ADS, NOW)
+    with pytest.raises(InputError, match="not a number"):
+        predict(joint[0], str(shop.folder / "shown.csv"), tmp_path / "out.csv")
+    assert not list(tmp_path.iterdir())
+
+
 def test_ranking_by_a_task_or_by_expected_revenue(streaming):
     server, bids = streaming[1], np.array([0, 5, 1, 0, 9, 2.5])
     ads = [ad | {"bid": bid} for ad, bid in zip(ADS, bids, strict=True)]

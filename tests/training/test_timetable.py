@@ -4,8 +4,8 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.training.timetable import Timetable
 
 
-def timetable(epoch, large_tables=True, **settings):
-    return Timetable(resolve({"train": settings}).train, epoch, large_tables)
+def timetable(epoch, restarting=True, **settings):
+    return Timetable(resolve({"train": settings}).train, epoch, restarting)
 
 
 def steps(table, *questions):
@@ -26,9 +26,16 @@ def test_after_tables_restart_only_an_epochs_end_uses_up_patience():
     assert steps(table, table.validates, table.counts_for_patience) == [10, 20, 25, 50, 75]
 
 
-@pytest.mark.parametrize("settings", [{"large_tables": False}, {"restart_tables": False}])
-def test_without_restarts_every_validation_counts(settings):
-    table = timetable(25, epochs=2, eval_every=15, **settings)
+@pytest.mark.parametrize("restarting", [True, False])
+@pytest.mark.parametrize(("settings", "due"), [({"steps": 41}, [40, 41]), ({"steps": 140, "eval_every": 70}, [60, 70, 140])])
+def test_the_last_whole_epoch_is_validated_before_a_step_inside_the_next(restarting, settings, due):
+    table = timetable(20, restarting, **settings)
+    assert steps(table, table.validates) == due
+    assert table.next_pause(due[0] - 1) == due[0]
+
+
+def test_without_restarts_every_validation_counts():
+    table = timetable(25, restarting=False, epochs=2, eval_every=15)
     assert steps(table, table.restarts_tables) == []
     assert steps(table, table.validates, table.counts_for_patience) == [15, 30, 45, 50]
 

@@ -1,23 +1,24 @@
-"""LightGBM, a model for each task, on the ranker's rows and aggregates. A variant's options are its parameters."""
+"""LightGBM, a model for each task, on the ranker's rows and counts. A variant's options are its parameters."""
 
 import dataclasses
 import importlib
 import importlib.util
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 from jaxtyping import Float, Float32, Shaped, UInt64
 
-from hetero_mmoe.batch import Batch, Field
+from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.cores import usable_cores
-from hetero_mmoe.data.batches import Batcher, device_cells, padded
-from hetero_mmoe.data.fitted import Fitted, fit, included, most_common, slot
+from hetero_mmoe.data.cells import device_cells
+from hetero_mmoe.data.log_counts import LogCounts
+from hetero_mmoe.data.fitted import Fitted, fit, included, slot
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.store import SPLITS, Store
+from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.model.aggregates import aggregates
+from hetero_mmoe.model.counts import count_features
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
@@ -35,7 +36,7 @@ DEFAULTS = {
     "num_iterations": 3000,
     "early_stopping_round": 100,
 }
-_FLAGGED_IDS, _PRIOR_ROWS, _ROWS_AT_A_TIME = 64, 10, 1024
+_FLAGGED_IDS, _PRIOR_ROWS, _ROWS_AT_A_TIME = 64, 10, 2**15
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
@@ -77,7 +78,7 @@ def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inpu
         if field.kind == "id" and not field.is_large:
             categories.append(sum(part.shape[1] for part in parts))
         parts.append(_columns(store, fitted, field, config))
-    return np.concatenate([*parts, *_aggregates(store, fitted, config)], axis=1, dtype=np.float32), categories
+    return np.concatenate([*parts, *_counts(store, fitted, config)], axis=1, dtype=np.float32), categories
 
 
 def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shaped[np.ndarray, "rows C"]:
@@ -91,7 +92,7 @@ def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shap
         return np.where(known[at] == stored, at, np.nan)[:, None]
     if field.kind == "ids":
         cells = store.pools[slot(store, field)].take(stored, min(fitted.widths[field.name], config.data.max_ids))
-        common = np.array(most_common([cells[training]], _FLAGGED_IDS), np.uint64)
+        common = np.array(tally([cells[training]]).most_common(_FLAGGED_IDS), np.uint64)
         return (cells[:, :, None] == common[None, None]).any(axis=1)
     return device_cells(store, fitted, field, stored, 0).reshape(len(stored), -1)
 
@@ -112,14 +113,9 @@ def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[
         yield from (end - start, (positives[end] - positives[start] + prior) / (end - start + _PRIOR_ROWS))
 
 
-def _aggregates(store: Store, fitted: Fitted, config: Config) -> list[Float32[np.ndarray, "rows features"]]:
-    if not (batcher := Batcher(store, fitted, config)).length:
+def _counts(store: Store, fitted: Fitted, config: Config) -> list[Float32[np.ndarray, "rows features"]]:
+    if not fitted.has_counts:
         return []
-
-    @jax.jit
-    def features(batch: Batch) -> jax.Array:
-        mask = np.arange(batcher.length)[None] < batch.impressions.cutoff[:, None]
-        return aggregates(fitted.fields, batch.timelines, mask, batch.impressions).reshape(_ROWS_AT_A_TIME, -1)
-
-    parts = padded(np.arange(len(store)), (-(-len(store) // _ROWS_AT_A_TIME), _ROWS_AT_A_TIME))
-    return [np.concatenate([features(batcher.batch(rows)) for rows in parts])[: len(store)]]
+    counts = LogCounts(store, fitted, config.data.max_ids)
+    parts = np.split(np.arange(len(store)), range(_ROWS_AT_A_TIME, len(store), _ROWS_AT_A_TIME))
+    return [np.concatenate([np.reshape(count_features(counts[rows]), (len(rows), -1)) for rows in parts])]

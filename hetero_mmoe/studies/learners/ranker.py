@@ -15,6 +15,7 @@ from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.model.embedding import table_rows
 from hetero_mmoe.model.experts import expert_kind
+from hetero_mmoe.model.fields import table_size
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, trained_tasks
 from hetero_mmoe.studies.runs import Run
@@ -83,6 +84,7 @@ def _collisions(workdir: Workdir) -> float | None:
     field = next((f for f in workdir.fitted.fields if f.name == store.manifest["item"] and f.is_large), None)
     if field is None:
         return None
-    rows = np.asarray(table_rows(ids.halves(workdir.fitted.numbered(field, store.training_items)), embedding))
+    items = ids.halves(workdir.fitted.numbered(field, store.training_items))
+    rows = np.asarray(table_rows(items, table_size(field, embedding), embedding))
     _, counts = np.unique(np.sort(rows) if embedding.combiner == "sum" else rows, axis=0, return_counts=True)
     return float(counts[counts > 1].sum() / len(rows))

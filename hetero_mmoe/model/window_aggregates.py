@@ -1,4 +1,4 @@
-"""Windowed counts and rates of a user's events: the features of the system that the transformer replaced."""
+"""Counts and rates of only those events that the model reads. `model.counts` has those of the whole life."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ _PRIOR = 2  # in events
 _LOG_SCALE = 4
 
 
-def aggregates(
+def window_aggregates(
     fields: tuple[Field, ...], events: Timelines, mask: Bool[Array, "B N"], impressions: Impressions
 ) -> Float[Array, "B groups features"]:
     """Each impression has its own `events`. The first group is all of them, and each other matches it in one field.

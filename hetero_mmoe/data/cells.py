@@ -1,0 +1,17 @@
+"""Turns stored cells into those of a batch."""
+
+import numpy as np
+
+from hetero_mmoe.batch import Field
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.store import Log
+
+
+def device_cells(log: Log, fitted: Fitted, field: Field, stored: np.ndarray, most_ids: int) -> np.ndarray:
+    """A field's cells as the model takes them."""
+    if pool := log.pools.get(slot(log, field)):
+        stored = pool.take(stored, most_ids if field.kind == "ids" else field.size)
+    if field.kind in ("id", "ids"):
+        return ids.halves(fitted.numbered(field, stored))
+    return stored.astype(np.int32) if field.kind == "index" else fitted.scale(field, stored)

@@ -1,0 +1,60 @@
+"""Decides, from the training rows, the shape of each large id field's table and whether it restarts."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hetero_mmoe.batch import Field
+from hetero_mmoe.config import Config, EmbeddingConfig
+
+FEWEST_BUCKETS = 256
+_BUCKETS_FOR_AN_ID = 8
+_FEWEST_COLUMNS = 4
+_ROWS_TO_KEEP = 50
+
+
+class Usage(NamedTuple):
+    """How much the training rows say about a field's ids."""
+
+    rows_per_id: float  # training rows, for the id of the median row
+    uses_per_id: float  # in rows and events, on average
+
+
+def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
+    """`usage` has an entry for each large field."""
+    embedding, restart = config.model.embedding, config.train.restart_tables
+    tables = {
+        field.name: dataclasses.replace(
+            field,
+            buckets=embedding.buckets or _power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
+            columns=config.model.width,
+            restarts=usage[field.name].rows_per_id < _ROWS_TO_KEEP if restart is None else restart,
+        )
+        for field in fields
+        if field.is_large
+    }
+    while not embedding.buckets and sum(map(megabytes, tables.values())) > embedding.megabytes:
+        largest = max(tables.values(), key=megabytes)
+        tables[largest.name] = _halved(largest, usage[largest.name], embedding)
+    return [tables.get(field.name, field) for field in fields]
+
+
+def decisions(fields: Sequence[Field], config: Config) -> list[str]:
+    return []
+
+
+def megabytes(field: Field) -> float:
+    return field.buckets * field.columns * 4 / 2**20
+
+
+def _halved(field: Field, usage: Usage, embedding: EmbeddingConfig) -> Field:
+    """An id that is used n times cannot fill more than n columns, so those go before any bucket does."""
+    columns = field.columns // 2
+    divides = embedding.combiner != "concat" or columns % embedding.hashes == 0
+    if divides and columns >= max(usage.uses_per_id, _FEWEST_COLUMNS):
+        return dataclasses.replace(field, columns=columns)
+    return dataclasses.replace(field, buckets=field.buckets // 2)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

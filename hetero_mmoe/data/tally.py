@@ -1,0 +1,39 @@
+"""How often each id occurs, counted a chunk at a time."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int64, UInt64
+
+from hetero_mmoe.data.ids import MISSING
+
+
+class Tally(NamedTuple):
+    ids: UInt64[np.ndarray, " ids"]  # sorted, and without the missing id
+    counts: Int64[np.ndarray, " ids"]
+
+    def most_common(self, most: int) -> list[int]:
+        """In the order of the ids."""
+        return sorted(self.ids[np.argsort(-self.counts, kind="stable")[:most]].tolist())
+
+    def median_count(self) -> int:
+        """Half of all occurrences are of an id that occurs at least this often."""
+        counts = np.sort(np.r_[0, self.counts])
+        return int(counts[np.searchsorted(counts.cumsum(), counts.sum() / 2)])
+
+
+def tally(chunks: Iterable[UInt64[np.ndarray, "..."]]) -> Tally:
+    parts = [Tally(np.zeros(0, np.uint64), np.zeros(0, np.int64))]
+    for chunk in chunks:
+        parts.append(Tally(*np.unique(chunk[chunk != MISSING], return_counts=True)))
+        # Merging only when the new parts are as large as the first keeps the work near linear.
+        if sum(len(part.ids) for part in parts[1:]) >= len(parts[0].ids):
+            parts = [merged(parts)]
+    return merged(parts)
+
+
+def merged(parts: Sequence[Tally]) -> Tally:
+    ids, position = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
+    counts = np.bincount(position, np.concatenate([part.counts for part in parts]), len(ids))
+    return Tally(ids, counts.astype(np.int64))

@@ -1,0 +1,37 @@
+"""Reads the settings of a run.json or a record.json in today's terms, whatever its format version."""
+
+import dataclasses
+from typing import Any
+
+from hetero_mmoe.config import Config, flatten, resolve
+from hetero_mmoe.data.fitted import Fitted
+
+# The keys that version 1 did not have, with the values that give its models.
+_ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0}
+# Those whose default or meaning is not that of version 1.
+_CHANGED_IN_2 = (*_ADDED_IN_2, "model.window_aggregates", "model.embedding.buckets", "train.restart_tables")
+
+
+def saved_config(saved: dict[str, Any]) -> Config:
+    settings = flatten(saved["config"])
+    if saved["format_version"] == 1:
+        settings |= _ADDED_IN_2 | {"model.window_aggregates": settings.get("model.aggregates", False)}
+    return resolve(settings)
+
+
+def saved_fitted(run: dict[str, Any]) -> Fitted:
+    fitted = Fitted.from_json(run["fitted"])
+    if run["format_version"] > 1:
+        return fitted
+    config = saved_config(run)
+    table = {"buckets": config.model.embedding.buckets, "restarts": bool(config.train.restart_tables)}
+    fields = tuple(dataclasses.replace(field, **table) if field.is_large else field for field in fitted.fields)
+    return dataclasses.replace(fitted, fields=fields)
+
+
+def as_meant(config: Config, run: dict[str, Any]) -> Config:
+    """The command that started a run must resume it. So a default that has changed since yields to the run's value."""
+    if run["format_version"] > 1:
+        return config
+    given, defaults, saved = (flatten(dataclasses.asdict(c)) for c in (config, Config(), saved_config(run)))
+    return resolve(given | {key: saved[key] for key in _CHANGED_IN_2 if given[key] == defaults[key]})
