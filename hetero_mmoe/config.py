@@ -92,6 +92,7 @@ class ModelConfig:
     aggregates: bool = True
     counted_values: int = _within(0, 0, 2**20)
     window_aggregates: bool = False
+    fm: bool = True
     mixture: Literal["mmoe", "one_gate", "shared_bottom", "ple"] = "mmoe"
     experts: tuple[str, ...] = ("mlp", "dcn", "cin")
     expert_width: int = _within(64, 2)
@@ -100,7 +101,7 @@ class ModelConfig:
     cin: CinConfig = CinConfig()
     ple: PleConfig = PleConfig()
     tower: tuple[int, ...] = _within((32,), 1)
-    dropout: float = _within(0.2, 0, 0.9)
+    dropout: float = _within(0.1, 0, 0.9)
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     @property
@@ -131,8 +132,8 @@ class TrainConfig:
     weight_decay: float = _within(0.05, 0)
     clip_norm: float = _within(1.0, 0)
     average: float = _within(0.99, 0, 0.99999)
-    table_learning_rate: float = _within(0.03, 0)
-    table_l2: float = _within(1.0, 0)
+    table_learning_rate: float | None = _within(None, 0)
+    table_l2: float | None = _within(None, 0)
     restart_tables: bool | None = None
     loss: Literal["conditional", "esmm"] = "conditional"
     task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
@@ -243,7 +244,7 @@ def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None
         return tuple(_convert(key, item, typing.get_args(kind)[0], limits) for item in items)
     if typing.get_origin(kind) is Literal:
         return check_choice(f"Config key {key}", value, typing.get_args(kind))
-    if kind == bool | None and str(value).lower() in ("auto", "none"):
+    if kind in (bool | None, float | None) and str(value).lower() in ("auto", "none"):
         return None
     if kind in (bool, bool | None):
         if str(value).lower() not in ("true", "false", "1", "0"):
@@ -260,7 +261,7 @@ def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None
     low, high = limits or (-math.inf, math.inf)
     if not low <= number <= high:
         raise refuse(f"It must be at least {low}" + (f" and at most {high}." if high < math.inf else "."))
-    return kind(number)
+    return int(number) if kind is int else number
 
 
 def _check_together(model: ModelConfig) -> None:

@@ -7,9 +7,17 @@ from hetero_mmoe.config import Config, flatten, resolve
 from hetero_mmoe.data.fitted import Fitted
 
 # The keys that version 1 did not have, with the values that give its models.
-_ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0}
+_ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0, "model.fm": False}
 # Those whose default or meaning is not that of version 1.
-_CHANGED_IN_2 = (*_ADDED_IN_2, "model.window_aggregates", "model.embedding.buckets", "train.restart_tables")
+_CHANGED_IN_2 = (
+    *_ADDED_IN_2,
+    "model.window_aggregates",
+    "model.dropout",
+    "model.embedding.buckets",
+    "train.restart_tables",
+    "train.table_learning_rate",
+    "train.table_l2",
+)
 
 
 def saved_config(saved: dict[str, Any]) -> Config:

@@ -101,7 +101,7 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
             width = min(widths.get(name, 1), config.data.max_ids)
             each = [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
             tallies[name] = merged(each)
-            usage[name] = Usage(each[0].median_count(), tallies[name].counts.sum() / max(len(tallies[name].ids), 1))
+            usage[name] = Usage(each[0].mean_count(), tallies[name].mean_count())
             field = dataclasses.replace(field, size=len(tallies[name].ids) + 1)
         fields.append(field)
 

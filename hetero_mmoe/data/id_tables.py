@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hetero_mmoe.batch import Field
-from hetero_mmoe.config import Config, EmbeddingConfig
+from hetero_mmoe.config import Config, EmbeddingConfig, TrainConfig
 
 FEWEST_BUCKETS = 256
 _BUCKETS_FOR_AN_ID = 8
 _FEWEST_COLUMNS = 4
 _ROWS_TO_KEEP = 50
+_RESTARTED_RATE_AND_L2, _KEPT_RATE_AND_L2 = (0.03, 1.0), (0.1, 10.0)
 
 
 class Usage(NamedTuple):
     """How much the training rows say about a field's ids."""
 
-    rows_per_id: float  # training rows, for the id of the median row
-    uses_per_id: float  # in rows and events, on average
+    rows_per_id: float  # training rows, on average. Its inverse is the mean share of a label in its id's own rate
+    uses_per_id: float  # in rows and events
 
 
 def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
@@ -37,6 +38,13 @@ def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config
         largest = max(tables.values(), key=megabytes)
         tables[largest.name] = _halved(largest, usage[largest.name], embedding)
     return [tables.get(field.name, field) for field in fields]
+
+
+def rate_and_l2(field: Field, config: TrainConfig) -> tuple[float, float]:
+    """A kept table meets its own labels again, so it needs the stronger pull, and a higher rate to work against it."""
+    rate, l2 = _RESTARTED_RATE_AND_L2 if field.restarts else _KEPT_RATE_AND_L2
+    given_rate, given_l2 = config.table_learning_rate, config.table_l2
+    return rate if given_rate is None else given_rate, l2 if given_l2 is None else given_l2
 
 
 def decisions(fields: Sequence[Field], config: Config) -> list[str]:

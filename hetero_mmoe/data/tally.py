@@ -17,10 +17,8 @@ class Tally(NamedTuple):
         """In the order of the ids."""
         return sorted(self.ids[np.argsort(-self.counts, kind="stable")[:most]].tolist())
 
-    def median_count(self) -> int:
-        """Half of all occurrences are of an id that occurs at least this often."""
-        counts = np.sort(np.r_[0, self.counts])
-        return int(counts[np.searchsorted(counts.cumsum(), counts.sum() / 2)])
+    def mean_count(self) -> float:
+        return float(self.counts.sum() / max(len(self.ids), 1))
 
 
 def tally(chunks: Iterable[UInt64[np.ndarray, "..."]]) -> Tally:

@@ -38,5 +38,5 @@ class CountEmbed(nn.Module):
             jnp.where(age[..., None] < 0, 0, 0.5 - ramps(jnp.log2(1 + age.clip(min=0)) / _LONGEST_AGE, 14)),
         ]
         features = jnp.concatenate([count_features(counts), *bent], axis=-1)
-        kernel = self.param("kernel", nn.initializers.normal(float(__import__("os").environ.get("CI",0.01))), (*features.shape[1:], self.width))
+        kernel = self.param("kernel", nn.initializers.normal(0.01), (*features.shape[1:], self.width))
         return jnp.einsum("bgf,gfd->bgd", features, kernel)

@@ -70,7 +70,7 @@ class Ranker(nn.Module):
             ids_ = dropout(ids_, config.dropout, seeds)
         candidate = vectors.sum(axis=1) if config.target_aware else jnp.zeros_like(vectors[:, 0])
         if config.aggregates and impressions.counts is not None:
-            vectors = self._with_counts(vectors, impressions.counts)
+            vectors = jnp.concatenate([vectors, CountEmbed(config.width, name="counts")(impressions.counts)], axis=1)
         parts, attention, own = [vectors], None, None
         if config.encoder == "streaming" and (memory or timelines.fields):
             memory = memory or self.remember(timelines, impressions.timeline, impressions.cutoff, None, gathered)
@@ -132,16 +132,6 @@ class Ranker(nn.Module):
                 embed = LevelEmbed(field.levels, self.config.width, name=f"levels_{i}")
                 vectors[field.name] += embed(impressions.fields[field.name])
         return jnp.stack(list(vectors.values()), axis=1)
-
-    @nn.nowrap
-    def _with_counts(self, vectors: Float[Array, "B F D"], counts: Float[Array, "B G C S"]) -> Float[Array, "B F+1 D"]:
-        """A field's counts are added to its vector. Those of all the user's events get a vector of their own."""
-        groups = CountEmbed(self.config.width, name="counts")(counts)
-        import os
-        if os.environ.get("SEP"):
-            return jnp.concatenate([vectors, groups], axis=1)
-        shared = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.on_event]
-        return jnp.concatenate([vectors.at[:, jnp.array(shared, int)].add(groups[:, 1:]), groups[:, :1]], axis=1)
 
     @nn.nowrap
     def _events(self, timelines: Timelines, gathered: Gathered | None) -> Float[Array, "T N D"]:

@@ -10,8 +10,9 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int, UInt32
 
-from hetero_mmoe.batch import Batch, Examples
+from hetero_mmoe.batch import Batch, Examples, Field
 from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.data.id_tables import rate_and_l2
 from hetero_mmoe.model.ranker import Gathered, Ranker
 from hetero_mmoe.training import lookup, optimizer, sparse
 from hetero_mmoe.training.losses import conditional_loss, esmm_loss
@@ -24,7 +25,7 @@ Params = dict[str, Array]
 
 class State(NamedTuple):
     step: Int[Array, ""]
-    clock: UInt32[Array, ""]  # in the ticks of `sparse`
+    clock: UInt32[Array, ""]  # of the tables that are kept, in the ticks of `sparse`
     dense: Params
     average: Params
     moments: optax.OptState
@@ -47,9 +48,9 @@ class Learner:
     training_rows: int
 
     @property
-    def restarting(self) -> list[str]:
-        """The paths of the tables that start each epoch anew."""
-        return [self.model.large_tables()[field.name] for field in self.model.fields if field.restarts]
+    def _fields(self) -> dict[str, Field]:
+        """The large fields, by the paths of their tables."""
+        return {self.model.large_tables()[field.name]: field for field in self.model.fields if field.is_large}
 
     @property
     def _rate(self) -> optax.Schedule:
@@ -59,33 +60,36 @@ class Learner:
     def _dense(self) -> optax.GradientTransformation:
         return optimizer.dense_optimizer(self.config, self._rate)
 
-    @property
-    def _rows(self) -> sparse.RowAdagrad:
+    def _rows(self, path: str) -> sparse.RowAdagrad:
         """The pull is a prior on the rows, so its weight beside the mean loss falls as data grows."""
-        config = self.config
-        floor = (_SMALL_GRADIENT / config.batch_size) ** 2
-        return sparse.RowAdagrad(config.table_learning_rate, config.table_l2 / self.training_rows, floor)
+        rate, l2 = rate_and_l2(self._fields[path], self.config)
+        return sparse.RowAdagrad(rate, l2 / self.training_rows, (_SMALL_GRADIENT / self.config.batch_size) ** 2)
+
+    def _clock(self, path: str, state: State) -> UInt32[Array, ""]:
+        """A table that each epoch learns anew has a constant rate. One that is kept follows the schedule."""
+        return state.step.astype(jnp.uint32) * sparse.TICKS if self._fields[path].restarts else state.clock
 
     def initial(self, seed: UInt32[Array, ""], example: Batch) -> State:
         key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
         now, paths = jnp.uint32(0), self.model.large_tables().values()
-        tables = {path: self._rows.new(dense.pop(path), now) for path in paths if path in dense}
+        tables = {path: self._rows(path).new(dense.pop(path) * float(__import__('os').environ.get('TI', 1)), now) for path in paths if path in dense}
         return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables))
 
     def restarted(self, state: State) -> State:
         """With the tables that restart at zero. In a second epoch, a rare id's row would know its own labels."""
         tables = {
-            path: self._rows.new(jnp.zeros_like(table.weights), state.clock)
+            path: self._rows(path).new(jnp.zeros_like(table.weights), self._clock(path, state))
             for path, table in state.tables.items()
-            if path in self.restarting
+            if self._fields[path].restarts
         }
         return state._replace(tables=state.tables | tables)
 
     def parameters(self, state: State) -> Params:
         """What the model is evaluated and saved with: averaged dense parameters, and settled tables."""
         return state.average | {
-            path: self._rows.settled(table, state.clock).weights for path, table in state.tables.items()
+            path: self._rows(path).settled(table, self._clock(path, state)).weights
+            for path, table in state.tables.items()
         }
 
     def step(self, state: State, groups: list[Examples]) -> tuple[State, Report]:
@@ -96,7 +100,7 @@ class Learner:
             for name, path in paths.items()
         }
         loans = lookup.borrow(state.tables, buckets, {path: self.model.buckets()[name] for name, path in paths.items()})
-        working = {path: self._rows.settled(loan.copy, state.clock) for path, loan in loans.items()}
+        working = {path: self._rows(path).settled(loan.copy, self._clock(path, state)) for path, loan in loans.items()}
 
         weights = {path: table.weights for path, table in working.items()}
         totals = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((state.dense, weights)))
@@ -107,19 +111,19 @@ class Learner:
             )
         losses, gradient, row_gradient = sum_over_devices(totals)
 
-        rate = 1.0 if self.restarting else self._rate(state.step)  # each epoch learns them anew
-        ticks = jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
-        tables = {
-            path: lookup.give_back(loan, self._rows.updated(working[path], row_gradient[path], ticks))
-            for path, loan in loans.items()
-        }
+        floor = float(__import__('os').environ.get('FLOOR', 0))
+        clock = state.clock + jnp.round(jnp.maximum(floor, self._rate(state.step)) * sparse.TICKS).astype(jnp.uint32)
+        later, tables = state._replace(step=state.step + 1, clock=clock), {}
+        for path, loan in loans.items():
+            ticks = self._clock(path, later) - self._clock(path, state)
+            tables[path] = lookup.give_back(loan, self._rows(path).updated(working[path], row_gradient[path], ticks))
         updates, moments = self._dense.update(gradient, state.moments, state.dense)
         dense = optax.apply_updates(state.dense, updates)
         # A young average forgets faster, or the initial weights would linger in it.
         keep = jnp.minimum(self.config.average, state.step / (state.step + 9))
         average = optax.incremental_update(dense, state.average, 1 - keep)
         report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
-        return State(state.step + 1, state.clock + ticks, dense, average, moments, tables), report
+        return State(later.step, later.clock, dense, average, moments, tables), report
 
     def _add_gradients(
         self, dense: Params, tables: Params, totals: Any, micro_batch: tuple[Gathered, Examples]
