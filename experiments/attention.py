@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 def get_config(data: str = "simulator") -> ConfigDict:
     experiment, (click, _) = bases.on(data, "Attention"), bases.tasks(data)
+    experiment.base.model.aggregates = False  # or the counts would do the encoder's work
     experiment.variants = {
         "mean": {"model.encoder": "mean"},
         "DIN": {"model.encoder": "din"},

@@ -88,6 +88,7 @@ def on(data: str, title: str, choices: tuple[str, ...] = ("simulator", "kuairand
         raise ValueError(f"After the colon comes one of {', '.join(choices)} and quick, not {data!r}.")
     experiment = default_experiment()
     experiment.title, experiment.primary_seeds, base = title, 5, experiment.base
+    base.model.dropout = 0.2  # tuning tries this and half of it
     match data:
         case "simulator":  # the default log, for every experiment that does not say otherwise
             base.train.epochs = 8  # after 4, most variants have not found the crosses yet

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 def get_config(data: str = "simulator") -> ConfigDict:
     experiment, tasks = bases.on(data, "Experts"), bases.tasks(data)
+    experiment.base.model.update(aggregates=False, fm=False)  # both cross fields, which is the experts' work here
     experiment.variants = {
         "shared-bottom": {"model.mixture": "shared_bottom", "model.experts": "mlp", "model.mlp.hidden": 306},
         "MMoE": {"model.experts": "mlp,mlp,mlp", "model.mlp.hidden": 102},

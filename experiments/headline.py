@@ -15,7 +15,7 @@ VARIANTS = {
     "+ heterogeneous experts": {"model.aggregates": True, "model.encoder": "none"},
     FULL: {"model.aggregates": True},
     "both, streaming": {"model.aggregates": True, "model.encoder": "streaming"},
-    "both, without aggregates": {},
+    "both, without aggregates": {"model.aggregates": False},
     "LightGBM": {"lightgbm": {}},
 }
 

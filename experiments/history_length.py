@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 def get_config(data: str = "simulator") -> ConfigDict:
     experiment, (click, _) = bases.on(data, "History length", ("simulator", "movielens")), bases.tasks(data)
+    experiment.base.model.aggregates = False  # the counts cover the whole life at any length
     if data == "simulator":
         experiment.base.simulator.update(users=600, days=280)
     experiment.note += " For streaming, the length bounds the passes of training only: it is scored on whole histories."

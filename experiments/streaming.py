@@ -14,5 +14,6 @@ def get_config(data: str = "simulator") -> ConfigDict:
     experiment = bases.on(data, "Streaming against joint")
     if data == "simulator":
         experiment.base = default_config()  # as in a plain `train`
+    experiment.base.model.aggregates = False  # or the counts would do the encoder's work
     experiment.variants = {"joint": {}, "streaming": {"model.encoder": "streaming"}}
     return experiment

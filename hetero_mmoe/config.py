@@ -101,7 +101,7 @@ class ModelConfig:
     cin: CinConfig = CinConfig()
     ple: PleConfig = PleConfig()
     tower: tuple[int, ...] = _within((32,), 1)
-    dropout: float = _within(0.1, 0, 0.9)
+    dropout: float = _within(0.15, 0, 0.9)
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     @property

@@ -32,8 +32,11 @@ def saved_fitted(run: dict[str, Any]) -> Fitted:
     if run["format_version"] > 1:
         return fitted
     config = saved_config(run)
-    table = {"buckets": config.model.embedding.buckets, "restarts": bool(config.train.restart_tables)}
-    fields = tuple(dataclasses.replace(field, **table) if field.is_large else field for field in fitted.fields)
+    buckets, columns, restarts = config.model.embedding.buckets, config.model.width, bool(config.train.restart_tables)
+    fields = tuple(
+        dataclasses.replace(field, buckets=buckets, columns=columns, restarts=restarts) if field.is_large else field
+        for field in fitted.fields
+    )
     return dataclasses.replace(fitted, fields=fields)
 
 

@@ -48,7 +48,7 @@ def check_usable(path: Path, config: Config) -> None:
     if (path / _RUN).exists():
         refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
         return
-    for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "log.jsonl", "tensorboard"):
+    for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "decisions.json", "log.jsonl", "tensorboard"):
         if (path / name).exists():
             raise InputError(f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder.")
 

@@ -28,7 +28,7 @@ def tiny_ranker(tasks=TASKS, fields=FIELDS, **changes):
 
 
 def feed_of(store, config):
-    return feed(store, fit(store), config, Placement(config.train, tiny_ranker()))
+    return feed(store, fit(store, config), config, Placement(config.train, tiny_ranker()))
 
 
 def random_parameters(module, *inputs, seed=0):

@@ -48,7 +48,7 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.studies import outputs, results, runner
     from hetero_mmoe.studies.runs import runs_of
 
-    experiment = _experiment(values)
+    experiment = runner.as_started(_experiment(values), workdir)
     runs = list(runs_of(experiment, workdir))
     chosen = _chosen(values, experiment, runs)
     results.check_replaceable(workdir)

@@ -67,7 +67,7 @@ class UserCounter:
 
     def updated(self, held: Held, events: Cells, times: Int64[np.ndarray, " events"]) -> Held:
         """`events` are in the order of time, and later than all that `held` has taken in."""
-        new, groups = Totals.of_events(times, outcomes_of(self._fields, events, len(times))), []
+        new, groups = Totals.of_events(times, outcomes_of(self._fields, events, len(times))), list[np.ndarray]()
         for (old_keys, old), new_keys, capacity in zip(
             _groups(held), self._keys(events, len(times)), self._capacities, strict=True
         ):

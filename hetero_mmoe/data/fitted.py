@@ -13,6 +13,7 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.description import CALENDAR
+from hetero_mmoe.data.exact_values import telling_values
 from hetero_mmoe.data.id_tables import Usage, with_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.tally import merged, tally
@@ -21,11 +22,11 @@ from hetero_mmoe.errors import InputError, suggest
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
 NUMBER_BINS = 16  # in the lifelong counts
 _SAMPLE_ITEMS = 1 << 22
+_SAMPLE_ROWS = 1 << 19
 _SAMPLE_USERS = 2000
 _CAPACITIES = 64, 4096
 _FAR_OUT = 1000  # of a vector, in typical distances from the centre
 _CHUNK = 1 << 16
-_ROWS_OF_A_LEVEL = 10
 _COUNTED_OUTCOMES = 8
 _QUANTILES = np.linspace(0, 1, 33)
 
@@ -70,10 +71,10 @@ class Fitted:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Fitted":
         fields = tuple(
-            Field(**{key: tuple(value) if isinstance(value, list) else value for key, value in field.items()})
+            Field(**field | {key: tuple(field.get(key, ())) for key in ("common", "levels")})
             for field in content["fields"]
         )
-        return cls(**content | {"fields": fields})
+        return dataclasses.replace(cls(**content), fields=fields)
 
 
 def slot(log: Log, field: Field) -> str:
@@ -84,14 +85,14 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     training, config = store.rows("train"), config or Config()
     seen, fields = _events_seen(store, training), []
     knots, centres, scales, widths, tallies, usage = {}, {}, {}, {}, {}, {}
+    rates = store.impressions["labels"][training].mean(axis=0)
+    rarer_share = float(np.minimum(rates, 1 - rates).max())
     for field in included(store, config.data.exclude):
         name, column = field.name, slot(store, field)
         parts = [store.impressions[column][training]] if field.on_candidate else []
         parts += [store.events[column][seen]] if field.on_event and field.kind != "index" else []
         if field.kind == "number":
-            knots[name] = _knots(values := _sample(parts, _SAMPLE_ITEMS))
-            most = config.model.exact_values if field.on_candidate else 0
-            field = dataclasses.replace(field, levels=_levels(_scaled(values, knots[name]), most))
+            knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
         elif field.kind == "vector":
             centres[name], scales[name] = _centre_and_scale(store.pools[column], parts)
             field = dataclasses.replace(field, size=len(centres[name]))
@@ -101,11 +102,11 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
             width = min(widths.get(name, 1), config.data.max_ids)
             each = [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
             tallies[name] = merged(each)
-            usage[name] = Usage(each[0].mean_count(), tallies[name].mean_count())
+            usage[name] = Usage(each[0].mean_count() * rarer_share, tallies[name].mean_count())
             field = dataclasses.replace(field, size=len(tallies[name].ids) + 1)
         fields.append(field)
 
-    fields = with_tables(fields, usage, config)
+    fields = with_tables(_with_levels(store, fields, knots, config.model.exact_values), usage, config)
     listed = [field for field in fields if field.is_large and config.model.embedding.vocabulary]
     vocabularies = {field.name: tallies[field.name].most_common(field.buckets - 1) for field in listed}
     has_counts = config.model.aggregates and store.description.history is not None
@@ -118,6 +119,23 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     if not has_counts or config.model.encoder != "streaming":
         return fitted
     return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, config) for f in fitted.shared})
+
+
+def _with_levels(store: Store, fields: list[Field], knots: dict[str, list[float]], most: int) -> list[Field]:
+    def sample(column: str) -> np.ndarray:
+        return _sample([store.impressions[column][store.rows("train")]], _SAMPLE_ROWS)
+
+    def levels(field: Field) -> tuple[float, ...]:
+        return telling_values(_scaled(sample(slot(store, field)), knots[field.name]), sample("labels"), owners, most)
+
+    large = [slot(store, field) for field in fields if field.kind == "id" and field.is_large and field.on_candidate]
+    owners = [sample(column) for column in ("user", *large)]
+    return [
+        dataclasses.replace(field, levels=levels(field))
+        if most and field.kind == "number" and field.on_candidate
+        else field
+        for field in fields
+    ]
 
 
 def _capacity(store: Store, field: Field, config: Config) -> int:
@@ -202,10 +220,3 @@ def _knots(values: np.ndarray) -> list[float]:
 
 def _scaled(values: np.ndarray, knots: list[float]) -> Float32[np.ndarray, "..."]:
     return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
-
-
-def _levels(scaled: Float32[np.ndarray, " rows"], most: int) -> tuple[float, ...]:
-    """The commonest values, among those with enough rows to learn from."""
-    values, counts = np.unique(scaled[np.isfinite(scaled)], return_counts=True)
-    commonest = np.argsort(-counts, kind="stable")[:most]
-    return tuple(sorted(values[commonest[counts[commonest] >= _ROWS_OF_A_LEVEL]].tolist()))

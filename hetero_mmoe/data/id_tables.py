@@ -10,14 +10,14 @@ from hetero_mmoe.config import Config, EmbeddingConfig, TrainConfig
 FEWEST_BUCKETS = 256
 _BUCKETS_FOR_AN_ID = 8
 _FEWEST_COLUMNS = 4
-_ROWS_TO_KEEP = 50
+_CASES_TO_KEEP = 15
 _RESTARTED_RATE_AND_L2, _KEPT_RATE_AND_L2 = (0.03, 1.0), (0.1, 10.0)
 
 
 class Usage(NamedTuple):
     """How much the training rows say about a field's ids."""
 
-    rows_per_id: float  # training rows, on average. Its inverse is the mean share of a label in its id's own rate
+    cases_per_id: float  # training rows of the rarer class, such as clicks, on average
     uses_per_id: float  # in rows and events
 
 
@@ -27,9 +27,10 @@ def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config
     tables = {
         field.name: dataclasses.replace(
             field,
-            buckets=embedding.buckets or _power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
+            buckets=embedding.buckets
+            or _power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
             columns=config.model.width,
-            restarts=usage[field.name].rows_per_id < _ROWS_TO_KEEP if restart is None else restart,
+            restarts=usage[field.name].cases_per_id < _CASES_TO_KEEP if restart is None else restart,
         )
         for field in fields
         if field.is_large
@@ -45,10 +46,6 @@ def rate_and_l2(field: Field, config: TrainConfig) -> tuple[float, float]:
     rate, l2 = _RESTARTED_RATE_AND_L2 if field.restarts else _KEPT_RATE_AND_L2
     given_rate, given_l2 = config.table_learning_rate, config.table_l2
     return rate if given_rate is None else given_rate, l2 if given_l2 is None else given_l2
-
-
-def decisions(fields: Sequence[Field], config: Config) -> list[str]:
-    return []
 
 
 def megabytes(field: Field) -> float:

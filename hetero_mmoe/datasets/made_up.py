@@ -1,5 +1,6 @@
 """Made-up logs that each hold one thing for a ranker to learn. Each fills a folder and returns its description."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def users_by_items(folder: Path, users: int = 2000, items: int = 1000, rows: int
     user, item = random.integers(users, size=rows), random.integers(items, size=rows)
     chance = expit(1.5 * (tastes[user] * traits[item]).sum(axis=1))
     described = _write_impressions(folder, {"user": user, "item": item}, chance, random)
-    return described | {"user": "user", "features": {"user": "id", "item": "id"}}
+    return described | {"user": "user", "item": "item", "features": {"user": "id", "item": "id"}}
 
 
 def many_ids(folder: Path, items: int = 1_000_000, rows: int = 2_000_000) -> dict[str, Any]:
@@ -52,4 +53,8 @@ def _write_impressions(
     return {"impressions": "impressions.parquet", "tasks": {"click": {"label": "clicked", "truth": "chance"}}}
 
 
-GENERATORS = {"users_by_items": users_by_items, "many_ids": many_ids, "old_repeats": old_repeats}
+GENERATORS: dict[str, Callable[[Path], dict[str, Any]]] = {
+    "users_by_items": users_by_items,
+    "many_ids": many_ids,
+    "old_repeats": old_repeats,
+}

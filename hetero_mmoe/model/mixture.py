@@ -83,7 +83,9 @@ def _opinions(
     """Like the functions below, it puts its parameters in the calling module."""
     opinions = []
     for i, expert in enumerate(experts):
-        projected = nn.Dense(width, dtype=fields.dtype, bias_init=INITIAL_BIAS, name=f"{prefix}project_{i}")(expert(fields))
+        projected = nn.Dense(width, dtype=fields.dtype, bias_init=INITIAL_BIAS, name=f"{prefix}project_{i}")(
+            expert(fields)
+        )
         opinions.append(nn.LayerNorm(dtype=fields.dtype, name=f"{prefix}norm_{i}")(projected))
     return jnp.stack(opinions, axis=1)
 

@@ -15,6 +15,7 @@ from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoder import JointEncoder
 from hetero_mmoe.model.experts import Expert, expert_kind
 from hetero_mmoe.model.fields import FieldEmbed, LevelEmbed, table_size
+from hetero_mmoe.model.fm import FactorisationMachine
 from hetero_mmoe.model.linear import Linear
 from hetero_mmoe.model.mixture import HeteroMMoE, Ple
 from hetero_mmoe.model.pooling import DinEncoder, MeanEncoder
@@ -63,11 +64,6 @@ class Ranker(nn.Module):
         """
         config, (timelines, impressions) = self.config, jax.tree.map(jnp.asarray, batch)
         vectors = self._candidates(impressions, gathered)
-        import os
-        large = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.is_large]
-        ids_ = vectors[:, jnp.array(large, int)]
-        if seeds is not None and os.environ.get("FD"):
-            ids_ = dropout(ids_, config.dropout, seeds)
         candidate = vectors.sum(axis=1) if config.target_aware else jnp.zeros_like(vectors[:, 0])
         if config.aggregates and impressions.counts is not None:
             vectors = jnp.concatenate([vectors, CountEmbed(config.width, name="counts")(impressions.counts)], axis=1)
@@ -95,9 +91,9 @@ class Ranker(nn.Module):
         if seeds is not None and config.dropout:
             vectors = dropout(vectors, config.dropout, seeds)
         logits, gates = self._mixture()(vectors.astype(config.dtype))
-        if os.environ.get("FM") and len(large) > 1:
-            pairs = (ids_.sum(axis=1) ** 2 - (ids_**2).sum(axis=1)) / 2
-            logits += nn.Dense(len(self.tasks), use_bias=False, kernel_init=nn.initializers.constant(float(os.environ["FM"])), name="fm")(pairs)
+        large = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.is_large]
+        if config.fm and len(large) > 1:
+            logits += FactorisationMachine(len(self.tasks), name="fm")(vectors[:, jnp.array(large)])
         return Output(logits, gates, attention) if explain else Output(logits)
 
     def remember(

@@ -50,7 +50,9 @@ def live(workdir: Workdir, params: Params) -> tuple[Engine, Featuriser]:
         memory = jax.tree.unflatten(structure, past) if streams else None
 
         def one(candidate: Any) -> jax.Array:
-            batch = Batch(Timelines(cells, times), Impressions(candidate, time, jnp.int32(0), count, candidate.get(COUNTS)))
+            batch = Batch(
+                Timelines(cells, times), Impressions(candidate, time, jnp.int32(0), count, candidate.get(COUNTS))
+            )
             return apply(arrays, _one(batch), memory=memory).logits[0]
 
         return jax.vmap(one)(fields)

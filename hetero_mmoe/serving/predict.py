@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from hetero_mmoe import files
@@ -54,6 +55,6 @@ def predict(
                 notify(notice)
         with table_writer(output, schema) as write:
             for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
-                write(pa.record_batch(list(probabilities(part.logits).T), schema))
+                write(pa.record_batch(list(probabilities(np.asarray(part.logits)).T), schema))
         no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
     return Scored(len(log), no_history)

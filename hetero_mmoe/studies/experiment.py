@@ -17,8 +17,16 @@ from hetero_mmoe.errors import InputError, check_choice, suggest
 
 METRICS = ("auc", "logloss")
 SPLITS = ("test", "valid")
-_LEARNERS = ("lightgbm", "selection")  # beside "ranker"
-_READ_BY_THOSE = ("seed", "data.", "simulator.", "model.encoder", "model.embedding.", "train.task_weights.")
+_LEARNERS = ("lightgbm", "als", "selection")  # beside "ranker"
+_READ_BY_THOSE = (
+    "seed",
+    "data.",
+    "simulator.",
+    "model.aggregates",
+    "model.encoder",
+    "model.embedding.",
+    "train.task_weights.",
+)
 _DETAILS = ("experts", "items")
 _PUBLISHED = (*METRICS, *(f"{metric}_gain" for metric in METRICS))
 _MOST_PRIMARY, _MOST_SEEDS, _LONGEST_FOLDER = 3, 1000, 60

@@ -1,6 +1,7 @@
 """Prepares an experiment's data once, and does the runs that are not finished."""
 
 import contextlib
+import dataclasses
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,9 +12,10 @@ from hetero_mmoe.data.prepare import prepare
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.migrations import as_meant
 from hetero_mmoe.studies import learners, worker
 from hetero_mmoe.studies.experiment import Experiment
-from hetero_mmoe.studies.runs import Run
+from hetero_mmoe.studies.runs import Run, runs_of
 from hetero_mmoe.workdir import check_same_data, check_usable, config_changes, refuse_changes
 
 
@@ -42,6 +44,24 @@ def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
             check_same_data(run.folder, store)
         elif run.status == "finished" and run.record()["data"] != store.manifest["fingerprint"]:
             refuse_changes(run.folder, "other data", ["the tables or their description have changed"])
+
+
+def as_started(experiment: Experiment, workdir: Path) -> Experiment:
+    """The experiment with the defaults of the release that started it, so that all its runs are alike.
+
+    That takes a finished run of every variant, and all those of LightGBM, whose inputs differ between
+    releases. Short of that, `check_settings` names what has changed.
+    """
+    runs = list(runs_of(experiment, workdir))
+    records = {run.variant.name: run.record() for run in runs if run.status == "finished"}
+    trees_to_do = any(run.variant.learner == "lightgbm" and run.status != "finished" for run in runs)
+    if trees_to_do or len(records) < len(experiment.variants):
+        return experiment
+    variants = {
+        name: dataclasses.replace(variant, config=as_meant(variant.config, records[name]))
+        for name, variant in experiment.variants.items()
+    }
+    return dataclasses.replace(experiment, variants=variants)
 
 
 def check_settings(runs: Sequence[Run]) -> None:

@@ -14,7 +14,8 @@ import numpy as np
 from hetero_mmoe import files
 from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.cores import prefetched
-from hetero_mmoe.data.id_tables import FEWEST_BUCKETS, decisions
+from hetero_mmoe.data.decisions import decisions, in_words
+from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.metrics import probabilities
@@ -92,7 +93,9 @@ class _Run:
 
     def fit(self, log: Journal, stop: threading.Event) -> None:
         progress, timetable = self.progress, self.timetable
-        for line in decisions(self._workdir.fitted.fields, self._workdir.config):
+        decided = decisions(self._workdir.fitted, self._workdir.config)
+        cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
+        for line in in_words(decided):
             log.say(line)
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "

@@ -73,7 +73,7 @@ class Learner:
         key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
         now, paths = jnp.uint32(0), self.model.large_tables().values()
-        tables = {path: self._rows(path).new(dense.pop(path) * float(__import__('os').environ.get('TI', 1)), now) for path in paths if path in dense}
+        tables = {path: self._rows(path).new(dense.pop(path), now) for path in paths if path in dense}
         return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables))
 
     def restarted(self, state: State) -> State:
@@ -111,8 +111,7 @@ class Learner:
             )
         losses, gradient, row_gradient = sum_over_devices(totals)
 
-        floor = float(__import__('os').environ.get('FLOOR', 0))
-        clock = state.clock + jnp.round(jnp.maximum(floor, self._rate(state.step)) * sparse.TICKS).astype(jnp.uint32)
+        clock = state.clock + jnp.round(self._rate(state.step) * sparse.TICKS).astype(jnp.uint32)
         later, tables = state._replace(step=state.step + 1, clock=clock), {}
         for path, loan in loans.items():
             ticks = self._clock(path, later) - self._clock(path, state)

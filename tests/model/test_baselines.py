@@ -5,9 +5,9 @@ import pytest
 from hetero_mmoe.batch import TIME_SHIFT, Field, Impressions, Timelines
 from hetero_mmoe.data.batches import split_time
 from hetero_mmoe.model import HeteroMMoE, Mlp
-from hetero_mmoe.model.aggregates import WINDOWS, aggregates
 from hetero_mmoe.model.mixture import Ple
 from hetero_mmoe.model.pooling import DinEncoder, MeanEncoder
+from hetero_mmoe.model.window_aggregates import WINDOWS, window_aggregates
 from tests.batches import random_batch, random_parameters, tiny_ranker
 
 TOKENS = np.random.default_rng(0).normal(size=(1, 5, 8)).astype(np.float32)
@@ -60,7 +60,7 @@ def test_aggregates_against_counting_by_hand():
     )
     candidate = Impressions({"store": ids(np.array(2))}, split_time(np.array([now])), np.zeros(1, int), np.full(1, 25))
     seen = np.arange(30) < 25
-    found = jax.jit(aggregates, static_argnums=0)(fields, *jax.device_put((events, seen[None], candidate)))
+    found = jax.jit(window_aggregates, static_argnums=0)(fields, *jax.device_put((events, seen[None], candidate)))
     outcomes = [(actions == 1, actions > 0), (actions == 2, actions > 0), (np.nan_to_num(spend), np.isfinite(spend))]
     for group, matches in zip(found[0].reshape(2, len(WINDOWS), -1), [seen, seen & (stores == 2)], strict=True):
         for features, window in zip(group, WINDOWS, strict=True):
@@ -76,7 +76,7 @@ def test_an_event_whose_vector_points_away_from_the_candidates_counts_as_no_matc
     photos, times = np.array([[[1, 0], [-1, 0], [-1, 0], [-1, 0]]], np.float32), np.zeros((1, 4, 2), np.int32)
     candidate = Impressions({"photo": photos[:, 0]}, times[:, 0], np.zeros(1, int), np.full(1, 4))
     inputs = jax.device_put((Timelines({"photo": photos}, times), np.ones((1, 4), bool), candidate))
-    found = jax.jit(aggregates, static_argnums=0)((Field("photo", "vector", 2, on_event=True),), *inputs)
+    found = jax.jit(window_aggregates, static_argnums=0)((Field("photo", "vector", 2, on_event=True),), *inputs)
     np.testing.assert_allclose(found[0, :, -1], np.log1p([4, 1]) / 4, atol=1e-6)
 
 

@@ -13,7 +13,7 @@ VARIANTS = [
     {"attention": "mla", "blocks": 2},
     {"attention": "mha", "null_slot": False, "embedding.combiner": "weighted"},
     {"attention": "mha_lowrank", "heads": 4, "embedding.combiner": "concat"},
-    {"encoder": "din", "aggregates": True, "experts": "mlp"},
+    {"encoder": "din", "window_aggregates": True, "experts": "mlp"},
     {"encoder": "mean", "embedding.vocabulary": True, "mixture": "ple", "experts": "mlp"},
 ]
 

@@ -82,7 +82,7 @@ def test_a_terminated_run_saves_and_resumes_on_any_number_of_devices(trained, ex
 def test_tables_restart_with_each_epoch(trained, example):
     epoch = -(-datasets.load(str(example)).rows("train").stop // TINY["train.batch_size"])
     assert epoch < 40
-    assert final_state(trained)["clock"] == (39 % epoch + 1) * sparse.TICKS
+    assert final_state(trained)["tables/field_0/ids/table/stamps"].min() == 39 // epoch * epoch * sparse.TICKS
     assert final_state(trained)["tables/field_0/ids/table/weights"].any()
 
 

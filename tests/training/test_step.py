@@ -1,5 +1,7 @@
 """The sparse, sharded, micro-batched step against a dense one on whole batches."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -38,9 +40,11 @@ def spread(examples):
     return [group(slice(ROWS // 2), 2), group(slice(ROWS // 2, None), 4)]
 
 
-def learner_with(buckets=64, **changes):
-    settings = {"batch_size": ROWS, "warmup": 0.3, "table_l2": 0.2, "clip_norm": 0.2, "average": 0.2} | changes
-    model = tiny_ranker(fields=FIELDS[:3], experts="mlp", blocks=0, **{"embedding.buckets": buckets})
+def learner_with(buckets=64, restarts=True, **changes):
+    settings = {"batch_size": ROWS, "warmup": 0.3, "clip_norm": 0.2, "average": 0.2} | changes
+    settings |= {"table_l2": 0.2, "table_learning_rate": 0.03}
+    fields = (dataclasses.replace(FIELDS[0], restarts=restarts), *FIELDS[1:3])
+    model = tiny_ranker(fields=fields, experts="mlp", blocks=0, **{"embedding.buckets": buckets})
     return Learner(model, resolve({"train": settings}).train, STEPS, training_rows=100)
 
 
@@ -61,9 +65,7 @@ def placed(learner, state):
     ids=["few rows", "more rows than look-ups", "sharded"],
 )
 def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
-    learner = learner_with(
-        buckets, restart_tables=restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap"
-    )
+    learner = learner_with(buckets, restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap")
     config, start, rate = learner.config, first_state(learner), optimizer.schedule(learner.config, STEPS)
 
     @jax.jit
@@ -117,7 +119,7 @@ def test_doubling_a_tasks_weight_doubles_its_term():
 
 def test_decay_survives_the_clocks_wrapping_round():
     rule = sparse.RowAdagrad(0.1, 1e-6, 1e-10)
-    table = rule.new(1, 2)._replace(weights=jax.numpy.ones((1, 2)))
+    table = rule.new(jax.numpy.ones((1, 2)), jax.numpy.uint32(0))
     late = table._replace(stamps=np.uint32([2**32 - 1000]))
     settled = rule.settled(late, jax.numpy.uint32(24)).weights
     np.testing.assert_array_equal(settled, rule.settled(table, jax.numpy.uint32(1024)).weights)

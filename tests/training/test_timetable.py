@@ -27,7 +27,9 @@ def test_after_tables_restart_only_an_epochs_end_uses_up_patience():
 
 
 @pytest.mark.parametrize("restarting", [True, False])
-@pytest.mark.parametrize(("settings", "due"), [({"steps": 41}, [40, 41]), ({"steps": 140, "eval_every": 70}, [60, 70, 140])])
+@pytest.mark.parametrize(
+    ("settings", "due"), [({"steps": 41}, [40, 41]), ({"steps": 140, "eval_every": 70}, [60, 70, 140])]
+)
 def test_the_last_whole_epoch_is_validated_before_a_step_inside_the_next(restarting, settings, due):
     table = timetable(20, restarting, **settings)
     assert steps(table, table.validates) == due

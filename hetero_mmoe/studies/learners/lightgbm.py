@@ -1,6 +1,5 @@
 """LightGBM, a model for each task, on the ranker's rows and counts. A variant's options are its parameters."""
 
-import dataclasses
 import importlib
 import importlib.util
 from collections.abc import Iterator
@@ -12,9 +11,9 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.data.cells import device_cells
-from hetero_mmoe.data.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, fit, included, slot
 from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.log_counts import LogCounts
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
@@ -53,12 +52,11 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 def learn(run: Run, store: Store) -> Learned:
     lightgbm = importlib.import_module("lightgbm")
-    config = dataclasses.replace(run.config, model=dataclasses.replace(run.config.model, aggregates=True))
-    (inputs, categories), counted = design(store, config), judged(store, slice(None))
+    (inputs, categories), counted = design(store, run.config), judged(store, slice(None))
     settings = DEFAULTS | {"objective": "binary", "seed": run.seed, "num_threads": usable_cores(), "verbose": -1}
     labels, weights = store.impressions["labels"], store.impressions["weight"]
     scores, trees = {split: Named() for split in SPLITS[1:]}, {}
-    for name, task in trained_tasks(config, store).items():
+    for name, task in trained_tasks(run.config, store).items():
         sets = []
         for split in SPLITS[:2]:
             at = store.rows(split).start + np.flatnonzero(counted[store.rows(split), task])

@@ -1,0 +1,25 @@
+"""A short path from pairs of ids to the logits, beside the experts."""
+
+import math
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+INITIAL_WEIGHT = 0.8
+
+
+class FactorisationMachine(nn.Module):
+    """logit_t = w_t . sum_{i<j} x_i * x_j / sqrt(pairs)
+
+    It starts as a sum of dot products, as in matrix factorisation. Experts with random weights take
+    many epochs to find those, and until then the L2 pull empties the tables. For the same reason,
+    weight decay draws w back to where it started, and not to zero.
+    """
+
+    tasks: int
+
+    @nn.compact
+    def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B tasks"]:
+        products = (fields.sum(axis=1) ** 2 - (fields**2).sum(axis=1)) / 2
+        weights = INITIAL_WEIGHT + self.param("kernel", nn.initializers.zeros, (fields.shape[2], self.tasks))
+        return products @ weights / math.sqrt(math.comb(fields.shape[1], 2))
