@@ -41,7 +41,7 @@ LOGS = {
     "movielens_1m": Log("movielens_1m", "ml-1m", {"ALS": {"als": {"rank": 16, "l2": 8}}}, {"liked": 0.893}),
     "kuairand": Log("datasets/kuairand_slice.yaml", "kuairand_pure", _TREES, {"click": 0.756, "long_view": 0.659}),
     "census": Log("census", "census_income_kdd", _TREES, {"income": 0.953}),
-    "users_by_items": Log("users_by_items", None, {"ALS": {"als": {"rank": 4, "l2": 1}}}, {"click": 0.85}),
+    "users_by_items": Log("users_by_items", None, {"ALS": {"als": {"rank": 4, "l2": 1.5}}}, {"click": 0.85}),
     "many_ids": Log("many_ids", None, _TREES, {"click": 0.81}, epochs=1),
 }
 _QUICK = Log(

@@ -25,7 +25,7 @@ def device() -> str:
 
 def training_steps(workload: w.Workload) -> Callable[[int], None]:
     runtime.set_up()
-    model: dict[str, Any] = {"embedding.buckets": workload.ids, "mlp.hidden": w.HEAD, "dropout": 0}
+    model: dict[str, Any] = {"embedding.buckets": workload.ids, "mlp.hidden": w.HEAD, "dropout": 0, "fm": False}
     if workload.history:
         model |= {"attention": workload.attention, "width": w.WIDTH, "heads": w.HEADS, "blocks": workload.blocks}
         model |= {"ffn": w.FFN, "latents": w.LATENTS, "experts": "mlp", "tower": (), "encoder": workload.encoder}

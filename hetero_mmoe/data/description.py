@@ -260,22 +260,20 @@ def _is_bad_share(split: Section, key: str) -> bool:
     return bool(re.fullmatch(r"0|.*%" + r"|-?\d{1,3}(\.\d*)?" * beside_share, texts[key]))
 
 
+def same_column(column: str | None, names: dict[str, str]) -> str | None:
+    """The one of `names` that the reader would match to `column`: whatever its case and outer spaces."""
+    return next((n for n in names if column and n.strip().casefold() == column.strip().casefold()), None)
+
+
 def _refuse_leaks(top: Section, description: Description) -> None:
-    """Names are compared as the reader matches them: whatever their case and outer spaces."""
-
-    def same(column: str | None, names: dict[str, str]) -> str | None:
-        return next((n for n in names if column and n.strip().casefold() == column.strip().casefold()), None)
-
     outcomes = description.history.outcomes if description.history else {}
     roles = dict.fromkeys(outcomes, "an outcome in `history`")
-    if description.weight:  # where negatives were sampled, it tells them from the positives
-        roles[description.weight] = "the rows' `weight`"
     for task, label in zip(description.tasks, description.labels, strict=True):
         roles[label.column] = f"the label of task {task.name!r}"
         if label.truth:
             roles[label.truth] = f"the true probability of task {task.name!r}"
-        if label.window and (name := same(label.column, outcomes)):
+        if label.window and (name := same_column(label.column, outcomes)):
             raise top.refuse(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
     for column, role in roles.items():
-        if name := same(column, description.features):
+        if name := same_column(column, description.features):
             raise top.refuse(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")

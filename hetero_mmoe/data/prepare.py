@@ -10,13 +10,18 @@ import xxhash
 from hetero_mmoe import files
 from hetero_mmoe.config import flatten
 from hetero_mmoe.data.build import build_store
-from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
 
 
 def prepare(description: Description, cache_dir: Path | None = None) -> Store:
+    if name := same_column(description.weight, description.features):  # not in `parse`, which opens old stores too
+        raise InputError(
+            f"`features.{name}` is the rows' `weight`, which tells sampled negatives from positives, so it would leak. "
+            "Remove it from `features`."
+        )
     identity = _identity(description)
     fingerprint = xxhash.xxh3_128_hexdigest(json.dumps([FORMAT_VERSION, identity]).encode())
     slot = (cache_dir or files.cache_root() / "stores") / fingerprint

@@ -135,6 +135,9 @@ def test_a_damaged_store_is_built_again(tmp_path):
     ("keys", "message"),
     [
         ({"features": {"item": "id", "click": "number"}}, "`features.click` is the label of task 'click'"),
+        ({"weight": "Time", "features": {"time": "number"}}, "`features.time` is the rows' `weight`"),
+        ({"split": {"valid": 0.3, "test": 0}}, "`split.test` cannot be 0: a share is above 0"),
+        ({"split": {"valid": "10%", "test": 0.1}}, "`split.valid` cannot be 10%: a share"),
         ({"features": {"CLICK": "id"}}, "would leak"),
         ({"history": {"outcomes": {"item": "id"}}}, "would leak"),
         ({"features": {"item": "idd"}}, "Did you mean 'ids?'"),

@@ -17,7 +17,12 @@ from tests.logs import START, describe, read_csv, shown
 from tests.runs import TINY, train_arguments
 
 JOINT = TINY | {"model.width": 4, "model.embedding.buckets": 64, "train.steps": 10, "train.batch_size": 40}
-STREAMING = JOINT | {"model.encoder": "streaming", "model.window": 4, "model.experts": "mlp", "model.aggregates": True}
+STREAMING = JOINT | {
+    "model.encoder": "streaming",
+    "model.window": 4,
+    "model.experts": "mlp",
+    "model.window_aggregates": True,
+}
 PIPELINE = "{table: shown.csv, exclude: [user, time], resamples: 0, targets: {click: {label: click}}}"
 
 

@@ -44,6 +44,22 @@ def test_a_user_state_is_served(stored, model):
     np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)
 
 
+def test_the_command_that_started_a_run_resumes_it(stored):
+    folder, expected = stored
+    flags = [f"--config.{key}={value}" for key, value in expected["config"].items()]
+    before = json.loads((folder / "joint/metrics.json").read_text())["test"]["click"]["logloss"]
+    main(["train", f"--data={folder}/dataset.yaml", f"--workdir={folder}/joint", *flags])
+    assert json.loads((folder / "joint/metrics.json").read_text())["test"]["click"]["logloss"] == pytest.approx(before)
+
+
+def test_a_stored_description_may_have_its_weight_among_the_features(stored):
+    folder, expected = stored
+    manifest = json.loads((path := folder / "export/export.json").read_text())
+    manifest["description"]["weight"] = "price"
+    path.write_text(json.dumps(manifest))
+    assert len(serving.load(folder / "export").score(**expected["request"])) == 2
+
+
 def test_a_campaign_scores_people_and_is_not_fitted_again(stored, capsys):
     folder, expected = stored
     main(["campaign", f"--pipeline={folder}/pipeline.yaml", f"--workdir={folder}/campaign"])

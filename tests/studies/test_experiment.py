@@ -1,9 +1,13 @@
+import contextlib
+import json
+
 import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
 from hetero_mmoe import config_file
+from hetero_mmoe.config import flatten
 from hetero_mmoe.data.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
@@ -113,3 +117,20 @@ def test_the_experts_experiment_compares_models_of_one_size():
         shapes = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
         counts.append(sizes(flatten_dict(shapes, sep="/"))["parameters"])
     assert max(counts) < 1.1 * min(counts)
+
+
+def test_an_experiment_of_the_first_release_goes_on_with_its_defaults(tmp_path):
+    experiment = parse(TWO, {})
+    released = json.loads((ROOT / "experiments/results/streaming_simulator/results.json").read_text())
+    first, second, *_ = runs_of(experiment, tmp_path)
+    for run in (first, second):
+        with (
+            pytest.raises(InputError, match="was False and is now True") if run is second else contextlib.nullcontext()
+        ):
+            runner.check_settings(list(runs_of(runner.as_started(experiment, tmp_path), tmp_path)))
+        config = flatten(released["variants"][0]["config"]) | run.variant.changes
+        run.folder.mkdir(parents=True)
+        record = {"format_version": 1, "config": config, "learner": "ranker", "options": {}}
+        (run.folder / "record.json").write_text(json.dumps(record))
+    runner.check_settings(runs := list(runs_of(runner.as_started(experiment, tmp_path), tmp_path)))
+    assert (runs[-1].config.model.aggregates, runs[-1].config.model.dropout, runs[-1].seed) == (False, 0.2, 2)
