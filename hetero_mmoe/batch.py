@@ -26,7 +26,7 @@ __all__ = ["Batch", "Field", "Impressions", "Targets", "Task", "Timelines"]
 
 Kind = Literal["id", "ids", "index", "number", "vector"]
 
-_FEW_IDS = 256
+FEW_IDS = 256
 HALF_LIVES = (3600.0, 86400.0, 14 * 86400.0, math.inf)
 """The time scales of the lifelong counts, in seconds."""
 TIME_SHIFT = 30
@@ -51,7 +51,7 @@ class Field:
     @property
     def is_large(self) -> bool:
         """Whether it has so many ids that its table gets sparse updates."""
-        return self.kind in ("id", "ids") and self.size > _FEW_IDS
+        return self.kind in ("id", "ids") and self.size > FEW_IDS
 
 
 @dataclass(frozen=True)

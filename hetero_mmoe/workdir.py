@@ -53,6 +53,14 @@ def check_usable(path: Path, config: Config) -> None:
             raise InputError(f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder.")
 
 
+def kept_settings(path: Path, config: Config) -> dict[str, Any]:
+    """Where a run of an earlier release goes on with its own value, in place of today's default."""
+    if not (path / _RUN).exists():
+        return {}
+    given, meant = (flatten(dataclasses.asdict(c)) for c in (config, as_meant(config, _read_run(path))))
+    return {key: value for key, value in meant.items() if value != given[key]}
+
+
 def check_same_data(path: Path, store: Store) -> None:
     if (path / _RUN).exists():
         before, now = _read_run(path)["data"], store.manifest["identity"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32, UInt64
 
-from hetero_mmoe.batch import Field
+from hetero_mmoe.batch import FEW_IDS, Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.description import CALENDAR
@@ -102,7 +102,8 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
             width = min(widths.get(name, 1), config.data.max_ids)
             each = [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
             tallies[name] = merged(each)
-            usage[name] = Usage(each[0].mean_count() * rarer_share, tallies[name].mean_count())
+            rows_per_id = each[0].mean_count()
+            usage[name] = Usage(rows_per_id, rows_per_id * rarer_share, tallies[name].mean_count())
             field = dataclasses.replace(field, size=len(tallies[name].ids) + 1)
         fields.append(field)
 
@@ -129,7 +130,8 @@ def _with_levels(store: Store, fields: list[Field], knots: dict[str, list[float]
         return telling_values(_scaled(sample(slot(store, field)), knots[field.name]), sample("labels"), owners, most)
 
     large = [slot(store, field) for field in fields if field.kind == "id" and field.is_large and field.on_candidate]
-    owners = [sample(column) for column in ("user", *large)]
+    has_many_users = store.manifest["summary"]["splits"]["train"]["users"] > FEW_IDS
+    owners = [sample(column) for column in ["user"] * has_many_users + large]
     return [
         dataclasses.replace(field, levels=levels(field))
         if most and field.kind == "number" and field.on_candidate

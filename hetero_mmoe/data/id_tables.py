@@ -10,15 +10,21 @@ from hetero_mmoe.config import Config, EmbeddingConfig, TrainConfig
 FEWEST_BUCKETS = 256
 _BUCKETS_FOR_AN_ID = 8
 _FEWEST_COLUMNS = 4
-_CASES_TO_KEEP = 15
+_ROWS_TO_KEEP, _CASES_TO_KEEP = 100, 15
 _RESTARTED_RATE_AND_L2, _KEPT_RATE_AND_L2 = (0.03, 1.0), (0.1, 10.0)
 
 
 class Usage(NamedTuple):
     """How much the training rows say about a field's ids."""
 
-    cases_per_id: float  # training rows of the rarer class, such as clicks, on average
+    rows_per_id: float  # on average
+    cases_per_id: float  # of those, the rows of the rarer class, such as clicks
     uses_per_id: float  # in rows and events
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a second pass would teach a table its own labels rather than the ids' traits."""
+        return self.rows_per_id < _ROWS_TO_KEEP and self.cases_per_id < _CASES_TO_KEEP
 
 
 def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
@@ -30,7 +36,7 @@ def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config
             buckets=embedding.buckets
             or _power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
             columns=config.model.width,
-            restarts=usage[field.name].cases_per_id < _CASES_TO_KEEP if restart is None else restart,
+            restarts=usage[field.name].is_sparse if restart is None else restart,
         )
         for field in fields
         if field.is_large
@@ -53,7 +59,7 @@ def megabytes(field: Field) -> float:
 
 
 def _halved(field: Field, usage: Usage, embedding: EmbeddingConfig) -> Field:
-    """An id that is used n times cannot fill more than n columns, so those go before any bucket does."""
+    """Columns go first, since fewer rows mean more collisions. But an id that is used n times keeps n columns."""
     columns = field.columns // 2
     divides = embedding.combiner != "concat" or columns % embedding.hashes == 0
     if divides and columns >= max(usage.uses_per_id, _FEWEST_COLUMNS):

@@ -39,8 +39,10 @@ def unlearned(store: Store, validation: dict[str, dict[str, Any]], task_weights:
         positives = int(labels[counted[:, i], i].sum())
         chance_error = ((task["rows"] + 1) / (12 * positives * (task["rows"] - positives))) ** 0.5
         if task["ne"] >= 1 or task["auc"] < 0.5 + 2 * chance_error:
+            luck = " So small a gain could be chance." * (task["ne"] < 1)
             warnings.append(
                 f"The model of {name} is no better than a constant. On {task['rows']:,} validation rows its AUC is "
                 f"{task['auc']:.3f}, and its log-loss is {task['ne']:.3f} times that of always predicting the mean."
+                + luck
             )
     return warnings

@@ -25,7 +25,7 @@ Params = dict[str, Array]
 
 class State(NamedTuple):
     step: Int[Array, ""]
-    clock: UInt32[Array, ""]  # of the tables that are kept, in the ticks of `sparse`
+    clock: UInt32[Array, ""]  # in the ticks of `sparse`
     dense: Params
     average: Params
     moments: optax.OptState
@@ -53,6 +53,10 @@ class Learner:
         return {self.model.large_tables()[field.name]: field for field in self.model.fields if field.is_large}
 
     @property
+    def _keeps_tables(self) -> bool:
+        return not all(field.restarts for field in self._fields.values())
+
+    @property
     def _rate(self) -> optax.Schedule:
         return optimizer.schedule(self.config, self.total_steps)
 
@@ -66,8 +70,12 @@ class Learner:
         return sparse.RowAdagrad(rate, l2 / self.training_rows, (_SMALL_GRADIENT / self.config.batch_size) ** 2)
 
     def _clock(self, path: str, state: State) -> UInt32[Array, ""]:
-        """A table that each epoch learns anew has a constant rate. One that is kept follows the schedule."""
-        return state.step.astype(jnp.uint32) * sparse.TICKS if self._fields[path].restarts else state.clock
+        """A kept table follows the schedule, and one that restarts has a constant rate.
+
+        The state's clock serves both kinds. Where a model has both, those that restart count steps instead.
+        """
+        counts_steps = self._keeps_tables and self._fields[path].restarts
+        return state.step.astype(jnp.uint32) * sparse.TICKS if counts_steps else state.clock
 
     def initial(self, seed: UInt32[Array, ""], example: Batch) -> State:
         key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
@@ -111,7 +119,8 @@ class Learner:
             )
         losses, gradient, row_gradient = sum_over_devices(totals)
 
-        clock = state.clock + jnp.round(self._rate(state.step) * sparse.TICKS).astype(jnp.uint32)
+        rate = self._rate(state.step) if self._keeps_tables else 1.0
+        clock = state.clock + jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
         later, tables = state._replace(step=state.step + 1, clock=clock), {}
         for path, loan in loans.items():
             ticks = self._clock(path, later) - self._clock(path, state)

@@ -45,6 +45,11 @@ def test_rows_without_clicks_do_not_make_a_table_worth_keeping(tmp_path):
     assert tables(log(tmp_path, click_every=23))["store"]["restarts"]
 
 
+def test_hundreds_of_rows_do_however_rare_the_clicks():
+    (field,) = with_tables([Field("user", "id", 1000)], {"user": Usage(200, 2, 200)}, resolve({}))
+    assert not field.restarts
+
+
 @pytest.mark.parametrize("restarts", [True, False])
 def test_a_setting_overrides_each_decision(store, restarts):
     settings = {"train.restart_tables": restarts, "train.table_l2": 0, "train.table_learning_rate": "0.5"}
@@ -56,7 +61,7 @@ def test_a_setting_overrides_each_decision(store, restarts):
 @pytest.mark.parametrize("combiner", ["sum", "concat", "weighted"])
 def test_tables_stay_within_the_budget(budget, combiner):
     fields = [Field("ad", "id", 10**8), Field("user", "id", 10**6), Field("store", "id", 1000), Field("plan", "id", 3)]
-    usage = {"ad": Usage(1, 2), "user": Usage(50, 200), "store": Usage(10**4, 10**5)}
+    usage = {"ad": Usage(2, 1, 2), "user": Usage(100, 50, 200), "store": Usage(10**5, 10**4, 10**5)}
     config = resolve({"model.embedding.megabytes": budget, "model.embedding.combiner": combiner})
     ad, user, store, plan = sized = with_tables(fields, usage, config)
     assert budget / 2 < sum(map(megabytes, sized)) <= budget

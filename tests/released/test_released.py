@@ -44,12 +44,14 @@ def test_a_user_state_is_served(stored, model):
     np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)
 
 
-def test_the_command_that_started_a_run_resumes_it(stored):
+def test_the_command_that_started_a_run_resumes_it(stored, capsys):
     folder, expected = stored
     flags = [f"--config.{key}={value}" for key, value in expected["config"].items()]
     before = json.loads((folder / "joint/metrics.json").read_text())["test"]["click"]["logloss"]
     main(["train", f"--data={folder}/dataset.yaml", f"--workdir={folder}/joint", *flags])
     assert json.loads((folder / "joint/metrics.json").read_text())["test"]["click"]["logloss"] == pytest.approx(before)
+    version = json.loads((folder / "joint/run.json").read_text())["format_version"]
+    assert ("model.aggregates=False" in capsys.readouterr().out) == (version == 1)
 
 
 def test_a_stored_description_may_have_its_weight_among_the_features(stored):

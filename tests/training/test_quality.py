@@ -45,8 +45,12 @@ def test_it_knows_a_purchase_far_beyond_the_window(tmp_path, encoder):
 def test_it_learns_a_numbers_exact_values(tmp_path):
     random = np.random.default_rng(0)
     amount = random.integers(150, size=10_000)
-    log = {"amount": amount * 7.5, "click": 1 * (random.random(10_000) < np.where(amount % 2, 0.9, 0.1))}
-    store = prepared(tmp_path, {"shown": log}, user=None, time=None, features={"amount": "number"})
+    log = {
+        "user": [1, 2] * 5000,
+        "amount": amount * 7.5,
+        "click": 1 * (random.random(10_000) < np.where(amount % 2, 0.9, 0.1)),
+    }
+    store = prepared(tmp_path, {"shown": log}, time=None, features={"amount": "number"})
     assert train(resolve({"train.steps": 150}), store, tmp_path / "w")["test"]["click"]["auc"] > 0.86
 
 

@@ -108,6 +108,27 @@ def test_a_step_writes_only_the_rows_that_it_reads():
     assert 0 < (np.asarray(state.tables[TABLE].weights) != start.tables[TABLE].weights).any(axis=1).sum() <= 60
 
 
+def test_a_checkpoint_whose_clock_began_at_the_last_restart_owes_no_more_decay():
+    """Format version 1 stored them so."""
+    learner = learner_with()
+    start = first_state(learner)
+    table = start.tables[TABLE]._replace(weights=np.ones_like(start.tables[TABLE].weights))
+    found = learner.parameters(start._replace(step=np.int32(5), tables={TABLE: table}))
+    np.testing.assert_array_equal(found[TABLE], table.weights)
+
+
+def test_in_one_model_a_kept_table_follows_the_schedule_and_the_other_does_not():
+    learner = learner_with()
+    fields = (*learner.model.fields[::2], dataclasses.replace(FIELDS[1], size=1000))
+    learner = dataclasses.replace(learner, model=learner.model.clone(fields=fields))
+    state, step = placed(learner, first_state(learner))
+    for i in range(3):
+        state, _ = step(state, spread(example(i)))
+    scheduled = np.round(optimizer.schedule(learner.config, STEPS)(np.arange(2)) * sparse.TICKS).sum()
+    assert [int(table.stamps.max()) for table in state.tables.values()] == [2 * sparse.TICKS, scheduled]
+    assert [bool(table.weights.any()) for table in learner.restarted(state).tables.values()] == [False, True]
+
+
 def test_doubling_a_tasks_weight_doubles_its_term():
     state, totals = first_state(learner_with()), []
     params = state.dense | {TABLE: state.tables[TABLE].weights}
