@@ -16,7 +16,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
     experiment.variants = {
         "MMoE, no history": headline.VARIANTS[headline.OLD] | blind,
         "the mix, no history": blind,
-        "LightGBM, no history": {"lightgbm": {}, "model.aggregates": False},
+        "LightGBM, no history": {"lightgbm": {}, "data.history_length": 0, "model.aggregates": False},
         **headline.VARIANTS,
     }
     mixed = (name for name, changes in headline.VARIANTS.items() if "model.experts" not in changes)

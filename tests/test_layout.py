@@ -12,7 +12,7 @@ FLOORS = [  # each may import those before it
     "datasets",
     "selection",
     "model",
-    "workdir",
+    "migrations workdir",
     "training",
     "serving",
     "evaluation",

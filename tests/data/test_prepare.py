@@ -154,7 +154,7 @@ def test_a_damaged_store_is_built_again(tmp_path):
         ({"history": {"delay": "5"}}, "duration"),
         ({"history": {"delay": "5s"}, "user": None}, "needs `user`"),
         ({"impressions": "gone.csv"}, "no file .*gone.csv"),
-        ({"weight": "item"}, "row 1, column 'item'"),
+        ({"weight": "user"}, "row 1, column 'user'"),
         ({"features": {"photo": "vector"}}, "row 2, column 'photo'.*has 3 numbers"),
     ],
 )

@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 
 from hetero_mmoe.model.fm import INITIAL_WEIGHT, FactorisationMachine
@@ -11,4 +12,4 @@ def test_it_follows_its_formula():
     variables = random_parameters(module, fields)
     products = sum(fields[:, i] * fields[:, j] for i, j in itertools.combinations(range(4), 2))
     expected = products @ (INITIAL_WEIGHT + variables["params"]["kernel"]) / 6**0.5
-    np.testing.assert_allclose(module.apply(variables, fields), expected, atol=1e-5)
+    np.testing.assert_allclose(jax.jit(module.apply)(variables, fields), expected, atol=1e-5)

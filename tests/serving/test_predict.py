@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from hetero_mmoe import datasets
+from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.training import scoring
@@ -104,7 +104,7 @@ def test_rows_in_several_classes_of_length_and_several_parts_keep_their_scores(
     np.testing.assert_allclose(scored(trained, example.parent / "impressions.csv", tmp_path), scores, atol=1e-6)
 
 
-def test_a_user_with_a_million_events_is_scored_by_the_latest_ones(trained, ads, tmp_path):
+def test_a_user_with_a_million_events_is_scored_by_all_of_them_as_a_server_does(trained, ads, tmp_path):
     now, stores = int(ads["time_ms"][0]), np.resize(ads["store_id"][:50], 10**6)
     events = pa.table({"time_ms": now - 1000 * np.arange(1, 10**6 + 1), "store_id": stores})
     for name, cell in {"user_id": ads["user_id"][0], "action": "click"}.items():
@@ -113,7 +113,9 @@ def test_a_user_with_a_million_events_is_scored_by_the_latest_ones(trained, ads,
     pq.write_table(events[:8], tmp_path / "latest.parquet")
     table = write_csv(tmp_path / "in.csv", some(ads, [0]))
     every, latest = (scored(trained, table, tmp_path, tmp_path / f"{name}.parquet") for name in ("all", "latest"))
-    np.testing.assert_array_equal(every, latest)
+    assert np.abs(every - latest).max() > 1e-4
+    served = serving.load(trained).score(some(ads, [0]), events=events)
+    np.testing.assert_allclose(np.array(list(served.to_pydict().values())).T, every, atol=1e-5)
 
 
 def test_no_rows_give_a_table_with_no_rows(trained, ads, tmp_path):

@@ -31,11 +31,13 @@ def event(seconds, **cells):
 def test_raw_events_give_the_scores_of_predict(shop, request, encoder):
     _, server, expected = request.getfixturevalue(encoder)
     earliest = min(range(400), key=lambda row: shop.ads[row]["time"])
+    gaps_without_history = []
     for row in [earliest, *range(25)]:
         rows, ads, context = shop.request(row)
         found = server.score(ads, context, events=shop.events, impressions=shop.ads)
         np.testing.assert_allclose(numbers(found), expected[rows], atol=1e-5)
-    assert np.abs(numbers(server.score(ads, context)) - expected[rows]).max() > 1e-3
+        gaps_without_history.append(np.abs(numbers(server.score(ads, context)) - expected[rows]).max())
+    assert np.median(gaps_without_history) > 1e-3
 
 
 def test_a_state_kept_as_bytes_from_request_to_request_gives_the_scores_of_predict(shop, streaming):

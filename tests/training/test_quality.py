@@ -38,7 +38,8 @@ def test_one_epoch_learns_each_ids_own_rate_in_a_narrowed_table(tmp_path):
 
 @pytest.mark.parametrize("encoder", ["joint", "streaming"])
 def test_it_knows_a_purchase_far_beyond_the_window(tmp_path, encoder):
-    settings = {"model.encoder": encoder, "data.history_length": 4, "model.window": 4, "train.steps": 100}
+    settings = {"model.encoder": encoder, "data.history_length": 4, "model.window": 4, "train.steps": 60}
+    settings["model.experts"] = "mlp"  # which compiles sooner
     assert trained_on(made_up.old_repeats, tmp_path, settings)["auc"] > 0.86
 
 
@@ -63,9 +64,9 @@ def test_stopping_just_after_a_restart_keeps_the_last_whole_epoch(tmp_path):
 
 
 def test_a_model_no_better_than_a_constant_is_called_so(tmp_path, capsys):
-    log = shown(2000, click=np.random.default_rng(0).integers(2, size=2000))
+    log = {name: np.repeat(cells, 2) for name, cells in shown(1000).items()} | {"click": [0, 1] * 1000}
     main(train_arguments(describe(tmp_path, {"shown": log}), tmp_path / "w", **{"model.experts": "mlp"}))
-    assert "Table of item: 1,600 ids" in "".join(printed := capsys.readouterr())
+    assert "Table of item: 800 ids" in "".join(printed := capsys.readouterr())
     assert "Warning: The model of click is no better than a constant" in printed.out
     main(["evaluate", f"--workdir={tmp_path}/w"])
     assert "no better than a constant" in (tmp_path / "w/report.html").read_text()
