@@ -1,4 +1,4 @@
-"""The ranker on the KuaiRand slice. docs/results.md has the scores and the run time.
+"""The base of the experiments on the KuaiRand slice.
 
 python run.py train --config=experiments/kuairand.py --data=experiments/datasets/kuairand_slice.yaml \
     --data_dir=FOLDER --workdir=runs/kuairand

@@ -18,7 +18,7 @@ from hetero_mmoe.studies import experiment
 from tests.logs import read_csv
 from tests.runs import ROOT, TINY
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.stem: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]}
 SMALLER = {"simulate": {"simulator.users": 150, "simulator.stores": 400, "simulator.days": 20}, "train": TINY}
 
 
