@@ -28,6 +28,7 @@ def assert_same_run(workdir, trained):
     assert results(workdir)["test"]["click"] == pytest.approx(results(trained)["test"]["click"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does_under_pmap(trained, example, tmp_path):
     for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **MESH))):
         assert status == 0, output

@@ -36,7 +36,7 @@ def test_one_epoch_learns_each_ids_own_rate_in_a_narrowed_table(tmp_path):
     assert (table["columns"], table["megabytes"], table["restarts"]) == (4, 8, True)
 
 
-@pytest.mark.parametrize("encoder", ["joint", "streaming"])
+@pytest.mark.parametrize("encoder", ["joint", pytest.param("streaming", marks=pytest.mark.slow)])
 def test_it_knows_a_purchase_far_beyond_the_window(tmp_path, encoder):
     settings = {"model.encoder": encoder, "data.history_length": 4, "model.window": 4, "train.steps": 60}
     settings["model.experts"] = "mlp"  # which compiles sooner
