@@ -30,6 +30,7 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     model = workdir.config.model
     encoder = f"The {model.encoder} encoder" + f" with {model.attention}" * (model.encoder in ("joint", "streaming"))
     parts = [encoder if results["attention"] else "No encoder", *["lifelong counts"] * workdir.fitted.has_counts]
+    parts += ["window aggregates"] * model.window_aggregates
     parts += [f"{model.mixture} of experts {', '.join(model.experts)}", f"the model of step {results['step']:,}."]
     yield page.text("; ".join(parts))
     yield from map(page.warning, results["warnings"])

@@ -37,6 +37,8 @@ def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
     assert [own["name"] for own in results["variants"]] == list(variants)
     for own in results["variants"]:
         variant, saved = variants[own["name"]], own | {"format_version": 2 if "fm" in own["config"]["model"] else 1}
+        renamed = {"model.aggregates": None}  # its default and its meaning differ between the versions
+        assert own["changes"] | renamed == variant.changes | renamed
         assert config_changes(saved, as_meant(variant.config, saved), variant.reads) == []
         assert [run["seed"] for run in own["runs"]] == list(variant.seeds)
 
