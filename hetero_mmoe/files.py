@@ -11,9 +11,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from hetero_mmoe.errors import InputError
 
 _PARTIAL = ".partial-"
+
+
+class LaterFormatError(InputError):
+    """A file is from a later release. It is not damaged, so nothing may replace it."""
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -25,14 +31,6 @@ def stamp(path: Path) -> tuple[int, int]:
     """Changes when the file is written, so that it can be part of a cache's key."""
     status = path.stat()
     return status.st_mtime_ns, status.st_size
-
-
-def first_line(path: Path) -> str:
-    """Enough to tell whose file it is. A folder has none."""
-    if not path.is_file():
-        return ""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.readline(1 << 16).rstrip("\n")
 
 
 def cache_root() -> Path:
@@ -87,17 +85,37 @@ def is_leftover(path: Path) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
-    """Keeps other writers out of `folder`. The lock ends with the process, however that ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
+    """Keeps other writers out of `folder`. The lock ends with the process, however that ends.
+
+    If the block fails, the folders that were made for it and are still empty are removed.
+    """
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    while (descriptor := _lock(folder, wait)) is None:
+        pass
     try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for path in made:
+                path.rmdir()
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _lock(folder: Path, wait: bool) -> int | None:
+    """The locked folder's descriptor, or None if the lock's last holder has removed the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_locked:
+        unless_locked.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
-        yield
-    finally:
-        os.close(descriptor)
+        if os.path.samestat(os.fstat(descriptor), folder.stat()):
+            unless_locked.pop_all()
+            return descriptor
+    return None
 
 
 @contextlib.contextmanager
@@ -122,19 +140,30 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    """Writes a JSON file that the project reads again, with a checksum of its content."""
+    write_json(path, content | {"checksum": _checksum(json.loads(json.dumps(content)))})
+
+
+def _checksum(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """Reads one of the project's own JSON files, and refuses one that a later release wrote."""
+    """Reads one of the project's own JSON files, and refuses one that is damaged or from a later release."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         found = int(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
     check_version(str(path), found, version)
+    if "checksum" in content and content.pop("checksum") != _checksum(content):
+        raise InputError(f"{path} is damaged or was edited: its checksum does not fit. Restore it from a copy.")
     return content
 
 
 def check_version(what: str, found: int, newest: int) -> None:
     if found > newest:
-        raise InputError(
+        raise LaterFormatError(
             f"{what} has format version {found}, and this release reads up to {newest}. Upgrade hetero_mmoe."
         )

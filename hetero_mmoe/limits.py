@@ -6,6 +6,7 @@ CELL_BYTES = 1 << 20
 VECTOR_WIDTH = 16_384
 IDS_IN_A_CELL = 65_536
 WORKBOOK_BYTES = 512 << 20  # unpacked
+WORKBOOK_CELLS = 50_000_000  # in the rectangle that a sheet's cells span
 
 YAML_BYTES = 1 << 20
 YAML_DEPTH = 20

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import __version__, files
+from hetero_mmoe import __version__, files, outputs
 from hetero_mmoe.config import Config, flatten
 from hetero_mmoe.data.fitted import Fitted, fit
+from hetero_mmoe.data.prepare import meaning
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted
+from hetero_mmoe.selection.mrmr import KEYS as SELECTION_KEYS
 from hetero_mmoe.selection.ranker_fields import select_fields
 
 FORMAT_VERSION = 2
@@ -48,9 +50,10 @@ def check_usable(path: Path, config: Config) -> None:
     if (path / _RUN).exists():
         refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
         return
-    for name in (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "decisions.json", "log.jsonl", "tensorboard"):
-        if (path / name).exists():
-            raise InputError(f"{path} is not a workdir, and training would overwrite its {name}. Choose a new folder.")
+    own = (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "decisions.json", "log.jsonl", "tensorboard")
+    outputs.check_drawn((path / name for name in (*own, "evaluation.json", "report.html")), has_record=False)
+    if config.data.select.k:
+        outputs.check_json(path / "selection.json", SELECTION_KEYS)
 
 
 def kept_settings(path: Path, config: Config) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def kept_settings(path: Path, config: Config) -> dict[str, Any]:
 
 def check_same_data(path: Path, store: Store) -> None:
     if (path / _RUN).exists():
-        before, now = _read_run(path)["data"], store.manifest["identity"]
+        before, now = meaning(_read_run(path)["data"]), meaning(store.manifest["identity"])
         changes = [_data_change(key, before.get(key), now.get(key)) for key in before | now]
         refuse_changes(path, "other data", [change for change in changes if change])
 
@@ -75,11 +78,13 @@ def start_or_resume(path: Path, config: Config, store: Store) -> None:
     identity = store.manifest["identity"]
     if not (path / _RUN).exists():
         run = {"format_version": FORMAT_VERSION, "release": __version__, "config": dataclasses.asdict(config)}
-        files.write_json(path / _RUN, run | {"data": identity, "fitted": _fitted(path, config, store).to_json()})
+        files.write_versioned(path / _RUN, run | {"data": identity, "fitted": _fitted(path, config, store).to_json()})
     check_same_data(path, store)
     files.write_json(path / _CONFIG, dataclasses.asdict(as_meant(config, _read_run(path))))
     try:
         open_store(path / _DATA)
+    except files.LaterFormatError:
+        raise
     except InputError:  # absent or damaged
         files.remove(path / _DATA)
         with files.atomic(path / _DATA) as partial:
@@ -102,7 +107,7 @@ def reopen(path: Path, config: Config, store: Store) -> Workdir | None:
     if not (path / _RUN).exists():
         return None
     run = _read_run(path)
-    if config_changes(run, as_meant(config, run)) or run["data"] != store.manifest["identity"]:
+    if config_changes(run, as_meant(config, run)) or meaning(run["data"]) != meaning(store.manifest["identity"]):
         return None
     return Workdir(path, as_meant(config, run), saved_fitted(run), open_store(path / _DATA))
 
@@ -129,6 +134,8 @@ def config_changes(run: dict[str, Any], config: Config, among: tuple[str, ...] =
 def _data_change(key: str, before: Any, now: Any) -> str | None:
     if before == now:
         return None
+    if key == "history.outcome_wait":
+        return f"an impression's outcomes {'were known at once (`history.delay: 0s`)' if now else 'waited a day'}"
     if str(before).startswith("content ") and str(now).startswith("content "):
         return f"the content of `{key.removesuffix('.source')}` has changed"
     return f"`{key}` was {before} and is now {now}"

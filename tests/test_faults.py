@@ -129,9 +129,7 @@ def cut(folder, pattern):
         path.write_bytes(content[: len(content) // 2])
 
 
-@pytest.mark.parametrize(
-    "pattern", ["data/*.bin", "data/*.parquet", "data/*.json", "models/**/ocdbt*/d/*", "*/*/progress.json", "run.json"]
-)
+@pytest.mark.parametrize("pattern", ["data/*.bin", "data/*.parquet", "data/*.json", "models/**/ocdbt*/d/*", "run.json"])
 def test_a_truncated_file_is_named(trained, example, tmp_path, capsys, pattern):
     cut(workdir := shutil.copytree(trained, tmp_path / "w"), pattern)
     before = contents(workdir)
@@ -140,19 +138,9 @@ def test_a_truncated_file_is_named(trained, example, tmp_path, capsys, pattern):
     assert not (tmp_path / "p.csv").exists()
 
 
-def test_train_mends_a_truncated_store_and_refuses_a_truncated_checkpoint(trained, example, tmp_path):
-    """In a process of its own: Orbax abandons its other reads, which would raise in whichever test collects them."""
-    workdir = shutil.copytree(trained, tmp_path / "w")
-    cut(workdir, "data/*.bin")
-    cut(workdir, "checkpoints/**/ocdbt*/d/*")
-    progress = workdir / "checkpoints/40/progress.json"
-    progress.write_text(
-        progress.read_text().replace('"finished": true', '"finished": false').replace('"step": 40', '"step": 35')
-    )
-    progress.parent.rename(workdir / "checkpoints/35")
-    output = run(train_arguments(example, workdir), status=2)
-    assert "checkpoints/35 is missing or damaged (OUT_OF_RANGE" in output
-    assert "Traceback" not in output
+def test_train_mends_a_truncated_store(trained, example, tmp_path):
+    cut(workdir := shutil.copytree(trained, tmp_path / "w"), "data/*.bin")
+    main(train_arguments(example, workdir))
     assert contents(workdir / "data") == contents(trained / "data")
 
 

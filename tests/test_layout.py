@@ -6,8 +6,8 @@ from tests.runs import ROOT
 
 PACKAGE = ROOT / "hetero_mmoe"
 FLOORS = [  # each may import those before it
-    "__init__ errors limits files cores config config_file batch metrics page compiling",
-    "tables",
+    "__init__ errors limits files checksums cores config config_file batch metrics page compiling",
+    "tables outputs table_writer",
     "data",
     "datasets",
     "selection",

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hetero_mmoe import limits
-from hetero_mmoe.tables import reader
 from tests.logs import describe, shown
 from tests.runs import run
+from tests.tables.reading import chunks
 
 CAPPED = """
 import resource, sys
@@ -72,5 +72,5 @@ def test_each_limit_has_a_quick_and_clear_refusal(tmp_path):
 def test_a_table_of_real_width_is_read(tmp_path):
     names = [f"a long and descriptive name, number {i}" for i in range(10_000)]
     (tmp_path / "t.tsv").write_text("\t".join(names) + "\n" + "\t".join("1" * len(names)))
-    (chunk,) = reader.read(reader.Source(f"{tmp_path}/t.tsv"), names)
-    assert chunk.cells.shape == (1, len(names))
+    (chunk,) = chunks(tmp_path / "t.tsv", *names)
+    assert (len(chunk), len(chunk.cells)) == (1, len(names))

@@ -73,9 +73,9 @@ def epoch(time):
 
 TABLE = clean()
 SAVED = {
-    "german.csv": text(TABLE, ";", "\r\n", price=german, time=lambda t: f"{t:%d.%m.%Y %H:%M}").encode("cp1252"),
+    "german.csv": text(TABLE, ";", "\r\n", price=german, time=lambda t: f"{t:%d.%m.%Y %H:%M}").encode(),
     "american.csv": text(TABLE, price="{:,}".format, time=lambda t: f"{t:%m/%d/%Y %I:%M %p}").encode("utf-8-sig"),
-    "unicode.txt": text(TABLE, "\t", "\r\n", click=lambda x: ("No", "yes")[x]).encode("utf-16"),
+    "unicode.txt": text(TABLE, "\t", "\r\n", click=lambda x: ("No", "yes")[x]).encode(),
     "titled.csv": b"Ads shown, March,,,,\n\n" + text(TABLE).replace("\n", "\n,,,,,,\n\n", 9).encode(),
     "padded.csv": text(TABLE, end=",,\n").replace("user,time", " User ,TIME").replace(",click", ", Click").encode(),
     "pandas.csv": text(TABLE, no=float, click=float, on=lambda x: "NA" if x is None else float(x)).encode(),
@@ -85,13 +85,13 @@ SAVED = {
 }
 
 
-def results(folder, name, content):
+def results(folder, name, content, settings="", flags=()):
     """Of `prepare`, `select` and `campaign`."""
     (folder / name).write_bytes(content)
     for file, template in {"d.yaml": DESCRIPTION, "p.yaml": PIPELINE}.items():
-        (folder / file).write_text(template.replace("TABLE", name))
+        (folder / file).write_text(template.replace("TABLE", name) + settings)
     store = datasets.load(str(folder / "d.yaml"))
-    main(["select", f"--input={folder / name}", "--target=click", f"--output={folder}/s.json"])
+    main(["select", f"--input={folder / name}", "--target=click", f"--output={folder}/s.json", *flags])
     main(["campaign", f"--pipeline={folder}/p.yaml", f"--workdir={folder}/w"])
     picks = json.loads((folder / "s.json").read_text())["selected"]
     return {
@@ -113,6 +113,23 @@ def expected(tmp_path_factory):
 @pytest.mark.parametrize("name", SAVED)
 def test_the_result_is_that_of_the_clean_file(expected, tmp_path, name):
     np.testing.assert_equal(results(tmp_path, name, SAVED[name]), expected)
+
+
+def test_each_command_takes_the_settings_that_its_message_names(expected, tmp_path, capsys):
+    content = text(TABLE, "'", on=lambda x: "?" if x is None else x).encode("cp1252")
+    settings, lines = {"encoding": "cp1252", "separator": "'", "missing": "?"}, ""
+    (tmp_path / "t.csv").write_bytes(content)
+    for name, value in settings.items():
+        (tmp_path / "d.yaml").write_text(DESCRIPTION.replace("TABLE", "t.csv") + lines)
+        assert f"`{name}`" in refusal(["prepare", f"--data={tmp_path}/d.yaml"], capsys)
+        lines += f'{name}: "{value}"\n'
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    np.testing.assert_equal(results(tmp_path, "t.csv", content, lines, flags), expected)
+    (tmp_path / "t.csv").write_text(text(TABLE), "utf-8")
+    scoring = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/t.csv", f"--output={tmp_path}/lists"]
+    assert "`encoding` to utf-8" in refusal(scoring, capsys)
+    main([*scoring, "--encoding=utf-8"])
+    assert read_csv(tmp_path / "lists/click.csv") == expected["scores"]
 
 
 def test_a_positive_value_that_no_row_has_is_pointed_out(tmp_path, capsys):
@@ -154,7 +171,7 @@ def test_predict_gives_the_scores_of_the_clean_file(trained, example, tmp_path):
     table = {name: cells[-30:] for name, cells in read_csv(example.parent / "impressions.csv").items()}
     messy = text(table, ";", "\r\n", user_id=float, distance_km=lambda cell: cell.replace(".", ",") or "NA")
     scores = []
-    for content in (text(table).encode(), f"Ads\r\n\r\n{messy.replace('store_id', ' Store_ID ')}".encode("utf-16")):
+    for content in (text(table).encode(), f"Ads\r\n\r\n{messy.replace('store_id', ' Store_ID ')}".encode("utf-8-sig")):
         (tmp_path / "ads.csv").write_bytes(content)
         main(["predict", f"--workdir={trained}", f"--input={tmp_path}/ads.csv", f"--output={tmp_path}/p.csv"])
         scores.append({name: cells for name, cells in read_csv(tmp_path / "p.csv").items() if name.startswith("p_")})

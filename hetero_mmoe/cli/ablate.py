@@ -5,7 +5,7 @@ import re
 import sys
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -63,8 +63,7 @@ def run(values: flags.FlagValues) -> None:
     runner.do(chosen, store, values.config, functools.partial(print, flush=True))
     with files.locked(workdir / "runs", wait=True):
         files.sweep(workdir)
-        files.write_json(workdir / results.NAME, results.collect(experiment, runs))
-        _show(workdir)
+        _show(workdir, results.collect(experiment, runs))
     if failed := [run for run in chosen if run.status == "failed"]:
         lines = (f"Failed: {run}. {run.failure} See {run.log}." for run in failed)
         sys.exit("\n".join([*lines, "The same command tries those again."]))
@@ -106,12 +105,12 @@ def _list(runs: list["Run"]) -> None:
     print("The names of tasks, features, experts and options are checked when the data is read.")
 
 
-def _show(workdir: Path) -> None:
+def _show(workdir: Path, new: dict[str, Any] | None = None) -> None:
     from hetero_mmoe.cli import display
     from hetero_mmoe.studies.formats import Marked
     from hetero_mmoe.studies.outputs import write_outputs
 
-    for table in (table for table in write_outputs(workdir) if table.name in ("primary", "auc")):
+    for table in (table for table in write_outputs(workdir, new) if table.name in ("primary", "auc")):
         header, *rows = ([f"* {cell}" if isinstance(cell, Marked) else cell for cell in row] for row in table.cells())
         print(f"\n{table.caption}")
         display.print_table(header, rows, table.labels, width=170)

@@ -7,12 +7,18 @@ from typing import Any
 
 from absl import flags
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 from hetero_mmoe.errors import InputError, suggest
 
 EXAMPLE = "bench attention --output=runs/bench"
 REQUIRED = ("output",)
 SUBJECTS = ("attention", "train", "serve", "select")
+_KEYS = {  # of each subject's JSON file, besides its version and its machine
+    "attention": ("records", "scaling"),
+    "serve": ("state_bytes", "records"),
+    "select": ("records",),
+    "train": ("comparisons",),
+}
 
 
 def define(values: flags.FlagValues) -> None:
@@ -55,6 +61,8 @@ def run(values: flags.FlagValues, subject: str) -> None:
         from hetero_mmoe.benchmarks import train_report as report
 
         measure = functools.partial(train.run, _only(values, train.COMPARISONS))
+    outputs.check_json(path, ("format_version", "machine", *_KEYS[subject]))
+    outputs.check_drawn((path.with_suffix(".md"), path.with_suffix(".png")), has_record=path.exists())
     path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
     files.write_json(path, results := measure(values.seconds, _say))
     files.write_text(path.with_suffix(".md"), text := report.tables(results))

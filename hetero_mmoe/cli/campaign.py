@@ -24,8 +24,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     if bool(values.pipeline) == bool(values.score) or bool(values.score) != bool(values.output):
         raise InputError(f"`campaign` needs either --pipeline, or --score and --output. For example: {EXAMPLE}")
-    if values.pipeline and (values.decimal or values.dates):
-        raise InputError("--decimal and --dates go with --score. A pipeline has keys of those names.")
+    if values.pipeline and (given := list(settings.notation(values))):
+        raise InputError(f"--{given[0]} goes with --score. A pipeline has a key of that name.")
 
     from hetero_mmoe.selection.campaign.run import run_pipeline, score_people
     from hetero_mmoe.tables.notation import Notation
@@ -34,5 +34,5 @@ def run(values: flags.FlagValues) -> None:
     if values.pipeline:
         run_pipeline(files.expanded(values.pipeline), workdir, print)
     else:
-        notation = Notation(values.decimal, values.dates)
+        notation = Notation(**settings.notation(values))
         score_people(workdir, str(files.expanded(values.score)), notation, files.expanded(values.output), print)

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.data.strict_yaml import MICROSECONDS
 from hetero_mmoe.metrics import TITLES, metric_rows
 
 
@@ -41,6 +42,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
         yield f"Histories draw on {found['events']:,} events."
         if found["splits"]["train"]["history"]["empty"] == 1:
             yield "Warning: no training row has a history. Do the events have the same user ids and time unit?"
+    yield from _time_notes(store)
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
         if sizes[table]:
@@ -50,7 +52,8 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     for side, counts in zip(description.tables, found["unmatched"], strict=True):
         for table, count in counts.items():
             if count:
-                yield f"{count:,} {table} have a {side.key} that is not in {Path(side.source.path).name}."
+                where = f"{Path(side.source.path).name}{' with an earlier time' * bool(side.time)}"
+                yield f"{count:,} {table} have a {' and '.join(side.key)} that is not in {where}."
     for task in description.tasks:
         counts = [split["tasks"][task.name] for split in found["splits"].values()]
         if orphans := sum(count["orphans"] for count in counts):
@@ -68,6 +71,35 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     for name, kind in description.kinds.items():
         if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
             yield f"Cells of {name} hold up to {longest:,} ids. data.max_ids keeps the first {config.data.max_ids}."
+
+
+def _time_notes(store: Store) -> Iterator[str]:
+    """The rules in force for when things become known."""
+    description, history = store.description, store.description.history
+    if history and history.from_impressions:
+        delay = f"after `history.delay`, {_duration(history.delay)}" if history.delay else "at once, by `history.delay`"
+        usual, rules = "after a day" if history.outcome_wait else delay, []
+        for task, label in zip(description.tasks, description.labels, strict=True):
+            rule = f"after its window of {_duration(label.window)}" if label.window else usual
+            rules.append(f"{task.name} {f'at its {label.time}' if label.time else rule}")
+        rules += [f"{', '.join(history.outcomes)} {usual}"] * bool(history.outcomes)
+        yield f"An earlier impression's outcomes are known: {'; '.join(rules)}."
+        if any(rule.endswith("after a day") for rule in rules):
+            yield "If they are known sooner, give the task a `time` or a `window`, or set `history.delay`."
+    if untimed := store.manifest.get("untimed_labels"):
+        yield f"{untimed:,} positive labels have no time, or one before their impression: they wait as without `time`."
+    if (clock := description.clock) and (unit := clock.rounding.get("events", 1)) > max(clock.tick, 10**6):
+        yield f"The events' times are rounded to {_duration(unit)}, so each is known from the end of that span."
+    if repeated := store.manifest.get("repeated_hours"):
+        yield (
+            f"{repeated:,} times lie in the repeated hour of a clock change. An impression takes the earlier reading, "
+            "and an event the later."
+        )
+
+
+def _duration(microseconds: int) -> str:
+    unit = next((unit for unit, size in reversed(MICROSECONDS.items()) if microseconds % size == 0), "ms")
+    return f"{microseconds / MICROSECONDS[unit]:g}{unit}"
 
 
 def metrics(results: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 
 EXAMPLE = "export --workdir=runs/first --output=runs/first-export"
 REQUIRED = ("workdir", "output")
@@ -16,12 +16,12 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     import jax
 
-    from hetero_mmoe.serving.export import check_free, write_export
+    from hetero_mmoe.serving.export import write_export
     from hetero_mmoe.serving.live import open_live
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files
-    check_free(output := files.expanded(values.output))
+    outputs.check_folder(output := files.expanded(values.output))
     write_export(*open_live(files.expanded(values.workdir)), output)
     size = sum(file.stat().st_size for file in output.iterdir())
     print(f"Wrote {output} ({size / 1e6:,.1f} MB). Open it with hetero_mmoe.serving.load.")

@@ -25,7 +25,7 @@ def run(values: flags.FlagValues) -> None:
 
     runtime.set_up()
     output = files.expanded(values.output)
-    notation = {"decimal": values.decimal, "dates": values.dates}
+    notation = settings.notation(values)
     scored = predict(files.expanded(values.workdir), values.input, output, values.events, print, **notation)
     print(f"Wrote the scores of {scored.rows:,} rows to {output}.")
     if scored.without_history:

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 from hetero_mmoe.cli.settings import define_notation
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.settings import Settings
@@ -36,7 +36,10 @@ _SKIPPED_SHOWN = 5
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("input", None, "A CSV, TSV, Parquet, JSON Lines or xlsx file, or a glob.", flag_values=values)
+    flags.DEFINE_string(
+        "input", None, "A CSV, TSV, Parquet, JSON Lines or xlsx file, a folder or a glob.", flag_values=values
+    )
+    flags.DEFINE_list("columns", None, "The names of all columns, for a file with no header.", flag_values=values)
     flags.DEFINE_string("target", None, "The column to predict.", flag_values=values)
     flags.DEFINE_string("output", None, "A .json file for the picks and the skipped columns.", flag_values=values)
     for name, text in _WORDS.items():
@@ -56,7 +59,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.cli.display import print_table
     from hetero_mmoe.selection import select, spark
-    from hetero_mmoe.tables import reader
+    from hetero_mmoe.selection.mrmr import KEYS
 
     settings: dict[str, Any] = {field.name: values[field.name].value for field in dataclasses.fields(Settings)}
     Settings(**settings)  # a mistake should not wait for Spark to start
@@ -64,9 +67,10 @@ def run(values: flags.FlagValues) -> None:
         raise InputError("--master needs --engine=spark.")
     if (output := files.expanded(values.output)).is_dir():
         raise InputError(f"--output={output} is a folder. Name a .json file.")
-    reader.check_not_input(output, values.input)
+    outputs.check_not_input(output, values.input)
     if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".yaml", ".yml"):
         raise InputError(f"--output={output} would hold JSON, not what its name says. Name a .json file.")
+    outputs.check_json(output, KEYS)
     with spark.session(values.master) if values.engine == "spark" else contextlib.nullcontext() as session:
         selection = select(values.input, values.target, spark=session, **settings)
     files.write_json(output, selection.to_json())

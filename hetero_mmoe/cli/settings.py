@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
 from hetero_mmoe import config_file, files
 from hetero_mmoe.config import Config, flatten, resolve
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.notation import SETTINGS
 
 _PREFIX = "config."
 OVERRIDE_HELP = "Overrides one key, with or without --config. docs/configuration.md lists them."
@@ -29,6 +31,17 @@ def define_notation(values: flags.FlagValues) -> None:
     flags.DEFINE_string("decimal", None, text, flag_values=values)
     text = "day_first or month_first, where a column has only cells like 03/04/2024."
     flags.DEFINE_string("dates", None, text, flag_values=values)
+    text = "That of text files, if it is not UTF-8: cp1252, cp1251, utf-16 and so on."
+    flags.DEFINE_string("encoding", None, text, flag_values=values)
+    text = "The character between cells, or tab or space, where the header does not show it."
+    flags.DEFINE_string("separator", None, text, flag_values=values)
+    text = "The spellings that mean an empty cell, in place of the usual ones: --missing=?,NULL."
+    flags.DEFINE_list("missing", None, text, flag_values=values)
+
+
+def notation(values: flags.FlagValues) -> dict[str, Any]:
+    """The flags of `define_notation` that were given."""
+    return {name: values[name].value for name in SETTINGS if values[name].value is not None}
 
 
 def define_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> None:

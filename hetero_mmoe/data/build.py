@@ -10,23 +10,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hetero_mmoe.data import ids
+from hetero_mmoe.data import clock, ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
+from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.encode import Encoder, pool_writer
 from hetero_mmoe.data.events import EventReader, write_events
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
-from hetero_mmoe.data.sides import write_sides
+from hetero_mmoe.data.sides import check_period, write_sides
 from hetero_mmoe.data.splits import impression_sources, split_rule
 from hetero_mmoe.data.staging import Staging, staging
 from hetero_mmoe.data.store import NAMES, SPLITS, Log, Store
 from hetero_mmoe.data.summary import summarise
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.tables import cells, reader
+from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Source
-from hetero_mmoe.tables.times import format_time, hour_and_weekday
+from hetero_mmoe.tables.reader import Reader, Source
 
 
 def build_store(description: Description, path: Path) -> dict[str, Any]:
@@ -48,6 +48,10 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         if gatherer and history and history.events:
             gatherer.add_table(history.events)
             unmatched["events"] = encoder.unmatched - unmatched["impressions"]
+        if description.time:
+            description = dataclasses.replace(description, clock=(found := _clock(encoder, database)))
+            for table, side in zip(description.tables, sides, strict=True):
+                check_period(table, side, found.first)
         events = write_events(description, database, folder) if gatherer else {}
         splits = _write_impressions(description, database, folder, events)
         log = Log(description, folder.read("impressions"), events, pools.pools())
@@ -59,19 +63,32 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         "splits": splits,
         "item": item,
         "decimal_commas": encoder.met_decimal_commas,
+        "clock": description.clock and dataclasses.asdict(description.clock),
+        "repeated_hours": encoder.repeated_hours,
+        "untimed_labels": gatherer.untimed if gatherer else 0,
         "summary": summarise(log, splits, unmatched, gatherer.anonymous if gatherer else 0),
     } | doubts
 
 
+def _clock(encoder: Encoder, database: Staging) -> clock.Clock:
+    first, last = database.row("SELECT min(time), max(time) FROM impressions")
+    steps = database.columns(f"SELECT time - ({first}) AS step FROM impressions")
+    step = int(np.gcd.reduce([np.gcd.reduce(columns["step"]) for columns in steps]))
+    return clock.Clock(first, last, clock.tick(first, step, encoder.description.timezone), encoder.rounding)
+
+
 def build_for_scoring(
-    base: Store, candidates: Source, events: Sequence[Source], notation: Notation, path: Path
+    base: Store, candidates: str, events: Sequence[str], notation: Notation, path: Path
 ) -> tuple[Log, list[str]]:
     """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
 
     Also returns what the user should be told about them.
     """
-    trained = dataclasses.replace(base.description.notation, doubt_points=base.manifest.get("decimal_commas", False))
-    description = dataclasses.replace(base.description, notation=notation.over(trained))
+    description, doubt = base.description, Notation(doubt_points=base.manifest.get("decimal_commas", False))
+
+    def like(trained: Source, location: str) -> Source:
+        return Source(location, (), notation.over(doubt).over(trained.notation), trained.expected)
+
     history, folder = description.history, ArrayFolder(path)
     pools = pool_writer(description, folder, base.pools)
     encoder = Encoder(description, base.sides, pools)
@@ -81,16 +98,22 @@ def build_for_scoring(
             raise InputError("The model was trained without `history`, so it has no use for --events.")
         with staging(path) as database:
             gatherer = EventReader(encoder, history, pools, partial(database.insert, "events"))
-            are_logs = [_is_impression_log(description, history, source) for source in events]
-            for source, is_log in zip(events, are_logs, strict=True):
-                (gatherer.add_log if is_log else gatherer.add_table)(source)
+            are_logs = []
+            for location in events:
+                table = like(history.events or description.impressions, location)
+                are_logs.append(_is_impression_log(description, history, table))
+                if are_logs[-1]:
+                    gatherer.add_log(like(description.impressions, location))
+                else:
+                    gatherer.add_table(table)
             timeline = write_events(description, database, folder)
         if history.events and history.from_impressions and len(set(are_logs)) == 1:
             lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
             notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
         notices += _unmatched(encoder, "events")
     folder.append("impressions", {"user": np.zeros(0, np.uint64)})  # there may be no rows
-    for _, columns in encoder.read(candidates, list(description.features), []):
+    source = dataclasses.replace(like(description.impressions, candidates), blank_rows=description.time is None)
+    for _, columns, _ in encoder.read(source, list(description.features), []):
         folder.append("impressions", columns | _derived(description, columns, timeline))
     notices += _unmatched(encoder, "rows")
     return Log(description, folder.read("impressions"), timeline, pools.pools()), notices
@@ -101,7 +124,8 @@ def _unmatched(encoder: Encoder, what: str) -> list[str]:
     counts, tables = +encoder.unmatched, encoder.description.tables
     encoder.unmatched.clear()
     return [
-        f"{count:,} {what} have a {tables[table].key!r} that its side table lacks, so that table adds nothing to them."
+        f"{count:,} {what} have a {' and '.join(map(repr, tables[table].key))} that its side table lacks"
+        f"{' at their time' * bool(tables[table].time)}, so that table adds nothing to them."
         for table, count in counts.items()
     ]
 
@@ -109,9 +133,9 @@ def _unmatched(encoder: Encoder, what: str) -> list[str]:
 def _is_impression_log(description: Description, history: History, source: Source) -> bool:
     if history.events is None or not history.from_impressions:
         return history.from_impressions
-    if history.engagement and reader.present(source, [history.engagement]):
+    if history.engagement and Reader(source).present([history.engagement]):
         return False
-    return all(reader.present(source, [label.column]) for label in description.labels)
+    return all(Reader(source).present([label.column]) for label in description.labels)
 
 
 def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReader | None) -> dict[str, Any]:
@@ -120,30 +144,36 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
     own, optional = ([], outcomes) if history and history.events else (outcomes, [])
-    if history and history.delay < max(label.window for label in description.labels):
-        for name in reader.present(description.impressions, outcomes):
+    if history and max(history.delay, history.outcome_wait) < max(label.window for label in description.labels):
+        for name in Reader(description.impressions).present(outcomes):
             raise InputError(
                 f"{name!r} of an earlier impression could give away a label whose `window` is still open. "
                 "Set `history.delay` to at least the window, or leave the column out of `history`."
             )
     required = [description.user, description.weight]
-    required += [column for label in description.labels for column in (label.column, label.truth)]
+    required += [column for label in description.labels for column in (label.column, label.truth, label.time)]
     unmet = [list(label.positive) for label in description.labels]
     cases = [set[str]() for _ in description.labels]
     for number, source in enumerate(impression_sources(description)):
         rows = 0
-        for chunk, columns in encoder.read(source, [*description.features, *own], required, optional):
+        for chunk, columns, times in encoder.read(source, [*description.features, *own], required, optional):
             labels = read_labels(description, chunk)
             for task, label in enumerate(description.labels):
-                unmet[task] = chunk.cast(label.column, cells.not_in, unmet[task])
-                cases[task].update(chunk.cast(label.column, cells.other_cases, label.positive))
+                if label.positive:
+                    absent, alike = cells.unmet(chunk.classes(label.column), label.positive)
+                    unmet[task] = [value for value in unmet[task] if value in absent]
+                    cases[task].update(alike)
             if gatherer and history and history.from_impressions:
-                gatherer.add_impressions(columns, labels)
+                gatherer.add_impressions(chunk, columns, times, labels)
             for name in outcomes:
                 del columns[description.slot(name)]
             position = np.arange(rows, rows := rows + len(chunk))
             columns |= read_weight_and_truth(description, chunk)
             columns |= {f"label{task}": label for task, label in enumerate(labels.T)}
+            for task, label in enumerate(description.labels):
+                if label.time:
+                    known = chunk.times(label.time, False, label.time_format).latest
+                    columns[f"known{task}"] = np.where(labels[:, task], known, 0)
             columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
             database.insert("impressions", columns | {"lot": ids.scramble(position) / 2.0**64})
         if not rows:
@@ -169,6 +199,10 @@ def _write_impressions(
         sizes += np.bincount(split, minlength=len(SPLITS))
         columns["labels"] = np.stack([columns.pop(f"label{task}") for task in range(len(windows))], axis=1)
         columns["final"] = (columns["time"] + windows[:, None] <= horizons[split]).T
+        for task in (task for task in range(len(windows)) if f"known{task}" in columns):
+            known = columns.pop(f"known{task}")
+            if rule.training_end is not None:
+                columns["final"][:, task] &= (split > 0) | (known < rule.training_end)
         folder.append("impressions", columns | _derived(description, columns, events))
     if not sizes.all():
         span = " to ".join(format_time(time, description.timezone) for time in (first, last))

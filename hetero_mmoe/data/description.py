@@ -1,32 +1,38 @@
 """A dataset description: which tables there are, and what their columns mean. docs/data.md has the keys."""
 
+import dataclasses
+import functools
 import re
-import zoneinfo
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from hetero_mmoe.batch import Task
 from hetero_mmoe.data import strict_yaml
+from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.strict_yaml import Section
+from hetero_mmoe.data.table_settings import NOTATION_KEYS, TABLE_KEYS, read_notation, read_source
 from hetero_mmoe.errors import suggest
-from hetero_mmoe.tables import tfds
 from hetero_mmoe.tables.cells import BadCell
-from hetero_mmoe.tables.notation import WAYS, Notation
-from hetero_mmoe.tables.reader import Source, located
-from hetero_mmoe.tables.rewriter import NUMBERED_DATE, one_time
+from hetero_mmoe.tables.chunk import one_time
+from hetero_mmoe.tables.header import folded
+from hetero_mmoe.tables.notation import MISSING, Notation
+from hetero_mmoe.tables.reader import Source
+from hetero_mmoe.tables.survey import NUMBERED_DATE
+from hetero_mmoe.tables.times import DAY
 
 KINDS = ("id", "ids", "number", "vector")
 CALENDAR = {"hour": 24, "weekday": 7}
-_KEYS = "impressions user time time_format timezone calendar tables features item history tasks weight split"
+_KEYS = "impressions user time calendar tables features item history tasks weight split"
+_SourceReader = Callable[[Section], Source]
 
 
 @dataclass(frozen=True)
 class SideTable:
     source: Source
-    key: str
+    key: tuple[str, ...]
+    time: str | None  # the column that says from when each row holds
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class History:
     features: tuple[str, ...]
     outcomes: dict[str, str]  # column -> kind, for what events have and a candidate cannot have yet
     delay: int  # microseconds, as are all times and durations
+    outcome_wait: int  # until an impression's outcomes are known, where nothing else says when
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Label:
     at_least: float | None
     window: int  # the longest of its own and those of the tasks that it is given
     truth: str | None
+    time: str | None  # the column that says when a positive label became known
+    time_format: str | None
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,7 @@ class Description:
     weight: str | None
     split: Split
     written: dict[str, Any]  # as it stood in the file, for saving
+    clock: Clock | None = None  # what `prepare` found. Without one, every time is taken to be exact
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -90,34 +100,41 @@ def load(path: Path, data_dir: Path | None = None) -> Description:
     return parse(strict_yaml.load(path), str(path), data_dir or path.parent)
 
 
+def saved(manifest: dict[str, Any], origin: Path) -> Description:
+    """The description in a store's or an export's manifest. One with no `clock` has the first release's defaults."""
+    written = manifest["description"]
+    if "clock" not in manifest:
+        written = {"missing": list(MISSING), "list_separator": ",|;"} | written
+        if isinstance(history := written.get("history"), dict) and history.get("delay", "") in ("", "~", "null"):
+            written["history"] = history | {"delay": "0s"}
+    clock = Clock(**manifest["clock"]) if manifest.get("clock") else None
+    return dataclasses.replace(parse(written, str(origin), origin.parent), clock=clock)
+
+
 def parse(written: Any, origin: str, folder: Path) -> Description:
-    top = Section(written, origin, keys=[*_KEYS.split(), *WAYS])
-    impressions, features = _source(top, "impressions", folder), _kinds(top, "features")
+    top = Section(written, origin, keys=[*_KEYS.split(), *NOTATION_KEYS])
+    notation = read_notation(top)
+    source = functools.partial(read_source, folder=folder, shared=notation, expected=tuple(_column_names(written)))
+    impressions, features = source(top.table("impressions", TABLE_KEYS)), _kinds(top, "features")
     if not features:
         raise top.refuse("features", "is required, such as {store_id: id, price: number}.")
     tasks, labels = _tasks(top)
-    timezone = _timezone(top)
-    settings: dict[str, Any] = {key: top.choice(key, ways) for key, ways in WAYS.items() if key in top}
-    notation = Notation(**settings)
     description = Description(
         impressions=impressions,
         user=top.optional("user"),
         time=top.optional("time"),
-        time_format=top.optional("time_format"),
-        timezone=timezone,
+        time_format=notation.time_format,
+        timezone=notation.timezone or "UTC",
         notation=notation,
         calendar=_calendar(top),
-        tables=tuple(
-            SideTable(_located(table.text("path"), table.texts("columns"), folder), table.text("key"))
-            for table in top.sections("tables", ("path", "key", "columns"))
-        ),
+        tables=tuple(_side_table(top, table, source) for table in top.sections("tables", (*TABLE_KEYS, "key", "time"))),
         features=features,
         item=_item(top, features),
-        history=_history(top, features, folder),
+        history=_history(top, features, source),
         tasks=tasks,
         labels=labels,
         weight=top.optional("weight"),
-        split=_split(top, timezone, notation, folder),
+        split=_split(top, notation, source),
         written=written,
     )
     if impressions in (description.split.valid, description.split.test):
@@ -128,17 +145,23 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
     return description
 
 
-def _located(path: str, columns: tuple[str, ...], folder: Path) -> Source:
-    if path.startswith(tfds.PREFIX):
-        return Source(path)
-    return Source(located(path, folder), columns)
+def _column_names(written: Any, key: str = "") -> Iterator[str]:
+    """All that the file uses as the name of a column, wherever it does."""
+    if isinstance(written, dict):
+        yield from written if key in ("features", "outcomes") else ()
+        yield from (name for own, value in written.items() for name in _column_names(value, own))
+    elif isinstance(written, list):
+        yield from (name for value in written for name in _column_names(value, key))
+    elif key in ("user", "time", "key", "label", "weight", "engagement"):
+        yield written
 
 
-def _source(section: Section, key: str, folder: Path) -> Source:
-    if not section.is_section(key):
-        return _located(section.text(key), (), folder)
-    table = section.section(key, ("path", "columns"))
-    return _located(table.text("path"), table.texts("columns"), folder)
+def _side_table(top: Section, table: Section, source: _SourceReader) -> SideTable:
+    if not table.texts("key"):
+        raise table.refuse("key", "is required.")
+    if "time" in table and "time" not in top:
+        raise table.refuse("time", "needs the description's `time`, to be compared with.")
+    return SideTable(source(table), table.texts("key"), table.optional("time"))
 
 
 def _kinds(parent: Section, key: str) -> dict[str, str]:
@@ -147,13 +170,6 @@ def _kinds(parent: Section, key: str) -> dict[str, str]:
         if column.startswith("@"):
             raise section.refuse(column, "starts with @, which marks derived fields. Rename the column.")
     return {column: section.choice(column, KINDS) for column in section.keys}
-
-
-def _timezone(top: Section) -> str:
-    name = top.optional("timezone") or "UTC"
-    if name != "UTC" and name not in (zones := zoneinfo.available_timezones()):
-        raise top.refuse("timezone", f"cannot be {name!r}: it takes an IANA name. {suggest(name, sorted(zones))}")
-    return name
 
 
 def _calendar(top: Section) -> tuple[str, ...]:
@@ -172,7 +188,7 @@ def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
     section = top.section("tasks")
     if not section.keys:
         raise top.refuse("tasks", "is required, such as {click: {label: clicked}}.")
-    keys = ("label", "given", "window", "positive", "at_least", "truth")
+    keys = ("label", "given", "window", "positive", "at_least", "truth", "time", "time_format")
     entries = {name: section.section(name, keys) for name in section.keys}
     tasks, labels = [], []
     for name, entry in entries.items():
@@ -182,23 +198,24 @@ def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
             if chain[-1] in chain[:-1]:
                 raise entry.refuse("given", f"goes round in a circle: {' -> '.join(chain)}.")
         window = max(entries[link].duration("window") for link in chain)
-        if window and "time" not in top:
-            raise entry.refuse("window", "needs `time`.")
+        if (window or "time" in entry) and "time" not in top:
+            raise entry.refuse("window" if window else "time", "needs the description's `time`.")
         if "positive" in entry and "at_least" in entry:
             raise entry.refuse("at_least", "and `positive` exclude each other. Keep one.")
         at_least = entry.number("at_least") if "at_least" in entry else None
         tasks.append(Task(name, entry.optional("given")))
-        labels.append(Label(entry.text("label"), entry.texts("positive"), at_least, window, entry.optional("truth")))
+        columns = (entry.optional(key) for key in ("truth", "time", "time_format"))
+        labels.append(Label(entry.text("label"), entry.texts("positive"), at_least, window, *columns))
     return tuple(tasks), tuple(labels)
 
 
-def _history(top: Section, features: dict[str, str], folder: Path) -> History | None:
+def _history(top: Section, features: dict[str, str], source: _SourceReader) -> History | None:
     if "history" not in top:
         return None
     if "user" not in top or "time" not in top:
         raise top.refuse("history", "needs `user` and `time`.")
     section = top.section("history", ("events", "engagement", "from_impressions", "features", "outcomes", "delay"))
-    events = _source(section, "events", folder) if "events" in section else None
+    events = source(section.table("events", TABLE_KEYS)) if "events" in section else None
     from_impressions = section.flag("from_impressions", default=events is None)
     if events is None and not from_impressions:
         raise top.refuse("history", "needs `events`, or `from_impressions: true`.")
@@ -212,10 +229,11 @@ def _history(top: Section, features: dict[str, str], folder: Path) -> History | 
     if engagement and events is None:  # then it is a column of the impressions
         outcomes[engagement] = "id"
         engagement = None
-    return History(events, engagement, from_impressions, shared, outcomes, section.duration("delay"))
+    wait = DAY if from_impressions and "delay" not in section else 0
+    return History(events, engagement, from_impressions, shared, outcomes, section.duration("delay"), wait)
 
 
-def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Split:
+def _split(top: Section, notation: Notation, source: _SourceReader) -> Split:
     section = top.section("split", ("valid", "test", "per_user"))
     per_user = section.flag("per_user", default=False)
     if per_user and ("user" not in top or "time" not in top):
@@ -224,21 +242,19 @@ def _split(top: Section, timezone: str, notation: Notation, folder: Path) -> Spl
         return Split(per_user=per_user)
 
     def part(key: str) -> int | float | Source:
-        if section.is_section(key) or re.search(r"\.[A-Za-z]|\*|^tfds:", section.text(key)):
-            return _source(section, key, folder)
+        if section.is_section(key) or re.search(r"\.[A-Za-z]|\*|^tfds:|^\D*$|^[^\d\s]\S*$|/$", section.text(key)):
+            return source(section.table(key, TABLE_KEYS))
         if re.fullmatch(r"0?\.\d+", section.text(key)):
             return section.number(key)
         if _is_bad_share(section, key):
             raise section.refuse(key, f"cannot be {section.text(key)}: a share is above 0 and below 1, such as 0.1.")
         if "time" not in top:
             raise section.refuse(key, "must be a share, such as 0.1, or a file: the description has no `time`.")
-        for time_format in (top.optional("time_format"), None):
-            try:
-                return one_time(pa.array([section.text(key)]), notation, timezone, time_format)
-            except BadCell as bad:
-                if not time_format and re.match(NUMBERED_DATE, section.text(key)):
-                    raise section.refuse(key, bad.problem) from None
-        raise section.refuse(key, "must be a time such as 2024-03-10, a share such as 0.1, or a file.")
+        try:
+            return one_time(section.text(key), notation)
+        except BadCell as bad:
+            usual = "must be a time such as 2024-03-10, a share such as 0.1, or a file."
+            raise section.refuse(key, bad.problem if re.match(NUMBERED_DATE, section.text(key)) else usual) from None
 
     match valid := part("valid"), (test := part("test")):
         case float(first), float(second):
@@ -262,7 +278,7 @@ def _is_bad_share(split: Section, key: str) -> bool:
 
 def same_column(column: str | None, names: dict[str, str]) -> str | None:
     """The one of `names` that the reader would match to `column`: whatever its case and outer spaces."""
-    return next((n for n in names if column and n.strip().casefold() == column.strip().casefold()), None)
+    return next((n for n in names if column and folded(n) == folded(column)), None)
 
 
 def _refuse_leaks(top: Section, description: Description) -> None:
@@ -272,6 +288,10 @@ def _refuse_leaks(top: Section, description: Description) -> None:
         roles[label.column] = f"the label of task {task.name!r}"
         if label.truth:
             roles[label.truth] = f"the true probability of task {task.name!r}"
+        if label.time:
+            roles[label.time] = f"the time of task {task.name!r}"
+        if label.time and (name := same_column(label.column, outcomes) or same_column(label.time, outcomes)):
+            raise top.refuse(f"history.outcomes.{name}", "is not known until its task's `time`. Remove it.")
         if label.window and (name := same_column(label.column, outcomes)):
             raise top.refuse(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
     for column, role in roles.items():

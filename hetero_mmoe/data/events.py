@@ -6,72 +6,115 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool
 
+from hetero_mmoe.batch import conditions
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
+from hetero_mmoe.data.clock import hour_and_weekday
 from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.encode import POOLED, Encoder, blank
 from hetero_mmoe.data.labels import read_labels
 from hetero_mmoe.data.staging import Staging
-from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.tables import cells, reader
-from hetero_mmoe.tables.reader import Source
-from hetero_mmoe.tables.times import hour_and_weekday
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.tables.times import Times
 
 NO_OUTCOME = "no outcome"
 
 
 class EventReader:
-    """Hands events to `keep`, with a `tie` to order those of one instant by. `anonymous` counts those with no user."""
+    """Hands events to `keep`. Each is known from `until` on, and has a `tie` to order those of one instant by.
+
+    `anonymous` counts those with no user, and `untimed` the positive labels whose task's `time` is of no use.
+    `latest` is the latest time that was written in a row.
+    """
 
     def __init__(self, encoder: Encoder, history: History, pools: PoolWriter, keep: Callable[[Columns], None]) -> None:
         self._encoder, self._history, self._pools, self._keep = encoder, history, pools, keep
         self._description, self._kinds = encoder.description, _kinds(encoder.description)
-        self.anonymous = 0
+        self.anonymous, self.untimed, self.latest = 0, 0, 0
 
     def add_table(self, source: Source) -> None:
         """Where impressions are events too, the table may lack some of the fields."""
         history = self._history
         fields = [*history.features, *history.outcomes]
-        keys = [table.key for table in self._description.tables if table.key != self._description.user]
-        if history.features and not reader.present(source, [*history.features, *keys]):
-            name = history.features[0]
-            raise InputError(
-                f"{source.path} has none of `history.features`, like {name!r}. {suggest(name, reader.header(source))}"
-            )
+        keys = [name for table in self._description.tables for name in table.key if name != self._description.user]
+        if history.features and not (reader := Reader(source)).present([*history.features, *keys]):
+            raise reader.lacks(history.features[0], ", and none of the other `history.features`")
         required, optional = ([], fields) if history.from_impressions else (fields, [])
-        for chunk, columns in self._encoder.read(source, required, [history.engagement], optional):
+        for chunk, columns, times in self._encoder.read(source, required, [history.engagement], optional):
             engagement = blank("id", len(chunk))
             if history.engagement:
-                engagement = self._encoder.named(chunk.cast(history.engagement, cells.as_id))
-            self._stage(columns | {"engagement": engagement})
+                engagement = self._encoder.named(chunk.ids(history.engagement))
+            self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
 
     def add_log(self, source: Source) -> None:
         """Adds a log of labelled impressions that are wanted only as events."""
-        history, labels = self._history, [label.column for label in self._description.labels]
-        for chunk, columns in self._encoder.read(source, history.features, labels, list(history.outcomes)):
-            self.add_impressions(columns, read_labels(self._description, chunk))
+        description, history = self._description, self._history
+        required = [column for label in description.labels for column in (label.column, label.time)]
+        for chunk, columns, times in self._encoder.read(source, history.features, required, list(history.outcomes)):
+            self.add_impressions(chunk, columns, times, read_labels(description, chunk))
 
-    def add_impressions(self, columns: Columns, labels: Bool[np.ndarray, "rows tasks"]) -> None:
-        """An impression's engagement names its positive tasks, such as `click+order`.
+    def add_impressions(
+        self, chunk: Chunk, columns: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]
+    ) -> None:
+        """An impression is an event when it is shown. Its outcomes are part of that event only if known at once.
 
-        A label with a window is not known when the ad is shown. If it is positive, it becomes an
-        event of its own at the moment when the window closes.
+        A positive label with a `time` or a `window` becomes an event of its own at that moment. The other labels
+        name one event together, such as `click+order`, which also has the `outcomes`.
         """
-        names = np.array([task.name for task in self._description.tasks])
-        windows = np.array([label.window for label in self._description.labels])
-        patterns, index = np.unique(labels & (windows == 0), axis=0, return_inverse=True)
+        description, wait = self._description, self._history.outcome_wait
+        shown, names = columns | self._when(chunk, times, "impressions"), np.array([x.name for x in description.tasks])
+        timed = self._timed_labels(chunk, shown, times, labels)
+        patterns, index = np.unique(
+            labels & ~np.isin(np.arange(len(names)), list(timed))[None], axis=0, return_inverse=True
+        )
         texts = pa.array(["+".join(names[pattern]) or NO_OUTCOME for pattern in patterns])
-        self._stage(columns | {"engagement": self._encoder.named(texts)[index.ravel()]})
-        for task in np.flatnonzero(windows):
-            late = {name: column[labels[:, task]] for name, column in columns.items()}
-            engagement = self._encoder.named(pa.array([str(names[task])])).repeat(len(late["time"]))
-            self._stage(late | {"time": late["time"] + windows[task], "engagement": engagement})
+        outcomes = shown | {"engagement": self._encoder.named(texts)[index.ravel()]}
+        if not wait:
+            self._stage(outcomes)
+        else:
+            shown |= {description.slot(name): blank(kind, len(chunk)) for name, kind in self._history.outcomes.items()}
+            self._stage(shown | self._engagement(NO_OUTCOME, len(chunk)))
+            says_more = (patterns.sum(axis=1) > 0)[index.ravel()] | bool(self._history.outcomes)
+            self._stage(outcomes | _later(shown, wait), says_more)
+        for task, when in timed.items():
+            self._stage(shown | when | self._engagement(str(names[task]), len(chunk)), labels[:, task])
 
-    def _stage(self, columns: Columns) -> None:
-        known = columns["user"] != ids.MISSING
-        self.anonymous += int((~known).sum())
-        events = {name: columns[name][known] for name in ["user", "time", "engagement", *self._kinds]}
-        self._keep(events | {"tie": self._tie_breaker(events)})
+    def _timed_labels(
+        self, chunk: Chunk, shown: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]
+    ) -> dict[int, Columns]:
+        """When the labels that have a moment of their own became known. None is known before those it is given."""
+        description, own = self._description, dict[int, Columns]()
+        for task, label in enumerate(description.labels):
+            own[task] = _later(shown, label.window or self._history.outcome_wait)
+            if label.time:
+                written = self._encoder.times(chunk, label.time, False, label.time_format)
+                when = self._when(chunk, written, f"task {task}")
+                is_usable = (written.span > 0) & (when["until"] > times.earliest)
+                self.untimed += int((labels[:, task] & ~is_usable).sum())
+                own[task] = {x: np.where(is_usable, np.maximum(when[x], shown[x]), own[task][x]) for x in when}
+        timed = {}
+        for task, label in enumerate(description.labels):
+            chain = [
+                task,
+                *(i for i in conditions(description.tasks, description.tasks[task].name) if description.labels[i].time),
+            ]
+            if label.window or label.time or len(chain) > 1:
+                timed[task] = {x: np.max([own[link][x] for link in chain], axis=0) for x in own[task]}
+        return timed
+
+    def _when(self, chunk: Chunk, times: Times, role: str) -> Columns:
+        self.latest = max(self.latest, int(times.earliest.max()))
+        return {"time": times.latest, "until": self._encoder.known_from(chunk, times, role)}
+
+    def _engagement(self, name: str, rows: int) -> Columns:
+        return {"engagement": self._encoder.named(pa.array([name])).repeat(rows)}
+
+    def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
+        has_user = columns["user"] != ids.MISSING
+        self.anonymous += int((chosen & ~has_user).sum())
+        events = {name: columns[name][chosen & has_user] for name in ["user", "time", "engagement", *self._kinds]}
+        self._keep(events | {"tie": self._tie_breaker(events), "until": columns["until"][chosen & has_user]})
 
     def _tie_breaker(self, events: Columns) -> np.ndarray:
         """A hash of each event's content: their order at one instant follows no id, label or file order."""
@@ -81,6 +124,10 @@ class EventReader:
                 column = ids.scramble(pools[name].take(column, 4)).sum(axis=1)
             tie = ids.scramble(tie ^ ids.scramble(column))
         return tie
+
+
+def _later(when: Columns, wait: int) -> Columns:
+    return {"time": when["time"] + wait, "until": when["until"] + wait}
 
 
 def write_events(description: Description, database: Staging, folder: ArrayFolder) -> Columns:
@@ -93,7 +140,9 @@ def write_events(description: Description, database: Staging, folder: ArrayFolde
     padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
     append(padding | {slot: blank(kind, 1) for slot, kind in _kinds(description).items()})
     if "events" in database:
-        for columns in database.columns('SELECT * EXCLUDE (tie) FROM events ORDER BY "user", time, tie'):
+        time = description.clock.last_tick_in_sql if description.clock else "time"
+        known = f"SELECT * EXCLUDE (until) REPLACE ({time} AS time) FROM events"
+        for columns in database.columns(f'SELECT * EXCLUDE (tie) FROM ({known}) ORDER BY "user", time, tie'):
             append(columns)
     return folder.read("events")
 

@@ -11,7 +11,7 @@ MISSING = 0
 def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
     """XXH3 of each canonical text: the same in every process and release. A null gives MISSING."""
     coded = texts.dictionary_encode()
-    distinct = coded.dictionary.cast(pa.binary()).to_pylist()
+    distinct = coded.dictionary.cast(pa.large_binary()).to_pylist()
     hashes = np.array([xxhash.xxh3_64_intdigest(text) or 1 for text in distinct] + [MISSING], np.uint64)
     return hashes[coded.indices.fill_null(len(distinct)).to_numpy()]
 

@@ -6,8 +6,7 @@ from jaxtyping import Bool, Shaped
 from hetero_mmoe.batch import Task, conditions
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.tables import cells
-from hetero_mmoe.tables.reader import Chunk
+from hetero_mmoe.tables.chunk import Chunk
 
 
 def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -> Bool[np.ndarray, "rows tasks"]:
@@ -17,10 +16,7 @@ def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -
 
 def read_labels(description: Description, chunk: Chunk) -> Bool[np.ndarray, "rows tasks"]:
     """A label may be empty only where its task is not defined."""
-    labels = np.stack(
-        [chunk.cast(label.column, cells.as_label, label.positive, label.at_least) for label in description.labels],
-        axis=1,
-    )
+    labels = np.stack([chunk.labels(x.column, x.positive, x.at_least) for x in description.labels], axis=1)
     for row, task in np.argwhere(np.isnan(labels) & defined(description.tasks, labels))[:1]:
         raise chunk.refuse(description.labels[task].column, row, "is not a label. Fill it, or remove the row.")
     return labels == 1
@@ -28,7 +24,7 @@ def read_labels(description: Description, chunk: Chunk) -> Bool[np.ndarray, "row
 
 def read_weight_and_truth(description: Description, chunk: Chunk) -> Columns:
     def within(column: str, high: float, problem: str) -> np.ndarray:
-        values = chunk.cast(column, cells.as_number)
+        values = chunk.numbers(column)
         for row in np.flatnonzero(~((values >= 0) & (values <= high)))[:1]:
             raise chunk.refuse(column, row, problem)
         return values.astype(np.float32)

@@ -2,18 +2,22 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from hetero_mmoe import files
-from hetero_mmoe.config import flatten
+from hetero_mmoe import checksums, files
 from hetero_mmoe.data.build import build_store
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
+from hetero_mmoe.tables.notation import Notation
+
+_NO_PART = "written|clock"
+_IF_SET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait"
 
 
 def prepare(description: Description, cache_dir: Path | None = None) -> Store:
@@ -23,8 +27,8 @@ def prepare(description: Description, cache_dir: Path | None = None) -> Store:
             "Remove it from `features`."
         )
     identity = _identity(description)
-    fingerprint = xxhash.xxh3_128_hexdigest(json.dumps([FORMAT_VERSION, identity]).encode())
-    slot = (cache_dir or files.cache_root() / "stores") / fingerprint
+    fingerprint = _hash([1, meaning(identity)])  # runs and user states have stored it, so it outlasts format versions
+    slot = (cache_dir or files.cache_root() / "stores") / _hash([FORMAT_VERSION, identity])
     with files.locked(slot, wait=True):
         files.sweep(slot)
         try:
@@ -37,25 +41,48 @@ def prepare(description: Description, cache_dir: Path | None = None) -> Store:
             manifest |= {"description": description.written} | build_store(description, partial)
             if _identity(description) != identity:
                 raise InputError("The tables changed while they were being read. Try again once they are written.")
-            files.write_json(partial / MANIFEST, manifest)
+            files.write_versioned(partial / MANIFEST, manifest | {"checksums": checksums.of_folder(partial)})
         return open_store(slot / "store")
 
 
-def _identity(description: Description) -> dict[str, Any]:
-    """All that a store depends on, by dotted key. A table stands as a hash of its content."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, reader.Source):
-            return f"content {reader.digest(value)}"
-        if dataclasses.is_dataclass(value):
-            names = [field.name for field in dataclasses.fields(value) if field.name != "written"]
-            return {name: plain(getattr(value, name)) for name in names}
-        if isinstance(value, tuple):
-            return {str(i): plain(item) for i, item in enumerate(value)}
-        return value
-
-    found = flatten(plain(description))
-    unset = [key for key, value in found.items() if key.startswith("notation.") and not value]  # as in older stores
-    return {key: value for key, value in found.items() if key not in unset} | {
-        "order of the features": list(description.kinds)
+def meaning(identity: dict[str, Any]) -> dict[str, Any]:
+    """Without the settings that only open a file. To name the encoding of a run's table does not make it other data."""
+    return {
+        key: value for key, value in identity.items() if not key.endswith(("notation.encoding", "notation.separator"))
     }
+
+
+def _hash(content: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
+
+
+def _identity(description: Description) -> dict[str, Any]:
+    """All that a store depends on, by dotted key. A table stands as a hash of its content.
+
+    A run goes on only with the identity that it saved. So keys that it may lack are left out where they are unset.
+    """
+    found: dict[str, Any] = {}
+
+    def add_settings(prefix: str, own: Notation, shared: Notation) -> None:
+        settings = {name: value for name, value in vars(own).items() if value != getattr(shared, name)}
+        found.update({f"{prefix}.{name}": list(x) if isinstance(x, tuple) else x for name, x in settings.items()})
+
+    def add(key: str, value: Any) -> None:
+        if isinstance(value, reader.Source):
+            found[key] = f"content {reader.digest(value)}"
+            add_settings(f"{key}.notation", value.notation, description.notation)
+        elif isinstance(value, Notation):
+            add_settings(key, value, Notation(time_format=value.time_format, timezone=value.timezone))
+        elif dataclasses.is_dataclass(value) or isinstance(value, dict):
+            for name, own in (value if isinstance(value, dict) else vars(value)).items():
+                if not re.fullmatch(_NO_PART, inner := f"{key}.{name}" if key else name) and (
+                    own or not re.fullmatch(_IF_SET, inner)
+                ):
+                    add(inner, own[0] if re.fullmatch(r"tables\.\d+\.key", inner) and len(own) == 1 else own)
+        elif isinstance(value, tuple):
+            add(key, dict(enumerate(value)))
+        else:
+            found[key] = value
+
+    add("", description)
+    return found | {"order of the features": list(description.kinds)}

@@ -1,5 +1,6 @@
 """One user's raw candidates and events, as the model takes them. The casts and joins are those of `prepare`."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
 from hetero_mmoe.data.cells import device_cells
+from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.encode import Encoder, pool_writer
 from hetero_mmoe.data.events import EventReader
@@ -16,7 +18,6 @@ from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.objects import ObjectTable, Rows
 from hetero_mmoe.tables.reader import Source
-from hetero_mmoe.tables.times import hour_and_weekday
 
 
 class Featurised(NamedTuple):
@@ -36,17 +37,21 @@ class Featuriser:
     def candidates(self, table: ObjectTable) -> Featurised:
         """The table has a row at least."""
         pools = pool_writer(self.description, ArraysInMemory(), self.pools)
-        source, features = Source("candidates", table=table), list(self.description.features)
-        ((_, columns),) = Encoder(self.description, self.sides, pools).read(source, features, [])
+        source, features = (
+            dataclasses.replace(self.description.impressions, path="candidates", table=table),
+            list(self.description.features),
+        )
+        ((_, columns, _),) = Encoder(self.description, self.sides, pools).read(source, features, [])
         return self._finished(columns, pools, "on_candidate")
 
-    def events(self, events: Rows | None, impressions: Rows | None) -> Featurised | None:
-        """In the store's order, or None if there are none."""
+    def events(self, events: Rows | None, impressions: Rows | None, latest: int | None = None) -> Featurised | None:
+        """In the store's order, or None if there are none. A row whose time is after `latest` is refused."""
         description, history = self.description, self.description.history
         sources = {}
         for name, rows in {"events": events, "impressions": impressions}.items():
             if rows is not None and (table := ObjectTable(rows, name)).length:
-                sources[name] = Source(name, table=table)
+                trained = (name == "events" and history and history.events) or description.impressions
+                sources[name] = Source(name, notation=trained.notation, table=table)
         if not sources:
             return None
         if history is None:
@@ -60,7 +65,14 @@ class Featuriser:
             (reader.add_table if name == "events" and history.events else reader.add_log)(source)
         if reader.anonymous:
             raise InputError(f"{reader.anonymous:,} events have no {description.user!r}. Fill it, or leave them out.")
+        if latest is not None and reader.latest > latest:
+            raise InputError(
+                f"An event is dated {format_time(reader.latest, 'UTC')} UTC, which is in the future, and would block "
+                "all earlier ones. Mend its time, or pass `before` to leave such events out."
+            )
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        if description.clock:
+            columns["time"] = description.clock.last_tick(columns["time"], columns["until"])
         order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
         return self._finished({name: column[order] for name, column in columns.items()}, pools, "on_event")
 

@@ -1,48 +1,80 @@
-"""Side tables: each is stored once, sorted by the fingerprint of its key."""
+"""Side tables: each is stored once, sorted by the fingerprint of its key and then by the time it became known."""
 
 import numpy as np
 
-from hetero_mmoe.data import ids
+from hetero_mmoe.data import clock, ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
-from hetero_mmoe.data.encode import Encoder, key_slot
+from hetero_mmoe.data.description import SideTable
+from hetero_mmoe.data.encode import Encoder
+from hetero_mmoe.data.join import combined, key_slot
 from hetero_mmoe.data.staging import Staging
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.tables import reader
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader
+from hetero_mmoe.tables.times import DAY
 
 
 def write_sides(encoder: Encoder, database: Staging, folder: ArrayFolder) -> list[Columns]:
     description = encoder.description
-    own = reader.present(description.impressions, list(description.kinds))
+    own = Reader(description.impressions).present(description.kinds)
     providers: dict[str, str] = {}
     for number, table in enumerate(description.tables):
-        fields = [name for name in reader.present(table.source, list(description.kinds)) if name != table.key]
+        reader = Reader(table.source)
+        fields = [name for name in reader.present(description.kinds) if name not in table.key]
         for name in fields:
             if name in providers and name not in own:
                 raise InputError(f"{providers[name]} and {table.source.path} both have {name!r}. Rename it in one.")
             providers[name] = table.source.path
-        _stage(encoder, database, number, fields)
-        for columns in database.columns(f"SELECT * FROM side{number} ORDER BY key"):
+        _stage(encoder, reader, database, number, fields)
+        order = "key, known" if table.time else "key"
+        for columns in database.columns(f"SELECT * FROM side{number} ORDER BY {order}"):
             folder.append(f"side{number}", columns)
     return [folder.read(f"side{number}") for number in range(len(description.tables))]
 
 
-def _stage(encoder: Encoder, database: Staging, number: int, fields: list[str]) -> None:
+def check_period(table: SideTable, side: Columns, first: int) -> None:
+    """A first version may be dated 1970, for "always". Day numbers that were read as seconds fall inside that day."""
+    if table.time and clock.disagree(latest := side["known"].max(), np.array(first)) and (latest + 1) % (DAY // 96):
+        raise InputError(f"{table.source.path}: the latest {table.time!r} {clock.far_apart(int(latest), first)}")
+
+
+def _stage(encoder: Encoder, reader: Reader, database: Staging, number: int, fields: list[str]) -> None:
     description, table = encoder.description, encoder.description.tables[number]
-    later = {key_slot(i): other.key for i, other in enumerate(description.tables) if i > number}
-    carried = reader.present(table.source, list(later.values()))
-    for chunk in encoder.chunks(table.source, [table.key, *fields, *carried]):
-        columns = {"key": encoder.key(chunk, table.key)}
-        for row in np.flatnonzero(columns["key"] == ids.MISSING)[:1]:
-            raise chunk.refuse(table.key, row, "is a missing key. Give the row one, or remove it.")
-        columns |= {description.slot(name): encoder.field(chunk, name) for name in fields}
+    others = enumerate(description.tables[number + 1 :], number + 1)
+    later = {key_slot(i, part): name for i, other in others for part, name in enumerate(other.key)}
+    carried, identifying = reader.present(later.values()), [*table.key, *filter(None, [table.time])]
+    for chunk in encoder.chunks(reader, [*identifying, *fields, *carried]):
+        columns = _identity(encoder, table, chunk)
+        columns |= {description.slot(name): encoder.field(chunk, name)[0] for name in fields}
         columns |= {slot: encoder.key(chunk, name) for slot, name in later.items() if name in carried}
         database.insert(f"side{number}", columns)
     if f"side{number}" not in database:
         raise InputError(f"{table.source.path} has no rows. Fill it, or remove it from `tables`.")
 
-    if repeated := database.row(f"SELECT key FROM side{number} GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1"):
+    names = ["key", "known"] if table.time else ["key"]
+    query = f"SELECT {', '.join(names)} FROM side{number} GROUP BY ALL HAVING count(*) > 1 ORDER BY ALL LIMIT 1"
+    if repeated := database.row(query):
+        problem = "is a repeated key. Keep one row for each, or give the table a `time` if its rows are dated."
+        if table.time:
+            problem = f"is a repeated key, with the same {table.time!r}. Keep one of those rows."
         seen = 0
-        for chunk in reader.read(table.source, [table.key]):
-            for row in np.flatnonzero(encoder.key(chunk, table.key) == np.uint64(repeated[0])):
+        for chunk in reader.read(identifying):
+            same = [
+                column == value
+                for column, value in zip(_identity(encoder, table, chunk).values(), repeated, strict=True)
+            ]
+            for row in np.flatnonzero(np.all(same, axis=0)):
                 if (seen := seen + 1) == 2:
-                    raise chunk.refuse(table.key, int(row), "is a repeated key. A side table has one row for each key.")
+                    raise chunk.refuse(table.key[0], int(row), problem)
+
+
+def _identity(encoder: Encoder, table: SideTable, chunk: Chunk) -> Columns:
+    """The rows' keys and, in a dated table, the last moment at which each may still have been unknown."""
+    keys = [encoder.key(chunk, name) for name in table.key]
+    for name, key in zip(table.key, keys, strict=True):
+        if (missing := key == ids.MISSING).any():
+            raise chunk.refuse(name, int(missing.argmax()), "is a missing key. Give the row one, or remove it.")
+    if table.time is None:
+        return {"key": combined(keys)}
+    times, timezone = chunk.times(table.time), chunk.notation.timezone or "UTC"
+    return {"key": combined(keys), "known": clock.known_from(times, clock.rounding(times, timezone), timezone) - 1}

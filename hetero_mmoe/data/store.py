@@ -2,7 +2,7 @@
 
 events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
-side<i>       key (sorted), fields
+side<i>       key (sorted), known (in a dated table), fields
 """
 
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow.parquet as pq
 from jaxtyping import Bool, Int, UInt64
 
-from hetero_mmoe import files
+from hetero_mmoe import checksums, files
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, cut_short, read_pools
-from hetero_mmoe.data.description import Description, parse
+from hetero_mmoe.data.description import Description, saved
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 NAMES = "names.parquet"
 SPLITS = ("train", "valid", "test")
@@ -60,11 +60,12 @@ class Store(Log):
 
 def open_store(path: Path) -> Store:
     manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
+    checksums.verify(path, manifest.get("checksums", {}), "Run `train` again to prepare the data anew.")
     try:
         pq.read_metadata(path / NAMES)
     except (OSError, ValueError):
         raise cut_short(path / NAMES) from None
-    description = parse(manifest["description"], str(path / MANIFEST), path)
+    description = saved(manifest, path / MANIFEST)
     folder = ArrayFolder(path, manifest["arrays"])
     return Store(
         description=description,

@@ -10,7 +10,7 @@ import yaml
 from hetero_mmoe import limits
 from hetero_mmoe.errors import InputError, suggest
 
-_MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
+MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
 
 
 class _Loader(yaml.BaseLoader):
@@ -95,6 +95,11 @@ class Section:
     def section(self, key: str, keys: Collection[str] | None = None) -> "Section":
         return Section(self._content.get(key, {}), self._origin, f"{self._path}{key}.", keys)
 
+    def table(self, key: str, keys: Collection[str]) -> "Section":
+        """A mapping with a `path`, for which the path alone may stand."""
+        content = self._content[key] if self.is_section(key) else {"path": self.text(key)}
+        return Section(content, self._origin, f"{self._path}{key}.", keys)
+
     def sections(self, key: str, keys: Collection[str]) -> list["Section"]:
         items = self._content.get(key, [])
         items = items if isinstance(items, list) else [items]
@@ -135,7 +140,7 @@ class Section:
         """In microseconds. Zero where the key is absent."""
         value = self.optional(key) or "0"
         if found := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?(ms|s|m|h|d)", value.replace("min", "m")):
-            return round(float(found[1]) * _MICROSECONDS[found[2]])
+            return round(float(found[1]) * MICROSECONDS[found[2]])
         if value != "0":
             raise self.refuse(key, f"cannot be {value!r}. Write a duration such as 500ms, 30s, 15m, 1h or 7d.")
         return 0

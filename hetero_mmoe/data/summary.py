@@ -7,9 +7,9 @@ import numpy as np
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.data.labels import defined
 from hetero_mmoe.data.store import Log
-from hetero_mmoe.tables.times import format_time
 
 
 def summarise(

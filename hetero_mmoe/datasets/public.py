@@ -86,7 +86,11 @@ def _unpack(archive: Path, folder: Path, dataset: Dataset) -> None:
         if zipfile.is_zipfile(archive):
             shutil.unpack_archive(archive, folder, "zip")
         else:
-            shutil.unpack_archive(archive, folder, "tar", filter="data")
+            with tarfile.open(archive) as members:  # Python before 3.11.4 has no filter that makes this safe
+                for member in members:
+                    if member.isfile() and folder.resolve() in (path := (folder / member.name).resolve()).parents:
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        members.makefile(member, str(path))
     except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, EOFError):
         files.remove(folder.parent / "archive")  # or the next run would take it from the cache
         raise InputError(f"The download is not a whole archive. Try again. {_by_hand(dataset)}") from None

@@ -3,18 +3,16 @@
 import contextlib
 from pathlib import Path
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 from hetero_mmoe.datasets.simulator import simulate
-from hetero_mmoe.errors import InputError
-from hetero_mmoe.tables.writer import table_writer
+from hetero_mmoe.table_writer import table_writer
 
 
 def write(config: SimulatorConfig, folder: Path, extension: str) -> Path:
     """Fills a new or empty `folder`, and returns the path of the description."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Choose a new one.")
+    outputs.check_folder(folder)
     with files.atomic(folder.resolve()) as partial, contextlib.ExitStack() as open_tables:
         writers = {}
         for name, part in simulate(config):

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.datasets.market import MEAL_HOURS, Market, Users
-from hetero_mmoe.tables.times import SECOND, as_time
+from hetero_mmoe.tables.times import SECOND, as_times
 
 TIMEZONE = "America/Chicago"
 _FIRST_MONDAY = np.datetime64("2024-01-08", "us").astype(np.int64)
@@ -66,7 +66,7 @@ class _Life:
         if not len(who):
             return
         local = _FIRST_MONDAY + day * _DAY + MEAL_HOURS[meal] * _HOUR + random.integers(7200, size=len(who)) * SECOND
-        now = as_time(pa.array(local, pa.timestamp("us")), TIMEZONE)
+        now = as_times(pa.array(local, pa.timestamp("us")), TIMEZONE, None).earliest
 
         ads, browsed = self._offer(who, day, _ADS), self._offer(who, day, _BROWSED)
         logits = self._logits(who, np.hstack([ads, browsed]), now, day, meal)

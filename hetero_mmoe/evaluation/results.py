@@ -42,10 +42,11 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         if share > _COLLAPSED and len(shares) > 1
     ]
     if not progress.finished:
-        warnings.append(f"Training has not finished. This is the best model up to step {progress.step:,}.")
+        step = max(progress.step, checkpoints.best_step())
+        warnings.append(f"Training has not finished. This is the best model up to step {step:,}.")
     return {
         "format_version": FORMAT_VERSION,
-        "step": progress.best_step,
+        "step": checkpoints.best_step(),
         "valid": validation,
         "test": judge(store, test, scores),
         "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},

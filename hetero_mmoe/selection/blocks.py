@@ -25,6 +25,7 @@ class Reading(NamedTuple):
     doubtful: frozenset[int] = frozenset()  # categories of which most distinct cells look like numbers or dates
     flags: frozenset[int] = frozenset()  # true and false, read as 1 and 0
     amounts: frozenset[int] = frozenset()  # numbers that are not all 1 and 0
+    blanks: frozenset[int] = frozenset()  # gaps in a column of numbers, but ids such as NA among categories
     words: tuple[tuple[int, str], ...] = ()  # for each column that might have been numbers, a cell that is none
     unlabelled: int = 0  # rows that were left out
 
@@ -41,6 +42,7 @@ class Reading(NamedTuple):
             self.doubtful | other.doubtful,
             self.flags | other.flags,
             self.amounts | other.amounts,
+            self.blanks | other.blanks,
             tuple((dict(other.words) | dict(self.words)).items()),
             self.unlabelled + other.unlabelled,
         )

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +17,13 @@ from hetero_mmoe.selection import spark as on_spark
 from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, labelled
 from hetero_mmoe.selection.cells import as_block, read_columns
 from hetero_mmoe.selection.local import LocalBlocks
-from hetero_mmoe.tables import objects, reader
+from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.tables import objects
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Chunk, Source
-from hetero_mmoe.tables.rewriter import Rewriter
+from hetero_mmoe.tables.reader import INDEX_NAME, Reader, Source
+from hetero_mmoe.tables.survey import Survey
 
 _BLOCK_CELLS, _FEWEST_CELLS_TO_SHARE = 1 << 23, 1 << 19
 
@@ -29,21 +33,22 @@ class Table(NamedTuple):
 
     names: list[Any]
     target: int | None  # its position, if it is a column
-    load: Callable[[Sequence[int], Collection[int], Notation], Blocks]
+    load: Callable[[Sequence[int], Collection[int]], Blocks]
+    unnamed: Sequence[int] = ()  # the positions of a saved index
 
 
-def open_table(table: Any, target: Any, spark: Any = None) -> Table:
+def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -> Table:
     """`target` is a column's name, or else its values."""
     if target is None:
         raise InputError("Selection requires y to be passed, but the target y is None.")
-    is_name = np.isscalar(target)
+    is_name, notation = np.isscalar(target), settings.notation
     if isinstance(table, str | os.PathLike) or is_spark(table):
         if not is_name:
             raise InputError("For a file or a Spark DataFrame, give the target as the name of a column.")
         if not is_spark(table) and not (spark and "://" in str(table)):
-            return open_files(str(files.expanded(table)), str(target), spark)
-        frame = table if is_spark(table) else on_spark.open_uri(spark, str(table))
-        return _open_spark(frame, target)
+            return open_files(source_of(str(files.expanded(table)), settings, [str(target)]), str(target), spark)
+        frame = table if is_spark(table) else on_spark.open_uri(spark, str(table), notation)
+        return _open_spark(frame, target, notation)
     if spark:
         raise InputError("A table in memory is selected from locally. For Spark, pass a file or a Spark DataFrame.")
     if hasattr(table, "iloc") and hasattr(target, "iloc") and not table.index.equals(target.index):
@@ -52,12 +57,23 @@ def open_table(table: Any, target: Any, spark: Any = None) -> Table:
             "or y.to_numpy() to match them by position."
         )
     if not isinstance(table, np.ndarray):
-        return _open_columns(objects.columns_of(table, "X"), target, is_name)
+        return _open_columns(objects.columns_of(table, "X"), target, is_name, notation)
     if table.ndim != 2:
         raise InputError(f"X has {table.ndim} axes. It needs two: rows and columns.")
     if is_name or table.dtype.kind not in "biuf":
-        return _open_columns(list(enumerate(table.T)), target, is_name)
-    return _open_matrix(table, target)
+        return _open_columns(list(enumerate(table.T)), target, is_name, notation)
+    return _open_matrix(table, target, notation)
+
+
+def source_of(location: str, settings: Settings, expected: Sequence[str]) -> Source:
+    """`expected` are columns that the table should have, besides those that the settings name."""
+    columns, *named = (_listed(getattr(settings, key)) for key in ("columns", "categorical", "keep", "exclude"))
+    names = (*expected, *(str(name) for own in named for name in own))
+    return Source(location, tuple(map(str, columns)), settings.notation, names)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if np.isscalar(value) else [] if value is None else list(value)
 
 
 def is_spark(table: Any) -> bool:
@@ -66,10 +82,10 @@ def is_spark(table: Any) -> bool:
 
 def positions(names: Sequence[Any], wanted: Any, what: str) -> list[int]:
     """Of the `wanted` names. One that is not there may differ in case or outer spaces, or be a pattern like `f_*`."""
-    wanted = [wanted] if np.isscalar(wanted) else [] if wanted is None else list(wanted)
+    wanted = _listed(wanted)
     exact, found = {name: i for i, name in enumerate(names)} if wanted else {}, []
     for name in wanted:
-        matches = [exact[name]] if name in exact else _alike(names, str(name).strip().casefold())
+        matches = [exact[name]] if name in exact else _alike(names, folded(str(name)))
         if not matches:
             raise InputError(f"{what} names {name!r}, which is no column. {suggest(name, map(str, names))}")
         found += matches
@@ -77,9 +93,12 @@ def positions(names: Sequence[Any], wanted: Any, what: str) -> list[int]:
 
 
 def _alike(names: Sequence[Any], pattern: str) -> list[int]:
-    plain = [str(name).strip().casefold() for name in names]
+    """The name of a record stands for all its fields."""
+    plain = [folded(str(name)) for name in names]
     same = [i for i, name in enumerate(plain) if name == pattern]
-    return same or [i for i, name in enumerate(plain) if fnmatch.fnmatchcase(name, pattern)]
+    return same or [
+        i for i, name in enumerate(plain) if fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+    ]
 
 
 def _target_among(names: Sequence[Hashable], target: Any, origin: str) -> int | None:
@@ -94,23 +113,35 @@ def _target_among(names: Sequence[Hashable], target: Any, origin: str) -> int | 
     return first
 
 
-def open_files(location: str, target: str | Sequence[np.ndarray], spark: Any) -> Table:
+def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -> Table:
     """`target` is a column, or an array for each file, with NaN in the rows to leave out."""
-    names, sources = reader.header(Source(location)), reader.parts(location)
-    at = _target_among(names, target if isinstance(target, str) else None, location)
+    reader = Reader(source)
+    names, count = reader.columns, len(reader.parts)
+    if isinstance(target, str) and not _alike(names, folded(target)):
+        raise reader.lacks(target, ". If it has no header, name its `columns`")
+    if isinstance(target, str) and not source.columns and _are_cells(target, names):
+        raise InputError(f"The first row of {source.path} looks like data. If it has no header, name its `columns`.")
+    at = _target_among(names, target if isinstance(target, str) else None, source.path)
 
-    def load(features: Sequence[int], categorical: Collection[int], notation: Notation) -> Blocks:
+    def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
         wanted = [names[i] for i in features]
+        numbers = {name for i, name in enumerate(wanted) if i not in categorical}
 
         def read(part: int) -> Iterator[Block]:
-            for chunk in reader.read(sources[part], wanted if at is None else [*wanted, names[at]]):
-                yield as_block(chunk, wanted, target[part] if at is None else names[at], categorical, notation, part)
+            for chunk in reader.read(wanted if at is None else [*wanted, names[at]], (), numbers, part):
+                yield as_block(chunk, wanted, target[part] if at is None else names[at], categorical, part)
 
         if spark:
-            return on_spark.from_parts(spark, len(sources), read)
-        return LocalBlocks(_never_empty((b for part in range(len(sources)) for b in read(part)), location), spill=True)
+            return on_spark.from_parts(spark, count, read)
+        return LocalBlocks(_never_empty((b for part in range(count) for b in read(part)), source.path), spill=True)
 
-    return Table(names, at, load)
+    return Table(names, at, load, [i for i, name in enumerate(names) if name in reader.index])
+
+
+def _are_cells(target: str, names: Sequence[str]) -> bool:
+    """A target called 0 or 1 is a row's label, unless the columns are numbered."""
+    numbers = [float(name) for name in names if re.fullmatch(r"-?\d+(\.\d+)?", name)]
+    return bool(re.fullmatch(r"-?[01](\.0)?", target)) and (len(numbers) < 2 or set(np.diff(numbers)) != {1})
 
 
 def _never_empty(blocks: Iterator[Block], origin: str) -> Iterator[Block]:
@@ -121,21 +152,21 @@ def _never_empty(blocks: Iterator[Block], origin: str) -> Iterator[Block]:
     yield from blocks
 
 
-def _open_spark(frame: Any, target: str) -> Table:
+def _open_spark(frame: Any, target: str, notation: Notation) -> Table:
     names = list(frame.columns)
     at = _target_among(names, target, "The DataFrame") or 0
 
-    def load(features: Sequence[int], categorical: Collection[int], notation: Notation) -> Blocks:
+    def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
         return on_spark.from_frame(frame, [names[i] for i in features], names[at], categorical, notation)
 
-    return Table(names, at, load)
+    return Table(names, at, load, _unnamed(names))
 
 
-def _open_columns(columns: list[tuple[Any, Any]], target: Any, is_name: bool) -> Table:
+def _open_columns(columns: list[tuple[Any, Any]], target: Any, is_name: bool, notation: Notation) -> Table:
     names = [name for name, _ in columns]
     at = _target_among(names, target if is_name else None, "X")
 
-    def load(features: Sequence[int], categorical: Collection[int], notation: Notation) -> Blocks:
+    def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
         arrays = [objects.as_array(columns[i][1]) for i in features]
         if len({len(array) for array in arrays}) > 1:
             raise InputError("The columns of X differ in length. Make them equal.")
@@ -145,22 +176,30 @@ def _open_columns(columns: list[tuple[Any, Any]], target: Any, is_name: bool) ->
         label = "target"
         while label in shown:
             label += "'"
-        whole = pa.record_batch(arrays, names=[*shown, label])
-        rewriter = Rewriter(lambda names: [whole.select(names)])
-        chunks = (Chunk(whole[rows], "X", rows.start, rewriter) for rows in _cut(len(whole), len(arrays)))
-        return LocalBlocks((as_block(chunk, shown, label, categorical, notation, 0) for chunk in chunks), spill=False)
+        whole = dict(zip([*shown, label], arrays, strict=True))
+        survey = Survey(lambda names: [{name: whole[name] for name in names}])
+        survey.expect(name for i, name in enumerate(shown) if i not in categorical)
+        chunks = (
+            Chunk({name: cells[rows] for name, cells in whole.items()}, "X", rows.start, notation, survey=survey)
+            for rows in _cut(len(arrays[0]), len(arrays))
+        )
+        return LocalBlocks((as_block(chunk, shown, label, categorical, 0) for chunk in chunks), spill=False)
 
-    return Table(names, at, load)
+    return Table(names, at, load, _unnamed(names))
 
 
-def _open_matrix(matrix: np.ndarray, target: Any) -> Table:
+def _unnamed(names: Sequence[Any]) -> list[int]:
+    return [i for i, name in enumerate(names) if INDEX_NAME.fullmatch(str(name))]
+
+
+def _open_matrix(matrix: np.ndarray, target: Any, notation: Notation) -> Table:
     """Blocks of a float matrix are views of it."""
 
-    def load(features: Sequence[int], categorical: Collection[int], notation: Notation) -> Blocks:
-        if set(categorical) - {TARGET}:
-            return _open_columns(list(enumerate(matrix.T)), target, False).load(features, categorical, notation)
-        chunk = Chunk(pa.record_batch({"y": _target_cells(target, len(matrix))}), "y")
-        labels, reading = read_columns(chunk, {TARGET: "y"}, categorical, notation)
+    def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
+        if set(categorical) - {TARGET} or notation.missing:
+            return _open_columns(list(enumerate(matrix.T)), target, False, notation).load(features, categorical)
+        chunk = Chunk({"y": _target_cells(target, len(matrix))}, "y", notation=notation)
+        labels, reading = read_columns(chunk, {TARGET: "y"}, categorical)
         chosen, dtype = matrix if len(features) == matrix.shape[1] else matrix[:, features], matrix.dtype
 
         def block(rows: slice) -> Block:

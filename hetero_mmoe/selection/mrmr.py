@@ -1,7 +1,7 @@
 """A selection from start to end: load, survey, down-sample, measure, pick."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from hetero_mmoe.selection.settings import Settings
 from hetero_mmoe.selection.survey import Extent, Survey, extent_of, survey
 
 FORMAT_VERSION = 1
+KEYS = ("format_version", "selected", "skipped", "notices", "rows")  # of a saved selection
 _SUSPICIOUS = 0.95  # the share of the target's variation that one column explains
 _CHANCE = 0.01
 _FEWEST_OF_TWO_CLASSES = 10
@@ -59,6 +60,7 @@ class Loaded(NamedTuple):
     extent: Extent
     kept: list[int]
     notices: list[str]
+    unnamed: Sequence[int] = ()  # the columns that hold a pandas index with no name
 
 
 def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **settings: Any) -> Selection:
@@ -71,7 +73,7 @@ def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **setting
     for name in settings.keys() - set(known):
         raise InputError(f"`select` has no setting {name!r}. {suggest(name, known)}")
     checked = Settings(k, **settings)
-    return select_from(open_table(table, target, spark), checked)
+    return select_from(open_table(table, target, checked, spark), checked)
 
 
 def select_from(table: Table, settings: Settings) -> Selection:
@@ -95,17 +97,25 @@ def load(table: Table, settings: Settings) -> Loaded:
     if len(kept) > settings.k:
         raise InputError(f"`keep` has {len(kept)} columns, which count towards k={settings.k}. Raise k.")
     if not (features := [at for at in range(len(table.names)) if at not in left_out]):
-        raise InputError("The table has no column besides the target and those excluded. Is its delimiter right?")
+        raise InputError("The table has no column besides the target and those excluded. Is its `separator` right?")
     names, number = [table.names[at] for at in features], {at: i for i, at in enumerate(features)}
     number |= {} if table.target is None else {table.target: TARGET}
     categorical = {number[at] for at in declared if at in number}
 
-    extent = extent_of(blocks := table.load(features, categorical, settings.notation))
+    extent = extent_of(blocks := table.load(features, categorical))
     notices = list(_reading_notices(extent.reading, names))
-    flags_among_words = extent.reading.flags & extent.reading.categories  # plain categories, so they need no notice
-    if retyped := extent.reading.mixed | flags_among_words:
-        extent = extent_of(blocks := table.load(features, categorical | retyped, settings.notation))
-    return Loaded(names, blocks, extent, [number[at] for at in kept], notices)
+    reading = extent.reading
+    plain_categories = (reading.flags | reading.blanks) & reading.categories  # so they need no notice
+    if retyped := reading.mixed | plain_categories:
+        extent = extent_of(blocks := table.load(features, categorical | retyped))
+    return Loaded(
+        names,
+        blocks,
+        extent,
+        [number[at] for at in kept],
+        notices,
+        [number[at] for at in table.unnamed if at in features],
+    )
 
 
 def _reading_notices(reading: Reading, names: list[Any]) -> Iterator[str]:
@@ -115,7 +125,8 @@ def _reading_notices(reading: Reading, names: list[Any]) -> Iterator[str]:
         problem = f"is not all plain numbers or dates ({cause})"
         if column == TARGET:
             raise InputError(f"The target {problem}. Mend those cells, or declare it categorical.")
-        yield f"{names[column]!r} {problem}, so it is read as categories. Mend those cells, or declare it categorical."
+        remedy = "Mend those cells, list them under `missing`, or declare it categorical."
+        yield f"{names[column]!r} {problem}, so it is read as categories. {remedy}"
 
 
 def choose(loaded: Loaded, settings: Settings) -> Selection:
@@ -157,7 +168,7 @@ def choose(loaded: Loaded, settings: Settings) -> Selection:
 
 def _skipped(loaded: Loaded, blocks: Blocks, found: Survey, linear: Linear) -> dict[int, str]:
     """Many categories give noise many ways to fit, and mutual information and forests reward that."""
-    skipped = found.ids | found.empty
+    skipped = found.ids | found.empty | dict.fromkeys(loaded.unnamed, "It has no name, and is taken for a row index.")
     for column, tally in found.tallies.items():
         if tally.is_pooled and column not in skipped and not linear.is_significant(column, _CHANCE):
             skipped[column] = "It has many categories, and they differ in the target no more than chance would allow."

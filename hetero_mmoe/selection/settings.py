@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.notation import SETTINGS, Notation
 
 METHODS = {
     "MID": ("mi", "mi", "difference"),
@@ -46,6 +46,10 @@ class Settings:
     seed: int = 0
     decimal: str | None = None
     dates: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    missing: Any = None
+    columns: Any = None  # those of a file with no header
 
     def __post_init__(self) -> None:
         check_choice("`method`", str(self.method).upper(), METHODS)
@@ -63,11 +67,11 @@ class Settings:
             raise InputError(f"`floor` cannot be {self.floor!r}. It takes a number from 0 to 1.")
         if self.balance and self.sample is None:
             raise InputError("`balance` needs `sample`: the number of rows to keep.")
-        Notation(self.decimal, self.dates)
+        Notation(*(getattr(self, name) for name in SETTINGS))
 
     @property
     def notation(self) -> Notation:
-        return Notation(self.decimal, self.dates)
+        return Notation(*(getattr(self, name) for name in SETTINGS))
 
     @property
     def parts(self) -> tuple[Any, ...]:

@@ -17,8 +17,8 @@ import pyarrow as pa
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import Block, Counts, Reading, Result, add, merged_counts, value_counts
 from hetero_mmoe.selection.cells import as_block
+from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Chunk
 
 
 @contextlib.contextmanager
@@ -54,12 +54,13 @@ def session(master: str | None) -> Iterator[Any]:
         spark.stop()
 
 
-def open_uri(spark: Any, uri: str) -> Any:
+def open_uri(spark: Any, uri: str, notation: Notation) -> Any:
     """A DataFrame, through Spark's own readers. CSV cells stay text, as in ours."""
     try:
         if re.search(r"\.(csv|tsv)\b", uri):
             strict = {"header": True, "enforceSchema": False, "multiLine": True, "escape": '"', "mode": "FAILFAST"}
-            return spark.read.csv(uri, sep="\t" if ".tsv" in uri else ",", **strict)
+            separator = notation.separator or ("\t" if ".tsv" in uri else ",")
+            return spark.read.csv(uri, sep=separator, encoding=notation.encoding, **strict)
         return spark.read.parquet(uri)
     except Exception as error:
         raise InputError(f"Spark cannot read {uri}: {_cause(error)}") from None
@@ -112,8 +113,8 @@ def from_frame(
         task, offset = TaskContext.get(), 0
         part = task.partitionId() if task else 0
         for batch in batches:
-            chunk = Chunk(batch.rename_columns(wanted), f"partition {part}", offset)
-            yield pa.record_batch({"block": [_packed(as_block(chunk, names, target, categorical, notation, part))]})
+            chunk = Chunk(dict(zip(wanted, batch.columns, strict=True)), f"partition {part}", offset, notation)
+            yield pa.record_batch({"block": [_packed(as_block(chunk, names, target, categorical, part))]})
             offset += len(batch)
 
     with _without_pandas_warning():

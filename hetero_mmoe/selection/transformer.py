@@ -48,13 +48,14 @@ class MRMR(SelectorMixin, BaseEstimator):
         seed: int = Settings.seed,
         decimal: str | None = None,
         dates: str | None = None,
+        missing: Any = None,
     ) -> None:
         self.k, self.method = k, method
         self.relevance, self.redundancy, self.combine = relevance, redundancy, combine
         self.categorical, self.keep, self.exclude = categorical, keep, exclude
         self.task, self.bins, self.floor = task, bins, floor
         self.sample, self.balance, self.max_rows, self.seed = sample, balance, max_rows, seed
-        self.decimal, self.dates = decimal, dates
+        self.decimal, self.dates, self.missing = decimal, dates, missing
 
     def fit(self, X: Any, y: Any = None) -> "MRMR":
         """For a Spark DataFrame, `y` is the name of its target column. For other tables it may be."""
@@ -65,7 +66,7 @@ class MRMR(SelectorMixin, BaseEstimator):
             X = validate_data(self, X, **_AS_THEY_COME)
         elif all(isinstance(name, str) for name in self._names):
             self.feature_names_in_ = np.array(self._names, object)
-        table = open_table(X, y if y is None or np.isscalar(y) or hasattr(y, "__len__") else np.asarray(y))
+        table = open_table(X, y if y is None or np.isscalar(y) or hasattr(y, "__len__") else np.asarray(y), settings)
         self.n_features_in_, self.selection_ = len(table.names), select_from(table, settings)
         self.selected_, position = self.selection_.features, {name: i for i, name in enumerate(table.names)}
         self.order_ = np.array([position[name] for name in self.selected_], int)

@@ -5,36 +5,30 @@ export.json     the format version, the description, what was fitted, and an ind
 *.bin           the weights, a blank memory, and the side tables
 """
 
-import hashlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import xxhash
 
-from hetero_mmoe import __version__, compiling, files
+from hetero_mmoe import __version__, checksums, compiling, files, outputs
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.counts import UserCounter
-from hetero_mmoe.data.description import parse
+from hetero_mmoe.data.description import saved
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.requests import Featuriser
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.engine import COUNTS, PIECES, Engine, history_lengths
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "export.json"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def check_free(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"{path} exists already. Name a new folder for the export.")
-
-
 def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
-    check_free(path)
+    outputs.check_folder(path)
     with files.atomic(path) as partial:
         partial.mkdir()
         for name, function, arguments in _functions(engine, featuriser):
@@ -54,12 +48,13 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
             "event_fields": list(engine.no_events),
             "max_ids": featuriser.max_ids,
             "description": featuriser.description.written,
+            "clock": (clock := featuriser.description.clock) and dataclasses.asdict(clock),
             "fitted": featuriser.fitted.to_json(),
             "arrays": folder.index,
             "longest_cells": {slot: pool.longest for slot, pool in featuriser.pools.items()},
-            "checksums": {file.name: _checksum(file) for file in sorted(partial.iterdir())},
+            "checksums": checksums.of_folder(partial),
         }
-        files.write_json(partial / MANIFEST, manifest)
+        files.write_versioned(partial / MANIFEST, manifest)
 
 
 def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
@@ -104,9 +99,7 @@ def _write_sides(featuriser: Featuriser, folder: ArrayFolder) -> None:
 def open_export(path: Path) -> tuple[Engine, Featuriser]:
     manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
     try:
-        for name, checksum in manifest["checksums"].items():
-            if not (path / name).is_file() or _checksum(path / name) != checksum:
-                raise InputError(f"{path / name} is missing or damaged. Copy the export again.")
+        checksums.verify(path, manifest["checksums"], "Copy the export again.")
         return _opened(path, manifest)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path / MANIFEST} is damaged ({error!r}). Copy the export again.") from None
@@ -132,7 +125,7 @@ def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
         no_events=dict(zip(manifest["event_fields"], no_events, strict=True)),
         history_length=cap,
     )
-    description = parse(manifest["description"], str(path / MANIFEST), path)
+    description = saved(manifest, path / MANIFEST)
     sides = [folder.read(f"side{number}") for number in range(len(description.tables))]
     pools = read_pools(folder, manifest["longest_cells"], {})
     return engine, Featuriser(description, Fitted.from_json(manifest["fitted"]), sides, pools, manifest["max_ids"])
@@ -152,8 +145,3 @@ def _function(path: Path, manifest: dict[str, Any]) -> Callable[..., Any]:
 
 def _in_order(columns: Columns) -> list[np.ndarray]:
     return [columns[str(i)] for i in range(len(columns))]
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 from hetero_mmoe.data.build import build_for_scoring
 from hetero_mmoe.metrics import probabilities
+from hetero_mmoe.table_writer import check_name, table_writer
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Source, check_not_input
-from hetero_mmoe.tables.writer import check_name, table_writer
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.scoring import scorer
 from hetero_mmoe.workdir import open_workdir
@@ -34,22 +33,25 @@ def predict(
     *,
     decimal: str | None = None,
     dates: str | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    missing: Sequence[str] | None = None,
 ) -> Scored:
     """Writes a `p_<task>` column for each task, in the order of the input. `notify` hears of doubtful input.
 
-    `decimal` and `dates` replace those of the description.
+    The other settings say how the tables are written, and replace those of the description.
     """
-    notation = Notation(decimal, dates)
+    notation = Notation(decimal, dates, encoding, separator, missing)
     check_name(output)
     for table in (candidates, *events):
-        check_not_input(output, table)
+        outputs.check_not_input(output, table)
     run = open_workdir(workdir)
     params, description = Checkpoints(workdir).best_model(), run.store.description
     schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
+    outputs.check_table(output, schema.names)
     with files.scratch() as scratch:
-        source = Source(str(files.expanded(candidates)), blank_rows=description.time is None)
-        sources = [Source(str(files.expanded(table))) for table in events]
-        log, notices = build_for_scoring(run.store, source, sources, notation, scratch)
+        rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
+        log, notices = build_for_scoring(run.store, rows, others, notation, scratch)
         if notify:
             for notice in notices:
                 notify(notice)

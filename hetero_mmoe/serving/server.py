@@ -1,5 +1,6 @@
 """Scores and ranks one user's raw candidates, from raw events or from a kept state."""
 
+import time as wall_clock
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -14,10 +15,11 @@ from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.serving.engine import COUNTS, Engine
 from hetero_mmoe.serving.state import UserState, check_model, from_bytes
-from hetero_mmoe.tables import cells, reader
+from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable, Rows
-from hetero_mmoe.tables.rewriter import one_time
+from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.tables.times import DAY
 
 Context = Mapping[str, Any] | None
 
@@ -99,12 +101,14 @@ class Server:
         """The state after more of its user's events, in any order. Give all the events of an instant at once.
 
         An event that is not later than the state's latest raises `OutOfOrderError`, or with `late="skip"`
-        is left out. So are those from the time `before` on, if one is given.
+        is left out. So are those from the time `before` on, if one is given. Without it, an event that is dated
+        more than a day from now is refused: no real event could follow it.
         """
         self._check(state)
         if late not in ("refuse", "skip"):
             raise InputError(f"`late` cannot be {late!r}. It takes 'refuse' or 'skip'.")
-        if (found := self._featuriser.events(events, impressions)) is None:
+        latest = wall_clock.time_ns() // 1000 + DAY if before is None else None
+        if (found := self._featuriser.events(events, impressions, latest)) is None:
             return state
         user = state.user if state.events else int(found.user[0])
         if (found.user != np.uint64(user)).any():
@@ -171,7 +175,8 @@ class Server:
         if state.events and state.time >= cutoff:
             raise OutOfOrderError(
                 f"The request may see only events before {self._shown(cutoff)}, its time less `delay`, and the state "
-                f"has one at {self._shown(state.time)}. Use an earlier state, or pass the events."
+                f"has one at {self._shown(state.time)}. Use an earlier state, or pass the events. An impression's "
+                "outcomes are dated when they become known: `update(..., before=TIME)` leaves those for later."
             )
         return state.memory
 
@@ -184,8 +189,11 @@ class Server:
         return pa.table(first | {f"p_{task}": scores[:, i] for i, task in enumerate(self.tasks)})
 
     def _time(self, cell: Any) -> int:
-        description, chunk = self._description, _column(ObjectTable([{"before": cell}], "update"), "before")
-        return chunk.cast("before", one_time, description.notation, description.timezone, description.time_format)
+        chunk = _column(ObjectTable([{"before": cell}], "update"), "before", self._description.notation)
+        try:
+            return int(chunk.times("before").earliest[0])
+        except InputError:
+            return int(chunk.times("before", time_format="auto").earliest[0])
 
     def _shown(self, time: Any) -> str:
         return f"{np.datetime64(int(time), 'us')}Z"
@@ -195,14 +203,13 @@ def _where(rows: Featurised, chosen: np.ndarray) -> Featurised:
     return Featurised(rows.user[chosen], rows.time[chosen], {name: x[chosen] for name, x in rows.fields.items()})
 
 
-def _column(table: ObjectTable, name: str) -> reader.Chunk:
-    (chunk,) = reader.read(reader.Source(table.name, table=table), [name])
+def _column(table: ObjectTable, name: str, notation: Notation) -> Chunk:
+    (chunk,) = Reader(Source(table.name, notation=notation, table=table)).read([name])
     return chunk
 
 
 def _bids(table: ObjectTable, column: str, notation: Notation) -> Float[np.ndarray, " candidates"]:
-    chunk = _column(table, column).plain({column: "number"}, notation)
-    bids = chunk.cast(column, cells.as_number)
+    bids = (chunk := _column(table, column, notation)).numbers(column)
     for row in np.flatnonzero(~(np.isfinite(bids) & (bids >= 0)))[:1]:
         raise chunk.refuse(column, row, "is not a bid. It must be finite and at least 0.")
     return bids

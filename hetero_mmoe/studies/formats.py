@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hetero_mmoe.studies.summary import Row
-from hetero_mmoe.tables.writer import without_formula
+from hetero_mmoe.table_writer import without_formula
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -87,13 +87,17 @@ def _latex(text: str) -> str:
     return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
 
 
+def spreadsheet_columns(table: Table) -> list[str]:
+    return list(dict.fromkeys(key for row in table.rows for key in row))
+
+
 def spreadsheet(table: Table) -> str:
     """With the numbers in full."""
 
     def plain(value: Any) -> Any:
         return without_formula(value) if isinstance(value, str) else value
 
-    keys = list(dict.fromkeys(key for row in table.rows for key in row))
+    keys = spreadsheet_columns(table)
     rows: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in table.rows)]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(plain, row) for row in rows)
     return text.getvalue()

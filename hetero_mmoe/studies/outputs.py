@@ -1,9 +1,11 @@
 """Writes an experiment's tables and figures beside its results.json."""
 
-import re
+import contextlib
+import json
 from pathlib import Path
+from typing import Any
 
-from hetero_mmoe import files, page
+from hetero_mmoe import files, outputs, page
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.figures import figures
@@ -11,25 +13,25 @@ from hetero_mmoe.studies.results import FORMAT_VERSION, NAME
 from hetero_mmoe.studies.tables import tables
 
 _PREAMBLE = "% Needs \\usepackage{booktabs,adjustbox}\n"
-_HEADER = r"(task,)?variant,"  # how each of our CSV files starts
 _OUTPUTS = [f"{name}.csv" for name in ("primary", "auc", "logloss", "selections", "experts", "items")]
 _OUTPUTS += [f"{name}.{suffix}" for name in ("differences", "cost", "curves") for suffix in ("png", "pdf")]
 
 
 def check_outputs(folder: Path) -> None:
-    """Refuses a folder in which a file of the user's, such as a side table `items.csv`, has an output's name."""
-    found = [folder / name for name in (*_OUTPUTS, "tables.md", "tables.tex") if (folder / name).exists()]
-    own = [path for path in found if path.suffix == ".csv" and re.match(_HEADER, files.first_line(path))]
-    for path in found:
-        if path not in own and (path.suffix == ".csv" or not (own or (folder / NAME).exists())):
-            raise InputError(
-                f"{path} is not as `ablate` writes it, and would be lost. Move it, or use a new --workdir."
-            )
+    """A table is the command's own if it has the columns that the folder's results.json gives it."""
+    columns = {}
+    with contextlib.suppress(InputError, KeyError, IndexError, TypeError, AttributeError, ValueError):
+        found = tables(files.read_versioned(folder / NAME, FORMAT_VERSION))
+        columns = {f"{table.name}.csv": formats.spreadsheet_columns(table) for table in found}
+    for name in (name for name in _OUTPUTS if name.endswith(".csv")):
+        outputs.check_table(folder / name, columns.get(name, ()))
+    drawn = [name for name in (*_OUTPUTS, "tables.md", "tables.tex") if not name.endswith(".csv")]
+    outputs.check_drawn((folder / name for name in drawn), has_record=(folder / NAME).exists())
 
 
-def write_outputs(folder: Path) -> list[formats.Table]:
-    results = files.read_versioned(folder / NAME, FORMAT_VERSION)
-    check_outputs(folder)
+def write_outputs(folder: Path, new: dict[str, Any] | None = None) -> list[formats.Table]:
+    """From the `new` results, which are then saved too, or else from those that the folder has."""
+    results = json.loads(json.dumps(new)) if new else files.read_versioned(folder / NAME, FORMAT_VERSION)
     with page.styled():
         try:
             found, drawn = tables(results), dict(figures(results))
@@ -38,7 +40,12 @@ def write_outputs(folder: Path) -> list[formats.Table]:
             texts["tables.md"] = "\n".join([*map(formats.markdown, found), *pictures])
             texts["tables.tex"] = "\n".join([_PREAMBLE, *map(formats.latex, found)])
         except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-            raise InputError(f"{folder / NAME} is damaged ({error!r}). With --config, it is written again.") from None
+            raise InputError(
+                f"{folder / NAME} is damaged ({error!r}). Remove it with its tables, and run with --config."
+            ) from None
+        check_outputs(folder)
+        if new:
+            files.write_versioned(folder / NAME, new)
         for stale in (name for name in _OUTPUTS if name not in texts and Path(name).stem not in drawn):
             files.remove(folder / stale)
         for name, text in texts.items():

@@ -28,9 +28,13 @@ def check_replaceable(workdir: Path) -> None:
         named = folders_of(own["name"] for own in variants)
         folders = [run_folder(workdir, named[own["name"]], run["seed"]) for own in variants for run in own["runs"]]
     except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged, or not that of `ablate`. Remove it, or choose a new --workdir.") from None
+        raise InputError(
+            f"{path} is damaged, or not that of `ablate`. Remove it with its tables, or choose a new --workdir."
+        ) from None
     for folder in (folder for folder in folders if not folder.exists()):
-        raise InputError(f"{path} has the results of {folder}, which is gone. Remove it, or choose a new --workdir.")
+        raise InputError(
+            f"{path} has the results of {folder}, which is gone. Remove it with its tables, or choose a new --workdir."
+        )
 
 
 def collect(experiment: Experiment, runs: Sequence[Run]) -> dict[str, Any]:

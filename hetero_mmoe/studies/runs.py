@@ -64,7 +64,7 @@ class Run:
             np.savez(partial, allow_pickle=False, **resampled)
         learner = {"learner": self.variant.learner, "options": self.variant.options}
         settings = {"format_version": FORMAT_VERSION, "config": dataclasses.asdict(self.config), **learner}
-        files.write_json(self.folder / "record.json", settings | record)
+        files.write_versioned(self.folder / "record.json", settings | record)
 
     def record(self) -> dict[str, Any]:
         return files.read_versioned(self.folder / "record.json", FORMAT_VERSION)

@@ -1,1 +1,1 @@
-"""Any table that a user has, as Arrow batches, and the casts from its cells to declared kinds."""
+"""A user's file, folder or DataFrame as typed columns. No other package knows how cells are written."""

@@ -1,29 +1,18 @@
 """Finds a table's header below its title, in a text file or a sheet."""
 
-import re
-import statistics
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 SAMPLE_ROWS = 200
-_NUMBER = r"(?!(19|20)\d\d$)[-+]?[\d.,]+"  # but not a year, which is a usual name for a column
 
 
-def position(rows: Sequence[Sequence[str]]) -> int:
-    """A title has one cell. Or, above a row with no numbers, it ends short of the table's width or is half empty."""
-    ends = [max((i for i, cell in enumerate(row, 1) if cell.strip()), default=0) for row in rows]
-    first = next((i for i, end in enumerate(ends) if end > 1), 0)
-    usual = statistics.median_high(ends[first:])
-    wide = next((i for i in range(first, len(rows)) if ends[i] >= usual and _filled(rows[i]) > usual / 2), first)
-    return first if any(re.fullmatch(_NUMBER, cell.strip()) for cell in rows[wide]) else wide
+def folded(name: str) -> str:
+    """Names match whatever their case and outer spaces."""
+    return name.strip().casefold()
 
 
-def _filled(row: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def names(cells: Sequence[str]) -> list[str]:
-    """Without outer spaces, unless only those tell two apart. Several blank ones are named by their position."""
-    trimmed = [cell.strip() for cell in cells]
-    if trimmed.count("") > 1:
-        return names([cell if cell.strip() else f"column {i}" for i, cell in enumerate(cells, 1)])
-    return trimmed if len(set(trimmed)) == len(set(cells)) else list(cells)
+def merit(rows: Sequence[Sequence[str]], at: int, expected: Set[str]) -> tuple[int, bool, bool, bool]:
+    """How much a row is like the header: by the `expected` names in it, then by its shape. The highest is best."""
+    row, below = rows[at], rows[at + 1 : at + 21]
+    fits = 2 * sum(len(other) == len(row) for other in below) >= len(below)
+    is_title = not any(cell.strip() for cell in row[1:])
+    return len(expected & set(map(folded, row))), fits, len(row) > 1, not is_title

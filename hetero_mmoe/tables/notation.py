@@ -1,24 +1,46 @@
-"""The settings that say how numbers and dates are written. `--help` imports this, so it does without Arrow."""
+"""The settings that say how a table is written. `--help` imports this, so it does without Arrow."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from hetero_mmoe.errors import check_choice
+from hetero_mmoe.errors import InputError, check_choice
 
 WAYS = {"decimal": ("point", "comma"), "dates": ("day_first", "month_first")}
+SETTINGS = (*WAYS, "encoding", "separator", "missing")  # those that every command takes
+MISSING = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan", "\\N")
+LIST_SEPARATORS = ",|;\x02"  # the last is Hive's
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "\\x01": "\x01", "\\001": "\x01", "\\u0001": "\x01"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Notation:
-    """What is known before a cell is read: the user's word, and whether to expect decimal commas."""
+    """What is known before a cell is read. docs/tables.md explains the settings; None leaves one to the file."""
 
     decimal: str | None = None
     dates: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    missing: Sequence[str] | None = None
+    list_separator: str | None = None
+    time_format: str | None = None
+    timezone: str | None = None
     doubt_points: bool = False  # the file has semicolons, or the model's training table had decimal commas
 
     def __post_init__(self) -> None:
-        for setting, ways in WAYS.items():
-            if (way := getattr(self, setting)) is not None:
-                check_choice(f"`{setting}`", way, ways)
+        for setting in (setting for setting in WAYS if getattr(self, setting) is not None):
+            check_choice(f"`{setting}`", getattr(self, setting), WAYS[setting])
+        for setting in ("separator", "list_separator"):
+            object.__setattr__(self, setting, _SEPARATOR_NAMES.get(value := getattr(self, setting), value))
+        if self.missing is not None:
+            spellings = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
+            object.__setattr__(self, "missing", tuple(str(spelling).strip() for spelling in spellings))
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):
+            raise InputError(f"`separator` cannot be {self.separator!r}. It takes one character, `tab` or `space`.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(f"`encoding` cannot be {self.encoding!r}. It takes a name such as cp1252.") from None
 
     def over(self, other: "Notation") -> "Notation":
-        return dataclasses.replace(other, decimal=self.decimal or other.decimal, dates=self.dates or other.dates)
+        """These settings, and those of `other` wherever these have none."""
+        return dataclasses.replace(other, **{key: x for key, x in vars(self).items() if x not in (None, False)})

@@ -1,247 +1,187 @@
-"""The one reader: finds a table's files, matches column names, and says where a bad cell is."""
+"""The one reader: opens a table's parts, and finds the columns that are asked for in each."""
 
 import collections
 import contextlib
 import csv
 import dataclasses
-import fnmatch
 import functools
-import glob
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
+import duckdb
+import fastexcel
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import xxhash
 
 from hetero_mmoe import files, limits
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.tables import tfds, workbook
-from hetero_mmoe.tables.cells import BadCell, is_numeric, is_text
+from hetero_mmoe.tables import text, tfds, workbook
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.header import folded
+from hetero_mmoe.tables.jsonl import JsonLinesFile
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable
-from hetero_mmoe.tables.rewriter import Kind, Place, Rewriter
-from hetero_mmoe.tables.text import DECOMPRESSORS, DelimitedFile, JsonLinesFile
+from hetero_mmoe.tables.parquet import ParquetFile
+from hetero_mmoe.tables.parts import Part, find_parts
+from hetero_mmoe.tables.survey import Survey
 
-Cast = TypeVar("Cast")
-_DAMAGE = (OSError, EOFError, UnicodeError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # as pandas saves an index with no name
+_DAMAGE = (OSError, EOFError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file, a glob, `tfds:NAME`, or the name of a `table` in memory. `columns` are a headerless text file's."""
+    """Where a table is and how it is written. `path` is a file, a folder, a glob or `tfds:NAME`."""
 
     path: str
-    columns: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()  # those of a file with no header
+    notation: Notation = dataclasses.field(default_factory=Notation)
+    expected: tuple[str, ...] = ()  # names that its header may have, which tell it from a title
     blank_rows: bool = False  # whether a row of empty cells is a row
-    table: ObjectTable | None = None
-    rewriter: Rewriter | None = dataclasses.field(default=None, compare=False)  # that of the table it is a part of
+    table: ObjectTable | None = None  # one in memory, which `path` then only names
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive rows of one file. `offset` rows of that file come before them."""
+class Reader:
+    """A table has the columns of all its parts. Where a part lacks one, its cells are missing."""
 
-    cells: pa.RecordBatch
-    origin: str
-    offset: int = 0
-    rewriter: Rewriter = dataclasses.field(default_factory=Rewriter)
-    is_typed: bool = True  # whether its text may have been stored as numbers
-    has_semicolons: bool = False  # between its cells, as where decimals are written with commas
+    def __init__(self, source: Source) -> None:
+        self.source, self._is_files = source, not (source.table or source.path.startswith(tfds.PREFIX))
+        self.parts = find_parts(workbook.split(source.path)[0]) if self._is_files else [Part(Path(source.path), {})]
+        self._survey = Survey(lambda names: (chunk.cells for chunk in self.read([], names)))
+        spellings, self.index = dict[str, list[str]](), set[str]()
+        for part in self.parts:
+            written, alike = self._open(part).columns, collections.defaultdict(list)
+            for name in (names := _names(written, part)):
+                alike[folded(name)].append(name)
+            spellings |= {key: own for key, own in alike.items() if len(own) > len(spellings.get(key, ()))}
+            self.index |= {x for i, x in enumerate(names) if not "".join(written[: i + 1]) or INDEX_NAME.fullmatch(x)}
+        self.columns = [name for own in spellings.values() for name in own]
+        if not self.columns and self._is_files:
+            raise InputError(f"{source.path} is empty. It needs a header and rows.")
 
-    def __len__(self) -> int:
-        return self.cells.num_rows
+    def present(self, names: Iterable[str]) -> list[str]:
+        return list(_positions(self.source.path, self.columns, names))
 
-    def __contains__(self, column: object) -> bool:
-        return column in self.cells.schema.names
+    def read(
+        self, required: Sequence[str], optional: Sequence[str] = (), numbers: Collection[str] = (), only: int = -1
+    ) -> Iterator[Chunk]:
+        """The named columns, of all parts or `only` of one. `numbers` are those that may be numbers or dates."""
+        source, wanted = self.source, self.present([*required, *optional])
+        if absent := sorted(set(required) - set(wanted), key=required.index):
+            raise self.lacks(absent[0])
+        self._survey.expect(set(wanted).intersection(numbers))
+        for part in self.parts if only < 0 else [self.parts[only]]:
+            file, origin, offset = self._open(part), str(part.path), 0
+            found = _positions(origin, names := _names(file.columns, part), wanted)
+            stored = sorted({at for at in found.values() if at < len(file.columns)}) or [0]
+            notation = Notation(doubt_points=getattr(file, "separator", "") == ";").over(source.notation)
+            with _reporting_damage(origin, notation):
+                for arrays in file.batches(stored, source.blank_rows) if file.columns else ():
+                    own, rows = dict(zip(stored, arrays, strict=True)), len(arrays[0])
+                    cells = {name: own[at] for name, at in found.items() if at in own}
+                    for name in (name for name in wanted if name not in cells):
+                        value = part.partition.get(names[found[name]]) if name in found else None
+                        cells[name] = pa.repeat(pa.scalar(value, pa.string()), rows)
+                    if rows:
+                        yield Chunk(cells, origin, offset, notation, file.storage, self._survey)
+                    offset += rows
 
-    def plain(self, kinds: Mapping[str, Kind], notation: Notation) -> "Chunk":
-        """With the numbers and dates of these columns as the casts take them."""
-        columns, changed = dict(zip(self.cells.schema.names, self.cells.columns, strict=True)), {}
-        texts = [name for name in kinds if name in columns and not is_numeric(columns[name])]
-        self.rewriter.expect(texts)
-        notation = dataclasses.replace(notation, doubt_points=True) if self.has_semicolons else notation
-        for name in texts:
-            place = Place(self.origin, name, self.is_typed)
-            changed[name] = self.cast(name, self.rewriter.rewritten, place, kinds[name], notation)
-        return dataclasses.replace(self, cells=pa.record_batch(columns | changed)) if changed else self
+    def lacks(self, name: str, more: str = "") -> InputError:
+        """The error for a column that is not there. `more` goes on with its first sentence."""
+        is_unsplit = len(self.columns) == 1 and self._is_files
+        advice = " If that is several, set `separator` to the one character between them." * is_unsplit
+        return InputError(f"{self.source.path} has no column {name!r}{more}. {suggest(name, self.columns)}{advice}")
 
-    def cast(self, column: str, cast: Callable[..., Cast], *arguments: Any) -> Cast:
-        try:
-            return cast(self.cells.column(column), *arguments)
-        except BadCell as bad:
-            raise self.refuse(column, bad.row, bad.problem) from None
-
-    def refuse(self, column: str, row: int, problem: str) -> InputError:
-        value = self.cells.column(column)[row].as_py()
-        shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
-        return InputError(f"{self.origin}, row {self.offset + row + 1}, column {column!r}: {shown} {problem}")
-
-
-class _File(Protocol):
-    columns: list[str]
-
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
-
-
-class _ParquetFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.columns: list[str] = pq.read_schema(path).names
-
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Each column has a buffer, so those of a wide table get smaller ones."""
-        share = max(len(columns) // 128, 1)
-        with pq.ParquetFile(self._path, pre_buffer=False, buffer_size=(1 << 20) // share) as file:
-            for batch in file.iter_batches(max((1 << 16) // share, 1), columns=list(columns)):
-                yield batch.select(list(columns))
-
-
-def read(source: Source, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
-    """Yields the named columns, with text as text and typed cells as they were stored."""
-    rewriter = source.rewriter or Rewriter(functools.partial(_batches, source))
-    for origin, file in _open(source):
-        with _reporting_damage(origin):
-            found = _match(origin, file.columns, required, optional)
-            distinct, offset = list(dict.fromkeys(found.values())) or file.columns[:1], 0
-            is_typed = not isinstance(file, DelimitedFile | _ParquetFile)
-            has_semicolons = isinstance(file, DelimitedFile) and file.delimiter == ";"
-            for batch in file.batches(distinct):
-                cells = batch.select(list(found.values())).rename_columns(list(found))
-                if batch.num_rows:
-                    yield _within_limits(Chunk(cells, origin, offset, rewriter, is_typed, has_semicolons))
-                offset += batch.num_rows
-
-
-def _batches(source: Source, columns: list[str]) -> Iterator[pa.RecordBatch]:
-    return (chunk.cells for chunk in read(source, [], columns))
-
-
-def _within_limits(chunk: Chunk) -> Chunk:
-    for name, column in zip(chunk.cells.schema.names, chunk.cells.columns, strict=True):
-        if is_text(column) and column.get_total_buffer_size() > limits.CELL_BYTES:
-            row = pc.index(pc.greater(pc.binary_length(column), limits.CELL_BYTES), True).as_py()
-            if row >= 0:
-                raise chunk.refuse(name, row, f"goes on for over {limits.CELL_BYTES >> 20} MB, which is the limit.")
-    return chunk
-
-
-def header(source: Source) -> list[str]:
-    """The column names of the table's first file."""
-    return next(_open(source))[1].columns
-
-
-def parts(location: str) -> list[Source]:
-    """A source for each of the table's files."""
-    if location.startswith(tfds.PREFIX):
-        return [Source(location)]
-    sheet = location.removeprefix(workbook.split(location)[0])
-    rewriter = Rewriter(functools.partial(_batches, Source(location)))
-    return [Source(f"{path}{sheet}", rewriter=rewriter) for path in _files(location)]
-
-
-def check_not_input(output: Path, table: str) -> None:
-    location = files.expanded(table).resolve()
-    if location == output.resolve() or _fits(output.resolve().parts, location.parts):
-        raise InputError(f"The output {output} would overwrite or join the input {table}. Choose another name.")
-
-
-def _fits(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
-    """Whether a glob would find the path, which need not exist: only `**` crosses folders."""
-    if not (path and pattern):
-        return path == pattern
-    if pattern[0] == "**":
-        return any(_fits(path[skipped:], pattern[1:]) for skipped in range(len(path) + 1))
-    return fnmatch.fnmatch(path[0], pattern[0]) and _fits(path[1:], pattern[1:])
-
-
-def located(path: str, folder: Path) -> str:
-    """A path or a glob that is written in a file in `folder`."""
-    plain = folder / files.expanded(path)
-    is_glob = re.search(r"[*?\[]", path) and not plain.is_file()
-    return str(Path(glob.escape(str(folder))) / files.expanded(path) if is_glob else plain)
-
-
-def present(source: Source, names: Sequence[str]) -> list[str]:
-    """Those of `names` that the table's first file has."""
-    return list(_match(source.path, header(source), (), names))
-
-
-def digest(source: Source) -> str:
-    """A hash of the table's content, whatever its files are called and whenever they were written."""
-    is_tfds = source.path.startswith(tfds.PREFIX)
-    state = xxhash.xxh3_128(repr((source.columns, source.path if is_tfds else workbook.split(source.path)[1])).encode())
-    for path in tfds.TfdsTable(source.path).files if is_tfds else _files(source.path):
-        with _reporting_damage(str(path)), path.open("rb") as file:
-            while block := file.read(1 << 22):
-                state.update(block)
-            state.update(b"end of file at %d" % file.tell())
-    return state.hexdigest()
-
-
-def _files(location: str) -> list[Path]:
-    location, _ = workbook.split(location)
-    if Path(location).is_file():
-        return [Path(location)]
-    if Path(location).is_dir():
-        raise InputError(f"{location} is a folder. Name its files, as in {Path(location) / '*.parquet'}.")
-    paths = [Path(name) for name in sorted(glob.glob(location, recursive=True))]  # noqa: PTH207
-    if found := [path for path in paths if path.is_file()]:
-        return found
-    raise InputError(f"There is no file {location}. Check the path, and --data_dir if you use it.")
-
-
-def _open(source: Source) -> Iterator[tuple[str, _File]]:
-    if source.table or source.path.startswith(tfds.PREFIX):
-        yield source.path, source.table or tfds.TfdsTable(source.path)
-        return
-    for path in _files(source.path):
-        plain = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-        file: _File
-        with _reporting_damage(str(path)):
-            match plain.suffix.lower():
-                case ".parquet" | ".pq":
-                    file = _ParquetFile(path)
-                case ".jsonl" | ".ndjson" | ".json":
-                    file = JsonLinesFile(path)
-                case ".xlsx" | ".xlsm":
-                    file = workbook.Sheet(path, workbook.split(source.path)[1], source.columns)
-                case ".xls" | ".xlsb" | ".ods" | ".feather" | ".arrow" | ".orc" | ".pkl":
-                    raise InputError(f"{path} is not CSV, TSV, Parquet, JSON Lines or xlsx. Save it as one of those.")
-                case _:
-                    file = DelimitedFile(path, source.columns, source.blank_rows)
+    def _open(self, part: Part) -> Any:
+        source = self.source
+        if not self._is_files:
+            return source.table or tfds.TfdsTable(source.path)
+        with _reporting_damage(str(part.path), source.notation):
+            file = _opened(part.path, files.stamp(part.path), source)
         if len(file.columns) > limits.COLUMNS:
-            raise InputError(f"{path} has more than {limits.COLUMNS:,} columns, which is the limit.")
-        yield str(path), file
+            raise InputError(f"{part.path} has more than {limits.COLUMNS:,} columns, which is the limit.")
+        return file
 
 
-def _match(origin: str, columns: list[str], required: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
-    """Maps wanted names to the file's: the same name, else the same but for case and outer spaces."""
+@functools.lru_cache(maxsize=4)  # a sheet or a JSON file is read whole, and a command opens its table several times
+def _opened(path: Path, stamp: object, source: Source) -> Any:
+    """The format is told by the file's content, and text by its name first. Another `stamp` is another content."""
+    start, suffixes, encoding = (
+        text.first_bytes(path),
+        {x.lower() for x in path.suffixes[-2:]},
+        source.notation.encoding,
+    )
+    expected = frozenset(map(folded, source.expected))
+    if start.startswith(b"PAR1") or (start and path.suffix.lower() in (".parquet", ".pq")):
+        return ParquetFile(path)
+    if suffixes & {".xlsx", ".xlsm"} or re.match(rb"(?s)PK\x03\x04.{26}(\[Content_T|docProps|_rels|xl/)", start):
+        return workbook.Sheet(path, workbook.split(source.path)[1], source.columns, expected)
+    if re.match(rb"ORC[^ -~]|Obj\x01|ARROW1|\xd0\xcf\x11\xe0", start) or suffixes & {".ods", ".xlsb", ".pkl"}:
+        raise InputError(f"{path} is not delimited text, Parquet, JSON Lines or xlsx. Save it as one of those.")
+    sample = next(text.lines(path, encoding, 1 << 16), "")
+    if encoding and "utf" not in encoding.lower() and _is_utf8(sample.encode(encoding)):
+        raise InputError(f"{path} is UTF-8, which {encoding} would garble. Set its `encoding` to utf-8.")
+    if suffixes & {".jsonl", ".ndjson", ".json"} or (
+        re.match(r'\s*\{\s*"', sample) and not suffixes & {".csv", ".tsv"}
+    ):
+        return JsonLinesFile(path, encoding)
+    return text.DelimitedFile(path, source.columns, expected, encoding, source.notation.separator)
+
+
+def _is_utf8(data: bytes) -> bool:
+    return not data.isascii() and data.decode(errors="ignore").encode() == data
+
+
+def _names(written: Sequence[str], part: Part) -> list[str]:
+    """Without outer spaces, unless only those tell two apart. Several blank ones are named by their position."""
+    if sum(not name.strip() for name in written) > 1:
+        written = [name if name.strip() else f"column {i}" for i, name in enumerate(written, 1)]
+    trimmed = [name.strip() for name in written]
+    names = trimmed if len(set(trimmed)) == len(set(written)) else list(written)
+    return names + [key for key in part.partition if names and folded(key) not in map(folded, names)]
+
+
+def _positions(origin: str, columns: list[str], names: Iterable[str]) -> dict[str, int]:
+    """Of the names that are there: as they are, else but for case and outer spaces."""
     found, spellings = {}, collections.defaultdict(list)
-    for column in columns:
-        spellings[column.strip().casefold()].append(column)
-    for name in [*required, *optional]:
-        alike = spellings[name.strip().casefold()]
-        matches = [column for column in alike if column == name] or alike
+    for at, column in enumerate(columns):
+        spellings[folded(column)].append(at)
+    for name in names:
+        matches = [at for at in spellings[folded(name)] if columns[at] == name] or spellings[folded(name)]
         if len(matches) > 1:
             raise InputError(f"{origin} has {len(matches)} columns called {name!r}. Rename all but one.")
         if matches:
             found[name] = matches[0]
-        elif name in required:
-            raise InputError(f"{origin} has no column {name!r}. {suggest(name, columns)}")
     return found
 
 
+def digest(source: Source) -> str:
+    """A hash of the table's content, whatever its files are called and whenever they were written."""
+    location, sheet = workbook.split(source.path)
+    is_tfds = source.path.startswith(tfds.PREFIX)
+    state = xxhash.xxh3_128(repr((source.columns, source.path if is_tfds else sheet)).encode())
+    for path, partition in [Part(x, {}) for x in tfds.TfdsTable(location).files] if is_tfds else find_parts(location):
+        with _reporting_damage(str(path), source.notation), path.open("rb") as file:
+            while block := file.read(1 << 22):
+                state.update(block)
+            state.update(f"end of file at {file.tell()}{partition or ''}".encode())
+    return state.hexdigest()
+
+
 @contextlib.contextmanager
-def _reporting_damage(origin: str) -> Iterator[None]:
+def _reporting_damage(origin: str, notation: Notation) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, pa.ArrowException) as error:
+    except UnicodeError:
+        raise InputError(
+            f"{origin} is not {notation.encoding or 'UTF-8'} text. Set `encoding` to the one that it was saved in, "
+            "such as cp1252 (Western European), cp1251 (Cyrillic) or utf-16, or save it as UTF-8."
+        ) from None
+    except (*_DAMAGE, pa.ArrowException, duckdb.Error, fastexcel.FastExcelError) as error:
         raise InputError(f"{origin} cannot be read ({str(error)[:200]}). Is it whole, and of this type?") from None

@@ -17,6 +17,8 @@ PREFIX = "tfds:"
 class TfdsTable:
     """`tfds:NAME` is the dataset's train split, `tfds:NAME@SPLIT` another. Nested features read as `a.b`."""
 
+    storage = "json"
+
     def __init__(self, location: str) -> None:
         import tensorflow_datasets as tfds
 
@@ -32,11 +34,11 @@ class TfdsTable:
         self.files = sorted(Path(self._examples.dataset_info.data_dir).glob("*.array_record*"))
         self.columns = list(flatten(self._examples[0])) if len(self._examples) else []
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
         for start in range(0, len(self._examples), 1 << 13):
-            positions = list(range(start, min(start + (1 << 13), len(self._examples))))
-            rows = [flatten(example) for example in self._examples.__getitems__(positions)]
-            yield pa.record_batch({name: pa.array([_plain(row[name]) for row in rows]) for name in columns})
+            numbers = list(range(start, min(start + (1 << 13), len(self._examples))))
+            rows = [flatten(example) for example in self._examples.__getitems__(numbers)]
+            yield [pa.array([_plain(row[self.columns[at]]) for row in rows]) for at in positions]
 
 
 def _plain(cell: Any) -> Any:

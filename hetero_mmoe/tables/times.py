@@ -2,102 +2,137 @@
 
 import datetime
 import re
+import zoneinfo
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Int64, UInt8
+from jaxtyping import Int64
 
-from hetero_mmoe.tables.cells import as_number, as_text, convert, is_numeric, refuse, refuse_rounded
+from hetero_mmoe.tables.cells import as_number, as_text, convert, each_distinct, is_numeric, refuse, refuse_rounded
 
-Times = Int64[np.ndarray, " rows"]
+Microseconds = Int64[np.ndarray, " rows"]
 
-SECOND = 1_000_000
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_EARLIEST = 10**8 * SECOND  # the year 1973
+SECOND, MINUTE, HOUR, DAY = 10**6, 60 * 10**6, 3600 * 10**6, 86400 * 10**6
+EARLIEST = 10**8 * SECOND  # the year 1973: a smaller number counts something else than seconds since the epoch
+ISO = r"^\d{4}-\d\d-\d\d([ T]\d|$)"
 _LATEST = 10**11 * SECOND  # the year 5138: a larger number of seconds is taken for a finer unit
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_DAYS_BEFORE_1970 = 25569  # as spreadsheets count
+_COMPACT = ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S")
+_ZONES = ("America/New_York", "America/Denver", "America/Los_Angeles", "Europe/Paris", "Europe/Athens", "Asia/Tokyo")
 _NOT_A_TIME = (
     "is not an epoch time or a date such as 2024-03-10 18:30:00. "
     "Mend the cell, or set `time_format`, for example to '%d/%m/%y %H:%M'."
 )
 
 
-def as_time(column: pa.Array, timezone: str = "UTC", time_format: str | None = None) -> Times:
-    """Times with no offset are local to `timezone`. `time_format` is an epoch unit or a strptime pattern."""
+class Times(NamedTuple):
+    """The two readings differ only for a local time that a change of the clocks repeats. All are 0 where missing."""
+
+    earliest: Microseconds
+    latest: Microseconds
+    span: Microseconds  # of the last unit that is written: a day for 2024-03-10, a minute for 2024-03-10 18:30
+
+
+def is_pattern(time_format: str | None) -> bool:
+    return time_format not in (None, "auto", "days", *_NANOSECONDS)
+
+
+def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
+    """Times with no offset are local to `timezone`. `time_format` is a unit of numbers, or a strptime pattern."""
     if pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("s"))
-    if not (pa.types.is_timestamp(column.type) or is_numeric(column)):
-        refuse_rounded(column := as_text(column))
-    refuse(column.is_null(nan_is_null=True), "is not a time. Every row needs one.")
+        return _from_timestamps(column.cast(pa.timestamp("s")), timezone, DAY)
     if pa.types.is_timestamp(column.type):
-        return _from_timestamps(column, timezone)
-    if time_format is not None and time_format not in _NANOSECONDS:
-        return _from_pattern(column.cast(pa.string()), timezone, time_format)
+        return _from_timestamps(column, timezone, max(_NANOSECONDS[column.type.unit] // 1000, 1))
+    if not is_numeric(column):
+        refuse_rounded(column := as_text(column).cast(pa.string()))
+    if time_format and is_pattern(time_format):
+        return _from_pattern(as_text(column, ["nan"]), timezone, time_format)
     if is_numeric(column):
-        return _from_epoch(column, time_format)
-
-    times = np.empty(len(column), np.int64)
+        return _from_numbers(column, timezone, time_format)
     numeric = pc.match_substring_regex(column, r"^-?\d+([.,]\d*)?([eE]\+?\d+)?$")
-    for chosen, parse in (
-        (numeric, lambda text: _from_epoch(_as_epoch_number(text), time_format)),
-        (pc.invert(numeric), lambda text: _from_iso(text, timezone)),
-    ):
-        if (rows := chosen.to_numpy(zero_copy_only=False)).any():
-            times[rows] = parse(pc.if_else(chosen, column, None))[rows]
-    if time_format is None and not pc.all(numeric).as_py():
-        problem = "is too small for an epoch time, and stands among dates. Write it as a date."
-        refuse(pc.and_(numeric, pa.array(np.abs(times) < _EARLIEST)), problem)
-    return times
-
-
-def _as_epoch_number(text: pa.Array) -> pa.Array:
+    if not pc.any(numeric).as_py():
+        return _from_iso(column, timezone)
     try:
-        return text.cast(pa.int64())
+        numbers = (text := pc.if_else(numeric, column, None)).cast(pa.int64())
     except pa.ArrowInvalid:
-        return pa.array(as_number(pc.replace_substring(text, ",", ".")), from_pandas=True)
+        numbers = pa.array(as_number(pc.replace_substring(text, ",", ".")), from_pandas=True)
+    found = _from_numbers(numbers, timezone, time_format)
+    if pc.all(numeric).as_py():
+        return found
+    problem = "is too small for an epoch time, and stands among dates. Write it as a date."
+    refuse((found.span > 0) & (np.abs(found.earliest) < EARLIEST) & (time_format not in _NANOSECONDS), problem)
+    return Times(*np.add(found, _from_iso(pc.if_else(numeric, None, column), timezone)))
 
 
-def _from_epoch(numbers: pa.Array, unit: str | None) -> Times:
+def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
     if pa.types.is_float32(numbers.type):
         refuse(pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers.")
-    values = numbers.fill_null(0).to_numpy()
-    size = np.abs(values.astype(float))
-    if unit is None:
+    given = ~numbers.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    size = np.abs((values := np.where(given, numbers.fill_null(0).to_numpy(), 0)).astype(float))
+    if unit == "days" and size.max(initial=0) < 10**6:  # larger ones are another table's epoch times
+        local = np.round((values.astype(float) - _DAYS_BEFORE_1970) * (DAY // 1000)).astype(np.int64)
+        return _from_timestamps(pa.array(local, pa.timestamp("ms"), mask=~given), timezone, np.where(size % 1, 1, DAY))
+    if unit not in _NANOSECONDS:
         _refuse_compact_dates(numbers)
-        if ((size > 30_000) & (size < 60_000)).all() and (size % 1).any():
-            refuse(size > 0, "looks like a spreadsheet's day number. Save dates as text, or set `time_format` to 's'.")
-        nanoseconds = np.select([size < 1e11, size < 1e14, size < 1e17], [10**9, 10**6, 10**3], 1)
-    else:
-        nanoseconds = np.full(len(values), _NANOSECONDS[unit])
+        if ((size[given] > 30_000) & (size[given] < 60_000)).all() and (size % 1).any():
+            refuse(given, "looks like a spreadsheet's day number. Set `time_format` to days, or to s for seconds.")
+    guessed = np.select([size < 1e11, size < 1e14, size < 1e17], [10**9, 10**6, 10**3], 1)
+    nanoseconds = np.full(len(size), _NANOSECONDS[unit]) if unit in _NANOSECONDS else guessed
     refuse(~(size * nanoseconds / 1000 < _LATEST), "is too large for a time. Check `time_format`.")
+    span, whole = np.maximum(nanoseconds // 1000, 1), values.astype(np.int64)
+    found = np.where(nanoseconds == 1, whole // 1000, whole * span)
     if pa.types.is_floating(numbers.type):
-        return np.round(values.astype(float) * (nanoseconds / 1000)).astype(np.int64)
-    whole = values.astype(np.int64)
-    return np.where(nanoseconds == 1, whole // 1000, whole * (nanoseconds // 1000))
+        found, span = (
+            np.round(values.astype(float) * (nanoseconds / 1000)).astype(np.int64),
+            np.where(size % 1, 1, span),
+        )
+    return Times(found, found, span * given)
 
 
 def _refuse_compact_dates(numbers: pa.Array) -> None:
-    day, hour = r"\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
-    pattern = rf"^((19|20){day}({hour}([0-5]\d){{0,2}})?|{day}{hour})$"
-    for sample in (numbers[:100], numbers):
-        looks_like_date = pc.match_substring_regex(sample.cast(pa.string()), pattern)
-        if not pc.all(looks_like_date).as_py():
-            return
-    refuse(looks_like_date, "may be a date or an epoch time. Set `time_format` to a pattern ('%Y%m%d') or 's'.")
+    day, hour = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
+    parts = {"%Y": r"(19|20)\d\d", "%y": r"\d\d", "%m": day, "%d": "", "%H": hour, "%M": r"[0-5]\d", "%S": r"[0-5]\d"}
+    for pattern in _COMPACT:
+        shape = f"^{''.join(parts[part] for part in re.findall('..', pattern))}$"
+        if all(pc.all(pc.match_substring_regex(x.cast(pa.string()), shape)).as_py() for x in (numbers[:100], numbers)):
+            refuse(numbers.is_valid(), f"may be a date or an epoch time. Set `time_format` to '{pattern}' or 's'.")
 
 
-def _from_iso(text: pa.Array, timezone: str) -> Times:
-    for pattern, replacement in (
-        (r"([ T])(\d:\d\d)", r"\10\2"),
-        (r"(:\d\d)[.,](\d{1,6})\d*", r"\1.\2"),
-        (r" ?(UTC|GMT|Z)$", "Z"),
-        (r" ([-+]\d\d:?\d\d)$", r"\1"),
-    ):
-        text = pc.replace_substring_regex(text, pattern, replacement)
-    has_offset = pc.match_substring_regex(text, r":\d\d(\.\d+)?(Z|[-+]\d\d(:?\d\d)?)$")
-    aware = convert(pc.if_else(has_offset, text, None), pa.timestamp("us", "UTC"), _NOT_A_TIME)
-    local = convert(pc.if_else(has_offset, None, text), pa.timestamp("us"), _NOT_A_TIME)
-    return _from_timestamps(aware, timezone) + _from_timestamps(local, timezone)  # the other one is zero
+def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:
+    try:
+        stamps, zones = text.cast(pa.timestamp("us")), pa.repeat("", len(text))
+    except pa.ArrowInvalid:
+        found = pc.extract_regex(text, r"(?s)^(?P<local>[-\d]{0,10}(?:[ T][\d:]+(?:[.,]\d+)?)?)\s*(?P<zone>.*)$")
+        text, zones = pc.struct_field(found, "local"), pc.struct_field(found, "zone").fill_null("")
+        text = pc.replace_substring_regex(text, r"([ T])(\d:\d\d)", r"\10\2")
+        text = pc.replace_substring_regex(text, r"(:\d\d)[.,](\d{1,6})\d*", r"\1.\2")
+        stamps = convert(text, pa.timestamp("us"), _NOT_A_TIME)
+    written = np.searchsorted([10, 13, 16, 19, 23], pc.binary_length(text).fill_null(0).to_numpy())
+    spans, total = span or np.take([DAY, HOUR, MINUTE, SECOND, 1000, 1], written), np.zeros((3, len(text)), np.int64)
+    for name in zones.unique().to_pylist():
+        own, zone = pc.equal(zones, name), _zone(name, timezone)
+        if zone is None:
+            refuse(own, f"has the zone {name[:30]!r}, which is not known. Set `timezone` to one that uses that name.")
+        total += _from_timestamps(pc.if_else(own, stamps, None), zone or "UTC", spans)
+    return Times(*total)
+
+
+def _zone(name: str, timezone: str) -> str | None:
+    """As Arrow takes it. An abbreviation such as CST is known only where `timezone` or a usual zone has it."""
+    if offset := re.fullmatch(r"(?:UTC|GMT)?([-+])(\d\d?):?([0-5]\d)?(?:\[.*]| [A-Z]+)?", name):
+        return f"{offset[1]}{int(offset[2]):02}:{offset[3] or '00'}" if int(offset[2]) < 24 else None
+    if name.upper() in ("", "Z", "UTC", "GMT", "Z[UTC]"):
+        return "UTC" if name else timezone
+    seasons = (datetime.datetime(2024, x, 1, tzinfo=zoneinfo.ZoneInfo(z)) for z in (timezone, *_ZONES) for x in (1, 7))
+    if season := next((season for season in seasons if season.tzname() == name), None):
+        return season.isoformat()[-6:]
+    try:
+        return zoneinfo.ZoneInfo(name).key
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return None
 
 
 def _from_pattern(text: pa.Array, timezone: str, pattern: str) -> Times:
@@ -105,27 +140,22 @@ def _from_pattern(text: pa.Array, timezone: str, pattern: str) -> Times:
 
     def parse(cell: str) -> str | None:
         try:
-            return datetime.datetime.strptime(cell, pattern).isoformat()
+            found = datetime.datetime.strptime(cell, pattern)
         except (ValueError, re.error):  # the latter for a pattern that repeats a directive
             return None
+        return found.isoformat() + "Z" * ("%Z" in pattern and not found.tzinfo and bool(re.search("UTC|GMT", cell)))
 
-    distinct = text.dictionary_encode()
-    iso = pa.array(map(parse, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
-    refuse(iso.is_null(), f"does not fit `time_format` {pattern!r}. Mend the cell or the format.")
-    return _from_iso(iso, timezone)
-
-
-def _from_timestamps(stamps: pa.Array, timezone: str) -> Times:
-    if stamps.type.tz is None:
-        stamps = pc.assume_timezone(stamps, timezone, ambiguous="earliest", nonexistent="latest")
-    return stamps.cast(pa.timestamp("us", "UTC"), safe=False).cast(pa.int64()).fill_null(0).to_numpy()
+    iso = each_distinct(text, parse)
+    refuse(pc.and_(iso.is_null(), text.is_valid()), f"does not fit `time_format` {pattern!r}. Mend one of them.")
+    spans = {"%f": 1, "%[ScX]": SECOND, "%M": MINUTE, "%[HI]": HOUR, "%[djawx]": DAY, "%[UWV]": 7 * DAY, "": 31 * DAY}
+    return _from_iso(iso, timezone, next(span for part, span in spans.items() if re.search(part, pattern)))
 
 
-def hour_and_weekday(times: Times, timezone: str) -> tuple[UInt8[np.ndarray, " rows"], UInt8[np.ndarray, " rows"]]:
-    """In local time. Monday is 0."""
-    local = pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone)))
-    return pc.hour(local).to_numpy().astype(np.uint8), pc.day_of_week(local).to_numpy().astype(np.uint8)
+def _from_timestamps(stamps: pa.Array, timezone: str, span: int | Microseconds) -> Times:
+    def reading(which: str) -> Microseconds:
+        aware = (
+            stamps if stamps.type.tz else pc.assume_timezone(stamps, timezone, ambiguous=which, nonexistent="latest")
+        )
+        return aware.cast(pa.timestamp("us", "UTC"), safe=False).cast(pa.int64()).fill_null(0).to_numpy()
 
-
-def format_time(time: int, timezone: str) -> str:
-    return pc.strftime(pa.scalar(time // SECOND, pa.timestamp("s", timezone)), "%Y-%m-%d %H:%M:%S").as_py()
+    return Times(reading("earliest"), reading("latest"), span * stamps.is_valid().to_numpy(zero_copy_only=False))

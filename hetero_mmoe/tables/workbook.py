@@ -1,23 +1,19 @@
-"""One sheet of an Excel workbook. A formula is read as its last value."""
+"""One sheet of an Excel workbook, through fastexcel. A formula is read as its last value."""
 
-import contextlib
-import functools
-import itertools
 import re
-import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
-from typing import Any
 
+import fastexcel
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from hetero_mmoe import files, limits
+from hetero_mmoe import limits
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import header
-from hetero_mmoe.tables.objects import as_array
+from hetero_mmoe.tables.text import without_blank_rows
 
-_CELLS_AT_A_TIME = 1 << 20
 _UNCALCULATED = rb'<c (?![^<>]*t="str")[^<>]*><f[^<>]*>[^<]*</f>(<v ?/>|<v></v>)?</c>'
 
 
@@ -28,68 +24,57 @@ def split(location: str) -> tuple[str, str]:
 
 
 class Sheet:
-    def __init__(self, path: Path, name: str, names: Sequence[str]) -> None:
-        self.columns, self._batches = _parsed(path, name, tuple(names), files.stamp(path))
+    storage = "sheet"
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return (batch.select(list(columns)) for batch in self._batches)
+    def __init__(self, path: Path, name: str, names: Sequence[str], expected: Set[str]) -> None:
+        _check(path)
+        cells = _cells(path, name)
+        sample = [[cell or "" for cell in row.values()] for row in cells[: header.SAMPLE_ROWS].to_pylist()]
+        first = 0 if names else 1 + max(range(len(sample)), key=lambda at: header.merit(sample, at, expected))
+        self.columns, self._cells = list(names) or sample[first - 1], cells[first:]
+        while not self.columns[-1]:
+            self.columns.pop()
+        if stray := [cell for column in self._cells.columns[len(self.columns) :] for cell in column.drop_null()[:1]]:
+            raise InputError(f"{path} has {str(stray[0])[:60]!r} to the right of its header. Name that column.")
 
-
-@functools.lru_cache(maxsize=2)
-def _parsed(path: Path, name: str, names: tuple[str, ...], stamp: object) -> tuple[list[str], list[pa.RecordBatch]]:
-    """Parsing is slow, and a command reads its table several times. Another `stamp` is another content."""
-    with _opened(path) as book:
-        rows = _rows(_chosen(book, path, name))
-        sample = list(itertools.islice(rows, header.SAMPLE_ROWS))
-        texts = [["" if cell is None else str(cell) for cell in row] for row in sample]
-        first = 0 if names else header.position(texts) + 1
-        columns, batches = list(names) or header.names(texts[first - 1]), []
-        rest = itertools.chain(sample[first:], rows)
-        while part := list(itertools.islice(rest, _CELLS_AT_A_TIME // len(columns) + 1)):
-            for row in (row for row in part if len(row) > len(columns)):
-                raise InputError(f"{path} has {str(row[-1])[:60]!r} to the right of its header. Name that column.")
-            cells = zip(*(row + [None] * (len(columns) - len(row)) for row in part), strict=True)
-            batches.append(pa.record_batch([as_array(list(column)) for column in cells], names=columns))
-    return columns, batches
+    def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
+        cells = self._cells
+        yield [cells[at] if at < cells.num_columns else pa.nulls(len(cells)) for at in positions]
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    import openpyxl  # slow to import
-
+def _check(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > limits.WORKBOOK_BYTES:
             raise InputError(f"{path} unpacks to over {limits.WORKBOOK_BYTES >> 20} MB. Save it as CSV.")
-        sheets = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
-        if any(re.search(_UNCALCULATED, archive.read(name)) for name in sheets):
-            raise InputError(f"{path} has a formula with no saved value. Open it in a spreadsheet, and save it.")
-    try:
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # it warns of styles and extensions
-            yield openpyxl.load_workbook(file, read_only=True, data_only=True)
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # from openpyxl or its XML parser
-        raise InputError(f"{path} cannot be read ({str(error)[:200]}). Is it whole, and a workbook?") from None
+        for xml in (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/")):
+            if b"</f>" in xml and re.search(_UNCALCULATED, xml):
+                raise InputError(f"{path} has a formula with no saved value. Open it in a spreadsheet, and save it.")
+            last = re.match(rb'(?s).*<c r="[A-Z]+(\d+)"[^<>]*[^/]>', xml)  # a sheet is loaded as a full rectangle
+            names = set(re.findall(rb'<c r="([A-Z]{2,})\d+"[^<>]*[^/]>', xml))
+            width = max((sum((x - 64) * 26**i for i, x in enumerate(name[::-1])) for name in names), default=0)
+            if last and int(last[1]) * width > limits.WORKBOOK_CELLS:
+                raise InputError(f"{path} spans more than {limits.WORKBOOK_CELLS:,} cells. Save it as CSV.")
 
 
-def _chosen(book: Any, path: Path, name: str) -> Any:
-    sheets = {sheet.title: sheet for sheet in book.worksheets if next(_rows(sheet), None)}
+def _cells(path: Path, name: str) -> pa.RecordBatch:
+    """All as text, without blank rows."""
+    book = fastexcel.read_excel(path.read_bytes())
+    sheets = [title for title in book.sheet_names if title == name or book.load_sheet(title, header_row=None).height]
     if not sheets:
         raise InputError(f"{path} is empty. It needs a header and rows.")
     if name and name not in sheets:
         raise InputError(f"{path} has no sheet {name!r} with cells. {suggest(name, sheets)}")
     if not name and len(sheets) > 1:
-        example = f"{path.name}#{next(iter(sheets))}"
+        example = f"{path.name}#{sheets[0]}"
         raise InputError(f"{path} has the sheets {', '.join(map(repr, sheets))}. Name one, as in {example!r}.")
-    return sheets[name or next(iter(sheets))]
+    texts, numbers = (
+        book.load_sheet(name or sheets[0], header_row=None, dtypes=kind, eager=True) for kind in ("string", "float")
+    )
+    return without_blank_rows(pa.record_batch(list(map(_exact, texts, numbers)), names=texts.schema.names))
 
 
-def _rows(sheet: Any) -> Iterator[list[Any]]:
-    """Those that are not blank, up to their last cell."""
-    sheet.reset_dimensions()  # some programs write wrong ones, which would cut the table short
-    for cells in sheet.iter_rows(values_only=True):
-        row = list(cells)
-        while row and (row[-1] is None or not str(row[-1]).strip()):
-            row.pop()
-        if row:
-            yield row
+def _exact(text: pa.Array, numbers: pa.Array) -> pa.Array:
+    """As text, fastexcel gives a number only nine decimals."""
+    read = pc.if_else(pc.match_substring_regex(text, r"^-?\d+(\.\d{1,9})?$"), text, None).cast(pa.float64())
+    exact = pc.if_else(pc.not_equal(read, numbers).fill_null(False), numbers.cast(pa.string()), text)
+    return pc.if_else(pc.equal(pc.utf8_trim_whitespace(exact), ""), None, exact)

@@ -84,7 +84,7 @@ class _Run:
         self._placement = self._scorer.placement
         self._feed = feed(self._store, workdir.fitted, workdir.config, self._placement, self._scorer.batcher.counts)
         self._checkpoints = Checkpoints(workdir.path)
-        self.progress = self._checkpoints.progress()
+        self.progress = self._checkpoints.to_resume()
 
         model = ranker(workdir)
         self.timetable = Timetable(config, self._feed.plan.steps_per_epoch, any(f.restarts for f in model.fields))
@@ -95,7 +95,7 @@ class _Run:
         progress, timetable = self.progress, self.timetable
         decided = decisions(self._workdir.fitted, self._workdir.config)
         cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
-        for line in in_words(decided):
+        for line in [*in_words(decided), *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
             log.say(line)
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "

@@ -14,7 +14,7 @@ from tests.logs import fingerprints, prepared, shown
 def store(tmp_path_factory):
     """Three items are common, and the rest are seen once."""
     log = shown(1000, item=[f"common{i % 3}" if i % 2 else f"rare{i}" for i in range(1000)], price=list(range(1000)))
-    history = {"from_impressions": True, "features": ["item"]}
+    history = {"delay": "0s", "features": ["item"]}
     return prepared(
         tmp_path_factory.mktemp("log"), {"shown": log}, features={"item": "id", "price": "number"}, history=history
     )

@@ -64,7 +64,7 @@ def test_the_order_of_simultaneous_events_is_reproducible_and_follows_neither_id
 def test_a_label_with_a_window_enters_histories_only_once_it_is_final(tmp_path):
     tasks = {"click": {"label": "click"}, "order": {"label": "order", "given": "click", "window": "150s"}}
     ads = shown(click=[1] + [0] * 19, order=[1] + [0] * 19)
-    store = prepared(tmp_path, {"shown": ads}, tasks=tasks, history={"from_impressions": True})
+    store = prepared(tmp_path, {"shown": ads}, tasks=tasks, history={"delay": "0s"})
     assert history(store, 2, "engagement") == ["click", "no outcome"]
     assert history(store, 3, "engagement") == ["click", "no outcome", "no outcome", "order"]
     order = 1 + sorted(fingerprints("click", "no outcome", "order")).index(*fingerprints("order"))
@@ -72,6 +72,6 @@ def test_a_label_with_a_window_enters_histories_only_once_it_is_final(tmp_path):
 
 
 def test_each_event_is_stored_once(tmp_path):
-    store = prepared(tmp_path, {"shown": shown(2000)}, history={"from_impressions": True})
+    store = prepared(tmp_path, {"shown": shown(2000)}, history={"delay": "0s"})
     assert store.history_lengths(slice(None)).sum() == 2000 * 1999 // 2
     assert sum(path.stat().st_size for path in store.path.iterdir()) < 2000 * 200

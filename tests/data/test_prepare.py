@@ -148,8 +148,11 @@ def test_a_damaged_store_is_built_again(tmp_path):
         ({"time_format": "%m %m"}, "does not fit `time_format`"),
         ({"split": {"valid": "shown.csv", "test": "shown.csv"}}, "which is for training"),
         ({"split": {"valid": "03/04/2024", "test": "05/04/2024"}}, "`split.valid` may start with the day.*`dates`"),
-        ({"history": {"outcomes": {"photo": "id"}}, "tasks": {"a": {"label": "click", "window": "1h"}}}, "give away"),
-        ({"history": {"events": "events.csv", "from_impressions": True}}, "none of `history.features`.*'items'"),
+        ({"history": {"outcomes": {"photo": "id"}}, "tasks": {"a": {"label": "click", "window": "2d"}}}, "give away"),
+        (
+            {"history": {"events": "events.csv", "from_impressions": True}},
+            "none of the other `history.features`.*'items'",
+        ),
         ({"timezone": "Chicago"}, "IANA"),
         ({"history": {"delay": "5"}}, "duration"),
         ({"history": {"delay": "5s"}, "user": None}, "needs `user`"),

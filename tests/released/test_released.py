@@ -12,7 +12,7 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.training.loop import _Run
 from hetero_mmoe.workdir import reopen
-from tests.logs import read_csv
+from tests.logs import START, read_csv
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*/expected.json")), ids=lambda path: path.parent.name)
@@ -58,8 +58,31 @@ def test_a_stored_description_may_have_its_weight_among_the_features(stored):
     folder, expected = stored
     manifest = json.loads((path := folder / "export/export.json").read_text())
     manifest["description"]["weight"] = "price"
+    manifest.pop("checksum", None)
     path.write_text(json.dumps(manifest))
     assert len(serving.load(folder / "export").score(**expected["request"])) == 2
+
+
+def test_a_model_of_the_first_release_keeps_its_defaults(tmp_path):
+    export = shutil.copytree(Path(__file__).parent / "v1/export", tmp_path / "export")
+    manifest = json.loads((export / "export.json").read_text())
+    manifest["description"]["history"] = {}
+    (export / "export.json").write_text(json.dumps(manifest))
+    server, context = serving.load(export), {"user": "ann", "time": START + 5}
+
+    def score(item, click=1):
+        ads = [{"user": "ann", "time": START, "item": "i1", "click": click}]
+        return server.score([{"item": item, "price": 1}], context, impressions=ads)["p_click"].to_pylist()
+
+    assert score("NA") == score(None) != score("i2")
+    assert score("i2") != score("i2", click=0)  # an outcome is known at once
+
+
+def test_the_steps_of_an_upgrade_leave_a_runs_data_the_same(stored):
+    folder, expected = stored
+    (path := folder / "dataset.yaml").write_text(f"{path.read_text()}encoding: cp1252\n")
+    config, store = resolve(expected["config"]), datasets.load(str(path))
+    assert reopen(folder / "joint", config, store).store.manifest["fingerprint"] == store.manifest["fingerprint"]
 
 
 def test_a_campaign_scores_people_and_is_not_fitted_again(stored, capsys):

@@ -19,8 +19,8 @@ from hetero_mmoe.selection.campaign.features import design, fitted_feature, read
 from hetero_mmoe.selection.campaign.models import Model, arrays_of, fit_arrays, load_model
 from hetero_mmoe.selection.campaign.rows import read_rows
 from hetero_mmoe.selection.cells import as_category
+from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Chunk
 from tests.runs import ROOT, contents, refusal, run
 
 ODD = "<script>$a_%$"
@@ -97,9 +97,9 @@ def test_scores_replace_an_earlier_list_and_no_other_file(finished, tmp_path, ca
     main(arguments)
     main(arguments)
     (tmp_path / "buy.csv").unlink()  # it comes first
-    (tmp_path / "churn.csv").write_text("id,churn\n")
-    assert "churn.csv is not as `campaign`" in refusal(arguments, capsys)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"churn.csv": "id,churn\n"}
+    (tmp_path / "churn.csv").write_text(noted := (tmp_path / "churn.csv").read_text().replace(",", ",notes,", 1))
+    assert "churn.csv has other columns" in refusal(arguments, capsys)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"churn.csv": noted}
 
 
 def test_a_rerun_fits_nothing_and_other_settings_or_data_are_refused(finished, tmp_path, capsys):
@@ -141,9 +141,9 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
 
 def test_stored_booleans_may_come_back_as_words():
     feature = fitted_feature("x", "numbers", np.arange(100) % 2.0)
-    assert read_column(Chunk(pa.record_batch({"x": ["TRUE", "FALSE"]}), "x.csv"), feature).tolist() == [1, 0]
+    assert read_column(Chunk({"x": pa.array(["TRUE", "FALSE"])}, "x.csv"), feature).tolist() == [1, 0]
     with pytest.raises(InputError, match=r"row 3.*'unknown'"):
-        read_column(Chunk(pa.record_batch({"x": ["true", "false", "unknown"]}), "x.csv"), feature)
+        read_column(Chunk({"x": pa.array(["true", "false", "unknown"])}, "x.csv"), feature)
 
 
 def test_a_flag_is_described_by_its_rates():

@@ -7,11 +7,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from hetero_mmoe import limits
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import inputs, select
 from hetero_mmoe.selection.blocks import value_counts
 from hetero_mmoe.selection.levels import quantile_bins
-from hetero_mmoe.tables import text
 from tests.selection import naive
 
 each_kind = pytest.mark.parametrize("method", ["FCQ", "MID", "RFRQ"])
@@ -167,7 +167,7 @@ def test_down_sampling_is_seeded_exact_and_stratified():
 
 
 def test_text_that_turns_up_late_makes_the_whole_column_categories(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(limits, "ROW_BYTES", 1000)
     frame = pd.DataFrame({"a": FRAME.a, "code": [*((3 * Y + 7 * (RANDOM[0] < 0.5)) % 9)[:-1], "x"], "y": Y})
     frame.to_csv(tmp_path / "t.csv", index=False)
     found, declared = select(tmp_path / "t.csv", "y", 2), select(frame, "y", 2, categorical="code")
@@ -228,7 +228,7 @@ def test_spellings_of_yes_are_one_class():
 @pytest.mark.parametrize("block_bytes", [1000, 1 << 20])
 @pytest.mark.parametrize(("early", "late"), [(("0", "1"), ("no", "yes")), ("NY", "ny"), (("False", "True"), "01")])
 def test_a_target_may_change_its_spelling_late(tmp_path, monkeypatch, block_bytes, early, late):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(limits, "ROW_BYTES", block_bytes)
     words = [(early if row < 500 else late)[label] for row, label in enumerate(Y.astype(int))]
     pd.DataFrame({"x": RANDOM[0], "y": words}).to_csv(tmp_path / "t.csv", index=False)
     found = select(tmp_path / "t.csv", "y", 1)
@@ -237,7 +237,7 @@ def test_a_target_may_change_its_spelling_late(tmp_path, monkeypatch, block_byte
 
 
 def test_a_third_word_that_turns_up_late_makes_a_flag_categories(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(limits, "ROW_BYTES", 1000)
     flag, y = np.where(RANDOM[0] + Y > 0.8, "true", "false"), np.where(Y, "yes", "no")
     frame = pd.DataFrame({"flag": [*flag[:560], *["unset"] * 40], "y": [*y[:550], *["maybe"] * 50]})
     frame.to_csv(tmp_path / "t.csv", index=False)

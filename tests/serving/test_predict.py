@@ -123,17 +123,16 @@ def test_no_rows_give_a_table_with_no_rows(trained, ads, tmp_path):
 
 
 def test_bad_input_leaves_an_earlier_output_as_it_was(trained, ads, tmp_path, capsys):
-    (output := tmp_path / "out.csv").write_text("earlier")
+    (output := tmp_path / "out.csv").write_text("p_click,p_order\n1,1\n")
     table = write_csv(tmp_path / "in.csv", some(ads, [0, 1]) | {"distance_km": [1, "far"]})
     arguments = ["predict", f"--workdir={trained}", f"--input={table}"]
     assert "in.csv, row 2, column 'distance_km': 'far'" in refusal([*arguments, f"--output={output}"], capsys)
     assert "would overwrite" in refusal([*arguments, f"--output={table}"], capsys)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
-    assert output.read_text() == "earlier"
+    assert output.read_text() == "p_click,p_order\n1,1\n"
 
 
-@pytest.mark.parametrize(("damaged", "message"), [("models", "missing or damaged"), ("checkpoints", "no model yet")])
-def test_a_damaged_workdir_is_reported(trained, example, tmp_path, capsys, damaged, message):
-    shutil.rmtree(shutil.copytree(trained, tmp_path / "w") / damaged)
+def test_a_workdir_that_has_lost_its_model_is_reported(trained, example, tmp_path, capsys):
+    shutil.rmtree(shutil.copytree(trained, tmp_path / "w") / "models")
     flags = [f"--workdir={tmp_path}/w", f"--input={example.parent}/impressions.csv", f"--output={tmp_path}/out.csv"]
-    assert message in refusal(["predict", *flags], capsys)
+    assert "models is missing or damaged" in refusal(["predict", *flags], capsys)

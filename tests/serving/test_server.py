@@ -97,8 +97,8 @@ def test_a_candidate_may_bring_its_own_context_and_side_columns(streaming):
 
 
 def test_a_column_of_mixed_times_or_missing_values_is_read_cell_by_cell(streaming):
-    server, plain = streaming[1], [event(6400), event(7000, item=None), event(8000)]  # the first is at midnight
-    day, aware = datetime.date(2023, 11, 15), datetime.datetime.fromtimestamp(START + 7000, datetime.UTC)
+    server, plain = streaming[1], [event(6400), event(7000, item=None), event(8000)]
+    day, aware = "2023-11-15 00:00:00", datetime.datetime.fromtimestamp(START + 7000, datetime.UTC)
     expected = server.update(server.new_state(), plain).to_bytes()
     for times in ([START + 6400, aware, START + 8000], [day, aware.replace(tzinfo=None), str(START + 8000)]):
         mixed = {"user": ["ann"] * 3, "time": times, "item": [3, pd.NA, "3"], "action": ["view"] * 3}
@@ -172,6 +172,15 @@ def test_a_late_event_or_an_early_request_is_refused_and_changes_nothing(streami
         server.score(ADS, NOW | {"time": START + 50 + DELAY}, state=state)
     assert len(server.score(ADS, NOW | {"time": START + 51 + DELAY}, state=state)) == 6
     assert state.to_bytes() == saved
+
+
+def test_an_event_from_the_future_is_refused_and_does_not_block_the_state(streaming):
+    server, far = streaming[1], event(0) | {"time": "2100-01-01 10:00:00"}
+    state = server.update(server.new_state(), [event(0)])
+    for late in ("refuse", "skip"):
+        with pytest.raises(InputError, match=r"2100-01-01.*in the future.*pass `before`"):
+            server.update(state, [event(60), far], late=late)
+    assert server.update(state, [event(60), far], before=START + 120).events == 2
 
 
 def test_a_state_of_another_model_or_release_or_a_damaged_one_is_refused(streaming):

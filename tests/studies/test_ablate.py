@@ -78,6 +78,12 @@ def test_a_run_records_where_it_came_from(trees):
     assert str(trees[1].parent) not in (trees[1] / "results.json").read_text()
 
 
+def test_a_table_with_a_column_of_notes_is_kept(trees, tmp_path, capsys):
+    shutil.copy(trees[1] / "results.json", tmp_path)
+    (tmp_path / "auc.csv").write_text((trees[1] / "auc.csv").read_text().replace("\n", ",notes\n"))
+    assert "auc.csv has other columns" in refusal(["ablate", f"--workdir={tmp_path}"], capsys)
+
+
 def test_everything_is_rebuilt_from_results_json_alone(trees, tmp_path, capsys):
     shutil.copy(trees[1] / "results.json", tmp_path)
     main(["ablate", f"--workdir={tmp_path}"])
@@ -211,6 +217,7 @@ def test_a_quick_experiment_is_killed_and_resumed(tmp_path):
     for path in folder.glob("checkpoints/*/progress.json"):  # as if that attempt had been a long one
         saved = json.loads(path.read_text())
         files.write_json(path, saved | {"progress": saved["progress"] | {"seconds": 1e6}})
+        path.with_name("checksums.json").unlink()
 
     main(arguments)
     assert "Resuming at step" in (folder / "output.log").read_text()

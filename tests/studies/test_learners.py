@@ -31,7 +31,7 @@ def test_no_input_of_the_trees_depends_on_the_rows_own_label_or_a_later_one(tmp_
     log = shown(900, item=random.integers(400, size=900).tolist())
     for name, last in {"a": log["click"][800:], "b": [1] * 100}.items():
         files = {"shown": log | {"click": log["click"][:800] + last}}
-        store = prepared(tmp_path / name, files, history={"from_impressions": True, "features": ["item"]})
+        store = prepared(tmp_path / name, files, history={"delay": "0s", "features": ["item"]})
         inputs.append(design(store, resolve({"model.aggregates": True}))[0])
     np.testing.assert_array_equal(inputs[0][:801], inputs[1][:801])
     assert (inputs[0][801] != inputs[1][801]).any()

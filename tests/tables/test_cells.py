@@ -1,18 +1,21 @@
+import re
 import uuid
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
-from hetero_mmoe.tables.times import as_time, hour_and_weekday
+from tests.tables.reading import chunk
 
 
 @pytest.mark.parametrize(
     "column", [[7, None], [7.0, None], ["7", ""], ["7.0", "NaN"], [" 7 ", "NULL"], ["7.0e0", None]]
 )
 def test_seven_is_one_id(column):
-    assert cells.as_id(pa.array(column)).to_pylist() == ["7", None]
+    assert chunk(column).ids("x").to_pylist() == ["7", None]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +37,7 @@ def test_unicode_spellings_of_one_text_are_one_id():
 
 
 def test_numbers():
-    np.testing.assert_array_equal(cells.as_number(pa.array(["1.5", "", "-2e3"])), [1.5, np.nan, -2000])
+    np.testing.assert_array_equal(chunk(["1.5", "", "-2e3"]).numbers("x"), [1.5, np.nan, -2000])
 
 
 @pytest.mark.parametrize(
@@ -48,64 +51,49 @@ def test_the_bad_cell_is_found(cast, bad):
 
 def test_labels():
     assert cells.as_label(pa.array(["1", "0.0", "True", "no"])).tolist() == [1, 0, 1, 0]
-    assert cells.as_label(pa.array(["a", "b"]), positive=["b"]).tolist() == [0, 1]
-    assert cells.as_label(pa.array([3.5, 4.0]), at_least=4).tolist() == [0, 1]
+    assert chunk(["a", "b"]).labels("x", ["b"], None).tolist() == [0, 1]
+    assert chunk([3.5, 4.0]).labels("x", (), 4).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize(
-    "column",
-    [
-        ["a|7", "", "c"],
-        ["['a' '7']", "[]", "('c',)"],
-        ["{a, 7}", "()", "[c]"],
-        ["['a', 7.0]", "[]", "c"],
-        [["a", "7"], None, ["c"]],
-    ],
-)
-def test_several_ids_in_a_cell(column):
-    items, counts = cells.as_ids(pa.array(column))
-    assert (items.to_pylist(), counts.tolist()) == (["a", "7", "c"], [2, 0, 1])
-
-
-def test_printed_lists_keep_their_items_whole():
-    items, _ = cells.as_ids(pa.array(["['Bar, Grill', \"Joe's\"]", "[1 2]", "[New York]"]))
-    assert items.to_pylist() == ["Bar, Grill", "Joe's", "1", "2", "New York"]
-
-
-def test_typed_booleans_and_uuids_are_the_ids_that_their_text_is():
+def test_typed_booleans_uuids_and_decimals_are_the_ids_that_their_text_is():
     key = uuid.UUID(int=5)
-    for typed, text in ((pa.array([True]), "True"), (pa.array([key.bytes], pa.uuid()), str(key))):
-        assert cells.as_id(typed) == cells.as_id(pa.array([text]))
+    columns = [(pa.array([key.bytes], kind), str(key)) for kind in (pa.uuid(), pa.binary(16), pa.binary())]
+    columns += [(pa.array([True]), "true"), (pa.array(["é".encode()]), "é"), (pa.array([b"\xff\x00"]), "ff00")]
+    columns += [(pa.array([Decimal(x)], pa.decimal128(38, 18)), str(x)) for x in (0, 10, 2**60)]
+    for typed, text in columns:
+        assert chunk(typed, "parquet").ids("x").to_pylist() == [text]
 
 
-@pytest.mark.parametrize("column", [["[1, 2.5]", ""], ["[1.  2.5]", None], [[1, 2.5], None]])
-def test_vectors(column):
-    items, counts = cells.as_vector(pa.array(column))
-    assert (items.tolist(), counts.tolist()) == ([1, 2.5], [2, 0])
+def test_what_is_missing_depends_on_the_file_and_the_column():
+    column = ["NA", "nan", "NULL", "", "?"]
+    assert chunk(column).ids("x").to_pylist() == ["NA", None, None, None, "?"]
+    assert chunk(column).ids("x", is_user=True).to_pylist() == [None, None, None, None, "?"]
+    assert chunk(column, "parquet").ids("x", is_user=True).to_pylist() == ["NA", "nan", "NULL", None, "?"]
+    assert chunk(column, missing=["?"]).ids("x").to_pylist() == ["NA", "nan", "NULL", None, None]
+    assert chunk([float("nan"), 1.5], "parquet").ids("x").to_pylist() == [None, "1.5"]
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [1700000000, 1700000000000, 1700000000.0, "1700000000", "2023-11-14 16:13:20", "2023-11-14T22:13:20Z"],
-)
-def test_spellings_of_one_time(cell):
-    assert as_time(pa.array([cell]), "America/Chicago").tolist() == [1700000000 * 10**6]
+@pytest.mark.parametrize("column", [["-999", "2"], [-999, 2], [-999.0, 2.0]])
+def test_a_number_can_be_listed_as_missing(column):
+    np.testing.assert_array_equal(chunk(column, missing=["-999"]).numbers("x"), [np.nan, 2])
 
 
-@pytest.mark.parametrize(
-    "cell", ["03/04/2024", "20240304", "202403101830", "2024031018", "14102100", "45364.4375", "", "2024-02-31"]
-)
-def test_doubtful_times_are_refused(cell):
-    with pytest.raises(cells.BadCell):
-        as_time(pa.array([cell]))
+def test_a_word_among_numbers_is_refused_until_it_is_listed_as_missing():
+    with pytest.raises(InputError, match=r"row 2.*`missing`"):
+        chunk(["1", "?", "NA"]).numbers("x")
+    np.testing.assert_array_equal(chunk(["1", "?", "NA"], missing=["?"]).numbers("x"), [1, np.nan, np.nan])
 
 
-def test_local_hours_follow_daylight_saving():
-    times = as_time(pa.array(["2024-03-09T12:00Z", "2024-03-10T12:00Z"]))
-    hours, weekdays = hour_and_weekday(times, "America/Chicago")
-    assert (hours.tolist(), weekdays.tolist()) == ([6, 7], [5, 6])
+def test_text_of_any_width_gives_the_same_values():
+    columns = {"ids": ["é", "7.0", "True"], "numbers": ["1,5", "NA"], "times": ["25/03/2024 6 PM", "1710000000"]}
+    for kind, column in (columns | {"id_lists": ["a|b", "['c']"], "vectors": ["[1 2]", None]}).items():
+        usual, *others = (
+            getattr(chunk(pa.array(column, x)), kind)("x") for x in (pa.string(), pa.large_string(), pa.string_view())
+        )
+        for other in others:
+            assert re.sub(r"<pyarrow.*?>", "", repr(other)) == re.sub(r"<pyarrow.*?>", "", repr(usual))
 
 
 def test_positive_values_are_met_as_ids_and_a_missing_cell_meets_none():
-    column = pa.array(["won", " 7.0", "NA", None])
-    assert cells.not_in(column, ["7", "Won", "won", "NA"]) == ["Won", "NA"]
+    classes = chunk(["won", " 7.0", "NA", None]).classes("x")
+    assert cells.unmet(classes, ["7", "Won", "NA"]) == (["Won", "NA"], ["won"])

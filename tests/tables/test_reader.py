@@ -1,4 +1,4 @@
-import contextlib
+import bz2
 import gzip
 
 import pyarrow as pa
@@ -6,25 +6,21 @@ import pyarrow.parquet as pq
 import pytest
 
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.tables import cells, reader
-from hetero_mmoe.tables.reader import Source
-
-
-def ids_in(path, column="id"):
-    return [
-        id for chunk in reader.read(Source(str(path)), [column]) for id in chunk.cast(column, cells.as_id).to_pylist()
-    ]
+from tests.tables.reading import chunks, ids_in
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
         ("a.csv", "id,x\n007,1\né,2\n".encode()),
-        ("a.tsv", "x\tid\r\n1\t007\r\n2\té\r\n".encode("utf-16")),
-        ("a.csv", "id,x\n007,1\né,2\n".encode("utf-16-le")),
-        ("a.csv", "id,x\n007,1\né,2\n".encode("utf-16-be")),
-        ("a.csv", "ID ;x\n007;1,5\né;2\n;\n".encode("cp1252")),
-        ("a.csv", "id,x\n007,JOSÉ® groß“\né,2\n".encode("cp1252")),  # its line 2 is valid UTF-8
+        ("a.tsv", "x\tid\r\n1\t007\r\n2\té\r\n".encode()),
+        ("a.csv", "ID ;x\n007;1,5\né;2\n;\n".encode()),
+        *(("000000_0", f"x{x}id\n1{x}007\n2{x}é\n".encode()) for x in "\x01 ~^§"),
+        ("part-0", bz2.compress("id,x\n007,1\né,2\n".encode())),
+        ("part-0", gzip.compress('{"id": "007"}\n{"id": "é"}'.encode(), mtime=0)),
+        ("a.csv", "x,id,\na,007,c\nb,é,d".encode()),
+        ("a.csv", "id\n\nReport,of,March\nx,y,id\na,b,007\nb,c,é".encode()),
+        ("a.csv", 'id,x\n007,"12\\", thin"\né,\\N'.encode()),
         ("a.csv", 'Export\n\nid,x\n007,"a\nb"\né,2'.encode("utf-8-sig")),
         ("a.csv.gz", gzip.compress("id,x\n007,1\né,2\n".encode(), mtime=0)),
         ("a.csv", "As of March 10, 2024\nid,x,y\n007,1,2\né,1,2".encode()),
@@ -62,7 +58,10 @@ def test_no_type_is_guessed_from_the_first_rows(tmp_path):
         ("a.csv", b"id,x\n1,2\n1e+20,3\n", "row 2, column 'id'"),
         ("a.csv", b"id,tags\n" + b"1,a|b\n" * 9 + b"1,a|b,2\n", "row 10: 3 cells"),
         ("a.csv", b'id,note\n1,a\n2,"5 inch\n3,b\n', "line 3: a quote opens a cell"),
-        ("a.csv", "id\né\n".encode() + "é\n".encode("cp1252"), "line 3 is not UTF-8, but line 2 is"),
+        ("a.csv", "id\né\n".encode() + "é\n".encode("cp1252"), "is not UTF-8 text. Set `encoding`"),
+        ("a.tsv", b'id\tq\tx\n1\t"thin\t0\n2\ta\t0\n3\t12"\t0\n', "line 2: a quote opens a cell"),
+        ("a.txt", b"id'x\n1'2\n", "set `separator`"),
+        ("a", b"ORC\x11\x00", "Save it as one of those"),
         ("a.csv", b"", "is empty"),
         ("a.csv.gz", gzip.compress(b"id,x\n1,2\n" * 99, mtime=0)[:-12], "cannot be read"),
         ("a.parquet", b"id,x\n1,2\n", "cannot be read"),
@@ -75,13 +74,52 @@ def test_bad_files_are_refused_by_name(tmp_path, name, content, message):
         ids_in(tmp_path / name)
 
 
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["id,x\nЯ,1\n", '{"id": "Я"}'])
+def test_no_encoding_is_guessed(tmp_path, encoding, text):
+    (tmp_path / "a").write_text(text, encoding)
+    with pytest.raises(InputError, match="Set `encoding`"):
+        ids_in(tmp_path / "a")
+    assert ids_in(tmp_path / "a", encoding=encoding) == ["Я"]
+
+
+def test_an_encoding_that_would_garble_the_file_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("id,x\nЯ,1\n", "utf-8")
+    with pytest.raises(InputError, match="Set its `encoding` to utf-8"):
+        ids_in(tmp_path / "a.csv", encoding="cp1251")
+    assert ids_in(tmp_path / "a.csv", encoding="utf-8") == ["Я"]
+
+
 @pytest.mark.parametrize(
-    ("pattern", "found"), [("*.csv", ["a.csv"]), ("**/*.csv", ["a.csv", "b/a.csv"]), ("b/*", ["b/a.csv"])]
+    ("text", "settings", "expected"),
+    [
+        ("id\na;b\nc;d\n", {}, ["a;b", "c;d"]),
+        ("x'id\n1'a\n", {"separator": "'"}, ["a"]),
+        ("1|Le Café, Paris|0\n2|a, b|1\n", {"columns": ("x", "id", "y")}, ["Le Café, Paris", "a, b"]),
+        ("1\x01a b\n", {"columns": ("x", "id")}, ["a b"]),
+        ("1,a;b\n", {"columns": ("x", "id"), "separator": ","}, ["a;b"]),
+        ('id,x\n"The \\"Big\\" one",1\n"a,\\\\",2\nC:\\d,3\n', {}, ['The "Big" one', "a,\\", "C:\\d"]),
+        ('id,x\n"C:\\",1\n"a\\""b",2\n', {}, ["C:\\", 'a\\"b']),
+        ('x,id\n1,"Main St\nParis, France"\n', {}, ["Main St\nParis, France"]),
+    ],
 )
-def test_an_output_is_refused_only_where_the_input_would_find_it(tmp_path, pattern, found):
-    for name in ("a.csv", "b/a.csv", "a.json"):
-        with pytest.raises(InputError, match="or join") if name in found else contextlib.nullcontext():
-            reader.check_not_input(tmp_path / name, str(tmp_path / pattern))
+def test_separators_and_quotes(tmp_path, text, settings, expected):
+    (tmp_path / "a.csv").write_text(text, "utf-8")
+    assert ids_in(tmp_path / "a.csv", **settings) == expected
+
+
+def test_a_longer_separator_is_named(tmp_path):
+    (tmp_path / "a.dat").write_text("7::108\n")
+    with pytest.raises(InputError, match="Replace a longer separator, such as '::', with a tab"):
+        ids_in(tmp_path / "a.dat", columns=("id", "x"))
+
+
+def test_rows_cross_the_ends_of_blocks_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("hetero_mmoe.limits.ROW_BYTES", 64)
+    expected = [f'é{i}\n"{i}' for i in range(200)]
+    (tmp_path / "a.csv").write_text("Title\nid,x\n" + "".join(f'"é{i}\n\\"{i}",1\n' for i in range(200)), "utf-8")
+    assert len(chunks(tmp_path / "a.csv", "id")) > 20
+    assert ids_in(tmp_path / "a.csv") == expected
 
 
 def test_a_file_that_is_written_again_shows_its_new_keys(tmp_path):

@@ -106,7 +106,7 @@ def test_another_config_or_changed_data_is_refused_and_nothing_is_overwritten(tr
 
 def test_a_folder_with_someone_elses_results_is_refused(example, tmp_path, capsys):
     (tmp_path / "metrics.json").write_text("mine")
-    assert "would overwrite its metrics.json" in refusal(train_arguments(example, tmp_path), capsys)
+    assert "metrics.json is not one of the files" in refusal(train_arguments(example, tmp_path), capsys)
     assert (tmp_path / "metrics.json").read_text() == "mine"
 
 

@@ -11,6 +11,7 @@ history:
   from_impressions: true
   features: [movieId, genres]
   outcomes: {rating: number}
+  delay: 0s  # a rating is known as soon as it is given
 tasks:
   liked: {label: rating, at_least: 4}
   loved: {label: rating, at_least: 5, given: liked}

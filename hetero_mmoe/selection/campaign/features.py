@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float, Float32
 from scipy.special import ndtri
 
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import is_present, value_counts
 from hetero_mmoe.selection.cells import as_floats
 from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
-from hetero_mmoe.tables import cells
-from hetero_mmoe.tables.reader import Chunk
+from hetero_mmoe.tables.chunk import Chunk
 
 _BINS, _KNOTS = 10, 64
 
@@ -68,12 +68,14 @@ def design(
 
 def read_column(chunk: Chunk, feature: Feature) -> Float[np.ndarray, " rows"]:
     """Cells must be of the kind that they were in training."""
-    column = chunk.cast(feature.name, as_floats, feature.is_category)
+    column = as_floats(chunk, feature.name, feature.is_category)
+    if feature.kind == "numbers" and column.kind == "categories" and column.word is None:  # saved as pandas' category
+        return chunk.numbers(feature.name)
     if feature.kind == "numbers" and column.kind == "flags":
         return column.values
     if feature.kind == "numbers" and column.kind == "categories":  # 1 and 0 may come back as yes and no
-        with contextlib.suppress(cells.BadCell):
-            return cells.as_label(chunk.cells.column(feature.name))
+        with contextlib.suppress(InputError):
+            return chunk.labels(feature.name, (), None)
     if column.kind != feature.kind and (known := is_present(column.values)).any():
         wanted = "a date such as 2024-03-10" if feature.kind == "times" else "a number"
         row = int(known.argmax()) if column.word is None else column.word

@@ -8,14 +8,18 @@ from typing import Any
 from hetero_mmoe import files, limits
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.strict_yaml import Section
+from hetero_mmoe.data.table_settings import read_notation
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection.campaign import simulated
+from hetero_mmoe.selection.inputs import source_of
 from hetero_mmoe.selection.settings import MODELS, Settings
-from hetero_mmoe.tables import reader, tfds
-from hetero_mmoe.tables.notation import WAYS
+from hetero_mmoe.tables import tfds
+from hetero_mmoe.tables.notation import SETTINGS
+from hetero_mmoe.tables.parts import located
+from hetero_mmoe.tables.reader import Source
 
 _SHARED = ["table", "people", "id", "categorical", "keep", "exclude", "split", "downsample", "selection", "models"]
-_SHARED += ["tolerance", "resamples", "seed", "engine", "master", *WAYS]
+_SHARED += ["tolerance", "resamples", "seed", "engine", "master", *SETTINGS]
 _SPLIT = ("time", "time_format", "group", "valid", "test")
 _WORDS, _COUNTS = ("method", "relevance", "redundancy", "combine"), ("k", "bins", "max_rows")
 
@@ -49,6 +53,11 @@ class Campaign:
     resamples: int
     engine: str
     master: str | None
+
+    @property
+    def source(self) -> Source:
+        named = filter(None, (self.id, self.split.time, self.split.group))
+        return source_of(self.table, self.selection, [*self.other_labels, *named])
 
 
 def load(path: Path) -> list[Campaign]:
@@ -97,7 +106,7 @@ def _with_includes(path: Path, including: tuple[Path, ...], read: list[Path]) ->
 def _location(text: str, folder: Path) -> str:
     if text.startswith(simulated.PREFIX):
         simulated.check_name(text)
-    return text if text.startswith((simulated.PREFIX, tfds.PREFIX)) else reader.located(text, folder)
+    return text if text.startswith((simulated.PREFIX, tfds.PREFIX)) else located(text, folder)
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +129,7 @@ def _campaign(name: str, section: Section, labels: tuple[str, ...], path: Path) 
     options |= {"k": 30, "seed": _count(section, "seed", 0), "floor": _within(chosen, "floor", Settings.floor, 1)}
     options |= {key: chosen.text(key) for key in _WORDS if key in chosen}
     options |= {key: _count(chosen, key, 0) for key in _COUNTS if key in chosen}
-    options |= {key: section.choice(key, ways) for key, ways in WAYS.items() if key in section}
+    options |= {key: value for key, value in vars(read_notation(section)).items() if key in SETTINGS}
     try:
         selection = Settings(**options)
     except InputError as error:

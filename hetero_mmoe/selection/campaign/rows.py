@@ -7,12 +7,13 @@ import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.clock import Period
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection.campaign.pipeline import Campaign, Split
-from hetero_mmoe.tables import cells, reader, times
+from hetero_mmoe.tables import cells
+from hetero_mmoe.tables.chunk import Chunk, one_time
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Chunk
-from hetero_mmoe.tables.rewriter import one_time
+from hetero_mmoe.tables.reader import Reader
 
 PARTS = ("training", "validation", "test")
 _FEWEST_OF_A_CLASS = 2
@@ -36,21 +37,23 @@ def read_rows(campaign: Campaign) -> Rows:
     split, parts, file_ends = campaign.split, [], []
     wanted = [name for name in (campaign.label, split.time, split.group, campaign.id) if name]
     spellings: set[str] = set()
-    for source in reader.parts(campaign.table):
-        for chunk in reader.read(source, list(dict.fromkeys(wanted))):
-            parts.append(_keys(chunk, campaign))
+    reader, period = Reader(campaign.source), Period()
+    for number in range(len(reader.parts)):
+        for chunk in reader.read(wanted, only=number):
+            parts.append(_keys(chunk, campaign, period))
             if campaign.positive:
-                spellings.update(chunk.cast(campaign.label, cells.as_id).unique().drop_null().to_pylist())
+                spellings.update(chunk.classes(campaign.label).unique().drop_null().to_pylist())
         file_ends.append(sum(len(labels) for labels, _ in parts))
     if not parts:
         raise InputError(f"{campaign.table} has no rows.")
-    for value in cells.not_in(pa.array(spellings, pa.string()), campaign.positive):
+    absent, alike = cells.unmet(pa.array(spellings, pa.string()), campaign.positive)
+    for value in absent:
         raise InputError(
             f"{campaign.name}: no row's label is the `positive` {value!r}. {suggest(value, sorted(spellings))}"
         )
     labels, keys = map(np.concatenate, zip(*parts, strict=True))
     known, random, notices = ~np.isnan(labels), np.random.default_rng(campaign.selection.seed), []
-    for value in cells.other_cases(pa.array(spellings, pa.string()), campaign.positive):
+    for value in alike:
         notices.append(f"Warning: the label {value!r} is negative, because `positive` has it only in another case.")
     if not known.all():
         notices.append(f"{(~known).sum():,} rows have no {campaign.label!r}, and are left out.")
@@ -75,21 +78,15 @@ def read_rows(campaign: Campaign) -> Rows:
     return Rows(labels, part, fitted, min(count / len(others), 1), file_ends, notices)
 
 
-def _keys(chunk: Chunk, campaign: Campaign) -> tuple[np.ndarray, np.ndarray]:
+def _keys(chunk: Chunk, campaign: Campaign, period: Period) -> tuple[np.ndarray, np.ndarray]:
     """The labels, and the times, the groups or else the ids."""
-    split, notation = campaign.split, campaign.selection.notation
-    if campaign.at_least is not None:
-        chunk = chunk.plain({campaign.label: "number"}, notation)
-    if split.time and not split.time_format:
-        chunk = chunk.plain({split.time: "time"}, notation)
-    labels = chunk.cast(campaign.label, cells.as_label, campaign.positive, campaign.at_least)
+    split, labels = campaign.split, chunk.labels(campaign.label, campaign.positive, campaign.at_least)
     if split.time:
-        if (unlabelled := np.isnan(labels)).all():
-            return labels, np.zeros(len(chunk), np.int64)
-        rows = np.where(unlabelled, unlabelled.argmin(), np.arange(len(chunk)))  # those need no time of their own
-        return labels, chunk.cast(split.time, lambda column: times.as_time(column.take(rows), "UTC", split.time_format))
+        times = chunk.times(split.time, ~np.isnan(labels), split.time_format)  # a row with no label needs no time
+        period.add(chunk, split.time, times._replace(span=times.span * ~np.isnan(labels)))
+        return labels, times.earliest
     name = split.group or campaign.id
-    keys = ids.fingerprint(chunk.cast(name, cells.as_id)) if name else np.zeros(len(chunk), np.uint64)
+    keys = ids.fingerprint(chunk.ids(name, is_user=True)) if name else np.zeros(len(chunk), np.uint64)
     if split.group and len(empty := np.flatnonzero((keys == ids.MISSING) & ~np.isnan(labels))):
         raise chunk.refuse(split.group, empty[0], "is no group. Every labelled row needs one.")
     return labels, keys
@@ -115,12 +112,10 @@ def _parts(
 def _starts(split: Split, notation: Notation) -> list[int]:
     starts = []
     for key in ("valid", "test"):
-        cell = pa.array([getattr(split, key)])
-        is_iso = str(cell[0])[4:5] == "-"
         try:
-            starts.append(one_time(cell, notation, "UTC", None if is_iso else split.time_format))
+            starts.append(one_time(getattr(split, key), Notation(time_format=split.time_format).over(notation)))
         except cells.BadCell as bad:
-            raise InputError(f"`split.{key}`: {str(cell[0])!r} {bad.problem}") from None
+            raise InputError(f"`split.{key}`: {getattr(split, key)!r} {bad.problem}") from None
     if starts[0] >= starts[1]:
         raise InputError("`split.valid` must be earlier than `split.test`.")
     return starts

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import __version__, files
+from hetero_mmoe import __version__, checksums, files, outputs
 from hetero_mmoe.config import flatten
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import spark
@@ -16,9 +16,9 @@ from hetero_mmoe.selection.campaign.models import load_model
 from hetero_mmoe.selection.campaign.pipeline import Campaign
 from hetero_mmoe.selection.campaign.scoring import check_output, score
 from hetero_mmoe.tables import reader
-from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.notation import MISSING, SETTINGS, Notation
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RESULTS, _MODEL, _SCORES, _REPORT = "results.json", "model.npz", "scores.csv", "report.html"
 _FREE_TO_CHANGE = ("people", "engine", "master", "other_labels")
 Say = Callable[[str], object]
@@ -29,10 +29,7 @@ def run_pipeline(path: Path, workdir: Path, say: Say) -> None:
     from hetero_mmoe.selection.campaign import report
 
     campaigns = pipeline.load(path)
-    if (workdir / _REPORT).exists() and not _targets(workdir):
-        raise InputError(
-            f"{workdir} is not a campaign's workdir, and its {_REPORT} would be lost. Choose a new folder."
-        )
+    outputs.check_drawn([workdir / _REPORT], has_record=bool(_targets(workdir)))
     with files.locked(workdir, wait=False):
         files.sweep(workdir)
         campaigns = [_with_files(campaign, workdir) for campaign in campaigns]
@@ -60,7 +57,7 @@ def score_people(workdir: Path, people: str, notation: Notation, output: Path, s
         raise InputError(f"{workdir} has no fitted model. Name the folder that `campaign --pipeline` wrote.")
     lists = {folder: output / f"{folder.name}.csv" for folder in folders}
     for folder, path in lists.items():
-        check_output(path, folder.name, people)
+        check_output(path, folder.name, load_model(folder / _MODEL).id, people)
     for folder, path in lists.items():
         _score(folder, people, notation, path, say)
 
@@ -76,14 +73,16 @@ def _with_files(campaign: Campaign, workdir: Path) -> Campaign:
 
 def _identity(campaign: Campaign) -> dict[str, Any]:
     settings = {key: value for key, value in dataclasses.asdict(campaign).items() if key not in _FREE_TO_CHANGE}
-    return json.loads(json.dumps(flatten(settings | {"table": reader.digest(reader.Source(campaign.table))})))
+    return json.loads(json.dumps(flatten(settings | {"table": reader.digest(campaign.source)})))
 
 
 def _check(campaign: Campaign, identity: dict[str, Any], folder: Path) -> None:
     """Before any work."""
     if campaign.people:
-        next(reader.read(reader.Source(campaign.people), [campaign.id] if campaign.id else []), None)
-        check_output(folder / _SCORES, campaign.name, campaign.people)
+        people = reader.Reader(dataclasses.replace(campaign.source, path=campaign.people))
+        if campaign.id and not people.present([campaign.id]):
+            raise people.lacks(campaign.id)
+        check_output(folder / _SCORES, campaign.name, campaign.id, campaign.people)
     if not folder.exists():
         return
     if not (folder / _RESULTS).exists():
@@ -107,17 +106,18 @@ def _fit(campaign: Campaign, identity: dict[str, Any], folder: Path, say: Say) -
     with spark.session(campaign.master) if campaign.engine == "spark" else contextlib.nullcontext() as session:
         selection, model, results = study(campaign, session, say)
     with files.atomic(folder) as partial:
-        files.write_json(partial / "selection.json", selection.to_json())
         model.save(partial / _MODEL)
         about = {"format_version": FORMAT_VERSION, "release": __version__, "settings": identity}
-        files.write_json(partial / _RESULTS, about | results)
+        files.write_versioned(partial / _RESULTS, about | results | {"checksums": checksums.of_folder(partial)})
+        files.write_json(partial / "selection.json", selection.to_json())
 
 
 def _score(folder: Path, people: str, notation: Notation, output: Path, say: Say) -> None:
     results = files.read_versioned(folder / _RESULTS, FORMAT_VERSION)
-    saved = results.get("settings", {})
-    trained = Notation(
-        saved.get("selection.decimal"), saved.get("selection.dates"), results.get("decimal_commas", False)
-    )
+    remedy = "Remove its folder, and run the pipeline again."
+    checksums.verify(folder, results.get("checksums", {}), remedy)
+    saved = {key: results.get("settings", {}).get(f"selection.{key}") for key in SETTINGS}
+    saved |= {"missing": MISSING} if results["format_version"] == 1 else {}  # which took NA for a gap in any column
+    trained = Notation(**saved, doubt_points=results.get("decimal_commas", False))
     for line in score(load_model(folder / _MODEL), folder.name, people, notation.over(trained), output):
         say(line)

@@ -5,40 +5,40 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hetero_mmoe import files
+from hetero_mmoe import outputs
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.campaign.features import read_column
 from hetero_mmoe.selection.campaign.models import Model
-from hetero_mmoe.tables import cells, reader
+from hetero_mmoe.table_writer import table_writer, without_formula
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.rewriter import Kind
-from hetero_mmoe.tables.writer import table_writer, without_formula
+from hetero_mmoe.tables.reader import Reader, Source
 
 _MOST_SHIFT = 0.25  # the share of a column's cells that may have moved to other levels, beyond chance
 
 
-def check_output(output: Path, target: str, people: str) -> None:
-    reader.check_not_input(output, people)
-    is_list = files.first_line(output).replace('"', "").endswith(f",rank,decile,p_{target}")
-    if output.exists() and output.stat().st_size and not is_list:
-        raise InputError(f"{output} is not as `campaign` writes a list, and would be lost. Move or rename it.")
+def check_output(output: Path, target: str, id_column: str | None, people: str) -> None:
+    outputs.check_not_input(output, people)
+    outputs.check_table(output, _columns(target, id_column))
+
+
+def _columns(target: str, id_column: str | None) -> list[str]:
+    return [without_formula(id_column or "row"), "rank", "decile", f"p_{target}"]
 
 
 def score(model: Model, target: str, people: str, notation: Notation, output: Path) -> list[str]:
     """Returns what to tell the user. Without an id column, people are named by their row, from 1."""
-    wanted = list(dict.fromkeys([feature.name for feature in model.features] + [model.id] * bool(model.id)))
+    wanted = (*(feature.name for feature in model.features), *filter(None, [model.id]))
     ids, parts, tallies = [], [], [np.zeros(feature.levels.size) for feature in model.features]
-    kinds: dict[str, Kind] = {
-        f.name: "time" if f.kind == "times" else "number" for f in model.features if not f.is_category
-    }
-    for chunk in reader.read(reader.Source(people), [str(name) for name in wanted]):
-        chunk = chunk.plain(kinds, notation)
+    numbers = [feature.name for feature in model.features if not feature.is_category]
+    for chunk in Reader(Source(people, (), notation, wanted)).read(wanted, numbers=numbers):
         values = np.stack([read_column(chunk, feature) for feature in model.features])
         parts.append(model.probabilities(values))
         for tally, feature, column in zip(tallies, model.features, values, strict=True):
             tally += np.bincount(feature.levels.codes(column), minlength=len(tally))
         if model.id:
-            ids.append(_as_plain_text(chunk.cells.column(model.id)))
+            ids.append(
+                pa.array([x and without_formula(x) for x in chunk.as_written(model.id).to_pylist()], pa.string())
+            )
     if not parts:
         raise InputError(f"{people} has no rows to score.")
     scores = np.concatenate(parts)
@@ -46,7 +46,7 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
     who = pa.concat_arrays(ids).take(order) if model.id else order + 1
     batch = pa.record_batch(
         [who, places + 1, places * 10 // len(scores) + 1, scores[order]],
-        names=[without_formula(model.id or "row"), "rank", "decile", f"p_{target}"],
+        names=_columns(target, model.id),
     )
     with table_writer(output, batch.schema) as write:
         write(batch)
@@ -61,9 +61,3 @@ def score(model: Model, target: str, people: str, notation: Notation, output: Pa
         elif feature.is_category and tally[-2] and not tally[:-2].any() and not feature.shares[-2]:
             said.append(f"Warning: {feature.name!r} in {people} has only values that training never saw. Check them.")
     return said
-
-
-def _as_plain_text(ids: pa.Array) -> pa.Array:
-    """As they were written, unless a spreadsheet would run them."""
-    text = cells.as_text(ids) if ids.type == pa.uuid() else ids.cast(pa.string())
-    return pa.array([cell and without_formula(cell) for cell in text.to_pylist()], pa.string())

@@ -17,7 +17,7 @@ from hetero_mmoe.selection.campaign.rows import PARTS, Rows, read_rows
 from hetero_mmoe.selection.cells import as_category, as_floats
 from hetero_mmoe.selection.inputs import open_files, positions
 from hetero_mmoe.selection.mrmr import Selection, choose, load
-from hetero_mmoe.tables import cells, reader
+from hetero_mmoe.tables.reader import Reader
 
 _SIZES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500)
 _TOO_GOOD = 0.98
@@ -31,9 +31,9 @@ class Study(NamedTuple):
 
 def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study:
     rows, settings = read_rows(campaign), campaign.selection
-    table = open_files(campaign.table, rows.training_labels(), spark)
+    table = open_files(campaign.source, rows.training_labels(), spark)
     keys = {campaign.id, campaign.split.time, campaign.split.group, *campaign.other_labels} - {None}
-    present = reader.present(reader.Source(campaign.table), sorted(map(str, keys)))
+    present = Reader(campaign.source).present(sorted(map(str, keys)))
     left_out = [*settings.exclude, *(table.names[at] for at in positions(table.names, present, "A target"))]
     say(f"{campaign.name}: selecting from {len(table.names):,} columns on {rows.fitted.sum():,} training rows")
     loaded = load(table, dataclasses.replace(settings, exclude=left_out))
@@ -88,16 +88,15 @@ def _read(
     """Also each column's kind, the text of the categories common in some chunk, and whether decimal commas were met."""
     parts, texts = [], {name: dict[float, str]() for name in names if name in categorical}
     kinds = dict.fromkeys(names, "numbers")
-    for chunk in reader.read(reader.Source(campaign.table), names):
-        chunk = chunk.plain({name: "any" for name in names if name not in categorical}, campaign.selection.notation)
-        columns = {name: chunk.cast(name, as_floats, name in categorical) for name in names}
+    for chunk in Reader(campaign.source).read(names, numbers=set(names) - categorical):
+        columns = {name: as_floats(chunk, name, name in categorical) for name in names}
         parts.append(np.stack([column.values for column in columns.values()], dtype=float))
         kinds |= {name: column.kind for name, column in columns.items() if column.kind in ("categories", "times")}
         for name, known in texts.items():
-            tally = chunk.cast(name, cells.as_id).drop_null().value_counts()
+            tally = chunk.ids(name).drop_null().value_counts()
             common = tally.field("values").take(np.argsort(-tally.field("counts").to_numpy())[:1000])
             known.update(zip(as_category(common).tolist(), common.to_pylist(), strict=True))
-    return np.concatenate(parts, axis=1), kinds, texts, chunk.rewriter.met_decimal_commas
+    return np.concatenate(parts, axis=1), kinds, texts, chunk.survey.met_decimal_commas
 
 
 def _best_model(

@@ -21,6 +21,7 @@ from hetero_mmoe.model.counts import count_features
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
+from hetero_mmoe.tables.times import DAY
 from hetero_mmoe.training.judging import judged
 
 DEFAULTS = {
@@ -104,7 +105,8 @@ def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[
     for task, label in enumerate(description.labels):
         at = np.flatnonzero(judged(store, store.rows("train"))[:, task])
         at = at[np.lexsort((times[at], items[at]))]
-        wait = max(label.window, description.history.delay if description.history else 0)
+        history = description.history
+        wait = max(label.window or (DAY if label.time else 0), history.delay + history.outcome_wait if history else 0)
         start, end = visible_range({"user": items[at], "time": times[at]}, items, times - wait).values()
         positives = np.r_[0, np.cumsum(store.impressions["labels"][at, task])]
         prior = _PRIOR_ROWS * positives[-1] / max(len(at), 1)

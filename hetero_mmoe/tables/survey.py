@@ -3,20 +3,16 @@
 A cell such as 1,234 or 03/04/2024 can be read in two ways. A setting settles that, or else the rest of its column.
 """
 
-import contextlib
 import datetime
 import re
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hetero_mmoe.tables.cells import MISSING, BadCell, as_text, has_any, is_text, refuse
-from hetero_mmoe.tables.notation import WAYS, Notation
-from hetero_mmoe.tables.times import as_time
-
-Kind = Literal["number", "time", "any"]  # `any` is rewritten only if all cells are numbers, or all are dates
+from hetero_mmoe.tables.cells import BadCell, as_text, each_distinct, has_any, is_text, refuse
+from hetero_mmoe.tables.notation import MISSING, WAYS, Notation
 
 _GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _NUMBER = r"^[-+]?((\d+|[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}})([{1}]\d*)?|[{1}]\d+)([eE][-+]?\d+)?$"
@@ -33,93 +29,77 @@ _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct",
 _NAME = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
 _ISO, NUMBERED_DATE = r"\d{4}[-/.]\d\d?[-/.]\d\d?", r"\d\d?[-/.]\d\d?[-/.]\d{4}"
 _NAMED = rf"\d\d?[- ]{_NAME}[- ]\d{{4}}|{_NAME} \d\d?,? \d{{4}}"
-_ANY_DATE = rf"(?i)^(?P<date>{_ISO}|{NUMBERED_DATE}|{_NAMED})(?:,?[ T](?P<time>\d.*))?$"
-_BLANKS = frozenset(MISSING.to_pylist())
+ANY_DATE = rf"(?i)^(?P<date>{_ISO}|{NUMBERED_DATE}|{_NAMED})(?:,?[ T](?P<time>\d.*))?$"
 
 
 class Place(NamedTuple):
     file: str
     column: str
     is_typed: bool  # its text may have been stored as numbers, which always have a decimal point
+    notation: Notation
 
 
-class _NoDay(BadCell):
+class NoSuchDay(BadCell):
     pass
 
 
-class Rewriter:
-    """For the chunks of one table. `whole` gives all its rows, and is called only if a file does not settle itself."""
+class Survey:
+    """What one table has shown. `whole` gives all its rows, and is called only if a file does not settle itself."""
 
-    def __init__(self, whole: Callable[[list[str]], Iterable[pa.RecordBatch]] | None = None) -> None:
-        self._whole, self._columns = whole, dict[str, None]()
+    def __init__(self, whole: Callable[[list[str]], Iterable[dict[str, pa.Array]]] = lambda _: ()) -> None:
+        self._whole, self._columns = whole, set[str]()
         self._shown: dict[tuple[Place, str], tuple[str, str]] = {}  # the way of a setting, and a cell that showed it
-        self._surveys: dict[str, dict[str, set[str]]] = {}  # by setting and column
+        self._ways: dict[tuple[str, str], set[str]] = {}  # in the whole table, by setting and column
 
     @property
     def met_decimal_commas(self) -> bool:
         return any(way == "comma" for way, _ in self._shown.values())
 
     def expect(self, columns: Iterable[str]) -> None:
-        """These will be rewritten, so one look at the whole table should cover them all."""
-        self._columns.update(dict.fromkeys(columns))
+        """These may be numbers or dates, so one look at the whole table should cover them all."""
+        self._columns.update(columns)
 
-    def rewritten(self, column: pa.Array, place: Place, kind: Kind, notation: Notation) -> pa.Array:
-        if pa.types.is_dictionary(column.type) and kind != "any":
-            column = column.dictionary_decode()
-        if not is_text(column):
-            return column
-        if kind == "time":
-            return self._dates(as_text(column), place, notation)
-        may_be_numbers = kind == "number" or _starts_with(column, ANY_NUMBER)
-        if (
-            may_be_numbers
-            and not self._is_plain(column, place, notation)
-            and (kind == "number" or _all(column, ANY_NUMBER))
-        ):
-            return self._numbers(as_text(column), place, notation)
-        if kind == "any" and _starts_with(column, _ANY_DATE) and _all(column, _ANY_DATE):
-            with contextlib.suppress(_NoDay):  # codes such as 40-50-6000 only look like dates
-                return self._dates(as_text(column), place, notation)
-        return column
-
-    def _is_plain(self, column: pa.Array, place: Place, notation: Notation) -> bool:
-        """Most columns are, and show it in their bytes and first cells."""
-        if has_any(column, f",{_GROUPING}"):
+    def is_plain(self, text: pa.Array, place: Place) -> bool:
+        """Whether numbers need no rewriting. Most columns show that in their bytes and first cells."""
+        if has_any(text, f",{_GROUPING}"):
             return False
-        if place.is_typed or not has_any(column, "."):
+        if place.is_typed or not has_any(text, "."):
             return True
-        cell = next((cell for cell in column[:8].tolist() if re.fullmatch(_PLAIN_FRACTION, cell or "")), None)
-        if cell is None or notation.decimal == "comma":
+        cell = next((cell for cell in text[:8].tolist() if re.fullmatch(_PLAIN_FRACTION, cell or "")), None)
+        if cell is None or place.notation.decimal == "comma":
             return False
         return self._shown.setdefault((place, "decimal"), ("point", cell))[0] == "point"
 
-    def _numbers(self, text: pa.Array, place: Place, notation: Notation) -> pa.Array:
+    def numbers(self, text: pa.Array, place: Place) -> pa.Array:
+        if self.is_plain(text, place):
+            return text
         has_comma, has_point = (pc.match_substring(text, mark) for mark in ",.")
         if place.is_typed and not pc.any(has_comma).as_py():
             way: str | None = "point"
         else:
-            way = self._way(text, place, "decimal", notation, pc.or_(has_comma, has_point))
+            way = self._way(text, place, "decimal", pc.or_(has_comma, has_point))
         if way == "comma" and place.is_typed:
             refuse(pc.and_not(has_point, has_comma), "stands among decimal commas. Store the whole column as numbers.")
         bare = pc.replace_substring_regex(text, f"[{'.' if way == 'comma' else ','}{_GROUPING}]", "")
         fits = pc.match_substring_regex(text, _PATTERNS["decimal"][way or "point"])
         return pc.if_else(fits, pc.replace_substring(bare, ",", "."), text)
 
-    def _dates(self, text: pa.Array, place: Place, notation: Notation) -> pa.Array:
+    def dates(self, text: pa.Array, place: Place) -> pa.Array:
         if pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d[^Mm]*|[\d,]*\.?\d*)$"), min_count=0).as_py():
             return text
+        text = text.cast(pa.string())
         if place.is_typed:
             _refuse_half_converted(text)
-        way, parts = self._way(text, place, "dates", notation, text.is_valid()), pc.extract_regex(text, _ANY_DATE)
-        days = _each_distinct(pc.struct_field(parts, "date"), lambda date: _iso_date(date, way))
+        way, parts = self._way(text, place, "dates", text.is_valid()), pc.extract_regex(text, ANY_DATE)
+        days = each_distinct(pc.struct_field(parts, "date"), lambda date: _iso_date(date, way))
         if (row := pc.index(pc.and_(parts.is_valid(), days.is_null()), True).as_py()) >= 0:
-            raise _NoDay(row, "is no day of the calendar. Mend the cell.")
-        times = _each_distinct(pc.struct_field(parts, "time"), _iso_time)
+            raise NoSuchDay(row, "is no day of the calendar. Mend the cell.")
+        times = each_distinct(pc.struct_field(parts, "time"), _iso_time)
         return pc.coalesce(pc.binary_join_element_wise(days, times, ""), text)
 
-    def _way(self, text: pa.Array, place: Place, setting: str, notation: Notation, matters: pa.Array) -> str | None:
+    def _way(self, text: pa.Array, place: Place, setting: str, matters: pa.Array) -> str | None:
         """That of the setting, else of the file's column, else of the whole table's. None if no cell needs one."""
-        (shown, either), given = _evidence(text, setting), getattr(notation, setting)
+        (shown, either), given = _evidence(text, setting), getattr(place.notation, setting)
         for way, row in sorted(shown.items(), key=lambda item: item[1]):
             if given and way != given:
                 raise BadCell(row, f"does not fit the setting `{setting}`, which is {given}. Mend one of them.")
@@ -130,32 +110,30 @@ class Rewriter:
             return given or self._shown[place, setting][0]
         if not pc.any(doubtful := pc.and_(either, matters)).as_py():
             return None
-        survey = self._survey(setting)
-        if len(ways := survey.get(place.column, set())) == 1:
+        if len(ways := self._in_whole_table(setting, place.column)) == 1:
             return next(iter(ways))
-        has_commas = notation.doubt_points or self.met_decimal_commas or any("comma" in x for x in survey.values())
+        has_commas = (
+            place.notation.doubt_points or self.met_decimal_commas or "comma" in set().union(*self._ways.values())
+        )
         if setting == "decimal" and not (has_commas or pc.any(pc.match_substring(text, ",")).as_py()):
             return "point"
         choices = " or ".join(WAYS[setting])
         problem = f"{_DOUBTS[setting]}, and no other value shows which. Set `{setting}` to {choices}."
         raise BadCell(pc.index(doubtful, True).as_py(), problem)
 
-    def _survey(self, setting: str) -> dict[str, set[str]]:
-        if setting not in self._surveys or not self._columns.keys() <= self._surveys[setting].keys():
-            found: dict[str, set[str]] = {name: set() for name in self._columns}
-            for batch in self._whole(list(found)) if self._whole else ():
-                for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                    if is_text(column) and _starts_with(column, ANY_NUMBER if setting == "decimal" else _ANY_DATE):
-                        found[name].update(_evidence(as_text(column), setting)[0])
-            self._surveys[setting] = found
-        return self._surveys[setting]
-
-
-def one_time(cell: pa.Array, notation: Notation, timezone: str, time_format: str | None) -> int:
-    """A time that stands in no table, such as the start of a split."""
-    if not time_format:
-        cell = Rewriter().rewritten(cell, Place("", "", is_typed=True), "time", notation)
-    return int(as_time(cell, timezone, time_format)[0])
+    def _in_whole_table(self, setting: str, column: str) -> set[str]:
+        if (setting, column) not in self._ways:
+            found: dict[str, set[str]] = {name: set() for name in (column, *self._columns)}
+            for cells in self._whole(list(found)):
+                for name in (name for name in cells if is_text(cells[name])):
+                    first = as_text(cells[name][:8], MISSING).drop_null().to_pylist()
+                    if (
+                        all(re.match(ANY_NUMBER if setting == "decimal" else ANY_DATE, x) for x in first)
+                        or name == column
+                    ):
+                        found[name].update(_evidence(as_text(cells[name]), setting)[0])
+            self._ways |= {(setting, name): ways for name, ways in found.items()}
+        return self._ways[setting, column]
 
 
 def _refuse_half_converted(text: pa.Array) -> None:
@@ -166,27 +144,12 @@ def _refuse_half_converted(text: pa.Array) -> None:
         refuse(pc.match_substring_regex(text, f"^{NUMBERED_DATE}"), problem)
 
 
-def _starts_with(column: pa.Array, pattern: str) -> bool:
-    """The first cells usually show that not all match."""
-    first = ((cell or "").strip() for cell in column[:8].tolist())
-    return all(cell in _BLANKS or re.match(pattern, cell) for cell in first)
-
-
-def _all(column: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(as_text(column), pattern)).as_py())
-
-
 def _evidence(text: pa.Array, setting: str) -> tuple[dict[str, int], pa.Array]:
     """For each way, the first row that can be read in no other; and the cells that can be read in both."""
     fits = {way: pc.match_substring_regex(text, pattern) for way, pattern in _PATTERNS[setting].items()}
     either = pc.and_(*fits.values())
     rows = {way: pc.index(pc.and_not(own, either), True).as_py() for way, own in fits.items()}
     return {way: row for way, row in rows.items() if row >= 0}, either
-
-
-def _each_distinct(text: pa.Array, rewrite: Callable[[str], str | None]) -> pa.Array:
-    coded = text.dictionary_encode()
-    return pa.array(map(rewrite, coded.dictionary.to_pylist()), pa.string()).take(coded.indices)
 
 
 def _iso_date(date: str, way: str | None) -> str | None:
@@ -205,6 +168,6 @@ def _iso_date(date: str, way: str | None) -> str | None:
 
 def _iso_time(time: str) -> str:
     """With the space before it."""
-    if found := re.fullmatch(r"(?i)(0?[1-9]|1[0-2])(:[\d:.]+)?\s?([ap])m(.*)", time):
-        time = f"{int(found[1]) % 12 + 12 * (found[3].lower() == 'p'):02}{found[2] or ':00'}{found[4]}"
+    if found := re.fullmatch(r"(?i)(0?[1-9]|1[0-2])(:[\d:.]+)?\s?([ap])m\b(.*)", time):
+        time = f"{int(found[1]) % 12 + 12 * (found[3].lower() == 'p'):02}{found[2] or ''}{found[4]}"
     return time and f" {time}"

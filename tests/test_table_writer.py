@@ -1,6 +1,6 @@
 import pytest
 
-from hetero_mmoe.tables.writer import without_formula
+from hetero_mmoe.table_writer import without_formula
 
 
 @pytest.mark.parametrize("text", ["=1+1", " =A1", "\t@SUM(A1)", "+ sequence", "-1+1", "-1\n=A1"])

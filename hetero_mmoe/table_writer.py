@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 from hetero_mmoe.errors import InputError
 
 _FORMULA = re.compile(r"(?![-+][0-9.]+\Z)\s*[-+=@]")  # a signed number is none
@@ -29,6 +29,7 @@ def check_name(path: Path) -> None:
 @contextlib.contextmanager
 def table_writer(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.RecordBatch], None]]:
     check_name(path)
+    outputs.check_table(path, schema.names)
     with files.atomic(path) as partial:
         if path.suffix.lower() == ".parquet":
             with pq.ParquetWriter(partial, schema) as parquet:

@@ -1,0 +1,80 @@
+"""Looks up rows in the side tables: by key and, in a dated table, as of each row's time."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int64, UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.description import SideTable
+from hetero_mmoe.data.history import visible_range
+
+Keys = UInt64[np.ndarray, " rows"]
+
+
+def key_slot(table: int, part: int) -> str:
+    """Where one side table keeps a column of a later one's key."""
+    return f"key{table}_{part}" if part else f"key{table}"
+
+
+def combined(keys: Sequence[Keys]) -> Keys:
+    """One fingerprint for a key of several columns. It is missing if any of them is."""
+    mixed = functools.reduce(lambda first, second: ids.scramble(first) ^ second, keys)
+    return np.where(np.all(keys, axis=0), mixed, np.uint64(ids.MISSING))
+
+
+class Join:
+    """A left join of some rows. Each table is searched at most once, and only when one of its columns is asked for.
+
+    `own_key` gives a column of the rows, or None if they lack it. `unmatched` counts, for each table, the rows
+    that find nothing there.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[SideTable],
+        sides: Sequence[Columns],
+        own_key: Callable[[str], Keys | None],
+        times: Int64[np.ndarray, " rows"],
+        unmatched: Counter[int],
+    ) -> None:
+        self._tables, self._sides, self._own_key = tables, sides, own_key
+        self._times, self._unmatched = times, unmatched
+        self._found: dict[int, tuple[np.ndarray, np.ndarray] | None] = {}
+
+    def completed(self, own: np.ndarray, is_given: Bool[np.ndarray, " rows"], slot: str) -> np.ndarray:
+        """The rows' own column, with the side tables' cells wherever it has none."""
+        joined = None if is_given.all() else self.column(slot)
+        return own if joined is None else np.where(is_given, own, joined)
+
+    def column(self, slot: str) -> np.ndarray | None:
+        for table, side in enumerate(self._sides):
+            if slot in side and (found := self._find(table)):
+                rows, matched = found
+                return np.where(matched, side[slot][rows], np.nan if side[slot].dtype.kind == "f" else 0)
+        return None
+
+    def key(self, table: int, part: int) -> Keys | None:
+        own = self._own_key(self._tables[table].key[part])
+        return self.column(key_slot(table, part)) if own is None else own
+
+    def _find(self, table: int) -> tuple[np.ndarray, np.ndarray] | None:
+        if table not in self._found:
+            parts = [self.key(table, part) for part in range(len(self._tables[table].key))]
+            known = [part for part in parts if part is not None]
+            self._found[table] = self._search(table, combined(known)) if len(known) == len(parts) else None
+        return self._found[table]
+
+    def _search(self, table: int, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+        side = self._sides[table]
+        if "known" in side:
+            versions = visible_range({"user": side["key"], "time": side["known"]}, keys, self._times)
+            rows, matched = versions["end"] - 1, versions["end"] > versions["start"]
+        else:
+            rows = np.minimum(np.searchsorted(side["key"], keys), len(side["key"]) - 1)
+            matched = side["key"][rows] == keys
+        self._unmatched[table] += int((~matched).sum())
+        return rows, matched

@@ -1,0 +1,134 @@
+"""Consecutive rows of a table, whose columns are taken by kind. A cell that does not fit is refused by its place."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float64
+
+from hetero_mmoe import limits
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables import cells, inferred, lists, nested, times
+from hetero_mmoe.tables.notation import MISSING, Notation
+from hetero_mmoe.tables.survey import Place, Survey
+
+# People spell out missing values in `text` and in a `sheet`. Only in `text` and `parquet` is a cell of text sure
+# not to have been stored as a number.
+Storage = Literal["text", "sheet", "parquet", "json", "objects"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chunk:
+    """`offset` rows of the file `origin` come before these."""
+
+    cells: dict[str, pa.Array]
+    origin: str
+    offset: int = 0
+    notation: Notation = dataclasses.field(default_factory=Notation)
+    storage: Storage = "objects"
+    survey: Survey = dataclasses.field(default_factory=Survey)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.cells.values())))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.cells
+
+    def ids(self, name: str, is_user: bool = False) -> pa.Array:
+        """Canonical text. `NA` is a region or a country, but as a user it would pool all strangers' histories."""
+        with self._column(name) as column:
+            return cells.as_id(column, self._missing_ids(is_user))
+
+    def classes(self, name: str) -> pa.Array:
+        """A label's values, as ids. Every usual spelling of a missing value is one here."""
+        with self._column(name) as column:
+            return cells.as_id(column, self._missing)
+
+    def numbers(self, name: str) -> Float64[np.ndarray, " rows"]:
+        with self._column(name) as column:
+            if cells.is_text(column):
+                column = self.survey.numbers(cells.as_text(column, self._missing), self._place(name))
+            return cells.as_number(column)
+
+    def labels(self, name: str, positive: Sequence[str], at_least: float | None) -> Float64[np.ndarray, " rows"]:
+        """1, 0, or NaN where missing: from 1/0, true/false or yes/no, unless a rule says what is positive."""
+        if at_least is not None:
+            return np.where(np.isnan(values := self.numbers(name)), np.nan, values >= at_least)
+        if positive:
+            is_positive = pc.is_in(text := self.classes(name), cells.as_id(pa.array(positive)))
+            return cells.as_number(pc.if_else(text.is_null(), None, is_positive))
+        with self._column(name) as column:
+            return cells.as_label(column, self._missing)
+
+    def id_lists(self, name: str) -> lists.Lists:
+        with self._column(name) as column:
+            return lists.as_ids(column, self._missing_ids(False), self.notation.list_separator)
+
+    def vectors(self, name: str) -> lists.Lists:
+        with self._column(name) as column:
+            return lists.as_vectors(column, self._missing)
+
+    def times(self, name: str, required: bool | np.ndarray = True, time_format: str | None = None) -> times.Times:
+        """`required` says which rows must have one. `time_format` replaces the table's."""
+        time_format = time_format or self.notation.time_format
+        with self._column(name) as column:
+            if cells.is_text(column):
+                column = cells.as_text(column, self._missing)
+                column = column if times.is_pattern(time_format) else self.survey.dates(column, self._place(name))
+            found = times.as_times(column, self.notation.timezone or "UTC", time_format)
+            cells.refuse(required & (found.span == 0), "is not a time. Every row needs one.")
+            return found
+
+    def inferred(self, name: str, categorical: bool, is_target: bool = False) -> inferred.Inferred:
+        """For a column whose kind nobody has declared."""
+        categorical |= pa.types.is_dictionary(self.cells[name].type)
+        with self._column(name) as column:
+            missing = self._missing, self._missing if is_target else self._missing_ids(False)
+            return inferred.infer(column, categorical, is_target, *missing, self.survey, self._place(name))
+
+    def as_written(self, name: str) -> pa.Array:
+        with self._column(name) as column:
+            return column.cast(pa.string()) if cells.is_text(column) or cells.is_numeric(column) else self.ids(name)
+
+    def refuse(self, name: str, row: int, problem: str) -> InputError:
+        value = self.cells[name][row].as_py()
+        shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
+        return InputError(f"{self.origin}, row {self.offset + row + 1}, column {name!r}: {shown} {problem}")
+
+    @property
+    def _missing(self) -> tuple[str, ...]:
+        return (*MISSING, *(self.notation.missing or ()))
+
+    def _missing_ids(self, is_user: bool) -> Sequence[str]:
+        usual = tuple(x for x in MISSING if is_user or x != "NA") if self.storage in ("text", "sheet") else ()
+        return usual if self.notation.missing is None else self.notation.missing
+
+    def _place(self, name: str) -> Place:
+        return Place(self.origin, name, self.storage not in ("text", "parquet"), self.notation)
+
+    @contextlib.contextmanager
+    def _column(self, name: str) -> Iterator[pa.Array]:
+        column = nested.simplified(self.cells[name])
+        column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        if cells.is_numeric(column) and self.notation.missing:
+            column = pc.if_else(pc.is_in(column.cast(pa.string()), pa.array(self.notation.missing)), None, column)
+        try:
+            if cells.is_text(column) and column.get_total_buffer_size() > limits.CELL_BYTES:
+                too_long = pc.greater(pc.binary_length(column), limits.CELL_BYTES)
+                cells.refuse(too_long, f"goes on for over {limits.CELL_BYTES >> 20} MB, which is the limit.")
+            yield column
+        except cells.BadCell as bad:
+            raise self.refuse(name, bad.row, bad.problem) from None
+
+
+def one_time(cell: str, notation: Notation) -> int:
+    """A time that stands in no table, such as the start of a split. Raises `BadCell`."""
+    text, timezone = cells.as_text(pa.array([cell])), notation.timezone or "UTC"
+    with contextlib.suppress(cells.BadCell):
+        if notation.time_format:
+            return int(times.as_times(text, timezone, notation.time_format).earliest[0])
+    return int(times.as_times(Survey().dates(text, Place("", "", True, notation)), timezone, None).earliest[0])

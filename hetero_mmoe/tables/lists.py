@@ -1,0 +1,117 @@
+"""Cells that hold several ids or numbers: stored as lists, or printed by Python, NumPy, Hive or Spark."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Int64
+
+from hetero_mmoe import limits
+from hetero_mmoe.tables import nested
+from hetero_mmoe.tables.cells import BadCell, as_id, as_number, as_text, has_any, is_numeric, refuse
+from hetero_mmoe.tables.notation import LIST_SEPARATORS
+
+_PRINTED = r"""(?s)^[\[{(](\s*['"].*|[-\d\s.]+|.*,\s*['"].*)[\]})]$"""  # with quotes, or NumPy's with no commas
+_PRINTED_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(?:None\b|null\b|([^\s,]+))""")
+_CUT_SHORT = r"^[\[{(](.*[\s,])?(\.\.\.|…)([\s,][^'\"]*|[\]})])|^[\[{(].*\.\.\.$|^[^'\"]*[,|;] ?\.\.\.$"
+_NOT_SPLIT = r"^[\w.-]+(\^[\w.-]+)+$|^[a-zA-Z_]*\d+([ \t#:/~][a-zA-Z_]*\d+)+$"
+
+
+class Lists(NamedTuple):
+    items: Any  # of all cells: Arrow's canonical text, or floats
+    counts: Int64[np.ndarray, " rows"]
+    is_given: Bool[np.ndarray, " rows"]  # `[]` is, and an empty cell is not
+
+
+def as_ids(column: pa.Array, missing: Sequence[str], separators: str | None) -> Lists:
+    """In text, any of the characters of `separators` stands between two ids."""
+    items, rows, given = _items(column, missing, lambda text: _split_ids(text, separators), limits.IDS_IN_A_CELL)
+    try:
+        ids = as_id(items, missing)
+    except BadCell as bad:
+        raise BadCell(int(rows[bad.row]), f"has an item that {bad.problem}") from None
+    valid = ids.is_valid().to_numpy(zero_copy_only=False)
+    return Lists(ids.drop_null(), np.bincount(rows[valid], minlength=len(column)), given)
+
+
+def as_vectors(column: pa.Array, missing: Sequence[str]) -> Lists:
+    items, rows, given = _items(column, missing, _split_numbers, limits.VECTOR_WIDTH)
+    try:
+        values = as_number(items if is_numeric(items) else as_text(items))
+        refuse(~(np.abs(values) <= np.finfo(np.float32).max), "is not finite.")
+    except BadCell as bad:
+        problem = "has an item that is not a finite number. A missing vector is an empty cell."
+        raise BadCell(int(rows[bad.row]), problem) from None
+    return Lists(values, np.bincount(rows, minlength=len(column)), given)
+
+
+def _items(
+    column: pa.Array, missing: Sequence[str], split: Callable[[pa.Array], pa.Array], most: int
+) -> tuple[pa.Array, Int64[np.ndarray, " items"], Bool[np.ndarray, " rows"]]:
+    """The items of all cells, the row of each, and which cells are given. A single number is a list of one."""
+    if is_numeric(column):
+        return column.filter(given := ~np.isnan(as_number(column))), np.flatnonzero(given), given
+    if not nested.is_list(column.type):
+        column = split(text := _unwrapped(as_text(column, missing).cast(pa.string())))
+        given = text.is_valid()
+    else:
+        given = column.is_valid()
+    counts = pc.list_value_length(column).fill_null(0).to_numpy()
+    refuse(counts > most, f"has more than {most:,} items, which is the limit. Shorten it.")
+    rows = np.repeat(np.arange(len(column)), counts)
+    return nested.simplified(column.flatten()), rows, given.to_numpy(zero_copy_only=False)
+
+
+def _unwrapped(text: pa.Array) -> pa.Array:
+    """`array([1, 2], dtype=int8)`, `WrappedArray(1, 2)` and `[np.int64(1), np.int64(2)]` are `[1, 2]`."""
+    if has_any(text, "("):
+        text = pc.replace_substring_regex(text, r"(?s)^(?:array|list)\((\[.*\])[^\]]*\)$", r"\1")
+        text = pc.replace_substring_regex(text, r"(?s)^(?:WrappedArray|ArraySeq)\((.*)\)$", r"[\1]")
+        text = pc.replace_substring_regex(text, r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""", r"\1")
+    if has_any(text, ["...", "…"]):
+        problem = "was cut short with `...` when it was printed. Export it whole: as Parquet, or after `.tolist()`."
+        refuse(pc.match_substring_regex(text, f"(?s){_CUT_SHORT}"), problem)
+    if has_any(text, "{["):
+        problem = "holds lists or records, not single values. Flatten it, or export a list of one field."
+        refuse(pc.match_substring_regex(text, r"""^\[\s*([\[{]|\(['"\d].*,)|^\{\s*("[^"]*"|'[^']*')\s*:"""), problem)
+    return text
+
+
+def _without_brackets(text: pa.Array) -> pa.Array:
+    return as_text(pc.replace_substring_regex(text, r"(?s)^[\[{(](.*)[\]})]$", r"\1"))
+
+
+def _split_numbers(text: pa.Array) -> pa.Array:
+    """Where something else separates the numbers, a comma inside one is a decimal comma."""
+    text = _without_brackets(text)
+    is_decimal = pc.match_substring_regex(text, r"^-?\d+(,\d+)?([\s|;]+-?\d+(,\d+)?)+$")
+    text = pc.if_else(is_decimal, pc.replace_substring(text, ",", "."), text)
+    return pc.split_pattern_regex(text, r"\s*[,|;\x02]\s*|\s+")
+
+
+def _split_ids(text: pa.Array, separators: str | None) -> pa.Array:
+    """Arrow splits most cells. Lists as Python and NumPy print them, `['a, b' 'c']` or `[1 2]`, need a scan."""
+    if separators is None and not has_any(text, LIST_SEPARATORS):
+        suspects = pc.match_substring_regex(text, _NOT_SPLIT)
+        if (pc.sum(suspects).as_py() or 0) > max((len(text) - text.null_count) / 4, 2):
+            refuse(
+                suspects, "may be several ids. Set `list_separator` to what is between them, or to ',' if it is one."
+            )
+    distinct = pc.if_else(pc.match_substring_regex(text, _PRINTED), text, None).dictionary_encode()
+    scanned = [list(map(_item, _PRINTED_ITEM.findall(cell[1:-1]))) for cell in distinct.dictionary.to_pylist()]
+    lists = pa.array(scanned, pa.list_(pa.string())).take(distinct.indices)
+    pattern = "".join(f"\\x{{{ord(character):x}}}" for character in separators or LIST_SEPARATORS)
+    return pc.coalesce(lists, pc.split_pattern_regex(_without_brackets(text), f"[{pattern}]"))
+
+
+def _item(groups: tuple[str, str, str]) -> str:
+    single, double, bare = groups
+    if "\\" in double:
+        with contextlib.suppress(ValueError):
+            return json.loads(f'"{double}"').encode().decode()
+    return re.sub(r"\\(['\\])", r"\1", single) or double or bare

@@ -1,0 +1,43 @@
+"""Parquet, with what Spark and pandas mean by it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hetero_mmoe.tables import nested
+
+
+class ParquetFile:
+    storage = "parquet"
+
+    def __init__(self, path: Path) -> None:
+        with pq.ParquetFile(path) as file:
+            self._path, schema = path, file.schema_arrow
+            self._in_utc = {column.path for column in file.schema if column.physical_type == "INT96"}
+        pandas = schema.pandas_metadata or {}
+        self._categories = {x["field_name"] for x in pandas.get("columns", ()) if x["pandas_type"] == "categorical"}
+        indexes = [x for x in pandas.get("index_columns", ()) if isinstance(x, dict) and x["name"]]
+        self._ranges = {str(x["name"]): x for x in indexes if x["name"] not in schema.names}  # which have no cells
+        self._fields = [(field.name, *rest) for field in schema for rest in nested.fields(field.type)]
+        self.columns = [*(".".join(field) for field in self._fields), *self._ranges]
+
+    def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
+        """Each column has a buffer, so those of a wide table get smaller ones."""
+        stored = list(dict.fromkeys(self._fields[min(at, len(self._fields) - 1)][0] for at in positions))
+        share, offset = max(len(stored) // 128, 1), 0
+        options = {"pre_buffer": False, "buffer_size": (1 << 20) // share, "coerce_int96_timestamp_unit": "us"}
+        with pq.ParquetFile(self._path, **options) as file:
+            for batch in file.iter_batches(max((1 << 16) // share, 1), columns=stored):
+                yield [self._column(batch, at, offset) for at in positions]
+                offset += len(batch)
+
+    def _column(self, batch: pa.RecordBatch, at: int, offset: int) -> pa.Array:
+        if index := self._ranges.get(name := self.columns[at]):
+            return pa.array(index["start"] + index["step"] * np.arange(offset, offset + len(batch)))
+        column = nested.field(batch.column(self._fields[at][0]), self._fields[at][1:])
+        if name in self._in_utc:
+            return column.cast(pa.timestamp("us", "UTC"))
+        return column.dictionary_encode() if name in self._categories and not column.type.num_fields else column

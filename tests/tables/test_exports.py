@@ -1,0 +1,154 @@
+"""Folders and files as Spark, Hive, Athena, Delta and pandas leave them."""
+
+import datetime
+import gzip
+import json
+import sys
+
+import deltalake
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.selection import select
+from hetero_mmoe.tables.objects import ObjectTable
+from hetero_mmoe.tables.reader import Reader, Source, digest
+from tests.tables.reading import chunks, ids_in
+
+
+def write(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+@pytest.fixture
+def export(tmp_path):
+    root = tmp_path / "lr=0.1/_runs/[shown]"
+    write(root / "dt=2024-03-08/country=a%2Fb/000000_0", id=[1])
+    write(root / "dt=2024-03-08/country=NA/part-1.snappy.parquet", id=pa.array([], pa.int8()))
+    write(root / "dt=2024-03-09/country=__HIVE_DEFAULT_PARTITION__/part-0.parquet", ID=["2"], price=[2.5])
+    write(root / "_temporary/0/dt=2024-03-09/part-0.parquet", id=[9])
+    write(root / "dt=2024-03-09/.hive-staging/part-0.parquet", id=[9])
+    for name in ("_SUCCESS", "_committed_1", ".part-0.crc", "q.csv.metadata", "dt=2024-03-08_$folder$"):
+        (root / name).write_text("id,x\n9,9\n")
+    (root / "dt=2024-03-09/part-1.parquet").touch()
+    (root / "dt=2024-03-09/part-2.csv.gz").write_bytes(gzip.compress(b""))
+    return root
+
+
+@pytest.mark.parametrize("pattern", [None, "**/*", "dt=*", "*/*/*"])
+def test_a_folder_or_a_glob_has_the_rows_of_its_parts_and_their_partitions(export, pattern):
+    location = export.with_name("[[]shown]") / pattern if pattern else export
+    assert Reader(Source(str(location))).columns == ["id", "dt", "country", "price"]
+    assert ids_in(location) == ["1", "2"]
+    assert ids_in(location, "country") == ["a/b", None]
+    assert ids_in(location, "dt") == ["2024-03-08", "2024-03-09"]
+    assert ids_in(location, "price") == [None, "2.5"]
+
+
+def test_one_partition_keeps_its_column_and_a_moved_part_is_other_data(export):
+    assert ids_in(export / "dt=2024-03-08", "dt") == ["2024-03-08"]
+    before = digest(Source(str(export)))
+    (export / "dt=2024-03-09").rename(export / "dt=2024-03-10")
+    assert digest(Source(str(export))) != before
+
+
+def test_a_columns_type_is_that_of_all_parts(tmp_path):
+    random = np.random.default_rng(0)
+    for part, (region, code) in enumerate([("NA", 1), ("EU", "b"), (None, "1")]):
+        (folder := tmp_path / f"region={region or '__HIVE_DEFAULT_PARTITION__'}").mkdir()
+        y = 1 * (random.random(200) < (0.9, 0.5, 0.1)[part])
+        pd.DataFrame({"code": code, "y": y}).to_csv(folder / "part-0.csv", index=False)
+    found = select(tmp_path, "y", 2)
+    assert found.features == ["region", "code"]
+    assert found.relevance["region"] > 100  # which it would not be, if NA were a gap
+
+
+def test_a_delta_table_has_the_rows_of_its_current_version(tmp_path, monkeypatch):
+    for ids, mode in (([1, 2], "error"), ([3, 4], "overwrite"), ([5], "append")):
+        deltalake.write_deltalake(tmp_path, pa.table({"id": ids, "p": ["a b"] * len(ids)}), mode=mode, partition_by="p")
+    deltalake.DeltaTable(tmp_path).delete("id = 4")
+    for location in (tmp_path, tmp_path / "*/*.parquet"):
+        assert sorted(ids_in(location)) == ["3", "5"]
+        assert ids_in(location, "p") == ["a b"] * 2
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(InputError, match=r"_delta_log.*\[delta\]"):
+        ids_in(tmp_path)
+
+
+def test_an_iceberg_table_is_refused(tmp_path):
+    write(tmp_path / "data/0.parquet", id=[1])
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata/v1.metadata.json").touch()
+    with pytest.raises(InputError, match="Iceberg"):
+        ids_in(tmp_path / "data/*")
+
+
+ROWS = [
+    {"ad": {"item": 7, "at": {"zone": "x"}}, "cart": [{"id": 1}, {"id": 2}]},
+    {"ad": None, "cart": []},
+    {"ad": {"item": 8, "at": None}, "cart": None},
+]
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl", "dicts", "arrow", "pandas"])
+def test_nested_fields_have_dotted_names(tmp_path, form):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "parquet")
+    (tmp_path / "jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    rows = {"dicts": ROWS, "arrow": pa.Table.from_pylist(ROWS), "pandas": pd.DataFrame(ROWS)}.get(form)
+    source = Source(str(tmp_path / form), table=None if rows is None else ObjectTable(rows, form))
+    (chunk,) = Reader(source).read(["ad.item", "ad.at.zone", "cart.id"])
+    assert chunk.ids("ad.item").to_pylist() == ["7", None, "8"]
+    assert chunk.ids("ad.at.zone").to_pylist() == ["x", None, None]
+    items, counts, is_given = chunk.id_lists("cart.id")
+    assert (items.to_pylist(), counts.tolist(), is_given.tolist()) == (["1", "2"], [2, 0, 0], [True, True, False])
+
+
+def test_json_keeps_long_ids_and_mixed_values(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 12345678901234567890123, "x": {}}\n{"id": "nan", "x": 1}\n{"id": true}')
+    assert ids_in(tmp_path / "a.jsonl") == ["12345678901234567890123", "nan", "true"]
+
+
+def test_int96_times_are_utc_and_may_be_in_the_year_9999(tmp_path):
+    times = [datetime.datetime(2024, 3, 8), datetime.datetime(9999, 12, 31)]
+    pq.write_table(pa.table({"t": times}), tmp_path / "a", use_deprecated_int96_timestamps=True, store_schema=False)
+    (chunk,) = chunks(tmp_path / "a", "t", timezone="Asia/Shanghai")
+    assert chunk.times("t").earliest.tolist() == np.array(times, "M8[us]").astype(int).tolist()
+
+
+@pytest.fixture
+def frame():
+    random = np.random.default_rng(0)
+    zone = random.integers(3, size=600)
+    frame = pd.DataFrame({"zone": pd.Categorical(zone), "noise": random.random(600), "y": 1 * (zone == 1)})
+    return frame.set_axis(frame["y"].to_numpy() * 100 + random.integers(90, size=600))
+
+
+def test_integer_categories_of_pandas_stay_categories_and_its_unnamed_index_is_never_picked(tmp_path, frame):
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv")
+    pd.read_csv(tmp_path / "a.csv").to_csv(tmp_path / "again.csv")
+    frame.set_index(frame.index + 1, append=True).to_csv(tmp_path / "levels.csv")
+    assert select(tmp_path / "a.parquet", "y").relevance == pytest.approx(select(frame, "y").relevance)
+    for table in (*tmp_path.iterdir(), pd.read_csv(tmp_path / "a.csv")):
+        found = select(table, "y")
+        assert sorted(found.features) == ["noise", "zone"]
+        assert all("row index" in reason for reason in found.skipped.values())
+
+
+@pytest.mark.parametrize("index", [pd.Index([5, 9], name="id"), pd.RangeIndex(5, 10, 4, name="id")])
+def test_a_named_index_is_a_column(tmp_path, index):
+    (frame := pd.DataFrame({"x": [1, 2]}, index)).to_parquet(tmp_path / "a.parquet")
+    (chunk,) = Reader(Source("rows", table=ObjectTable(frame, "rows"))).read(["id"])
+    assert ids_in(tmp_path / "a.parquet") == chunk.ids("id").to_pylist() == ["5", "9"]
+
+
+def test_select_takes_the_columns_of_a_file_with_no_header(tmp_path, frame):
+    frame[["y", "zone", "noise"]].to_csv(tmp_path / "day_0.gz", sep="\t", header=False, index=False)
+    for target in ("y", str(frame["y"].iloc[0])):
+        with pytest.raises(InputError, match="name its `columns`"):
+            select(tmp_path / "day_0.gz", target)
+    assert select(tmp_path / "day_0.gz", "y", columns=["y", "zone", "noise"]).rows == 600
