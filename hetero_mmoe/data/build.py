@@ -144,7 +144,11 @@ def _stage_impressions(encoder: Encoder, database: Staging, gatherer: EventReade
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
     own, optional = ([], outcomes) if history and history.events else (outcomes, [])
-    if history and max(history.delay, history.outcome_wait) < max(label.window for label in description.labels):
+    if (
+        history
+        and outcomes
+        and max(history.delay, history.outcome_wait) < max(label.window for label in description.labels)
+    ):
         for name in Reader(description.impressions).present(outcomes):
             raise InputError(
                 f"{name!r} of an earlier impression could give away a label whose `window` is still open. "

@@ -72,13 +72,15 @@ class Period:
     def add(self, chunk: Chunk, column: str, times: Times) -> None:
         if not len(given := times.earliest[times.span > 0]):
             return
-        low, high = self._ends or (int(np.quantile(given, 0.5, method="higher")),) * 2
+        low, high = self._ends or (int(np.partition(given, len(given) // 2)[len(given) // 2]),) * 2
+        self._ends = min(low, int(given.min())), max(high, int(given.max()))
+        if not disagree(*np.array(self._ends)):
+            return
         for outwards in (np.r_[low, np.sort(given[given < low])[::-1]], np.r_[high, np.sort(given[given > high])]):
             if (jumps := disagree(outwards[:-1], outwards[1:])).any():
                 usual, stray = outwards[jumps.argmax() :][:2].tolist()
                 row = int(((times.earliest == stray) & (times.span > 0)).argmax())
                 raise chunk.refuse(column, row, far_apart(stray, usual))
-        self._ends = min(low, int(given.min())), max(high, int(given.max()))
 
 
 def disagree(a: Microseconds, b: Microseconds) -> np.ndarray:

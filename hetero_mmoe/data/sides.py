@@ -16,7 +16,7 @@ from hetero_mmoe.tables.times import DAY
 
 def write_sides(encoder: Encoder, database: Staging, folder: ArrayFolder) -> list[Columns]:
     description = encoder.description
-    own = Reader(description.impressions).present(description.kinds)
+    own = Reader(description.impressions).present(description.kinds) if description.tables else []
     providers: dict[str, str] = {}
     for number, table in enumerate(description.tables):
         reader = Reader(table.source)

@@ -114,7 +114,7 @@ class Chunk:
     def _column(self, name: str) -> Iterator[pa.Array]:
         column = nested.simplified(self.cells[name])
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        if cells.is_numeric(column) and self.notation.missing:
+        if cells.is_numeric(column) and any(x[-1:].isdigit() for x in self.notation.missing or ()):
             column = pc.if_else(pc.is_in(column.cast(pa.string()), pa.array(self.notation.missing)), None, column)
         try:
             if cells.is_text(column) and column.get_total_buffer_size() > limits.CELL_BYTES:

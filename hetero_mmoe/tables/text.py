@@ -79,8 +79,11 @@ class DelimitedFile:
                 break
         csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))  # under a wrong separator, a line is a cell
         text = "".join(sample)
-        choices = [*(separator or ""), *(x for x in _USUAL if x in text), *sorted(set(_RARER.findall(text)))]
-        layouts = {x: _layout(sample, x, len(names), expected, x in (separator, *_USUAL)) for x in [*choices, "\t"]}
+        usual = [*(separator or ""), *(x for x in _USUAL if x in text)]
+        layouts = {x: _layout(sample, x, len(names), expected, True) for x in usual}
+        if not any(all(merit[:-1]) for merit, _, _ in layouts.values()):
+            others = [x for x in ["\t", *sorted(set(_RARER.findall(text)))] if x not in usual]
+            layouts |= {x: _layout(sample, x, len(names), expected, x == "\t") for x in others}
         self.separator = max(layouts, key=lambda x: layouts[x][0])
         _, cells, self._skip = layouts[self.separator]
         if names and cells and len(cells) != len(names):
@@ -173,10 +176,10 @@ def _layout(
     reader = csv.reader(sample, delimiter=separator)
     numbered = [(row, reader.line_num) for row in reader if any(cell.strip() for cell in row)]
     if not (rows := [row for row, _ in numbered]):
-        return (0,), [], 0
+        return (0, 0), [], 0
     if width:
         return (len(rows[0]) == width, is_usual, sum(len(row) == width for row in rows)), rows[0], 0
-    (held, fits, *shape), at = max((header.merit(rows, at, expected), -at) for at in range(len(rows)))
+    held, fits, *shape, at = header.find(rows, expected)
     return (held * (is_usual or fits), fits, is_usual or held > 0, *shape, at), *numbered[-at]
 
 

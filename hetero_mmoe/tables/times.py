@@ -1,5 +1,6 @@
 """Times as int64 microseconds since the epoch, from numbers, text or typed columns."""
 
+import contextlib
 import datetime
 import re
 import zoneinfo
@@ -20,7 +21,12 @@ ISO = r"^\d{4}-\d\d-\d\d([ T]\d|$)"
 _LATEST = 10**11 * SECOND  # the year 5138: a larger number of seconds is taken for a finer unit
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _DAYS_BEFORE_1970 = 25569  # as spreadsheets count
-_COMPACT = ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S")
+_DAY, _HOUR = r"\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
+_COMPACT = {
+    "%Y%m%d": rf"^(19|20){_DAY}$",
+    "%y%m%d%H": rf"^{_DAY}{_HOUR}$",
+    **{f"%Y%m%d%H{'%M%S'[: 2 * n]}": rf"^(19|20){_DAY}{_HOUR}([0-5]\d){{{n}}}$" for n in range(3)},
+}
 _ZONES = ("America/New_York", "America/Denver", "America/Los_Angeles", "Europe/Paris", "Europe/Athens", "Asia/Tokyo")
 _NOT_A_TIME = (
     "is not an epoch time or a date such as 2024-03-10 18:30:00. "
@@ -70,16 +76,17 @@ def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
 def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
     if pa.types.is_float32(numbers.type):
         refuse(pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers.")
-    given = ~numbers.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-    size = np.abs((values := np.where(given, numbers.fill_null(0).to_numpy(), 0)).astype(float))
+    given = ~np.isnan(size := np.abs(numbers.to_numpy(zero_copy_only=False).astype(float)))
+    values = numbers.to_numpy() if given.all() else pc.if_else(given, numbers, 0).to_numpy()
+    size[~given] = 0
     if unit == "days" and size.max(initial=0) < 10**6:  # larger ones are another table's epoch times
         local = np.round((values.astype(float) - _DAYS_BEFORE_1970) * (DAY // 1000)).astype(np.int64)
         return _from_timestamps(pa.array(local, pa.timestamp("ms"), mask=~given), timezone, np.where(size % 1, 1, DAY))
     if unit not in _NANOSECONDS:
-        _refuse_compact_dates(numbers)
+        _refuse_compact_dates(numbers, int(given.argmax()))
         if ((size[given] > 30_000) & (size[given] < 60_000)).all() and (size % 1).any():
             refuse(given, "looks like a spreadsheet's day number. Set `time_format` to days, or to s for seconds.")
-    guessed = np.select([size < 1e11, size < 1e14, size < 1e17], [10**9, 10**6, 10**3], 1)
+    guessed = np.take([10**9, 10**6, 10**3, 1], np.searchsorted([1e11, 1e14, 1e17], size, "right"))
     nanoseconds = np.full(len(size), _NANOSECONDS[unit]) if unit in _NANOSECONDS else guessed
     refuse(~(size * nanoseconds / 1000 < _LATEST), "is too large for a time. Check `time_format`.")
     span, whole = np.maximum(nanoseconds // 1000, 1), values.astype(np.int64)
@@ -92,21 +99,19 @@ def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
     return Times(found, found, span * given)
 
 
-def _refuse_compact_dates(numbers: pa.Array) -> None:
-    day, hour = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
-    parts = {"%Y": r"(19|20)\d\d", "%y": r"\d\d", "%m": day, "%d": "", "%H": hour, "%M": r"[0-5]\d", "%S": r"[0-5]\d"}
-    for pattern in _COMPACT:
-        shape = f"^{''.join(parts[part] for part in re.findall('..', pattern))}$"
-        if all(pc.all(pc.match_substring_regex(x.cast(pa.string()), shape)).as_py() for x in (numbers[:100], numbers)):
+def _refuse_compact_dates(numbers: pa.Array, first_row: int) -> None:
+    first = str(numbers[first_row].as_py()).removesuffix(".0")
+    for pattern, shape in _COMPACT.items():
+        if re.match(shape, first) and pc.all(pc.match_substring_regex(numbers.cast(pa.string()), shape)).as_py():
             refuse(numbers.is_valid(), f"may be a date or an epoch time. Set `time_format` to '{pattern}' or 's'.")
 
 
 def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:
-    try:
-        stamps, zones = text.cast(pa.timestamp("us")), pa.repeat("", len(text))
-    except pa.ArrowInvalid:
+    zones = pa.repeat("", len(text))
+    if (stamps := _parsed(text)) is None:
         found = pc.extract_regex(text, r"(?s)^(?P<local>[-\d]{0,10}(?:[ T][\d:]+(?:[.,]\d+)?)?)\s*(?P<zone>.*)$")
         text, zones = pc.struct_field(found, "local"), pc.struct_field(found, "zone").fill_null("")
+    if stamps is None and (stamps := _parsed(text)) is None:
         text = pc.replace_substring_regex(text, r"([ T])(\d:\d\d)", r"\10\2")
         text = pc.replace_substring_regex(text, r"(:\d\d)[.,](\d{1,6})\d*", r"\1.\2")
         stamps = convert(text, pa.timestamp("us"), _NOT_A_TIME)
@@ -118,6 +123,13 @@ def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:
             refuse(own, f"has the zone {name[:30]!r}, which is not known. Set `timezone` to one that uses that name.")
         total += _from_timestamps(pc.if_else(own, stamps, None), zone or "UTC", spans)
     return Times(*total)
+
+
+def _parsed(text: pa.Array) -> pa.Array | None:
+    """Arrow is slow to fail, so the first cells are tried first."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        return text[:9].cast(pa.timestamp("us")) and text.cast(pa.timestamp("us"))
+    return None
 
 
 def _zone(name: str, timezone: str) -> str | None:

@@ -30,7 +30,7 @@ class Sheet:
         _check(path)
         cells = _cells(path, name)
         sample = [[cell or "" for cell in row.values()] for row in cells[: header.SAMPLE_ROWS].to_pylist()]
-        first = 0 if names else 1 + max(range(len(sample)), key=lambda at: header.merit(sample, at, expected))
+        first = 0 if names else 1 - header.find(sample, expected).height
         self.columns, self._cells = list(names) or sample[first - 1], cells[first:]
         while not self.columns[-1]:
             self.columns.pop()
