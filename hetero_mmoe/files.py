@@ -15,7 +15,7 @@ import xxhash
 
 from hetero_mmoe.errors import InputError
 
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
 
 
 class LaterFormatError(InputError):
@@ -47,7 +47,7 @@ def atomic(path: Path) -> Iterator[Path]:
     if path.parent == Path("/dev") or (path.exists() and not (path.is_file() or path.is_dir())):
         raise InputError(f"{path} is a device or a pipe, which writing would replace. Name an ordinary file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{path.name}")
+    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}-{path.name}")
     try:
         yield partial
         for written in [partial, *partial.rglob("*")]:
@@ -75,12 +75,12 @@ def remove(path: Path) -> None:
 
 def sweep(folder: Path) -> None:
     """Removes what killed writers left half done in `folder`. The caller holds its lock."""
-    for partial in folder.glob(f"{_PARTIAL}*"):
+    for partial in folder.glob(f"{PARTIAL}*"):
         remove(partial)
 
 
 def is_leftover(path: Path) -> bool:
-    return path.name.startswith(_PARTIAL)
+    return path.name.startswith(PARTIAL)
 
 
 @contextlib.contextmanager

@@ -6,23 +6,32 @@ keys. A page or a figure is its own only beside the record that it was drawn fro
 
 import fnmatch
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 
 
-def check_table(path: Path, *columns: Collection[str]) -> None:
-    """Each of `columns` is a header that the command may have written."""
-    from hetero_mmoe.tables.reader import Reader, Source  # slow to import
+def check_table(path: Path, columns: Sequence[str], numbers: Collection[str] = ()) -> None:
+    """The header must be the first line, and every row must fit it, with nothing but numbers in `numbers`."""
+    import pyarrow as pa  # slow to import
+    import pyarrow.csv
+    import pyarrow.parquet as pq
 
-    if _holds_something(path):
-        try:
-            found = Reader(Source(str(path))).columns if path.is_file() else None
-        except InputError:
-            found = None
-        _refuse_unless(found in [[name.strip() for name in own] for own in columns], path, "has other columns than")
+    if not _holds_something(path):
+        return
+    types = {name: pa.float64() if name in numbers else pa.string() for name in columns}
+    options = pyarrow.csv.ParseOptions(newlines_in_values=True), pyarrow.csv.ConvertOptions(column_types=types)
+    try:
+        if path.suffix.lower() == ".parquet":
+            is_own = pq.read_schema(path).names == list(columns)
+        else:
+            with pyarrow.csv.open_csv(path, None, *options) as rows:
+                is_own = rows.schema.names == list(columns) and all(batch.num_columns for batch in rows)
+    except (OSError, ValueError):
+        is_own = False
+    _refuse_unless(is_own, path, "has other columns or rows than")
 
 
 def check_json(path: Path, keys: Collection[str]) -> None:

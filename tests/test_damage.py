@@ -48,7 +48,9 @@ def test_a_finished_model_needs_no_checkpoint_and_nothing_deletes_it(trained, ex
     main(train_arguments(example, workdir))
     assert results(workdir) == results(trained)
     (workdir / "metrics.json").unlink()
-    assert "still works" in refusal(train_arguments(example, workdir), capsys)
+    for _ in ("without the folder", "with an empty one"):
+        assert "still works" in refusal(train_arguments(example, workdir), capsys)
+        (workdir / "checkpoints").mkdir(exist_ok=True)
     main(predicting(example, workdir))
     assert contents(workdir / "models") == contents(trained / "models")
 

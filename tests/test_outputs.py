@@ -33,6 +33,13 @@ def test_a_table_is_replaced_only_if_it_has_exactly_the_same_columns(tmp_path, n
             outputs.check_table(tmp_path / name, ["p_a", "p_b"])
 
 
+@pytest.mark.parametrize("text", ["Called Ann\np\n0.5\n", "p\n0.5,call back\n", "p\n0.5\nTODO call Bob\n"])
+def test_a_note_anywhere_in_a_table_keeps_it(tmp_path, text):
+    (tmp_path / "p.csv").write_text(text)
+    with pytest.raises(InputError, match="be lost"):
+        outputs.check_table(tmp_path / "p.csv", ["p"], numbers=["p"])
+
+
 def test_commands_keep_the_users_files(trained, example, tmp_path, capsys):
     shutil.copy(example.parent / "stores.csv", tmp_path)
     (tmp_path / "mine.json").write_text(json.dumps({"format_version": 1, "selected": []}))

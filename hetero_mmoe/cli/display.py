@@ -88,7 +88,8 @@ def _time_notes(store: Store) -> Iterator[str]:
             yield "If they are known sooner, give the task a `time` or a `window`, or set `history.delay`."
     if untimed := store.manifest.get("untimed_labels"):
         yield f"{untimed:,} positive labels have no time, or one before their impression: they wait as without `time`."
-    if (clock := description.clock) and (unit := clock.rounding.get("events", 1)) > max(clock.tick, 10**6):
+    clock = description.clock
+    if clock and (unit := max(clock.rounding.get("events") or [[0]])[0]) > max(clock.tick, 10**6):
         yield f"The events' times are rounded to {_duration(unit)}, so each is known from the end of that span."
     if repeated := store.manifest.get("repeated_hours"):
         yield (

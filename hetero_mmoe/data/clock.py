@@ -1,7 +1,8 @@
-"""When a thing became known: at the end of the span that its written time stands for. docs/data.md has the rules."""
+"""A log's times: how finely they tick, the period that they cover, and their local hours."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +12,7 @@ from jaxtyping import UInt8
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times
 
-_UNITS = (DAY, HOUR, MINUTE, SECOND, 1000, 1)
-_CONVINCING = 50  # so many distinct times, all on the hour, were rounded to it
+UNITS = (DAY, HOUR, *(minutes * MINUTE for minutes in (30, 15, 10, 5, 1)), SECOND, 1000, 1)
 _SURELY_A_DATE = 6 * EARLIEST  # the year 1989
 _JUMP = 5  # a time that has lost a digit is ten times smaller
 
@@ -24,7 +24,7 @@ class Clock:
     first: int  # impression
     last: int
     tick: int  # the largest unit of which all impressions' times are whole multiples
-    rounding: dict[str, int]  # for each column of times, the unit that its values showed
+    rounding: dict[str, Any]  # for each column of times, the grids of rounding.py that its values showed
 
     def last_tick(self, latest: Microseconds, until: Microseconds) -> Microseconds:
         """The time to give a thing that is known from `until` on: only impressions from then on are later than it."""
@@ -37,30 +37,8 @@ class Clock:
 
 def tick(first: int, step: int, timezone: str) -> int:
     """For impressions that start at `first`, and whose differences are all multiples of `step`."""
-    local = int(_local(np.array([first]), timezone)[0])
-    return next(unit for unit in _UNITS if math.gcd(step, local) % unit == 0)
-
-
-def rounding(times: Times, timezone: str) -> int:
-    """The unit that the times were rounded down to, as their values show: pandas saves a date as a midnight."""
-    instants = times.latest[times.span > 0]
-    local = _local(instants, timezone)
-    if not ((local % DAY).any() and (instants % DAY).any()):
-        return DAY
-    unit = next(unit for unit in _UNITS if not (local % unit).any())
-    return unit if unit > 1 and len(np.unique(instants[: 1 << 14])) >= _CONVINCING else 1
-
-
-def known_from(times: Times, rounded_to: int, timezone: str) -> Microseconds:
-    """The end of each time's span. Writers drop trailing zeros, so below a day the finest spelling holds for all."""
-    local, spelled = _local(times.latest, timezone), times.span[times.span > 0].min(initial=DAY)
-    is_rounded = (local % rounded_to == 0) | (times.latest % rounded_to == 0)
-    span = np.maximum(np.where(times.span >= DAY, times.span, spelled), np.where(is_rounded, rounded_to, 1))
-    if not (is_date := (span >= DAY) & (local % DAY == 0)).any():
-        return times.latest + span
-    ends = pa.array(local + span, pa.timestamp("us"))  # a day may have 23 hours, or 25
-    midnights = pc.assume_timezone(ends, timezone, ambiguous="latest", nonexistent="latest").cast(pa.int64())
-    return np.where(is_date, midnights.to_numpy(), times.latest + span)
+    local = int(wall_clock(np.array([first]), timezone)[0])
+    return next(unit for unit in UNITS if math.gcd(step, local) % unit == 0)
 
 
 class Period:
@@ -90,11 +68,12 @@ def disagree(a: Microseconds, b: Microseconds) -> np.ndarray:
 def far_apart(stray: int, usual: int) -> str:
     return (
         f"is read as {format_time(stray, 'UTC')}, and the log's other times are near {format_time(usual, 'UTC')[:10]}. "
-        "If the row is cut short, mend it. If a table has a spreadsheet's day numbers, set `time_format` to days."
+        "If the row is cut short, mend it. If a table has a spreadsheet's day numbers, set `time_format` to days. "
+        "Write any other count as a date."
     )
 
 
-def _local(times: Microseconds, timezone: str) -> Microseconds:
+def wall_clock(times: Microseconds, timezone: str) -> Microseconds:
     """As the wall clock shows them."""
     if timezone == "UTC":
         return times
@@ -103,7 +82,7 @@ def _local(times: Microseconds, timezone: str) -> Microseconds:
 
 def hour_and_weekday(times: Microseconds, timezone: str) -> tuple[UInt8[np.ndarray, " rows"], ...]:
     """In local time. Monday is 0, and 1 January 1970 was a Thursday."""
-    local = _local(times, timezone)
+    local = wall_clock(times, timezone)
     return (local // HOUR % 24).astype(np.uint8), ((local // DAY + 3) % 7).astype(np.uint8)
 
 

@@ -1,5 +1,6 @@
 """Raw rows to stored columns. Training and prediction both go through here, and nothing here is fitted."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, UInt64
 
-from hetero_mmoe.data import clock, ids
+from hetero_mmoe.data import clock, ids, rounding
 from hetero_mmoe.data.arrays import Arrays, Columns, Pool, PoolWriter
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.join import Join
@@ -46,7 +47,9 @@ class Encoder:
         self.description, self.sides, self._pools, self._on_names = description, sides, pools, on_names
         self.unmatched: Counter[int] = Counter()
         self.met_decimal_commas, self.repeated_hours = False, 0
-        self.rounding: dict[str, int] = {}
+        self.rounding: dict[str, list[rounding.Grid]] = {}
+        self._reader: Reader | None = None  # of the table that is being read
+        self._sampled: dict[str, list[rounding.Grid]] = {}
         self._period = clock.Period((trained.first, trained.last) if (trained := description.clock) else None)
         self._keyed: Chunk | None = None
         self._keys: Columns = {}
@@ -67,6 +70,7 @@ class Encoder:
         numbers = [name for name, kind in description.kinds.items() if kind == "number"]
         numbers += [label.column for label in labels if label.at_least is not None]
         numbers += filter(None, [description.time, description.weight, *(label.truth for label in labels)])
+        self._reader, self._sampled = reader, {}
         for chunk in reader.read(required, optional, numbers):
             yield chunk
             self.met_decimal_commas |= chunk.survey.met_decimal_commas
@@ -91,18 +95,31 @@ class Encoder:
             columns[slot] = blank(description.kinds[name], len(chunk)) if column is None else column
         return columns, times
 
-    def times(self, chunk: Chunk, column: str, required: bool = True, time_format: str | None = None) -> Times:
-        self._period.add(chunk, column, times := chunk.times(column, required, time_format))
+    def times(
+        self, chunk: Chunk, column: str, among: np.ndarray | None = None, time_format: str | None = None
+    ) -> Times:
+        """With `among`, only those rows' times count, and they may be missing."""
+        times = chunk.times(column, among is None, time_format)
+        times = times if among is None else Times(*np.multiply(times, among[None]))
+        self._period.add(chunk, column, times)
         self.repeated_hours += int((times.earliest != times.latest).sum())
         return times
 
-    def known_from(self, chunk: Chunk, times: Times, role: str) -> np.ndarray:
+    def known_from(
+        self, chunk: Chunk, column: str, times: Times, role: str, time_format: str | None = None
+    ) -> np.ndarray:
         """A file shows how its times were rounded. A request is too short for that, and is treated as in training."""
         timezone, trained = chunk.notation.timezone or "UTC", self.description.clock
-        shown = 1 if chunk.storage == "objects" else clock.rounding(times, timezone)
-        if times.span.any():
-            self.rounding[role] = min(self.rounding.get(role, shown), shown)
-        return clock.known_from(times, max(shown, trained.rounding.get(role, 1) if trained else 1), timezone)
+        grids = list(trained.rounding.get(role, ())) if trained else []
+        if self._reader and chunk.storage != "objects":
+            if role not in self._sampled:
+                again = (part.times(column, False, time_format) for part in self._reader.read([column]))
+                self._sampled[role] = rounding.grids(
+                    rounding.sample(itertools.chain([times], itertools.islice(again, 1, None))), timezone
+                )
+                self.rounding.setdefault(role, self._sampled[role])
+            grids += self._sampled[role] + rounding.grids(times.latest[times.span > 0], timezone)
+        return rounding.known_from(times, grids, timezone)
 
     def key(self, chunk: Chunk, column: str) -> UInt64[np.ndarray, " rows"]:
         """One column may be the user, a field and a side table's key, so those of the latest chunk are kept."""

@@ -45,7 +45,9 @@ class EventReader:
             engagement = blank("id", len(chunk))
             if history.engagement:
                 engagement = self._encoder.named(chunk.ids(history.engagement))
-            self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
+            self._stage(
+                columns | self._when(chunk, self._description.time, times, "events") | {"engagement": engagement}
+            )
 
     def add_log(self, source: Source) -> None:
         """Adds a log of labelled impressions that are wanted only as events."""
@@ -63,11 +65,11 @@ class EventReader:
         name one event together, such as `click+order`, which also has the `outcomes`.
         """
         description, wait = self._description, self._history.outcome_wait
-        shown, names = columns | self._when(chunk, times, "impressions"), np.array([x.name for x in description.tasks])
+        names = np.array([task.name for task in description.tasks])
+        shown = columns | self._when(chunk, description.time, times, "impressions")
         timed = self._timed_labels(chunk, shown, times, labels)
-        patterns, index = np.unique(
-            labels & ~np.isin(np.arange(len(names)), list(timed))[None], axis=0, return_inverse=True
-        )
+        others = np.array([[task not in timed for task in range(len(names))]])
+        patterns, index = np.unique(labels & others, axis=0, return_inverse=True)
         texts = pa.array(["+".join(names[pattern]) or NO_OUTCOME for pattern in patterns])
         outcomes = shown | {"engagement": self._encoder.named(texts)[index.ravel()]}
         if not wait:
@@ -88,24 +90,24 @@ class EventReader:
         for task, label in enumerate(description.labels):
             own[task] = _later(shown, label.window or self._history.outcome_wait)
             if label.time:
-                written = self._encoder.times(chunk, label.time, False, label.time_format)
-                when = self._when(chunk, written, f"task {task}")
+                written = self._encoder.times(chunk, label.time, labels[:, task], label.time_format)
+                when = self._when(chunk, label.time, written, f"task {task}", label.time_format)
                 is_usable = (written.span > 0) & (when["until"] > times.earliest)
                 self.untimed += int((labels[:, task] & ~is_usable).sum())
                 own[task] = {x: np.where(is_usable, np.maximum(when[x], shown[x]), own[task][x]) for x in when}
         timed = {}
         for task, label in enumerate(description.labels):
-            chain = [
-                task,
-                *(i for i in conditions(description.tasks, description.tasks[task].name) if description.labels[i].time),
-            ]
+            given = conditions(description.tasks, description.tasks[task].name)
+            chain = [task, *(other for other in given if description.labels[other].time)]
             if label.window or label.time or len(chain) > 1:
                 timed[task] = {x: np.max([own[link][x] for link in chain], axis=0) for x in own[task]}
         return timed
 
-    def _when(self, chunk: Chunk, times: Times, role: str) -> Columns:
+    def _when(
+        self, chunk: Chunk, column: str | None, times: Times, role: str, time_format: str | None = None
+    ) -> Columns:
         self.latest = max(self.latest, int(times.earliest.max()))
-        return {"time": times.latest, "until": self._encoder.known_from(chunk, times, role)}
+        return {"time": times.latest, "until": self._encoder.known_from(chunk, str(column), times, role, time_format)}
 
     def _engagement(self, name: str, rows: int) -> Columns:
         return {"engagement": self._encoder.named(pa.array([name])).repeat(rows)}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import Notation
 
-_NO_PART = "written|clock"
-_IF_SET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait"
+_LEFT_OUT_IF_UNSET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait"
 
 
 def prepare(description: Description, cache_dir: Path | None = None) -> Store:
@@ -62,27 +62,29 @@ def _identity(description: Description) -> dict[str, Any]:
     A run goes on only with the identity that it saved. So keys that it may lack are left out where they are unset.
     """
     found: dict[str, Any] = {}
+    for name, value in vars(description).items():
+        found |= {} if name in ("written", "clock") else dict(_entries(name, value, description.notation))
+    kept = {key: value for key, value in found.items() if value or not re.fullmatch(_LEFT_OUT_IF_UNSET, key)}
+    return kept | {"order of the features": list(description.kinds)}
 
-    def add_settings(prefix: str, own: Notation, shared: Notation) -> None:
-        settings = {name: value for name, value in vars(own).items() if value != getattr(shared, name)}
-        found.update({f"{prefix}.{name}": list(x) if isinstance(x, tuple) else x for name, x in settings.items()})
 
-    def add(key: str, value: Any) -> None:
-        if isinstance(value, reader.Source):
-            found[key] = f"content {reader.digest(value)}"
-            add_settings(f"{key}.notation", value.notation, description.notation)
-        elif isinstance(value, Notation):
-            add_settings(key, value, Notation(time_format=value.time_format, timezone=value.timezone))
-        elif dataclasses.is_dataclass(value) or isinstance(value, dict):
-            for name, own in (value if isinstance(value, dict) else vars(value)).items():
-                if not re.fullmatch(_NO_PART, inner := f"{key}.{name}" if key else name) and (
-                    own or not re.fullmatch(_IF_SET, inner)
-                ):
-                    add(inner, own[0] if re.fullmatch(r"tables\.\d+\.key", inner) and len(own) == 1 else own)
-        elif isinstance(value, tuple):
-            add(key, dict(enumerate(value)))
-        else:
-            found[key] = value
+def _entries(key: str, value: Any, shared: Notation) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, reader.Source):
+        yield key, f"content {reader.digest(value)}"
+        yield from _settings(f"{key}.notation", value.notation, shared)
+    elif isinstance(value, Notation):  # the description has these two as keys of its own
+        yield from _settings(key, value, Notation(time_format=value.time_format, timezone=value.timezone))
+    elif isinstance(value, tuple) and key.endswith(".key") and len(value) == 1:
+        yield key, value[0]
+    elif isinstance(value, tuple | dict) or dataclasses.is_dataclass(value):
+        named = value if isinstance(value, tuple | dict) else vars(value)
+        parts = enumerate(named) if isinstance(named, tuple) else named.items()
+        yield from (entry for name, part in parts for entry in _entries(f"{key}.{name}", part, shared))
+    else:
+        yield key, value
 
-    add("", description)
-    return found | {"order of the features": list(description.kinds)}
+
+def _settings(key: str, own: Notation, usual: Notation) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(own).items():
+        if value != getattr(usual, name):
+            yield f"{key}.{name}", list(value) if isinstance(value, tuple) else value

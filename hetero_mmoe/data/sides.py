@@ -11,7 +11,7 @@ from hetero_mmoe.data.staging import Staging
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader
-from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.tables.times import MINUTE, SECOND
 
 
 def write_sides(encoder: Encoder, database: Staging, folder: ArrayFolder) -> list[Columns]:
@@ -33,9 +33,13 @@ def write_sides(encoder: Encoder, database: Staging, folder: ArrayFolder) -> lis
 
 
 def check_period(table: SideTable, side: Columns, first: int) -> None:
-    """A first version may be dated 1970, for "always". Day numbers that were read as seconds fall inside that day."""
-    if table.time and clock.disagree(latest := side["known"].max(), np.array(first)) and (latest + 1) % (DAY // 96):
-        raise InputError(f"{table.source.path}: the latest {table.time!r} {clock.far_apart(int(latest), first)}")
+    """Refuses a version that is far too early for a log that starts at `first`. A round time means "always"."""
+    if table.time and clock.disagree(side["known"].min(), np.array(first)):
+        for chunk in Reader(table.source).read([table.time]):
+            times = chunk.times(table.time).earliest
+            strays = (times < first) & clock.disagree(times, np.array([first])) & (times % (15 * MINUTE) > SECOND)
+            if strays.any():
+                raise chunk.refuse(table.time, row := int(strays.argmax()), clock.far_apart(int(times[row]), first))
 
 
 def _stage(encoder: Encoder, reader: Reader, database: Staging, number: int, fields: list[str]) -> None:
@@ -76,5 +80,5 @@ def _identity(encoder: Encoder, table: SideTable, chunk: Chunk) -> Columns:
             raise chunk.refuse(name, int(missing.argmax()), "is a missing key. Give the row one, or remove it.")
     if table.time is None:
         return {"key": combined(keys)}
-    times, timezone = chunk.times(table.time), chunk.notation.timezone or "UTC"
-    return {"key": combined(keys), "known": clock.known_from(times, clock.rounding(times, timezone), timezone) - 1}
+    known = encoder.known_from(chunk, table.time, chunk.times(table.time), "side table")
+    return {"key": combined(keys), "known": known - 1}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import files, page
+from hetero_mmoe import files, outputs, page
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures
 from hetero_mmoe.evaluation.results import evaluate
@@ -21,8 +21,11 @@ def write_report(workdir: Workdir, store: Store) -> tuple[dict[str, Any], Path]:
     suffix = "" if fingerprint == workdir.store.manifest["fingerprint"] else f"-{fingerprint[:8]}"
     results = evaluate(workdir, store)
     html = page.render(f"Evaluation of {workdir.path.resolve().name}", _sections(workdir, results))
-    files.write_json(workdir.path / f"evaluation{suffix}.json", results)
-    files.write_text(report := workdir.path / f"report{suffix}.html", html)
+    record, report = workdir.path / f"evaluation{suffix}.json", workdir.path / f"report{suffix}.html"
+    outputs.check_json(record, results)
+    outputs.check_drawn([report], has_record=record.exists())
+    files.write_json(record, results)
+    files.write_text(report, html)
     return results, report
 
 

@@ -48,7 +48,7 @@ def predict(
     run = open_workdir(workdir)
     params, description = Checkpoints(workdir).best_model(), run.store.description
     schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
-    outputs.check_table(output, schema.names)
+    outputs.check_table(output, schema.names, schema.names)
     with files.scratch() as scratch:
         rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
         log, notices = build_for_scoring(run.store, rows, others, notation, scratch)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -61,8 +62,8 @@ class Chunk:
         if positive:
             is_positive = pc.is_in(text := self.classes(name), cells.as_id(pa.array(positive)))
             return cells.as_number(pc.if_else(text.is_null(), None, is_positive))
-        with self._column(name) as column:
-            return cells.as_label(column, self._missing)
+        with self._column(name, classes := ("0", "1")) as column:  # `missing: [0]` is meant for other columns
+            return cells.as_label(column, [x for x in self._missing if x not in classes])
 
     def id_lists(self, name: str) -> lists.Lists:
         with self._column(name) as column:
@@ -111,11 +112,13 @@ class Chunk:
         return Place(self.origin, name, self.storage not in ("text", "parquet"), self.notation)
 
     @contextlib.contextmanager
-    def _column(self, name: str) -> Iterator[pa.Array]:
+    def _column(self, name: str, classes: Sequence[str] = ()) -> Iterator[pa.Array]:
         column = nested.simplified(self.cells[name])
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        if cells.is_numeric(column) and any(x[-1:].isdigit() for x in self.notation.missing or ()):
-            column = pc.if_else(pc.is_in(column.cast(pa.string()), pa.array(self.notation.missing)), None, column)
+        numbers = [x for x in self.notation.missing or () if re.fullmatch(r"-?\d+(\.\d+)?", x) and x not in classes]
+        if numbers and (cells.is_numeric(column) or cells.is_text(column)):  # -999 is also written -999.0
+            plain = pc.replace_substring_regex(cells.as_text(column), r"[.,]0{1,2}$|\.0{4,}$", "")
+            column = pc.if_else(pc.is_in(plain, pa.array([x.removesuffix(".0") for x in numbers])), None, column)
         try:
             if cells.is_text(column) and column.get_total_buffer_size() > limits.CELL_BYTES:
                 too_long = pc.greater(pc.binary_length(column), limits.CELL_BYTES)

@@ -1,6 +1,7 @@
 """JSON Lines, parsed by DuckDB. Values come out as text, so that no id is rounded and no type is guessed."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ class JsonLinesFile:
         before = 0
         with duckdb.connect(config={"threads": 1}) as database:
             for block in text.lines(self._path, self._encoding, limits.ROW_BYTES):
+                if "NaN" in block:  # as Python writes a gap
+                    block = re.sub(r'("(?:[^"\\\n]|\\.)*")|NaN', lambda found: found[1] or "null", block)
                 lines = pc.utf8_trim_whitespace(pc.split_pattern(pa.array([block.removesuffix("\n")]), "\n").values)
                 database.register("block", pa.table({"line": lines.filter(pc.not_equal(lines, ""))}))
                 query = "SELECT line FROM block WHERE NOT (starts_with(line, '{') AND json_valid(line)) LIMIT 1"

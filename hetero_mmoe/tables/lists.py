@@ -16,7 +16,8 @@ from hetero_mmoe.tables import nested
 from hetero_mmoe.tables.cells import BadCell, as_id, as_number, as_text, has_any, is_numeric, refuse
 from hetero_mmoe.tables.notation import LIST_SEPARATORS
 
-_PRINTED = r"""(?s)^[\[{(](\s*['"].*|[-\d\s.]+|.*,\s*['"].*)[\]})]$"""  # with quotes, or NumPy's with no commas
+# With quotes, or NumPy's with no commas.
+_PRINTED = r"""(?s)^[\[{(](\s*['"].*|([-\d\s.]|e[-+]\d|nan|True|False)+|.*,\s*['"].*)[\]})]$"""
 _PRINTED_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(?:None\b|null\b|([^\s,]+))""")
 _CUT_SHORT = r"^[\[{(](.*[\s,])?(\.\.\.|…)([\s,][^'\"]*|[\]})])|^[\[{(].*\.\.\.$|^[^'\"]*[,|;] ?\.\.\.$"
 _NOT_SPLIT = r"^[\w.-]+(\^[\w.-]+)+$|^[a-zA-Z_]*\d+([ \t#:/~][a-zA-Z_]*\d+)+$"
@@ -71,7 +72,7 @@ def _unwrapped(text: pa.Array) -> pa.Array:
     """`array([1, 2], dtype=int8)`, `WrappedArray(1, 2)` and `[np.int64(1), np.int64(2)]` are `[1, 2]`."""
     if has_any(text, "("):
         text = pc.replace_substring_regex(text, r"(?s)^(?:array|list)\((\[.*\])[^\]]*\)$", r"\1")
-        text = pc.replace_substring_regex(text, r"(?s)^(?:WrappedArray|ArraySeq)\((.*)\)$", r"[\1]")
+        text = pc.replace_substring_regex(text, r"(?s)^(?:WrappedArray|ArraySeq|set)\((.*)\)$", r"[\1]")
         text = pc.replace_substring_regex(text, r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""", r"\1")
     if has_any(text, ["...", "…"]):
         problem = "was cut short with `...` when it was printed. Export it whole: as Parquet, or after `.tolist()`."
@@ -114,4 +115,5 @@ def _item(groups: tuple[str, str, str]) -> str:
     if "\\" in double:
         with contextlib.suppress(ValueError):
             return json.loads(f'"{double}"').encode().decode()
+    bare = re.sub(r"^(-?\d+)\.(?=e|$)", r"\1.0", bare)  # as NumPy prints a whole float
     return re.sub(r"\\(['\\])", r"\1", single) or double or bare

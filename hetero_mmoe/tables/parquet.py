@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,12 +14,14 @@ class ParquetFile:
 
     def __init__(self, path: Path) -> None:
         with pq.ParquetFile(path) as file:
-            self._path, schema = path, file.schema_arrow
+            self._path, schema, rows = path, file.schema_arrow, file.metadata.num_rows
             self._in_utc = {column.path for column in file.schema if column.physical_type == "INT96"}
         pandas = schema.pandas_metadata or {}
         self._categories = {x["field_name"] for x in pandas.get("columns", ()) if x["pandas_type"] == "categorical"}
         indexes = [x for x in pandas.get("index_columns", ()) if isinstance(x, dict) and x["name"]]
-        self._ranges = {str(x["name"]): x for x in indexes if x["name"] not in schema.names}  # which have no cells
+        ranges = {str(x["name"]): range(x["start"], x["stop"], x["step"]) for x in indexes}
+        # A range is saved without cells. It no longer tells the rows apart once the table is cut or partitioned.
+        self._ranges = {name: own for name, own in ranges.items() if len(own) == rows and name not in schema.names}
         self._fields = [(field.name, *rest) for field in schema for rest in nested.fields(field.type)]
         self.columns = [*(".".join(field) for field in self._fields), *self._ranges]
 
@@ -35,8 +36,8 @@ class ParquetFile:
                 offset += len(batch)
 
     def _column(self, batch: pa.RecordBatch, at: int, offset: int) -> pa.Array:
-        if index := self._ranges.get(name := self.columns[at]):
-            return pa.array(index["start"] + index["step"] * np.arange(offset, offset + len(batch)))
+        if (name := self.columns[at]) in self._ranges:
+            return pa.array(self._ranges[name][offset : offset + len(batch)])
         column = nested.field(batch.column(self._fields[at][0]), self._fields[at][1:])
         if name in self._in_utc:
             return column.cast(pa.timestamp("us", "UTC"))

@@ -12,8 +12,10 @@ from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
-# What Spark, Hive, Athena and Excel leave beside the data, or have not finished writing.
-_NOT_DATA = re.compile(r"_[^=]*|(\.|~\$).*|.*(\.crc|\.metadata|-manifest\.csv|\$folder\$|\.tmp|\._COPYING_)|Thumbs\.db")
+# What Spark, Hive, Athena, Redshift and Excel leave beside the data, or have not finished writing.
+_NOT_DATA = re.compile(
+    r"_[^=]*|(\.|~\$|README).*|.*(\.crc|\.metadata|manifest(\.csv|\.json)?|\$folder\$|\.tmp|\._COPYING_)|Thumbs\.db"
+)
 
 
 class Part(NamedTuple):

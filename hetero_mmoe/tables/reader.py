@@ -59,6 +59,14 @@ class Reader:
             written, alike = self._open(part).columns, collections.defaultdict(list)
             for name in (names := _names(written, part)):
                 alike[folded(name)].append(name)
+            if (
+                written
+                and spellings
+                and not set(map(folded, written)) & (spellings.keys() - set(map(folded, part.partition)))
+            ):
+                raise InputError(
+                    f"{part.path} shares no column with {self.parts[0].path}. Is it a part, with a header?"
+                )
             spellings |= {key: own for key, own in alike.items() if len(own) > len(spellings.get(key, ()))}
             self.index |= {x for i, x in enumerate(names) if not "".join(written[: i + 1]) or INDEX_NAME.fullmatch(x)}
         self.columns = [name for own in spellings.values() for name in own]
@@ -124,6 +132,8 @@ def _opened(path: Path, stamp: object, source: Source) -> Any:
         return workbook.Sheet(path, workbook.split(source.path)[1], source.columns, expected)
     if re.match(rb"ORC[^ -~]|Obj\x01|ARROW1|\xd0\xcf\x11\xe0", start) or suffixes & {".ods", ".xlsb", ".pkl"}:
         raise InputError(f"{path} is not delimited text, Parquet, JSON Lines or xlsx. Save it as one of those.")
+    if path.suffix.lower() in (".deflate", ".snappy", ".lz4", ".lzo"):
+        raise InputError(f"{path} has Hadoop's {path.suffix[1:]} compression. Export it with gzip, or as Parquet.")
     sample = next(text.lines(path, encoding, 1 << 16), "")
     if encoding and "utf" not in encoding.lower() and _is_utf8(sample.encode(encoding)):
         raise InputError(f"{path} is UTF-8, which {encoding} would garble. Set its `encoding` to utf-8.")

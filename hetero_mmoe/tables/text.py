@@ -23,6 +23,7 @@ from hetero_mmoe.tables.cells import has_any
 
 _USUAL = "\t;,|\x01"  # of two separators that fit equally, the earlier is less likely to be inside cells
 _RARER = re.compile(r"[ ~^:#!$%&*/@`\x02-\x08\x1c-\x1f\xa6\xa7\xfe]")
+_SPARK_CELL = re.compile(r'(?s)("[^"\\]*(?:\\.[^"\\]*)*(?:"|\Z))')
 _LONG_ROW = f"has a row of over {limits.ROW_BYTES >> 20} MB, which is the limit. Is a quote left open?"
 
 
@@ -114,10 +115,12 @@ class DelimitedFile:
     def _blocks(self, unescape: bool) -> Iterator[str]:
         """The text below the header. With `unescape`, Spark's \\" and \\\\ are rewritten as the standard has them."""
         skip = sum(map(len, itertools.islice(lines(self._path, self._encoding), self._skip)))
+        opened = ""  # a quote, if the last block ended inside a cell
         for block in lines(self._path, self._encoding, limits.ROW_BYTES):
             block, skip = block[skip:], max(skip - len(block), 0)
             if unescape:
-                block = re.sub(r'\\(["\\])', lambda found: found[1].replace('"', '""'), block)
+                block = _SPARK_CELL.sub(_unescaped, opened + block)[len(opened) :]
+                opened = '"' * (block.count('"') % 2 != len(opened))
             yield block
 
     def _has_backslash_escapes(self) -> bool:
@@ -177,10 +180,16 @@ def _layout(
     numbered = [(row, reader.line_num) for row in reader if any(cell.strip() for cell in row)]
     if not (rows := [row for row, _ in numbered]):
         return (0, 0), [], 0
+    if width and len(rows[0]) != width and any('\\"' in line for line in sample):
+        return _layout([line.replace('\\"', "") for line in sample], separator, width, expected, is_usual)
     if width:
         return (len(rows[0]) == width, is_usual, sum(len(row) == width for row in rows)), rows[0], 0
     held, fits, *shape, at = header.find(rows, expected)
     return (held * (is_usual or fits), fits, is_usual or held > 0, *shape, at), *numbered[-at]
+
+
+def _unescaped(cell: re.Match[str]) -> str:
+    return re.sub(r'\\(["\\])', lambda escape: escape[1].replace('"', '""'), cell[0])
 
 
 def without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -75,10 +75,15 @@ class Checkpoints:
     def to_resume(self) -> Progress:
         """As `progress`, but refuses to start again where that would delete a model."""
         progress = self.progress()
-        if not progress.step and _steps(self._models) and (self.damage or not self._states.exists()):
+        if (
+            not progress.step
+            and _steps(self._models)
+            and (self.damage or not any(map(files.is_leftover, self._states.glob("*"))))
+        ):
+            cause = self.damage[0] if self.damage else f"{self._states} is missing or empty."
             raise InputError(
-                f"{self.damage[0] if self.damage else f'{self._states} is missing.'} So the run cannot go on. Its best "
-                "model so far still works, for `predict`, `evaluate` and `export`. To train again, use a new --workdir."
+                f"{cause} So the run cannot go on. Its best model so far still works, for `predict`, `evaluate` and "
+                "`export`. To train again, use a new --workdir."
             )
         return progress
 
@@ -114,7 +119,8 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
     def save_model(self, step: int, params: Params) -> None:
-        cluster.by_leader(lambda: self._states.mkdir(exist_ok=True))  # or a kill would leave what looks like a copy
+        # Until the next checkpoint prunes it, this mark tells a killed run from a copy that has no checkpoints.
+        cluster.by_leader(lambda: files.write_text(self._states / f"{files.PARTIAL}due", ""))
         # A run that was killed before its checkpoint may have written it already.
         cluster.by_leader(lambda: files.remove(self._models / str(step)))
         with cluster.atomic(self._models / str(step)) as partial:

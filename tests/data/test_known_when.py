@@ -3,6 +3,7 @@
 import datetime
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from hetero_mmoe import serving
@@ -29,6 +30,31 @@ def lengths(store):
 def test_a_date_is_known_from_the_end_of_that_local_day(tmp_path, day):
     files = {"shown": shown(time=HOURLY), "events": events(day)}
     assert lengths(prepared(tmp_path, files, history=EVENTS, timezone="America/Chicago")) == [0] * 12 + [1] * 8
+
+
+ROUNDED = {
+    "hours": lambda times: times.floor("h"),
+    "quarters": lambda times: times.floor("15min"),
+    "dates of another zone": lambda times: times.tz_convert("America/New_York").normalize(),
+    "dates, then exact times": lambda times: times.normalize().where(np.arange(len(times)) < 400, times),
+}
+
+
+@pytest.mark.parametrize("rounded", ROUNDED)
+@pytest.mark.parametrize("parts", [1, 20])
+def test_rounded_times_are_found_however_the_table_is_cut(tmp_path, rounded, parts):
+    seconds = np.sort(np.random.default_rng(0).integers(START, START + 20 * 86400, 600))
+    orders = pd.DataFrame(
+        {"user": range(600), "time": ROUNDED[rounded](pd.to_datetime(seconds + 300, unit="s", utc=True))}
+    )
+    (tmp_path / "orders").mkdir()
+    for part, rows in enumerate(np.array_split(np.arange(600), parts)):
+        orders.assign(item="x").iloc[rows].to_parquet(tmp_path / f"orders/{part:02}")
+    ads = shown(1200, user=list(range(600)) * 2, time=np.r_[seconds, seconds + 90000].tolist())
+    store = prepared(tmp_path, {"shown": ads}, history={"events": "orders"})
+    first = np.unique(store.impressions["user"], return_index=True)[1]
+    assert not store.history_lengths(first).any()
+    assert sum(lengths(store)) == 600
 
 
 def test_rows_with_only_a_date_see_the_day_before_at_its_own_time(tmp_path):
@@ -69,7 +95,11 @@ def test_local_hours_follow_daylight_saving():
     ],
 )
 def test_when_an_earlier_impressions_outcome_is_known(tmp_path, capsys, task, delay, first_to_know, rule):
-    ads = shown(time=[START + 7200 * i for i in range(20)], click=[1] + [0] * 19, at=[START + 30000] + [""] * 19)
+    ads = shown(
+        time=[START + 7200 * i for i in range(20)],
+        click=[1] + [0] * 19,
+        at=[START + 30000] + ["", "9999-12-31"] * 9 + [""],
+    )
     files, tasks = {"shown": ads | {"never": [""] * 20}}, {"click": {"label": "click"} | task}
     store = prepared(tmp_path, files, history={"from_impressions": True} | delay, tasks=tasks)
     knows = ["click" in history(store, row, "engagement") for row in range(20)]
@@ -171,6 +201,7 @@ def test_predict_serving_and_an_export_join_as_of_the_row_too(tmp_path):
         ([START] * 4, {"time": "since"}, "row 2.*same 'since'"),
         ([START] * 4, {}, "row 2.*give the table a `time`"),
         ([45244, 45245, 45246, 45247], {"time": "since"}, "`time_format` to days"),
+        ([START, START + 1, START, 17], {"time": "since"}, "row 4.*cut short"),
         ([START, "", START, START], {"time": "since"}, "row 2.*is not a time"),
     ],
 )

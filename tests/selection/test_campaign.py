@@ -98,7 +98,7 @@ def test_scores_replace_an_earlier_list_and_no_other_file(finished, tmp_path, ca
     main(arguments)
     (tmp_path / "buy.csv").unlink()  # it comes first
     (tmp_path / "churn.csv").write_text(noted := (tmp_path / "churn.csv").read_text().replace(",", ",notes,", 1))
-    assert "churn.csv has other columns" in refusal(arguments, capsys)
+    assert "churn.csv has other columns or rows" in refusal(arguments, capsys)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"churn.csv": noted}
 
 

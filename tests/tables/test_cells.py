@@ -73,9 +73,13 @@ def test_what_is_missing_depends_on_the_file_and_the_column():
     assert chunk([float("nan"), 1.5], "parquet").ids("x").to_pylist() == [None, "1.5"]
 
 
-@pytest.mark.parametrize("column", [["-999", "2"], [-999, 2], [-999.0, 2.0]])
+@pytest.mark.parametrize("column", [["-999", "2"], ["-999.0", "2"], [-999, 2], [-999.0, 2.0]])
 def test_a_number_can_be_listed_as_missing(column):
     np.testing.assert_array_equal(chunk(column, missing=["-999"]).numbers("x"), [np.nan, 2])
+
+
+def test_a_missing_zero_leaves_labels_alone():
+    assert chunk(["0", "1.0"], missing=["0"]).labels("x", (), None).tolist() == [0, 1]
 
 
 def test_a_word_among_numbers_is_refused_until_it_is_listed_as_missing():

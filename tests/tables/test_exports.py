@@ -110,6 +110,21 @@ def test_nested_fields_have_dotted_names(tmp_path, form):
 def test_json_keeps_long_ids_and_mixed_values(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"id": 12345678901234567890123, "x": {}}\n{"id": "nan", "x": 1}\n{"id": true}')
     assert ids_in(tmp_path / "a.jsonl") == ["12345678901234567890123", "nan", "true"]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"id": x}) for x in (float("nan"), 'a": NaN', "NaN")))
+    assert ids_in(tmp_path / "a.jsonl") == [None, 'a": NaN', "NaN"]
+
+
+def test_a_part_that_is_no_part_of_the_table_is_named(tmp_path):
+    for name, text in {"a.csv": "id,y\n1,0\n", "README.md": "Ads\n", "b.csv": "2,1\n3,0\n"}.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=r"b\.csv shares no column with .*a\.csv"):
+        ids_in(tmp_path)
+
+
+def test_a_range_index_is_not_made_up_for_a_table_that_was_cut(tmp_path):
+    pq.write_table(pa.Table.from_pandas(pd.DataFrame({"x": range(5)}).rename_axis("id")).slice(3), tmp_path / "a")
+    with pytest.raises(InputError, match="has no column 'id'"):
+        ids_in(tmp_path / "a")
 
 
 def test_int96_times_are_utc_and_may_be_in_the_year_9999(tmp_path):

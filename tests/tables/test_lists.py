@@ -31,6 +31,11 @@ def test_several_ids_in_a_cell(column):
     assert lists(column) == [["a", "7"], [], ["c"]]
 
 
+def test_floats_and_flags_as_numpy_prints_them():
+    column = [*(str(np.array(x)) for x in ([1, np.nan], [1e9, 2], [True, False])), str(set())]
+    assert lists(column) == [["1"], ["1000000000", "2"], ["true", "false"], []]
+
+
 def test_an_item_stays_whole():
     column = ["['Bar, Grill', \"Joe's\"]", "[1 2]", "[New York]", "['wait...', '...']", "Nonesuch (2)", "['a\\'b']"]
     expected = [["Bar, Grill", "Joe's"], ["1", "2"], ["New York"], ["wait...", "..."], ["Nonesuch (2)"], ["a'b"]]

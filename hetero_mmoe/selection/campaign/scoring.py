@@ -18,7 +18,7 @@ _MOST_SHIFT = 0.25  # the share of a column's cells that may have moved to other
 
 def check_output(output: Path, target: str, id_column: str | None, people: str) -> None:
     outputs.check_not_input(output, people)
-    outputs.check_table(output, _columns(target, id_column))
+    outputs.check_table(output, columns := _columns(target, id_column), numbers=columns[1:])
 
 
 def _columns(target: str, id_column: str | None) -> list[str]:
