@@ -43,7 +43,8 @@ class JsonLinesFile:
             for block in text.lines(self._path, self._encoding, limits.ROW_BYTES):
                 if "NaN" in block:  # as Python writes a gap
                     block = re.sub(r'("(?:[^"\\\n]|\\.)*")|NaN', lambda found: found[1] or "null", block)
-                lines = pc.utf8_trim_whitespace(pc.split_pattern(pa.array([block.removesuffix("\n")]), "\n").values)
+                block = block.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+                lines = pc.utf8_trim_whitespace(pc.split_pattern(pa.array([block]), "\n").values)
                 database.register("block", pa.table({"line": lines.filter(pc.not_equal(lines, ""))}))
                 query = "SELECT line FROM block WHERE NOT (starts_with(line, '{') AND json_valid(line)) LIMIT 1"
                 if checked and (bad := [line for (line,) in database.sql(query).fetchall()]):

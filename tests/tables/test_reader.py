@@ -16,6 +16,7 @@ from tests.tables.reading import chunks, ids_in
         ("a.tsv", "x\tid\r\n1\t007\r\n2\té\r\n".encode()),
         ("a.csv", "ID ;x\n007;1,5\né;2\n;\n".encode()),
         *(("000000_0", f"x{x}id\n1{x}007\n2{x}é\n".encode()) for x in "\x01 ~^§"),
+        ("a.jsonl", '{"id": "007"}\r{"id": "é"}\r'.encode()),
         ("part-0", bz2.compress("id,x\n007,1\né,2\n".encode())),
         ("part-0", gzip.compress('{"id": "007"}\n{"id": "é"}'.encode(), mtime=0)),
         ("a.csv", "x,id,\na,007,c\nb,é,d".encode()),
