@@ -33,7 +33,11 @@ def make(folder):
     items = {"item": ["i1", "i2", "i3"], "tags": ["a|b", "b", ""], "photo": ["1 0", "0 1", ""]}
     items["since"] = ["2023-01-01", "2023-11-14", "2023-01-01"]
     features = {"item": "id", "price": "number", "tags": "ids", "photo": "vector"}
-    keys = {"features": features, "tables": [{"path": "items.csv", "key": "item", "time": "since"}], "history": {"delay": "1s"}}
+    keys = {
+        "features": features,
+        "tables": [{"path": "items.csv", "key": "item", "time": "since"}],
+        "history": {"delay": "1s"},
+    }
     data = describe(folder, {"shown": ads, "items": items}, **keys)
     for name, config in {"joint": JOINT, "streaming": STREAMING}.items():
         main(train_arguments(data, folder / name, **config))
