@@ -3,7 +3,7 @@
     python experiments/expected_auc.py runs/streaming_simulator/runs/*/seed-*
 
 Every test impression counts as a positive and as a negative, each weighted by its true probability. So orders are
-judged on all impressions, and not only on the few that happened to be clicked.
+counted_rows on all impressions, and not only on the few that happened to be clicked.
 """
 
 import argparse
@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from hetero_mmoe import metrics
-from hetero_mmoe.training import runtime, scoring
-from hetero_mmoe.training.checkpoint import Checkpoints
+from hetero_mmoe.devices import runtime
+from hetero_mmoe.inference import scoring
+from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.workdir import open_workdir
 
 
@@ -29,7 +30,7 @@ if __name__ == "__main__":
     for path in parser.parse_args().workdirs:
         workdir = open_workdir(path)
         store, test = workdir.store, workdir.store.rows("test")
-        scores = scoring.scorer(workdir, store).scores(Checkpoints(path).best_model(), test)
+        scores = scoring.scorer(workdir, store).scores(best_model(path), test)
         pctr, pcto = (store.impressions[f"truth{task}"][test] for task in range(2))
         click, order = expected_auc(scores[:, 0], pctr, np.ones(len(pctr))), expected_auc(scores[:, 1], pcto, pctr)
         print(f"{path}: click {click:.4f}, order {order:.4f}")

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from hetero_mmoe import datasets
 from hetero_mmoe.config import resolve
-from hetero_mmoe.training import runtime
+from hetero_mmoe.devices import runtime
 from hetero_mmoe.training.loop import train
 
 DESCRIPTION = """\

@@ -13,13 +13,19 @@ from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
+from hetero_mmoe import imports, registry
 from hetero_mmoe.errors import InputError, check_choice, suggest
 
 __all__ = ["Config", "ModelConfig", "default_config", "resolve"]
 
-AttentionKind = Literal["mla", "mha", "mha_lowrank"]
+BUILT_IN: dict[registry.Role, tuple[str, ...]] = {  # named here too, so that checking a config needs no JAX
+    "expert": ("mlp", "dcn", "cin"),
+    "encoder": ("joint", "streaming", "din", "mean", "none"),
+    "attention": ("mla", "mha", "mha_lowrank"),
+}
 Combiner = Literal["sum", "concat", "weighted"]
 UNLIMITED = -1  # as a history's length
+_OPTIONAL = (bool | None, int | None, float | None)
 
 
 def _within(default: Any, low: float, high: float = math.inf) -> Any:
@@ -77,8 +83,8 @@ class ModelConfig:
     width: int = _within(32, 1)
     exact_values: int = _within(256, 0, 4096)
     embedding: EmbeddingConfig = EmbeddingConfig()
-    encoder: Literal["joint", "streaming", "din", "mean", "none"] = "joint"
-    attention: AttentionKind = "mla"
+    encoder: str = "joint"
+    attention: str = "mla"
     blocks: int = _within(1, 0)
     heads: int = _within(2, 1)
     latents: int = _within(8, 1)
@@ -103,6 +109,13 @@ class ModelConfig:
     tower: tuple[int, ...] = _within((32,), 1)
     dropout: float = _within(0.15, 0, 0.9)
     dtype: Literal["float32", "bfloat16"] = "float32"
+    outside: tuple[registry.Kind, ...] = ()  # no key: the user's own kinds among those above, with their settings
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether the encoder sums up a timeline in a memory, which serving can keep."""
+        own = [kind.cls.keeps_state for kind in self.outside if kind.role == "encoder"]
+        return own[0] if own else self.encoder == "streaming"
 
     @property
     def reads_history(self) -> bool:
@@ -116,7 +129,7 @@ class ModelConfig:
 
     @property
     def expert_names(self) -> list[str]:
-        """Those, as people read them: `mlp 1`, `mlp 2`, `own cin`."""
+        """The names of the gated experts in reports: `mlp 1`, `mlp 2`, `own cin`."""
         kinds = [*self.experts, *(f"own {kind}" for kind in self.gated_experts[len(self.experts) :])]
         return [f"{k} {kinds[: i + 1].count(k)}" if kinds.count(k) > 1 else k for i, k in enumerate(kinds)]
 
@@ -166,6 +179,7 @@ class SimulatorConfig:
 @dataclass(frozen=True)
 class Config:
     seed: int = _within(0, 0, 2**32 - 1)
+    imports: tuple[str, ...] = ()
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -174,27 +188,92 @@ class Config:
 
 def default_config() -> ConfigDict:
     """The defaults, for a config file to edit. Mistakes in it are reported by `resolve`."""
-    return ConfigDict(dataclasses.asdict(Config()), type_safe=False)
+    return ConfigDict(as_dict(Config()), type_safe=False)
 
 
-def resolve(settings: ConfigDict | Mapping[str, Any]) -> Config:
+def as_dict(config: Config) -> dict[str, Any]:
+    """Every key and its value, nested. `resolve` turns that into the same config."""
+    content = dataclasses.asdict(dataclasses.replace(config, model=dataclasses.replace(config.model, outside=())))
+    del content["model"]["outside"]
+    content["model"] |= {kind.name: dict(kind.settings) for kind in config.model.outside if kind.settings}
+    return content
+
+
+def resolve(settings: ConfigDict | Mapping[str, Any], kinds: registry.Kinds | None = None) -> Config:
     """Checks `settings`, nested or with dotted keys, and fills in the defaults for those left out.
 
-    A value may be given as the text of a flag: `1e3` for an integer, `mlp,cin` for a tuple.
+    A value may be given as the text of a flag: `1e3` for an integer, `mlp,cin` for a tuple. The files of `imports`
+    are run, unless the `kinds` that they register are given.
     """
     given = flatten(settings)
-    config = _build(Config, given, prefix="")
-    for key in given:
-        known = flatten(dataclasses.asdict(config))
+    config = built_in_part(given)
+    if kinds is None:
+        kinds = {key: kind for location in config.imports for key, kind in imports.load(location).items()}
+    kinds = {
+        key: kind for key, kind in registry.registered().items() if kind.code or key[1] not in BUILT_IN[key[0]]
+    } | kinds
+    known = [*flatten(as_dict(config)), *(key for kind in kinds.values() for key in _keys_of(kind))]
+    used = _used_kinds(config.model, kinds)
+    settled = {key: _with_settings(kind, given, key in used) for key, kind in kinds.items()}
+    outside = tuple(settled[key] for key in used if key in settled)
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, outside=outside))
+    if given:
+        key = next(iter(given))
         elsewhere = [name for name in known if key.rpartition(".")[2] in _short_names(name)]
         hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, elsewhere or known)
         raise InputError(f"There is no config key {key!r}. {hint}")
     _check_together(config.model)
-    if config.data.history_length == UNLIMITED and config.model.encoder != "streaming" and config.model.reads_history:
+    if config.data.history_length == UNLIMITED and not config.model.keeps_state and config.model.reads_history:
         raise InputError(f"data.history_length={UNLIMITED}, which is no limit, needs model.encoder=streaming.")
     if config.train.shard_tables and config.train.parallel != "mesh":
         raise InputError("train.shard_tables needs train.parallel=mesh.")
     return config
+
+
+def built_in_part(given: dict[str, Any]) -> Config:
+    """The config without the user's own kinds. It takes its dotted keys out of `given`, and leaves theirs."""
+    return _build(Config, given, prefix="")
+
+
+def _used_kinds(model: ModelConfig, kinds: registry.Kinds) -> list[tuple[registry.Role, str]]:
+    chosen: dict[str, tuple[registry.Role, tuple[str, ...]]] = {
+        "model.experts": ("expert", model.experts),
+        "model.ple.own": ("expert", model.gated_experts[len(model.experts) :]),
+        "model.encoder": ("encoder", (model.encoder,)),
+        "model.attention": ("attention", (model.attention,)),
+    }
+    for key, (role, names) in chosen.items():
+        known = [*BUILT_IN[role], *(name for own, name in kinds if own == role)]
+        if unknown := [name for name in names if name not in known]:
+            raise InputError(
+                f"Config key {key} names {unknown[0]!r}, which is no kind of {role}. {suggest(unknown[0], known)} "
+                "For one of your own, name its file in `imports`."
+            )
+    return list(dict.fromkeys((role, name) for role, names in chosen.values() for name in names))
+
+
+def _keys_of(kind: registry.Kind) -> dict[str, tuple[Any, dataclasses.Field]]:
+    """The config keys of a user's kind: those of its fields that a flag can spell, with their types."""
+    if hasattr(ModelConfig, kind.name):  # `model.KIND` is taken
+        return {}
+    return {f"model.{kind.name}.{name}": own for name, own in kind.fields.items() if _is_plain(own[0])}
+
+
+def _is_plain(kind: Any) -> bool:
+    if typing.get_origin(kind) is tuple:
+        return typing.get_args(kind)[1:] == (...,) and _is_plain(typing.get_args(kind)[0])
+    return kind in (bool, int, float, str, *_OPTIONAL) or typing.get_origin(kind) is Literal
+
+
+def _with_settings(kind: registry.Kind, given: dict[str, Any], is_used: bool) -> registry.Kind:
+    """The kind with a value for each of its keys, which are taken out of `given`."""
+    settings = []
+    for key, (type_, setting) in _keys_of(kind).items():
+        if (value := given.pop(key, setting.default)) is not dataclasses.MISSING:
+            settings.append((setting.name, _convert(key, value, type_, setting.metadata.get("range"))))
+        elif is_used and setting.default_factory is dataclasses.MISSING:
+            raise InputError(f"Config key {key} needs a value, since {kind.cls.__name__} gives it no default.")
+    return dataclasses.replace(kind, settings=tuple(settings))
 
 
 def _short_names(key: str) -> tuple[str, str]:
@@ -217,7 +296,7 @@ def flatten(nested: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 def _build(section: Any, given: dict[str, Any], prefix: str) -> Any:
     """Builds one dataclass, taking the keys that it uses out of `given`."""
     values = {}
-    for setting in dataclasses.fields(section):
+    for setting in (setting for setting in dataclasses.fields(section) if setting.name != "outside"):
         key, limits = prefix + setting.name, setting.metadata.get("range")
         if dataclasses.is_dataclass(setting.type):
             values[setting.name] = _build(setting.type, given, f"{key}.")
@@ -244,8 +323,9 @@ def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None
         return tuple(_convert(key, item, typing.get_args(kind)[0], limits) for item in items)
     if typing.get_origin(kind) is Literal:
         return check_choice(f"Config key {key}", value, typing.get_args(kind))
-    if kind in (bool | None, float | None) and str(value).lower() in ("auto", "none"):
+    if kind in _OPTIONAL and str(value).lower() in ("auto", "none"):
         return None
+    kind = int if kind == int | None else kind
     if kind in (bool, bool | None):
         if str(value).lower() not in ("true", "false", "1", "0"):
             raise refuse("It must be true or false." if kind is bool else "It must be true, false or auto.")

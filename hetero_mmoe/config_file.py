@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from ml_collections import ConfigDict
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.imports import users_error
 
 
 def file_of(location: str) -> Path:
@@ -29,9 +29,7 @@ def read(location: str) -> ConfigDict | Mapping[str, Any]:
         get_config = runpy.run_path(str(file)).get("get_config")
         found = get_config(*[argument] * bool(colon)) if get_config else None
     except Exception as error:  # the user's own code
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-        where = f", line {lines[-1]}" if lines else ""
-        raise InputError(f"{file}{where}: {type(error).__name__}: {error}") from None
+        raise users_error(error, [str(file)]) or InputError(f"{file}: {type(error).__name__}: {error}") from None
     if not isinstance(found, ConfigDict | Mapping):
         raise InputError(f"{file} must define get_config(), which returns a ConfigDict.")
     return found

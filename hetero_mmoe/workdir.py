@@ -1,25 +1,24 @@
 """A run's folder: what it holds, and what may be written into it. docs/training.md shows the layout."""
 
-import dataclasses
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import __version__, files, outputs
-from hetero_mmoe.config import Config, flatten
-from hetero_mmoe.data.fitted import Fitted, fit
-from hetero_mmoe.data.prepare import meaning
+from hetero_mmoe import __version__, files, imports, outputs
+from hetero_mmoe.config import Config, as_dict, flatten
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.prepare.cache import meaning
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted
-from hetero_mmoe.selection.mrmr import KEYS as SELECTION_KEYS
-from hetero_mmoe.selection.ranker_fields import select_fields
+from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted, saved_settings
 
 FORMAT_VERSION = 2
-_RUN, _CONFIG, _DATA = "run.json", "config.json", "data"
+_RUN, _CONFIG, _DATA, _CODE = "run.json", "config.json", "data", "imports"
 _FREE_TO_CHANGE = (
+    "imports",  # the code is compared, not its path
     "train.checkpoint_every",
     "train.log_every",
     "train.parallel",
@@ -40,7 +39,18 @@ class Workdir:
 
 def open_workdir(path: Path) -> Workdir:
     run = _read_run(path)
-    return Workdir(path, saved_config(run), saved_fitted(run), open_store(path / _DATA))
+    config = saved_config(run, imports.load_saved(run.get("imports", ()), path / _CODE))
+    if edited := _code_changes(run, config):  # a kind that a script or a config file has registered
+        raise InputError(f"{path} was trained with other code: {edited[0]}. Undo that edit, or train again.")
+    return Workdir(path, config, saved_fitted(run), open_store(path / _DATA))
+
+
+def saved_form(config: Config) -> dict[str, Any]:
+    """The config as a run or a record keeps it, with a checksum for the code of each of the user's kinds."""
+    return {
+        "config": as_dict(config),
+        "kinds": {f"{kind.role} {kind.name}": kind.code for kind in config.model.outside},
+    }
 
 
 def check_usable(path: Path, config: Config) -> None:
@@ -50,17 +60,25 @@ def check_usable(path: Path, config: Config) -> None:
     if (path / _RUN).exists():
         refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
         return
-    own = (_CONFIG, _DATA, "checkpoints", "models", "metrics.json", "decisions.json", "log.jsonl", "tensorboard")
+    own: tuple[str, ...] = (
+        _CONFIG,
+        _DATA,
+        "checkpoints",
+        "models",
+        "metrics.json",
+        "decisions.json",
+        "log.jsonl",
+        "tensorboard",
+    )
+    own += (_CODE,) * bool(config.imports and not (path / _CODE / "0").is_dir())  # which a killed start may have left
     outputs.check_drawn((path / name for name in (*own, "evaluation.json", "report.html")), has_record=False)
-    if config.data.select.k:
-        outputs.check_json(path / "selection.json", SELECTION_KEYS)
 
 
 def kept_settings(path: Path, config: Config) -> dict[str, Any]:
     """Where a run of an earlier release goes on with its own value, in place of today's default."""
     if not (path / _RUN).exists():
         return {}
-    given, meant = (flatten(dataclasses.asdict(c)) for c in (config, as_meant(config, _read_run(path))))
+    given, meant = (flatten(as_dict(c)) for c in (config, as_meant(config, _read_run(path))))
     return {key: value for key, value in meant.items() if value != given[key]}
 
 
@@ -71,16 +89,17 @@ def check_same_data(path: Path, store: Store) -> None:
         refuse_changes(path, "other data", [change for change in changes if change])
 
 
-def start_or_resume(path: Path, config: Config, store: Store) -> None:
-    """The caller holds the folder's lock."""
+def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[], Fitted]) -> None:
+    """`fit` is called only for a new run. The caller holds the folder's lock."""
     check_usable(path, config)
     files.sweep(path)
     identity = store.manifest["identity"]
     if not (path / _RUN).exists():
-        run = {"format_version": FORMAT_VERSION, "release": __version__, "config": dataclasses.asdict(config)}
-        files.write_versioned(path / _RUN, run | {"data": identity, "fitted": _fitted(path, config, store).to_json()})
+        run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config)}
+        run |= {"data": identity, "fitted": fit().to_json()}
+        files.write_versioned(path / _RUN, run | {"imports": imports.save(config.model.outside, path / _CODE)})
     check_same_data(path, store)
-    files.write_json(path / _CONFIG, dataclasses.asdict(as_meant(config, _read_run(path))))
+    files.write_json(path / _CONFIG, as_dict(as_meant(config, _read_run(path))))
     try:
         open_store(path / _DATA)
     except files.LaterFormatError:
@@ -91,15 +110,6 @@ def start_or_resume(path: Path, config: Config, store: Store) -> None:
             partial.mkdir()
             for file in store.path.iterdir():
                 _link_or_copy(file, partial / file.name)
-
-
-def _fitted(path: Path, config: Config, store: Store) -> Fitted:
-    fitted = fit(store, config)
-    if not config.data.select.k:
-        return fitted
-    fitted, selection = select_fields(store, fitted, config.data)
-    files.write_json(path / "selection.json", selection.to_json())
-    return fitted
 
 
 def reopen(path: Path, config: Config, store: Store) -> Workdir | None:
@@ -122,12 +132,23 @@ def _read_run(path: Path) -> dict[str, Any]:
 
 
 def config_changes(run: dict[str, Any], config: Config, among: tuple[str, ...] = ("",)) -> list[str]:
-    """Of the keys that start with one of `among`."""
-    before, now = (flatten(dataclasses.asdict(c)) for c in (saved_config(run), config))
-    return [
+    """What differs from the run, in words: among the keys that start with one of `among`, and in the user's code."""
+    before, now = saved_settings(run), flatten(as_dict(config))
+    keys = before | now if "kinds" in run else before  # the first release saved no fields of a user's expert
+    changes = [
         f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
-        for key in before | now
+        for key in keys
         if before.get(key) != now.get(key) and key.startswith(among) and key not in _FREE_TO_CHANGE
+    ]
+    return changes + (_code_changes(run, config) if "" in among else [])
+
+
+def _code_changes(run: dict[str, Any], config: Config) -> list[str]:
+    now = saved_form(config)["kinds"]
+    return [
+        f"the code of the {kind} has changed"
+        for kind, code in run.get("kinds", {}).items()
+        if now.get(kind, code) != code
     ]
 
 

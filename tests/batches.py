@@ -6,9 +6,9 @@ import numpy as np
 from hetero_mmoe.batch import Batch, Field, Impressions, Targets, Task, Timelines
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.training.feed import feed
-from hetero_mmoe.training.placement import Placement
 from tests.runs import TINY
 
 FIELDS = (

@@ -9,7 +9,7 @@ import yaml
 from hetero_mmoe import datasets
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 
 START = 1_700_000_000

@@ -1,9 +1,8 @@
-import dataclasses
 import re
 
 import pytest
 
-from hetero_mmoe.config import Config, default_config, flatten, resolve
+from hetero_mmoe.config import Config, as_dict, default_config, flatten, resolve
 from hetero_mmoe.errors import InputError
 from tests.runs import ROOT
 
@@ -42,7 +41,7 @@ def test_mistakes_are_named(settings, message):
 
 def test_the_manual_lists_exactly_the_keys():
     listed = re.findall(r"^\| `([a-z_.0-9]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
-    assert set(listed) == set(flatten(dataclasses.asdict(Config())))
+    assert set(listed) == set(flatten(as_dict(Config())))
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 
 from hetero_mmoe import config_file
+from hetero_mmoe.campaign import pipeline
 from hetero_mmoe.cli import settings
 from hetero_mmoe.cli.main import COMMANDS, _parse, main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import description
-from hetero_mmoe.selection.campaign import pipeline
 from hetero_mmoe.studies import experiment
 from tests.logs import read_csv
 from tests.runs import ROOT, TINY
@@ -60,8 +60,9 @@ def test_commands_have_real_flags_and_keys_and_links_have_targets(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+@pytest.mark.slow
 def test_the_readme_from_files_to_scores_and_picks(here, monkeypatch):
-    monkeypatch.setattr("hetero_mmoe.selection.campaign.simulated._ROWS", 1500)
+    monkeypatch.setattr("hetero_mmoe.campaign.simulated._ROWS", 1500)
     for arguments in commands("README"):
         if arguments[0] != "ablate":  # tests/studies runs a quick experiment
             run_small(arguments)
@@ -77,17 +78,12 @@ def test_training_and_predicting_from_python(here, example, trained):
     assert len(pd.read_parquet(here / "scores.parquet")) == len(read_csv(here / "example/impressions.csv")["clicked"])
 
 
-def test_the_layers_in_a_model_of_ones_own(monkeypatch):
+def test_the_layers_in_a_model_of_ones_own():
     import jax
 
-    from hetero_mmoe.model import Expert, experts, register_expert
-
-    monkeypatch.setattr(experts, "_KINDS", {})
     names = executed(blocks("python", "python")[1])
     logits, _ = jax.eval_shape(names["Mine"]().init_with_output, jax.random.key(0), np.zeros((3, 5, 2), np.uint32))
     assert logits.shape == (3, 2)
-    executed(blocks("contributing", "python")[0], Expert=Expert, register_expert=register_expert, __name__=__name__)
-    assert experts.expert_kind("fm")().apply({}, np.ones((3, 5, 4))).tolist() == [[20] * 4] * 3
 
 
 @pytest.mark.slow

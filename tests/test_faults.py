@@ -13,7 +13,6 @@ import pytest
 
 from hetero_mmoe import datasets, files
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.training.checkpoint import _read
 from tests.logs import read_csv
 from tests.runs import TINY, contents, refusal, run, start, train_arguments
 
@@ -110,7 +109,7 @@ def test_a_request_to_stop_leaves_no_partial_file(tmp_path, monkeypatch, request
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("command", "room"), [(prepare, 30_000), (train, 50_000)])
+@pytest.mark.parametrize(("command", "room"), [(prepare, 30_000), pytest.param(train, 50_000, marks=pytest.mark.slow)])
 def test_a_full_disk_is_reported_and_the_same_command_then_finishes(command, room, example, trained, tmp_path):
     arguments, _, result = command(example, trained, tmp_path / "w")
     said = run(arguments, status=2, prelude=FULL_DISK.format(room))

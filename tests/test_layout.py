@@ -6,15 +6,17 @@ from tests.runs import ROOT
 
 PACKAGE = ROOT / "hetero_mmoe"
 FLOORS = [  # each may import those before it
-    "__init__ errors limits files checksums cores config config_file batch metrics page compiling",
+    "__init__ errors limits files checksums cores registry imports config config_file batch metrics page compiling",
     "tables outputs table_writer",
     "data",
     "datasets",
     "selection",
+    "campaign",
     "model",
-    "migrations workdir",
+    "devices",
+    "migrations workdir saved_model",
+    "inference serving",
     "training",
-    "serving",
     "evaluation",
     "studies",
     "benchmarks",
@@ -24,6 +26,9 @@ NEVER = {
     "tables": {"jax", "flax", "compiling"},
     "data": {"jax", "flax", "compiling"},
     "selection": {"jax", "flax", "compiling"},
+    "campaign": {"jax", "flax", "compiling"},
+    "workdir": {"selection"},
+    "inference": {"selection", "campaign"},
     "model": {"tables", "data", "datasets", "selection", "files", "ml_collections"},
 }
 

@@ -106,7 +106,7 @@ def results(folder, name, content, settings="", flags=()):
 @pytest.fixture(autouse=True, scope="module")
 def expected(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hetero_mmoe.selection.campaign.report.render", lambda *_: "")  # drawing takes the most time
+        patch.setattr("hetero_mmoe.campaign.report.render", lambda *_: "")  # drawing takes the most time
         yield results(tmp_path_factory.mktemp("clean"), "clean.csv", text(TABLE).encode())
 
 

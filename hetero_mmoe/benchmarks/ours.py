@@ -11,10 +11,11 @@ from hetero_mmoe.batch import Batch, Examples, Field, Impressions, Targets, Task
 from hetero_mmoe.benchmarks import workloads as w
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
+from hetero_mmoe.devices import runtime
+from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model import Ranker
-from hetero_mmoe.training import runtime
-from hetero_mmoe.training.placement import Placement
-from hetero_mmoe.training.step import Learner
+from hetero_mmoe.training.losses import conditional_loss
+from hetero_mmoe.training.step import Trainer
 
 VERSIONS = {"jax": jax.__version__}
 
@@ -36,15 +37,21 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
         fields = [Field(f"f{i}", "id", workload.ids) for i in range(w.FIELDS)]
         tasks = [Task("click"), Task("like")]
     config = resolve({"model": model, "train.batch_size": workload.batch_size})
-    learner = Learner(Ranker(tuple(fields), tuple(tasks), config.model), config.train, 10**6, training_rows=10**6)
-    placement = Placement(config.train, learner.model)
+    trainer = Trainer(
+        Ranker(tuple(fields), tuple(tasks), config.model),
+        config.train,
+        10**6,
+        training_rows=10**6,
+        loss=conditional_loss,
+    )
+    placement = Placement(config.train, trainer.model)
     rows = w.SEGMENT_ROWS if workload.encoder == "streaming" else 1
     cutoffs = workload.history + w.EVENTS_BETWEEN_ROWS * np.arange(rows, dtype=np.int32)
     layout = placement.layout(workload.batch_size // rows, int(cutoffs[-1]))
-    batches = [_examples(learner.model, workload, layout, cutoffs, seed) for seed in range(w.DISTINCT_BATCHES)]
+    batches = [_examples(trainer.model, workload, layout, cutoffs, seed) for seed in range(w.DISTINCT_BATCHES)]
 
-    state = placement.placed(learner.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
-    step = placement.training_step(learner.step, state, placement.put(batches[:1]))
+    state = placement.placed(trainer.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
+    step = placement.training_step(trainer.step, state, placement.put(batches[:1]))
     upcoming = itertools.cycle(batches)
 
     def steps(count: int) -> None:

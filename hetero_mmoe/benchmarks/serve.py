@@ -16,12 +16,12 @@ from hetero_mmoe import datasets
 from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.config import SimulatorConfig, resolve
 from hetero_mmoe.cores import machine
-from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.inference.live import live
+from hetero_mmoe.inference.scoring import ranker
 from hetero_mmoe.serving import Server
-from hetero_mmoe.serving.live import live
-from hetero_mmoe.training.scoring import ranker
 from hetero_mmoe.workdir import Workdir
 
 WAYS = ("joint", "streaming from events", "streaming from a state")

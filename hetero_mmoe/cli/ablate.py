@@ -102,7 +102,7 @@ def _list(runs: list["Run"]) -> None:
     ]
     display.print_table(["variant", "seed", "state", "changes"], rows, labels=4)
     print(f"{len(runs)} runs, of which {sum(run.status == 'finished' for run in runs)} are finished.")
-    print("The names of tasks, features, experts and options are checked when the data is read.")
+    print("The names of tasks, features and options are checked when the data is read.")
 
 
 def _show(workdir: Path, new: dict[str, Any] | None = None) -> None:

@@ -41,7 +41,7 @@ def run(values: flags.FlagValues, subject: str) -> None:
     if subject == "attention":
         from hetero_mmoe.benchmarks import attention
         from hetero_mmoe.benchmarks import attention_report as report
-        from hetero_mmoe.training import runtime
+        from hetero_mmoe.devices import runtime
 
         runtime.keep_freed_memory()
         measure = functools.partial(attention.run, lengths, latents)

@@ -27,7 +27,7 @@ def run(values: flags.FlagValues) -> None:
     if values.pipeline and (given := list(settings.notation(values))):
         raise InputError(f"--{given[0]} goes with --score. A pipeline has a key of that name.")
 
-    from hetero_mmoe.selection.campaign.run import run_pipeline, score_people
+    from hetero_mmoe.campaign.run import run_pipeline, score_people
     from hetero_mmoe.tables.notation import Notation
 
     workdir = files.expanded(values.workdir)

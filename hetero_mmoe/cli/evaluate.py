@@ -28,8 +28,8 @@ def run(values: flags.FlagValues) -> None:
     if values.data:
         store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator)
 
+    from hetero_mmoe.devices import runtime
     from hetero_mmoe.evaluation.report import write_report
-    from hetero_mmoe.training import runtime
 
     runtime.set_up()
     results, report = write_report(workdir, store)

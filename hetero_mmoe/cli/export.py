@@ -16,8 +16,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     import jax
 
-    from hetero_mmoe.serving.export import write_export
-    from hetero_mmoe.serving.live import open_live
+    from hetero_mmoe.inference.export import write_export
+    from hetero_mmoe.inference.live import open_live
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files

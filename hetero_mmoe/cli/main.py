@@ -26,6 +26,7 @@ from hetero_mmoe.cli import (
     train,
 )
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.imports import users_error
 
 __all__ = ["main"]
 
@@ -63,6 +64,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _exit(2, "Error: out of memory. Free some, or ask for less: fewer columns, smaller batches or tables.")
     except KeyboardInterrupt as interrupt:
         _exit(130, f"Interrupted. {interrupt}")
+    except Exception as error:
+        if own := users_error(error):
+            _exit(2, f"Error: {own}")
+        raise
     finally:
         signal.signal(signal.SIGTERM, usual)
 

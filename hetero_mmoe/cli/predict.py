@@ -20,8 +20,8 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    from hetero_mmoe.serving.predict import predict
-    from hetero_mmoe.training import runtime
+    from hetero_mmoe.devices import runtime
+    from hetero_mmoe.inference.predict import predict
 
     runtime.set_up()
     output = files.expanded(values.output)

@@ -26,12 +26,9 @@ def run(values: flags.FlagValues) -> None:
 
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
-    from hetero_mmoe.model.experts import expert_kind
-    from hetero_mmoe.training import cluster, runtime
+    from hetero_mmoe.devices import cluster, runtime
     from hetero_mmoe.workdir import check_usable, kept_settings
 
-    for kind in config.model.gated_experts:
-        expert_kind(kind)
     check_usable(workdir, config)
     if kept := ", ".join(f"{key}={value}" for key, value in kept_settings(workdir, config).items()):
         print(f"This run began in an earlier release, and keeps {kept}. For today's defaults, use a new --workdir.")

@@ -117,7 +117,7 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
             common = np.array(tallies[field.name].most_common(_COUNTED_OUTCOMES), np.uint64)
             fields[i] = dataclasses.replace(field, common=tuple(fitted.numbered(field, common).tolist()))
     fitted = dataclasses.replace(fitted, fields=tuple(fields))
-    if not has_counts or config.model.encoder != "streaming":
+    if not has_counts or not config.model.keeps_state:
         return fitted
     return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, config) for f in fitted.shared})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hetero_mmoe import files
 from hetero_mmoe.data import description
-from hetero_mmoe.data.prepare import prepare
+from hetero_mmoe.data.prepare.cache import prepare
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import complete_journey, movielens_1m
 from hetero_mmoe.errors import InputError

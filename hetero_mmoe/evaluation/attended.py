@@ -8,10 +8,10 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.inference.scoring import Scorer
+from hetero_mmoe.inference.task_metrics import Scores
+from hetero_mmoe.saved_model import Params
 from hetero_mmoe.tables.times import SECOND
-from hetero_mmoe.training.judging import Scores
-from hetero_mmoe.training.scoring import Scorer
-from hetero_mmoe.training.step import Params
 from hetero_mmoe.workdir import Workdir
 
 _LONG_ENOUGH = 16
@@ -24,7 +24,9 @@ def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, sco
     if workdir.config.model.encoder == "none" or not lengths.any():
         return None
     row = test.start + int(np.where(lengths == lengths.max(), scores[:, 0], -1).argmax())
-    events, by_head = scorer.attention(params, row)
+    if (found := scorer.attention(params, row)) is None:
+        return None
+    events, by_head = found
     weights = by_head.mean(axis=0)
     shown = [field for field in workdir.fitted.fields if field.on_event and field.kind in ("id", "ids", "number")]
     cells = {field.name: _texts(store, store.events, field, events) for field in shown}

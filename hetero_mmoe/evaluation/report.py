@@ -32,7 +32,8 @@ def write_report(workdir: Workdir, store: Store) -> tuple[dict[str, Any], Path]:
 def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     model = workdir.config.model
     encoder = f"The {model.encoder} encoder" + f" with {model.attention}" * (model.encoder in ("joint", "streaming"))
-    parts = [encoder if results["attention"] else "No encoder", *["lifelong counts"] * workdir.fitted.has_counts]
+    has_encoder = model.encoder != "none" and workdir.store.description.history and workdir.config.data.history_length
+    parts = [encoder if has_encoder else "No encoder", *["lifelong counts"] * workdir.fitted.has_counts]
     parts += ["window aggregates"] * model.window_aggregates
     parts += [f"{model.mixture} of experts {', '.join(model.experts)}", f"the model of step {results['step']:,}."]
     yield page.text("; ".join(parts))
@@ -40,7 +41,7 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
 
     yield page.heading("Metrics") + page.table(["split", "task", *TITLES.values()], metric_rows(results), labels=2)
     yield page.text(
-        "A task that is given another is judged only where that one is positive. GAUC averages each user's AUC. "
+        "A task that is given another is counted_rows only where that one is positive. GAUC averages each user's AUC. "
         "NE is the log-loss over that of predicting the mean. Calibration is predicted over observed positives."
     )
     if results["best_attainable"]["test"]:

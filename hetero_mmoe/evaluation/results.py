@@ -12,9 +12,10 @@ from hetero_mmoe.data.fitted import fields_of, slot
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
-from hetero_mmoe.training import scoring
+from hetero_mmoe.inference import scoring
+from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
+from hetero_mmoe.saved_model import best_model, best_step
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.judging import Scores, judge, judged, unlearned
 from hetero_mmoe.workdir import Workdir
 
 FORMAT_VERSION = 1
@@ -25,8 +26,8 @@ _LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
     _check_alike(workdir, store)
-    checkpoints, scorer = Checkpoints(workdir.path), scoring.scorer(workdir, store)
-    params, progress = checkpoints.best_model(), checkpoints.progress()
+    scorer = scoring.scorer(workdir, store)
+    params, progress = best_model(workdir.path), Checkpoints(workdir.path).progress()
     valid, test = store.rows("valid"), store.rows("test")
     parts, gates = [], np.zeros(())
     for output in scorer.outputs(params, test):
@@ -34,24 +35,24 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
     scores = np.concatenate(parts)
     gate_use = _gate_use(workdir, gates / len(scores))
-    validation = judge(store, valid, scorer.scores(params, valid))
-    warnings = unlearned(store, validation, workdir.config.train.task_weights) + [
+    validation = metrics_by_task(store, valid, scorer.scores(params, valid))
+    warnings = constant_warnings(store, validation, workdir.config.train.task_weights) + [
         f"The gate of {task} has collapsed: it gives {share:.0%} of its weight to expert {expert}."
         for task, shares in gate_use.items()
         for expert, share in shares.items()
         if share > _COLLAPSED and len(shares) > 1
     ]
     if not progress.finished:
-        step = max(progress.step, checkpoints.best_step())
+        step = max(progress.step, best_step(workdir.path))
         warnings.append(f"Training has not finished. This is the best model up to step {step:,}.")
     return {
         "format_version": FORMAT_VERSION,
-        "step": checkpoints.best_step(),
+        "step": best_step(workdir.path),
         "valid": validation,
-        "test": judge(store, test, scores),
+        "test": metrics_by_task(store, test, scores),
         "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},
         "slices": {
-            group: {name: judge(store, test, scores, among) for name, among in masks.items() if among.any()}
+            group: {name: metrics_by_task(store, test, scores, among) for name, among in masks.items() if among.any()}
             for group, masks in _slices(workdir.store, store, test).items()
         },
         "reliability": _reliability(store, test, scores),
@@ -86,7 +87,9 @@ def _best_attainable(store: Store, rows: slice) -> dict[str, Any]:
     tasks, blank = store.description.tasks, np.zeros(len(store), np.float32)
     truth = np.stack([store.impressions.get(f"truth{i}", blank)[rows] for i in range(len(tasks))], axis=1)
     known = [task.name for i, task in enumerate(tasks) if f"truth{i}" in store.impressions]
-    return {name: values for name, values in judge(store, rows, truth).items() if name in known} if known else {}
+    return (
+        {name: values for name, values in metrics_by_task(store, rows, truth).items() if name in known} if known else {}
+    )
 
 
 def _slices(trained: Store, store: Store, rows: slice) -> dict[str, dict[str, Bool[np.ndarray, " rows"]]]:
@@ -105,7 +108,7 @@ def _slices(trained: Store, store: Store, rows: slice) -> dict[str, dict[str, Bo
 
 def _reliability(store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, list[float]]]:
     labels, weights, curves = store.impressions["labels"][rows], store.impressions["weight"][rows], {}
-    for i, (task, at) in enumerate(zip(store.description.tasks, judged(store, rows).T, strict=True)):
+    for i, (task, at) in enumerate(zip(store.description.tasks, counted_rows(store, rows).T, strict=True)):
         if weights[at].sum():
             predicted, observed, _ = metrics.reliability(labels[at, i], scores[at, i], weights[at])
             curves[task.name] = {"predicted": predicted.tolist(), "observed": observed.tolist()}

@@ -1,6 +1,6 @@
 """Attention over padded tokens. Whatever the padding holds, it reaches no output and no gradient."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -8,14 +8,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.model import quadratic
-from hetero_mmoe.model.linear import product
+from hetero_mmoe.model.cpu_layers import product
 from hetero_mmoe.model.softmax import masked_softmax
+from hetero_mmoe.registry import register_attention
 
-Gain = Float[Array, " D"] | None
+_Gain = Float[Array, " D"] | None
 """Multiplies every token. It is that of the norm before a layer, which costs less on the layer's weights."""
 
 
-def _gained(gain: Gain, *projections: Float[Array, "D H d"]) -> list[Float[Array, "D H d"]]:
+def _gained(gain: _Gain, *projections: Float[Array, "D H d"]) -> list[Float[Array, "D H d"]]:
     return [p if gain is None else p * gain[:, None, None].astype(p.dtype) for p in projections]
 
 
@@ -43,7 +44,34 @@ class _Heads(nn.Module):
         return jnp.where(mask[..., None], tokens, 0).astype(self.dtype)
 
 
-class LatentAttention(_Heads):
+class Attention(_Heads):
+    """Lets tokens read each other: `(tokens, mask) -> tokens`. Its own fields are config keys, `model.KIND.FIELD`.
+
+    Attributes:
+        heads: The number of heads, which divides the width.
+        null_slot: Whether each head has a learned slot that lets it attend to nothing.
+        dtype: The type that it computes in.
+    """
+
+    role: ClassVar = "attention"
+    shared_keys: ClassVar[tuple[str, ...]] = ("heads", "null_slot", "dtype")
+
+    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        """Returns what each token read. Those where `mask` is false are padding, and may hold any numbers."""
+        raise NotImplementedError
+
+
+def after_norm(
+    layer: Attention, unit: Float[Array, "B N D"], gain: Float[Array, " D"], mask: Bool[Array, "B N"]
+) -> Float[Array, "B N D"]:
+    """`layer(unit * gain, mask)`, from the two parts of a `Norm`. Latent attention folds the gain into its weights."""
+    if type(layer) is LatentAttention:
+        return layer._folded(unit, mask, gain)
+    return layer((unit * gain[None, None]).astype(unit.dtype), mask).astype(unit.dtype)
+
+
+@register_attention("mla")
+class LatentAttention(Attention):
     """MLA: L learned latents attend to the N tokens, then the tokens attend to the latents. O(N L).
 
         Z = latents + Attention(queries: latents, keys and values: X)
@@ -51,14 +79,24 @@ class LatentAttention(_Heads):
 
     No token is ever projected. Each projection is absorbed into the side of the latents, which
     gives the same result with four thin products for each token.
+
+    Attributes:
+        latents: L. The others are those of `Attention`.
+
+    Example:
+        >>> tokens, mask = jnp.ones((2, 100, 8)), jnp.ones((2, 100), bool)
+        >>> LatentAttention(heads=2, latents=4).init_with_output(jax.random.key(0), tokens, mask)[0].shape
+        (2, 100, 8)
     """
 
     latents: int = 8
+    shared_keys: ClassVar = (*Attention.shared_keys, "latents")
+
+    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        return self._folded(tokens, mask, None)
 
     @nn.compact
-    def __call__(
-        self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Gain = None
-    ) -> Float[Array, "B N D"]:
+    def _folded(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain) -> Float[Array, "B N D"]:
         x, width = self.unpadded(tokens, mask), tokens.shape[-1]
         scale = (width // self.heads) ** -0.5
         latents = self.param("latents", nn.initializers.normal(1.0), (self.latents, width)).astype(self.dtype)
@@ -86,20 +124,25 @@ def _flat(x: Float[Array, "B H L C"]) -> Float[Array, "B HL C"]:
     return x.reshape(len(x), -1, x.shape[-1])
 
 
-class SelfAttention(_Heads):
+@register_attention("mha")
+class SelfAttention(Attention):
     """MHA: every token attends to every token. O(N^2).
 
-    With `kv_rank`, keys and values are projected from a compression of each token to that rank, as in
-    DeepSeek's method that is also called MLA. That saves memory in a cache, and stays O(N^2).
+    Attributes:
+        kv_rank: If given, keys and values are projected from a compression of each token to that rank, as in
+            DeepSeek's method that is also called MLA. That saves memory in a cache, and stays O(N^2).
+
+    Example:
+        >>> tokens, mask = jnp.ones((2, 10, 8)), jnp.ones((2, 10), bool)
+        >>> SelfAttention(heads=2).init_with_output(jax.random.key(0), tokens, mask)[0].shape
+        (2, 10, 8)
     """
 
     kv_rank: int | None = None
 
     @nn.compact
-    def __call__(
-        self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Gain = None
-    ) -> Float[Array, "B N D"]:
-        x, width = self.unpadded(tokens if gain is None else tokens * gain[None, None], mask), tokens.shape[-1]
+    def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        x, width = self.unpadded(tokens, mask), tokens.shape[-1]
         query, out = self.projections(width, "query", "out")
         source = x
         if self.kv_rank is not None:
@@ -110,14 +153,36 @@ class SelfAttention(_Heads):
         return jnp.einsum("bnhc,dhc->bnd", quadratic.attend(queries, keys, values, mask, self.null()), out)
 
 
-class TargetAttention(_Heads):
-    """One query, the candidate, attends to the tokens. Projections are absorbed as in `LatentAttention`."""
+@register_attention("mha_lowrank")
+class LowRankAttention(SelfAttention):
+    """`SelfAttention` with the rank of `model.kv_rank`."""
 
-    @nn.compact
+    shared_keys: ClassVar = (*Attention.shared_keys, "kv_rank")
+
+
+class TargetAttention(_Heads):
+    """One query, the candidate, attends to the tokens. Projections are absorbed as in `LatentAttention`.
+
+    Attributes:
+        heads, null_slot, dtype: As for `Attention`.
+
+    Example:
+        >>> inputs = jnp.ones((2, 8)), jnp.ones((2, 10, 8)), jnp.ones((2, 10), bool)
+        >>> (read, weights), _ = TargetAttention(heads=4).init_with_output(jax.random.key(0), *inputs)
+        >>> read.shape, weights.shape
+        ((2, 8), (2, 4, 10))
+    """
+
     def __call__(
-        self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Gain = None
+        self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
         """Returns what was read, and the weight of each token."""
+        return self._folded(target, tokens, mask, None)
+
+    @nn.compact
+    def _folded(
+        self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain
+    ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
         x = self.unpadded(tokens, mask)
         query, key, value, out = self.projections(tokens.shape[-1], "query", "key", "value", "out")
         key, value = _gained(gain, key, value)

@@ -18,6 +18,17 @@ class MultiHashEmbed(nn.Module):
 
     The weights are the id's own: w - 1 is the sum of k extra columns of its rows. Two ids share an
     embedding only if all their rows coincide, and an id that was never seen has one at once.
+
+    Attributes:
+        buckets: The table's number of rows.
+        width: That of an embedding.
+        hashes: k.
+        combiner: One of the three above.
+
+    Example:
+        >>> ids = jnp.array([[7, 0], [8, 0], [2**31, 5]], jnp.uint32)
+        >>> MultiHashEmbed(buckets=1024, width=16).init_with_output(jax.random.key(0), ids)[0].shape
+        (3, 16)
     """
 
     buckets: int
@@ -25,21 +36,20 @@ class MultiHashEmbed(nn.Module):
     hashes: int = 2
     combiner: Combiner = "sum"
 
-    @nn.compact
-    def __call__(
-        self, ids: UInt32[ArrayLike, "*shape 2"], rows: Float[Array, "*shape k columns"] | None = None
-    ) -> Float[Array, "*shape width"]:
-        """`ids` are the halves of 64-bit fingerprints.
+    def __call__(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape width"]:
+        """Returns the embeddings of `ids`, which are the halves of 64-bit fingerprints."""
+        return self.combine(self.look_up(ids))
 
-        A caller that updates the table sparsely gathers `rows` itself, and differentiates those.
-        """
+    @nn.compact
+    def look_up(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape k columns"]:
+        """Returns the table's rows that each id picks."""
         if self.combiner == "concat" and self.width % self.hashes:
             raise ValueError(f"A width of {self.width} cannot be shared among {self.hashes} hashes.")
         columns = {"sum": self.width, "concat": self.width // self.hashes, "weighted": self.width + self.hashes}
-        if rows is None:
-            shape = (self.buckets, columns[self.combiner])
-            table = self.param("table", nn.initializers.normal(INITIAL_SCALE), shape)
-            rows = jnp.take(table, hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
+        table = self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.buckets, columns[self.combiner]))
+        return jnp.take(table, hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
+
+    def combine(self, rows: Float[Array, "*shape k columns"]) -> Float[Array, "*shape width"]:
         if self.combiner == "concat":
             return rows.reshape(*rows.shape[:-2], self.width)
         if self.combiner == "weighted":
@@ -55,12 +65,11 @@ class VocabularyEmbed(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(
-        self, ids: UInt32[Array, "*shape 2"], rows: Float[Array, "*shape 1 width"] | None = None
-    ) -> Float[Array, "*shape width"]:
-        if rows is None:
-            table = self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.rows, self.width))
-            rows = jnp.take(table, _own_rows(ids, self.rows), axis=0, mode="clip")
+    def look_up(self, ids: UInt32[Array, "*shape 2"]) -> Float[Array, "*shape 1 width"]:
+        table = self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.rows, self.width))
+        return jnp.take(table, _own_rows(ids, self.rows), axis=0, mode="clip")
+
+    def combine(self, rows: Float[Array, "*shape 1 width"]) -> Float[Array, "*shape width"]:
         return rows[..., 0, :]
 
 

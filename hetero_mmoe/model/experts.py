@@ -1,73 +1,43 @@
 """The kinds of expert. A new kind is one registered subclass of `Expert`."""
 
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hetero_mmoe.config import ModelConfig
-from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.registry import register_expert
 
 # Tables may start at zero. With zero biases too, no gradient would pass a ReLU or a norm.
 INITIAL_BIAS = nn.initializers.normal(0.02)
 
 
 class Expert(nn.Module):
-    """Maps F field vectors to features of any width. It computes in the type of its input."""
+    """Maps F field vectors to features of any width. It computes in the type of its input.
 
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> "Expert":
-        """Override this if the expert has settings in the config."""
-        return cls()
+    A subclass's fields are its config keys, `model.KIND.FIELD`.
+    """
+
+    role: ClassVar = "expert"
+    shared_keys: ClassVar[tuple[str, ...]] = ()  # fields that take the value of `model`'s key of that name instead
 
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
         raise NotImplementedError
 
 
-_KINDS: dict[str, type[Expert]] = {}
-_FILES: dict[str, Path] = {}
-_Kind = TypeVar("_Kind", bound=type[Expert])
-
-
-def register_expert(name: str) -> Callable[[_Kind], _Kind]:
-    """A class decorator that makes `name` a valid item of `model.experts`."""
-
-    def register(kind: _Kind) -> _Kind:
-        _KINDS[name] = kind
-        if file := getattr(sys.modules.get(kind.__module__), "__file__", None):  # a config's module is soon gone
-            _FILES[name] = Path(file).resolve()
-        return kind
-
-    return register
-
-
-def expert_kind(name: str) -> type[Expert]:
-    if name not in _KINDS:
-        raise InputError(
-            f"Config key model.experts or model.ple.own lists {name!r}, which is no kind of expert. "
-            f"{suggest(name, _KINDS)} One of your own must be imported first: see docs/contributing.md."
-        )
-    return _KINDS[name]
-
-
-def expert_files() -> list[Path]:
-    """Those that define the registered kinds, in the order of the kinds' names."""
-    return [file for _, file in sorted(_FILES.items()) if file.is_file()]
-
-
 @register_expert("mlp")
 class Mlp(Expert):
-    """x' = relu(W x + b), from the concatenated fields."""
+    """x' = relu(W x + b), from the concatenated fields.
+
+    Attributes:
+        hidden: The width of each layer.
+
+    Example:
+        >>> Mlp(hidden=(16, 4)).init_with_output(jax.random.key(0), jnp.ones((2, 5, 8)))[0].shape
+        (2, 4)
+    """
 
     hidden: tuple[int, ...] = (128,)
-
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> Expert:
-        return cls(config.mlp.hidden)
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
@@ -79,14 +49,19 @@ class Mlp(Expert):
 
 @register_expert("dcn")
 class Dcn(Expert):
-    """DCN-v2's cross network: x' = x0 * (W x + b) + x. W is full if `rank` is 0, else U V of that rank."""
+    """DCN-v2's cross network: x' = x0 * (W x + b) + x.
+
+    Attributes:
+        layers: The number of cross layers.
+        rank: W is U V of this rank, or a full matrix if it is 0.
+
+    Example:
+        >>> Dcn(rank=4).init_with_output(jax.random.key(0), jnp.ones((2, 5, 8)))[0].shape
+        (2, 40)
+    """
 
     layers: int = 2
     rank: int = 0
-
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> Expert:
-        return cls(config.dcn.layers, config.dcn.rank)
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
@@ -102,13 +77,16 @@ class Cin(Expert):
     """xDeepFM's compressed interaction network: X'[h] = sum_ij W[h, i, j] (X[i] * X0[j]).
 
     Each map is summed over its width, and the sums of all layers are concatenated.
+
+    Attributes:
+        maps: The number of feature maps of each layer.
+
+    Example:
+        >>> Cin(maps=(6, 3)).init_with_output(jax.random.key(0), jnp.ones((2, 5, 8)))[0].shape
+        (2, 9)
     """
 
     maps: tuple[int, ...] = (8, 8)
-
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> Expert:
-        return cls(config.cin.maps)
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:

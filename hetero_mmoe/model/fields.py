@@ -6,8 +6,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Shaped, UInt32
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import EmbeddingConfig
+from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed, VocabularyEmbed
-from hetero_mmoe.model.linear import Linear
 
 _NUMBER_PIECES = 16
 _ROUNDING = 1e-7  # of a float32 in [0, 1]
@@ -22,10 +22,26 @@ class FieldEmbed(nn.Module):
     width: int
     embedding: EmbeddingConfig
 
+    def setup(self) -> None:
+        buckets, config, columns = (
+            table_size(self.field, self.embedding),
+            self.embedding,
+            self.field.columns or self.width,
+        )
+        if config.vocabulary and self.field.is_large:
+            self.ids: VocabularyEmbed | MultiHashEmbed = VocabularyEmbed(buckets, columns)
+        elif self.field.kind in ("id", "ids"):
+            self.ids = MultiHashEmbed(buckets, columns, config.hashes, config.combiner)
+
+    def look_up(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape k columns"]:
+        """Returns the rows that the ids pick in the field's table."""
+        return self.ids.look_up(jnp.asarray(ids))
+
     @nn.compact
     def __call__(
         self, cells: Shaped[ArrayLike, "..."], rows: Float[Array, "... k columns"] | None = None
     ) -> Float[Array, "... width"]:
+        """Returns each cell's vector. Those of ids are made of their `rows`, which are looked up unless given."""
         cells, kind = jnp.asarray(cells), self.field.kind
         if kind == "index":
             table = self.param("table", _initial, (self.field.size, self.width))
@@ -36,16 +52,11 @@ class FieldEmbed(nn.Module):
             inputs = jnp.concatenate([jnp.where(known, values, 0), ~known[..., :1]], axis=-1)
             return Linear(self.width, kernel_init=_initial, name="project")(inputs)
 
-        buckets, config = table_size(self.field, self.embedding), self.embedding
-        columns = self.field.columns or self.width
-        if config.vocabulary and self.field.is_large:
-            vectors = VocabularyEmbed(buckets, columns, name="ids")(cells, rows)
-        else:
-            vectors = MultiHashEmbed(buckets, columns, config.hashes, config.combiner, name="ids")(cells, rows)
+        vectors = self.ids.combine(self.look_up(cells) if rows is None else rows)
         if kind == "ids":
             counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
             vectors = (vectors * counted).sum(axis=-2) / counted.sum(axis=-2)
-        return vectors if columns == self.width else Linear(self.width, use_bias=False, name="widen")(vectors)
+        return vectors if vectors.shape[-1] == self.width else Linear(self.width, use_bias=False, name="widen")(vectors)
 
 
 class LevelEmbed(nn.Module):

@@ -19,7 +19,18 @@ class HeteroMMoE(nn.Module):
     The projection P brings each expert to one width, and the norm to one scale. Without the norm, a
     gate follows the size of an expert's output instead of its merit.
 
-    With `gating="one_gate"` the tasks share a gate, and with "shared_bottom" the experts count equally.
+    Attributes:
+        experts: Any number and mix. Each gets all the fields.
+        tasks: The number of logits.
+        width: That of the projections.
+        tower: The hidden layers of each task's tower.
+        gating: With "one_gate" the tasks share a gate, and with "shared_bottom" the experts count equally.
+
+    Example:
+        >>> mixture = HeteroMMoE((Mlp(), Dcn(), Cin()), tasks=2)
+        >>> (logits, gates), _ = mixture.init_with_output(jax.random.key(0), jnp.ones((4, 5, 8)))
+        >>> logits.shape, gates.shape
+        ((4, 2), (4, 2, 3))
     """
 
     experts: tuple[Expert, ...]
@@ -30,14 +41,14 @@ class HeteroMMoE(nn.Module):
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
-        opinions = _opinions(self.experts, fields, self.width)
-        self.sow("intermediates", "opinions", opinions)
+        expert_outputs = _expert_outputs(self.experts, fields, self.width)
+        self.sow("intermediates", "expert_outputs", expert_outputs)
         shape = (len(fields), self.tasks, len(self.experts))
         if self.gating == "shared_bottom":
             gates = jnp.full(shape, 1 / len(self.experts))
         else:
             gates = jnp.broadcast_to(_gates(fields, self.tasks if self.gating == "mmoe" else 1, shape[2]), shape)
-        return _towers(_mix(gates, opinions[:, None]), self.tower), gates
+        return _towers(_mix(gates, expert_outputs[:, None]), self.tower), gates
 
 
 class Ple(nn.Module):
@@ -68,26 +79,26 @@ class Ple(nn.Module):
             inputs = jnp.split(mixed, self.tasks, axis=1)
             if level + 1 < self.levels:
                 common = _mix(_gates(common, 1, everyones.shape[1], f"{level}_shared_"), everyones[:, None])
-        self.sow("intermediates", "opinions", everyones)
+        self.sow("intermediates", "expert_outputs", everyones)
         return _towers(mixed, self.tower), gates
 
     @nn.nowrap
     def _copies(self, experts: Sequence[Expert], fields: Float[Array, "B F D"], prefix: str) -> Float[Array, "B E W"]:
         copies = [expert.copy(name=f"{prefix}expert_{i}") for i, expert in enumerate(experts)]
-        return _opinions(copies, fields, self.width, prefix)
+        return _expert_outputs(copies, fields, self.width, prefix)
 
 
-def _opinions(
+def _expert_outputs(
     experts: Sequence[Expert], fields: Float[Array, "B F D"], width: int, prefix: str = ""
 ) -> Float[Array, "B E width"]:
-    """Like the functions below, it puts its parameters in the calling module."""
-    opinions = []
+    """Each expert's output, projected and normed. Here and below, the parameters belong to the calling module."""
+    expert_outputs = []
     for i, expert in enumerate(experts):
         projected = nn.Dense(width, dtype=fields.dtype, bias_init=INITIAL_BIAS, name=f"{prefix}project_{i}")(
             expert(fields)
         )
-        opinions.append(nn.LayerNorm(dtype=fields.dtype, name=f"{prefix}norm_{i}")(projected))
-    return jnp.stack(opinions, axis=1)
+        expert_outputs.append(nn.LayerNorm(dtype=fields.dtype, name=f"{prefix}norm_{i}")(projected))
+    return jnp.stack(expert_outputs, axis=1)
 
 
 def _gates(fields: Float[Array, "B F D"], gates: int, experts: int, prefix: str = "") -> Float[Array, "B gates E"]:
@@ -95,8 +106,8 @@ def _gates(fields: Float[Array, "B F D"], gates: int, experts: int, prefix: str 
     return nn.softmax(gate(fields))
 
 
-def _mix(gates: Float[Array, "B gates E"], opinions: Float[Array, "B #gates E W"]) -> Float[Array, "B gates W"]:
-    return (gates.astype(opinions.dtype)[..., None] * opinions).sum(axis=2)
+def _mix(gates: Float[Array, "B gates E"], expert_outputs: Float[Array, "B #gates E W"]) -> Float[Array, "B gates W"]:
+    return (gates.astype(expert_outputs.dtype)[..., None] * expert_outputs).sum(axis=2)
 
 
 def _towers(mixed: Float[Array, "B tasks W"], hidden: tuple[int, ...]) -> Float[Array, "B tasks"]:

@@ -11,21 +11,30 @@ from jaxtyping import Array, Float, Int, UInt32
 from hetero_mmoe.batch import Batch, Field, Impressions, Task, Timelines
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.counts import CountEmbed
+from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.dropout import dropout
-from hetero_mmoe.model.encoder import JointEncoder
-from hetero_mmoe.model.experts import Expert, expert_kind
+from hetero_mmoe.model.embedding import table_rows
+from hetero_mmoe.model.encoders.streaming import Memory, blank_memory
+from hetero_mmoe.model.experts import Expert
 from hetero_mmoe.model.fields import FieldEmbed, LevelEmbed, table_size
 from hetero_mmoe.model.fm import FactorisationMachine
-from hetero_mmoe.model.linear import Linear
+from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.mixture import HeteroMMoE, Ple
-from hetero_mmoe.model.pooling import DinEncoder, MeanEncoder
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
-from hetero_mmoe.model.streaming import Memory, StreamingEncoder, blank_memory
 from hetero_mmoe.model.window_aggregates import AggregateEmbed, window_aggregates
 
-Gathered = dict[str, dict[str, Array]]
-"""Table rows by field, and under it by "events" and "candidates". See `MultiHashEmbed`."""
-_ENCODERS = {"joint": JointEncoder, "streaming": StreamingEncoder, "din": DinEncoder, "mean": MeanEncoder}
+Rows = dict[str, dict[str, Array]]
+"""What a batch looks up in the large tables: by field, and under it by "events" and "candidates"."""
+
+
+class Embedded(NamedTuple):
+    candidates: Float[Array, "B F D"]  # a vector for each field
+    events: Float[Array, "T N D"] | None  # the sum of each event's fields; None where no encoder reads them
+
+
+class Encoded(NamedTuple):
+    vectors: Float[Array, "B V D"]  # the candidate's fields, then what is known of the history
+    attention: Float[Array, "B H N"] | None
 
 
 class Output(NamedTuple):
@@ -33,43 +42,73 @@ class Output(NamedTuple):
 
     logits: Float[Array, "B tasks"]
     gates: Float[Array, "B tasks E"] | None = None
-    attention: Float[Array, "B H N"] | None = None  # for `streaming`, N is the window
+    attention: Float[Array, "B H N"] | None = None  # for an encoder that keeps a state, N is the window
 
 
 class Ranker(nn.Module):
+    """Embeds a batch, encodes each impression's history, and predicts a logit for each task.
+
+    Attributes:
+        fields: The inputs, in the order of their vectors.
+        tasks: The outputs, in the order of the logits.
+        config: The sizes, and the kinds of encoder, attention and expert.
+
+    Example:
+        >>> model = Ranker((Field("price", "number"),), (Task("click"),), ModelConfig(encoder="none"))
+        >>> zeros = jnp.zeros(3, jnp.int32)
+        >>> ads = Impressions({"price": jnp.array([0.1, 0.5, 0.9])}, jnp.zeros((3, 2), jnp.int32), zeros, zeros)
+        >>> batch = Batch(Timelines({}, jnp.zeros((1, 0, 2), jnp.int32)), ads)
+        >>> model.init_with_output(jax.random.key(0), batch)[0].logits.shape
+        (3, 1)
+    """
+
     fields: tuple[Field, ...]
     tasks: tuple[Task, ...]
     config: ModelConfig = ModelConfig()
 
     def setup(self) -> None:
+        config, width = self.config, self.config.width
         for i, field in enumerate(self.fields):
-            setattr(self, f"field_{i}", FieldEmbed(field, self.config.width, self.config.embedding))
-        if self.config.encoder != "none":
-            self.encoder: Any = _ENCODERS[self.config.encoder](self.config)
+            setattr(self, f"field_{i}", FieldEmbed(field, width, config.embedding))
+            if field.levels:
+                setattr(self, f"levels_{i}", LevelEmbed(field.levels, width))
+        if config.encoder != "none":
+            self.encoder: Any = build("encoder", config.encoder, config)
+        self.recency, self.matches = Recency(width), Linear(width, use_bias=False)
+        self.counts, self.aggregates = CountEmbed(width), AggregateEmbed(width)
+        self.mixture, self.fm = self._mixture(), FactorisationMachine(len(self.tasks))
 
-    @nn.compact
-    def __call__(
-        self,
-        batch: Batch,
-        *,
-        explain: bool = False,
-        seeds: UInt32[Array, " B"] | None = None,
-        gathered: Gathered | None = None,
-        memory: Memory | None = None,
-    ) -> Output:
-        """With `explain`, the gate weights and the attention to each event come back too.
+    def __call__(self, batch: Batch, *, explain: bool = False, seeds: UInt32[Array, " B"] | None = None) -> Output:
+        """Returns the logits and, with `explain`, the gate weights and the attention to each event.
 
-        For training, `seeds` are random numbers that switch dropout on. A streaming model may be
-        given each impression's `memory`, and then does not read the timelines.
+        For training, `seeds` are random numbers that switch dropout on.
         """
+        output = self.predict(self.encode(batch, self.embed(batch)), seeds)
+        return output if explain else Output(output.logits)
+
+    def embed(self, batch: Batch, rows: Rows | None = None) -> Embedded:
+        """Returns the vectors of the candidates and the events. Given their `rows`, it reads no large table."""
+        cells = batch.impressions.fields
+        vectors = self._field_vectors("candidates", cells, rows or {})
+        for i, field in enumerate(self.fields):
+            if field.levels:
+                vectors[field.name] += getattr(self, f"levels_{i}")(jnp.asarray(cells[field.name]))
+        return Embedded(jnp.stack(list(vectors.values()), axis=1), self.embed_events(batch.timelines, rows))
+
+    def embed_events(self, timelines: Timelines, rows: Rows | None = None) -> Float[Array, "T N D"] | None:
+        if self.config.encoder == "none" or not timelines.fields:
+            return None
+        return functools.reduce(jnp.add, self._field_vectors("events", timelines.fields, rows or {}).values())
+
+    def encode(self, batch: Batch, embedded: Embedded, memory: Memory | None = None) -> Encoded:
+        """Returns the experts' input. A model that keeps a state may be given each impression's `memory`."""
         config, (timelines, impressions) = self.config, jax.tree.map(jnp.asarray, batch)
-        vectors = self._candidates(impressions, gathered)
-        candidate = vectors.sum(axis=1) if config.target_aware else jnp.zeros_like(vectors[:, 0])
+        parts, attention, own = [embedded.candidates], None, None
+        candidate = parts[0].sum(axis=1) if config.target_aware else jnp.zeros_like(parts[0][:, 0])
         if config.aggregates and impressions.counts is not None:
-            vectors = jnp.concatenate([vectors, CountEmbed(config.width, name="counts")(impressions.counts)], axis=1)
-        parts, attention, own = [vectors], None, None
-        if config.encoder == "streaming" and (memory or timelines.fields):
-            memory = memory or self.remember(timelines, impressions.timeline, impressions.cutoff, None, gathered)
+            parts.append(self.counts(impressions.counts))
+        if config.keeps_state and (memory or timelines.fields):
+            memory = memory or self.remember(timelines, impressions.timeline, impressions.cutoff, None, embedded.events)
             own, mask = Timelines(memory.cells, memory.time), memory.mask
             position = jnp.broadcast_to(jnp.arange(config.window)[None, ::-1], mask.shape)
             window = self._related(memory.tokens, own, position, impressions)
@@ -79,22 +118,23 @@ class Ranker(nn.Module):
             own = jax.tree.map(lambda x: x[impressions.timeline], timelines)
             position = impressions.cutoff[:, None] - 1 - jnp.arange(timelines.time.shape[1])[None]
             mask = position >= 0
-            if config.encoder != "none":
-                tokens = self._events(timelines, gathered)[impressions.timeline]
-                intent, attention = self.encoder(candidate, self._related(tokens, own, position, impressions), mask)
+            if embedded.events is not None:
+                tokens = self._related(embedded.events[impressions.timeline], own, position, impressions)
+                intent, attention = self.encoder(candidate, tokens, mask)
                 parts.append(intent)
         if config.window_aggregates and own:
-            features = window_aggregates(self.fields, own, mask, impressions)
-            parts.append(AggregateEmbed(config.width, name="aggregates")(features))
+            parts.append(self.aggregates(window_aggregates(self.fields, own, mask, impressions)))
+        return Encoded(jnp.concatenate(parts, axis=1), attention)
 
-        vectors = jnp.concatenate(parts, axis=1)
+    def predict(self, encoded: Encoded, seeds: UInt32[Array, " B"] | None = None) -> Output:
+        config, vectors = self.config, encoded.vectors
         if seeds is not None and config.dropout:
             vectors = dropout(vectors, config.dropout, seeds)
-        logits, gates = self._mixture()(vectors.astype(config.dtype))
+        logits, gates = self.mixture(vectors.astype(config.dtype))
         large = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.is_large]
         if config.fm and len(large) > 1:
-            logits += FactorisationMachine(len(self.tasks), name="fm")(vectors[:, jnp.array(large)])
-        return Output(logits, gates, attention) if explain else Output(logits)
+            logits += self.fm(vectors[:, jnp.array(large)])
+        return Output(logits, gates, encoded.attention)
 
     def remember(
         self,
@@ -102,10 +142,14 @@ class Ranker(nn.Module):
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
         earlier: Memory | None = None,
-        gathered: Gathered | None = None,
+        events: Float[Array, "T N D"] | None = None,
     ) -> Memory:
-        """A streaming model's memories of `timelines` at B cuts. They go on from `earlier`, one for each timeline."""
-        earlier, events = earlier or self.blank_memory(timelines), self._events(timelines, gathered)
+        """Returns the memories of `timelines` at B cuts. They go on from `earlier`, one for each timeline.
+
+        `events` are the timelines' vectors, if they are embedded already.
+        """
+        earlier = earlier or self.blank_memory(timelines)
+        events = self.embed_events(timelines) if events is None else events
         return self.encoder.remember(earlier, events, timelines.time, self._kept(timelines), timeline, cutoff)
 
     @nn.nowrap
@@ -113,25 +157,12 @@ class Ranker(nn.Module):
         return blank_memory(self.config, timelines.time.shape[0], self._kept(timelines))
 
     @nn.nowrap
-    def _embedded(self, side: str, cells: dict[str, Array], gathered: Gathered | None) -> dict[str, Array]:
+    def _field_vectors(self, side: str, cells: dict[str, Array], rows: Rows) -> dict[str, Array]:
         return {
-            field.name: getattr(self, f"field_{i}")(cells[field.name], (gathered or {}).get(field.name, {}).get(side))
+            field.name: getattr(self, f"field_{i}")(cells[field.name], rows.get(field.name, {}).get(side))
             for i, field in enumerate(self.fields)
             if field.name in cells
         }
-
-    @nn.nowrap
-    def _candidates(self, impressions: Impressions, gathered: Gathered | None) -> Float[Array, "B F D"]:
-        vectors = self._embedded("candidates", impressions.fields, gathered)
-        for i, field in enumerate(self.fields):
-            if field.levels:
-                embed = LevelEmbed(field.levels, self.config.width, name=f"levels_{i}")
-                vectors[field.name] += embed(impressions.fields[field.name])
-        return jnp.stack(list(vectors.values()), axis=1)
-
-    @nn.nowrap
-    def _events(self, timelines: Timelines, gathered: Gathered | None) -> Float[Array, "T N D"]:
-        return functools.reduce(jnp.add, self._embedded("events", timelines.fields, gathered).values())
 
     @nn.nowrap
     def _matched(self, timelines: Timelines) -> dict[str, Array]:
@@ -149,12 +180,12 @@ class Ranker(nn.Module):
         self, tokens: Float[Array, "B N D"], events: Timelines, position: Int[Array, "B N"], impressions: Impressions
     ) -> Float[Array, "B N D"]:
         """Each impression's own events, with how they stand to its candidate."""
-        width, kinds = self.config.width, {field.name: field.kind for field in self.fields}
+        kinds = {field.name: field.kind for field in self.fields}
         if self.config.recency:
-            tokens += Recency(width, name="recency")(position, seconds_between(events.time, impressions.time[:, None]))
+            tokens += self.recency(position, seconds_between(events.time, impressions.time[:, None]))
         flags = [match_flag(kinds[name], x, impressions.fields[name]) for name, x in self._matched(events).items()]
         if flags:
-            tokens += Linear(width, use_bias=False, name="matches")(jnp.stack(flags, axis=-1))
+            tokens += self.matches(jnp.stack(flags, axis=-1))
         return tokens
 
     @nn.nowrap
@@ -163,17 +194,24 @@ class Ranker(nn.Module):
 
         def experts(kinds: tuple[str, ...]) -> tuple[Expert, ...]:
             """Without a parent, they are adopted by the mixture and named there."""
-            return tuple(expert_kind(kind).from_config(config).clone(parent=None) for kind in kinds)
+            return tuple(build("expert", kind, config, parent=None) for kind in kinds)
 
         sizes = len(self.tasks), config.expert_width, config.tower
         if config.mixture == "ple":
-            return Ple(experts(config.experts), experts(config.ple.own), *sizes, config.ple.levels, name="mixture")
-        return HeteroMMoE(experts(config.experts), *sizes, config.mixture, name="mixture")
+            return Ple(experts(config.experts), experts(config.ple.own), *sizes, config.ple.levels)
+        return HeteroMMoE(experts(config.experts), *sizes, config.mixture)
 
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:
         """Where in the parameters the tables are that deserve sparse updates, by field."""
         return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if f.is_large}
+
+    @nn.nowrap
+    def look_ups(self, field: str, batch: Batch) -> dict[str, Int[Array, "..."]]:
+        """The numbers of the rows that `embed` reads in a field's large table, for the events and the candidates."""
+        events = {} if self.config.encoder == "none" else batch.timelines.fields
+        sides, size = {"events": events, "candidates": batch.impressions.fields}, self.buckets()[field]
+        return {side: table_rows(x[field], size, self.config.embedding) for side, x in sides.items() if field in x}
 
     @nn.nowrap
     def buckets(self) -> dict[str, int]:

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from hetero_mmoe.batch import TIME_SHIFT, Kind
+from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.embedding import INITIAL_SCALE
 from hetero_mmoe.model.fields import is_present, ramps
-from hetero_mmoe.model.linear import Linear
 
 _EXACT_POSITIONS = 64
 _initial = nn.initializers.normal(INITIAL_SCALE)

@@ -28,7 +28,7 @@ from hetero_mmoe.tables.survey import Survey
 _BLOCK_CELLS, _FEWEST_CELLS_TO_SHARE = 1 << 23, 1 << 19
 
 
-class Table(NamedTuple):
+class OpenedTable(NamedTuple):
     """`load` takes the positions of the features, and those among them, or `TARGET`, that are categories."""
 
     names: list[Any]
@@ -37,7 +37,7 @@ class Table(NamedTuple):
     unnamed: Sequence[int] = ()  # the positions of a saved index
 
 
-def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -> Table:
+def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -> OpenedTable:
     """`target` is a column's name, or else its values."""
     if target is None:
         raise InputError("Selection requires y to be passed, but the target y is None.")
@@ -113,7 +113,7 @@ def _target_among(names: Sequence[Hashable], target: Any, origin: str) -> int | 
     return first
 
 
-def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -> Table:
+def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -> OpenedTable:
     """`target` is a column, or an array for each file, with NaN in the rows to leave out."""
     reader = Reader(source)
     names, count = reader.columns, len(reader.parts)
@@ -135,7 +135,7 @@ def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -
             return on_spark.from_parts(spark, count, read)
         return LocalBlocks(_never_empty((b for part in range(count) for b in read(part)), source.path), spill=True)
 
-    return Table(names, at, load, [i for i, name in enumerate(names) if name in reader.index])
+    return OpenedTable(names, at, load, [i for i, name in enumerate(names) if name in reader.index])
 
 
 def _are_cells(target: str, names: Sequence[str]) -> bool:
@@ -152,17 +152,17 @@ def _never_empty(blocks: Iterator[Block], origin: str) -> Iterator[Block]:
     yield from blocks
 
 
-def _open_spark(frame: Any, target: str, notation: Notation) -> Table:
+def _open_spark(frame: Any, target: str, notation: Notation) -> OpenedTable:
     names = list(frame.columns)
     at = _target_among(names, target, "The DataFrame") or 0
 
     def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
         return on_spark.from_frame(frame, [names[i] for i in features], names[at], categorical, notation)
 
-    return Table(names, at, load, _unnamed(names))
+    return OpenedTable(names, at, load, _unnamed(names))
 
 
-def _open_columns(columns: list[tuple[Any, Any]], target: Any, is_name: bool, notation: Notation) -> Table:
+def _open_columns(columns: list[tuple[Any, Any]], target: Any, is_name: bool, notation: Notation) -> OpenedTable:
     names = [name for name, _ in columns]
     at = _target_among(names, target if is_name else None, "X")
 
@@ -185,14 +185,14 @@ def _open_columns(columns: list[tuple[Any, Any]], target: Any, is_name: bool, no
         )
         return LocalBlocks((as_block(chunk, shown, label, categorical, 0) for chunk in chunks), spill=False)
 
-    return Table(names, at, load, _unnamed(names))
+    return OpenedTable(names, at, load, _unnamed(names))
 
 
 def _unnamed(names: Sequence[Any]) -> list[int]:
     return [i for i, name in enumerate(names) if INDEX_NAME.fullmatch(str(name))]
 
 
-def _open_matrix(matrix: np.ndarray, target: Any, notation: Notation) -> Table:
+def _open_matrix(matrix: np.ndarray, target: Any, notation: Notation) -> OpenedTable:
     """Blocks of a float matrix are views of it."""
 
     def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
@@ -208,7 +208,7 @@ def _open_matrix(matrix: np.ndarray, target: Any, notation: Notation) -> Table:
 
         return LocalBlocks(map(block, _cut(*chosen.shape)), spill=False)
 
-    return Table(list(range(matrix.shape[1])), None, load)
+    return OpenedTable(list(range(matrix.shape[1])), None, load)
 
 
 def _target_cells(target: Any, rows: int) -> pa.Array:

@@ -11,7 +11,7 @@ from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection import greedy
 from hetero_mmoe.selection.blocks import TARGET, Blocks, Reading
 from hetero_mmoe.selection.copies import find_copies
-from hetero_mmoe.selection.inputs import Table, open_table, positions
+from hetero_mmoe.selection.inputs import OpenedTable, open_table, positions
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.measures import Measures
 from hetero_mmoe.selection.sampling import down_sampled
@@ -76,7 +76,7 @@ def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **setting
     return select_from(open_table(table, target, checked, spark), checked)
 
 
-def select_from(table: Table, settings: Settings) -> Selection:
+def select_from(table: OpenedTable, settings: Settings) -> Selection:
     loaded = load(table, settings)
     if unlabelled := loaded.extent.reading.unlabelled:
         loaded.notices.append(f"{unlabelled:,} rows have no value for the target, and are left out.")
@@ -86,7 +86,7 @@ def select_from(table: Table, settings: Settings) -> Selection:
     return selection
 
 
-def load(table: Table, settings: Settings) -> Loaded:
+def load(table: OpenedTable, settings: Settings) -> Loaded:
     """If a column is numbers in one block and text in another, the table is read again with it as categories."""
     declared, kept, excluded = (
         positions(table.names, getattr(settings, name), f"`{name}`") for name in ("categorical", "keep", "exclude")

@@ -3,9 +3,9 @@
 import os
 
 from hetero_mmoe import files
-from hetero_mmoe.serving import export
-from hetero_mmoe.serving.server import OutOfOrderError, Server
-from hetero_mmoe.serving.state import UserState
+from hetero_mmoe.inference import export
+from hetero_mmoe.inference.server import OutOfOrderError, Server
+from hetero_mmoe.inference.state import UserState
 
 __all__ = ["OutOfOrderError", "Server", "UserState", "load"]
 
@@ -15,6 +15,6 @@ def load(path: str | os.PathLike[str]) -> Server:
     folder = files.expanded(path)
     if (folder / export.MANIFEST).exists():
         return Server(*export.open_export(folder))
-    from hetero_mmoe.serving.live import open_live
+    from hetero_mmoe.inference.live import open_live
 
     return Server(*open_live(folder))

@@ -31,7 +31,7 @@ class Marked(str):
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     name: str  # of its CSV file
     caption: str
     rows: list[Row]
@@ -46,7 +46,7 @@ class Table:
         return [list(row) for row in zip(*kept, strict=True)]
 
 
-def markdown(table: Table) -> str:
+def markdown(table: ResultTable) -> str:
     def cell(text: str) -> str:
         return f"**{markdown_text(text)}**" if isinstance(text, Marked) else markdown_text(text)
 
@@ -61,7 +61,7 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*<>|$&~#]|\b_|_\b|(?<=\])[(\[:]", r"\\\g<0>", " ".join(text.split()))
 
 
-def latex(table: Table) -> str:
+def latex(table: ResultTable) -> str:
     """It needs the packages booktabs and adjustbox."""
 
     def line(row: list[str]) -> str:
@@ -87,11 +87,11 @@ def _latex(text: str) -> str:
     return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
 
 
-def spreadsheet_columns(table: Table) -> list[str]:
+def spreadsheet_columns(table: ResultTable) -> list[str]:
     return list(dict.fromkeys(key for row in table.rows for key in row))
 
 
-def spreadsheet(table: Table) -> str:
+def spreadsheet(table: ResultTable) -> str:
     """With the numbers in full."""
 
     def plain(value: Any) -> Any:

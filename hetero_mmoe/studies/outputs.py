@@ -29,7 +29,7 @@ def check_outputs(folder: Path) -> None:
     outputs.check_drawn((folder / name for name in drawn), has_record=(folder / NAME).exists())
 
 
-def write_outputs(folder: Path, new: dict[str, Any] | None = None) -> list[formats.Table]:
+def write_outputs(folder: Path, new: dict[str, Any] | None = None) -> list[formats.ResultTable]:
     """From the `new` results, which are then saved too, or else from those that the folder has."""
     results = json.loads(json.dumps(new)) if new else files.read_versioned(folder / NAME, FORMAT_VERSION)
     with page.styled():

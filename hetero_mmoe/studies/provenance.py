@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,17 @@ import xxhash
 
 import hetero_mmoe
 from hetero_mmoe.cores import machine
-from hetero_mmoe.model.experts import expert_files
+from hetero_mmoe.registry import Kind
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "scikit-learn", "lightgbm")
 
 
-def provenance() -> dict[str, Any]:
-    """`source` is a hash of the package's files and those of a user's experts, so it tells of uncommitted changes."""
+def provenance(outside: Sequence[Kind]) -> dict[str, Any]:
+    """`source` is a hash of the package's files and the user's own kinds, so it tells of uncommitted changes."""
     package, digest, libraries = Path(hetero_mmoe.__file__).resolve().parent, xxhash.xxh3_64(), {}
-    for file in dict.fromkeys([*sorted(package.rglob("*.py")), *expert_files()]):  # each once
+    for file in sorted(package.rglob("*.py")):
         digest.update(file.read_bytes())
+    digest.update("".join(kind.code for kind in outside).encode())
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             libraries[name] = importlib.metadata.version(name)

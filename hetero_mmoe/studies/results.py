@@ -15,7 +15,7 @@ from hetero_mmoe.studies.runs import Run, run_folder
 FORMAT_VERSION = 1
 NAME = "results.json"
 _ALPHA = 0.05
-_OF_THE_VARIANT = ("format_version", "config", "learner", "options")
+_OF_THE_VARIANT = ("format_version", "config", "kinds", "learner", "options")
 _Measures = dict[tuple[str, str, str], tuple[Measured, int]]  # by variant, task and metric, with the number of users
 
 

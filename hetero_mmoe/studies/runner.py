@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hetero_mmoe import datasets, files
 from hetero_mmoe.data import description
-from hetero_mmoe.data.prepare import prepare
+from hetero_mmoe.data.prepare.cache import prepare
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice

@@ -20,6 +20,7 @@ from hetero_mmoe import files
 from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies.experiment import Experiment, Variant
+from hetero_mmoe.workdir import saved_form
 
 FORMAT_VERSION = 2
 Resampled = Float[np.ndarray, "tasks metrics resamples"]
@@ -63,7 +64,7 @@ class Run:
         with files.atomic(self.folder / "resampled.npz") as partial:
             np.savez(partial, allow_pickle=False, **resampled)
         learner = {"learner": self.variant.learner, "options": self.variant.options}
-        settings = {"format_version": FORMAT_VERSION, "config": dataclasses.asdict(self.config), **learner}
+        settings = {"format_version": FORMAT_VERSION, **saved_form(self.config), **learner}
         files.write_versioned(self.folder / "record.json", settings | record)
 
     def record(self) -> dict[str, Any]:

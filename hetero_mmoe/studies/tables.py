@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hetero_mmoe.studies import summary
-from hetero_mmoe.studies.formats import Marked, Table
+from hetero_mmoe.studies.formats import Marked, ResultTable
 from hetero_mmoe.studies.summary import TITLES, Row
 
 _Results = dict[str, Any]
 _BOLD = "Bold marks an interval that excludes zero."
 
 
-def tables(results: _Results) -> list[Table]:
+def tables(results: _Results) -> list[ResultTable]:
     found = [_primary(results), *(_of_metric(results, metric) for metric in TITLES), _selections(results)]
     found += [{"experts": _experts, "items": _items}[detail](results) for detail in results["details"]]
     return [table for table in found if table.rows]
@@ -37,7 +37,7 @@ def warnings(results: _Results) -> Iterator[str]:
         yield "The runs had different hardware, so their speeds cannot be compared."
 
 
-def _primary(results: _Results) -> Table:
+def _primary(results: _Results) -> ResultTable:
     rows = [pair | summary.comparison(results, pair, pair["metric"]) for pair in results["primary"]]
     rows = [row for row in rows if row["difference"] is not None]
     columns: dict[str, Callable[[Row], str]] = {
@@ -51,10 +51,10 @@ def _primary(results: _Results) -> Table:
     count = len(results["primary"])
     adjusted = f"Each interval has the level {rows[0]['level']:.1%}, so together they hold at 95%. " if rows else ""
     note = f"Declared in advance. {adjusted * (count > 1)}{_BOLD} A detectable difference is found 4 times in 5."
-    return Table("primary", caption(results, "primary contrasts on {rows} rows"), rows, columns, 3, note)
+    return ResultTable("primary", caption(results, "primary contrasts on {rows} rows"), rows, columns, 3, note)
 
 
-def _of_metric(results: _Results, metric: str) -> Table:
+def _of_metric(results: _Results, metric: str) -> ResultTable:
     rows, source = summary.metric_rows(results, metric), results["published_by"]
     columns: dict[str, Callable[[Row], str]] = {
         "Task": _text("task"),
@@ -82,7 +82,7 @@ def _of_metric(results: _Results, metric: str) -> Table:
         *warnings(results),
     ]
     title, labels = caption(results, f"{TITLES[metric]} on {{rows}} rows"), 2 + bool(results["against"])
-    return Table(metric, title, rows, columns, labels, " ".join(filter(None, note)))
+    return ResultTable(metric, title, rows, columns, labels, " ".join(filter(None, note)))
 
 
 def _detectable(rows: list[Row]) -> str:
@@ -96,7 +96,7 @@ def _detectable(rows: list[Row]) -> str:
     return f"The smallest difference that would be detected 4 times in 5 is {listed}."
 
 
-def _experts(results: _Results) -> Table:
+def _experts(results: _Results) -> ResultTable:
     rows = [
         {"task": task, "variant": variant["name"]}
         | {f"gate: {name}": summary.mean(run["gates"][task][name] for run in runs) for name in runs[0]["gates"][task]}
@@ -115,10 +115,10 @@ def _experts(results: _Results) -> Table:
         "averaged over all pairs: 1 if they hold the same features."
     )
     columns["Correlation"] = _number("correlation", ".2f")
-    return Table("experts", caption(results, "gate use, and correlation between experts"), rows, columns, 3, note)
+    return ResultTable("experts", caption(results, "gate use, and correlation between experts"), rows, columns, 3, note)
 
 
-def _items(results: _Results) -> Table:
+def _items(results: _Results) -> ResultTable:
     rows = [
         {"variant": variant["name"], "table_bytes": 4 * run["table_parameters"], "collisions": run["collisions"]}
         for variant in summary.finished(results)
@@ -127,10 +127,10 @@ def _items(results: _Results) -> Table:
     columns = {"Variant": _text("variant"), "Id tables, bytes": _number("table_bytes", ",d")}
     columns["Collisions"] = _number("collisions", ".1%")
     note = "Collisions are the share of the training rows' items that have all their table rows in common with another."
-    return Table("items", caption(results, "memory and collisions"), rows, columns, 1, note)
+    return ResultTable("items", caption(results, "memory and collisions"), rows, columns, 1, note)
 
 
-def _selections(results: _Results) -> Table:
+def _selections(results: _Results) -> ResultTable:
     rows = [
         {"variant": variant["name"], "k": len(runs[0]["picks"])}
         | {f"F1, {name}": summary.mean(run["curves"][name]["f1"][-1] for run in runs) for name in runs[0]["curves"]}
@@ -146,7 +146,7 @@ def _selections(results: _Results) -> Table:
         "Means over seeds, and the median time. F1 is at the threshold that is best on validation rows. "
         "Redundancy is the mean absolute correlation between two picks."
     )
-    return Table("selections", caption(results, "F1 on {rows} rows, redundancy and time"), rows, columns, 1, note)
+    return ResultTable("selections", caption(results, "F1 on {rows} rows, redundancy and time"), rows, columns, 1, note)
 
 
 def _text(key: str) -> Callable[[Row], str]:

@@ -1,5 +1,6 @@
 """Does one run, in a process of its own: a crash or a lack of memory ends that run alone."""
 
+import dataclasses
 import datetime
 import logging
 import multiprocessing
@@ -14,16 +15,18 @@ from typing import Any
 import numpy as np
 
 from hetero_mmoe import config_file, metrics
+from hetero_mmoe.config import as_dict, resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.imports import users_error
+from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
 from hetero_mmoe.studies.provenance import provenance
 from hetero_mmoe.studies.resampling import resampled
 from hetero_mmoe.studies.runs import Resampled, Run
 from hetero_mmoe.studies.summary import NEW_ITEMS
-from hetero_mmoe.training.judging import judged
 
 
 def in_new_process(run: Run, store: Store, location: str) -> str | None:
@@ -55,10 +58,21 @@ def _main(run: Run, store: Path, location: str) -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        config_file.read(location)  # it may register experts
-        perform(run, open_store(store))
+        config_file.read(location)  # it may register kinds
+        perform(_with_classes(run), open_store(store))
     except (InputError, OSError, KeyboardInterrupt) as error:
         sys.exit(str(error))
+    except Exception as error:
+        if own := users_error(error):
+            sys.exit(str(own))
+        raise
+
+
+def _with_classes(run: Run) -> Run:
+    """The run with the user's kinds loaded in this process."""
+    if (config := resolve(as_dict(run.variant.config))) != run.variant.config:
+        raise InputError("The code of one of its kinds was edited after the experiment began.")
+    return dataclasses.replace(run, variant=dataclasses.replace(run.variant, config=config))
 
 
 def _stop_with_parent() -> None:
@@ -69,7 +83,8 @@ def _stop_with_parent() -> None:
 
 def perform(run: Run, store: Store) -> None:
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
-    record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]} | provenance()
+    record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]}
+    record |= provenance(run.config.model.outside)
     learned = learners.named(run.variant.learner).learn(run, store)
     seconds = learned.earlier_seconds + time.perf_counter() - started
     record |= {"started": began.isoformat(timespec="seconds"), "seconds": round(seconds, 1)}
@@ -88,7 +103,7 @@ def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str
         items = store.impressions[store.description.slot(item)][rows]
         if (new := ~store.has_trained_on(items) & (items != ids.MISSING)).any():
             slices[NEW_ITEMS] = new
-    found, drawn, counted = {}, [], judged(store, rows)
+    found, drawn, counted = {}, [], counted_rows(store, rows)
     for suffix, among in slices.items():
         for name, (task, own) in scores.items():
             at = counted[:, task] & among

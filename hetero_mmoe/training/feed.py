@@ -7,13 +7,13 @@ from jaxtyping import Int
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.batches import PADDING, Batcher, padded
+from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
+from hetero_mmoe.data.batching.log_counts import LogCounts
+from hetero_mmoe.data.batching.plan import Plan, length_classes
+from hetero_mmoe.data.batching.segments import segments
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.log_counts import LogCounts
-from hetero_mmoe.data.plan import Plan, length_classes
-from hetero_mmoe.data.segments import segments
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.training.placement import Placement
+from hetero_mmoe.devices.placement import Placement
 
 
 def feed(store: Store, fitted: Fitted, config: Config, placement: Placement, counts: LogCounts | None = None) -> "Feed":

@@ -12,7 +12,7 @@ from tensorboardX import SummaryWriter
 
 from hetero_mmoe import files
 from hetero_mmoe.config import flatten
-from hetero_mmoe.training import cluster
+from hetero_mmoe.devices import cluster
 
 _LOG = "log.jsonl"
 

@@ -11,23 +11,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from hetero_mmoe import files
+from hetero_mmoe import files, outputs
 from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.decisions import decisions, in_words
+from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices import cluster
+from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.inference.scoring import ranker, scorer
+from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, metrics_by_task
 from hetero_mmoe.metrics import probabilities
-from hetero_mmoe.training import cluster
+from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import feed
 from hetero_mmoe.training.journal import Journal, journal
-from hetero_mmoe.training.judging import Scores, judge, unlearned
-from hetero_mmoe.training.runtime import stop_requests
-from hetero_mmoe.training.scoring import ranker, scorer
-from hetero_mmoe.training.step import Learner, Report, State
-from hetero_mmoe.training.timetable import Timetable
+from hetero_mmoe.training.losses import LOSSES
+from hetero_mmoe.training.step import Report, State, Trainer
+from hetero_mmoe.training.step_schedule import StepSchedule
 from hetero_mmoe.workdir import Workdir, reopen, start_or_resume
 
 __all__ = ["train"]
@@ -46,17 +49,29 @@ def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[s
     _check_shards(config)
     with contextlib.ExitStack() as lock:
         cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
-        cluster.by_leader(lambda: start_or_resume(workdir, config, store))
+        cluster.by_leader(lambda: start_or_resume(workdir, config, store, lambda: _fitted(workdir, config, store)))
         opened = reopen(workdir, config, store)
         if cluster.anyone(opened is None) or opened is None:
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
         run = _Run(opened)
         if not run.progress.finished:
-            with journal(workdir, run.progress.step, run.timetable.last) as log, stop_requests() as stop:
+            with journal(workdir, run.progress.step, run.step_schedule.last) as log, stop_requests() as stop:
                 run.fit(log, stop)
         results = run.results(scores := run.scores())
         cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
     return results, scores
+
+
+def _fitted(workdir: Path, config: Config, store: Store) -> Fitted:
+    """What a new run learns from the training rows, with only the fields that `data.select` picks."""
+    if not config.data.select.k:
+        return fit(store, config)
+    from hetero_mmoe.training.field_selection import select_fields  # few runs need mRMR
+
+    fitted, selection = select_fields(store, fit(store, config), config.data)
+    outputs.check_json(workdir / "selection.json", saved := selection.to_json())
+    files.write_json(workdir / "selection.json", saved)
+    return fitted
 
 
 def _check_shards(config: Config) -> None:
@@ -87,44 +102,48 @@ class _Run:
         self.progress = self._checkpoints.to_resume()
 
         model = ranker(workdir)
-        self.timetable = Timetable(config, self._feed.plan.steps_per_epoch, any(f.restarts for f in model.fields))
-        self._learner = Learner(model, config, self.timetable.last, rows.stop - rows.start)
-        self._parameters = jax.jit(self._learner.parameters)
+        self.step_schedule = StepSchedule(
+            config, self._feed.plan.steps_per_epoch, any(f.restarts for f in model.fields)
+        )
+        self._trainer = Trainer(model, config, self.step_schedule.last, rows.stop - rows.start, LOSSES[config.loss])
+        self._parameters = jax.jit(self._trainer.parameters)
 
     def fit(self, log: Journal, stop: threading.Event) -> None:
-        progress, timetable = self.progress, self.timetable
+        progress, step_schedule = self.progress, self.step_schedule
         decided = decisions(self._workdir.fitted, self._workdir.config)
         cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
         for line in [*in_words(decided), *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
             log.say(line)
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
-            f"{timetable.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
+            f"{step_schedule.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
         )
-        state, steps = self._first_state(), range(progress.step, timetable.last)
+        state, steps = self._first_state(), range(progress.step, step_schedule.last)
         batches = prefetched(lambda step: self._placement.put(self._feed.load(step)), steps)
-        step = self._placement.training_step(self._learner.step, state, first := next(batches))
+        step = self._placement.training_step(self._trainer.step, state, first := next(batches))
         batches = itertools.chain([first], batches)
-        restart = jax.jit(self._learner.restarted, out_shardings=self._placement.shardings(state))
+        restart = jax.jit(self._trainer.restarted, out_shardings=self._placement.shardings(state))
         while not progress.finished:
-            if timetable.restarts_tables(progress.step):
+            if step_schedule.restarts_tables(progress.step):
                 state = restart(state)
-            count = timetable.next_pause(progress.step) - progress.step
+            count = step_schedule.next_pause(progress.step) - progress.step
             state = self._advance(step, state, itertools.islice(batches, count), stop, log)
             stops = cluster.anyone(stop.is_set())
-            if timetable.validates(progress.step):
+            if step_schedule.validates(progress.step):
                 self._validate(state, log)
-            if timetable.saves(progress.step) or stops:
+            if step_schedule.saves(progress.step) or stops:
                 self._save(state)
             if stops and not progress.finished:
                 raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
 
     def scores(self) -> dict[str, Scores]:
-        params = self._checkpoints.best_model(self._placement.sharding)
+        params = best_model(self._workdir.path, self._placement.sharding)
         return {split: self._scorer.scores(params, self._store.rows(split)) for split in ("valid", "test")}
 
     def results(self, scores: dict[str, Scores]) -> dict[str, Any]:
-        results: dict[str, Any] = {split: judge(self._store, self._store.rows(split), x) for split, x in scores.items()}
+        results: dict[str, Any] = {
+            split: metrics_by_task(self._store, self._store.rows(split), x) for split, x in scores.items()
+        }
         progress = self.progress
         speed = progress.rows / progress.seconds
         return results | {
@@ -134,15 +153,15 @@ class _Run:
                 "input_wait": progress.waiting_seconds / progress.seconds,
                 "best_step": progress.best_step,
             },
-            "warnings": unlearned(self._store, results["valid"], self._config.task_weights),
+            "warnings": constant_warnings(self._store, results["valid"], self._config.task_weights),
         }
 
     def _first_state(self) -> State:
         arguments, step = (np.uint32(self._workdir.config.seed), self._feed.example()), self.progress.step
         if step:
-            like = jax.eval_shape(self._learner.initial, *arguments)
+            like = jax.eval_shape(self._trainer.initial, *arguments)
             return self._checkpoints.restore(step, like, self._placement.sharding)
-        return self._placement.placed(self._learner.initial, *arguments)
+        return self._placement.placed(self._trainer.initial, *arguments)
 
     def _advance(self, step: Any, state: State, batches: Iterator[Any], stop: threading.Event, log: Journal) -> State:
         """Takes a step for each batch. Several processes must stop at one step, so they go on to the last."""
@@ -182,18 +201,18 @@ class _Run:
         progress, config, rows = self.progress, self._config, self._store.rows("valid")
         params = self._parameters(state)
         self._check_finite("validation score", logits := self._scorer.logits(params, rows))
-        tasks = judge(self._store, rows, probabilities(logits))
+        tasks = metrics_by_task(self._store, rows, probabilities(logits))
         terms = [
             config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0) for name, task in tasks.items()
         ]
         loss = sum(terms) / len(logits)
-        progress.evaluations_since_best += self.timetable.counts_for_patience(progress.step)
+        progress.evaluations_since_best += self.step_schedule.counts_for_patience(progress.step)
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
             self._checkpoints.save_model(progress.step, params)
             progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
         impatient = 0 < config.patience <= progress.evaluations_since_best
-        progress.finished = progress.step == self.timetable.last or impatient
+        progress.finished = progress.step == self.step_schedule.last or impatient
         log.record(progress.step, "valid", tasks)
         trained = {name: task["auc"] for name, task in tasks.items() if config.task_weights.get(name, 1)}
         aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)

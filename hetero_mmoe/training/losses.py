@@ -1,5 +1,7 @@
 """Losses for each impression and task. The caller weights and reduces them."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,6 +10,8 @@ from jaxtyping import Array, Float
 from hetero_mmoe.batch import Targets, Task, conditions
 
 __all__ = ["conditional_loss", "esmm_loss"]
+
+Loss = Callable[[Float[Array, "B tasks"], Targets, tuple[Task, ...]], Float[Array, "B tasks"]]
 
 
 def conditional_loss(
@@ -34,6 +38,10 @@ def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Ta
         log_no = jax.nn.logsumexp(jnp.cumsum(passes, axis=1) - passes + fails, axis=1)
         losses.append(-jnp.where(_all_positive(targets, chain), passes.sum(axis=1), log_no))
     return jnp.where(targets.final, jnp.stack(losses, axis=1), 0) * targets.weight[:, None]
+
+
+LOSSES: dict[str, Loss] = {"conditional": conditional_loss, "esmm": esmm_loss}
+"""By the values of `train.loss`."""
 
 
 def _all_positive(targets: Targets, positions: list[int]) -> Array:

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, UInt32
 TICKS = 1024
 
 
-class Table(NamedTuple):
+class TableState(NamedTuple):
     weights: Float[Array, "R C"]
     squares: Float[Array, " R"]
     stamps: UInt32[Array, " R"]  # the tick up to which each row has decayed
@@ -30,19 +30,19 @@ class RowAdagrad:
     l2: float
     initial_squares: float  # gradients well under its root hardly move a new row
 
-    def new(self, weights: Float[Array, "R C"], now: UInt32[Array, ""]) -> Table:
+    def new(self, weights: Float[Array, "R C"], now: UInt32[Array, ""]) -> TableState:
         squares = jnp.full(len(weights), self.initial_squares, jnp.float32)
-        return Table(weights, squares, jnp.full(len(weights), now, jnp.uint32))
+        return TableState(weights, squares, jnp.full(len(weights), now, jnp.uint32))
 
-    def settled(self, table: Table, now: UInt32[Array, ""]) -> Table:
+    def settled(self, table: TableState, now: UInt32[Array, ""]) -> TableState:
         """The rows with the decay that they owe."""
         eta = self._eta(table.squares, now - table.stamps)
-        return Table(table.weights * jnp.exp(-2 * self.l2 * eta), table.squares, jnp.full_like(table.stamps, now))
+        return TableState(table.weights * jnp.exp(-2 * self.l2 * eta), table.squares, jnp.full_like(table.stamps, now))
 
-    def updated(self, settled: Table, gradient: Float[Array, "R C"], ticks: UInt32[Array, ""]) -> Table:
+    def updated(self, settled: TableState, gradient: Float[Array, "R C"], ticks: UInt32[Array, ""]) -> TableState:
         """One step on settled rows. They owe this step's decay like any other row."""
         squares = settled.squares + (gradient**2).mean(axis=1)
-        return Table(settled.weights - self._eta(squares, ticks) * gradient, squares, settled.stamps)
+        return TableState(settled.weights - self._eta(squares, ticks) * gradient, squares, settled.stamps)
 
     def _eta(self, squares: Float[Array, " R"], ticks: UInt32[Array, "..."]) -> Float[Array, "R 1"]:
         return (ticks.astype(jnp.float32) * (self.learning_rate / TICKS) / jnp.sqrt(squares))[:, None]

@@ -13,14 +13,13 @@ from jaxtyping import Array, Float, Int, UInt32
 from hetero_mmoe.batch import Batch, Examples, Field
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.data.id_tables import rate_and_l2
-from hetero_mmoe.model.ranker import Gathered, Ranker
-from hetero_mmoe.training import lookup, optimizer, sparse
-from hetero_mmoe.training.losses import conditional_loss, esmm_loss
-from hetero_mmoe.training.placement import sum_over_devices
+from hetero_mmoe.devices.placement import sum_over_devices
+from hetero_mmoe.model.ranker import Ranker, Rows
+from hetero_mmoe.saved_model import Params
+from hetero_mmoe.training import optimizer, sparse, working_rows
+from hetero_mmoe.training.losses import Loss
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
-Params = dict[str, Array]
-"""Parameters by path, such as "encoder/read/query"."""
 
 
 class State(NamedTuple):
@@ -29,7 +28,7 @@ class State(NamedTuple):
     dense: Params
     average: Params
     moments: optax.OptState
-    tables: dict[str, sparse.Table]  # by path
+    tables: dict[str, sparse.TableState]  # by path
 
 
 class Report(NamedTuple):
@@ -39,13 +38,14 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Learner:
+class Trainer:
     """Pure functions of a `State`. The schedule spans `total_steps`."""
 
     model: Ranker
     config: TrainConfig
     total_steps: int
     training_rows: int
+    loss: Loss
 
     @property
     def _fields(self) -> dict[str, Field]:
@@ -104,27 +104,27 @@ class Learner:
         """One update from all of `groups`. The arrays of each have a leading axis of micro-batches."""
         paths = {name: path for name, path in self.model.large_tables().items() if path in state.tables}
         buckets = {
-            path: [lookup.buckets_of(name, examples.batch, self.model) for examples in groups]
-            for name, path in paths.items()
+            path: [self.model.look_ups(name, examples.batch) for examples in groups] for name, path in paths.items()
         }
-        loans = lookup.borrow(state.tables, buckets, {path: self.model.buckets()[name] for name, path in paths.items()})
-        working = {path: self._rows(path).settled(loan.copy, self._clock(path, state)) for path, loan in loans.items()}
+        sizes = {path: self.model.buckets()[name] for name, path in paths.items()}
+        gathered = working_rows.gather(state.tables, buckets, sizes)
+        working = {path: self._rows(path).settled(own.copy, self._clock(path, state)) for path, own in gathered.items()}
 
         weights = {path: table.weights for path, table in working.items()}
         totals = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((state.dense, weights)))
         add = functools.partial(self._add_gradients, state.dense, weights)
         for i, examples in enumerate(groups):
             totals, _ = jax.lax.scan(
-                add, totals, ({name: loans[path].places[i] for name, path in paths.items()}, examples)
+                add, totals, ({name: gathered[path].places[i] for name, path in paths.items()}, examples)
             )
         losses, gradient, row_gradient = sum_over_devices(totals)
 
         rate = self._rate(state.step) if self._keeps_tables else 1.0
         clock = state.clock + jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
         later, tables = state._replace(step=state.step + 1, clock=clock), {}
-        for path, loan in loans.items():
+        for path, own in gathered.items():
             ticks = self._clock(path, later) - self._clock(path, state)
-            tables[path] = lookup.give_back(loan, self._rows(path).updated(working[path], row_gradient[path], ticks))
+            tables[path] = working_rows.scatter(own, self._rows(path).updated(working[path], row_gradient[path], ticks))
         updates, moments = self._dense.update(gradient, state.moments, state.dense)
         dense = optax.apply_updates(state.dense, updates)
         # A young average forgets faster, or the initial weights would linger in it.
@@ -134,30 +134,24 @@ class Learner:
         return State(later.step, later.clock, dense, average, moments, tables), report
 
     def _add_gradients(
-        self, dense: Params, tables: Params, totals: Any, micro_batch: tuple[Gathered, Examples]
+        self, dense: Params, tables: Params, totals: Any, micro_batch: tuple[Rows, Examples]
     ) -> tuple[Any, None]:
-        """A micro-batch is small enough to stay in a core's cache."""
+        """Returns `totals` with a micro-batch added, which is small enough to stay in a core's cache."""
         (losses, gradient, row_gradient), (places, examples) = totals, micro_batch
         paths = self.model.large_tables()
-        gathered = {
-            name: {side: tables[paths[name]][at] for side, at in sides.items()} for name, sides in places.items()
-        }
-        (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, gathered, examples)
+        rows = {name: {side: tables[paths[name]][at] for side, at in sides.items()} for name, sides in places.items()}
+        (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, rows, examples)
         for name, sides in places.items():
             for side, at in sides.items():
                 path = paths[name]
                 row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
         return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
 
-    def _loss(
-        self, dense: Params, gathered: Gathered, examples: Examples
-    ) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
-        """The divisor is a constant, so shares of a batch simply add up, and padding changes nothing."""
+    def _loss(self, dense: Params, rows: Rows, examples: Examples) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
+        """Returns the weighted loss, and that of each task. The divisor is a constant, so micro-batches add up."""
         batch, targets, seeds = examples
-        output: Any = self.model.apply(
-            {"params": unflatten_dict(dense, sep="/")}, batch, seeds=seeds, gathered=gathered
-        )
-        loss = esmm_loss if self.config.loss == "esmm" else conditional_loss
-        losses = loss(output.logits, targets, self.model.tasks).sum(axis=0) / self.config.batch_size
+        model: Any = self.model.bind({"params": unflatten_dict(dense, sep="/")})
+        logits = model.predict(model.encode(batch, model.embed(batch, rows)), seeds).logits
+        losses = self.loss(logits, targets, self.model.tasks).sum(axis=0) / self.config.batch_size
         weights = jnp.array([self.config.task_weights.get(task.name, 1.0) for task in self.model.tasks])
         return losses @ weights, losses

@@ -16,6 +16,7 @@ from tests.batches import random_parameters
 from tests.runs import TINY
 
 
+@pytest.mark.slow
 def test_attention_writes_its_files_and_goes_on_after_a_size_that_does_not_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "_memory_limit", lambda: 10**8)
     main(["bench", "attention", f"--output={tmp_path}", "--lengths=16,2000000", "--latents=2", "--seconds=0"])

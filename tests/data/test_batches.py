@@ -5,7 +5,7 @@ import pytest
 from hetero_mmoe.config import resolve
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batches import Batcher, padded
+from hetero_mmoe.data.batching.batches import Batcher, padded
 from hetero_mmoe.data.fitted import fit
 from tests.batches import feed_of
 from tests.logs import START, fingerprints, prepared, shown

@@ -7,9 +7,9 @@ import pytest
 
 from hetero_mmoe.batch import HALF_LIVES
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data import log_counts, totals
-from hetero_mmoe.data.batches import Batcher
-from hetero_mmoe.data.counts import UserCounter
+from hetero_mmoe.data.batching import log_counts, totals
+from hetero_mmoe.data.batching.batches import Batcher
+from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.fitted import fit
 from tests.logs import START, counts_of, fingerprints, history, prepared, shown
 

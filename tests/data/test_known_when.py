@@ -178,7 +178,9 @@ def test_predict_serving_and_an_export_join_as_of_the_row_too(tmp_path):
     files = dated_files()
     main(
         train_arguments(
-            describe(tmp_path, files, **DATED), tmp_path / "w", **{"train.steps": 2, "model.experts": "mlp"}
+            describe(tmp_path, files, **DATED),
+            tmp_path / "w",
+            **{"train.steps": 2, "model.experts": "mlp", "model.encoder": "none"},
         )
     )
     main(["export", f"--workdir={tmp_path}/w", f"--output={tmp_path}/e"])

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data import plan as plans
-from hetero_mmoe.data.plan import Plan, length_classes
+from hetero_mmoe.data.batching import plan as plans
+from hetero_mmoe.data.batching.plan import Plan, length_classes
 from tests.batches import feed_of
 from tests.logs import prepared, shown
 

@@ -7,10 +7,10 @@ import pytest
 from hetero_mmoe import datasets
 from hetero_mmoe.batch import Task
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.batches import PADDING, Batcher
+from hetero_mmoe.data.batching.batches import PADDING, Batcher
+from hetero_mmoe.data.batching.segments import segments
+from hetero_mmoe.data.batching.stream_batches import stream_pieces
 from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.data.lanes import lanes
-from hetero_mmoe.data.segments import segments
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.training.losses import conditional_loss
 from tests.batches import feed_of, random_parameters
@@ -73,7 +73,7 @@ def test_lanes_bring_each_row_its_whole_history_once(store, seed):
     random = np.random.default_rng(seed)
     rows = random.choice(len(store), random.integers(1, 900), replace=False)
     count, length, capacity = random.integers(1, 9, 3).tolist()
-    plan, found = lanes(store, rows, count, length, capacity), []
+    plan, found = stream_pieces(store, rows, count, length, capacity), []
     for lane in range(count):
         remembered = []
         for begin, fresh, advance, readers in zip(*(x[:, lane] for x in plan), strict=True):

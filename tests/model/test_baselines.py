@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from hetero_mmoe.batch import TIME_SHIFT, Field, Impressions, Timelines
-from hetero_mmoe.data.batches import split_time
+from hetero_mmoe.data.batching.batches import split_time
 from hetero_mmoe.model import HeteroMMoE, Mlp
+from hetero_mmoe.model.encoders.pooling import DinEncoder, MeanEncoder
 from hetero_mmoe.model.mixture import Ple
-from hetero_mmoe.model.pooling import DinEncoder, MeanEncoder
 from hetero_mmoe.model.window_aggregates import WINDOWS, window_aggregates
 from tests.batches import random_batch, random_parameters, tiny_ranker
 

@@ -4,7 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from hetero_mmoe.model import Cin, Dcn, Expert, HeteroMMoE, Mlp, MultiHashEmbed, experts, register_expert
+from hetero_mmoe import registry
+from hetero_mmoe.model import Cin, Dcn, Expert, HeteroMMoE, Mlp, MultiHashEmbed, register_expert
 from tests.batches import random_batch, random_parameters, tiny_ranker
 
 FIELDS = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
@@ -54,21 +55,21 @@ def test_the_mixture():
     variables = random_parameters(layer, FIELDS)
     (logits, gates), p = jax.jit(layer.apply)(variables, FIELDS), variables["params"]
     for row, fields in enumerate(FIELDS):
-        opinions = []
+        expert_outputs = []
         for e, expert in enumerate(kinds):
             x = dense(
                 p[f"project_{e}"], np.asarray(jax.jit(expert.apply)({"params": p[f"experts_{e}"]}, fields[None]))[0]
             )
-            opinions.append((x - x.mean()) / x.std() * p[f"norm_{e}"]["scale"] + p[f"norm_{e}"]["bias"])
+            expert_outputs.append((x - x.mean()) / x.std() * p[f"norm_{e}"]["scale"] + p[f"norm_{e}"]["bias"])
         for task in range(2):
             odds = np.exp(np.tensordot(fields, p["gate"]["kernel"][:, :, task]) + p["gate"]["bias"][task])
-            hidden = dense(p[f"tower_{task}"]["layer_0"], odds / odds.sum() @ np.array(opinions)).clip(0)
+            hidden = dense(p[f"tower_{task}"]["layer_0"], odds / odds.sum() @ np.array(expert_outputs)).clip(0)
             np.testing.assert_allclose(gates[row, task], odds / odds.sum(), atol=1e-5)
             np.testing.assert_allclose(logits[row, task], dense(p[f"logit_{task}"], hidden)[0], atol=1e-4)
 
 
 def test_a_new_kind_of_expert_is_one_class(monkeypatch):
-    monkeypatch.setattr(experts, "_KINDS", dict(experts._KINDS))
+    monkeypatch.setattr(registry, "_scopes", [dict(registry.registered())])
 
     @register_expert("fm")
     class FactorisationMachine(Expert):

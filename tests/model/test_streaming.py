@@ -7,9 +7,9 @@ import pytest
 from scipy.special import softmax
 
 from hetero_mmoe.batch import Batch, Timelines
-from hetero_mmoe.data.batches import split_time
-from hetero_mmoe.model.running import NOTHING, Cuts, Latents, RunningLatents
-from hetero_mmoe.model.streaming import StreamingEncoder, blank_memory
+from hetero_mmoe.data.batching.batches import split_time
+from hetero_mmoe.model.encoders.causal_attention import NOTHING, Cuts, Latents, RunningLatents
+from hetero_mmoe.model.encoders.streaming import StreamingEncoder, blank_memory
 from tests.batches import FIELDS, random_batch, random_parameters, tiny_ranker
 
 START, SECOND, YEAR = 1_700_000_000 * 10**6, 10**6, 365 * 86_400
@@ -86,7 +86,9 @@ def test_one_event_at_a_time_agrees_with_one_pass_after_ten_thousand(params):
         events = jax.tree.map(lambda x: x[0, :, None, None], batch.timelines)
         recurrent, _ = jax.lax.scan(step, MODEL.blank_memory(batch.timelines), events)
         parallel = remember(batch.timelines, first, first + 10_000)
-        return [(m.tokens, m.gap, MODEL.apply(params, batch, memory=m).logits) for m in (recurrent, parallel)]
+        model = MODEL.bind(params)
+        outputs = (model.predict(model.encode(batch, model.embed(batch), m)) for m in (recurrent, parallel))
+        return [(m.tokens, m.gap, output.logits) for m, output in zip((recurrent, parallel), outputs, strict=True)]
 
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), *both(batch))
 

@@ -178,6 +178,7 @@ def test_a_run_that_another_process_has_is_left_to_it(trees, tmp_path, capsys):
     assert "another process has it" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_failed_run_does_not_stop_the_others_and_is_tried_again_once_mended(tmp_path):
     source = f"""
 import multiprocessing, os
@@ -201,6 +202,7 @@ def get_config():
     assert (tmp_path / "w/curves.png").exists()
 
 
+@pytest.mark.slow
 def test_a_quick_experiment_is_killed_and_resumed(tmp_path):
     small = TINY | {"model.encoder": "none", "train.steps": 200, "train.eval_every": 100, "train.checkpoint_every": 20}
     small |= {"simulator.users": 200}

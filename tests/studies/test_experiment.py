@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from hetero_mmoe import config_file
 from hetero_mmoe.config import flatten
-from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model import Ranker, experts
+from hetero_mmoe.model import Ranker
+from hetero_mmoe.registry import Kind
 from hetero_mmoe.studies import default_experiment, runner
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.learners.ranker import sizes
@@ -50,18 +50,9 @@ def test_long_names_are_cut_and_only_those_that_are_then_alike_get_a_hash():
     assert len({variant.folder for variant in crossed}) == 4
 
 
-def test_an_edit_to_an_expert_of_ones_own_changes_the_recorded_code(tmp_path, monkeypatch):
-    monkeypatch.setattr(experts, "_KINDS", {})
-    monkeypatch.setattr(experts, "_FILES", {})
-
-    def source(body):
-        lines = ["from hetero_mmoe.model import Expert, register_expert", "get_config = dict"]
-        lines += ["@register_expert('own')", f"class Own(Expert): {body}"]
-        (tmp_path / "own.py").write_text("\n".join(lines))
-        config_file.read(str(tmp_path / "own.py"))
-        return provenance()["code"]["source"]
-
-    assert source("width = 1") == source("width = 1") != source("width = 2")
+def test_the_hash_of_the_source_covers_a_users_kinds():
+    hashes = [provenance([Kind("expert", "mine", code)])["code"]["source"] for code in "aab"]
+    assert hashes[0] == hashes[1] != hashes[2]
 
 
 @pytest.mark.parametrize(

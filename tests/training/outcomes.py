@@ -5,7 +5,7 @@ import socket
 
 import numpy as np
 
-from hetero_mmoe.training.checkpoint import _read
+from hetero_mmoe.saved_model import read_arrays
 from tests.runs import start
 
 # Sends the process a signal at one exact point of a run.
@@ -37,7 +37,7 @@ def outcomes(processes):
 
 
 def final_state(workdir):
-    return _read(workdir / "checkpoints" / "40")
+    return read_arrays(workdir / "checkpoints" / "40")
 
 
 def results(workdir):

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from hetero_mmoe.training import cluster
+from hetero_mmoe.devices import cluster
 from hetero_mmoe.training.journal import read_log
 from tests.runs import run, train_arguments
 from tests.training.outcomes import MID_EPOCH, assert_close, final_state, outcomes, results, two_processes

@@ -9,9 +9,10 @@ import pytest
 from experiments.earlier_event import write_log
 from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.saved_model import read_arrays
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.training import sparse
-from hetero_mmoe.training.checkpoint import Checkpoints, _read
+from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import read_log
 from tests.logs import describe, read_csv, shown
@@ -21,12 +22,12 @@ from tests.training.outcomes import MID_EPOCH, assert_close, final_state, result
 MID_SAVE = """
 import os
 from hetero_mmoe.training import checkpoint
-write = checkpoint._write
+write = checkpoint.write_arrays
 def write_then_die(folder, arrays):
     write(folder, arrays)
     if folder.parent.name == "checkpoints" and folder.name.endswith("-30"):
         os.kill(os.getpid(), 9)
-checkpoint._write = write_then_die
+checkpoint.write_arrays = write_then_die
 """
 
 
@@ -70,7 +71,8 @@ def test_a_run_killed_mid_epoch_and_then_mid_save_ends_exactly_as_an_uninterrupt
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["40"]
 
 
-@pytest.mark.parametrize("devices", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [2, 4])
 def test_a_terminated_run_saves_and_resumes_on_any_number_of_devices(trained, example, tmp_path, devices):
     arguments = train_arguments(example, tmp_path, **{"train.checkpoint_every": 1000})
     assert "Saved at step 15" in run(arguments, status=130, prelude=MID_EPOCH.format(signal=15, step=15))
@@ -121,7 +123,7 @@ def test_a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_checkpoint(exa
     monkeypatch.setattr(Feed, "load", poisoned)
     message = refusal(train_arguments(example, tmp_path), capsys)
     assert "not finite at step 13. The checkpoint of step 10 is kept" in message
-    assert all(np.isfinite(array).all() for array in _read(tmp_path / "checkpoints" / "10").values())
+    assert all(np.isfinite(array).all() for array in read_arrays(tmp_path / "checkpoints" / "10").values())
     assert not (tmp_path / "metrics.json").exists()
 
 
@@ -141,6 +143,7 @@ def test_early_stopping_keeps_the_best_model(tmp_path):
     assert found["valid"] == first
 
 
+@pytest.mark.slow
 def test_a_task_of_weight_zero_is_said_to_be_untrained(example, tmp_path, capsys):
     changes = {"train.task_weights.order": 0, "train.steps": 1, "model.experts": "mlp", "model.encoder": "none"}
     main(train_arguments(example, tmp_path, **changes))
@@ -161,6 +164,7 @@ def test_a_step_of_one_row_on_two_devices_counts_it_once(tmp_path):
 
 
 @pytest.mark.parametrize("rule", ["latest", "none"])
+@pytest.mark.slow
 def test_the_model_finds_the_one_earlier_event_that_matters_and_invents_none(tmp_path, rule):
     data = write_log(tmp_path, rule, users=1200)
     changes = {"model.width": 16, "train.steps": 500, "train.eval_every": 250, "train.checkpoint_every": 500}

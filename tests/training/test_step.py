@@ -10,10 +10,10 @@ from flax.traverse_util import unflatten_dict
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import resolve
+from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.training import optimizer, sparse
-from hetero_mmoe.training.losses import conditional_loss
-from hetero_mmoe.training.placement import Placement
-from hetero_mmoe.training.step import Learner
+from hetero_mmoe.training.losses import LOSSES, conditional_loss
+from hetero_mmoe.training.step import Trainer
 from tests.batches import FIELDS, TASKS, random_batch, targets_of, tiny_ranker
 
 ROWS, STEPS, TABLE = 16, 6, "field_0/ids/table"
@@ -45,17 +45,18 @@ def learner_with(buckets=64, restarts=True, **changes):
     settings |= {"table_l2": 0.2, "table_learning_rate": 0.03}
     fields = (dataclasses.replace(FIELDS[0], restarts=restarts), *FIELDS[1:3])
     model = tiny_ranker(fields=fields, experts="mlp", blocks=0, **{"embedding.buckets": buckets})
-    return Learner(model, resolve({"train": settings}).train, STEPS, training_rows=100)
+    config = resolve({"train": settings}).train
+    return Trainer(model, config, STEPS, training_rows=100, loss=LOSSES[config.loss])
 
 
-def first_state(learner):
-    return jax.device_get(jax.jit(learner.initial)(np.uint32(0), example(0)[0]))
+def first_state(trainer):
+    return jax.device_get(jax.jit(trainer.initial)(np.uint32(0), example(0)[0]))
 
 
-def placed(learner, state):
-    placement = Placement(learner.config, learner.model)
+def placed(trainer, state):
+    placement = Placement(trainer.config, trainer.model)
     state = jax.device_put(state, placement.shardings(state))
-    step = placement.training_step(learner.step, state, placement.put(spread(example(0))))
+    step = placement.training_step(trainer.step, state, placement.put(spread(example(0))))
     return state, lambda state, groups: step(state, placement.put(groups))
 
 
@@ -65,19 +66,19 @@ def placed(learner, state):
     ids=["few rows", "more rows than look-ups", "sharded"],
 )
 def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
-    learner = learner_with(buckets, restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap")
-    config, start, rate = learner.config, first_state(learner), optimizer.schedule(learner.config, STEPS)
+    trainer = learner_with(buckets, restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap")
+    config, start, rate = trainer.config, first_state(trainer), optimizer.schedule(trainer.config, STEPS)
 
     @jax.jit
     @jax.grad
     def gradient_of(params, batch, targets, seeds):
-        logits = learner.model.apply({"params": unflatten_dict(params, sep="/")}, batch, seeds=seeds).logits
+        logits = trainer.model.apply({"params": unflatten_dict(params, sep="/")}, batch, seeds=seeds).logits
         return conditional_loss(logits, targets, TASKS).sum() / ROWS
 
     adam = optimizer.dense_optimizer(config, rate)
     dense, average, moments, update = start.dense, start.dense, start.moments, jax.jit(adam.update)
     table, squares, _ = start.tables[TABLE]
-    state, step = placed(learner, start)
+    state, step = placed(trainer, start)
     for i in range(STEPS):
         state, _ = step(donated := state, spread(example(i)))
         assert donated.tables[TABLE].weights.is_deleted()
@@ -94,39 +95,39 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
 
     held = {len(shard.data) for part in state.tables[TABLE] for shard in part.addressable_shards}
     assert held == {buckets // jax.device_count() if sharded else buckets}
-    found = learner.parameters(jax.device_get(state))
+    found = trainer.parameters(jax.device_get(state))
     assert np.abs(table).max() > 0.02
     for name, expected in (average | {TABLE: table}).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-4, err_msg=name)
 
 
 def test_a_step_writes_only_the_rows_that_it_reads():
-    learner = learner_with(4096)
-    start = first_state(learner)
-    state, step = placed(learner, start)
+    trainer = learner_with(4096)
+    start = first_state(trainer)
+    state, step = placed(trainer, start)
     state, _ = step(state, spread(example(0)))
     assert 0 < (np.asarray(state.tables[TABLE].weights) != start.tables[TABLE].weights).any(axis=1).sum() <= 60
 
 
 def test_a_checkpoint_whose_clock_began_at_the_last_restart_owes_no_more_decay():
     """Format version 1 stored them so."""
-    learner = learner_with()
-    start = first_state(learner)
+    trainer = learner_with()
+    start = first_state(trainer)
     table = start.tables[TABLE]._replace(weights=np.ones_like(start.tables[TABLE].weights))
-    found = learner.parameters(start._replace(step=np.int32(5), tables={TABLE: table}))
+    found = trainer.parameters(start._replace(step=np.int32(5), tables={TABLE: table}))
     np.testing.assert_array_equal(found[TABLE], table.weights)
 
 
 def test_in_one_model_a_kept_table_follows_the_schedule_and_the_other_does_not():
-    learner = learner_with()
-    fields = (*learner.model.fields[::2], dataclasses.replace(FIELDS[1], size=1000))
-    learner = dataclasses.replace(learner, model=learner.model.clone(fields=fields))
-    state, step = placed(learner, first_state(learner))
+    trainer = learner_with()
+    fields = (*trainer.model.fields[::2], dataclasses.replace(FIELDS[1], size=1000))
+    trainer = dataclasses.replace(trainer, model=trainer.model.clone(fields=fields))
+    state, step = placed(trainer, first_state(trainer))
     for i in range(3):
         state, _ = step(state, spread(example(i)))
-    scheduled = np.round(optimizer.schedule(learner.config, STEPS)(np.arange(2)) * sparse.TICKS).sum()
+    scheduled = np.round(optimizer.schedule(trainer.config, STEPS)(np.arange(2)) * sparse.TICKS).sum()
     assert [int(table.stamps.max()) for table in state.tables.values()] == [2 * sparse.TICKS, scheduled]
-    assert [bool(table.weights.any()) for table in learner.restarted(state).tables.values()] == [False, True]
+    assert [bool(table.weights.any()) for table in trainer.restarted(state).tables.values()] == [False, True]
 
 
 def test_doubling_a_tasks_weight_doubles_its_term():

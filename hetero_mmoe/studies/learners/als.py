@@ -8,10 +8,10 @@ from scipy.special import expit
 from hetero_mmoe import metrics
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
-from hetero_mmoe.training.judging import judged
 
 DEFAULTS = {"rank": 8, "l2": 5.0, "passes": 20}
 _BIAS_L2, _INITIAL_SCALE = 1.0, 0.1
@@ -48,7 +48,9 @@ def _best_logits(run: Run, store: Store, task: int, users: Numbered, items: Numb
     """The logits of all rows, after the pass with the lowest validation loss."""
     options, random = DEFAULTS | run.variant.options, np.random.default_rng(run.seed)
     labels, weights = store.impressions["labels"][:, task], store.impressions["weight"]
-    train, valid = (rows.start + np.flatnonzero(judged(store, rows)[:, task]) for rows in map(store.rows, SPLITS[:2]))
+    train, valid = (
+        rows.start + np.flatnonzero(counted_rows(store, rows)[:, task]) for rows in map(store.rows, SPLITS[:2])
+    )
     ids, rank = (users, items), int(options["rank"])
     factors = [random.normal(0, _INITIAL_SCALE, (side.max() + 1, 1 + rank)) for side in ids]
     pull, best = np.r_[_BIAS_L2, np.full(rank, options["l2"])], (np.inf, logits := np.zeros(len(labels)))

@@ -10,19 +10,19 @@ from jaxtyping import Float, Float32, Shaped, UInt64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.cores import usable_cores
-from hetero_mmoe.data.cells import device_cells
+from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, fit, included, slot
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.log_counts import LogCounts
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.model.counts import count_features
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.tables.times import DAY
-from hetero_mmoe.training.judging import judged
 
 DEFAULTS = {
     "learning_rate": 0.03,
@@ -53,7 +53,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 def learn(run: Run, store: Store) -> Learned:
     lightgbm = importlib.import_module("lightgbm")
-    (inputs, categories), counted = design(store, run.config), judged(store, slice(None))
+    (inputs, categories), counted = design(store, run.config), counted_rows(store, slice(None))
     settings = DEFAULTS | {"objective": "binary", "seed": run.seed, "num_threads": usable_cores(), "verbose": -1}
     labels, weights = store.impressions["labels"], store.impressions["weight"]
     scores, trees = {split: Named() for split in SPLITS[1:]}, {}
@@ -103,7 +103,7 @@ def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[
         count = store.rows("train").stop
         times = np.r_[np.random.default_rng(0).permutation(count), np.full(len(times) - count, count)]
     for task, label in enumerate(description.labels):
-        at = np.flatnonzero(judged(store, store.rows("train"))[:, task])
+        at = np.flatnonzero(counted_rows(store, store.rows("train"))[:, task])
         at = at[np.lexsort((times[at], items[at]))]
         history = description.history
         wait = max(label.window or (DAY if label.time else 0), history.delay + history.outcome_wait if history else 0)

@@ -10,27 +10,25 @@ from flax.traverse_util import unflatten_dict
 from jaxtyping import Float
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batches import Batcher
+from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices import runtime
+from hetero_mmoe.inference import scoring
 from hetero_mmoe.model.embedding import table_rows
-from hetero_mmoe.model.experts import expert_kind
 from hetero_mmoe.model.fields import table_size
+from hetero_mmoe.saved_model import Params, best_model
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, trained_tasks
 from hetero_mmoe.studies.runs import Run
-from hetero_mmoe.training import runtime, scoring
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.loop import train_and_score
-from hetero_mmoe.training.step import Params
 from hetero_mmoe.workdir import Workdir, open_workdir
 
 _PROBED_ROWS, _PROBED_EVENTS = 2048, 2**18
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
-    for kind in variant.config.model.gated_experts:
-        expert_kind(kind)
     included(store, variant.config.data.exclude)
     return list(trained_tasks(variant.config, store))
 
@@ -39,7 +37,7 @@ def learn(run: Run, store: Store) -> Learned:
     runtime.set_up()
     earlier_seconds = Checkpoints(run.folder).progress().seconds
     results, scores = train_and_score(run.config, store, run.folder)
-    workdir, params = open_workdir(run.folder), Checkpoints(run.folder).best_model()
+    workdir, params = open_workdir(run.folder), best_model(run.folder)
     positions = trained_tasks(run.config, store)
     facts = sizes(params) | {key: results["train"][key] for key in ("rows_per_s", "steps", "best_step")}
     facts |= {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
@@ -62,9 +60,9 @@ def _experts(workdir: Workdir, params: Params, positions: dict[str, int]) -> dic
     batch = batcher.batch(np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int)))
     apply = jax.jit(functools.partial(scoring.ranker(workdir).apply, explain=True, mutable="intermediates"))
     output, kept = apply({"params": unflatten_dict(params, sep="/")}, batch)
-    opinions = np.asarray(kept["intermediates"]["mixture"]["opinions"][0], float).swapaxes(0, 1)
+    expert_outputs = np.asarray(kept["intermediates"]["mixture"]["expert_outputs"][0], float).swapaxes(0, 1)
     shares, names = np.mean(np.asarray(output.gates, float), axis=0).tolist(), workdir.config.model.expert_names
-    pairs = [alignment(one, other) for one, other in itertools.combinations(opinions, 2)]
+    pairs = [alignment(one, other) for one, other in itertools.combinations(expert_outputs, 2)]
     return {
         "gates": {task: dict(zip(names, shares[i], strict=True)) for task, i in positions.items()},
         "expert_correlation": float(np.mean(pairs)) if pairs else None,

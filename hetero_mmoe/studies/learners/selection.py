@@ -11,19 +11,19 @@ from jaxtyping import Bool
 
 from hetero_mmoe import metrics
 from hetero_mmoe.batch import Field
+from hetero_mmoe.campaign import resampling
+from hetero_mmoe.campaign.features import fitted_feature
+from hetero_mmoe.campaign.models import Model, fit_arrays
 from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.selection.campaign import resampling
-from hetero_mmoe.selection.campaign.features import fitted_feature
-from hetero_mmoe.selection.campaign.models import Model, fit_arrays
+from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.selection.mrmr import choose
-from hetero_mmoe.selection.ranker_fields import SELECTABLE, field_values, loaded_fields
 from hetero_mmoe.selection.settings import MODELS, Settings
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named
 from hetero_mmoe.studies.runs import Run
-from hetero_mmoe.training.judging import judged
+from hetero_mmoe.training.field_selection import SELECTABLE, field_values, loaded_fields
 
 CLASSIFIERS = {kind.replace("_", " ").replace("bayes", "Bayes"): kind for kind in MODELS[:3]}
 _OPTIONS = ("k", "method", "relevance", "redundancy", "combine", "bins", "floor", "max_rows")
@@ -42,7 +42,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 def learn(run: Run, store: Store) -> Learned:
     settings, fields = Settings(**run.variant.options, seed=run.seed), _fields(run.variant, store)
-    counted, labels = judged(store, slice(None))[:, 0], store.impressions["labels"][:, 0]
+    counted, labels = counted_rows(store, slice(None))[:, 0], store.impressions["labels"][:, 0]
     training = counted[store.rows("train")]
     training = training & (np.random.default_rng(run.seed).random(len(training)) < _SHARE)
     loaded, started = loaded_fields(store, fields, 0, training, run.config.data.max_ids), time.perf_counter()

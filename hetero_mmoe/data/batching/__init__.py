@@ -1,0 +1,1 @@
+"""From a store to point-in-time batches."""

@@ -1,0 +1,102 @@
+"""Lifelong counts: how often, and how long ago, the user met each of the candidate's values.
+
+A group is the events that share the candidate's value in one field; group 0 is all the user's events.
+A channel is one kind of outcome, such as an order; channel 0 is any event. For each group and channel
+there is a decayed sum for each half-life, and then the seconds since the latest event, or -1.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float32, Int64, UInt64
+
+from hetero_mmoe.batch import HALF_LIVES, Field
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.batching.totals import NEVER, NO_KEY, Totals, latest_keys, totals_before
+from hetero_mmoe.data.fitted import NUMBER_BINS, Fitted
+
+Cells = dict[str, np.ndarray]
+Counts = Float32[np.ndarray, "rows groups channels scales_and_age"]
+Held = tuple[np.ndarray, ...]
+"""What is kept of one user: for each group, its keys and their `Totals`, the one met longest ago first."""
+
+
+def keys_of(field: Field, cells: np.ndarray) -> UInt64[np.ndarray, "rows K"]:
+    """Numbers have one key if they lie in one bin of the scaled range. A missing value has no key."""
+    match field.kind:
+        case "id" | "ids":
+            return np.ascontiguousarray(cells).view("<u8").reshape(len(cells), cells[:1].size // 2 or 1)
+        case "index":
+            keys = cells + 1
+        case "number":
+            keys = np.nan_to_num(np.rint(cells * (NUMBER_BINS - 1)) + 1)
+        case "vector":
+            mixed = ids.scramble(ids.scramble(cells) + np.arange(field.size, dtype=np.uint64)[None]).sum(axis=1)
+            keys = np.where(np.isnan(cells[:, 0]), np.uint64(NO_KEY), mixed)
+    return keys.astype(np.uint64)[:, None]
+
+
+def outcomes_of(fields: Sequence[Field], events: Cells, count: int) -> Float32[np.ndarray, "events channels"]:
+    """An id outcome has a channel for each common value. A number x in [0, 1] has two: x and 1 - x."""
+    channels = [np.ones(count)]
+    for field in (field for field in fields if not field.on_candidate):
+        if field.kind == "number":
+            channels += [np.nan_to_num(events[field.name]), np.nan_to_num(1 - events[field.name])]
+        channels += [keys_of(field, events[field.name])[:, 0] == np.uint64(value) for value in field.common]
+    return np.stack(channels, axis=1, dtype=np.float32)
+
+
+def as_of(totals: Totals, asked: UInt64[np.ndarray, "rows K"], time: Int64[np.ndarray, " rows"]) -> np.ndarray:
+    """One group's counts at each row's time. Over the ids of a cell, the mean of the sums and the least age."""
+    ages = (time[:, None, None] - totals.latest) / 1e6
+    sums = totals.sums * np.exp2(-ages[:, :, :1, None] / np.reshape(HALF_LIVES, (1, 1, 1, -1)))
+    means = sums.sum(axis=1) / np.count_nonzero(asked, axis=1).clip(min=1)[:, None, None]
+    age = np.where((totals.latest != NEVER).any(axis=1), ages.min(axis=1), -1)
+    return np.concatenate([means, age[..., None]], axis=-1, dtype=np.float32)
+
+
+class UserCounter:
+    """Counts for one user's requests. With the capacities of a streaming model, what it holds has a fixed size."""
+
+    def __init__(self, fitted: Fitted) -> None:
+        self._fields, self._shared = fitted.fields, fitted.shared
+        self._capacities = [1, *(fitted.capacities.get(field.name, 0) for field in self._shared)]
+        self._channels = 1 + sum(2 * (f.kind == "number") + len(f.common) for f in fitted.fields if not f.on_candidate)
+        self.shape = len(self._capacities), self._channels, len(HALF_LIVES) + 1  # of one candidate's counts
+        self.blank: Held = tuple(x for size in self._capacities for x in self._unused(size))
+
+    def updated(self, held: Held, events: Cells, times: Int64[np.ndarray, " events"]) -> Held:
+        """`events` are in the order of time, and later than all that `held` has taken in."""
+        new, groups = Totals.of_events(times, outcomes_of(self._fields, events, len(times))), list[np.ndarray]()
+        for (old_keys, old), new_keys, capacity in zip(
+            _groups(held), self._keys(events, len(times)), self._capacities, strict=True
+        ):
+            used = old_keys != NO_KEY
+            widened = np.zeros((used.sum(), new_keys.shape[1]), np.uint64)
+            widened[:, 0] = old_keys[used]
+            keys = np.concatenate([widened, new_keys])
+            # A key's totals so far stand for all its earlier events.
+            both = Totals(*(np.concatenate([before[used], after]) for before, after in zip(old, new, strict=True)))
+            kept = latest_keys(keys, capacity or keys.size)
+            totals = totals_before(both, keys, kept[:, None], np.full(len(kept), len(keys)), capacity)
+            filled = kept, totals.latest[:, 0], totals.sums[:, 0]
+            groups += map(np.concatenate, zip(self._unused(max(capacity - len(kept), 0)), filled, strict=True))
+        return tuple(groups)
+
+    def counts(self, held: Held, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
+        groups = []
+        for (keys, totals), asked in zip(_groups(held), self._keys(candidates, len(time)), strict=True):
+            order, keys = np.argsort(keys), np.r_[keys, np.uint64(NO_KEY)]
+            at = np.r_[order, -1][np.searchsorted(keys[order], asked)]
+            groups.append(as_of(totals.take(at, (keys[at] == asked) & (asked != NO_KEY)), asked, time))
+        return np.stack(groups, axis=1)
+
+    def _keys(self, cells: Cells, count: int) -> list[UInt64[np.ndarray, "rows K"]]:
+        return [np.ones((count, 1), np.uint64), *(keys_of(field, cells[field.name]) for field in self._shared)]
+
+    def _unused(self, count: int) -> Held:
+        return np.full(count, NO_KEY, np.uint64), *Totals.blank(count, self._channels)
+
+
+def _groups(held: Held) -> list[tuple[UInt64[np.ndarray, " keys"], Totals]]:
+    return [(keys, Totals(latest, sums)) for keys, latest, sums in zip(held[::3], held[1::3], held[2::3], strict=True)]

@@ -1,0 +1,90 @@
+"""The store for a description: built once for each content, and found again in the cache."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hetero_mmoe import checksums, files
+from hetero_mmoe.data.description import Description, same_column
+from hetero_mmoe.data.prepare.build import build_store
+from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables import reader
+from hetero_mmoe.tables.notation import Notation
+
+_LEFT_OUT_IF_UNSET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait"
+
+
+def prepare(description: Description, cache_dir: Path | None = None) -> Store:
+    if name := same_column(description.weight, description.features):  # not in `parse`, which opens old stores too
+        raise InputError(
+            f"`features.{name}` is the rows' `weight`, which tells sampled negatives from positives, so it would leak. "
+            "Remove it from `features`."
+        )
+    identity = _identity(description)
+    fingerprint = _hash([1, meaning(identity)])  # runs and user states have stored it, so it outlasts format versions
+    slot = (cache_dir or files.cache_root() / "stores") / _hash([FORMAT_VERSION, identity])
+    with files.locked(slot, wait=True):
+        files.sweep(slot)
+        try:
+            return open_store(slot / "store")
+        except InputError:  # absent or damaged
+            files.remove(slot / "store")
+        with files.atomic(slot / "store") as partial:
+            partial.mkdir()
+            manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "identity": identity}
+            manifest |= {"description": description.written} | build_store(description, partial)
+            if _identity(description) != identity:
+                raise InputError("The tables changed while they were being read. Try again once they are written.")
+            files.write_versioned(partial / MANIFEST, manifest | {"checksums": checksums.of_folder(partial)})
+        return open_store(slot / "store")
+
+
+def meaning(identity: dict[str, Any]) -> dict[str, Any]:
+    """Without the settings that only open a file. To name the encoding of a run's table does not make it other data."""
+    return {
+        key: value for key, value in identity.items() if not key.endswith(("notation.encoding", "notation.separator"))
+    }
+
+
+def _hash(content: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
+
+
+def _identity(description: Description) -> dict[str, Any]:
+    """All that a store depends on, by dotted key. A table stands as a hash of its content.
+
+    A run goes on only with the identity that it saved. So keys that it may lack are left out where they are unset.
+    """
+    found: dict[str, Any] = {}
+    for name, value in vars(description).items():
+        found |= {} if name in ("written", "clock") else dict(_entries(name, value, description.notation))
+    kept = {key: value for key, value in found.items() if value or not re.fullmatch(_LEFT_OUT_IF_UNSET, key)}
+    return kept | {"order of the features": list(description.kinds)}
+
+
+def _entries(key: str, value: Any, shared: Notation) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, reader.Source):
+        yield key, f"content {reader.digest(value)}"
+        yield from _settings(f"{key}.notation", value.notation, shared)
+    elif isinstance(value, Notation):  # the description has these two as keys of its own
+        yield from _settings(key, value, Notation(time_format=value.time_format, timezone=value.timezone))
+    elif isinstance(value, tuple) and key.endswith(".key") and len(value) == 1:
+        yield key, value[0]
+    elif isinstance(value, tuple | dict) or dataclasses.is_dataclass(value):
+        named = value if isinstance(value, tuple | dict) else vars(value)
+        parts = enumerate(named) if isinstance(named, tuple) else named.items()
+        yield from (entry for name, part in parts for entry in _entries(f"{key}.{name}", part, shared))
+    else:
+        yield key, value
+
+
+def _settings(key: str, own: Notation, usual: Notation) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(own).items():
+        if value != getattr(usual, name):
+            yield f"{key}.{name}", list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,160 @@
+"""Gathers events, from an events table and from earlier impressions, and stores them in time order."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Bool
+
+from hetero_mmoe.batch import conditions
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
+from hetero_mmoe.data.clock import hour_and_weekday
+from hetero_mmoe.data.description import Description, History
+from hetero_mmoe.data.labels import read_labels
+from hetero_mmoe.data.prepare.rows import POOLED, RowReader, blank
+from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.tables.times import Times
+
+NO_OUTCOME = "no outcome"
+
+
+class EventReader:
+    """Hands events to `keep`. Each is known from `until` on, and has a `tie` to order those of one instant by.
+
+    `anonymous` counts those with no user, and `untimed` the positive labels whose task's `time` is of no use.
+    `latest` is the latest time that was written in a row.
+    """
+
+    def __init__(
+        self, row_reader: RowReader, history: History, pools: PoolWriter, keep: Callable[[Columns], None]
+    ) -> None:
+        self._row_reader, self._history, self._pools, self._keep = row_reader, history, pools, keep
+        self._description, self._kinds = row_reader.description, _kinds(row_reader.description)
+        self.anonymous, self.untimed, self.latest = 0, 0, 0
+
+    def add_table(self, source: Source) -> None:
+        """Where impressions are events too, the table may lack some of the fields."""
+        history = self._history
+        fields = [*history.features, *history.outcomes]
+        keys = [name for table in self._description.tables for name in table.key if name != self._description.user]
+        if history.features and not (reader := Reader(source)).present([*history.features, *keys]):
+            raise reader.lacks(history.features[0], ", and none of the other `history.features`")
+        required, optional = ([], fields) if history.from_impressions else (fields, [])
+        for chunk, columns, times in self._row_reader.read(source, required, [history.engagement], optional):
+            engagement = blank("id", len(chunk))
+            if history.engagement:
+                engagement = self._row_reader.named(chunk.ids(history.engagement))
+            self._stage(
+                columns | self._when(chunk, self._description.time, times, "events") | {"engagement": engagement}
+            )
+
+    def add_log(self, source: Source) -> None:
+        """Adds a log of labelled impressions that are wanted only as events."""
+        description, history = self._description, self._history
+        required = [column for label in description.labels for column in (label.column, label.time)]
+        for chunk, columns, times in self._row_reader.read(source, history.features, required, list(history.outcomes)):
+            self.add_impressions(chunk, columns, times, read_labels(description, chunk))
+
+    def add_impressions(
+        self, chunk: Chunk, columns: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]
+    ) -> None:
+        """An impression is an event when it is shown. Its outcomes are part of that event only if known at once.
+
+        A positive label with a `time` or a `window` becomes an event of its own at that moment. The other labels
+        name one event together, such as `click+order`, which also has the `outcomes`.
+        """
+        description, wait = self._description, self._history.outcome_wait
+        names = np.array([task.name for task in description.tasks])
+        shown = columns | self._when(chunk, description.time, times, "impressions")
+        timed = self._timed_labels(chunk, shown, times, labels)
+        others = np.array([[task not in timed for task in range(len(names))]])
+        patterns, index = np.unique(labels & others, axis=0, return_inverse=True)
+        texts = pa.array(["+".join(names[pattern]) or NO_OUTCOME for pattern in patterns])
+        outcomes = shown | {"engagement": self._row_reader.named(texts)[index.ravel()]}
+        if not wait:
+            self._stage(outcomes)
+        else:
+            shown |= {description.slot(name): blank(kind, len(chunk)) for name, kind in self._history.outcomes.items()}
+            self._stage(shown | self._engagement(NO_OUTCOME, len(chunk)))
+            says_more = (patterns.sum(axis=1) > 0)[index.ravel()] | bool(self._history.outcomes)
+            self._stage(outcomes | _later(shown, wait), says_more)
+        for task, when in timed.items():
+            self._stage(shown | when | self._engagement(str(names[task]), len(chunk)), labels[:, task])
+
+    def _timed_labels(
+        self, chunk: Chunk, shown: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]
+    ) -> dict[int, Columns]:
+        """When the labels that have a moment of their own became known. None is known before those it is given."""
+        description, own = self._description, dict[int, Columns]()
+        for task, label in enumerate(description.labels):
+            own[task] = _later(shown, label.window or self._history.outcome_wait)
+            if label.time:
+                written = self._row_reader.times(chunk, label.time, labels[:, task], label.time_format)
+                when = self._when(chunk, label.time, written, f"task {task}", label.time_format)
+                is_usable = (written.span > 0) & (when["until"] > times.earliest)
+                self.untimed += int((labels[:, task] & ~is_usable).sum())
+                own[task] = {x: np.where(is_usable, np.maximum(when[x], shown[x]), own[task][x]) for x in when}
+        timed = {}
+        for task, label in enumerate(description.labels):
+            given = conditions(description.tasks, description.tasks[task].name)
+            chain = [task, *(other for other in given if description.labels[other].time)]
+            if label.window or label.time or len(chain) > 1:
+                timed[task] = {x: np.max([own[link][x] for link in chain], axis=0) for x in own[task]}
+        return timed
+
+    def _when(
+        self, chunk: Chunk, column: str | None, times: Times, role: str, time_format: str | None = None
+    ) -> Columns:
+        self.latest = max(self.latest, int(times.earliest.max()))
+        return {
+            "time": times.latest,
+            "until": self._row_reader.known_from(chunk, str(column), times, role, time_format),
+        }
+
+    def _engagement(self, name: str, rows: int) -> Columns:
+        return {"engagement": self._row_reader.named(pa.array([name])).repeat(rows)}
+
+    def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
+        has_user = columns["user"] != ids.MISSING
+        self.anonymous += int((chosen & ~has_user).sum())
+        events = {name: columns[name][chosen & has_user] for name in ["user", "time", "engagement", *self._kinds]}
+        self._keep(events | {"tie": self._tie_breaker(events), "until": columns["until"][chosen & has_user]})
+
+    def _tie_breaker(self, events: Columns) -> np.ndarray:
+        """A hash of each event's content: their order at one instant follows no id, label or file order."""
+        pools, tie = self._pools.pools(), np.zeros(len(events["user"]), np.uint64)
+        for name, column in events.items():
+            if self._kinds.get(name) in POOLED:
+                column = ids.scramble(pools[name].take(column, 4)).sum(axis=1)
+            tie = ids.scramble(tie ^ ids.scramble(column))
+        return tie
+
+
+def _later(when: Columns, wait: int) -> Columns:
+    return {"time": when["time"] + wait, "until": when["until"] + wait}
+
+
+def write_events(description: Description, database: Staging, folder: ArrayFolder) -> Columns:
+    """Sorts the database's table of events into the folder, after the blank one."""
+
+    def append(columns: Columns) -> None:
+        hour, weekday = hour_and_weekday(columns["time"], description.timezone)
+        folder.append("events", columns | {"hour": hour, "weekday": weekday})
+
+    padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
+    append(padding | {slot: blank(kind, 1) for slot, kind in _kinds(description).items()})
+    if "events" in database:
+        time = description.clock.last_tick_in_sql if description.clock else "time"
+        known = f"SELECT * EXCLUDE (until) REPLACE ({time} AS time) FROM events"
+        for columns in database.columns(f'SELECT * EXCLUDE (tie) FROM ({known}) ORDER BY "user", time, tie'):
+            append(columns)
+    return folder.read("events")
+
+
+def _kinds(description: Description) -> dict[str, str]:
+    """Those of an event's fields, by slot."""
+    names = [*description.history.features, *description.history.outcomes] if description.history else []
+    return {description.slot(name): description.kinds[name] for name in names}

@@ -1,0 +1,166 @@
+"""Raw rows to stored columns. Training and prediction both go through here, and nothing here is fitted."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Bool, UInt64
+
+from hetero_mmoe.data import clock, ids
+from hetero_mmoe.data.arrays import Arrays, Columns, Pool, PoolWriter
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare import rounding
+from hetero_mmoe.data.prepare.join import Join
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.tables.times import Times
+
+POOLED = {"ids": np.uint64, "vector": np.float32}
+_BLANK = {"id": np.uint64(ids.MISSING), "number": np.float64("nan"), "ids": np.int64(0), "vector": np.int64(0)}
+
+
+def blank(kind: str, rows: int) -> np.ndarray:
+    return np.full(rows, _BLANK[kind])
+
+
+def pool_writer(description: Description, folder: Arrays, earlier: dict[str, Pool]) -> PoolWriter:
+    dtypes = {description.slot(name): POOLED[kind] for name, kind in description.kinds.items() if kind in POOLED}
+    return PoolWriter(folder, dtypes, earlier)
+
+
+class RowReader:
+    """Casts a row's own columns, and takes the ones that it lacks from the side tables.
+
+    `unmatched` counts the rows that find nothing in a side table, and `repeated_hours` the times that a change of
+    the clocks leaves open. `on_names` is given the fingerprints and the text of the ids that events can hold.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        sides: Sequence[Columns],
+        pools: PoolWriter,
+        on_names: Callable[[UInt64[np.ndarray, " ids"], pa.Array], object] | None = None,
+    ) -> None:
+        self.description, self.sides, self._pools, self._on_names = description, sides, pools, on_names
+        self.unmatched: Counter[int] = Counter()
+        self.met_decimal_commas, self.repeated_hours = False, 0
+        self.rounding: dict[str, list[rounding.Grid]] = {}
+        self._reader: Reader | None = None  # of the table that is being read
+        self._sampled: dict[str, list[rounding.Grid]] = {}
+        self._period = clock.Period((trained.first, trained.last) if (trained := description.clock) else None)
+        self._keyed: Chunk | None = None
+        self._keys: Columns = {}
+
+    def read(
+        self, source: Source, fields: Sequence[str], required: Sequence[str | None], optional: Sequence[str] = ()
+    ) -> Iterator[tuple[Chunk, Columns, Times]]:
+        """Yields each chunk, its columns of user, time and `fields`, and its times. `optional` fields may be absent."""
+        description, reader = self.description, Reader(source)
+        always = [description.time, description.user if description.history else None, *required]
+        wanted = [*fields, *optional, *(name for table in description.tables for name in table.key), description.user]
+        for chunk in self.chunks(reader, [name for name in always if name], [name for name in wanted if name]):
+            columns, times = self._fields(reader, chunk, fields, optional)
+            yield chunk, columns, times
+
+    def chunks(self, reader: Reader, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
+        description, labels = self.description, self.description.labels
+        numbers = [name for name, kind in description.kinds.items() if kind == "number"]
+        numbers += [label.column for label in labels if label.at_least is not None]
+        numbers += filter(None, [description.time, description.weight, *(label.truth for label in labels)])
+        self._reader, self._sampled = reader, {}
+        for chunk in reader.read(required, optional, numbers):
+            yield chunk
+            self.met_decimal_commas |= chunk.survey.met_decimal_commas
+
+    def _fields(
+        self, reader: Reader, chunk: Chunk, fields: Sequence[str], optional: Sequence[str]
+    ) -> tuple[Columns, Times]:
+        description = self.description
+
+        def own_key(name: str | None) -> UInt64[np.ndarray, " rows"] | None:
+            return self.key(chunk, name) if name and name in chunk else None
+
+        times = self.times(chunk, description.time) if description.time else Times(*np.zeros((3, len(chunk)), np.int64))
+        user = own_key(description.user)
+        columns = {"user": blank("id", len(chunk)) if user is None else user, "time": times.earliest}
+        join = Join(description.tables, self.sides, own_key, times.earliest, self.unmatched)
+        for name in [*fields, *optional]:
+            slot = description.slot(name)
+            column = join.completed(*self.field(chunk, name), slot) if name in chunk else join.column(slot)
+            if column is None and name not in optional:
+                raise self._absent(reader, join, name)
+            columns[slot] = blank(description.kinds[name], len(chunk)) if column is None else column
+        return columns, times
+
+    def times(
+        self, chunk: Chunk, column: str, among: np.ndarray | None = None, time_format: str | None = None
+    ) -> Times:
+        """With `among`, only those rows' times count, and they may be missing."""
+        times = chunk.times(column, among is None, time_format)
+        times = times if among is None else Times(*np.multiply(times, among[None]))
+        self._period.add(chunk, column, times)
+        self.repeated_hours += int((times.earliest != times.latest).sum())
+        return times
+
+    def known_from(
+        self, chunk: Chunk, column: str, times: Times, role: str, time_format: str | None = None
+    ) -> np.ndarray:
+        """A file shows how its times were rounded. A request is too short for that, and is treated as in training."""
+        timezone, trained = chunk.notation.timezone or "UTC", self.description.clock
+        grids = list(trained.rounding.get(role, ())) if trained else []
+        if self._reader and chunk.storage != "objects":
+            if role not in self._sampled:
+                again = (part.times(column, False, time_format) for part in self._reader.read([column]))
+                self._sampled[role] = rounding.grids(
+                    rounding.sample(itertools.chain([times], itertools.islice(again, 1, None))), timezone
+                )
+                self.rounding.setdefault(role, self._sampled[role])
+            grids += self._sampled[role] + rounding.grids(times.latest[times.span > 0], timezone)
+        return rounding.known_from(times, grids, timezone)
+
+    def key(self, chunk: Chunk, column: str) -> UInt64[np.ndarray, " rows"]:
+        """One column may be the user, a field and a side table's key, so those of the latest chunk are kept."""
+        if chunk is not self._keyed:
+            self._keyed, self._keys = chunk, {}
+        if column not in self._keys:
+            self._keys[column] = ids.fingerprint(chunk.ids(column, column == self.description.user))
+        return self._keys[column]
+
+    def named(self, texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
+        if self._on_names:
+            distinct = texts.unique().drop_null()
+            self._on_names(ids.fingerprint(distinct), distinct)
+        return ids.fingerprint(texts)
+
+    def field(self, chunk: Chunk, name: str) -> tuple[np.ndarray, Bool[np.ndarray, " rows"]]:
+        """One of the chunk's own columns, as it is stored, and where it has a value. An empty list is one."""
+        history, slot = self.description.history, self.description.slot(name)
+        on_events = history is not None and (name in history.features or name in history.outcomes)
+        is_named = on_events and self._on_names is not None
+        match self.description.kinds[name]:
+            case "id":
+                keys = self.named(chunk.ids(name, name == self.description.user)) if is_named else self.key(chunk, name)
+                return keys, keys != ids.MISSING
+            case "number":
+                return (numbers := chunk.numbers(name)), ~np.isnan(numbers)
+            case "ids":
+                texts, counts, is_given = chunk.id_lists(name)
+                return self._pools.add(
+                    slot, self.named(texts) if is_named else ids.fingerprint(texts), counts
+                ), is_given
+        values, counts, _ = chunk.vectors(name)
+        width = self._pools.longest[slot] or counts[(counts > 0).argmax()]
+        if len(odd := np.flatnonzero((counts != width) & (counts > 0))):
+            raise chunk.refuse(name, odd[0], f"has {counts[odd[0]]} numbers, and the vectors before it have {width}.")
+        return self._pools.add(slot, values, counts), counts > 0
+
+    def _absent(self, reader: Reader, join: Join, name: str) -> InputError:
+        for number, (table, side) in enumerate(zip(self.description.tables, self.sides, strict=True)):
+            if self.description.slot(name) in side:
+                lacking = next(key for part, key in enumerate(table.key) if join.key(number, part) is None)
+                return reader.lacks(lacking, f", which is needed to look up {name!r}")
+        return reader.lacks(name, ", and no side table has it" if self.sides else "")

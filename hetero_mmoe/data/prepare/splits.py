@@ -1,0 +1,47 @@
+"""Says which staged impressions are for training (0), validation (1) and testing (2), as SQL."""
+
+from typing import NamedTuple
+
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.tables.reader import Source
+
+
+class SplitRule(NamedTuple):
+    expression: str
+    training_end: int | None = None  # the time where validation starts, if it is one for all users
+
+
+def impression_sources(description: Description) -> list[Source]:
+    """The tables of impressions. A staged row's `source` is its table's position here."""
+    parts = [part for part in (description.split.valid, description.split.test) if isinstance(part, Source)]
+    return [description.impressions, *dict.fromkeys(parts)]
+
+
+def split_rule(description: Description, database: Staging) -> SplitRule:
+    """`lot` is a staged row's pseudo-random number in [0, 1)."""
+    match description.split.valid, description.split.test:
+        case int(valid), int(test):
+            return _by_time(valid, test)
+        case float(valid), float(test) if description.split.per_user:
+            # The rows of one instant share their rank, so they stay together.
+            earlier = '(rank() OVER (PARTITION BY "user" ORDER BY time) - 1) / count(*) OVER (PARTITION BY "user")'
+            return SplitRule(_thresholds(f"{earlier} + 1e-9", 1 - valid - test, 1 - test))
+        case float(valid), float(test) if description.time:
+            (rows,) = database.row("SELECT count(*) FROM impressions")
+            ranks = [min(round(rows * share), rows - 1) for share in (1 - valid - test, 1 - test)]
+            query = "SELECT time FROM impressions ORDER BY time LIMIT 1 OFFSET {}"
+            return _by_time(*(database.row(query.format(rank))[0] for rank in ranks))
+        case float(valid), float(test):
+            return SplitRule(_thresholds("lot", 1 - valid - test, 1 - test))
+        case valid_table, test_table if valid_table == test_table:
+            return SplitRule("CASE WHEN source = 0 THEN 0 WHEN lot < 0.5 THEN 1 ELSE 2 END")
+    return SplitRule("source")
+
+
+def _by_time(valid: int, test: int) -> SplitRule:
+    return SplitRule(_thresholds("time", valid, test), training_end=valid)
+
+
+def _thresholds(value: str, valid: float, test: float) -> str:
+    return f"CASE WHEN {value} >= {test} THEN 2 WHEN {value} >= {valid} THEN 1 ELSE 0 END"

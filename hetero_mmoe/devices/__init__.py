@@ -1,0 +1,1 @@
+"""Runs one function on all devices and hosts, for training and for scoring alike."""

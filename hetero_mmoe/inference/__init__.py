@@ -1,0 +1,1 @@
+"""Scores with a trained model: a log, a request or an export. `hetero_mmoe.serving` has the public names."""

@@ -1,0 +1,147 @@
+"""A model as a folder of `jax.export` functions, weights and side tables, which runs without Flax.
+
+export.json     the format version, the description, what was fitted, and an index of the arrays
+*.jax           `score` for each length of history, and `advance` for each size of piece
+*.bin           the weights, a blank memory, and the side tables
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from hetero_mmoe import __version__, checksums, compiling, files, outputs
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
+from hetero_mmoe.data.batching.counts import UserCounter
+from hetero_mmoe.data.description import saved
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.inference.engine import COUNTS, PIECES, Engine, history_lengths
+from hetero_mmoe.inference.requests import Featuriser
+
+FORMAT_VERSION = 3
+MANIFEST = "export.json"
+PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
+    outputs.check_folder(path)
+    with files.atomic(path) as partial:
+        partial.mkdir()
+        for name, function, arguments in _functions(engine, featuriser):
+            exported = jax.export.export(function, platforms=PLATFORMS)(engine.params, *arguments)
+            (partial / f"{name}.jax").write_bytes(exported.serialize())
+        folder = ArrayFolder(partial)
+        groups = {"params": engine.params, "blank": engine.blank, "no_events": list(engine.no_events.values())}
+        for table, arrays in groups.items():
+            folder.append(table, {str(i): np.asarray(array) for i, array in enumerate(arrays)})
+        _write_sides(featuriser, folder)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "release": __version__,
+            "jax": jax.__version__,
+            "model": engine.identity.hex(),
+            "history_length": engine.history_length,
+            "event_fields": list(engine.no_events),
+            "max_ids": featuriser.max_ids,
+            "description": featuriser.description.written,
+            "clock": (clock := featuriser.description.clock) and dataclasses.asdict(clock),
+            "fitted": featuriser.fitted.to_json(),
+            "arrays": folder.index,
+            "longest_cells": {slot: pool.longest for slot, pool in featuriser.pools.items()},
+            "checksums": checksums.of_folder(partial),
+        }
+        files.write_versioned(partial / MANIFEST, manifest)
+
+
+def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
+    """The number of candidates is symbolic, and so is that of the ids in a cell, outside a memory."""
+    scope = jax.export.SymbolicScope()
+
+    def cells(side: str, count: int | str) -> dict[str, jax.ShapeDtypeStruct]:
+        specs = {}
+        for i, field in enumerate(featuriser.fitted.fields):
+            if getattr(field, side):
+                axes = {"id": "2", "ids": f"ids_{side}_{i}, 2", "vector": str(field.size)}.get(field.kind, "")
+                dtype = {"id": np.uint32, "ids": np.uint32, "index": np.int32}.get(field.kind, np.float32)
+                specs[field.name] = jax.ShapeDtypeStruct(
+                    jax.export.symbolic_shape(f"{count}, {axes}", scope=scope), dtype
+                )
+        return specs
+
+    candidates = cells("on_candidate", "candidates")
+    if featuriser.fitted.has_counts:
+        (rows,) = jax.export.symbolic_shape("candidates", scope=scope)
+        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(featuriser.fitted).shape), np.float32)
+    request, count = (candidates, np.zeros(2, np.int32)), np.int32(0)
+    if not engine.history_length:
+        yield "score", engine.score, (engine.blank, *request)
+    for length in history_lengths(engine.history_length):
+        past = cells("on_event", length), np.zeros((length, 2), np.int32), count
+        yield f"score_{length}", engine.score, (past, *request)
+    for size in PIECES if engine.advance else ():
+        piece = {name: blank.repeat(size, axis=0) for name, blank in engine.no_events.items()}
+        yield f"advance_{size}", engine.advance, (engine.blank, piece, np.zeros((size, 2), np.int32), count)
+
+
+def _write_sides(featuriser: Featuriser, folder: ArrayFolder) -> None:
+    """The side tables' cells come first in a pool. The rest, which are the log's, stay behind."""
+    for number, side in enumerate(featuriser.sides):
+        folder.append(f"side{number}", side)
+    for slot, pool in featuriser.pools.items():
+        offsets = pool.offsets[: 2 + max((side[slot].max() for side in featuriser.sides if slot in side), default=0)]
+        folder.append(f"pool_{slot}", {"values": pool.values[: offsets[-1]], "offsets": offsets})
+
+
+def open_export(path: Path) -> tuple[Engine, Featuriser]:
+    manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
+    try:
+        checksums.verify(path, manifest["checksums"], "Copy the export again.")
+        return _opened(path, manifest)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path / MANIFEST} is damaged ({error!r}). Copy the export again.") from None
+
+
+def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
+    folder, cap = ArrayFolder(path, manifest["arrays"]), manifest["history_length"]
+    functions = {name[:-4]: _function(path / name, manifest) for name in manifest["checksums"] if name.endswith(".jax")}
+
+    def score(params: Any, past: Any, *request: Any) -> Any:
+        return functions[f"score_{len(past[1])}" if cap else "score"](params, past, *request)
+
+    def advance(params: Any, memory: Any, fields: Any, times: Any, count: Any) -> Any:
+        return functions[f"advance_{len(times)}"](params, memory, fields, times, count)
+
+    params, blank, no_events = (_in_order(folder.read(table)) for table in ("params", "blank", "no_events"))
+    engine = Engine(
+        identity=bytes.fromhex(manifest["model"]),
+        params=jax.device_put(params),
+        score=score,
+        advance=advance if blank else None,
+        blank=tuple(blank),
+        no_events=dict(zip(manifest["event_fields"], no_events, strict=True)),
+        history_length=cap,
+    )
+    description = saved(manifest, path / MANIFEST)
+    sides = [folder.read(f"side{number}") for number in range(len(description.tables))]
+    pools = read_pools(folder, manifest["longest_cells"], {})
+    return engine, Featuriser(description, Fitted.from_json(manifest["fitted"]), sides, pools, manifest["max_ids"])
+
+
+def _function(path: Path, manifest: dict[str, Any]) -> Callable[..., Any]:
+    try:
+        exported = jax.export.deserialize(bytearray(path.read_bytes()))
+        exported.mlir_module()
+    except Exception as error:  # what JAX raises depends on how far apart the versions are
+        raise InputError(
+            f"jax {jax.__version__} cannot read {path}, which jax {manifest['jax']} wrote ({str(error)[:120]}). "
+            "Install that version, or export the workdir again."
+        ) from None
+    return jax.jit(exported.call, compiler_options=compiling.options())
+
+
+def _in_order(columns: Columns) -> list[np.ndarray]:
+    return [columns[str(i)] for i in range(len(columns))]

@@ -1,0 +1,60 @@
+"""Batch prediction: a table of candidates in, a table of probabilities out."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hetero_mmoe import files, outputs
+from hetero_mmoe.data.prepare.build import build_for_scoring
+from hetero_mmoe.inference.scoring import scorer
+from hetero_mmoe.metrics import probabilities
+from hetero_mmoe.saved_model import best_model
+from hetero_mmoe.table_writer import check_name, table_writer
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.workdir import open_workdir
+
+
+class Scored(NamedTuple):
+    rows: int
+    without_history: int
+
+
+def predict(
+    workdir: Path,
+    candidates: str,
+    output: Path,
+    events: Sequence[str] = (),
+    notify: Callable[[str], object] | None = None,
+    *,
+    decimal: str | None = None,
+    dates: str | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    missing: Sequence[str] | None = None,
+) -> Scored:
+    """Writes a `p_<task>` column for each task, in the order of the input. `notify` hears of doubtful input.
+
+    The other settings say how the tables are written, and replace those of the description.
+    """
+    notation = Notation(decimal, dates, encoding, separator, missing)
+    check_name(output)
+    for table in (candidates, *events):
+        outputs.check_not_input(output, table)
+    run = open_workdir(workdir)
+    params, description = best_model(workdir), run.store.description
+    schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
+    outputs.check_table(output, schema.names, schema.names)
+    with files.scratch() as scratch:
+        rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
+        log, notices = build_for_scoring(run.store, rows, others, notation, scratch)
+        if notify:
+            for notice in notices:
+                notify(notice)
+        with table_writer(output, schema) as write:
+            for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
+                write(pa.record_batch(list(probabilities(np.asarray(part.logits)).T), schema))
+        no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
+    return Scored(len(log), no_history)

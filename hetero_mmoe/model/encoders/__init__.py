@@ -1,0 +1,1 @@
+"""Encoders: from a candidate and a user's events to vectors of intent."""

@@ -1,0 +1,276 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import yaml
+from scipy import stats
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
+
+from hetero_mmoe.campaign import insights, pipeline, scoring, simulated
+from hetero_mmoe.campaign.features import design, fitted_feature, read_column
+from hetero_mmoe.campaign.models import Model, arrays_of, fit_arrays, load_model
+from hetero_mmoe.campaign.rows import read_rows
+from hetero_mmoe.cli.main import main
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.selection import learned
+from hetero_mmoe.selection.cells import as_category
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.notation import Notation
+from tests.runs import ROOT, contents, refusal, run
+
+ODD = "<script>$a_%$"
+QUICK = {"table": "t.csv", "id": "id", "models": ["logistic_regression"], "resamples": 4, "selection": {"k": 4}}
+
+
+def people(rows, seed):
+    random = np.random.default_rng(seed)
+    a, b, noise, more = random.normal(size=(4, rows))
+    plan = random.choice(["<b>", "gold", "free"], rows)
+    truth = expit(-3 + 1.2 * a - 0.8 * b + 1.2 * (plan == "<b>"))
+    return pd.DataFrame(
+        {"id": [f"{i:05}" for i in range(rows)], ODD: a, "b": np.where(more > 1.5, np.nan, b), "plan": plan}
+        | {"noise": noise, "day": np.datetime64("2024-01-01") + random.integers(50, size=rows)}
+        | {"home": random.integers(300, size=rows), "left": np.where(random.random(rows) < truth, "yes", "no")}
+        | {"bought": 1 * (random.random(rows) < expit(2 * noise)), "truth": truth}
+    )
+
+
+def write(folder, table=None, **keys):
+    (people(4000, 0) if table is None else table).to_csv(folder / "t.csv", index=False)
+    content = QUICK | {"exclude": ["truth"], "targets": {"churn": {"label": "left"}}} | keys
+    (folder / "p.yaml").write_text(yaml.safe_dump(content))
+    return ["campaign", f"--pipeline={folder}/p.yaml", f"--workdir={folder}/w"]
+
+
+def results(folder, target="churn"):
+    return json.loads((folder / "w" / target / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("campaign")
+    week = people(1000, 1).drop(columns=["left", "bought"])
+    week.assign(id=["=1+1", *week.id[1:]]).to_csv(folder / "week.csv", index=False)
+    targets = {"churn": {"label": "left", "downsample": 2}, "buy": {"label": "bought", "models": ["naive_bayes"]}}
+    main(write(folder, people="week.csv", targets=targets))
+    return folder
+
+
+def test_each_target_gets_its_own_picks_and_never_another_label(finished):
+    churn, buy = (results(finished, name) for name in ("churn", "buy"))
+    assert {pick["feature"] for pick in churn["picks"]} == {ODD, "b", "plan"}
+    assert [pick["feature"] for pick in buy["picks"]] == ["noise"]
+    assert not {"id", "left", "bought", "truth"} & set(dict(churn["relevance"]))
+    assert all(pick["p"] < 0.001 and pick["stability"] > 0.5 for pick in churn["picks"])
+    assert churn["fitted"]["rows"] == 3 * churn["fitted"]["responders"] == 3 * churn["parts"]["training"]["responders"]
+
+
+def test_the_list_is_ranked_carries_the_id_as_text_and_undoes_the_down_sampling(finished):
+    scores, week = pd.read_csv(finished / "w/churn/scores.csv", dtype={"id": str}), people(1000, 1)
+    assert scores.p_churn.is_monotonic_decreasing
+    assert scores.decile.value_counts().to_dict() == dict.fromkeys(range(1, 11), 100)
+    found = scores.set_index("id").p_churn[["'=1+1", *week.id[1:]]].to_numpy()
+    assert found.mean() == pytest.approx(week.truth.mean(), rel=0.15)
+    assert np.corrcoef(found, week.truth)[0, 1] > 0.93
+
+
+def test_the_report_stands_alone_and_names_stay_text(finished):
+    html = (finished / "w/report.html").read_text()
+    assert ("<script" in html, "<b>" in html, "&lt;script&gt;$a_%$" in html) == (False, False, True)
+    assert re.findall(r'src="([^:]*):', html) == ["data"] * 5
+
+
+def test_a_saved_model_scores_in_a_new_process_without_scikit_learn_or_jax(finished, tmp_path):
+    arguments = ["campaign", f"--workdir={finished}/w", f"--score={finished}/week.csv", f"--output={tmp_path}"]
+    run(arguments, prelude="import sys; sys.modules['sklearn'] = sys.modules['jax'] = None")
+    for target in ("churn", "buy"):
+        assert (tmp_path / f"{target}.csv").read_bytes() == (finished / "w" / target / "scores.csv").read_bytes()
+
+
+def test_scores_replace_an_earlier_list_and_no_other_file(finished, tmp_path, capsys):
+    arguments = ["campaign", f"--workdir={finished}/w", f"--score={finished}/week.csv", f"--output={tmp_path}"]
+    main(arguments)
+    main(arguments)
+    (tmp_path / "buy.csv").unlink()  # it comes first
+    (tmp_path / "churn.csv").write_text(noted := (tmp_path / "churn.csv").read_text().replace(",", ",notes,", 1))
+    assert "churn.csv has other columns or rows" in refusal(arguments, capsys)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"churn.csv": noted}
+
+
+def test_a_rerun_fits_nothing_and_other_settings_or_data_are_refused(finished, tmp_path, capsys):
+    copy, before = shutil.copytree(finished, tmp_path / "moved"), contents(finished / "w")
+    main(arguments := ["campaign", f"--pipeline={copy}/p.yaml", f"--workdir={copy}/w"])
+    assert "fitting" not in capsys.readouterr().out
+    (copy / "p.yaml").write_text((copy / "p.yaml").read_text().replace("k: 4", "k: 3"))
+    (copy / "t.csv").write_text((copy / "t.csv").read_text().replace("gold", "tin", 1))
+    assert "the table has changed; `selection.k` was 4 and is now 3" in refusal(arguments, capsys)
+    assert contents(copy / "w") == before
+
+
+def test_a_finished_target_whose_pick_becomes_a_label_is_refused(finished, tmp_path, capsys):
+    copy = shutil.copytree(finished, tmp_path / "moved")
+    (copy / "p.yaml").write_text((copy / "p.yaml").read_text() + "  gold: {label: plan, positive: gold}")
+    assert "pick 'plan' is now a" in refusal(["campaign", f"--pipeline={copy}/p.yaml", f"--workdir={copy}/w"], capsys)
+
+
+def test_a_label_that_misses_positive_only_by_its_case_is_pointed_out(tmp_path):
+    table = people(1000, 0)
+    table.loc[:5, "left"] = "YES"
+    write(tmp_path, table, targets={"churn": {"label": "left", "positive": ["yes"]}})
+    (notice,) = read_rows(pipeline.load(tmp_path / "p.yaml")[0]).notices
+    assert "'YES' is negative" in notice
+
+
+def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
+    table = people(1000, 0)
+    table.loc[:9, ["left", "day"]] = None
+    table["joined"] = pd.Timestamp("2020-06-01") + pd.to_timedelta((20 * table[ODD]).round(), "D")
+    main(write(tmp_path, table, keep="joined", split={"time": "day"}, resamples=0))
+    assert re.match(r"Higher: 2020-06-\d\d on average, against 2020-0", results(tmp_path)["picks"][0]["difference"])
+    table.assign(joined=20200314).to_csv(tmp_path / "x.csv")
+    arguments = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/x.csv", f"--output={tmp_path}/out"]
+    assert "'20200314' is not a date" in refusal(arguments, capsys)
+    table.assign(joined=["2020-03-14", "45387"] * 500).to_csv(tmp_path / "x.csv")
+    assert "row 2, column 'joined': '45387' is not a date" in refusal(arguments, capsys)
+
+
+def test_stored_booleans_may_come_back_as_words():
+    feature = fitted_feature("x", "numbers", np.arange(100) % 2.0)
+    assert read_column(Chunk({"x": pa.array(["TRUE", "FALSE"])}, "x.csv"), feature).tolist() == [1, 0]
+    with pytest.raises(InputError, match=r"row 3.*'unknown'"):
+        read_column(Chunk({"x": pa.array(["true", "false", "unknown"])}, "x.csv"), feature)
+
+
+def test_a_flag_is_described_by_its_rates():
+    x, labels = np.arange(400) % 2.0, 1.0 * (np.arange(400) % 4 > 0)
+    said = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})["difference"]
+    assert said == "The rate is 100.0% for true (1), and 50.0% for false (0)"
+
+
+def test_a_rare_category_that_comes_back_in_another_spelling_is_told(tmp_path):
+    values, labels = as_category(pa.array(["yes", *[None] * 9] * 20)), np.arange(200) % 2.0
+    features = [fitted_feature("vip", "categories", values)]
+    model = Model("naive_bayes", features, fit_arrays("naive_bayes", features, values[None], labels, 0), 1.0, None)
+    for word, warnings in {"yes": 0, "1": 1}.items():
+        (tmp_path / "p.csv").write_text("vip,other\n" + (f"{word},a\n" + ",a\n" * 9) * 20)
+        said = scoring.score(model, "t", str(tmp_path / "p.csv"), Notation(), tmp_path / "s.csv")
+        assert sum("training never saw" in line for line in said) == warnings
+
+
+def test_a_damaged_model_and_people_unlike_the_training_rows(finished, tmp_path, capsys):
+    arguments = ["campaign", f"--workdir={finished}/w", f"--score={tmp_path}/x.csv", f"--output={tmp_path}/out"]
+    people(200, 2).assign(plan="new", b=np.nan).to_csv(tmp_path / "x.csv")
+    main(arguments)
+    assert sorted(re.findall("Warning: '(.*?)' in", capsys.readouterr().out)) == ["b", "plan"]
+    people(50, 2).assign(b="high").to_csv(tmp_path / "x.csv")
+    assert "column 'b': 'high' is not a number" in refusal(arguments, capsys)
+    (tmp_path / "model.npz").write_bytes((finished / "w/churn/model.npz").read_bytes()[:-40])
+    with pytest.raises(InputError, match="damaged"):
+        load_model(tmp_path / "model.npz")
+
+
+def test_test_rows_have_no_say_in_the_selection_or_the_model(tmp_path):
+    table, split = people(2000, 0), {"time": "day", "valid": "31/01/2024", "test": "2024-02-10"}
+    changed = table.copy()
+    changed.loc[table.day >= "2024-02-10", "noise"] = 99.0 * (table.left == "yes")
+    for name, rows in {"a": table, "b": changed}.items():
+        (tmp_path / name).mkdir()
+        main(write(tmp_path / name, rows, split=split, resamples=0))
+    first, second = (results(tmp_path / name) for name in "ab")
+    assert first["parts"]["test"]["rows"] == (table.day >= "2024-02-10").sum()
+    assert all(first[key] == second[key] for key in ("relevance", "validation_auc", "k"))
+
+
+@pytest.mark.parametrize("split", [{}, {"time": "day"}, {"group": "home"}])
+def test_splits_have_their_shares_and_keep_times_and_groups_together(tmp_path, split):
+    write(tmp_path, table := people(4000, 0), split=split)
+    part = read_rows(pipeline.load(tmp_path / "p.yaml")[0]).part
+    assert np.bincount(part) / 4000 == pytest.approx([0.6, 0.2, 0.2], abs=0.025)
+    if split:
+        by_key = table.assign(part=part).groupby(*split.values()).part
+        assert by_key.nunique().max() == 1
+        assert by_key.first().is_monotonic_increasing == ("time" in split)
+
+
+@pytest.mark.parametrize("kind", ["logistic_regression", "random_forest", "gradient_boosting"])
+def test_a_model_kept_as_arrays_predicts_as_scikit_learn_does(kind, tmp_path):
+    table = people(600, 0)
+    values, labels = np.stack([table[ODD], table.b, table.home % 5]), table.left == "yes"
+    features = [
+        fitted_feature(str(i), "categories" if i == 2 else "numbers", own[:400]) for i, own in enumerate(values)
+    ]
+    inputs = design(features, values).astype(float)
+    fitted = learned.estimator(kind, True, 400, 0).fit(inputs[:400], labels[:400])
+    Model(kind, features, arrays_of(fitted), 1.0, None).save(tmp_path / "m.npz")
+    found = load_model(tmp_path / "m.npz").probabilities(values)
+    np.testing.assert_allclose(found, fitted.predict_proba(inputs)[:, 1], atol=2e-6)
+
+
+def test_lift_effect_sizes_and_the_interval_on_known_values():
+    labels = np.r_[np.ones(10), np.zeros(90)]
+    assert [tenth["lift"] for tenth in insights.lift(labels, labels)] == [10] + [0] * 9
+    assert [tenth["lift"] for tenth in insights.lift(labels, np.ones(100))] == pytest.approx([1] * 10)
+    random = np.random.default_rng(0)
+    labels = 1.0 * (np.arange(2000) < 400)
+    x = labels + random.normal(size=2000)
+    found = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})
+    assert found["effect"] == pytest.approx(1, abs=0.15)
+    assert found["p"] == pytest.approx(stats.ttest_ind(x[:400], x[400:], equal_var=False).pvalue, rel=1e-6, abs=0)
+    gaps = np.where(labels == 1, x, np.nan)
+    assert (
+        "100.0% for any value"
+        in insights.difference(fitted_feature("x", "numbers", gaps), gaps, labels, {})["difference"]
+    )
+    low, high = insights.auc_interval(labels, x)
+    spread = np.std([roc_auc_score(labels, labels + random.normal(size=2000)) for _ in range(100)])
+    assert ((low + high) / 2, (high - low) / 3.92) == (
+        pytest.approx(roc_auc_score(labels, x)),
+        pytest.approx(spread, 0.2),
+    )
+
+
+def test_an_include_is_merged_and_its_paths_are_its_own(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/b.yaml").write_text("table: t.csv\nexclude: [on]\nselection: {k: 7, method: MID}")
+    (tmp_path / "p.yaml").write_text("include: base/b.yaml\ntargets: {a: {label: no, exclude: x, selection: {k: 2}}}")
+    (found,) = pipeline.load(tmp_path / "p.yaml")
+    assert (found.table, found.label, found.selection.exclude) == (str(tmp_path / "base/t.csv"), "no", ("on", "x"))
+    assert (found.selection.k, found.selection.method) == (2, "MID")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"modles": []}, "Did you mean 'models'"),
+        ({"models": ["forest"]}, "Did you mean 'random_forest'"),
+        ({"include": "p.yaml"}, "includes itself"),
+        ({"targets": {"../x": {"label": "left"}}}, "names a folder"),
+        ({"targets": {"churn": None}}, "targets.churn.label` is required"),
+        ({"targets": {"churn": {"label": "lefts"}}}, "Did you mean 'left'"),
+        ({"targets": {"churn": {"label": "plan", "positive": ["gold", "fre"]}}}, "Did you mean 'free'"),
+        ({"targets": {"churn": {"label": "home", "at_least": 999}}}, "0 of the"),
+        ({"selection": {"method": "FQC"}}, "in `selection`"),
+        ({"split": {"valid": 0.6, "test": 0.5}}, "leave rows for training"),
+        ({"split": {"time": "day", "valid": "2024-02-01", "test": "2024-01-01"}}, "must be earlier"),
+        ({"people": "absent.csv"}, "There is no file"),
+    ],
+)
+def test_a_mistake_in_a_pipeline_is_named(tmp_path, capsys, keys, message):
+    assert message in refusal(write(tmp_path, people(100, 0), **keys), capsys)
+    assert not list(tmp_path.glob("w/*"))
+
+
+@pytest.mark.parametrize("name", ["acquisition", "upsell", "churn"])
+def test_the_shipped_examples_work(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(simulated, "_ROWS", 4000)
+    example = ROOT / "experiments/campaigns" / f"{name}.yaml"
+    (tmp_path / "p.yaml").write_text(f"include: {example}\nmodels: logistic_regression\nresamples: 2")
+    main(["campaign", f"--pipeline={tmp_path}/p.yaml", f"--workdir={tmp_path}/w"])
+    for campaign in pipeline.load(example):
+        assert results(tmp_path, campaign.name)["auc_interval"][0] > 0.5
+        assert len(pd.read_csv(tmp_path / "w" / campaign.name / "scores.csv")) == 5000
