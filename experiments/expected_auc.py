@@ -3,7 +3,7 @@
     python experiments/expected_auc.py runs/streaming_simulator/runs/*/seed-*
 
 Every test impression counts as a positive and as a negative, each weighted by its true probability. So orders are
-counted_rows on all impressions, and not only on the few that happened to be clicked.
+judged on all impressions, and not only on the few that happened to be clicked.
 """
 
 import argparse

@@ -17,12 +17,14 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from hetero_mmoe.tasks import NumberTask, Task
+
 if TYPE_CHECKING:
     from typing import Any as Array
 
     from jaxtyping import Bool, Float, Int, Shaped, UInt32
 
-__all__ = ["Batch", "Field", "Impressions", "Targets", "Task", "Timelines"]
+__all__ = ["Batch", "Field", "Impressions", "NumberTask", "Targets", "Task", "Timelines"]
 
 Kind = Literal["id", "ids", "index", "number", "vector"]
 
@@ -54,21 +56,6 @@ class Field:
         return self.kind in ("id", "ids") and self.size > FEW_IDS
 
 
-@dataclass(frozen=True)
-class Task:
-    """A binary outcome. One that is `given` another is defined only where that one is positive."""
-
-    name: str
-    given: str | None = None
-
-
-def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
-    """The positions of all the tasks that must be positive for the task `name` to be defined."""
-    position = {task.name: i for i, task in enumerate(tasks)}
-    given = tasks[position[name]].given
-    return [] if given is None else [*conditions(tasks, given), position[given]]
-
-
 class Timelines(NamedTuple):
     """Events from oldest to newest, then padding, which may hold anything."""
 
@@ -94,7 +81,7 @@ class Batch(NamedTuple):
 class Targets(NamedTuple):
     """The outcomes of a batch. A padding row has weight zero."""
 
-    labels: Float[Array, "B tasks"]
+    labels: Float[Array, "B tasks"]  # 0 or 1, or an amount
     final: Bool[Array, "B tasks"]  # false where the label's window has not closed
     weight: Float[Array, " B"]
 
@@ -105,3 +92,4 @@ class Examples(NamedTuple):
     batch: Batch
     targets: Targets
     seeds: UInt32[Array, " B"]  # for dropout
+    levels: Int[Array, "B features"] | None = None  # of the `training_only` features

@@ -1,12 +1,9 @@
-"""Exact, weighted metrics of a binary task. A metric that is undefined is None."""
+"""Exact, weighted metrics of binary outcomes and of amounts. A metric that is undefined is None."""
 
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Shaped
-from scipy.special import expit
-
-from hetero_mmoe.errors import InputError
 
 __all__ = ["auc", "gauc", "logloss", "task_metrics"]
 
@@ -19,18 +16,13 @@ TITLES = {
     "ne": "NE",
     "calibration": "calibration",
     "ece": "ECE",
+    "ndcg@10": "NDCG@10",
+    "mrr": "MRR",
+    "rmse": "RMSE",
+    "mae": "MAE",
 }
-_EPSILON = 1e-12
-
-
-def probabilities(logits: Float[np.ndarray, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
-    """Every score that leaves the package comes through here, so none is NaN."""
-    if np.isnan(logits).any():
-        raise InputError(
-            "The model gives a score that is not a number. Its files are damaged, or its training diverged: "
-            "restore it from a copy, or train it again with a lower train.learning_rate."
-        )
-    return expit(np.asarray(logits, np.float64))
+_ONLY_IF_DEFINED = ("ndcg@10", "mrr")
+_EPSILON, _TOP = 1e-12, 10
 
 
 def auc(labels: Values, scores: Values, weights: Values) -> float | None:
@@ -114,17 +106,64 @@ def task_metrics(
     }
 
 
+def ranking_metrics(labels: Values, scores: Values, requests: Shaped[np.ndarray, " rows"]) -> dict[str, float | None]:
+    """The mean NDCG@10 and MRR of the requests that have a positive and two rows. Request 0 is unknown.
+
+    Among equal scores, the positive rows rank last.
+    """
+    order = np.lexsort((labels, -scores, requests))
+    positive, requests = (labels[order] > 0) & (requests[order] != 0), requests[order]
+    _, starts, owner, sizes = np.unique(requests, return_index=True, return_inverse=True, return_counts=True)
+    rank, hits = np.arange(len(order)) - starts[owner] + 1, np.bincount(owner, positive, len(starts)).astype(int)
+    if not (counted := (hits > 0) & (sizes > 1)).any():
+        return {"requests": 0, "ndcg@10": None, "mrr": None}
+    gains = np.bincount(owner, positive * (rank <= _TOP) / np.log2(rank + 1))
+    ideal = np.cumsum(1 / np.log2(np.arange(_TOP) + 2))[np.minimum(hits, _TOP) - 1]
+    reciprocal = np.maximum.reduceat(positive / rank, starts)
+    ndcg, mrr = (float(x[counted].mean()) for x in (gains / ideal, reciprocal))
+    return {"requests": int(counted.sum()), "ndcg@10": ndcg, "mrr": mrr}
+
+
+def number_metrics(labels: Values, scores: Values, weights: Values) -> dict[str, float | None]:
+    """An amount's entry of metrics.json. The `deviance` is half of Tweedie's, in units of these rows' mean."""
+    found: dict[str, float | None] = dict.fromkeys(("rmse", "mae", "calibration", "deviance", "ne"))
+    if weights.sum():
+        labels = labels.astype(float)
+
+        def mean(values: Values) -> float:
+            return float(np.average(values, weights=weights))
+
+        def deviance(predicted: Any) -> float:
+            root = np.sqrt(np.maximum(predicted / (observed or 1), _EPSILON))
+            return mean(2 * (np.sqrt(labels / (observed or 1)) - root) ** 2 / root)
+
+        observed = mean(labels)
+        found |= {"rmse": mean((scores - labels) ** 2) ** 0.5, "mae": mean(np.abs(scores - labels))}
+        found |= {"deviance": deviance(scores), "calibration": mean(scores) / observed if observed else None}
+        found |= {"ne": deviance(scores) / deviance(observed)} if np.ptp(labels[weights > 0]) else {}
+    return {"rows": len(labels)} | found
+
+
 def shown(value: float | None) -> str:
     """A metric as people read it."""
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if isinstance(value, int) or value >= 1e4 else f"{value:.4f}"
+
+
+def titles(results: dict[str, Any]) -> dict[str, str]:
+    """Those of `TITLES` that some task of metrics.json or evaluation.json has."""
+    tasks = [task for split in ("valid", "test") for task in results[split].values()]
+    had = {name for task in tasks for name, value in task.items() if value is not None or name not in _ONLY_IF_DEFINED}
+    return {name: title for name, title in TITLES.items() if name in had}
 
 
 def metric_rows(results: dict[str, Any]) -> list[list[str]]:
-    """A table of the split, the task and the metrics of `TITLES`, from metrics.json or evaluation.json."""
-    rows = []
+    """A table of the split, the task and the metrics of `titles`."""
+    rows, names = [], list(titles(results))
     for split in ("valid", "test"):
         for task, values in results[split].items():
-            rows.append([split, task, *(shown(values[name]) for name in TITLES)])
+            rows.append([split, task, *(shown(values.get(name)) for name in names)])
             if best := results.get("best_attainable", {}).get(split, {}).get(task):
-                rows.append(["", "best attainable", "", *(shown(best[name]) for name in list(TITLES)[1:])])
+                rows.append(["", "best attainable", "", *(shown(best.get(name)) for name in names[1:])])
     return rows

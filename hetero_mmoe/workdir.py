@@ -14,6 +14,7 @@ from hetero_mmoe.data.prepare.cache import meaning
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted, saved_settings
+from hetero_mmoe.tasks import Task
 
 FORMAT_VERSION = 2
 _RUN, _CONFIG, _DATA, _CODE = "run.json", "config.json", "data", "imports"
@@ -35,6 +36,10 @@ class Workdir:
     config: Config
     fitted: Fitted
     store: Store
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return self.fitted.tasks(self.store.description)
 
 
 def open_workdir(path: Path) -> Workdir:

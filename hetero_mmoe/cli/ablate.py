@@ -110,7 +110,7 @@ def _show(workdir: Path, new: dict[str, Any] | None = None) -> None:
     from hetero_mmoe.studies.formats import Marked
     from hetero_mmoe.studies.outputs import write_outputs
 
-    for table in (table for table in write_outputs(workdir, new) if table.name in ("primary", "auc")):
+    for table in (table for table in write_outputs(workdir, new) if table.name in ("primary", "auc", "rmse")):
         header, *rows = ([f"* {cell}" if isinstance(cell, Marked) else cell for cell in row] for row in table.cells())
         print(f"\n{table.caption}")
         display.print_table(header, rows, table.labels, width=170)

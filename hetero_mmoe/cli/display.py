@@ -11,7 +11,7 @@ from rich.table import Table
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import MICROSECONDS
-from hetero_mmoe.metrics import TITLES, metric_rows
+from hetero_mmoe.metrics import metric_rows, titles
 
 
 def summary(store: Store, config: Config) -> None:
@@ -25,7 +25,8 @@ def summary(store: Store, config: Config) -> None:
     for task in description.tasks:
         rates = [split["tasks"][task.name]["rate"] for split in splits]
         given = f" given {task.given}" if task.given else ""
-        rows.append([f"{task.name}{given}", *("-" if rate is None else f"{rate:.2%}" for rate in rates)])
+        name, form = (task.name, ".2%") if task.is_binary else (f"mean {task.name}", ",.2f")
+        rows.append([f"{name}{given}", *("-" if rate is None else format(rate, form) for rate in rates)])
     if description.history:
         lengths = ("{median:,} / {p90:,} / {longest:,}".format(**split["history"]) for split in splits)
         rows.append(["history: median / 90% / longest", *lengths])
@@ -60,7 +61,9 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
             yield f"{orphans:,} rows have {task.name} without {task.given}: they do not count for {task.name}."
         if recent := sum(count["too_recent"] for count in counts):
             yield f"{recent:,} rows are too recent for {task.name} to be final: they do not count for it."
-        if counts[0]["rate"] in (None, 0, 1):
+        if not task.is_binary and not counts[0]["rate"]:
+            yield f"Warning: {task.name} is above 0 in no training row. Check its label and window."
+        elif task.is_binary and counts[0]["rate"] in (None, 0, 1):
             yield f"Warning: {task.name} does not have both classes in the training rows. Check its label and window."
     for task, values in zip(description.tasks, store.manifest.get("unmet_positives", ()), strict=False):
         for value in values:
@@ -104,7 +107,7 @@ def _duration(microseconds: int) -> str:
 
 
 def metrics(results: dict[str, Any]) -> None:
-    print_table(["", "task", *TITLES.values()], metric_rows(results), labels=2)
+    print_table(["", "task", *titles(results).values()], metric_rows(results), labels=2)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int, width: int = 120) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe.batch import Task
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.strict_yaml import Section
@@ -21,10 +20,12 @@ from hetero_mmoe.tables.notation import MISSING, Notation
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.survey import NUMBERED_DATE
 from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.tasks import KINDS as TASK_KINDS
+from hetero_mmoe.tasks import Task
 
 KINDS = ("id", "ids", "number", "vector")
 CALENDAR = {"hour": 24, "weekday": 7}
-_KEYS = "impressions user time calendar tables features item history tasks weight split"
+_KEYS = "impressions user time calendar tables features item history tasks weight split request training_only"
 _SourceReader = Callable[[Section], Source]
 
 
@@ -83,13 +84,15 @@ class Description:
     labels: tuple[Label, ...]  # one for each task
     weight: str | None
     split: Split
+    request: str | None
+    training_only: dict[str, str]  # column -> kind. They are not among the `features`
     written: dict[str, Any]  # as it stood in the file, for saving
     clock: Clock | None = None  # what `prepare` found. Without one, every time is taken to be exact
 
     @property
     def kinds(self) -> dict[str, str]:
-        """The kind of every column that the model reads, on a candidate or on an event."""
-        return self.features | (self.history.outcomes if self.history else {})
+        """The kind of every column that is stored for a candidate or an event."""
+        return self.features | (self.history.outcomes if self.history else {}) | self.training_only
 
     def slot(self, column: str) -> str:
         """A column's name inside the store, by position: users' text never reaches SQL or a file name."""
@@ -116,6 +119,9 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
     notation = read_notation(top)
     source = functools.partial(read_source, folder=folder, shared=notation, expected=tuple(_column_names(written)))
     impressions, features = source(top.table("impressions", TABLE_KEYS)), _kinds(top, "features")
+    training_only = {name: features.pop(name, "id") for name in top.texts("training_only")}
+    if lists := [name for name, kind in training_only.items() if kind not in ("id", "number")]:
+        raise top.refuse("training_only", f"cannot have {lists[0]!r}, which is neither an id nor a number.")
     if not features:
         raise top.refuse("features", "is required, such as {store_id: id, price: number}.")
     tasks, labels = _tasks(top)
@@ -135,6 +141,8 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
         labels=labels,
         weight=top.optional("weight"),
         split=_split(top, notation, source),
+        request=top.optional("request"),
+        training_only=training_only,
         written=written,
     )
     if impressions in (description.split.valid, description.split.test):
@@ -152,7 +160,7 @@ def _column_names(written: Any, key: str = "") -> Iterator[str]:
         yield from (name for own, value in written.items() for name in _column_names(value, own))
     elif isinstance(written, list):
         yield from (name for value in written for name in _column_names(value, key))
-    elif key in ("user", "time", "key", "label", "weight", "engagement"):
+    elif key in ("user", "time", "key", "label", "weight", "engagement", "request", "training_only"):
         yield written
 
 
@@ -188,7 +196,7 @@ def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
     section = top.section("tasks")
     if not section.keys:
         raise top.refuse("tasks", "is required, such as {click: {label: clicked}}.")
-    keys = ("label", "given", "window", "positive", "at_least", "truth", "time", "time_format")
+    keys = ("kind", "label", "given", "window", "positive", "at_least", "truth", "time", "time_format")
     entries = {name: section.section(name, keys) for name in section.keys}
     tasks, labels = [], []
     for name, entry in entries.items():
@@ -203,10 +211,25 @@ def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
         if "positive" in entry and "at_least" in entry:
             raise entry.refuse("at_least", "and `positive` exclude each other. Keep one.")
         at_least = entry.number("at_least") if "at_least" in entry else None
-        tasks.append(Task(name, entry.optional("given")))
+        tasks.append(_task(section, name, entries))
         columns = (entry.optional(key) for key in ("truth", "time", "time_format"))
         labels.append(Label(entry.text("label"), entry.texts("positive"), at_least, window, *columns))
     return tuple(tasks), tuple(labels)
+
+
+def _task(section: Section, name: str, entries: dict[str, Section]) -> Task:
+    def kind(entry: Section) -> type[Task]:
+        return TASK_KINDS[entry.choice("kind", list(TASK_KINDS)) if "kind" in entry else "binary"]
+
+    task = kind(entry := entries[name])(name, entry.optional("given"))
+    if task.given and not kind(entries[task.given]).is_binary:
+        raise entry.refuse("given", f"must be a binary task, and {task.given!r} is a number.")
+    if not task.is_binary:
+        if binary_keys := [key for key in ("positive", "at_least", "truth") if key in entry]:
+            raise entry.refuse(binary_keys[0], "is for a binary task, and this one is a number.")
+        if not name[:1].isalnum() or name in (f"p_{other}" for other in entries):
+            raise section.refuse(name, "names a column of scores: start it with a letter, and not like p_TASK.")
+    return task
 
 
 def _history(top: Section, features: dict[str, str], source: _SourceReader) -> History | None:
@@ -295,5 +318,5 @@ def _refuse_leaks(top: Section, description: Description) -> None:
         if label.window and (name := same_column(label.column, outcomes)):
             raise top.refuse(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
     for column, role in roles.items():
-        if name := same_column(column, description.features):
+        if name := same_column(column, description.features | description.training_only):
             raise top.refuse(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")

@@ -12,12 +12,14 @@ from jaxtyping import Float32, UInt64
 from hetero_mmoe.batch import FEW_IDS, Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Pool
-from hetero_mmoe.data.description import CALENDAR
+from hetero_mmoe.data.description import CALENDAR, Description
 from hetero_mmoe.data.exact_values import telling_values
 from hetero_mmoe.data.id_tables import Usage, with_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.tally import merged, tally
+from hetero_mmoe.data.training_only import levels_of
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tasks import Task
 
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
 NUMBER_BINS = 16  # in the lifelong counts
@@ -41,6 +43,12 @@ class Fitted:
     vocabularies: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # sorted fingerprints
     has_counts: bool = False
     capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # how many values a user state counts
+    means: dict[str, float] = dataclasses.field(default_factory=dict)  # of the tasks that are numbers
+    training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `levels_of`
+
+    def tasks(self, description: Description) -> tuple[Task, ...]:
+        """The description's tasks as the model takes them."""
+        return tuple(task.with_mean(self.means.get(task.name, 1)) for task in description.tasks)
 
     @property
     def shared(self) -> list[Field]:
@@ -112,6 +120,14 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     vocabularies = {field.name: tallies[field.name].most_common(field.buckets - 1) for field in listed}
     has_counts = config.model.aggregates and store.description.history is not None
     fitted = Fitted((), knots, centres, scales, widths, vocabularies, has_counts)
+    extras = [name for name in store.description.training_only if name not in config.data.exclude]
+    levels = {
+        name: levels_of(_sample([store.impressions[store.description.slot(name)][training]], _SAMPLE_ROWS))
+        for name in extras
+    }
+    summary = store.manifest["summary"]["splits"]["train"]["tasks"]
+    means = {task.name: summary[task.name]["rate"] or 1.0 for task in store.description.tasks if not task.is_binary}
+    fitted = dataclasses.replace(fitted, means=means, training_only=levels)
     for i, field in enumerate(fields):
         if (has_counts or config.model.window_aggregates) and field.kind == "id" and not field.on_candidate:
             common = np.array(tallies[field.name].most_common(_COUNTED_OUTCOMES), np.uint64)
@@ -170,7 +186,7 @@ def included(store: Store, excluded: tuple[str, ...]) -> list[Field]:
 def fields_of(log: Log) -> Iterator[Field]:
     """The model's inputs, with the sizes that only data can tell left at 1."""
     description, history = log.description, log.description.history
-    kinds: dict[str, Any] = description.kinds
+    kinds: dict[str, Any] = {name: x for name, x in description.kinds.items() if name not in description.training_only}
     for name, kind in kinds.items():
         on_candidate = name in description.features
         yield Field(name, kind, 1, on_candidate, history is not None and (name in history.features or not on_candidate))

@@ -1,12 +1,13 @@
 """An impression's outcomes: labels, weight and, where the log records them, the true probabilities."""
 
 import numpy as np
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Float, Shaped
 
-from hetero_mmoe.batch import Task, conditions
+from hetero_mmoe.batch import Task
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tasks import conditions
 
 
 def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -> Bool[np.ndarray, "rows tasks"]:
@@ -14,12 +15,14 @@ def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -
     return np.stack([(labels[:, conditions(tasks, task.name)] == 1).all(axis=1) for task in tasks], axis=1)
 
 
-def read_labels(description: Description, chunk: Chunk) -> Bool[np.ndarray, "rows tasks"]:
-    """A label may be empty only where its task is not defined."""
-    labels = np.stack([chunk.labels(x.column, x.positive, x.at_least) for x in description.labels], axis=1)
+def read_labels(description: Description, chunk: Chunk) -> Float[np.ndarray, "rows tasks"]:
+    """0 or 1, or an amount. A label may be empty only where its task is not defined, and is then 0."""
+    labels = np.stack(
+        [task.read(chunk, x) for task, x in zip(description.tasks, description.labels, strict=True)], axis=1
+    )
     for row, task in np.argwhere(np.isnan(labels) & defined(description.tasks, labels))[:1]:
         raise chunk.refuse(description.labels[task].column, row, "is not a label. Fill it, or remove the row.")
-    return labels == 1
+    return np.nan_to_num(labels)
 
 
 def read_weight_and_truth(description: Description, chunk: Chunk) -> Columns:

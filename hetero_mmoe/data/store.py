@@ -2,6 +2,7 @@
 
 events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
+              also amount<i> for a task that is a number, and request if the description names one
 side<i>       key (sorted), known (in a dated table), fields
 """
 
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
-from jaxtyping import Bool, Int, UInt64
+from jaxtyping import Bool, Int, Shaped, UInt64
 
 from hetero_mmoe import checksums, files
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, cut_short, read_pools
@@ -34,6 +35,14 @@ class Log:
 
     def __len__(self) -> int:
         return len(self.impressions["user"])
+
+    def outcomes(self, rows: Int[np.ndarray, "*rows"] | slice) -> Shaped[np.ndarray, "*rows tasks"]:
+        """The labels, with the amounts of the tasks that are numbers. In `labels`, an amount above 0 is positive."""
+        labels, tasks = self.impressions["labels"][rows], self.description.tasks
+        if all(task.is_binary for task in tasks):
+            return labels
+        own = (labels[..., i] if x.is_binary else self.impressions[f"amount{i}"][rows] for i, x in enumerate(tasks))
+        return np.stack(list(own), axis=-1, dtype=float)
 
     def history_lengths(self, rows: Int[np.ndarray, " rows"] | slice) -> Int[np.ndarray, " rows"]:
         return self.impressions["end"][rows] - self.impressions["start"][rows]

@@ -13,12 +13,12 @@ def learning_curves(log: list[dict[str, Any]], tasks: list[str], best_step: int)
     """The training loss is per impression, so a conditional task's is on another scale than its log-loss."""
     training, validation = ([record for record in log if kind in record] for kind in ("train", "valid"))
     figure, (losses, entropies, aucs) = page.panels(
-        ["Training loss per impression", "Validation normalised entropy", "Validation AUC"]
+        ["Training loss per impression", "Validation loss over a constant's", "Validation AUC"]
     )
     for task in tasks:
         losses.plot([r["step"] for r in training], [r["train"]["loss"][task] for r in training], ".-", markersize=3)
         for panel, metric in ((entropies, "ne"), (aucs, "auc")):
-            values = np.array([r["valid"][task][metric] for r in validation], float)
+            values = np.array([r["valid"][task].get(metric) for r in validation], float)
             panel.plot([r["step"] for r in validation], values, "o-")
     for panel in (losses, entropies, aucs):
         panel.axvline(best_step, color="grey", linestyle=":")
@@ -32,10 +32,10 @@ def learning_curves(log: list[dict[str, Any]], tasks: list[str], best_step: int)
 def reliability(curves: dict[str, dict[str, list[float]]]) -> Figure:
     figure, panels = page.panels(list(curves))
     for panel, curve in zip(panels, curves.values(), strict=True):
-        top = min(1.05 * max(*curve["predicted"], *curve["observed"], 1e-6), 1.02)
+        top = 1.05 * max(*curve["predicted"], *curve["observed"], 1e-6)
         panel.plot([0, top], [0, top], color="grey", linestyle=":")
         panel.plot(curve["predicted"], curve["observed"], "o-")
-        panel.set(xlabel="mean predicted probability", ylabel="observed rate", xlim=(0, top), ylim=(0, top))
+        panel.set(xlabel="mean score", ylabel="observed mean", xlim=(0, top), ylim=(0, top))
     return figure
 
 

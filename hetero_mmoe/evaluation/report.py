@@ -8,7 +8,7 @@ from hetero_mmoe import files, outputs, page
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures
 from hetero_mmoe.evaluation.results import evaluate
-from hetero_mmoe.metrics import TITLES, metric_rows, shown
+from hetero_mmoe.metrics import metric_rows, shown, titles
 from hetero_mmoe.training.journal import read_log
 from hetero_mmoe.workdir import Workdir
 
@@ -39,10 +39,11 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     yield page.text("; ".join(parts))
     yield from map(page.warning, results["warnings"])
 
-    yield page.heading("Metrics") + page.table(["split", "task", *TITLES.values()], metric_rows(results), labels=2)
+    columns = titles(results)
+    yield page.heading("Metrics") + page.table(["split", "task", *columns.values()], metric_rows(results), labels=2)
     yield page.text(
-        "A task that is given another is counted_rows only where that one is positive. GAUC averages each user's AUC. "
-        "NE is the log-loss over that of predicting the mean. Calibration is predicted over observed positives."
+        "A task that is given another is judged only where that one is positive. GAUC averages each user's AUC. "
+        "NE is the loss over that of predicting the mean. Calibration is predicted over observed."
     )
     if results["best_attainable"]["test"]:
         yield page.text(
@@ -55,17 +56,17 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
         yield page.heading("Reliability") + page.text(
             "Test rows in tenths by score. A calibrated model follows the diagonal."
         )
-        yield page.image(figures.reliability(results["reliability"]), "Observed against predicted rates")
+        yield page.image(figures.reliability(results["reliability"]), "Observed against predicted means")
     yield page.heading("Gate use") + page.text("Each task's mean weight on each expert, over the test rows.")
     yield page.image(figures.gates(results["gates"]), "Mean gate weight by task and expert")
 
     for group, slices in results["slices"].items():
         rows = [
-            [task, name, *(shown(tasks[task][metric]) for metric in TITLES)]
+            [task, name, *(shown(tasks[task].get(metric)) for metric in columns)]
             for task in results["test"]
             for name, tasks in slices.items()
         ]
-        yield page.heading(f"Test rows by {group}") + page.table(["task", "", *TITLES.values()], rows, labels=2)
+        yield page.heading(f"Test rows by {group}") + page.table(["task", "", *columns.values()], rows, labels=2)
     if results["attention"]:
         yield from _attention(results["attention"])
 

@@ -15,6 +15,7 @@ from hetero_mmoe.evaluation.attended import attended
 from hetero_mmoe.inference import scoring
 from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
 from hetero_mmoe.saved_model import best_model, best_step
+from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.workdir import Workdir
 
@@ -31,7 +32,7 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     valid, test = store.rows("valid"), store.rows("test")
     parts, gates = [], np.zeros(())
     for output in scorer.outputs(params, test):
-        parts.append(metrics.probabilities(np.asarray(output.logits)))
+        parts.append(scores_of(workdir.tasks, output.logits))
         gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
     scores = np.concatenate(parts)
     gate_use = _gate_use(workdir, gates / len(scores))
@@ -107,7 +108,7 @@ def _slices(trained: Store, store: Store, rows: slice) -> dict[str, dict[str, Bo
 
 
 def _reliability(store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, list[float]]]:
-    labels, weights, curves = store.impressions["labels"][rows], store.impressions["weight"][rows], {}
+    labels, weights, curves = store.outcomes(rows), store.impressions["weight"][rows], {}
     for i, (task, at) in enumerate(zip(store.description.tasks, counted_rows(store, rows).T, strict=True)):
         if weights[at].sum():
             predicted, observed, _ = metrics.reliability(labels[at, i], scores[at, i], weights[at])

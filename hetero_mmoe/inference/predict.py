@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data.prepare.build import build_for_scoring
 from hetero_mmoe.inference.scoring import scorer
-from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.table_writer import check_name, table_writer
 from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.workdir import open_workdir
 
 
@@ -35,7 +34,7 @@ def predict(
     separator: str | None = None,
     missing: Sequence[str] | None = None,
 ) -> Scored:
-    """Writes a `p_<task>` column for each task, in the order of the input. `notify` hears of doubtful input.
+    """Writes a column of scores for each task, in the order of the input. `notify` hears of doubtful input.
 
     The other settings say how the tables are written, and replace those of the description.
     """
@@ -45,7 +44,7 @@ def predict(
         outputs.check_not_input(output, table)
     run = open_workdir(workdir)
     params, description = best_model(workdir), run.store.description
-    schema = pa.schema([(f"p_{task.name}", pa.float64()) for task in description.tasks])
+    schema = pa.schema([(task.column, pa.float64()) for task in description.tasks])
     outputs.check_table(output, schema.names, schema.names)
     with files.scratch() as scratch:
         rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
@@ -55,6 +54,6 @@ def predict(
                 notify(notice)
         with table_writer(output, schema) as write:
             for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
-                write(pa.record_batch(list(probabilities(np.asarray(part.logits)).T), schema))
+                write(pa.record_batch(list(scores_of(run.tasks, part.logits).T), schema))
         no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
     return Scored(len(log), no_history)

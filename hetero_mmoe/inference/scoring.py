@@ -20,10 +20,10 @@ from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import AXIS, Placement
 from hetero_mmoe.devices.sharded_tables import fetch
 from hetero_mmoe.inference.task_metrics import Scores
-from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.model.encoders.streaming import Memory
 from hetero_mmoe.model.ranker import Output, Ranker, Rows
 from hetero_mmoe.saved_model import Params
+from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.workdir import Workdir
 
 _ROWS_IN_A_PART, _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME = 2**17, 1024, 2**17
@@ -32,7 +32,7 @@ _PIECES = {False: (128, 64, 8), True: (1, 1024, 64)}  # lanes, events and rows, 
 
 
 def ranker(workdir: Workdir) -> Ranker:
-    return Ranker(workdir.fitted.fields, workdir.store.description.tasks, workdir.config.model)
+    return Ranker(workdir.fitted.fields, workdir.tasks, workdir.config.model)
 
 
 def scorer(workdir: Workdir, log: Log) -> "Scorer":
@@ -49,7 +49,7 @@ class Scorer:
         self._compiled: dict[Any, Any] = {}
 
     def scores(self, params: Params, rows: slice) -> Scores:
-        return probabilities(self.logits(params, rows))
+        return scores_of(self._model.tasks, self.logits(params, rows))
 
     def logits(self, params: Params, rows: slice) -> Float[np.ndarray, "rows tasks"]:
         return np.concatenate([output.logits for output in self.outputs(params, rows)])
@@ -58,9 +58,14 @@ class Scorer:
         """Consecutive parts of the logits and the gates, on the host of every process."""
         params = jax.device_put(params, self.placement.shardings(params))
         for start in range(rows.start, rows.stop, _ROWS_IN_A_PART):
-            done = list(self._batches(params, np.arange(start, min(start + _ROWS_IN_A_PART, rows.stop))))
-            places, output = jax.tree.map(lambda *parts: np.concatenate(parts), *done)
-            yield jax.tree.map(lambda x, order=places.argsort(): x[order], output)  # noqa: B008
+            yield self.at(params, np.arange(start, min(start + _ROWS_IN_A_PART, rows.stop)))
+
+    def at(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
+        """The logits and the gates of some rows, which are in ascending order."""
+        done = list(self._batches(jax.device_put(params, self.placement.shardings(params)), rows))
+        places, output = jax.tree.map(lambda *parts: np.concatenate(parts), *done)
+        order = places.argsort()
+        return jax.tree.map(lambda x: x[order], output)
 
     def attention(
         self, params: Params, row: int

@@ -8,18 +8,17 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
-from hetero_mmoe.batch import conditions
 from hetero_mmoe.data.batching.counts import Held, UserCounter
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.inference.engine import COUNTS, Engine
 from hetero_mmoe.inference.requests import Featurised, Featuriser
 from hetero_mmoe.inference.state import UserState, check_model, from_bytes
-from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable, Rows
 from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.tasks import conditions, scores_of
 
 Context = Mapping[str, Any] | None
 
@@ -37,6 +36,7 @@ class Server:
 
     def __init__(self, engine: Engine, featuriser: Featuriser) -> None:
         self._engine, self._featuriser, self._description = engine, featuriser, featuriser.description
+        self._tasks = featuriser.fitted.tasks(self._description)
         self.tasks = tuple(task.name for task in self._description.tasks)
         self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
 
@@ -49,9 +49,9 @@ class Server:
         impressions: Rows | None = None,
         state: UserState | None = None,
     ) -> pa.Table:
-        """What `predict` writes: a `p_<task>` column for each task, in the candidates' order."""
+        """What `predict` writes: a column of scores for each task, in the candidates' order."""
         table = ObjectTable(candidates, "candidates", context)
-        return self._table(self._probabilities(table, events, impressions, state))
+        return self._table(self._scores(table, events, impressions, state))
 
     def rank(
         self,
@@ -67,11 +67,13 @@ class Server:
         """The best first: each candidate's `row` in the input, its `value`, and its scores. Ties keep their order.
 
         The value is the score of the task `by`, by default the first. With `bid`, a column of the candidates,
-        it is the bid times the scores of `by` and of all that `by` is given; `by` then defaults to the last task.
+        it is the bid times the scores of `by` and of all that `by` is given; `by` then defaults to the last
+        binary task.
         """
-        by = self.tasks[-1 if bid else 0] if by is None else check_choice("`by`", by, self.tasks)
+        last = ([task.name for task in self._tasks if task.is_binary] or self.tasks)[-1]
+        by = (last if bid else self.tasks[0]) if by is None else check_choice("`by`", by, self.tasks)
         table = ObjectTable(candidates, "candidates", context)
-        scores = self._probabilities(table, events, impressions, state)
+        scores = self._scores(table, events, impressions, state)
         value = scores[:, self.tasks.index(by)]
         if bid and table.length:
             given = scores[:, conditions(self._description.tasks, by)].prod(axis=1)
@@ -126,7 +128,7 @@ class Server:
         time, events_seen = int(taken.time[-1]), state.events + len(taken.time)
         return UserState(state.model, user, time, events_seen, memory, self._counted(taken, state.counts))
 
-    def _probabilities(
+    def _scores(
         self, table: ObjectTable, events: Rows | None, impressions: Rows | None, state: UserState | None
     ) -> Float[np.ndarray, "candidates tasks"]:
         if state is not None:
@@ -150,7 +152,7 @@ class Server:
         else:
             past, held = self._memory(state, user, cutoff), state.counts
         counts = {COUNTS: self._counter.counts(held, request.fields, request.time)} if self._counter else {}
-        return probabilities(self._engine.logits(past, request.fields | counts, time))
+        return scores_of(self._tasks, self._engine.logits(past, request.fields | counts, time))
 
     def _counted(self, events: Featurised | None, held: Held = ()) -> Held:
         if self._counter is None:
@@ -186,7 +188,8 @@ class Server:
         check_model(state.model, self._engine.identity)
 
     def _table(self, scores: Float[np.ndarray, "candidates tasks"], **first: np.ndarray) -> pa.Table:
-        return pa.table(first | {f"p_{task}": scores[:, i] for i, task in enumerate(self.tasks)})
+        names = [f"expected_{task.column}" if task.column in first else task.column for task in self._tasks]
+        return pa.table(first | dict(zip(names, scores.T, strict=True)))
 
     def _time(self, cell: Any) -> int:
         chunk = _column(ObjectTable([{"before": cell}], "update"), "before", self._description.notation)

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from hetero_mmoe.config import Config, default_config, flatten, resolve
 from hetero_mmoe.errors import InputError, check_choice, suggest
 
-METRICS = ("auc", "logloss")
+METRICS = ("auc", "logloss", "rmse", "mae")  # the two of a binary task, then those of a number
 SPLITS = ("test", "valid")
 _LEARNERS = ("lightgbm", "als", "selection")  # beside "ranker"
 _READ_BY_THOSE = (

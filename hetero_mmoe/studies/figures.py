@@ -19,7 +19,7 @@ _LETTERS_PER_INCH = 13
 def figures(results: _Results) -> Iterator[tuple[str, Figure]]:
     rows = {metric: summary.metric_rows(results, metric) for metric in TITLES}
     compared = {metric: _compared(results, metric, own) for metric, own in rows.items()}
-    if any(compared.values()):
+    if compared := {metric: own for metric, own in compared.items() if own}:
         yield "differences", _differences(results, compared)
     if timed := [row for row in rows["auc"] if row["rows_per_s"]]:
         tasks = _distinct(timed, "task")
@@ -42,13 +42,16 @@ def _compared(results: _Results, metric: str, rows: list[Row]) -> list[Row]:
 
 def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
     """Better is to the right in every panel."""
-    names, tasks = (_distinct([row for rows in compared.values() for row in rows], key) for key in ("variant", "task"))
+    names = _distinct([row for rows in compared.values() for row in rows], "variant")
+    columns = max(len(_distinct(rows, "task")) for rows in compared.values())
     spacing = 0.38 if any("\n" in name for name in names) else 0.27
-    size = (max(2.5 + 3.2 * len(tasks), 9), 1.2 + len(compared) * (0.9 + spacing * len(names)))
+    size = (max(2.5 + 3.2 * columns, 9), 1.2 + len(compared) * (0.9 + spacing * len(names)))
     figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(len(compared), len(tasks), sharey=True, squeeze=False)
+    grid = figure.subplots(len(compared), columns, sharey=True, squeeze=False)
     for (metric, rows), panels in zip(compared.items(), grid, strict=True):
-        for task, panel in zip(tasks, panels, strict=True):
+        for panel in panels[len(tasks := _distinct(rows, "task")) :]:
+            panel.set_axis_off()
+        for task, panel in zip(tasks, panels, strict=False):
             for row in (row for row in rows if row["task"] == task):
                 at, colour = names.index(row["variant"]), "C1" if row["primary"] else "C0"
                 if row["low"] is not None:

@@ -1,4 +1,4 @@
-"""A run's AUC and log-loss on resamples of the users.
+"""A run's metrics on resamples of the users.
 
 In each resample, a user counts a Poisson(1) number of times. That number is a hash of the user and the
 resample, so every run on every machine meets the same resamples, and differences can be paired.
@@ -38,6 +38,19 @@ def resampled(
         with np.errstate(invalid="ignore"):
             parts.append([wins / (positive.sum(axis=1) * outscored[:, -1]), counted @ losses / counted.sum(axis=1)])
     return np.concatenate(parts, axis=1)
+
+
+def resampled_errors(
+    labels: metrics.Values, scores: metrics.Values, weights: metrics.Values, users: UInt64[np.ndarray, " rows"]
+) -> Float[np.ndarray, "2 resamples"]:
+    """RMSE and MAE. NaN where a resample has no row."""
+    users, owner = np.unique(users, return_inverse=True)
+    sums = np.stack([np.bincount(owner, weights * np.abs(scores - labels) ** power) for power in (0, 1, 2)], axis=1)
+    step = max(_CELLS_AT_A_TIME // max(len(users), 1), 1)
+    parts = [times_drawn(users, part) @ sums for part in np.split(np.arange(RESAMPLES), range(step, RESAMPLES, step))]
+    mass, absolute, squared = np.concatenate(parts).T
+    with np.errstate(invalid="ignore"):
+        return np.stack([np.sqrt(squared / mass), absolute / mass])
 
 
 def times_drawn(users: UInt64[np.ndarray, " users"], resamples: np.ndarray) -> np.ndarray:

@@ -79,9 +79,9 @@ def _measures(name: str, finished: list[tuple[Run, dict[str, Any]]], split: str)
     measures = _Measures()
     for i, (task, first) in enumerate(finished[0][1][split].items()):
         for j, metric in enumerate(METRICS):
-            if first[metric] is not None:
+            if first.get(metric) is not None:
                 values = np.array([record[split][task][metric] for _, record in finished])
-                measures[name, task, metric] = Measured(seeds, values, drawn[:, i, j]), first["users"]
+                measures[name, task, metric] = Measured(seeds, values, drawn[:, i, j % 2]), first["users"]
     return measures
 
 

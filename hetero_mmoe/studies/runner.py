@@ -36,6 +36,8 @@ def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
     for contrast in experiment.primary:
         for name in contrast[:2]:
             check_choice(f"A task of {name!r} in `primary`", contrast.task, tasks[name])
+        for kind in (kind for kind in store.description.tasks if kind.name == contrast.task):
+            check_choice(f"The metric of {kind.name!r} in `primary`", contrast.metric, kind.compared)
     for name, figures in experiment.published.items():
         for task in figures:
             check_choice(f"A task of {name!r} in `published`", task, tasks[name])

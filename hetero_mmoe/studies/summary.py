@@ -6,7 +6,7 @@ from typing import Any
 
 Row = dict[str, Any]
 NEW_ITEMS = ", new items"
-TITLES = {"auc": "AUC", "logloss": "log-loss"}
+TITLES = {"auc": "AUC", "logloss": "log-loss", "rmse": "RMSE", "mae": "MAE"}
 _COMPARED = ("paired_seeds", "difference", "gain", "primary", "level", "low", "high", "detectable", "excludes_zero")
 
 

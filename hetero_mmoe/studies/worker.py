@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hetero_mmoe import config_file, metrics
+from hetero_mmoe import config_file
 from hetero_mmoe.config import as_dict, resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store, open_store
@@ -24,7 +24,7 @@ from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
 from hetero_mmoe.studies.provenance import provenance
-from hetero_mmoe.studies.resampling import resampled
+from hetero_mmoe.studies.resampling import resampled, resampled_errors
 from hetero_mmoe.studies.runs import Resampled, Run
 from hetero_mmoe.studies.summary import NEW_ITEMS
 
@@ -96,7 +96,7 @@ def perform(run: Run, store: Store) -> None:
 
 def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:
     """Each task on all its rows, and on those whose item training never met."""
-    labels, weights, users = (store.impressions[name][rows] for name in ("labels", "weight", "user"))
+    labels, weights, users = store.outcomes(rows), store.impressions["weight"][rows], store.impressions["user"][rows]
     drawn_as = np.where(users == ids.MISSING, np.arange(len(users), dtype=np.uint64), users)
     slices = {"": np.ones(len(users), bool)}
     if item := store.manifest["item"]:
@@ -107,8 +107,13 @@ def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str
     for suffix, among in slices.items():
         for name, (task, own) in scores.items():
             at = counted[:, task] & among
-            inputs = labels[at, task], own[at], weights[at]
-            measured = metrics.task_metrics(*inputs, users[at]) | {"users": len(np.unique(drawn_as[at]))}
-            found[name + suffix] = {key: measured[key] for key in ("rows", "users", "auc", "logloss", "calibration")}
-            drawn.append(resampled(*inputs, drawn_as[at]))
+            kind, inputs = store.description.tasks[task], (own[at], weights[at])
+            measured = kind.measure(labels[at, task], *inputs, users[at], None) | {
+                "users": len(np.unique(drawn_as[at]))
+            }
+            found[name + suffix] = {key: measured[key] for key in ("rows", "users", *kind.compared, "calibration")}
+            if kind.is_binary:
+                drawn.append(resampled(labels[at, task] > 0, *inputs, drawn_as[at]))
+            else:
+                drawn.append(resampled_errors(labels[at, task], *inputs, drawn_as[at]))
     return found, np.stack(drawn)

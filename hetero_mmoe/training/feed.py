@@ -38,7 +38,12 @@ class Feed:
         """For each class of lengths, arrays that start with the axes (devices, micro-batches)."""
         groups = [self._gathered(group, chosen) for group, chosen in enumerate(self.plan.rows(step))]
         return [
-            Examples(batch, self._batcher.targets(rows, self._weight_scale), self.plan.seeds(step, rows))
+            Examples(
+                batch,
+                self._batcher.targets(rows, self._weight_scale),
+                self.plan.seeds(step, rows),
+                self._batcher.levels(rows),
+            )
             for rows, batch in groups
         ]
 

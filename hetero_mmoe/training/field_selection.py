@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Bool, Float
 
-from hetero_mmoe.batch import Field, conditions
+from hetero_mmoe.batch import Field
 from hetero_mmoe.config import DataConfig
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.ids import scramble
@@ -16,6 +16,7 @@ from hetero_mmoe.selection.local import LocalBlocks
 from hetero_mmoe.selection.mrmr import Loaded, Selection, choose
 from hetero_mmoe.selection.settings import Settings
 from hetero_mmoe.selection.survey import extent_of
+from hetero_mmoe.tasks import conditions
 
 SELECTABLE = ("id", "ids", "number")
 _BLOCK_ROWS = 1 << 15
@@ -52,7 +53,7 @@ def loaded_fields(
     def block(start: int) -> Block:
         rows = slice(start, min(start + _BLOCK_ROWS, len(counted)))
         values = np.stack([field_values(store, field, rows, max_ids) for field in fields])
-        labels = np.where(counted[rows], store.impressions["labels"][rows, task], np.nan)
+        labels = np.where(counted[rows], store.outcomes(rows)[:, task], np.nan)
         return labelled(values, labels, 0, start, reading)
 
     blocks = LocalBlocks(map(block, range(0, len(counted), _BLOCK_ROWS)), spill=True)

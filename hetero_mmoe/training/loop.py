@@ -23,8 +23,9 @@ from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.inference.scoring import ranker, scorer
 from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, metrics_by_task
-from hetero_mmoe.metrics import probabilities
 from hetero_mmoe.saved_model import best_model
+from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.training.calibration import calibrated
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import feed
 from hetero_mmoe.training.journal import Journal, journal
@@ -105,7 +106,10 @@ class _Run:
         self.step_schedule = StepSchedule(
             config, self._feed.plan.steps_per_epoch, any(f.restarts for f in model.fields)
         )
-        self._trainer = Trainer(model, config, self.step_schedule.last, rows.stop - rows.start, LOSSES[config.loss])
+        shares = [levels["shares"] for levels in workdir.fitted.training_only.values()]
+        self._trainer = Trainer(
+            model, config, self.step_schedule.last, rows.stop - rows.start, LOSSES[config.loss], shares
+        )
         self._parameters = jax.jit(self._trainer.parameters)
 
     def fit(self, log: Journal, stop: threading.Event) -> None:
@@ -199,11 +203,12 @@ class _Run:
     def _validate(self, state: State, log: Journal) -> None:
         """Keeps the model if its loss, in which a task counts by its rows and its weight, is the lowest yet."""
         progress, config, rows = self.progress, self._config, self._store.rows("valid")
-        params = self._parameters(state)
+        params = calibrated(self._parameters(state), self._workdir, self._scorer)
         self._check_finite("validation score", logits := self._scorer.logits(params, rows))
-        tasks = metrics_by_task(self._store, rows, probabilities(logits))
+        tasks = metrics_by_task(self._store, rows, scores_of(self._workdir.tasks, logits))
         terms = [
-            config.task_weights.get(name, 1) * task["rows"] * (task["logloss"] or 0) for name, task in tasks.items()
+            config.task_weights.get(task.name, 1) * tasks[task.name]["rows"] * (tasks[task.name][task.loss_metric] or 0)
+            for task in self._workdir.tasks
         ]
         loss = sum(terms) / len(logits)
         progress.evaluations_since_best += self.step_schedule.counts_for_patience(progress.step)
@@ -214,7 +219,7 @@ class _Run:
         impatient = 0 < config.patience <= progress.evaluations_since_best
         progress.finished = progress.step == self.step_schedule.last or impatient
         log.record(progress.step, "valid", tasks)
-        trained = {name: task["auc"] for name, task in tasks.items() if config.task_weights.get(name, 1)}
+        trained = {name: task.get("auc") for name, task in tasks.items() if config.task_weights.get(name, 1)}
         aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)
         best = " (best)" if progress.best_step == progress.step else ""
         log.say(f"Step {progress.step:,}: validation loss {loss:.4f}{best}{aucs}")

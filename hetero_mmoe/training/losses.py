@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
-from hetero_mmoe.batch import Targets, Task, conditions
+from hetero_mmoe.batch import Targets, Task
+from hetero_mmoe.tasks import conditions
 
 __all__ = ["conditional_loss", "esmm_loss"]
 
@@ -17,10 +17,10 @@ Loss = Callable[[Float[Array, "B tasks"], Targets, tuple[Task, ...]], Float[Arra
 def conditional_loss(
     logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]
 ) -> Float[Array, "B tasks"]:
-    """Cross entropy, times the row's weight, where the tasks that a task is given are all positive."""
+    """Each task's own loss, times the row's weight, where the tasks that a task is given are all positive."""
     _check_shapes(logits, targets)
     defined = jnp.stack([_all_positive(targets, conditions(tasks, task.name)) for task in tasks], axis=1)
-    losses = optax.sigmoid_binary_cross_entropy(logits, targets.labels)
+    losses = jnp.stack([task.loss(logits[:, i], targets.labels[:, i]) for i, task in enumerate(tasks)], axis=1)
     return jnp.where(defined & targets.final, losses, 0) * targets.weight[:, None]
 
 
@@ -28,11 +28,15 @@ def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Ta
     """Cross entropy, times the row's weight, of the product of probabilities on every impression.
 
     For an order given a click, the outcome is "clicked and ordered", and its probability pCTR * pCTO.
+    An amount keeps its conditional loss.
     """
     _check_shapes(logits, targets)
     losses = []
     for i, task in enumerate(tasks):
         chain = [*conditions(tasks, task.name), i]
+        if not task.is_binary:
+            losses.append(_all_positive(targets, chain[:-1]) * task.loss(logits[:, i], targets.labels[:, i]))
+            continue
         passes, fails = jax.nn.log_sigmoid(logits[:, chain]), jax.nn.log_sigmoid(-logits[:, chain])
         # 1 - product is the sum over the link that fails first, which loses no precision.
         log_no = jax.nn.logsumexp(jnp.cumsum(passes, axis=1) - passes + fails, axis=1)

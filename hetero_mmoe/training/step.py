@@ -16,7 +16,7 @@ from hetero_mmoe.data.id_tables import rate_and_l2
 from hetero_mmoe.devices.placement import sum_over_devices
 from hetero_mmoe.model.ranker import Ranker, Rows
 from hetero_mmoe.saved_model import Params
-from hetero_mmoe.training import optimizer, sparse, working_rows
+from hetero_mmoe.training import offsets, optimizer, sparse, working_rows
 from hetero_mmoe.training.losses import Loss
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
@@ -46,6 +46,7 @@ class Trainer:
     total_steps: int
     training_rows: int
     loss: Loss
+    shares: offsets.Shares = ()  # of the `training_only` features
 
     @property
     def _fields(self) -> dict[str, Field]:
@@ -80,6 +81,7 @@ class Trainer:
     def initial(self, seed: UInt32[Array, ""], example: Batch) -> State:
         key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
+        dense |= offsets.initial(self.shares, len(self.model.tasks))
         now, paths = jnp.uint32(0), self.model.large_tables().values()
         tables = {path: self._rows(path).new(dense.pop(path), now) for path in paths if path in dense}
         return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables))
@@ -149,9 +151,11 @@ class Trainer:
 
     def _loss(self, dense: Params, rows: Rows, examples: Examples) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
         """Returns the weighted loss, and that of each task. The divisor is a constant, so micro-batches add up."""
-        batch, targets, seeds = examples
+        batch, targets, seeds, levels = examples
         model: Any = self.model.bind({"params": unflatten_dict(dense, sep="/")})
         logits = model.predict(model.encode(batch, model.embed(batch, rows)), seeds).logits
+        if levels is not None:
+            logits += offsets.of_rows(dense, self.shares, levels)
         losses = self.loss(logits, targets, self.model.tasks).sum(axis=0) / self.config.batch_size
         weights = jnp.array([self.config.task_weights.get(task.name, 1.0) for task in self.model.tasks])
         return losses @ weights, losses

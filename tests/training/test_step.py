@@ -31,7 +31,7 @@ def spread(examples):
     """The first half of the rows has short histories, and is padded less."""
 
     def group(rows, length):
-        batch, targets, seeds = jax.tree.map(lambda x: x[rows], examples)
+        batch, targets, seeds, *_ = jax.tree.map(lambda x: x[rows], examples)
         timelines = jax.tree.map(lambda x: x[:, :length], batch.timelines)
         batch = Batch(timelines, batch.impressions._replace(timeline=np.arange(ROWS // 2, dtype=np.int32) % 2))
         shape = (jax.local_device_count(), -1, 2)

@@ -10,6 +10,7 @@ from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log
+from hetero_mmoe.data.training_only import level
 
 PADDING = -1
 
@@ -77,7 +78,15 @@ class Batcher:
         columns, real = self._log.impressions, rows != PADDING
         rows = np.maximum(rows, 0)
         weight = np.where(real, columns["weight"][rows].astype(float) * weight_scale, 0).astype(np.float32)
-        return Targets(columns["labels"][rows].astype(np.float32), columns["final"][rows], weight)
+        return Targets(self._log.outcomes(rows).astype(np.float32), columns["final"][rows], weight)
+
+    def levels(self, rows: Int[np.ndarray, "... B"]) -> Int32[np.ndarray, "... B features"] | None:
+        """The level of each `training_only` feature, or None if there is none."""
+        columns = [
+            level(self._log.impressions[self._log.description.slot(name)][np.maximum(rows, 0)], own["marks"])
+            for name, own in self._fitted.training_only.items()
+        ]
+        return np.stack(columns, axis=-1) if columns else None
 
     def _latest(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
         end = self._log.impressions["end"][rows]

@@ -154,14 +154,16 @@ def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: Event
                 f"{name!r} of an earlier impression could give away a label whose `window` is still open. "
                 "Set `history.delay` to at least the window, or leave the column out of `history`."
             )
-    required = [description.user, description.weight]
+    required = [description.user, description.weight, description.request]
     required += [column for label in description.labels for column in (label.column, label.truth, label.time)]
     unmet = [list(label.positive) for label in description.labels]
     cases = [set[str]() for _ in description.labels]
     for number, source in enumerate(impression_sources(description)):
         rows = 0
-        for chunk, columns, times in row_reader.read(source, [*description.features, *own], required, optional):
-            labels = read_labels(description, chunk)
+        for chunk, columns, times in row_reader.read(
+            source, [*description.features, *description.training_only, *own], required, optional
+        ):
+            labels = (amounts := read_labels(description, chunk)) > 0
             for task, label in enumerate(description.labels):
                 if label.positive:
                     absent, alike = cells.unmet(chunk.classes(label.column), label.positive)
@@ -179,7 +181,12 @@ def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: Event
                     known = chunk.times(label.time, False, label.time_format).latest
                     columns[f"known{task}"] = np.where(labels[:, task], known, 0)
             columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
-            database.insert("impressions", columns | {"lot": ids.scramble(position) / 2.0**64})
+            columns |= {f"amount{i}": amounts[:, i] for i, task in enumerate(description.tasks) if not task.is_binary}
+            drawn = position.astype(np.uint64)
+            if description.request:  # a random split keeps a request's rows together
+                columns["request"] = row_reader.key(chunk, description.request)
+                drawn = np.where(columns["request"] == ids.MISSING, drawn, columns["request"])
+            database.insert("impressions", columns | {"lot": ids.scramble(drawn) / 2.0**64})
         if not rows:
             raise InputError(f"{source.path} has no rows.")
     return {"unmet_positives": unmet, "other_cases": [sorted(own) for own in cases]}

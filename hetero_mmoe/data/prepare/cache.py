@@ -17,11 +17,13 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import Notation
 
-_LEFT_OUT_IF_UNSET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait"
+_LEFT_OUT_IF_UNSET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait|request"
 
 
 def prepare(description: Description, cache_dir: Path | None = None) -> Store:
-    if name := same_column(description.weight, description.features):  # not in `parse`, which opens old stores too
+    if name := same_column(
+        description.weight, description.features | description.training_only
+    ):  # not in `parse`, which opens old stores too
         raise InputError(
             f"`features.{name}` is the rows' `weight`, which tells sampled negatives from positives, so it would leak. "
             "Remove it from `features`."

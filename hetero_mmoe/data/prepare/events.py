@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool
 
-from hetero_mmoe.batch import conditions
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
 from hetero_mmoe.data.clock import hour_and_weekday
@@ -17,6 +16,7 @@ from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.tables.times import Times
+from hetero_mmoe.tasks import conditions
 
 NO_OUTCOME = "no outcome"
 
@@ -56,7 +56,7 @@ class EventReader:
         description, history = self._description, self._history
         required = [column for label in description.labels for column in (label.column, label.time)]
         for chunk, columns, times in self._row_reader.read(source, history.features, required, list(history.outcomes)):
-            self.add_impressions(chunk, columns, times, read_labels(description, chunk))
+            self.add_impressions(chunk, columns, times, read_labels(description, chunk) > 0)
 
     def add_impressions(
         self, chunk: Chunk, columns: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]

@@ -69,7 +69,11 @@ class RowReader:
     def chunks(self, reader: Reader, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
         description, labels = self.description, self.description.labels
         numbers = [name for name, kind in description.kinds.items() if kind == "number"]
-        numbers += [label.column for label in labels if label.at_least is not None]
+        numbers += [
+            x.column
+            for x, task in zip(labels, description.tasks, strict=True)
+            if x.at_least is not None or not task.is_binary
+        ]
         numbers += filter(None, [description.time, description.weight, *(label.truth for label in labels)])
         self._reader, self._sampled = reader, {}
         for chunk in reader.read(required, optional, numbers):

@@ -36,13 +36,13 @@ def _split(log: Log, rows: slice) -> dict[str, Any]:
         log.impressions[name][rows] for name in ("user", "time", "labels", "final", "weight")
     )
     is_defined, lengths = defined(description.tasks, labels), log.history_lengths(rows)
-    tasks = {}
+    tasks, outcomes = {}, log.outcomes(rows)
     for i, task in enumerate(description.tasks):
         judged = is_defined[:, i] & final[:, i]
         total = weight[judged].sum(dtype=float)
         tasks[task.name] = {
             "rows": int(judged.sum()),
-            "rate": float(weight[judged & labels[:, i]].sum(dtype=float) / total) if total else None,
+            "rate": float(weight[judged].astype(float) @ outcomes[judged, i] / total) if total else None,
             "too_recent": int((is_defined[:, i] & ~final[:, i]).sum()),
             "orphans": int((labels[:, i] & ~is_defined[:, i]).sum()),
         }

@@ -22,6 +22,8 @@ Numbered = Int[np.ndarray, " rows"]
 def tasks(variant: Variant, store: Store) -> list[str]:
     if not (store.description.user and store.manifest["item"]):
         raise InputError(f"Variant {variant.name!r} needs a description with `user` and `item`.")
+    if not all(store.description.tasks[i].is_binary for i in trained_tasks(variant.config, store).values()):
+        raise InputError(f"Variant {variant.name!r} takes only binary tasks. Give the others a weight of 0.")
     for key, value in variant.options.items():
         check_choice(f"An option of variant {variant.name!r}", key, DEFAULTS)
         if not isinstance(value, int | type(DEFAULTS[key])) or value <= 0:

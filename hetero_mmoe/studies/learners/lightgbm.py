@@ -55,7 +55,7 @@ def learn(run: Run, store: Store) -> Learned:
     lightgbm = importlib.import_module("lightgbm")
     (inputs, categories), counted = design(store, run.config), counted_rows(store, slice(None))
     settings = DEFAULTS | {"objective": "binary", "seed": run.seed, "num_threads": usable_cores(), "verbose": -1}
-    labels, weights = store.impressions["labels"], store.impressions["weight"]
+    labels, weights = store.outcomes(slice(None)), store.impressions["weight"]
     scores, trees = {split: Named() for split in SPLITS[1:]}, {}
     for name, task in trained_tasks(run.config, store).items():
         sets = []
@@ -63,7 +63,8 @@ def learn(run: Run, store: Store) -> Learned:
             at = store.rows(split).start + np.flatnonzero(counted[store.rows(split), task])
             options = {"weight": weights[at], "categorical_feature": categories}
             sets.append(lightgbm.Dataset(inputs[at], labels[at, task], **options))
-        model = lightgbm.train(settings | run.variant.options, sets[0], valid_sets=sets[1:])
+        objective = {} if store.description.tasks[task].is_binary else {"objective": "tweedie"}
+        model = lightgbm.train(settings | objective | run.variant.options, sets[0], valid_sets=sets[1:])
         trees[name] = model.best_iteration
         for split, named in scores.items():
             named[name] = task, model.predict(inputs[store.rows(split)])
@@ -108,7 +109,7 @@ def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[
         history = description.history
         wait = max(label.window or (DAY if label.time else 0), history.delay + history.outcome_wait if history else 0)
         start, end = visible_range({"user": items[at], "time": times[at]}, items, times - wait).values()
-        positives = np.r_[0, np.cumsum(store.impressions["labels"][at, task])]
+        positives = np.r_[0, np.cumsum(store.outcomes(at)[:, task])]
         prior = _PRIOR_ROWS * positives[-1] / max(len(at), 1)
         yield from (end - start, (positives[end] - positives[start] + prior) / (end - start + _PRIOR_ROWS))
 

@@ -35,6 +35,8 @@ def tasks(variant: Variant, store: Store) -> list[str]:
     Settings(
         **{check_choice("An option of `selection`", key, _OPTIONS): value for key, value in variant.options.items()}
     )
+    if not store.description.tasks[0].is_binary:
+        raise InputError("A selection is for the first task, which must be binary.")
     if not _fields(variant, store):
         raise InputError("A selection needs features that are ids or numbers.")
     return list(CLASSIFIERS)

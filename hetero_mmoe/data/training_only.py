@@ -1,0 +1,29 @@
+"""The levels of features that only training has, such as an ad's position. Each level gets an offset of the logits."""
+
+import numpy as np
+from jaxtyping import Int32
+
+_MOST_LEVELS = 64
+
+
+def levels_of(values: np.ndarray) -> dict[str, list]:
+    """From the training rows: the `marks` that `level` needs, and each level's `shares` of those rows."""
+    distinct, counts = np.unique(values[~np.isnan(values)] if values.dtype.kind == "f" else values, return_counts=True)
+    if values.dtype.kind != "f":
+        marks = np.sort(distinct[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
+    elif len(distinct) > _MOST_LEVELS:
+        marks = np.unique(np.nanquantile(values, np.linspace(0, 1, 16, endpoint=False), method="lower"))
+    else:
+        marks = distinct
+    marks = marks[np.isfinite(marks)].tolist()
+    return {
+        "marks": marks,
+        "shares": (np.bincount(level(values, marks), minlength=len(marks) + 1) / len(values)).tolist(),
+    }
+
+
+def level(values: np.ndarray, marks: list) -> Int32[np.ndarray, "..."]:
+    """That of a number's range, or of a common id. Level 0 has the missing numbers and the rare ids."""
+    at = np.searchsorted(known := np.array(marks, values.dtype), values, side="right")
+    is_known = ~np.isnan(values) if values.dtype.kind == "f" else np.isin(values, known)
+    return np.where(is_known, at, 0).astype(np.int32)

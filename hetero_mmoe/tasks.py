@@ -1,0 +1,125 @@
+"""The kinds of task. Each class has its label, its loss, its link from a logit to a score, and its metrics."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from scipy.special import expit
+
+from hetero_mmoe import metrics
+from hetero_mmoe.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Shaped
+
+    from hetero_mmoe.metrics import Values
+
+_LARGEST_LOGIT = 20  # of a number: e^20 times its mean
+
+
+@dataclass(frozen=True)
+class Task:
+    """A binary outcome. One that is `given` another is defined only where that one is positive."""
+
+    name: str
+    given: str | None = None
+
+    is_binary: ClassVar[bool] = True
+    loss_metric: ClassVar[str] = "logloss"  # the one that validation minimises
+    compared: ClassVar[tuple[str, str]] = ("auc", "logloss")  # in ablations
+
+    @property
+    def column(self) -> str:
+        """The name of its scores in `predict`."""
+        return f"p_{self.name}"
+
+    def read(self, chunk: Any, label: Any) -> Values:
+        """The labels of a chunk of a table, with NaN where there is none."""
+        return chunk.labels(label.column, label.positive, label.at_least)
+
+    def with_mean(self, mean: float) -> Task:
+        """The task as a model takes it, given the mean of its training labels."""
+        return self
+
+    def loss(self, logits: Float[Array, " B"], labels: Float[Array, " B"]) -> Float[Array, " B"]:
+        import optax  # preparing data does without JAX
+
+        return optax.sigmoid_binary_cross_entropy(logits, labels)
+
+    def link(self, logits: Values) -> Values:
+        return expit(logits)
+
+    def measure(
+        self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
+    ) -> dict[str, float | None]:
+        """Its entry of metrics.json."""
+        found = metrics.task_metrics(labels, scores, weights, users)
+        return found if requests is None else found | metrics.ranking_metrics(labels, scores, requests)
+
+
+@dataclass(frozen=True)
+class NumberTask(Task):
+    """An amount of 0 or more, such as a basket's value. Its score is the expected amount: mean * exp(logit).
+
+    The loss is Tweedie's deviance of power 1.5. Like the squared error, it is least at the true mean, but it suits
+    exact zeros, and its gradient grows far more slowly in a heavy tail.
+    """
+
+    mean: float = 1.0
+
+    is_binary: ClassVar[bool] = False
+    loss_metric: ClassVar[str] = "deviance"
+    compared: ClassVar[tuple[str, str]] = ("rmse", "mae")
+
+    @property
+    def column(self) -> str:
+        return self.name
+
+    def read(self, chunk: Any, label: Any) -> Values:
+        amounts = chunk.numbers(label.column)
+        if (bad := (amounts < 0) | (amounts > 1e30)).any():
+            problem = (
+                "is not an amount, which is finite and at least 0. Mend the cell, or predict gains and losses apart."
+            )
+            raise chunk.refuse(label.column, int(bad.argmax()), problem)
+        return amounts
+
+    def with_mean(self, mean: float) -> Task:
+        return dataclasses.replace(self, mean=mean or 1.0)
+
+    def loss(self, logits: Float[Array, " B"], labels: Float[Array, " B"]) -> Float[Array, " B"]:
+        import jax.numpy as jnp
+
+        root = jnp.exp(_LARGEST_LOGIT * jnp.tanh(logits / _LARGEST_LOGIT) / 2)
+        return 2 * (jnp.sqrt(labels / self.mean) - root) ** 2 / root
+
+    def link(self, logits: Values) -> Values:
+        return self.mean * np.exp(_LARGEST_LOGIT * np.tanh(logits / _LARGEST_LOGIT))
+
+    def measure(
+        self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
+    ) -> dict[str, float | None]:
+        return metrics.number_metrics(labels, scores, weights)
+
+
+KINDS: dict[str, type[Task]] = {"binary": Task, "number": NumberTask}
+
+
+def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
+    """The positions of all the tasks that must be positive for the task `name` to be defined."""
+    position = {task.name: i for i, task in enumerate(tasks)}
+    given = tasks[position[name]].given
+    return [] if given is None else [*conditions(tasks, given), position[given]]
+
+
+def scores_of(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
+    """Each task's link of its logits. Every score that leaves the package comes through here, so none is NaN."""
+    if np.isnan(logits := np.asarray(logits, np.float64)).any():
+        raise InputError(
+            "The model gives a score that is not a number. Its files are damaged, or its training diverged: "
+            "restore it from a copy, or train it again with a lower train.learning_rate."
+        )
+    return np.stack([task.link(own) for task, own in zip(tasks, logits.T, strict=True)], axis=1)
