@@ -13,6 +13,7 @@ import pytest
 
 from hetero_mmoe import datasets, files
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.saved_model import read_arrays
 from tests.logs import read_csv
 from tests.runs import TINY, contents, refusal, run, start, train_arguments
 
@@ -36,7 +37,7 @@ def prepare(example, trained, folder):
 
 def train(example, trained, folder):
     def result():
-        return json.loads((folder / "metrics.json").read_text())["test"], _read(folder / "checkpoints/40")
+        return json.loads((folder / "metrics.json").read_text())["test"], read_arrays(folder / "checkpoints/40")
 
     return train_arguments(example, folder), "training.loop", result
 

@@ -61,7 +61,7 @@ def test_a_training_only_feature_takes_its_effect_out_of_the_scores(shop):
     """Without it, the largest ads would score .51 and the smallest .29."""
     small, large = shop[2]["p_click"][:20].mean(), shop[2]["p_click"][-20:].mean()
     assert abs(large - small) < 0.07
-    assert 0.35 < small < 0.5
+    assert (small + large) / 2 == pytest.approx(0.4, abs=0.02)
 
 
 def test_a_random_split_keeps_requests_whole_and_ranks_them(shop):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from hetero_mmoe.batch import Batch, Field, Impressions, Task, Timelines
 from hetero_mmoe.config import ModelConfig
@@ -157,7 +157,7 @@ class Ranker(nn.Module):
         return blank_memory(self.config, timelines.time.shape[0], self._kept(timelines))
 
     @nn.nowrap
-    def _field_vectors(self, side: str, cells: dict[str, Array], rows: Rows) -> dict[str, Array]:
+    def _field_vectors(self, side: str, cells: dict[str, ArrayLike], rows: Rows) -> dict[str, Array]:
         return {
             field.name: getattr(self, f"field_{i}")(cells[field.name], rows.get(field.name, {}).get(side))
             for i, field in enumerate(self.fields)

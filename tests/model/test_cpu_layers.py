@@ -1,5 +1,7 @@
 """The fast layers against Flax's own, and the softmax against SciPy's."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -29,7 +31,7 @@ def test_a_gain_acts_as_if_the_tokens_were_multiplied_by_it(layer):
     target, mask = [TOKENS[:, 0]] * isinstance(layer, TargetAttention), TOKENS[..., 0] > -1
     params, gain, apply = random_parameters(layer, *target, TOKENS, mask), TOKENS[0, 0], jax.jit(layer.apply)
     found, expected = (
-        layer.apply(params, *target, TOKENS, mask, gain, method="_folded"),
+        jax.jit(functools.partial(layer.apply, method="_folded"))(params, *target, TOKENS, mask, gain),
         apply(params, *target, TOKENS * gain, mask),
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
