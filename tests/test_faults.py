@@ -72,7 +72,9 @@ def seconds_until_it_ends(arguments, module, kill_after=None):
     return time.monotonic() - started
 
 
-@pytest.mark.parametrize("command", [prepare, predict, pytest.param(train, marks=pytest.mark.slow), ablate])
+@pytest.mark.parametrize(
+    "command", [prepare, *(pytest.param(x, marks=pytest.mark.slow) for x in (predict, train)), ablate]
+)
 def test_kills_at_random_moments(command, example, trained, tmp_path, request):
     total = request.config.getoption("kills")
     if not (kills := len(range([prepare, predict, train, ablate].index(command), total, 4))):

@@ -71,7 +71,7 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
 
     @jax.jit
     @jax.grad
-    def gradient_of(params, batch, targets, seeds):
+    def gradient_of(params, batch, targets, seeds, _):
         logits = trainer.model.apply({"params": unflatten_dict(params, sep="/")}, batch, seeds=seeds).logits
         return conditional_loss(logits, targets, TASKS).sum() / ROWS
 
