@@ -107,7 +107,7 @@ def _duration(microseconds: int) -> str:
 
 
 def metrics(results: dict[str, Any]) -> None:
-    print_table(["", "task", *titles(results).values()], metric_rows(results), labels=2)
+    print_table(["", "task", *titles(results).values()], metric_rows(results), labels=2, width=170)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int, width: int = 120) -> None:
