@@ -4,7 +4,6 @@ import shutil
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import xxhash
@@ -65,6 +64,11 @@ def test_the_report_shows_the_window(streaming, tmp_path):
     assert (workdir / "evaluation.json").read_text().count('"age_s"') == 6
 
 
+def polars_categories(rows):
+    pl = pytest.importorskip("polars")
+    return pl.DataFrame(rows).with_columns(pl.col("item").cast(pl.String).cast(pl.Categorical))
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -74,7 +78,7 @@ def test_the_report_shows_the_window(streaming, tmp_path):
         lambda rows: [row | {"item": [int, float, str][i % 3](row["item"])} for i, row in enumerate(rows)],
         lambda rows: pd.DataFrame(rows, index=range(len(rows), 0, -1)).astype({"item": "category"}).assign(x=object()),
         lambda rows: pa.concat_tables([pa.Table.from_pylist([row]) for row in rows]),
-        lambda rows: pl.DataFrame(rows).with_columns(pl.col("item").cast(pl.String).cast(pl.Categorical)),
+        polars_categories,
     ],
     ids=["lists", "arrays", "text", "mixed types", "pandas", "arrow", "polars"],
 )
@@ -108,7 +112,7 @@ def test_a_column_of_mixed_times_or_missing_values_is_read_cell_by_cell(streamin
 def test_polars_lists_and_datetimes_read_as_pythons_do(streaming):
     when = datetime.datetime.fromtimestamp(NOW["time"], datetime.UTC)
     ads = [ad | {"user": NOW["user"], "time": when, "tags": ["1", "x"], "photo": [0.5, 1.0, 2.0]} for ad in ADS]
-    assert streaming[1].score(pl.DataFrame(ads)) == streaming[1].score(ads)
+    assert streaming[1].score(pytest.importorskip("polars").DataFrame(ads)) == streaming[1].score(ads)
 
 
 def test_a_pandas_row_is_a_row_and_a_user_with_none_of_the_events_has_no_history(streaming):
