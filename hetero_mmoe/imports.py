@@ -70,7 +70,7 @@ def users_error(error: BaseException, paths: Collection[str] = registry.user_fil
     places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
     if not (own := [(path, line) for path, line in places if path in paths]):
         return None
-    problem = error.msg if isinstance(error, SyntaxError) else str(error).strip().partition("\n")[0]
+    problem = error.msg if isinstance(error, SyntaxError) else " ".join(str(error).strip().splitlines()[:3])
     return InputError(f"{own[-1][0]}, line {own[-1][1]}: {type(error).__name__}: {problem}")
 
 

@@ -26,7 +26,7 @@ def run(values: flags.FlagValues) -> None:
     workdir = open_workdir(files.expanded(values.workdir))
     store = workdir.store
     if values.data:
-        store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator)
+        store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator, store)
 
     from hetero_mmoe.devices import runtime
     from hetero_mmoe.evaluation.report import write_report

@@ -99,19 +99,26 @@ class Description:
         return f"f{list(self.kinds).index(column)}"
 
 
-def load(path: Path, data_dir: Path | None = None) -> Description:
-    return parse(strict_yaml.load(path), str(path), data_dir or path.parent)
+def load(path: Path, data_dir: Path | None = None, trained: dict[str, Any] | None = None) -> Description:
+    """With the manifest of a `trained` model's store, the defaults are those that this model was trained with."""
+    written = strict_yaml.load(path)
+    return parse(_with_defaults_of(trained, written) if trained else written, str(path), data_dir or path.parent)
 
 
 def saved(manifest: dict[str, Any], origin: Path) -> Description:
-    """The description in a store's or an export's manifest. One with no `clock` has the first release's defaults."""
-    written = manifest["description"]
-    if "clock" not in manifest:
-        written = {"missing": list(MISSING), "list_separator": ",|;"} | written
-        if isinstance(history := written.get("history"), dict) and history.get("delay", "") in ("", "~", "null"):
-            written["history"] = history | {"delay": "0s"}
-    clock = Clock(**manifest["clock"]) if manifest.get("clock") else None
-    return dataclasses.replace(parse(written, str(origin), origin.parent), clock=clock)
+    """The description in a store's or an export's manifest."""
+    description = parse(_with_defaults_of(manifest, manifest["description"]), str(origin), origin.parent)
+    return dataclasses.replace(description, clock=Clock(**manifest["clock"]) if manifest.get("clock") else None)
+
+
+def _with_defaults_of(manifest: dict[str, Any], written: Any) -> Any:
+    """A manifest with no `clock` is the first release's, whose defaults are then written out."""
+    if "clock" in manifest or not isinstance(written, dict):
+        return written
+    written = {"missing": list(MISSING), "list_separator": ",|;"} | written
+    if isinstance(history := written.get("history"), dict) and history.get("delay", "") in ("", "~", "null"):
+        written["history"] = history | {"delay": "0s"}
+    return written
 
 
 def parse(written: Any, origin: str, folder: Path) -> Description:

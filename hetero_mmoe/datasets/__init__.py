@@ -21,8 +21,13 @@ __all__ = ["load"]
 NAMES = ("simulator", *public.DATASETS, *made_up.GENERATORS)
 
 
-def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | None = None) -> Store:
-    """The prepared store of a dataset's name or a description's path. It is built if the cache lacks it."""
+def load(
+    data: str, data_dir: Path | None = None, simulator: SimulatorConfig | None = None, trained: Store | None = None
+) -> Store:
+    """The prepared store of a dataset's name or a description's path. It is built if the cache lacks it.
+
+    For a model that was `trained` on another store, a description file gets the defaults of that store.
+    """
     if data == "simulator":
         if data_dir:
             raise InputError("--data_dir needs --data: the default data is simulated, and reads no files.")
@@ -39,7 +44,7 @@ def load(data: str, data_dir: Path | None = None, simulator: SimulatorConfig | N
         raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
     if re.search(r"(?i)\.(csv|tsv|parquet|jsonl|xlsx)(\.(?!ya?ml)\w+)?$", data):
         raise InputError(f"--data={data} is a table. Pass a YAML file that describes it: `simulate` writes an example.")
-    described = description.load(Path(data), data_dir)
+    described = description.load(Path(data), data_dir, trained.manifest if trained else None)
     if tfds.PREFIX in str(described.written):
         importlib.import_module("hetero_mmoe.datasets.tfds_builder")  # which registers `food_delivery`
     return prepare(described)

@@ -19,6 +19,7 @@ from hetero_mmoe.selection.blocks import Block, Counts, Reading, Result, add, me
 from hetero_mmoe.selection.cells import as_block
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.text import has_backslash_escapes
 
 
 @contextlib.contextmanager
@@ -58,12 +59,19 @@ def open_uri(spark: Any, uri: str, notation: Notation) -> Any:
     """A DataFrame, through Spark's own readers. CSV cells stay text, as in ours."""
     try:
         if re.search(r"\.(csv|tsv)\b", uri):
-            strict = {"header": True, "enforceSchema": False, "multiLine": True, "escape": '"', "mode": "FAILFAST"}
+            strict = {"header": True, "enforceSchema": False, "multiLine": True, "mode": "FAILFAST"}
             separator = notation.separator or ("\t" if ".tsv" in uri else ",")
-            return spark.read.csv(uri, sep=separator, encoding=notation.encoding, **strict)
+            escape = _escape(spark.read.text(uri), separator)
+            return spark.read.csv(uri, sep=separator, encoding=notation.encoding, escape=escape, **strict)
         return spark.read.parquet(uri)
     except Exception as error:
         raise InputError(f"Spark cannot read {uri}: {_cause(error)}") from None
+
+
+def _escape(lines: Any, separator: str) -> str:
+    """The character that a CSV table has before a quote inside a cell: a second quote, or Spark's backslash."""
+    suspects = lines.where(lines.value.contains('\\"')).head(1000)  # each is a row of one line
+    return "\\" if any(has_backslash_escapes(row.__iter__, separator, False) for row in suspects) else '"'
 
 
 class SparkBlocks:

@@ -10,11 +10,12 @@ from urllib.parse import unquote
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.text import first_bytes
 
 _WILDCARD = re.compile(r"[*?\[]")
 # What Spark, Hive, Athena, Redshift and Excel leave beside the data, or have not finished writing.
 _NOT_DATA = re.compile(
-    r"_[^=]*|(\.|~\$|README).*|.*(\.crc|\.metadata|manifest(\.csv|\.json)?|\$folder\$|\.tmp|\._COPYING_)|Thumbs\.db"
+    r"_[^=]*|(\.|~\$).*|README(\.md|\.rst|\.txt)?|Thumbs\.db|.*(\.crc|\.metadata|\$folder\$|\.tmp|\._COPYING_)"
 )
 
 
@@ -39,12 +40,18 @@ def find_parts(location: str) -> list[Part]:
     matches = [Path(name) for name in glob.glob(str(Path(*steps)), recursive=True)]  # noqa: PTH207
 
     def data(paths: Iterable[Path]) -> list[Path]:
-        return [x for x in paths if x.is_file() and (named or not any(map(_NOT_DATA.fullmatch, x.parts[depth:])))]
+        shown = (x for x in paths if named or not any(map(_NOT_DATA.fullmatch, x.parts[depth:])))
+        return [x for x in shown if x.is_file() and not _is_manifest(x)]
 
     found = data(matches) or data(inner for path in matches for inner in path.rglob("*"))
     if not (found := _current(sorted(set(found), key=str))):
         raise InputError(f"There is no file of data at {location}. Check the path, and --data_dir if you use it.")
     return [Part(path, _partition(path, depth)) for path in found]
+
+
+def _is_manifest(path: Path) -> bool:
+    """Athena's or Redshift's list of the parts. The name alone would also fit a table of shipping manifests."""
+    return "manifest" in path.name and bool(re.match(rb'\s*(\{\s*"entries"|s3://)', first_bytes(path)))
 
 
 def _partition(path: Path, depth: int) -> dict[str, str | None]:

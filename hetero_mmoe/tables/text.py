@@ -8,7 +8,7 @@ import itertools
 import lzma
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ from hetero_mmoe.tables.cells import has_any
 _USUAL = "\t;,|\x01"  # of two separators that fit equally, the earlier is less likely to be inside cells
 _RARER = re.compile(r"[ ~^:#!$%&*/@`\x02-\x08\x1c-\x1f\xa6\xa7\xfe]")
 _SPARK_CELL = re.compile(r'(?s)("[^"\\]*(?:\\.[^"\\]*)*(?:"|\Z))')
+# One cell. Spark escapes only quotes and backslashes, and quotes each cell that has a quote.
+_AS_STANDARD, _AS_SPARK = r'"(?:[^"]++|"")*+"|[^"{end}]*+', r'"(?:[^"\\]++|\\["\\])*+"|[^"{end}]*+'
+_AS_ESCAPED = r'"(?:[^"\\]++|\\.)*+"|(?!")[^{end}]*+'
 _LONG_ROW = f"has a row of over {limits.ROW_BYTES >> 20} MB, which is the limit. Is a quote left open?"
 
 
@@ -52,7 +55,8 @@ def first_bytes(path: Path) -> bytes:
 
 def lines(path: Path, encoding: str | None, size: int = 0) -> Iterator[str]:
     """Each line, or with `size` blocks of whole lines that have about as many characters."""
-    unpack = next(unpack for start, unpack in _UNPACKERS.items() if re.match(start, first_bytes(path)))
+    magic = first_bytes(path)
+    unpack = next(unpack for pattern, unpack in _UNPACKERS.items() if re.match(pattern, magic))
     with io.TextIOWrapper(unpack(path), encoding or "utf-8", newline="") as text:
         for number in itertools.count():
             start, end = text.read(size), text.readline(limits.ROW_BYTES + 1)
@@ -123,18 +127,9 @@ class DelimitedFile:
                 opened = '"' * (block.count('"') % 2 != len(opened))
             yield block
 
-    def _has_backslash_escapes(self) -> bool:
-        """A standard file may have \\" too, as in "C:\\". Spark's is the one that breaks the standard."""
-        if not any('\\"' in block for block in self._blocks(False)):
-            return False
-        try:
-            self._check_quotes(self._blocks(False))
-            return not all(batch is not None for batch in self._parsed(False, False))
-        except InputError:
-            return True
-
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
-        unescape, checked = self._has_backslash_escapes(), False
+        is_from_spark = bool(re.match(r"part-\d{5}-", self._path.name))
+        unescape, checked = has_backslash_escapes(lambda: self._blocks(False), self.separator, is_from_spark), False
         for batch in self._parsed(unescape, blank_rows):
             if not checked and any(has_any(column, "\n\r") for column in batch.columns):
                 self._check_quotes(self._blocks(unescape))
@@ -186,6 +181,22 @@ def _layout(
         return (len(rows[0]) == width, is_usual, sum(len(row) == width for row in rows)), rows[0], 0
     held, fits, *shape, at = header.find(rows, expected)
     return (held * (is_usual or fits), fits, is_usual or held > 0, *shape, at), *numbered[-at]
+
+
+def has_backslash_escapes(blocks: Callable[[], Iterable[str]], separator: str, is_from_spark: bool) -> bool:
+    """A standard file may have \\" too, as in "C:\\". Text that fits both ways is standard, unless Spark wrote it."""
+
+    def fits(cell: str) -> bool:
+        end, rest = re.escape(separator) + r"\r\n", ""
+        cells = re.compile(rf"(?s)(?:(?:{cell.format(end=end)})(?:[{end}]|\Z))*+")
+        for block in blocks():
+            if len(rest := cells.sub("", rest + block, count=1)) > limits.ROW_BYTES:
+                break
+        return not rest
+
+    if not any("\\" in block and ('\\"' in block or is_from_spark) for block in blocks()):
+        return False
+    return (is_from_spark and fits(_AS_SPARK)) or (not fits(_AS_STANDARD) and fits(_AS_ESCAPED))
 
 
 def _unescaped(cell: re.Match[str]) -> str:

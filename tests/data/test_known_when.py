@@ -121,6 +121,14 @@ def test_a_training_label_that_became_known_during_validation_does_not_count(tmp
     assert np.flatnonzero(~store.impressions["final"][:, 0]).tolist() == [13, 15]
 
 
+def test_a_label_dated_on_the_day_when_validation_starts_is_not_final(tmp_path):
+    days = [f"2024-03-{day:02}" for day in range(1, 21)]
+    ads = shown(time=[f"{day} 09:00:07" for day in days], at=days)
+    split = {"valid": "2024-03-16 12:00", "test": "2024-03-19"}
+    store = prepared(tmp_path, {"shown": ads}, tasks={"click": {"label": "click", "time": "at"}}, split=split)
+    assert np.flatnonzero(~store.impressions["final"][:, 0]).tolist() == [15]
+
+
 @pytest.mark.parametrize("keys", [{"features": {"at": "number"}}, {"history": {"outcomes": {"click": "id"}}}])
 def test_a_tasks_time_or_label_is_no_input(tmp_path, keys):
     with pytest.raises(InputError, match="Remove it"):

@@ -11,7 +11,7 @@ from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.training.loop import _Run
-from hetero_mmoe.workdir import reopen
+from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
 
 
@@ -76,6 +76,14 @@ def test_a_model_of_the_first_release_keeps_its_defaults(tmp_path):
 
     assert score("NA") == score(None) != score("i2")
     assert score("i2") != score("i2", click=0)  # an outcome is known at once
+
+
+def test_other_data_for_a_model_of_the_first_release_is_read_with_its_defaults(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "v1", tmp_path / "copy")
+    (path := folder / "dataset.yaml").write_text(path.read_text().replace("\n  delay: 1s", " {}"))
+    found = datasets.load(str(path), trained=open_workdir(folder / "joint").store).description
+    assert (found.history.outcome_wait, "NA" in found.notation.missing) == (0, True)
+    assert datasets.load(str(path)).description.history.outcome_wait > 0
 
 
 def test_the_steps_of_an_upgrade_leave_a_runs_data_the_same(stored):

@@ -13,6 +13,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import MRMR, select, spark
 from tests.runs import refusal
 from tests.selection import naive
+from tests.tables.reading import ids_in
 
 pytest.importorskip("pyspark")
 pytestmark = [
@@ -73,3 +74,13 @@ def test_files_behind_a_uri_must_share_their_header(session, tmp_path):
     (tmp_path / "2.csv").write_text("b,a,y\n1,2,0\n2,1,1\n")
     with pytest.raises(InputError, match="header does not conform"):
         select(f"{tmp_path.as_uri()}/*.csv", "y", spark=session)
+
+
+@pytest.mark.parametrize("escape", ["\\", '"'])
+def test_csv_behind_a_uri_may_have_either_escape_for_a_quote(session, tmp_path, escape):
+    rows = [(['12", thin', "C:,\\"][i % 2], i % 7, int(i % 2 != (i % 10 == 0))) for i in range(100)]
+    table = session.createDataFrame(rows, ["crust", "noise", "y"])
+    table.coalesce(1).write.csv(str(tmp_path / "t"), header=True, escape=escape)
+    found = select(f"{tmp_path.as_uri()}/t/*.csv", "y", spark=session)
+    assert found.relevance == pytest.approx(select(tmp_path / "t", "y").relevance)
+    assert sorted(set(ids_in(tmp_path / "t", "crust"))) == ['12", thin', "C:,\\"]

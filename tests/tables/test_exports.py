@@ -79,6 +79,35 @@ def test_a_delta_table_has_the_rows_of_its_current_version(tmp_path, monkeypatch
         ids_in(tmp_path)
 
 
+@pytest.mark.parametrize("feature", ["delta.columnMapping.mode", "deletion vectors"])
+def test_a_delta_table_whose_files_are_not_its_rows_is_refused(tmp_path, feature):
+    deltalake.write_deltalake(tmp_path, pa.table({"id": range(30)}))
+    (log,) = tmp_path.glob("_delta_log/*.json")
+    actions = {key: value for line in log.read_text().splitlines() for key, value in json.loads(line).items()}
+    if feature == "deletion vectors":  # one that is written in the log, and masks six rows
+        rows = "^Bg9^0rr910000000000iXQKl0rr91000f55c8Xg000621onSa2MLhi"
+        mask = {"storageType": "i", "pathOrInlineDv": rows, "sizeInBytes": 44, "cardinality": 6}
+        actions["add"]["deletionVector"], names = mask, ["deletionVectors"]
+        actions["protocol"] = {"minReaderVersion": 3, "minWriterVersion": 7}
+        actions["protocol"] |= {"readerFeatures": names, "writerFeatures": names}
+    else:
+        schema = json.loads(actions["metaData"]["schemaString"])
+        schema["fields"][0]["metadata"] = {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "id"}
+        actions["metaData"] |= {"schemaString": json.dumps(schema), "configuration": {feature: "name"}}
+        actions["protocol"] = {"minReaderVersion": 2, "minWriterVersion": 5}
+    log.write_text("\n".join(json.dumps({key: value}) for key, value in actions.items()))
+    with pytest.raises(InputError, match="has deletion vectors or mapped columns"):
+        ids_in(tmp_path)
+
+
+def test_a_manifest_is_known_by_its_content_and_a_table_may_be_called_so(tmp_path):
+    (tmp_path / "1f-manifest.csv").write_text("s3://bucket/a.csv\n")
+    (tmp_path / "ads_manifest").write_text('{\n  "entries": [{"url": "s3://bucket/a.csv"}]\n}')
+    for number, name in enumerate(("README_first.csv", "a.csv", "shipping_manifest.csv")):
+        (tmp_path / name).write_text(f"id,x\n{number},0\n")
+    assert ids_in(tmp_path) == ids_in(tmp_path / "*.csv") == ["0", "1", "2"]
+
+
 def test_an_iceberg_table_is_refused(tmp_path):
     write(tmp_path / "data/0.parquet", id=[1])
     (tmp_path / "metadata").mkdir()

@@ -103,12 +103,28 @@ def test_an_encoding_that_would_garble_the_file_is_refused(tmp_path):
         ("1,a;b\n", {"columns": ("x", "id"), "separator": ","}, ["a;b"]),
         ('id,x\n"The \\"Big\\" one",1\n"a,\\\\",2\nC:\\d,3\n', {}, ['The "Big" one', "a,\\", "C:\\d"]),
         ('id,x\n"C:\\",1\n"a\\""b",2\n', {}, ["C:\\", 'a\\"b']),
+        ('id,x\n"a\\",b",1\n', {}, ['a",b']),
+        ('id,x\n"a\\"b",1\n5" disk,2\n', {}, ['a"b', '5" disk']),
+        ('id,x\n"a,\\\\b",1\n', {}, ["a,\\\\b"]),
         ('x,id\n1,"Main St\nParis, France"\n', {}, ["Main St\nParis, France"]),
     ],
 )
 def test_separators_and_quotes(tmp_path, text, settings, expected):
     (tmp_path / "a.csv").write_text(text, "utf-8")
     assert ids_in(tmp_path / "a.csv", **settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ('"a,\\\\b",1\n"",2\n', ["a,\\b", None]),
+        ('"a,\\\\b",1\n"c""d",2\n', ["a,\\\\b", 'c"d']),  # written with escape='"'
+        ('"\\\\host\\a,b",1\n', ["\\\\host\\a,b"]),
+    ],
+)
+def test_a_part_that_spark_wrote_has_its_backslashes_doubled_unless_it_shows_otherwise(tmp_path, rows, expected):
+    (tmp_path / "part-00000-1f-c000.csv").write_text(f"id,x\n{rows}")
+    assert ids_in(tmp_path) == expected
 
 
 def test_a_longer_separator_is_named(tmp_path):

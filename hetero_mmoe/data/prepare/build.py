@@ -133,9 +133,10 @@ def _unmatched(row_reader: RowReader, what: str) -> list[str]:
 def _is_impression_log(description: Description, history: History, source: Source) -> bool:
     if history.events is None or not history.from_impressions:
         return history.from_impressions
-    if history.engagement and Reader(source).present([history.engagement]):
+    reader = Reader(source)
+    if history.engagement and reader.present([history.engagement]):
         return False
-    return all(Reader(source).present([label.column]) for label in description.labels)
+    return all(reader.present([label.column]) for label in description.labels)
 
 
 def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> dict[str, Any]:
@@ -169,17 +170,15 @@ def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: Event
                     absent, alike = cells.unmet(chunk.classes(label.column), label.positive)
                     unmet[task] = [value for value in unmet[task] if value in absent]
                     cases[task].update(alike)
+            label_times = row_reader.label_times(chunk, labels)
             if gatherer and history and history.from_impressions:
-                gatherer.add_impressions(chunk, columns, times, labels)
+                gatherer.add_impressions(chunk, columns, times, labels, label_times)
             for name in outcomes:
                 del columns[description.slot(name)]
             position = np.arange(rows, rows := rows + len(chunk))
             columns |= read_weight_and_truth(description, chunk)
             columns |= {f"label{task}": label for task, label in enumerate(labels.T)}
-            for task, label in enumerate(description.labels):
-                if label.time:
-                    known = chunk.times(label.time, False, label.time_format).latest
-                    columns[f"known{task}"] = np.where(labels[:, task], known, 0)
+            columns |= {f"known{task}": own.until * labels[:, task] for task, own in label_times.items()}
             columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
             columns |= {f"amount{i}": amounts[:, i] for i, task in enumerate(description.tasks) if not task.is_binary}
             drawn = position.astype(np.uint64)
@@ -197,7 +196,7 @@ def _write_impressions(
 ) -> dict[str, list[int]]:
     """Returns the range of rows of each split."""
     rule = split_rule(description, database)
-    first, last = database.row("SELECT min(time), max(time) FROM impressions")
+    first, last = (description.clock.first, description.clock.last) if description.clock else (0, 0)
     # A training label must be final when validation starts, as it would have to be in production.
     horizons = np.array([last if rule.training_end is None else rule.training_end, last, last])
     windows = np.array([label.window for label in description.labels])
@@ -213,7 +212,7 @@ def _write_impressions(
         for task in (task for task in range(len(windows)) if f"known{task}" in columns):
             known = columns.pop(f"known{task}")
             if rule.training_end is not None:
-                columns["final"][:, task] &= (split > 0) | (known < rule.training_end)
+                columns["final"][:, task] &= (split > 0) | (known <= rule.training_end)
         folder.append("impressions", columns | _derived(description, columns, events))
     if not sizes.all():
         span = " to ".join(format_time(time, description.timezone) for time in (first, last))

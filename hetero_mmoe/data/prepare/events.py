@@ -11,7 +11,7 @@ from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
 from hetero_mmoe.data.clock import hour_and_weekday
 from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.labels import read_labels
-from hetero_mmoe.data.prepare.rows import POOLED, RowReader, blank
+from hetero_mmoe.data.prepare.rows import POOLED, LabelTimes, RowReader, blank
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
@@ -19,6 +19,7 @@ from hetero_mmoe.tables.times import Times
 from hetero_mmoe.tasks import conditions
 
 NO_OUTCOME = "no outcome"
+_Labels = Bool[np.ndarray, "rows tasks"]
 
 
 class EventReader:
@@ -47,19 +48,18 @@ class EventReader:
             engagement = blank("id", len(chunk))
             if history.engagement:
                 engagement = self._row_reader.named(chunk.ids(history.engagement))
-            self._stage(
-                columns | self._when(chunk, self._description.time, times, "events") | {"engagement": engagement}
-            )
+            self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
 
     def add_log(self, source: Source) -> None:
         """Adds a log of labelled impressions that are wanted only as events."""
         description, history = self._description, self._history
         required = [column for label in description.labels for column in (label.column, label.time)]
         for chunk, columns, times in self._row_reader.read(source, history.features, required, list(history.outcomes)):
-            self.add_impressions(chunk, columns, times, read_labels(description, chunk) > 0)
+            labels = read_labels(description, chunk) > 0
+            self.add_impressions(chunk, columns, times, labels, self._row_reader.label_times(chunk, labels))
 
     def add_impressions(
-        self, chunk: Chunk, columns: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]
+        self, chunk: Chunk, columns: Columns, times: Times, labels: _Labels, label_times: dict[int, LabelTimes]
     ) -> None:
         """An impression is an event when it is shown. Its outcomes are part of that event only if known at once.
 
@@ -68,8 +68,8 @@ class EventReader:
         """
         description, wait = self._description, self._history.outcome_wait
         names = np.array([task.name for task in description.tasks])
-        shown = columns | self._when(chunk, description.time, times, "impressions")
-        timed = self._timed_labels(chunk, shown, times, labels)
+        shown = columns | self._when(chunk, times, "impressions")
+        timed = self._timed_labels(shown, times, labels, label_times)
         others = np.array([[task not in timed for task in range(len(names))]])
         patterns, index = np.unique(labels & others, axis=0, return_inverse=True)
         texts = pa.array(["+".join(names[pattern]) or NO_OUTCOME for pattern in patterns])
@@ -85,16 +85,17 @@ class EventReader:
             self._stage(shown | when | self._engagement(str(names[task]), len(chunk)), labels[:, task])
 
     def _timed_labels(
-        self, chunk: Chunk, shown: Columns, times: Times, labels: Bool[np.ndarray, "rows tasks"]
+        self, shown: Columns, times: Times, labels: _Labels, label_times: dict[int, LabelTimes]
     ) -> dict[int, Columns]:
         """When the labels that have a moment of their own became known. None is known before those it is given."""
         description, own = self._description, dict[int, Columns]()
         for task, label in enumerate(description.labels):
             own[task] = _later(shown, label.window or self._history.outcome_wait)
             if label.time:
-                written = self._row_reader.times(chunk, label.time, labels[:, task], label.time_format)
-                when = self._when(chunk, label.time, written, f"task {task}", label.time_format)
-                is_usable = (written.span > 0) & (when["until"] > times.earliest)
+                written, until = label_times[task]
+                when = {"time": written.latest, "until": until}
+                self.latest = max(self.latest, int(written.earliest.max()))
+                is_usable = (written.span > 0) & (until > times.earliest)
                 self.untimed += int((labels[:, task] & ~is_usable).sum())
                 own[task] = {x: np.where(is_usable, np.maximum(when[x], shown[x]), own[task][x]) for x in when}
         timed = {}
@@ -105,14 +106,10 @@ class EventReader:
                 timed[task] = {x: np.max([own[link][x] for link in chain], axis=0) for x in own[task]}
         return timed
 
-    def _when(
-        self, chunk: Chunk, column: str | None, times: Times, role: str, time_format: str | None = None
-    ) -> Columns:
+    def _when(self, chunk: Chunk, times: Times, role: str) -> Columns:
         self.latest = max(self.latest, int(times.earliest.max()))
-        return {
-            "time": times.latest,
-            "until": self._row_reader.known_from(chunk, str(column), times, role, time_format),
-        }
+        until = self._row_reader.known_from(chunk, str(self._description.time), times, role)
+        return {"time": times.latest, "until": until}
 
     def _engagement(self, name: str, rows: int) -> Columns:
         return {"engagement": self._row_reader.named(pa.array([name])).repeat(rows)}

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +17,15 @@ from hetero_mmoe.data.prepare.join import Join
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
-from hetero_mmoe.tables.times import Times
+from hetero_mmoe.tables.times import Microseconds, Times
 
 POOLED = {"ids": np.uint64, "vector": np.float32}
 _BLANK = {"id": np.uint64(ids.MISSING), "number": np.float64("nan"), "ids": np.int64(0), "vector": np.int64(0)}
+
+
+class LabelTimes(NamedTuple):
+    written: Times
+    until: Microseconds  # the end of the span that was written, from which on the label is surely known
 
 
 def blank(kind: str, rows: int) -> np.ndarray:
@@ -125,6 +131,16 @@ class RowReader:
                 self.rounding.setdefault(role, self._sampled[role])
             grids += self._sampled[role] + rounding.grids(times.latest[times.span > 0], timezone)
         return rounding.known_from(times, grids, timezone)
+
+    def label_times(self, chunk: Chunk, labels: Bool[np.ndarray, "rows tasks"]) -> dict[int, LabelTimes]:
+        """When the positive labels became known, for each task that has a `time`."""
+        found = {}
+        for task, label in enumerate(self.description.labels):
+            if label.time:
+                written = self.times(chunk, label.time, labels[:, task], label.time_format)
+                until = self.known_from(chunk, label.time, written, f"task {task}", label.time_format)
+                found[task] = LabelTimes(written, until)
+        return found
 
     def key(self, chunk: Chunk, column: str) -> UInt64[np.ndarray, " rows"]:
         """One column may be the user, a field and a side table's key, so those of the latest chunk are kept."""
