@@ -1,5 +1,6 @@
 """Finds a table's header below its title, in a text file or a sheet."""
 
+import itertools
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -30,4 +31,5 @@ def find(rows: Sequence[Sequence[str]], expected: Set[str]) -> Header:
         return Header(held[at], fits, len(row) > 1, any(cell.strip() for cell in row[1:]), -at)
 
     most = max(held := [len(expected & set(map(folded, row))) for row in rows])
-    return max(judged(at) for at in range(len(rows)) if held[at] == most)
+    candidates, again = itertools.tee(judged(at) for at in range(len(rows)) if held[at] == most)
+    return next((found for found in candidates if all(found[1:-1])), None) or max(again)

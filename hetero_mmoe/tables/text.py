@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -98,10 +99,10 @@ class DelimitedFile:
             )
         self.columns = list(names) if names and cells else cells
 
-    def _check_quotes(self, blocks: Iterator[str]) -> None:
+    def _check_quotes(self) -> None:
         """After a stray quote, Arrow takes the following rows for one cell without a word."""
         width, done = len(self.columns), 0
-        physical = itertools.chain.from_iterable(io.StringIO(block, newline="") for block in blocks)
+        physical = itertools.chain.from_iterable(io.StringIO(block, newline="") for block in self._blocks())
         rows = csv.reader(physical, delimiter=self.separator, strict=True)
         try:
             for row in rows:
@@ -116,27 +117,30 @@ class DelimitedFile:
                 "Quote the whole cell, and double the quotes inside it."
             ) from None
 
-    def _blocks(self, unescape: bool) -> Iterator[str]:
+    def _blocks(self, unescape: bool = True) -> Iterator[str]:
         """The text below the header. With `unescape`, Spark's \\" and \\\\ are rewritten as the standard has them."""
         skip = sum(map(len, itertools.islice(lines(self._path, self._encoding), self._skip)))
         opened = ""  # a quote, if the last block ended inside a cell
         for block in lines(self._path, self._encoding, limits.ROW_BYTES):
             block, skip = block[skip:], max(skip - len(block), 0)
-            if unescape:
+            if unescape and "\\" in block and self._has_escapes:
                 block = _SPARK_CELL.sub(_unescaped, opened + block)[len(opened) :]
-                opened = '"' * (block.count('"') % 2 != len(opened))
+            opened = '"' * (block.count('"') % 2 != len(opened))
             yield block
 
-    def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
+    @functools.cached_property
+    def _has_escapes(self) -> bool:
         is_from_spark = bool(re.match(r"part-\d{5}-", self._path.name))
-        unescape, checked = has_backslash_escapes(lambda: self._blocks(False), self.separator, is_from_spark), False
-        for batch in self._parsed(unescape, blank_rows):
-            if not checked and any(has_any(column, "\n\r") for column in batch.columns):
-                self._check_quotes(self._blocks(unescape))
-                checked = True
+        return has_backslash_escapes(lambda: self._blocks(unescape=False), self.separator, is_from_spark)
+
+    def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
+        checked = False
+        for batch in self._parsed(blank_rows):
+            if not checked and (checked := any(has_any(column, "\n\r") for column in batch.columns)):
+                self._check_quotes()
             yield (batch if blank_rows else without_blank_rows(batch)).select(positions).columns
 
-    def _parsed(self, unescape: bool, blank_rows: bool) -> Iterator[pa.RecordBatch]:
+    def _parsed(self, blank_rows: bool) -> Iterator[pa.RecordBatch]:
         names, ragged = [str(position) for position in range(len(self.columns))], []
 
         def on_ragged(row: Any) -> str:
@@ -148,7 +152,7 @@ class DelimitedFile:
         options = {"newlines_in_values": True, "ignore_empty_lines": len(names) > 1 or not blank_rows}
         try:
             yield from pyarrow.csv.open_csv(
-                _Utf8(self._blocks(unescape), self.separator),
+                _Utf8(self._blocks(), self.separator),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=limits.ROW_BYTES, use_threads=False),
                 pyarrow.csv.ParseOptions(delimiter=_ascii(self.separator), invalid_row_handler=on_ragged, **options),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),

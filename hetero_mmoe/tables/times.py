@@ -107,10 +107,7 @@ def _refuse_compact_dates(numbers: pa.Array, first_row: int) -> None:
 
 
 def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:
-    zones = pa.repeat("", len(text))
-    if (stamps := _parsed(text)) is None:
-        found = pc.extract_regex(text, r"(?s)^(?P<local>[-\d]{0,10}(?:[ T][\d:]+(?:[.,]\d+)?)?)\s*(?P<zone>.*)$")
-        text, zones = pc.struct_field(found, "local"), pc.struct_field(found, "zone").fill_null("")
+    text, zones = (text, pa.repeat("", len(text))) if (stamps := _parsed(text)) is not None else _local_and_zone(text)
     if stamps is None and (stamps := _parsed(text)) is None:
         text = pc.replace_substring_regex(text, r"([ T])(\d:\d\d)", r"\10\2")
         text = pc.replace_substring_regex(text, r"(:\d\d)[.,](\d{1,6})\d*", r"\1.\2")
@@ -123,6 +120,13 @@ def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:
             refuse(own, f"has the zone {name[:30]!r}, which is not known. Set `timezone` to one that uses that name.")
         total += _from_timestamps(pc.if_else(own, stamps, None), zone or "UTC", spans)
     return Times(*total)
+
+
+def _local_and_zone(text: pa.Array) -> tuple[pa.Array, pa.Array]:
+    if pc.all(pc.match_substring_regex(text, r"\d[-+]\d\d:\d\d$")).as_py():  # the usual form, and quick to cut
+        return pc.utf8_slice_codeunits(text, 0, -6), pc.utf8_slice_codeunits(text, -6).fill_null("")
+    found = pc.extract_regex(text, r"(?s)^(?P<local>[-\d]{0,10}(?:[ T][\d:]+(?:[.,]\d+)?)?)\s*(?P<zone>.*)$")
+    return pc.struct_field(found, "local"), pc.struct_field(found, "zone").fill_null("")
 
 
 def _parsed(text: pa.Array) -> pa.Array | None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from hetero_mmoe.data.arrays import Columns
 
 _MEMORY_LIMIT = "1GB"
-_ROWS_AT_A_TIME = 1 << 17
+_ROWS_AT_A_TIME, _FEWEST_TO_INSERT = 1 << 17, 1 << 15
 
 
 class Staging:
@@ -21,22 +21,33 @@ class Staging:
     def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
         self._connection = connection
         self._tables: set[str] = set()
+        self._waiting: dict[str, list[pa.Table]] = {}
 
     def __contains__(self, table: str) -> bool:
-        return table in self._tables
+        return table in self._tables or table in self._waiting
 
     def insert(self, table: str, columns: Mapping[str, Any]) -> None:
-        self._connection.register("incoming", pa.table(dict(columns)))
-        verb = f"INSERT INTO {table} BY NAME" if table in self else f"CREATE TABLE {table} AS"
-        self._connection.execute(f"{verb} SELECT * FROM incoming")
-        self._connection.unregister("incoming")
-        self._tables.add(table)
+        """A statement takes milliseconds however few its rows, so those of small parts are inserted together."""
+        self._waiting.setdefault(table, []).append(pa.table(dict(columns)))
+        if sum(map(len, self._waiting[table])) >= _FEWEST_TO_INSERT:
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._waiting:
+            table, parts = self._waiting.popitem()
+            self._connection.register("incoming", pa.concat_tables(parts, promote_options="permissive"))
+            verb = f"INSERT INTO {table} BY NAME" if table in self._tables else f"CREATE TABLE {table} AS"
+            self._connection.execute(f"{verb} SELECT * FROM incoming")
+            self._connection.unregister("incoming")
+            self._tables.add(table)
 
     def row(self, query: str) -> tuple[Any, ...]:
         """The first row of the result, or () if it has none."""
+        self._flush()
         return next(iter(self._connection.execute(query).fetchall()), ())
 
     def batches(self, query: str) -> pa.RecordBatchReader:
+        self._flush()
         return self._connection.sql(query).to_arrow_reader(_ROWS_AT_A_TIME)
 
     def columns(self, query: str) -> Iterator[Columns]:
