@@ -25,6 +25,7 @@ BUILT_IN: dict[registry.Role, tuple[str, ...]] = {  # named here too, so that ch
 }
 Combiner = Literal["sum", "concat", "weighted"]
 UNLIMITED = -1  # as a history's length
+_ONE_LEVEL = ("mmoe", "one_gate", "shared_bottom")
 _OPTIONAL = (bool | None, int | None, float | None)
 
 
@@ -101,6 +102,7 @@ class ModelConfig:
     fm: bool = True
     mixture: Literal["mmoe", "one_gate", "shared_bottom", "ple"] = "mmoe"
     experts: tuple[str, ...] = ("mlp", "dcn", "cin")
+    tables: Literal["shared", "expert", "task"] = "shared"
     expert_width: int = _within(64, 2)
     mlp: MlpConfig = MlpConfig()
     dcn: DcnConfig = DcnConfig()
@@ -149,6 +151,7 @@ class TrainConfig:
     table_l2: float | None = _within(None, 0)
     restart_tables: bool | None = None
     loss: Literal["conditional", "esmm"] = "conditional"
+    decorrelation: float = _within(0.0, 0)
     task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
     eval_every: int = _within(0, 0)
     patience: int = _within(3, 0)
@@ -357,6 +360,8 @@ def _check_together(model: ModelConfig) -> None:
         raise InputError("model.encoder=streaming needs model.blocks of at least 1.")
     if model.encoder == "streaming" and not model.recency:
         raise InputError("model.encoder=streaming needs model.recency: its latents fade with time.")
+    if model.tables != "shared" and model.mixture not in (("mmoe",) if model.tables == "task" else _ONE_LEVEL):
+        raise InputError(f"model.tables={model.tables} does not go with model.mixture={model.mixture}. Use mmoe.")
     lists = {"model.experts": model.experts, "model.cin.maps": model.cin.maps, "model.ple.own": model.ple.own}
     for key, items in lists.items():
         if not items:

@@ -19,7 +19,7 @@ from hetero_mmoe.model.experts import Expert
 from hetero_mmoe.model.fields import FieldEmbed, LevelEmbed, table_size
 from hetero_mmoe.model.fm import FactorisationMachine
 from hetero_mmoe.model.kinds import build
-from hetero_mmoe.model.mixture import HeteroMMoE, Ple
+from hetero_mmoe.model.mixture import HeteroMMoE, Ple, Stem
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
 from hetero_mmoe.model.window_aggregates import AggregateEmbed, window_aggregates
 
@@ -199,7 +199,9 @@ class Ranker(nn.Module):
         sizes = len(self.tasks), config.expert_width, config.tower
         if config.mixture == "ple":
             return Ple(experts(config.experts), experts(config.ple.own), *sizes, config.ple.levels)
-        return HeteroMMoE(experts(config.experts), *sizes, config.mixture)
+        if config.tables == "task":
+            return Stem(experts(config.experts), *sizes)
+        return HeteroMMoE(experts(config.experts), *sizes, config.mixture, own_tables=config.tables == "expert")
 
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:

@@ -1,10 +1,12 @@
 """Losses for each impression and task. The caller weights and reduces them."""
 
+import itertools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.batch import Targets, Task
 from hetero_mmoe.tasks import conditions
@@ -46,6 +48,21 @@ def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Ta
 
 LOSSES: dict[str, Loss] = {"conditional": conditional_loss, "esmm": esmm_loss}
 """By the values of `train.loss`."""
+
+
+def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:
+    """The mean squared correlation, over the real rows, between a feature of one expert and a feature of another.
+
+    The products of a row with itself are left out. With them, unrelated features would score 1 / rows.
+    """
+    (_, experts, width), rows, mask = outputs.shape, is_real.sum(), is_real[:, None, None]
+    outputs = jnp.where(mask, outputs.astype(jnp.float32), 0)
+    centred = jnp.where(mask, outputs - outputs.sum(axis=0, keepdims=True) / rows.clip(min=1), 0)
+    scaled = centred * jax.lax.rsqrt((centred**2).sum(axis=0, keepdims=True) + 1e-3)
+    lengths, total = (scaled**2).sum(axis=2), jnp.float32(0)
+    for one, other in itertools.combinations(range(experts), 2):
+        total += ((scaled[:, one].T @ scaled[:, other]) ** 2).sum() - lengths[:, one] @ lengths[:, other]
+    return total / (max(math.comb(experts, 2), 1) * width**2)
 
 
 def _all_positive(targets: Targets, positions: list[int]) -> Array:

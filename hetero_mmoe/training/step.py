@@ -17,7 +17,7 @@ from hetero_mmoe.devices.placement import sum_over_devices
 from hetero_mmoe.model.ranker import Ranker, Rows
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.training import offsets, optimizer, sparse, working_rows
-from hetero_mmoe.training.losses import Loss
+from hetero_mmoe.training.losses import Loss, expert_correlation
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
 
@@ -152,10 +152,15 @@ class Trainer:
     def _loss(self, dense: Params, rows: Rows, examples: Examples) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
         """Returns the weighted loss, and that of each task. The divisor is a constant, so micro-batches add up."""
         batch, targets, seeds, levels = examples
-        model: Any = self.model.bind({"params": unflatten_dict(dense, sep="/")})
+        model: Any = self.model.bind({"params": unflatten_dict(dense, sep="/")}, mutable="intermediates")
         logits = model.predict(model.encode(batch, model.embed(batch, rows)), seeds).logits
         if levels is not None:
             logits += offsets.of_rows(dense, self.shares, levels)
         losses = self.loss(logits, targets, self.model.tasks).sum(axis=0) / self.config.batch_size
         weights = jnp.array([self.config.task_weights.get(task.name, 1.0) for task in self.model.tasks])
-        return losses @ weights, losses
+        total = losses @ weights
+        if self.config.decorrelation:
+            (outputs,), is_real = model.variables["intermediates"]["mixture"]["expert_outputs"], targets.weight > 0
+            share = is_real.sum() / self.config.batch_size
+            total += self.config.decorrelation * share * expert_correlation(outputs, is_real)
+        return total, losses
