@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 
 from hetero_mmoe import registry
 from hetero_mmoe.model import Cin, Dcn, Expert, HeteroMMoE, Mlp, MultiHashEmbed, register_expert
+from hetero_mmoe.model.mixture import Stem
 from tests.batches import random_batch, random_parameters, tiny_ranker
 
 FIELDS = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
@@ -101,3 +104,24 @@ def test_the_layers_learn_in_another_model_with_plain_optax():
     for _ in range(150):
         params, state = step(params, state)
     np.testing.assert_array_equal(jax.jit(model.apply)(params, ids) > 0, labels)
+
+
+def test_an_expert_with_its_own_tables_reads_only_its_columns():
+    mixture, fields = HeteroMMoE((Mlp(), Dcn(), Cin()), 2, own_tables=True), np.ones((2, 3, 7), np.float32)
+    variables = {"params": random_parameters(mixture, fields)["params"]}
+
+    def outputs(fields):
+        return mixture.apply(variables, fields, mutable="intermediates")[1]["intermediates"]["expert_outputs"][0]
+
+    reads = np.abs(jax.jit(jax.jacobian(outputs))(fields)).sum(axis=(0, 2, 3, 4)) > 0
+    assert [np.flatnonzero(own).tolist() for own in reads] == [[0, 1, 2], [3, 4], [5, 6]]
+
+
+def test_a_task_uses_the_tables_of_the_others_but_does_not_train_them():
+    mixture, fields = Stem((Mlp(), Cin()), 2), np.random.default_rng(0).random((2, 3, 6), np.float32)
+    apply = jax.jit(functools.partial(mixture.apply, random_parameters(mixture, fields)))
+    trains = np.abs(jax.jacobian(lambda x: apply(x)[0])(fields)).sum(axis=(0, 2, 3)) > 0
+    assert [np.flatnonzero(own).tolist() for own in trains] == [[0, 1, 4, 5], [2, 3, 4, 5]]
+    (logits, gates), (moved, _) = apply(fields), apply(fields + np.float32([[[0, 0, 1, 1, 0, 0]]]))
+    assert (logits[:, 0] != moved[:, 0]).all()
+    np.testing.assert_allclose(gates.sum(axis=2), np.ones((2, 2)), rtol=1e-5)

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from hetero_mmoe.batch import Task
-from hetero_mmoe.training.losses import conditional_loss, esmm_loss
+from hetero_mmoe.training.losses import conditional_loss, esmm_loss, expert_correlation
 from tests.batches import TASKS, targets_of
 
 LOGITS = jnp.array([[0.5, -1.0], [-2.0, 0.3], [1.0, 2.0], [0.2, 0.4]])
@@ -55,3 +55,15 @@ class TestEveryLoss:
     def test_shapes_are_not_broadcast(self, loss):
         with pytest.raises(ValueError, match="do not fit"):
             loss(LOGITS[:, :1], targets_of(LABELS), TASKS)
+
+
+def test_the_experts_correlation_is_that_of_the_real_rows_and_zero_for_unrelated_ones_however_few():
+    random = np.random.default_rng(0)
+    outputs = random.normal(size=(2000, 2, 4)).astype(np.float32)
+    outputs[:, 1, :2] += outputs[:, 0, :2]
+    expected = (np.corrcoef(outputs[:, 0].T, outputs[:, 1].T)[:4, 4:] ** 2).mean()
+    padded = np.concatenate([outputs, np.full((9, 2, 4), np.nan, np.float32)])
+    assert expert_correlation(padded, np.arange(2009) < 2000) == pytest.approx(expected, abs=0.001)
+    few = random.normal(size=(32, 3, 64)).astype(np.float32)
+    assert abs(expert_correlation(few, np.ones(32, bool))) < 0.1 / 32
+    assert not np.any(jax.grad(expert_correlation)(few, np.zeros(32, bool)))

@@ -139,6 +139,17 @@ def test_doubling_a_tasks_weight_doubles_its_term():
     assert totals == pytest.approx([float(each[0] + weight * each[1]) for weight in (0, 1, 2)])
 
 
+def test_the_penalty_on_the_experts_correlation_adds_to_the_total_and_to_no_tasks_loss():
+    trainer = dataclasses.replace(learner_with(), model=tiny_ranker(fields=FIELDS[:3], experts="mlp,mlp", blocks=0))
+    params = trainer.parameters(first_state(trainer))
+    (plain, each), (once, same), (twice, _) = (
+        jax.jit(dataclasses.replace(trainer, config=learner_with(decorrelation=x).config)._loss)(params, {}, example(0))
+        for x in (0, 10, 20)
+    )
+    assert float(twice - once) == pytest.approx(float(once - plain), rel=0.01) != 0
+    np.testing.assert_allclose(each, same, rtol=1e-6)
+
+
 def test_decay_survives_the_clocks_wrapping_round():
     rule = sparse.RowAdagrad(0.1, 1e-6, 1e-10)
     table = rule.new(jax.numpy.ones((1, 2)), jax.numpy.uint32(0))
