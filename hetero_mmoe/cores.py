@@ -26,7 +26,7 @@ def machine() -> dict[str, Any]:
 
 
 def prefetched(load: Callable[[Item], Result], items: Iterable[Item], threads: int = 1) -> Iterator[Result]:
-    """`map(load, items)`, with threads that work a few items ahead."""
+    """Yields `map(load, items)`, with threads that work a few items ahead."""
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque[Future[Result]] = collections.deque()
         for item in items:

@@ -23,7 +23,7 @@ class LaterFormatError(InputError):
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With `~` as the home folder. Pathlib's own would raise for a name such as `~$book.xlsx`."""
+    """Returns the path with `~` as the home folder. Pathlib would raise for a name such as `~$book.xlsx`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

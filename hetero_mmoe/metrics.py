@@ -81,7 +81,7 @@ def reliability(
 def task_metrics(
     labels: Values, scores: Values, weights: Values, users: Shaped[np.ndarray, " rows"]
 ) -> dict[str, float | None]:
-    """One task's entry of metrics.json. Rows whose user is 0, unknown, are left out of GAUC."""
+    """Returns one task's entry of metrics.json. Rows whose user is 0, unknown, are left out of GAUC."""
     known = users != 0
     by_user, skipped = gauc(labels[known], scores[known], weights[known], users[known])
     loss = logloss(labels, scores, weights)
@@ -152,7 +152,7 @@ def shown(value: float | None) -> str:
 
 
 def titles(results: dict[str, Any]) -> dict[str, str]:
-    """Those of `TITLES` that some task of metrics.json or evaluation.json has."""
+    """Returns the `TITLES` of the metrics that some task of metrics.json or evaluation.json has."""
     tasks = [task for split in ("valid", "test") for task in results[split].values()]
     had = {name for task in tasks for name, value in task.items() if value is not None or name not in _ONLY_IF_DEFINED}
     return {name: title for name, title in TITLES.items() if name in had}

@@ -22,7 +22,7 @@ _CHANGED_IN_2 = (
 
 
 def saved_config(saved: dict[str, Any], kinds: Kinds) -> Config:
-    """`kinds` are those of the code that was saved with the run."""
+    """Returns the run's config. `kinds` are those of the code that was saved with it."""
     return resolve(_settings(saved), kinds)
 
 

@@ -14,7 +14,7 @@ from hetero_mmoe.errors import InputError
 
 
 def check_table(path: Path, columns: Sequence[str], numbers: Collection[str] = ()) -> None:
-    """The header must be the first line, and every row must fit it, with nothing but numbers in `numbers`."""
+    """Refuses to replace a file unless it has exactly these columns, with nothing but numbers in `numbers`."""
     import pyarrow as pa  # slow to import
     import pyarrow.csv
     import pyarrow.parquet as pq
@@ -44,7 +44,7 @@ def check_json(path: Path, keys: Collection[str]) -> None:
 
 
 def check_drawn(paths: Iterable[Path], has_record: bool) -> None:
-    """For files that have neither columns nor keys."""
+    """Refuses to replace pages or figures, which have neither columns nor keys, unless their record is there."""
     for path in paths:
         _refuse_unless(has_record or not _holds_something(path), path, "is not one of the files that")
 

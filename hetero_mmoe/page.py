@@ -20,7 +20,7 @@ _MOST_COLUMNS = 3
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    """For drawing and saving figures. Text is never read as a formula."""
+    """Sets the style in which figures are drawn and saved. Text is never read as a formula."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # in an SVG, the browser draws the text with its fonts
         yield
@@ -51,7 +51,7 @@ def warning(words: str) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> str:
-    """The first `labels` columns are text, and the rest are numbers."""
+    """Returns an HTML table, whose first `labels` columns are text and the rest numbers."""
 
     def line(tag: str, cells: Sequence[str]) -> str:
         kinds = [' class="label"' * (i < labels) for i in range(len(cells))]

@@ -88,7 +88,7 @@ def kind_of(cls: Any, name: str, code: str) -> Kind:
 
 
 def _checksum(cls: type) -> str:
-    """That of the class's file. In a script or a config file, where other lines change freely, that of the class."""
+    """Returns a hash of the class's file; in a script or a config file, which changes freely, of the class alone."""
     try:
         user_files.add(file := inspect.getfile(cls))
         is_script = cls.__module__ in ("__main__", "__mp_main__", "<run_path>")

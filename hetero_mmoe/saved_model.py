@@ -54,7 +54,7 @@ def verify(folder: Path, remedy: str) -> None:
 
 
 def write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
-    """Each process writes the shards that it holds."""
+    """Saves the arrays with Orbax. Each process writes the shards that it holds."""
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder / "arrays", {name.replace("/", "."): array for name, array in arrays.items()})
@@ -65,7 +65,7 @@ def write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
 
 
 def read_arrays(folder: Path, sharding: Shardings | None = None) -> dict[str, Any]:
-    """With the shapes and types that were saved: Orbax would cast to others without a word."""
+    """Returns the arrays in the shapes and types that were saved. Orbax would cast to others without a word."""
 
     def target(name: str, saved: Any) -> Any:
         if sharding is None:

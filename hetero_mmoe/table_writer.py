@@ -17,7 +17,7 @@ _FORMULA = re.compile(r"(?![-+][0-9.]+\Z)\s*[-+=@]")  # a signed number is none
 
 
 def without_formula(text: str) -> str:
-    """An apostrophe goes before text that a spreadsheet would run."""
+    """Returns the text, after an apostrophe if a spreadsheet would run it."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 

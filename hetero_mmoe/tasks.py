@@ -55,7 +55,7 @@ class Task:
     def measure(
         self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
     ) -> dict[str, float | None]:
-        """Its entry of metrics.json."""
+        """Returns the task's entry of metrics.json."""
         found = metrics.task_metrics(labels, scores, weights, users)
         return found if requests is None else found | metrics.ranking_metrics(labels, scores, requests)
 
@@ -116,7 +116,7 @@ def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
 
 
 def scores_of(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
-    """Each task's link of its logits. Every score that leaves the package comes through here, so none is NaN."""
+    """Returns each task's link of its logits. All scores come through here, so none is NaN."""
     if np.isnan(logits := np.asarray(logits, np.float64)).any():
         raise InputError(
             "The model gives a score that is not a number. Its files are damaged, or its training diverged: "

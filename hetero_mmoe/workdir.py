@@ -30,7 +30,7 @@ _FREE_TO_CHANGE = (
 
 @dataclass(frozen=True)
 class Workdir:
-    """It has the prepared data too, so that it works wherever it is moved, and without the cache."""
+    """An opened run. It has the prepared data too, so that it works wherever it is moved, without the cache."""
 
     path: Path
     config: Config
@@ -80,7 +80,7 @@ def check_usable(path: Path, config: Config) -> None:
 
 
 def kept_settings(path: Path, config: Config) -> dict[str, Any]:
-    """Where a run of an earlier release goes on with its own value, in place of today's default."""
+    """Returns the keys for which a run of an earlier release keeps its own value over today's default."""
     if not (path / _RUN).exists():
         return {}
     given, meant = (flatten(as_dict(c)) for c in (config, as_meant(config, _read_run(path))))
@@ -95,7 +95,7 @@ def check_same_data(path: Path, store: Store) -> None:
 
 
 def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[], Fitted]) -> None:
-    """`fit` is called only for a new run. The caller holds the folder's lock."""
+    """Makes the workdir, or checks the one that is there. The caller holds its lock. A new run calls `fit`."""
     check_usable(path, config)
     files.sweep(path)
     identity = store.manifest["identity"]

@@ -27,7 +27,7 @@ def layers(latents: Sequence[int], dtype: Any) -> dict[str, nn.Module]:
 
 
 def forward_flops(layer: Any, length: int) -> int:
-    """Of the matrix products, for one history. XLA's own count takes a loop's body once, so it will not do."""
+    """Returns the FLOPs of one history's matrix products. XLA's own count takes a loop's body only once."""
     if isinstance(layer, LatentAttention):
         return 2 * (4 * length * HEADS * layer.latents * WIDTH + 6 * layer.latents * WIDTH**2)
     keys_and_values = 3 * layer.kv_rank * WIDTH if layer.kv_rank else 2 * WIDTH**2
@@ -59,7 +59,7 @@ def run(lengths: Sequence[int], latents: Sequence[int], seconds: float, say: Cal
 
 
 def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds: float) -> dict[str, Any]:
-    """Times and FLOPs are for one history. The memory is what XLA reserves for the call, of `batch` histories."""
+    """Returns a layer's record: time and FLOPs for one history, and the memory that XLA reserves for the batch."""
 
     def loss(params: Any, tokens: jax.Array, mask: jax.Array) -> jax.Array:
         return jnp.square(layer.apply(params, tokens, mask)).sum(dtype=jnp.float32)
@@ -94,7 +94,7 @@ def _memory_limit() -> int:
 
 
 def scaling(records: list[dict[str, Any]]) -> dict[str, dict[str, float | None]]:
-    """Each layer's exponent in time = c N^exponent, and the length from which it is always faster than MHA."""
+    """Returns each layer's exponent in time = c N^exponent, and the length from which it always beats MHA."""
     times: dict[str, dict[int, float]] = {}
     for record in records:
         times.setdefault(record["layer"], {})[record["length"]] = record["median_s"]

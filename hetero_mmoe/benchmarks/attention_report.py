@@ -52,7 +52,7 @@ def _row(record: dict[str, Any]) -> list[str]:
 
 
 def _milliseconds(seconds: float) -> str:
-    """To three digits at least: on a GPU, a short history takes less than a microsecond."""
+    """Formats a time with at least three digits: on a GPU, a short history takes under a microsecond."""
     return f"{seconds * 1e3:,.{max(3, -1 - math.floor(math.log10(seconds)))}f}"
 
 

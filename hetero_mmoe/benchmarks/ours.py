@@ -66,7 +66,7 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
 
 
 def _examples(model: Ranker, workload: w.Workload, layout: tuple[int, ...], cutoffs: np.ndarray, seed: int) -> Examples:
-    """Each timeline of `layout` has a row for each of `cutoffs`."""
+    """Returns a random batch, in which each timeline of `layout` has a row for each of `cutoffs`."""
     shape = (*layout[:2], layout[2] * len(cutoffs))
     random, events, outcomes = np.random.default_rng(seed), (*layout, cutoffs[-1]), (*shape, len(model.tasks))
 

@@ -54,7 +54,7 @@ WORKS = (
 
 
 def run(works: Sequence[Work], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
-    """Each work has a new process."""
+    """Returns the content of select.json. Each work is measured in a new process."""
     records = []
     with files.scratch() as scratch:
         for work in works:
@@ -69,7 +69,7 @@ def run(works: Sequence[Work], seconds: float, say: Callable[[str], None]) -> di
 
 
 def _table(rows: int, columns: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """A third of the columns are noisy views of ten factors that drive a binary target. The rest are noise."""
+    """Returns columns and a binary target. A third are noisy views of ten factors that drive it, the rest noise."""
     random, shown = np.random.default_rng([seed, 1]), columns // 3
     factors, values = random.normal(size=(rows, _FACTORS)), random.normal(size=(rows, columns))
     values[:, :shown] += factors[:, np.arange(shown) % _FACTORS] * np.random.default_rng(0).uniform(0.2, 2, (1, shown))
@@ -98,7 +98,7 @@ def _installed(work: Work) -> list[str]:
 
 
 def _peer(name: str, values: np.ndarray, target: np.ndarray, work: Work) -> Picks:
-    """Each gets its own kind of table, made beforehand."""
+    """Returns a call of the peer's selection, on its own kind of table, which is made beforehand."""
     module = importlib.import_module(_MODULES[name])
     if name == "fast-select":
         return lambda: module.mRMR(work.k, work.method, "cpu").fit(values, target).top_features_.tolist()
@@ -139,7 +139,7 @@ def _in_turns(calls: dict[str, Picks], seconds: float) -> dict[str, Any]:
 
 
 def _parquet(work: Work, folder: Path) -> Path:
-    """Of 32-bit floats. Works of one size share it."""
+    """Returns a Parquet file of 32-bit floats. Works of one size share it."""
     if not (path := folder / f"{work.rows}x{work.columns}.parquet").exists():
         schema = pa.schema([*((str(i), pa.float32()) for i in range(work.columns)), ("y", pa.int64())])
         with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:

@@ -56,7 +56,10 @@ COMPARISONS = {
 
 
 def run(names: list[str], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
-    """The ratio is the second's step time over the first's. A pair has equally many rows in a step, or events."""
+    """Returns the content of train.json.
+
+    The ratio is the second's step time over the first's. A pair has equally many rows in a step, or events.
+    """
     comparisons = []
     for name in names:
         say(name)

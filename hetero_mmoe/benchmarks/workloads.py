@@ -12,7 +12,7 @@ SEGMENT_ROWS, EVENTS_BETWEEN_ROWS = 32, 2  # of a streaming pass, whose first ro
 
 @dataclass(frozen=True)
 class Workload:
-    """With a `history`, a transformer over item ids with one task. Without, an MMoE over 20 fields with two."""
+    """A model to time: with a `history`, a transformer with one task; else an MMoE over 20 fields with two."""
 
     library: Literal["hetero_mmoe", "torch_rechub"]
     history: int = 0

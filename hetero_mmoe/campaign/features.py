@@ -67,7 +67,7 @@ def design(
 
 
 def read_column(chunk: Chunk, feature: Feature) -> Float[np.ndarray, " rows"]:
-    """Cells must be of the kind that they were in training."""
+    """Returns a feature's values. Its cells must be of the kind that they were in training."""
     column = as_floats(chunk, feature.name, feature.is_category)
     if feature.kind == "numbers" and column.kind == "categories" and column.word is None:  # saved as pandas' category
         return chunk.numbers(feature.name)

@@ -93,7 +93,7 @@ def arrays_of(fitted: Any) -> Arrays:
 
 
 def _naive_bayes(features: Sequence[Feature], values: Cells, labels: np.ndarray) -> Arrays:
-    """On levels, not Gaussians: few marketing columns are bell-shaped. A level never seen is no evidence."""
+    """Fits naive Bayes on levels, as few marketing columns are bell-shaped. An unseen level is no evidence."""
     from sklearn.naive_bayes import CategoricalNB
 
     sizes = [feature.levels.size for feature in features]
@@ -109,7 +109,7 @@ def _codes(features: Sequence[Feature], values: Cells) -> np.ndarray:
 
 
 def _joined(trees: list[tuple[np.ndarray, ...]]) -> Arrays:
-    """All nodes in one list. A leaf is its own child, and any other node comes before its children."""
+    """Returns the trees' nodes in one list. A leaf is its own child, and any other node comes before its children."""
     sizes = [len(tree[0]) for tree in trees]
     left, right, column, threshold, value = map(np.concatenate, zip(*trees, strict=True))
     roots, is_leaf = np.cumsum(sizes) - sizes, left <= 0

@@ -16,7 +16,7 @@ from hetero_mmoe.selection.survey import extent_of, survey
 
 
 def pool(loaded: Loaded, selection: Selection, settings: Settings) -> Loaded:
-    """At most `max_rows` of the usable columns, on this machine."""
+    """Returns the usable columns of at most `max_rows` rows, gathered on this machine."""
     target = survey(loaded.blocks, loaded.extent, settings.task, settings.bins, bin_all=False).target
     block = gathered(loaded.blocks, target, settings.max_rows, settings.seed)
     usable = [i for i, name in enumerate(loaded.names) if name in selection.relevance]

@@ -47,7 +47,8 @@ def read_rows(campaign: Campaign) -> Rows:
     if not parts:
         raise InputError(f"{campaign.table} has no rows.")
     absent, alike = cells.unmet(pa.array(spellings, pa.string()), campaign.positive)
-    for value in absent:
+    if absent:
+        value = absent[0]
         raise InputError(
             f"{campaign.name}: no row's label is the `positive` {value!r}. {suggest(value, sorted(spellings))}"
         )
@@ -95,7 +96,7 @@ def _keys(chunk: Chunk, campaign: Campaign, period: Period) -> tuple[np.ndarray,
 def _parts(
     campaign: Campaign, labels: np.ndarray, keys: np.ndarray, random: np.random.Generator
 ) -> Int[np.ndarray, " rows"]:
-    """Rows of one time or group stay together. A random split is stratified."""
+    """Returns each row's split. Rows of one time or group stay together, and a random split is stratified."""
     split = campaign.split
     if isinstance(split.valid, str) or isinstance(split.test, str):
         return np.searchsorted(_starts(split, campaign.selection.notation), keys, "right")

@@ -52,7 +52,7 @@ def run_pipeline(path: Path, workdir: Path, say: Say) -> None:
 
 
 def score_people(workdir: Path, people: str, notation: Notation, output: Path, say: Say) -> None:
-    """With each saved model, into TARGET.csv in the folder `output`. `notation` replaces the pipeline's."""
+    """Writes each saved model's list to TARGET.csv in `output`. `notation` replaces the pipeline's."""
     if not (folders := _targets(workdir)):
         raise InputError(f"{workdir} has no fitted model. Name the folder that `campaign --pipeline` wrote.")
     lists = {folder: output / f"{folder.name}.csv" for folder in folders}
@@ -77,7 +77,7 @@ def _identity(campaign: Campaign) -> dict[str, Any]:
 
 
 def _check(campaign: Campaign, identity: dict[str, Any], folder: Path) -> None:
-    """Before any work."""
+    """Refuses, before any work, a list that would replace a file, or a folder that was fitted otherwise."""
     if campaign.people:
         people = reader.Reader(dataclasses.replace(campaign.source, path=campaign.people))
         if campaign.id and not people.present([campaign.id]):

@@ -77,7 +77,7 @@ def _common(key: str, rows: int, random: np.random.Generator) -> dict[str, Any]:
 
 
 def _counts(log_rates: dict[str, np.ndarray], random: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each window contains the shorter ones."""
+    """Returns random counts over several windows of time, each of which contains the shorter ones."""
     columns: dict[str, np.ndarray] = {}
     for name, log_rate in log_rates.items():
         totals = random.poisson(np.diff(_WINDOWS, prepend=0)[:, None] * np.exp(0.6 * log_rate - 1.2)[None]).cumsum(

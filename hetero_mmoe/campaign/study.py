@@ -85,7 +85,7 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
 def _read(
     campaign: Campaign, names: Sequence[str], categorical: set[str]
 ) -> tuple[Float[np.ndarray, "columns rows"], dict[str, str], dict[str, dict[float, str]], bool]:
-    """Also each column's kind, the text of the categories common in some chunk, and whether decimal commas were met."""
+    """Returns the columns, their kinds, the text of their common categories, and whether decimal commas were met."""
     parts, texts = [], {name: dict[float, str]() for name in names if name in categorical}
     kinds = dict.fromkeys(names, "numbers")
     for chunk in Reader(campaign.source).read(names, numbers=set(names) - categorical):

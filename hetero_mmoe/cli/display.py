@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from hetero_mmoe.config import Config
+from hetero_mmoe.data.description_keys import MICROSECONDS
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.data.strict_yaml import MICROSECONDS
 from hetero_mmoe.metrics import metric_rows, titles
 
 

@@ -45,7 +45,7 @@ def notation(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def define_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Any --config.KEY is taken as text, so that `resolve` can name the nearest valid key."""
+    """Defines each --config.KEY that was given as a text flag, so that `resolve` can name the nearest key."""
     for argument in arguments:
         name = argument.lstrip("-").partition("=")[0]
         if argument.startswith("-") and name.startswith(_PREFIX) and name not in values:

@@ -36,7 +36,7 @@ class Clock:
 
 
 def tick(first: int, step: int, timezone: str) -> int:
-    """For impressions that start at `first`, and whose differences are all multiples of `step`."""
+    """Returns the largest unit that fits impressions which start at `first` and differ by multiples of `step`."""
     local = int(wall_clock(np.array([first]), timezone)[0])
     return next(unit for unit in UNITS if math.gcd(step, local) % unit == 0)
 
@@ -74,14 +74,14 @@ def far_apart(stray: int, usual: int) -> str:
 
 
 def wall_clock(times: Microseconds, timezone: str) -> Microseconds:
-    """As the wall clock shows them."""
+    """Returns the times as a clock in `timezone` shows them."""
     if timezone == "UTC":
         return times
     return pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone))).cast(pa.int64()).to_numpy()
 
 
 def hour_and_weekday(times: Microseconds, timezone: str) -> tuple[UInt8[np.ndarray, " rows"], ...]:
-    """In local time. Monday is 0, and 1 January 1970 was a Thursday."""
+    """Returns the local hours and weekdays. Monday is 0, and 1 January 1970 was a Thursday."""
     local = wall_clock(times, timezone)
     return (local // HOUR % 24).astype(np.uint8), ((local // DAY + 3) % 7).astype(np.uint8)
 

@@ -1,4 +1,4 @@
-"""A dataset description: which tables there are, and what their columns mean. docs/data.md has the keys."""
+"""A dataset description: which tables there are, and what their columns mean."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ from typing import Any
 
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.clock import Clock
-from hetero_mmoe.data.strict_yaml import Section
-from hetero_mmoe.data.table_settings import NOTATION_KEYS, TABLE_KEYS, read_notation, read_source
-from hetero_mmoe.errors import suggest
+from hetero_mmoe.data.description_keys import DescriptionKeys
+from hetero_mmoe.data.table_settings import TableKeys
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.schema import BadKey, is_blank
 from hetero_mmoe.tables.cells import BadCell
 from hetero_mmoe.tables.chunk import one_time
 from hetero_mmoe.tables.header import folded
@@ -23,10 +24,8 @@ from hetero_mmoe.tables.times import DAY
 from hetero_mmoe.tasks import KINDS as TASK_KINDS
 from hetero_mmoe.tasks import Task
 
-KINDS = ("id", "ids", "number", "vector")
 CALENDAR = {"hour": 24, "weekday": 7}
-_KEYS = "impressions user time calendar tables features item history tasks weight split request training_only"
-_SourceReader = Callable[[Section], Source]
+_SourceReader = Callable[[TableKeys], Source]
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Split:
-    """Both parts are of one type: the time where each starts, its share of the rows, or its table."""
+    """Where validation and test rows come from. Both are times to start at, shares of the rows, or tables."""
 
     valid: int | float | Source = 0.1
     test: int | float | Source = 0.1
@@ -100,7 +99,7 @@ class Description:
 
 
 def load(path: Path, data_dir: Path | None = None, trained: dict[str, Any] | None = None) -> Description:
-    """With the manifest of a `trained` model's store, the defaults are those that this model was trained with."""
+    """Reads a description file. With a `trained` store's manifest, it takes the defaults of that store."""
     written = strict_yaml.load(path)
     return parse(_with_defaults_of(trained, written) if trained else written, str(path), data_dir or path.parent)
 
@@ -112,56 +111,48 @@ def saved(manifest: dict[str, Any], origin: Path) -> Description:
 
 
 def _with_defaults_of(manifest: dict[str, Any], written: Any) -> Any:
-    """A manifest with no `clock` is the first release's, whose defaults are then written out."""
+    """Returns `written`, with the first release's defaults added if the manifest has no `clock`."""
     if "clock" in manifest or not isinstance(written, dict):
         return written
     written = {"missing": list(MISSING), "list_separator": ",|;"} | written
-    if isinstance(history := written.get("history"), dict) and history.get("delay", "") in ("", "~", "null"):
+    if isinstance(history := written.get("history"), dict) and is_blank(history.get("delay", "")):
         written["history"] = history | {"delay": "0s"}
     return written
 
 
 def parse(written: Any, origin: str, folder: Path) -> Description:
-    top = Section(written, origin, keys=[*_KEYS.split(), *NOTATION_KEYS])
-    notation = read_notation(top)
-    source = functools.partial(read_source, folder=folder, shared=notation, expected=tuple(_column_names(written)))
-    impressions, features = source(top.table("impressions", TABLE_KEYS)), _kinds(top, "features")
-    training_only = {name: features.pop(name, "id") for name in top.texts("training_only")}
-    if lists := [name for name, kind in training_only.items() if kind not in ("id", "number")]:
-        raise top.refuse("training_only", f"cannot have {lists[0]!r}, which is neither an id nor a number.")
-    if not features:
-        raise top.refuse("features", "is required, such as {store_id: id, price: number}.")
-    tasks, labels = _tasks(top)
-    description = Description(
-        impressions=impressions,
-        user=top.optional("user"),
-        time=top.optional("time"),
-        time_format=notation.time_format,
-        timezone=notation.timezone or "UTC",
-        notation=notation,
-        calendar=_calendar(top),
-        tables=tuple(_side_table(top, table, source) for table in top.sections("tables", (*TABLE_KEYS, "key", "time"))),
-        features=features,
-        item=_item(top, features),
-        history=_history(top, features, source),
-        tasks=tasks,
-        labels=labels,
-        weight=top.optional("weight"),
-        split=_split(top, notation, source),
-        request=top.optional("request"),
-        training_only=training_only,
-        written=written,
-    )
-    if impressions in (description.split.valid, description.split.test):
-        raise top.refuse(
-            "split", "names the table of `impressions`, which is for training. Use shares, or other files."
+    keys = DescriptionKeys.checked(written, origin)
+    expected = tuple(_column_names(written))
+    source = functools.partial(TableKeys.source, folder=folder, shared=keys.notation, expected=expected)
+    try:
+        description = Description(
+            impressions=source(keys.impressions),
+            user=keys.user,
+            time=keys.time,
+            time_format=keys.time_format,
+            timezone=keys.timezone or "UTC",
+            notation=keys.notation,
+            calendar=keys.calendar if keys.time else (),
+            tables=tuple(SideTable(source(table), table.key, table.time) for table in keys.tables),
+            features=keys.scored_features,
+            item=keys.item,
+            history=_history(keys, source),
+            tasks=tuple(TASK_KINDS[task.kind](name, task.given) for name, task in keys.tasks.items()),
+            labels=tuple(_label(keys, name) for name in keys.tasks),
+            weight=keys.weight,
+            split=_split(keys, written.get("split"), source),
+            request=keys.request,
+            training_only={name: keys.features.get(name, "id") for name in keys.training_only},
+            written=written,
         )
-    _refuse_leaks(top, description)
+        _refuse_leaks(description)
+    except BadKey as bad:
+        raise InputError(f"{origin}: `{bad.key}` {bad.problem}") from None
     return description
 
 
 def _column_names(written: Any, key: str = "") -> Iterator[str]:
-    """All that the file uses as the name of a column, wherever it does."""
+    """Yields every name that the description uses for a column."""
     if isinstance(written, dict):
         yield from written if key in ("features", "outcomes") else ()
         yield from (name for own, value in written.items() for name in _column_names(value, own))
@@ -171,139 +162,67 @@ def _column_names(written: Any, key: str = "") -> Iterator[str]:
         yield written
 
 
-def _side_table(top: Section, table: Section, source: _SourceReader) -> SideTable:
-    if not table.texts("key"):
-        raise table.refuse("key", "is required.")
-    if "time" in table and "time" not in top:
-        raise table.refuse("time", "needs the description's `time`, to be compared with.")
-    return SideTable(source(table), table.texts("key"), table.optional("time"))
+def _label(keys: DescriptionKeys, name: str) -> Label:
+    task, window = keys.tasks[name], max(keys.tasks[link].window for link in keys.chain(name))
+    return Label(task.label, task.positive, task.at_least, window, task.truth, task.time, task.time_format)
 
 
-def _kinds(parent: Section, key: str) -> dict[str, str]:
-    section = parent.section(key)
-    for column in section.keys:
-        if column.startswith("@"):
-            raise section.refuse(column, "starts with @, which marks derived fields. Rename the column.")
-    return {column: section.choice(column, KINDS) for column in section.keys}
-
-
-def _calendar(top: Section) -> tuple[str, ...]:
-    parts = top.texts("calendar") if "calendar" in top else tuple(CALENDAR)
-    for part in parts:
-        if part not in CALENDAR:
-            raise top.refuse("calendar", f"cannot have {part!r}. {suggest(part, CALENDAR)}")
-    return parts if "time" in top else ()
-
-
-def _item(top: Section, features: dict[str, str]) -> str | None:
-    return top.choice("item", [name for name in features if features[name] == "id"]) if "item" in top else None
-
-
-def _tasks(top: Section) -> tuple[tuple[Task, ...], tuple[Label, ...]]:
-    section = top.section("tasks")
-    if not section.keys:
-        raise top.refuse("tasks", "is required, such as {click: {label: clicked}}.")
-    keys = ("kind", "label", "given", "window", "positive", "at_least", "truth", "time", "time_format")
-    entries = {name: section.section(name, keys) for name in section.keys}
-    tasks, labels = [], []
-    for name, entry in entries.items():
-        chain = [name]
-        while "given" in entries[chain[-1]]:
-            chain.append(entries[chain[-1]].choice("given", section.keys))
-            if chain[-1] in chain[:-1]:
-                raise entry.refuse("given", f"goes round in a circle: {' -> '.join(chain)}.")
-        window = max(entries[link].duration("window") for link in chain)
-        if (window or "time" in entry) and "time" not in top:
-            raise entry.refuse("window" if window else "time", "needs the description's `time`.")
-        if "positive" in entry and "at_least" in entry:
-            raise entry.refuse("at_least", "and `positive` exclude each other. Keep one.")
-        at_least = entry.number("at_least") if "at_least" in entry else None
-        tasks.append(_task(section, name, entries))
-        columns = (entry.optional(key) for key in ("truth", "time", "time_format"))
-        labels.append(Label(entry.text("label"), entry.texts("positive"), at_least, window, *columns))
-    return tuple(tasks), tuple(labels)
-
-
-def _task(section: Section, name: str, entries: dict[str, Section]) -> Task:
-    def kind(entry: Section) -> type[Task]:
-        return TASK_KINDS[entry.choice("kind", list(TASK_KINDS)) if "kind" in entry else "binary"]
-
-    task = kind(entry := entries[name])(name, entry.optional("given"))
-    if task.given and not kind(entries[task.given]).is_binary:
-        raise entry.refuse("given", f"must be a binary task, and {task.given!r} is a number.")
-    if not task.is_binary:
-        if binary_keys := [key for key in ("positive", "at_least", "truth") if key in entry]:
-            raise entry.refuse(binary_keys[0], "is for a binary task, and this one is a number.")
-        if not name[:1].isalnum() or name in (f"p_{other}" for other in entries):
-            raise section.refuse(name, "names a column of scores: start it with a letter, and not like p_TASK.")
-    return task
-
-
-def _history(top: Section, features: dict[str, str], source: _SourceReader) -> History | None:
-    if "history" not in top:
+def _history(keys: DescriptionKeys, source: _SourceReader) -> History | None:
+    if (own := keys.history) is None:
         return None
-    if "user" not in top or "time" not in top:
-        raise top.refuse("history", "needs `user` and `time`.")
-    section = top.section("history", ("events", "engagement", "from_impressions", "features", "outcomes", "delay"))
-    events = source(section.table("events", TABLE_KEYS)) if "events" in section else None
-    from_impressions = section.flag("from_impressions", default=events is None)
-    if events is None and not from_impressions:
-        raise top.refuse("history", "needs `events`, or `from_impressions: true`.")
-    shared = section.texts("features")
-    if "features" not in section:
-        shared = tuple(name for name in features if features[name] in ("id", "ids") and name != top.text("user"))
-    for name in shared:
-        if name not in features:
-            raise section.refuse("features", f"lists {name!r}, which is not in `features`. {suggest(name, features)}")
-    engagement, outcomes = section.optional("engagement"), _kinds(section, "outcomes")
-    if engagement and events is None:  # then it is a column of the impressions
-        outcomes[engagement] = "id"
-        engagement = None
-    wait = DAY if from_impressions and "delay" not in section else 0
-    return History(events, engagement, from_impressions, shared, outcomes, section.duration("delay"), wait)
+    from_impressions = not own.events if own.from_impressions is None else own.from_impressions
+    ids = tuple(name for name, kind in keys.scored_features.items() if kind in ("id", "ids") and name != keys.user)
+    outcomes: dict[str, str] = {**own.outcomes}
+    if own.engagement and not own.events:  # then it is a column of the impressions
+        outcomes[own.engagement] = "id"
+    return History(
+        events=source(own.events) if own.events else None,
+        engagement=own.engagement if own.events else None,
+        from_impressions=from_impressions,
+        features=ids if own.features is None else own.features,
+        outcomes=outcomes,
+        delay=own.delay or 0,
+        outcome_wait=DAY if from_impressions and own.delay is None else 0,
+    )
 
 
-def _split(top: Section, notation: Notation, source: _SourceReader) -> Split:
-    section = top.section("split", ("valid", "test", "per_user"))
-    per_user = section.flag("per_user", default=False)
-    if per_user and ("user" not in top or "time" not in top):
-        raise section.refuse("per_user", "needs `user` and `time`.")
-    if "valid" not in section and "test" not in section:
+def _split(keys: DescriptionKeys, written: Any, source: _SourceReader) -> Split:
+    per_user, tables = keys.split.per_user, {"valid": keys.split.valid, "test": keys.split.test}
+    if not any(tables.values()):
         return Split(per_user=per_user)
+    texts = {key: written[key] for key in tables if isinstance(written[key], str)}
+    shares = {key: float(text) for key, text in texts.items() if re.fullmatch(r"0?\.\d+", text)}
 
-    def part(key: str) -> int | float | Source:
-        if section.is_section(key) or re.search(r"\.[A-Za-z]|\*|^tfds:|^\D*$|^[^\d\s]\S*$|/$", section.text(key)):
-            return source(section.table(key, TABLE_KEYS))
-        if re.fullmatch(r"0?\.\d+", section.text(key)):
-            return section.number(key)
-        if _is_bad_share(section, key):
-            raise section.refuse(key, f"cannot be {section.text(key)}: a share is above 0 and below 1, such as 0.1.")
-        if "time" not in top:
-            raise section.refuse(key, "must be a share, such as 0.1, or a file: the description has no `time`.")
+    def part(key: str, table: Any) -> int | float | Source:
+        if key not in texts or re.search(r"\.[A-Za-z]|\*|^tfds:|^\D*$|^[^\d\s]\S*$|/$", text := texts[key]):
+            return source(table)
+        if key in shares:
+            return shares[key]
+        if re.fullmatch(r"0|.*%" + r"|-?\d{1,3}(\.\d*)?" * bool(shares), text):  # else a whole number is a time
+            raise BadKey(f"split.{key}", f"cannot be {text}: a share is above 0 and below 1, such as 0.1.")
+        if not keys.time:
+            raise BadKey(f"split.{key}", "must be a share, such as 0.1, or a file: the description has no `time`.")
         try:
-            return one_time(section.text(key), notation)
+            return one_time(text, keys.notation)
         except BadCell as bad:
             usual = "must be a time such as 2024-03-10, a share such as 0.1, or a file."
-            raise section.refuse(key, bad.problem if re.match(NUMBERED_DATE, section.text(key)) else usual) from None
+            raise BadKey(f"split.{key}", bad.problem if re.match(NUMBERED_DATE, text) else usual) from None
 
-    match valid := part("valid"), (test := part("test")):
+    match valid := part("valid", keys.split.valid), (test := part("test", keys.split.test)):
         case float(first), float(second):
             if not (first > 0 and second > 0 and first + second < 1):
-                raise top.refuse("split", "needs shares above 0 that leave rows for training.")
+                raise BadKey("split", "needs shares above 0 that leave rows for training.")
         case _ if type(valid) is not type(test):
-            raise top.refuse("split", "must give `valid` and `test` alike: two times, two shares or two files.")
+            raise BadKey("split", "must give `valid` and `test` alike: two times, two shares or two files.")
         case _ if per_user:
-            raise section.refuse("per_user", "needs shares, such as `valid: 0.1`.")
+            raise BadKey("split.per_user", "needs shares, such as `valid: 0.1`.")
         case int(first), int(second) if first >= second:
-            raise section.refuse("test", "must start after `valid`.")
+            raise BadKey("split.test", "must start after `valid`.")
+        case _ if source(keys.impressions) in (valid, test):
+            raise BadKey(
+                "split", "names the table of `impressions`, which is for training. Use shares, or other files."
+            )
     return Split(valid, test, per_user)
-
-
-def _is_bad_share(split: Section, key: str) -> bool:
-    """A whole number can be a time, but not 0, and not beside a share."""
-    texts = {name: split.text(name) for name in ("valid", "test") if name in split and not split.is_section(name)}
-    beside_share = any(re.fullmatch(r"0?\.\d+", text) for text in texts.values())
-    return bool(re.fullmatch(r"0|.*%" + r"|-?\d{1,3}(\.\d*)?" * beside_share, texts[key]))
 
 
 def same_column(column: str | None, names: dict[str, str]) -> str | None:
@@ -311,7 +230,7 @@ def same_column(column: str | None, names: dict[str, str]) -> str | None:
     return next((n for n in names if column and folded(n) == folded(column)), None)
 
 
-def _refuse_leaks(top: Section, description: Description) -> None:
+def _refuse_leaks(description: Description) -> None:
     outcomes = description.history.outcomes if description.history else {}
     roles = dict.fromkeys(outcomes, "an outcome in `history`")
     for task, label in zip(description.tasks, description.labels, strict=True):
@@ -321,9 +240,9 @@ def _refuse_leaks(top: Section, description: Description) -> None:
         if label.time:
             roles[label.time] = f"the time of task {task.name!r}"
         if label.time and (name := same_column(label.column, outcomes) or same_column(label.time, outcomes)):
-            raise top.refuse(f"history.outcomes.{name}", "is not known until its task's `time`. Remove it.")
+            raise BadKey(f"history.outcomes.{name}", "is not known until its task's `time`. Remove it.")
         if label.window and (name := same_column(label.column, outcomes)):
-            raise top.refuse(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
+            raise BadKey(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
     for column, role in roles.items():
         if name := same_column(column, description.features | description.training_only):
-            raise top.refuse(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")
+            raise BadKey(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")

@@ -63,7 +63,7 @@ class Fitted:
         return _scaled(values, self.knots[field.name])
 
     def numbered(self, field: Field, ids: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
-        """With a vocabulary, an id's row replaces its low half. The high half still tells unknown ids apart."""
+        """Returns the ids with their vocabulary rows as low halves. The high halves still tell unknown ids apart."""
         if (known := self._vocabularies.get(field.name)) is None:
             return ids
         at = np.searchsorted(known, ids, side="right") - 1
@@ -175,7 +175,7 @@ def _capacity(store: Store, field: Field, config: Config) -> int:
 
 def included(store: Store, excluded: tuple[str, ...]) -> list[Field]:
     known = store.description.kinds
-    for name in (name for name in excluded if name not in known):
+    if (name := next((name for name in excluded if name not in known), None)) is not None:
         raise InputError(f"Config key data.exclude lists {name!r}, which is no feature. {suggest(name, known)}")
     fields = [field for field in fields_of(store) if field.name not in excluded]
     if not any(field.on_candidate for field in fields):

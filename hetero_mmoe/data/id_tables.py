@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 
 
 def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
-    """`usage` has an entry for each large field."""
+    """Returns the fields with their tables decided. `usage` has an entry for each large field."""
     embedding, restart = config.model.embedding, config.train.restart_tables
     tables = {
         field.name: dataclasses.replace(
@@ -59,7 +59,10 @@ def megabytes(field: Field) -> float:
 
 
 def _halved(field: Field, usage: Usage, embedding: EmbeddingConfig) -> Field:
-    """Columns go first, since fewer rows mean more collisions. But an id that is used n times keeps n columns."""
+    """Returns the field with a table of half the size.
+
+    Columns go first, since fewer rows mean more collisions. But an id that is used n times keeps n columns.
+    """
     columns = field.columns // 2
     divides = embedding.combiner != "concat" or columns % embedding.hashes == 0
     if divides and columns >= max(usage.uses_per_id, _FEWEST_COLUMNS):

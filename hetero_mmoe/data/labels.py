@@ -11,7 +11,7 @@ from hetero_mmoe.tasks import conditions
 
 
 def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -> Bool[np.ndarray, "rows tasks"]:
-    """Where each task is defined: all the tasks that it is given are positive."""
+    """Returns where each task is defined: all the tasks that it is given are positive."""
     return np.stack([(labels[:, conditions(tasks, task.name)] == 1).all(axis=1) for task in tasks], axis=1)
 
 
@@ -20,7 +20,8 @@ def read_labels(description: Description, chunk: Chunk) -> Float[np.ndarray, "ro
     labels = np.stack(
         [task.read(chunk, x) for task, x in zip(description.tasks, description.labels, strict=True)], axis=1
     )
-    for row, task in np.argwhere(np.isnan(labels) & defined(description.tasks, labels))[:1]:
+    if (absent := np.isnan(labels) & defined(description.tasks, labels)).any():
+        row, task = np.argwhere(absent)[0]
         raise chunk.refuse(description.labels[task].column, row, "is not a label. Fill it, or remove the row.")
     return np.nan_to_num(labels)
 
@@ -28,8 +29,8 @@ def read_labels(description: Description, chunk: Chunk) -> Float[np.ndarray, "ro
 def read_weight_and_truth(description: Description, chunk: Chunk) -> Columns:
     def within(column: str, high: float, problem: str) -> np.ndarray:
         values = chunk.numbers(column)
-        for row in np.flatnonzero(~((values >= 0) & (values <= high)))[:1]:
-            raise chunk.refuse(column, row, problem)
+        if not (fits := (values >= 0) & (values <= high)).all():
+            raise chunk.refuse(column, int(fits.argmin()), problem)
         return values.astype(np.float32)
 
     columns = {"weight": np.ones(len(chunk), np.float32)}

@@ -1,16 +1,14 @@
-"""YAML without surprises: every scalar is text until it is asked for, and no key goes unnoticed."""
+"""YAML without surprises: every scalar is text, no key is repeated, and its size is bounded."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from hetero_mmoe import limits
-from hetero_mmoe.errors import InputError, suggest
-
-MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
+from hetero_mmoe.errors import InputError
 
 
 class _Loader(yaml.BaseLoader):
@@ -19,7 +17,7 @@ class _Loader(yaml.BaseLoader):
         self._depth, self._values, self._sizes = 0, 0, dict[int, int]()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """An alias counts as all that it stands for: a few lines of them can make billions of values."""
+        """Enforces the limits. An alias counts as all that it stands for: a few can make billions of values."""
         line, before = self.peek_event().start_mark.line + 1, self._values
         self._depth += 1
         if self._depth > limits.YAML_DEPTH:
@@ -63,84 +61,3 @@ def as_loaded(content: Any) -> Any:
     if isinstance(content, list | tuple):
         return [as_loaded(item) for item in content]
     return "" if content is None else str(content)
-
-
-class Section:
-    """A mapping in a YAML file, with typed getters whose errors name the file and the key."""
-
-    def __init__(self, content: Any, origin: str, path: str = "", keys: Collection[str] | None = None) -> None:
-        self._origin, self._path = origin, path
-        if not isinstance(content, dict):
-            raise InputError(f"{origin}: {path.rstrip('.') or 'the file'} must be a mapping of `key: value`.")
-        for key in content:
-            if keys is not None and key not in keys:
-                raise self.refuse(key, f"is not a known key. {suggest(key, keys)}")
-        self.keys: list[str] = list(content)
-        self._content = {key: value for key, value in content.items() if value not in ("", "~", "null")}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._content
-
-    def refuse(self, key: str, problem: str) -> InputError:
-        return InputError(f"{self._origin}: `{self._path}{key}` {problem}")
-
-    def _get(self, key: str) -> Any:
-        if key not in self:
-            raise self.refuse(key, "is required.")
-        return self._content[key]
-
-    def is_section(self, key: str) -> bool:
-        return isinstance(self._content.get(key), dict)
-
-    def section(self, key: str, keys: Collection[str] | None = None) -> "Section":
-        return Section(self._content.get(key, {}), self._origin, f"{self._path}{key}.", keys)
-
-    def table(self, key: str, keys: Collection[str]) -> "Section":
-        """A mapping with a `path`, for which the path alone may stand."""
-        content = self._content[key] if self.is_section(key) else {"path": self.text(key)}
-        return Section(content, self._origin, f"{self._path}{key}.", keys)
-
-    def sections(self, key: str, keys: Collection[str]) -> list["Section"]:
-        items = self._content.get(key, [])
-        items = items if isinstance(items, list) else [items]
-        return [Section(item, self._origin, f"{self._path}{key}[{i}].", keys) for i, item in enumerate(items)]
-
-    def text(self, key: str) -> str:
-        if not isinstance(value := self._get(key), str):
-            raise self.refuse(key, "must be a single value.")
-        return value
-
-    def optional(self, key: str) -> str | None:
-        return self.text(key) if key in self else None
-
-    def texts(self, key: str) -> tuple[str, ...]:
-        value = self._content.get(key, [])
-        items = value if isinstance(value, list) else [value]
-        if not all(isinstance(item, str) for item in items) or len(set(items)) < len(items):
-            raise self.refuse(key, "must be a list of distinct values, such as [a, b].")
-        return tuple(items)
-
-    def choice(self, key: str, options: Sequence[str]) -> str:
-        if (value := self.text(key)) not in options:
-            raise self.refuse(key, f"cannot be {value!r}. {suggest(value, options)}")
-        return value
-
-    def flag(self, key: str, default: bool) -> bool:
-        value = (self.optional(key) or str(default)).lower()
-        if value not in ("true", "false", "yes", "no"):
-            raise self.refuse(key, "must be true or false.")
-        return value in ("true", "yes")
-
-    def number(self, key: str) -> float:
-        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", value := self.text(key)):
-            raise self.refuse(key, "must be a number.")
-        return float(value)
-
-    def duration(self, key: str) -> int:
-        """In microseconds. Zero where the key is absent."""
-        value = self.optional(key) or "0"
-        if found := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?(ms|s|m|h|d)", value.replace("min", "m")):
-            return round(float(found[1]) * MICROSECONDS[found[2]])
-        if value != "0":
-            raise self.refuse(key, f"cannot be {value!r}. Write a duration such as 500ms, 30s, 15m, 1h or 7d.")
-        return 0

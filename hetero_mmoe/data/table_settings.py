@@ -1,35 +1,65 @@
-"""Reads, from a description or a pipeline, where a table is and how it is written."""
+"""The keys of a description or a pipeline that say where a table is and how it is written."""
 
 import zoneinfo
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from hetero_mmoe.data.strict_yaml import Section
-from hetero_mmoe.errors import InputError, suggest
+import pydantic
+
+from hetero_mmoe.errors import suggest
+from hetero_mmoe.schema import BadKey, Schema, Texts
 from hetero_mmoe.tables import tfds
-from hetero_mmoe.tables.notation import SETTINGS, WAYS, Notation
+from hetero_mmoe.tables.notation import BadSetting, Notation
 from hetero_mmoe.tables.parts import located
 from hetero_mmoe.tables.reader import Source
 
-NOTATION_KEYS = (*SETTINGS, "list_separator", "time_format", "timezone")
-TABLE_KEYS = ("path", "columns", *NOTATION_KEYS)
+
+class CommonNotation(Schema):
+    """The settings that every command takes."""
+
+    decimal: Literal["point", "comma"] | None = None
+    dates: Literal["day_first", "month_first"] | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    missing: Texts | None = None
+
+    @property
+    def notation(self) -> Notation:
+        return Notation(**{key: value for key, value in self if key in Notation.__dataclass_fields__})
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_notation(self) -> Any:
+        try:
+            return self.notation and self
+        except BadSetting as bad:
+            raise BadKey(bad.setting, bad.problem) from None
 
 
-def read_notation(section: Section) -> Notation:
-    settings: dict[str, Any] = {key: section.optional(key) for key in NOTATION_KEYS if key != "missing"}
-    settings |= {key: section.choice(key, ways) for key, ways in WAYS.items() if key in section}
-    if (zone := settings["timezone"]) not in (None, "UTC") and zone not in (zones := zoneinfo.available_timezones()):
-        raise section.refuse("timezone", f"cannot be {zone!r}: it takes an IANA name. {suggest(zone, sorted(zones))}")
-    missing = section.texts("missing") if "missing" in section else None
-    try:
-        return Notation(**settings, missing=missing)
-    except InputError as error:
-        _, key, problem = str(error).split("`", 2)
-        raise section.refuse(key, problem.strip()) from None
+class LogNotation(CommonNotation):
+    list_separator: str | None = None
+    time_format: str | None = None
+    timezone: str | None = None
+
+    @pydantic.field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, zone: str) -> str:
+        if zone != "UTC" and zone not in (zones := zoneinfo.available_timezones()):
+            raise ValueError(f"cannot be {zone!r}: it takes an IANA name. {suggest(zone, sorted(zones))}")
+        return zone
 
 
-def read_source(table: Section, folder: Path, shared: Notation, expected: tuple[str, ...]) -> Source:
-    """The table's own settings replace the `shared` ones."""
-    path = table.text("path")
-    location = path if path.startswith(tfds.PREFIX) else located(path, folder)
-    return Source(location, table.texts("columns"), read_notation(table).over(shared), expected)
+class TableKeys(LogNotation):
+    """The path alone may stand for the mapping."""
+
+    path: str
+    columns: Texts = ()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, content: Any) -> Any:
+        return {"path": content} if isinstance(content, str) else content
+
+    def source(self, folder: Path, shared: Notation, expected: tuple[str, ...]) -> Source:
+        """Returns the table as the reader takes it. Its own settings replace the `shared` ones."""
+        location = self.path if self.path.startswith(tfds.PREFIX) else located(self.path, folder)
+        return Source(location, self.columns, self.notation.over(shared), expected)

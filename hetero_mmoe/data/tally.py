@@ -14,7 +14,7 @@ class Tally(NamedTuple):
     counts: Int64[np.ndarray, " ids"]
 
     def most_common(self, most: int) -> list[int]:
-        """In the order of the ids."""
+        """Returns the commonest ids, sorted by id."""
         return sorted(self.ids[np.argsort(-self.counts, kind="stable")[:most]].tolist())
 
     def mean_count(self) -> float:

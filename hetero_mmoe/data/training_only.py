@@ -7,7 +7,7 @@ _MOST_LEVELS = 64
 
 
 def levels_of(values: np.ndarray) -> dict[str, list]:
-    """From the training rows: the `marks` that `level` needs, and each level's `shares` of those rows."""
+    """Returns, from the training rows, the `marks` that `level` needs and each level's `shares` of the rows."""
     distinct, counts = np.unique(values[~np.isnan(values)] if values.dtype.kind == "f" else values, return_counts=True)
     if values.dtype.kind != "f":
         marks = np.sort(distinct[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
@@ -23,7 +23,7 @@ def levels_of(values: np.ndarray) -> dict[str, list]:
 
 
 def level(values: np.ndarray, marks: list) -> Int32[np.ndarray, "..."]:
-    """That of a number's range, or of a common id. Level 0 has the missing numbers and the rare ids."""
+    """Returns the level of a number's range or of a common id. Level 0 has missing numbers and rare ids."""
     at = np.searchsorted(known := np.array(marks, values.dtype), values, side="right")
     is_known = ~np.isnan(values) if values.dtype.kind == "f" else np.isin(values, known)
     return np.where(is_known, at, 0).astype(np.int32)

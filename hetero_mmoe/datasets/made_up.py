@@ -24,7 +24,7 @@ def users_by_items(folder: Path, users: int = 2000, items: int = 1000, rows: int
 
 
 def many_ids(folder: Path, items: int = 1_000_000, rows: int = 2_000_000) -> dict[str, Any]:
-    """Each item has a rate of 10% or 90%. At the default size, about 864,000 of them are drawn."""
+    """Writes a log whose items each have a rate of 10% or 90%. At the default size, about 864,000 are drawn."""
     random = np.random.default_rng(0)
     rates, item = random.choice([0.1, 0.9], items), random.integers(items, size=rows)
     return _write_impressions(folder, {"item": item}, rates[item], random) | {"features": {"item": "id"}}

@@ -66,7 +66,7 @@ class Users:
         self.ritual_cuisine = random.integers(len(CUISINES), size=count)
 
     def drift(self, random: np.random.Generator) -> None:
-        """One day's change of taste. Its correlation with today's halves in 70 days."""
+        """Moves tastes on by a day. Their correlation with today's halves in 70 days."""
         self.taste = 0.99 * self.taste + np.sqrt(1 - 0.99**2) * random.normal(size=self.taste.shape)
 
     def table(self) -> pa.RecordBatch:

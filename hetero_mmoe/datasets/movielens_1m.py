@@ -27,7 +27,7 @@ def convert(source: Path, folder: Path) -> None:
 
 
 def _read(path: Path, columns: dict[str, pa.DataType]) -> pa.Table:
-    """The file is Latin-1, with `::` between cells and no header."""
+    """Returns one of the publisher's files, which are Latin-1, with `::` between cells and no header."""
     try:
         return pyarrow.csv.read_csv(
             io.BytesIO(path.read_bytes().replace(b"::", b"\t")),

@@ -81,7 +81,7 @@ def _download(name: str) -> Path:
 
 
 def _unpack(archive: Path, folder: Path, dataset: Dataset) -> None:
-    """TFDS's own extractor needs TensorFlow."""
+    """Unpacks a download, since TFDS's own extractor needs TensorFlow."""
     try:
         if zipfile.is_zipfile(archive):
             shutil.unpack_archive(archive, folder, "zip")

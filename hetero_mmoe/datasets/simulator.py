@@ -97,7 +97,7 @@ class _Life:
     def _logits(
         self, who: Int[np.ndarray, " visits"], stores: Stores, now: Int[np.ndarray, " visits"], day: int, meal: int
     ) -> tuple[Logits, Logits]:
-        """Of a click, and of an order once there is a click."""
+        """Returns the logits of a click, and of an order given a click."""
         config, market, users, user = self._config, self._market, self._users, who[:, None]
         cuisine = market.cuisine[stores]
         appeal = market.quality[stores] + market.meal_fit[cuisine, meal] - 0.08 * self._distance(who, stores)
@@ -121,7 +121,7 @@ class _Life:
         return np.linalg.norm(self._users.home[who[:, None]] - self._market.place[stores], axis=-1).round(1)
 
     def _engage(self, who: np.ndarray, stores: np.ndarray, time: np.ndarray, orders: np.ndarray) -> None:
-        """Each user clicks a store, and may go on to fill a cart and to order, a minute apart."""
+        """Adds the events of users who each click a store, and may fill a cart and order, a minute apart."""
         carts = orders | (self._random.random(len(who)) < 0.12)
         for action, at in enumerate([np.ones(len(who), bool), carts, orders]):
             columns = self._keys(who[at], stores[at], time[at] + action * _MINUTE)

@@ -16,7 +16,10 @@ _MESSAGE_BYTES = 2048
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Before JAX is first used. What is None comes from JAX's detection of Slurm, MPI, Kubernetes or Cloud TPU."""
+    """Joins the cluster, before JAX is first used.
+
+    JAX detects what is None from Slurm, MPI, Kubernetes or Cloud TPU.
+    """
     # JAX would listen on every interface, though only this machine can reach a coordinator on loopback.
     bind = coordinator if coordinator and coordinator.startswith(("127.", "localhost:", "[::1]")) else None
     try:
@@ -61,7 +64,7 @@ def anyone(wants: bool) -> bool:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """`files.atomic` for a folder that all processes write into."""
+    """Yields a path as `files.atomic` does, for a folder that all processes write into."""
     with contextlib.ExitStack() as leaders:
         yield path.with_name(by_leader(lambda: leaders.enter_context(files.atomic(path)).name))
         by_leader(leaders.close)

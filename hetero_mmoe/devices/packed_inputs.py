@@ -18,7 +18,7 @@ class PackedInputs:
 
 
 def pack(inputs: Any) -> PackedInputs:
-    """Every array has the devices as its first axis, and is boolean or has 32 bits."""
+    """Returns a tree of arrays as one array. Each has the devices as its first axis, and is boolean or has 32 bits."""
     arrays, structure = jax.tree.flatten(inputs)
     assert all(x.dtype == bool or x.itemsize == 4 for x in arrays)
     words = [(x.astype(np.uint32) if x.dtype == bool else x.view(np.uint32)).reshape(len(x), -1) for x in arrays]
@@ -26,7 +26,7 @@ def pack(inputs: Any) -> PackedInputs:
 
 
 def unpack(packed: PackedInputs) -> Any:
-    """One device's inputs."""
+    """Returns one device's inputs as the tree that was packed."""
     arrays, words, end = [], packed.words.ravel(), 0
     for shape, dtype in packed.contents:
         part = words[end : (end := end + math.prod(shape))].reshape(shape)

@@ -45,7 +45,7 @@ class Placement:
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), pack(inputs))
 
     def sharding(self, path: str) -> NamedSharding:
-        """That of the array at `path` in the parameters or in the training state."""
+        """Returns the sharding of the array at `path` in the parameters or in the training state."""
         return NamedSharding(self._mesh, P(AXIS) if any(table in path for table in self._sharded) else P())
 
     def shardings(self, tree: Any) -> Any:
@@ -88,7 +88,7 @@ class Placement:
 
 
 def sum_over_devices(tree: Any) -> Any:
-    """`psum`, with the small arrays sent as one: the devices have to meet once for each array."""
+    """Returns the `psum` of a tree. Small arrays are sent as one, since devices must meet for each array."""
     leaves, structure = jax.tree.flatten(tree)
     small, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.size < _SMALL_ARRAY})
     sums = unravel(jax.lax.psum(small, AXIS))

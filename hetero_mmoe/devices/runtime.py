@@ -20,7 +20,7 @@ _MOST_CPU_DEVICES = 8
 
 
 def set_up() -> None:
-    """For a program's entry point, before JAX is first used. Settings that the user has made are kept."""
+    """Sets JAX's devices and cache, before JAX is first used. Settings that the user has made are kept."""
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         # The products here are too small for XLA to share among cores, so each core gets its own rows.
         with contextlib.suppress(RuntimeError):  # JAX has been used, and has its devices

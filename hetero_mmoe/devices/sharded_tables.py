@@ -11,7 +11,7 @@ from hetero_mmoe.devices.placement import AXIS
 
 
 def fetch(shard: Shaped[Array, "R C"], buckets: Int[Array, "*shape"]) -> Shaped[Array, "*shape C"]:
-    """This device's look-ups in a sharded table."""
+    """Returns the rows that this device looks up in a sharded table."""
     rows = local_rows(jax.lax.all_gather(buckets, AXIS), len(shard), sharded=True)
     return read_rows(shard, rows, sharded=True)[jax.lax.axis_index(AXIS)]
 

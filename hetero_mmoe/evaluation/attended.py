@@ -18,7 +18,7 @@ _LONG_ENOUGH = 16
 
 
 def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, scores: Scores) -> dict[str, Any] | None:
-    """For the test row with the top score in the first task, among those with a history worth showing."""
+    """Returns what the best-scored test row attended to, among the rows with a history worth showing."""
     test = store.rows("test")
     lengths = np.minimum(store.history_lengths(test), min(scorer.batcher.length, _LONG_ENOUGH))
     if workdir.config.model.encoder == "none" or not lengths.any():

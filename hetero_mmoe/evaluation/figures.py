@@ -10,7 +10,7 @@ from hetero_mmoe import page
 
 
 def learning_curves(log: list[dict[str, Any]], tasks: list[str], best_step: int) -> Figure:
-    """The training loss is per impression, so a conditional task's is on another scale than its log-loss."""
+    """Draws the losses. That of training is per impression, so a conditional task's is on another scale."""
     training, validation = ([record for record in log if kind in record] for kind in ("train", "valid"))
     figure, (losses, entropies, aucs) = page.panels(
         ["Training loss per impression", "Validation loss over a constant's", "Validation AUC"]

@@ -43,12 +43,12 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         for expert, share in shares.items()
         if share > _COLLAPSED and len(shares) > 1
     ]
+    step = best_step(workdir.path)
     if not progress.finished:
-        step = max(progress.step, best_step(workdir.path))
-        warnings.append(f"Training has not finished. This is the best model up to step {step:,}.")
+        warnings.append(f"Training has not finished. This is the best model up to step {max(progress.step, step):,}.")
     return {
         "format_version": FORMAT_VERSION,
-        "step": best_step(workdir.path),
+        "step": step,
         "valid": validation,
         "test": metrics_by_task(store, test, scores),
         "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},

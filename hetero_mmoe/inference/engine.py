@@ -25,7 +25,7 @@ _TOKENS_AT_A_TIME = {"cpu": 2**13}  # elsewhere, 2^20
 
 
 def history_lengths(cap: int) -> list[int]:
-    """Those that histories are padded to."""
+    """Returns the lengths that histories are padded to."""
     return [*(length for power in range(2, 16) if (length := 4**power) < cap), cap] if cap else []
 
 

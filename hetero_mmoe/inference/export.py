@@ -58,7 +58,7 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
 
 
 def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
-    """The number of candidates is symbolic, and so is that of the ids in a cell, outside a memory."""
+    """Yields the functions to export. The numbers of candidates, and of ids outside a memory, are symbolic."""
     scope = jax.export.SymbolicScope()
 
     def cells(side: str, count: int | str) -> dict[str, jax.ShapeDtypeStruct]:
@@ -88,7 +88,7 @@ def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, An
 
 
 def _write_sides(featuriser: Featuriser, folder: ArrayFolder) -> None:
-    """The side tables' cells come first in a pool. The rest, which are the log's, stay behind."""
+    """Writes the side tables. Their cells come first in a pool, and the log's own stay behind."""
     for number, side in enumerate(featuriser.sides):
         folder.append(f"side{number}", side)
     for slot, pool in featuriser.pools.items():

@@ -35,7 +35,7 @@ class Featuriser:
     max_ids: int
 
     def candidates(self, table: ObjectTable) -> Featurised:
-        """The table has a row at least."""
+        """Returns the model's inputs for a table with at least one row."""
         pools = pool_writer(self.description, ArraysInMemory(), self.pools)
         source, features = (
             dataclasses.replace(self.description.impressions, path="candidates", table=table),
@@ -45,7 +45,7 @@ class Featuriser:
         return self._finished(columns, pools, "on_candidate")
 
     def events(self, events: Rows | None, impressions: Rows | None, latest: int | None = None) -> Featurised | None:
-        """In the store's order, or None if there are none. A row whose time is after `latest` is refused."""
+        """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
         description, history = self.description, self.description.history
         sources = {}
         for name, rows in {"events": events, "impressions": impressions}.items():
@@ -77,7 +77,7 @@ class Featuriser:
         return self._finished({name: column[order] for name, column in columns.items()}, pools, "on_event")
 
     def _finished(self, columns: Columns, writer: PoolWriter, side: str) -> Featurised:
-        """Cells of `ids` are as wide as in training if that will do, else as wide as they may be."""
+        """Returns stored columns as the model takes them. `ids` are as wide as in training, if that will do."""
         hour, weekday = hour_and_weekday(columns["time"], self.description.timezone)
         stored, log = columns | {"hour": hour, "weekday": weekday}, Log(self.description, {}, {}, writer.pools())
         fields = {}

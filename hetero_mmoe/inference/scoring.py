@@ -28,7 +28,7 @@ from hetero_mmoe.workdir import Workdir
 
 _ROWS_IN_A_PART, _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME = 2**17, 1024, 2**17
 _LONG_HISTORY = 4096
-_PIECES = {False: (128, 64, 8), True: (1, 1024, 64)}  # lanes, events and rows, by whether the history is long
+_PIECES = {False: (128, 64, 8), True: (1, 1024, 64)}  # timelines, events and rows, by whether the history is long
 
 
 def ranker(workdir: Workdir) -> Ranker:
@@ -102,7 +102,7 @@ class Scorer:
             yield _real(chosen, self._run(length, params, batch))
 
     def _run(self, shape: Any, params: Params, inputs: Any) -> Any:
-        """`_forward` on every micro-batch of `inputs`. It compiles when it first meets a `shape`."""
+        """Returns `_forward` of every micro-batch of `inputs`. It compiles when it first meets a `shape`."""
 
         def forward(params: Params, micro_batches: Any) -> Any:
             return jax.lax.all_gather(jax.lax.map(functools.partial(self._forward, params), micro_batches), AXIS)
@@ -130,7 +130,7 @@ class Scorer:
 
 
 class StreamScorer(Scorer):
-    """Each row reads its user's whole history, as a kept state would. That is encoded once for all rows of a part."""
+    """Scores rows from their users' whole histories, as a kept state would. Each is encoded once for a part."""
 
     _longest_explained = _EVENTS_AT_A_TIME
 

@@ -49,7 +49,7 @@ class Server:
         impressions: Rows | None = None,
         state: UserState | None = None,
     ) -> pa.Table:
-        """What `predict` writes: a column of scores for each task, in the candidates' order."""
+        """Returns what `predict` writes: a column of scores for each task, in the candidates' order."""
         table = ObjectTable(candidates, "candidates", context)
         return self._table(self._scores(table, events, impressions, state))
 
@@ -82,13 +82,13 @@ class Server:
         return self._table(scores[order], row=order, value=value[order])
 
     def new_state(self) -> UserState:
-        """That of a user with no events."""
+        """Returns the state of a user with no events."""
         if not self._engine.blank:
             raise InputError("Only a model with model.encoder=streaming and a history has states. Pass `events`.")
         return UserState(self._engine.identity, 0, 0, 0, self._engine.blank, self._counted(None))
 
     def load_state(self, data: bytes) -> UserState:
-        """From `UserState.to_bytes`."""
+        """Returns the state that `UserState.to_bytes` wrote."""
         return from_bytes(data, self.new_state())
 
     def update(
@@ -213,6 +213,6 @@ def _column(table: ObjectTable, name: str, notation: Notation) -> Chunk:
 
 def _bids(table: ObjectTable, column: str, notation: Notation) -> Float[np.ndarray, " candidates"]:
     bids = (chunk := _column(table, column, notation)).numbers(column)
-    for row in np.flatnonzero(~(np.isfinite(bids) & (bids >= 0)))[:1]:
-        raise chunk.refuse(column, row, "is not a bid. It must be finite and at least 0.")
+    if not (fits := np.isfinite(bids) & (bids >= 0)).all():
+        raise chunk.refuse(column, int(fits.argmin()), "is not a bid. It must be finite and at least 0.")
     return bids

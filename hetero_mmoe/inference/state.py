@@ -34,7 +34,7 @@ class UserState:
 
 
 def from_bytes(data: bytes, blank: UserState) -> UserState:
-    """`blank` is a state of the model that is to use it."""
+    """Returns the state that `data` holds. `blank` is a state of the model that is to use it."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"A user state is loaded from the bytes of `to_bytes`, not from a {type(data).__name__}.")
     data, remedy = bytes(data), "Build it again from the user's events."

@@ -13,7 +13,7 @@ Scores = Float[np.ndarray, "rows tasks"]
 
 
 def counted_rows(log: Log, rows: slice) -> Bool[np.ndarray, "rows tasks"]:
-    """Where each task is defined and its label is final."""
+    """Returns where each task is defined and its label is final."""
     return defined(log.description.tasks, log.impressions["labels"][rows]) & log.impressions["final"][rows]
 
 

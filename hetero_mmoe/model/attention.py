@@ -64,7 +64,7 @@ class Attention(_Heads):
 def after_norm(
     layer: Attention, unit: Float[Array, "B N D"], gain: Float[Array, " D"], mask: Bool[Array, "B N"]
 ) -> Float[Array, "B N D"]:
-    """`layer(unit * gain, mask)`, from the two parts of a `Norm`. Latent attention folds the gain into its weights."""
+    """Returns `layer(unit * gain, mask)`. Latent attention folds the norm's gain into its weights instead."""
     if type(layer) is LatentAttention:
         return layer._folded(unit, mask, gain)
     return layer((unit * gain[None, None]).astype(unit.dtype), mask).astype(unit.dtype)
@@ -120,7 +120,7 @@ def _scores(probes: Float[Array, "B H L D"], tokens: Float[Array, "B N D"]) -> F
 
 
 def _flat(x: Float[Array, "B H L C"]) -> Float[Array, "B HL C"]:
-    """With three axes, a product's gradients need no transposed copies."""
+    """Merges the axes of heads and latents. With three axes, a product's gradients need no transposed copies."""
     return x.reshape(len(x), -1, x.shape[-1])
 
 
@@ -177,12 +177,13 @@ class TargetAttention(_Heads):
         self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
         """Returns what was read, and the weight of each token."""
-        return self._folded(target, tokens, mask, None)
+        return self.after_norm(target, tokens, mask, None)
 
     @nn.compact
-    def _folded(
+    def after_norm(
         self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
+        """Returns what the call does for `tokens * gain`, with a `Norm`'s gain folded into the weights."""
         x = self.unpadded(tokens, mask)
         query, key, value, out = self.projections(tokens.shape[-1], "query", "key", "value", "out")
         key, value = _gained(gain, key, value)

@@ -27,7 +27,7 @@ def count_features(counts: Float[ArrayLike, "B groups channels scales_and_age"])
 
 
 class CountEmbed(nn.Module):
-    """Each group has a projection of its own. Ramps let it bend with the lifelong count and with the age.
+    """Projects each group of counts on its own. Ramps let the result bend with the lifelong count and the age.
 
     Two groups share a vector, half each, because the experts' time grows with the number of vectors.
     """

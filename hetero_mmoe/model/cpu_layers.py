@@ -39,5 +39,5 @@ class Linear(nn.Module):
 
 
 def product(rows: Float[Array, "*B N D"], kernel: Float[Array, "*B D F"]) -> Float[Array, "*B N F"]:
-    """The barrier keeps XLA from computing the result's gradient a second time, transposed."""
+    """Returns a batched matrix product. The barrier keeps XLA from computing its gradient again, transposed."""
     return jax.lax.optimization_barrier(rows @ kernel)

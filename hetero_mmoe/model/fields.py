@@ -23,19 +23,12 @@ class FieldEmbed(nn.Module):
     embedding: EmbeddingConfig
 
     def setup(self) -> None:
-        buckets, config, columns = (
-            table_size(self.field, self.embedding),
-            self.embedding,
-            self.field.columns or self.width,
-        )
+        config, columns = self.embedding, self.field.columns or self.width
+        buckets = table_size(self.field, config)
         if config.vocabulary and self.field.is_large:
             self.ids: VocabularyEmbed | MultiHashEmbed = VocabularyEmbed(buckets, columns)
         elif self.field.kind in ("id", "ids"):
             self.ids = MultiHashEmbed(buckets, columns, config.hashes, config.combiner)
-
-    def look_up(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape k columns"]:
-        """Returns the rows that the ids pick in the field's table."""
-        return self.ids.look_up(jnp.asarray(ids))
 
     @nn.compact
     def __call__(
@@ -52,7 +45,7 @@ class FieldEmbed(nn.Module):
             inputs = jnp.concatenate([jnp.where(known, values, 0), ~known[..., :1]], axis=-1)
             return Linear(self.width, kernel_init=_initial, name="project")(inputs)
 
-        vectors = self.ids.combine(self.look_up(cells) if rows is None else rows)
+        vectors = self.ids.combine(self.ids.look_up(cells) if rows is None else rows)
         if kind == "ids":
             counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
             vectors = (vectors * counted).sum(axis=-2) / counted.sum(axis=-2)
@@ -72,7 +65,7 @@ class LevelEmbed(nn.Module):
 
 
 def table_size(field: Field, config: EmbeddingConfig) -> int:
-    """With 16 rows for each id, a field of few ids has hardly a collision, and more would only cost time."""
+    """Returns the rows of a field's table. A small field gets 16 for each id, so that hardly any collide."""
     buckets = field.buckets or config.buckets or _UNFITTED_BUCKETS
     return buckets if field.is_large else min(buckets, max(16 * field.size, 256))
 

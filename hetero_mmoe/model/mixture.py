@@ -132,7 +132,7 @@ def _copies(
 def _expert_outputs(
     experts: Sequence[Expert], inputs: Sequence[Float[Array, "B F _"]], width: int, prefix: str = ""
 ) -> Float[Array, "B E width"]:
-    """Each expert's output for its input, projected and normed."""
+    """Returns each expert's output for its input, projected and normed."""
     outputs = []
     for i, (expert, fields) in enumerate(zip(experts, inputs, strict=True)):
         project = nn.Dense(width, dtype=fields.dtype, bias_init=INITIAL_BIAS, name=f"{prefix}project_{i}")

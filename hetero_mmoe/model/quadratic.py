@@ -16,7 +16,7 @@ _FEWEST_QUERIES = 32
 def attend(
     queries: Heads, keys: Heads, values: Heads, mask: Bool[Array, "B N"], null: Float[Array, " H"] | None
 ) -> Heads:
-    """The queries are already scaled. cuDNN's fused kernel takes half precision only."""
+    """Returns softmax(q k) v, for queries that are already scaled. cuDNN's kernel takes half precision only."""
     if jax.default_backend() == "gpu" and queries.dtype == jnp.bfloat16:
         return fused(queries, keys, values, mask, null, "cudnn")
     return chunked(queries, keys, values, mask, null, _SCORES_AT_A_TIME.get(jax.default_backend(), 2**26))

@@ -179,7 +179,7 @@ class Ranker(nn.Module):
     def _related(
         self, tokens: Float[Array, "B N D"], events: Timelines, position: Int[Array, "B N"], impressions: Impressions
     ) -> Float[Array, "B N D"]:
-        """Each impression's own events, with how they stand to its candidate."""
+        """Returns each impression's tokens with their positions, ages and matches to its candidate added."""
         kinds = {field.name: field.kind for field in self.fields}
         if self.config.recency:
             tokens += self.recency(position, seconds_between(events.time, impressions.time[:, None]))
@@ -193,7 +193,7 @@ class Ranker(nn.Module):
         config = self.config
 
         def experts(kinds: tuple[str, ...]) -> tuple[Expert, ...]:
-            """Without a parent, they are adopted by the mixture and named there."""
+            """Returns experts with no parent, so that the mixture adopts and names them."""
             return tuple(build("expert", kind, config, parent=None) for kind in kinds)
 
         sizes = len(self.tasks), config.expert_width, config.tower
@@ -205,7 +205,7 @@ class Ranker(nn.Module):
 
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:
-        """Where in the parameters the tables are that deserve sparse updates, by field."""
+        """Returns the parameter paths of the tables that get sparse updates, by field."""
         return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if f.is_large}
 
     @nn.nowrap

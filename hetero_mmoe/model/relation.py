@@ -35,10 +35,10 @@ def time_ramps(seconds: Float[Array, "*shape"]) -> Float[Array, "*shape pieces"]
 
 
 def seconds_between(earlier: Int[Array, "*#shape 2"], later: Int[Array, "*#shape 2"]) -> Float[Array, "*shape"]:
-    """The halves are subtracted as integers first: float32 cannot tell the seconds of an epoch time apart."""
+    """Returns `later` less `earlier`. It subtracts integers first: float32 is too coarse for an epoch time."""
     high, low = jnp.moveaxis(later - earlier, -1, 0)
-    borrow = low < 0
-    return jnp.maximum((high - borrow) * 2.0**TIME_SHIFT + (low + (borrow << TIME_SHIFT)), 0) / 1e6
+    carry = low < 0
+    return jnp.maximum((high - carry) * 2.0**TIME_SHIFT + (low + (carry << TIME_SHIFT)), 0) / 1e6
 
 
 def match_flag(kind: Kind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]) -> Float[Array, "B N"]:

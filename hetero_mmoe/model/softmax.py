@@ -33,7 +33,7 @@ def softmax_parts(
 
 
 def _largest(x: Float[Array, "*shape N"]) -> Float[Array, "*shape 1"]:
-    """XLA's reductions are not vectorised on CPUs, so most of a long one is done between slices, which may overlap."""
+    """Returns the maximum of the last axis, mostly between slices: XLA's reductions are not vectorised on CPUs."""
     if (length := x.shape[-1]) >= 64:
         size = -(-length // 8)
         x = functools.reduce(

@@ -17,7 +17,7 @@ _LOG_SCALE = 4
 def window_aggregates(
     fields: tuple[Field, ...], events: Timelines, mask: Bool[Array, "B N"], impressions: Impressions
 ) -> Float[Array, "B groups features"]:
-    """Each impression has its own `events`. The first group is all of them, and each other matches it in one field.
+    """Returns counts and rates of each impression's `events`: of all, then of those that match each field.
 
     In each window, a group has the log of its count, and for each outcome the log of the sum and the rate.
     A rate is drawn towards the user's overall rate, as if by two more events.
@@ -40,7 +40,7 @@ def window_aggregates(
 def _outcomes(
     fields: tuple[Field, ...], events: Timelines, mask: Bool[Array, "B N"]
 ) -> tuple[Float[Array, "B N K"], Float[Array, "B N K"]]:
-    """Each outcome's value, and whether it is known. The first is 1 for every event."""
+    """Returns each outcome's value, and whether it is known. The first is 1 for every event."""
     pairs: list[tuple[Array, Array]] = [(mask, mask)]
     for field in (field for field in fields if not field.on_candidate):
         cells = events.fields[field.name]
@@ -56,7 +56,7 @@ def _halves(fingerprints: tuple[int, ...]) -> np.ndarray:
 
 
 class AggregateEmbed(nn.Module):
-    """Each group becomes one field vector, by a projection of its own."""
+    """Projects each group of aggregates, on its own, to a field vector."""
 
     width: int
 

@@ -11,7 +11,7 @@ __all__ = ["MRMR", "Selection", "select"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use: `--help` needs none of them, and only the transformer needs scikit-learn, which is slow to load."""
+    """Imports a public name on first use: `--help` needs none, and scikit-learn is slow to load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{'transformer' if name == 'MRMR' else 'mrmr'}"), name)

@@ -60,7 +60,7 @@ class Block(NamedTuple):
         return Block(self.values[:, chosen], self.target[chosen], self.ids[chosen], self.reading)
 
     def columns(self, numbers: Sequence[int]) -> Float[np.ndarray, "chosen rows"]:
-        """`numbers` are those of features, or `TARGET` alone."""
+        """Returns the features at the positions `numbers`, or the target for `TARGET` alone."""
         return self.target[None] if numbers[0] == TARGET else self.values[list(numbers)]
 
     def tiles(self, width: int) -> Iterator["Block"]:
@@ -83,7 +83,7 @@ class Blocks(Protocol):
     in_memory: bool
 
     def reduce(self, statistic: Callable[[Block], Result], merge: Callable[[Result, Result], Result] = add) -> Result:
-        """One pass over the rows."""
+        """Returns the `statistic` of all blocks, merged, in one pass over the rows."""
 
     def map(self, change: Callable[[Block], Block]) -> "Blocks":
         """The changed blocks, kept for many passes."""
@@ -109,7 +109,7 @@ def is_binary(values: Float[np.ndarray, " rows"]) -> bool:
 
 
 def is_present(values: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
-    """An infinite cell counts as missing, and so does one too large to be squared and summed."""
+    """Returns which cells have a value. One that is infinite, or too large to square and sum, has none."""
     return np.abs(values) < _LARGEST
 
 

@@ -56,7 +56,7 @@ def as_block(
     categorical: Collection[int],
     part: int,
 ) -> Block:
-    """`target` is a column of the chunk, or a number for each row of its file."""
+    """Returns a chunk's columns as a block. `target` is one of its columns, or a number for each row of its file."""
     wanted = dict(enumerate(names)) | ({TARGET: target} if isinstance(target, str) else {})
     columns, reading = read_columns(chunk, wanted, categorical)
     labels = columns.pop(TARGET).values if isinstance(target, str) else target[chunk.offset :][: len(chunk)]

@@ -16,7 +16,7 @@ _TOLERANCE, _ROUNDS, _FIRST_ROWS = 1e-5, 3, 100
 def find_copies(
     blocks: Blocks, survey: Survey, probes: Float[np.ndarray, "columns probes"], columns: Sequence[int]
 ) -> dict[int, int]:
-    """Each copy with its original. `probes` are the standardised columns' products with random vectors.
+    """Returns each copied column's original. `probes` are the standardised columns times random vectors.
 
     A copy has its original's probes, but so have two columns that share a huge outlier, such as a code for
     "unknown". So a pass confirms that they also put the rows in one order, which no rounding upsets.

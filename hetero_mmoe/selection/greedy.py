@@ -34,7 +34,7 @@ def pick(
     kept: Sequence[int],
     count: int,
 ) -> list[Step]:
-    """`kept` come first. Of tied candidates, the earliest wins.
+    """Returns mRMR's picks in order, with `kept` first. Of tied candidates, the earliest wins.
 
     A lazy redundancy is asked only about candidates that could still win if all their unknown pairs were at
     the `floor`. That bound is built anew in each round, since a mean can fall.

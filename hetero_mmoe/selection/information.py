@@ -46,7 +46,7 @@ def _coded(levels: list[Levels], block: Block) -> Block:
 def _joint(
     first: np.ndarray, second: np.ndarray, shape: tuple[int, int], block: Block
 ) -> Int64[np.ndarray, "pairs A B"]:
-    """With rows enough, two pairs of one first column are counted as a triple, which halves the work."""
+    """Returns each pair's joint counts. With rows enough, two pairs are counted as a triple, at half the work."""
     if shape[0] * shape[1] ** 2 > min(len(block.ids) // 8, _CELLS_AT_A_TIME):
         return _counted(block.values, [first, second], shape)
     order = np.argsort(first, kind="stable")

@@ -38,7 +38,7 @@ class OpenedTable(NamedTuple):
 
 
 def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -> OpenedTable:
-    """`target` is a column's name, or else its values."""
+    """Opens a file, a DataFrame or an array. `target` is a column's name, or else its values."""
     if target is None:
         raise InputError("Selection requires y to be passed, but the target y is None.")
     is_name, notation = np.isscalar(target), settings.notation
@@ -66,7 +66,7 @@ def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -
 
 
 def source_of(location: str, settings: Settings, expected: Sequence[str]) -> Source:
-    """`expected` are columns that the table should have, besides those that the settings name."""
+    """Returns a file as the reader takes it. `expected` are columns besides those that the settings name."""
     columns, *named = (_listed(getattr(settings, key)) for key in ("columns", "categorical", "keep", "exclude"))
     names = (*expected, *(str(name) for own in named for name in own))
     return Source(location, tuple(map(str, columns)), settings.notation, names)
@@ -81,7 +81,7 @@ def is_spark(table: Any) -> bool:
 
 
 def positions(names: Sequence[Any], wanted: Any, what: str) -> list[int]:
-    """Of the `wanted` names. One that is not there may differ in case or outer spaces, or be a pattern like `f_*`."""
+    """Returns the positions of `wanted`. A name may differ in case or outer spaces, or be a pattern like `f_*`."""
     wanted = _listed(wanted)
     exact, found = {name: i for i, name in enumerate(names)} if wanted else {}, []
     for name in wanted:
@@ -114,7 +114,7 @@ def _target_among(names: Sequence[Hashable], target: Any, origin: str) -> int | 
 
 
 def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -> OpenedTable:
-    """`target` is a column, or an array for each file, with NaN in the rows to leave out."""
+    """Opens a table of files. `target` is a column, or an array for each file, with NaN in rows to leave out."""
     reader = Reader(source)
     names, count = reader.columns, len(reader.parts)
     if isinstance(target, str) and not _alike(names, folded(target)):
@@ -139,7 +139,7 @@ def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -
 
 
 def _are_cells(target: str, names: Sequence[str]) -> bool:
-    """A target called 0 or 1 is a row's label, unless the columns are numbered."""
+    """Returns whether a header is really a row: its target is called 0 or 1, and its columns are not numbered."""
     numbers = [float(name) for name in names if re.fullmatch(r"-?\d+(\.\d+)?", name)]
     return bool(re.fullmatch(r"-?[01](\.0)?", target)) and (len(numbers) < 2 or set(np.diff(numbers)) != {1})
 
@@ -193,7 +193,7 @@ def _unnamed(names: Sequence[Any]) -> list[int]:
 
 
 def _open_matrix(matrix: np.ndarray, target: Any, notation: Notation) -> OpenedTable:
-    """Blocks of a float matrix are views of it."""
+    """Opens a NumPy matrix. The blocks of a float one are views of it."""
 
     def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
         if set(categorical) - {TARGET} or notation.missing:
@@ -225,7 +225,7 @@ def _target_cells(target: Any, rows: int) -> pa.Array:
 
 
 def _cut(rows: int, columns: int) -> list[slice]:
-    """Into equally many blocks for each core."""
+    """Returns slices of the rows that give each core equally many blocks."""
     cores = usable_cores() if rows * columns >= _FEWEST_CELLS_TO_SHARE else 1
     size = -(-rows // (cores * -(-rows * columns // (_BLOCK_CELLS * cores))))
     return [slice(start, start + size) for start in range(0, rows, size)]

@@ -20,7 +20,7 @@ _FOLDS, _FEWEST_FOR_NEIGHBOURS, _FEWEST_FOR_THREADS = 3, 5, 200_000
 
 
 def estimator(name: str, has_classes: bool, rows: int, seed: int) -> Any:
-    """One of `settings.MODELS`, with leaves large enough that its probabilities mean something."""
+    """Returns one of `settings.MODELS`, with leaves large enough that its probabilities mean something."""
     leaf = int(np.clip(rows // 50, 1, 20))
     match name:
         case "logistic_regression" if has_classes:
@@ -41,7 +41,7 @@ def estimator(name: str, has_classes: bool, rows: int, seed: int) -> Any:
 
 
 def threads_for(rows: int) -> Any:
-    """On few rows, boosting's threads gain nothing, and on a busy machine they wait for each other for minutes."""
+    """Limits boosting to one thread on few rows, where more gain nothing and can stall on a busy machine."""
     return threadpool_limits(1 if rows < _FEWEST_FOR_THREADS else None, "openmp")
 
 
@@ -98,7 +98,7 @@ def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> Scor
 
 
 def own(function: Callable[..., Any], sample: Sample, columns: Columns) -> Scores:
-    """It is called like scikit-learn's `score_func`, and may likewise return scores with p-values."""
+    """Returns the scores of a user's function. Like scikit-learn's `score_func`, it may return p-values too."""
     result = function(np.stack([sample.filled(column) for column in columns], axis=1), sample.target)
     scores = np.asarray(result[0] if isinstance(result, tuple) else result, float)
     if scores.shape != columns.shape:

@@ -22,7 +22,7 @@ class Levels(NamedTuple):
         return len(self.marks) + 2
 
     def codes(self, values: Float[np.ndarray, " rows"]) -> UInt8[np.ndarray, " rows"]:
-        """Comparing with every mark is several times faster than a binary search."""
+        """Returns each value's level. Comparing with every mark is several times faster than a binary search."""
         values, count = np.ascontiguousarray(values, float), len(self.marks)
         if self.binned:
             codes = (values[None] > self.marks[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)
@@ -43,7 +43,7 @@ class Levels(NamedTuple):
 
 
 def categories(found: Counts, most: int = MOST_LEVELS) -> Levels:
-    """With more than `most`, the rare ones are pooled: mutual information favours a column of many."""
+    """Returns at most `most` levels, with the rare ones pooled: mutual information favours a column of many."""
     values, counts = found
     order = np.argsort(-counts, kind="stable")
     if len(order) > most:
@@ -52,7 +52,7 @@ def categories(found: Counts, most: int = MOST_LEVELS) -> Levels:
 
 
 def quantile_bins(found: Counts, bins: int) -> Levels:
-    """A value with a bin's worth of rows gets a bin to itself. So does each value, if there are few."""
+    """Returns bins of equal rows. A value with a bin's worth gets its own, as all do if there are few."""
     values, counts = found
     if len(values) <= MOST_LEVELS:
         return Levels(values[:-1], binned=True)

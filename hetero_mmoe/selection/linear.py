@@ -47,7 +47,7 @@ class Design:
         return np.concatenate([centred, *indicators]) if indicators else centred
 
     def moments(self, block: Block) -> tuple[Float[np.ndarray, " width"], Float[np.ndarray, "width others"]]:
-        """Each row's squares, and its products with random probes and with the target's own unit rows."""
+        """Returns each row's squares, and its products with random probes and with the target's own unit rows."""
         levels, counts, mean, squares = self.target
         if levels.binned:
             target = (block.target[None] - mean) / np.sqrt(squares)
@@ -83,7 +83,7 @@ class Linear:
         return np.minimum(self._trace / np.minimum(self._design.freedom, self._target_freedom), 1)
 
     def f_statistic(self) -> Float[np.ndarray, " columns"]:
-        """That of ANOVA for a number, and near 1 for noise, however many levels it has."""
+        """Returns each column's F: ANOVA's for a number, and near 1 for noise, however many levels it has."""
         larger, explained = np.maximum(self._design.freedom, self._target_freedom), self.explained()
         return (
             explained / np.maximum(1 - explained, _LEAST_UNEXPLAINED) * np.maximum(self._rows - 1 - larger, 1) / larger
@@ -109,7 +109,7 @@ class Linear:
         return np.minimum(known[np.searchsorted(distinct, picks), others], 1)
 
     def shortlisted(self, columns: Int[np.ndarray, " columns"]) -> Between | None:
-        """`correlation`, after one pass for all pairs of `columns`. None if that costs more than two guesses would."""
+        """Returns `correlation` from one pass for all pairs of `columns`, or None if two guesses cost less."""
         design, room = self._design, _GUESSES[self._blocks.in_memory]
         if len(columns) ** 2 > 4 * room * len(design.owner) or np.isin(columns, design.owner[self._columns :]).any():
             return None
@@ -144,7 +144,10 @@ def _gram(design: Design, numbers: np.ndarray, tile: Block) -> Float[np.ndarray,
 
 
 def _products(design: Design, chosen: np.ndarray, one_side: bool, block: Block) -> Float[np.ndarray, "chosen width"]:
-    """Centring `one_side` is enough in exact arithmetic, and in floats unless a mean dwarfs its spread."""
+    """Returns the centred products of two sets of columns.
+
+    Centring `one_side` is enough in exact arithmetic, and in floats unless a mean dwarfs its spread.
+    """
     if one_side and block.values.dtype == float:
         return (block.values[chosen] - design.mean[chosen, None]) @ block.values.T
 

@@ -20,7 +20,7 @@ _libraries = functools.cache(ThreadpoolController)
 
 
 class LocalBlocks:
-    """With `spill`, the values beyond `MEMORY_BYTES` go to a file with no name, which ends with the process."""
+    """Blocks on this machine. With `spill`, those beyond `MEMORY_BYTES` go to an unnamed temporary file."""
 
     def __init__(self, blocks: Iterable[Block], spill: bool) -> None:
         self._spill, self._rows = spill, 0
@@ -51,7 +51,7 @@ class LocalBlocks:
         return dict(item for done in _in_threads(summarise, groups) for item in done)
 
     def _spilled(self, block: Block) -> Callable[[], Block]:
-        """It is mapped only while it is used, so its pages never add up in the process."""
+        """Writes a block to the file, and returns a function that maps it. Its pages then never add up in memory."""
         if self._scratch is None:
             self._scratch = tempfile.TemporaryFile(dir=files.cache_root())  # noqa: SIM115
             weakref.finalize(self, self._scratch.close)
@@ -69,7 +69,7 @@ class LocalBlocks:
 
 
 def _in_threads(work: Callable[[Any], Result], items: Sequence[Any]) -> Iterator[Result]:
-    """Each thread has a core, so its matrix products must not start more."""
+    """Yields `work` of each item, with a thread on each core. Matrix products may not start more threads."""
     if len(items) == 1:
         yield work(items[0])
         return

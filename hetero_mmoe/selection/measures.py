@@ -56,7 +56,7 @@ class Measures:
         return np.maximum(self.linear.explained()[columns], of_entropy)
 
     def redundancy(self, relevance: Values) -> Redundancy | None:
-        """A user's way to combine may not fall with redundancy, so it allows no shortcut."""
+        """Returns the measure that the settings ask for. A user's own way to combine allows it no shortcut."""
         kind, lazy = self._redundancy, not callable(self._combine)
         if kind == "none":
             return None

@@ -70,8 +70,8 @@ def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **setting
     values. With `spark`, a session, executors read the path.
     """
     known = [field.name for field in dataclasses.fields(Settings)]
-    for name in settings.keys() - set(known):
-        raise InputError(f"`select` has no setting {name!r}. {suggest(name, known)}")
+    if unknown := sorted(settings.keys() - set(known)):
+        raise InputError(f"`select` has no setting {unknown[0]!r}. {suggest(unknown[0], known)}")
     checked = Settings(k, **settings)
     return select_from(open_table(table, target, checked, spark), checked)
 
@@ -87,13 +87,13 @@ def select_from(table: OpenedTable, settings: Settings) -> Selection:
 
 
 def load(table: OpenedTable, settings: Settings) -> Loaded:
-    """If a column is numbers in one block and text in another, the table is read again with it as categories."""
+    """Returns the table's blocks. It is read again if a column proves to be numbers in one and text in another."""
     declared, kept, excluded = (
         positions(table.names, getattr(settings, name), f"`{name}`") for name in ("categorical", "keep", "exclude")
     )
     left_out = {*excluded, table.target}
-    for at in (at for at in kept if at in left_out):
-        raise InputError(f"{table.names[at]!r} cannot be kept: it is the target, or excluded.")
+    if both := [at for at in kept if at in left_out]:
+        raise InputError(f"{table.names[both[0]]!r} cannot be kept: it is the target, or excluded.")
     if len(kept) > settings.k:
         raise InputError(f"`keep` has {len(kept)} columns, which count towards k={settings.k}. Raise k.")
     if not (features := [at for at in range(len(table.names)) if at not in left_out]):
@@ -180,7 +180,7 @@ def _skipped(loaded: Loaded, blocks: Blocks, found: Survey, linear: Linear) -> d
 
 
 def _surveyed(loaded: Loaded, settings: Settings) -> tuple[Blocks, Survey]:
-    """Ids and the target's kind are judged on all rows: a sample would hide that ids are consecutive."""
+    """Returns the blocks and their survey, of all rows: a sample would hide that ids are consecutive."""
     needs_bins, samples = "mi" in settings.parts[:2], (settings.sample or np.inf) < loaded.extent.rows
     whole = survey(loaded.blocks, loaded.extent, settings.task, settings.bins, needs_bins and not samples)
     if not (samples and settings.sample):

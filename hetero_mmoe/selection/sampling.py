@@ -22,7 +22,7 @@ class Sample(NamedTuple):
     has_classes: bool
 
     def filled(self, column: int) -> Float[np.ndarray, " rows"]:
-        """With its gaps at the mean."""
+        """Returns the column with its gaps at the mean."""
         known = ~np.isnan(values := self.values[:, column])
         return np.where(known, values, values[known].mean() if known.any() else 0)
 
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 
 
 def down_sampled(blocks: Blocks, target: Target, rows: int, balance: bool, seed: int) -> Blocks:
-    """Each level keeps the rows that drew its lowest lots."""
+    """Returns a sample of `rows`, in which each level keeps the rows that drew its lowest random numbers."""
     if rows >= target.counts.sum():
         return blocks
     levels, quotas = target.levels, _quotas(target.counts, rows, balance)
@@ -53,7 +53,7 @@ def _within(levels: Levels, limits: np.ndarray, seed: int, block: Block) -> Bloc
 
 
 def _quotas(counts: Int64[np.ndarray, " levels"], rows: int, balance: bool) -> Int64[np.ndarray, " levels"]:
-    """In proportion, or equal as far as the rarer levels allow. No level is lost if there is room for it."""
+    """Returns each level's rows: in proportion, or equal as far as they allow. None is lost if there is room."""
     shares = np.zeros(len(counts))
     if balance:
         for done, level in enumerate(np.argsort(counts)):
@@ -66,7 +66,7 @@ def _quotas(counts: Int64[np.ndarray, " levels"], rows: int, balance: bool) -> I
 
 
 def gathered(blocks: Blocks, target: Target, rows: int, seed: int) -> Block:
-    """At most `rows`, in the table's order. This is the only way that rows reach the driver."""
+    """Returns at most `rows`, in the table's order. This is the only way that rows reach the driver."""
     parts = down_sampled(blocks, target, rows, False, seed).reduce(lambda block: [block])
     values, labels, ids = (np.concatenate([part[i] for part in parts], axis=-1) for i in range(3))
     return Block(values, labels, ids, functools.reduce(Reading.merged, (part.reading for part in parts))).rows(

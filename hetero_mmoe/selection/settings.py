@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.tables.notation import SETTINGS, Notation
@@ -17,7 +17,8 @@ METHODS = {
     "RFRQ": ("forest", "rdc", "quotient"),
     "RF": ("forest", "none", "difference"),
 }
-MODELS = ("naive_bayes", "logistic_regression", "random_forest", "gradient_boosting")
+Model = Literal["naive_bayes", "logistic_regression", "random_forest", "gradient_boosting"]
+MODELS: tuple[str, ...] = get_args(Model)
 PARTS = {
     "relevance": ("f", "t", "mi", "mi_knn", "forest", *MODELS),
     "redundancy": ("pearson", "mi", "rdc", "hsic", "none"),
@@ -67,7 +68,7 @@ class Settings:
             raise InputError(f"`floor` cannot be {self.floor!r}. It takes a number from 0 to 1.")
         if self.balance and self.sample is None:
             raise InputError("`balance` needs `sample`: the number of rows to keep.")
-        Notation(*(getattr(self, name) for name in SETTINGS))
+        _ = self.notation  # which checks itself
 
     @property
     def notation(self) -> Notation:

@@ -97,7 +97,7 @@ class SparkBlocks:
 
 
 def from_parts(spark: Any, count: int, read: Callable[[int], Iterable[Block]]) -> SparkBlocks:
-    """Each part is read by one task. Few parts are then spread over all executors."""
+    """Returns blocks that Spark reads with a task for each part. Few parts are then spread over all executors."""
     context = spark.sparkContext
     blocks = context.parallelize(range(count), count).flatMap(lambda part: enumerate(read(part), start=part))
     if count < context.defaultParallelism:
@@ -106,7 +106,7 @@ def from_parts(spark: Any, count: int, read: Callable[[int], Iterable[Block]]) -
 
 
 def by_position(frame: Any, columns: Sequence[int]) -> Any:
-    """Spark would take a dot in a name for a path, and two cases of a name for one."""
+    """Returns the columns, renamed by position. Spark takes a dot for a path, and two cases for one name."""
     return frame.toDF(*(f"c{i}" for i in range(len(frame.columns)))).select([f"c{i}" for i in columns])
 
 

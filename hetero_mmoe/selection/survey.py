@@ -61,7 +61,7 @@ def extent_of(blocks: Blocks) -> Extent:
 
 
 def survey(blocks: Blocks, extent: Extent, task: str, bins: int, bin_all: bool) -> Survey:
-    """Numbers get their levels only with `bin_all`, since that sorts them."""
+    """Returns what each column holds. Numbers get their levels only with `bin_all`, since that sorts them."""
     rows, present, _, low, high, reading = extent
     if not rows:
         raise InputError("No row has a value for the target.")
@@ -134,7 +134,7 @@ def _summary(
 
 
 def _target(found: Counts, task: str, bins: int, is_text: bool) -> Target | str:
-    """Or what is wrong with it, for the driver to raise."""
+    """Returns the target's description, or what is wrong with it, for the driver to raise."""
     values, counts = found
     if len(values) < 2:
         return "The target has one class only, so nothing can predict it. Check the column."

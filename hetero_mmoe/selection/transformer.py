@@ -58,7 +58,7 @@ class MRMR(SelectorMixin, BaseEstimator):
         self.decimal, self.dates, self.missing = decimal, dates, missing
 
     def fit(self, X: Any, y: Any = None) -> "MRMR":
-        """For a Spark DataFrame, `y` is the name of its target column. For other tables it may be."""
+        """Selects features, and returns itself. `y` may name a column of `X`, and must for a Spark DataFrame."""
         settings = Settings(**self.get_params(deep=False))
         self._names = _names(X)
         self.__dict__.pop("feature_names_in_", None)
@@ -77,7 +77,7 @@ class MRMR(SelectorMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> Any:
-        """A table needs only the selected columns, which are found by name."""
+        """Returns the selected columns. A table needs only those, which are found by name."""
         chosen, names = np.flatnonzero(self.get_support()).tolist(), _names(X)
         if names is None or self._names is None:
             shape = (X := check_array(X, **_AS_THEY_COME)).shape if names is None else (0, len(names))
@@ -87,8 +87,8 @@ class MRMR(SelectorMixin, BaseEstimator):
                 )
         else:
             position = {name: i for i, name in enumerate(names)}
-            for name in (name for name in self.selected_ if name not in position):
-                raise InputError(f"X has no column {name!r}, which was selected.")
+            if absent := [name for name in self.selected_ if name not in position]:
+                raise InputError(f"X has no column {absent[0]!r}, which was selected.")
             chosen = [position[self._names[i]] for i in chosen]
         if names is not None and is_spark(X):
             return by_position(X, chosen).toDF(*(names[i] for i in chosen))

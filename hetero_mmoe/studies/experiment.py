@@ -1,19 +1,20 @@
 """An experiment: a base config, variants of it, and what to compare. docs/experiments.md has the keys."""
 
-import copy
 import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import xxhash
 from ml_collections import ConfigDict
+from pydantic import Field
 
 from hetero_mmoe.config import Config, default_config, flatten, resolve
-from hetero_mmoe.errors import InputError, check_choice, suggest
+from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.schema import Schema
 
 METRICS = ("auc", "logloss", "rmse", "mae")  # the two of a binary task, then those of a number
 SPLITS = ("test", "valid")
@@ -27,31 +28,37 @@ _READ_BY_THOSE = (
     "model.embedding.",
     "train.task_weights.",
 )
-_DETAILS = ("experts", "items")
-_PUBLISHED = (*METRICS, *(f"{metric}_gain" for metric in METRICS))
-_MOST_PRIMARY, _MOST_SEEDS, _LONGEST_FOLDER = 3, 1000, 60
-_DEFAULTS: dict[str, Any] = {
-    "title": "Ablation",
-    "note": "",
-    "data": "simulator",
-    "variants": {},
-    "grid": {},
-    "reference": "",
-    "against": {},
-    "seeds": 3,
-    "primary": (),
-    "primary_seeds": 0,
-    "split": "test",
-    "details": (),
-    "along": "",
-    "published": {},
-    "published_by": "Published",
-}
+_LONGEST_FOLDER = 60
+_Seeds = Annotated[int, Field(ge=0, le=1000)]
+_Published = Literal["auc", "logloss", "rmse", "mae", "auc_gain", "logloss_gain", "rmse_gain", "mae_gain"]
+
+
+class _Keys(Schema):
+    """Those of an experiment file."""
+
+    model_config = {"coerce_numbers_to_str": True}
+
+    title: str = "Ablation"
+    note: str = ""
+    data: Any = "simulator"
+    base: dict[str, Any] = {}
+    variants: dict[str, dict[str, Any]] = {}
+    grid: dict[str, Any] = {}
+    reference: str = ""
+    against: dict[str, str] = {}
+    seeds: Annotated[_Seeds, Field(ge=1)] = 3
+    primary: Annotated[tuple[Any, ...], Field(max_length=3)] = ()
+    primary_seeds: _Seeds = 0
+    split: Literal["test", "valid"] = "test"
+    details: tuple[Literal["experts", "items"], ...] = ()
+    along: str = ""
+    published: dict[str, dict[str, dict[_Published, float]]] = {}
+    published_by: str = "Published"
 
 
 def default_experiment() -> ConfigDict:
-    """For an experiment file to edit. Its `base` is the default config; other dicts stay dicts, in their order."""
-    return ConfigDict(copy.deepcopy(_DEFAULTS) | {"base": default_config()}, type_safe=False, convert_dict=False)
+    """Returns the defaults, for an experiment file to edit. `base` is a config; other dicts stay dicts, in order."""
+    return ConfigDict(dict(_Keys()) | {"base": default_config()}, type_safe=False, convert_dict=False)
 
 
 class Contrast(NamedTuple):
@@ -94,46 +101,36 @@ class Experiment:
 
 
 def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any], **replaced: Any) -> Experiment:
-    """`overrides` change the base config, and `replaced` the experiment's own keys."""
+    """Returns the checked experiment. `overrides` change the base config, and `replaced` its own keys."""
     if "variants" not in written and "grid" not in written:
         raise InputError("The file is no experiment: it has no `variants`. docs/experiments.md shows one.")
-    given: dict[str, Any] = _DEFAULTS | {"base": {}} | dict(written.items()) | replaced
-    for key in (key for key in given if key not in (*_DEFAULTS, "base")):
-        raise InputError(f"An experiment has no key {key!r}. {suggest(key, [*_DEFAULTS, 'base'])}")
-    base, deltas = flatten(_mapping("base", given["base"])) | dict(overrides), _deltas(given)
-    first_seed, primary = resolve(base).seed, _contrasts(given["primary"], deltas)
-    fewest = _count("seeds", given["seeds"], 1)
-    most = max(fewest, _count("primary_seeds", given["primary_seeds"], 0))
+    keys = _Keys.checked(_plain(written) | replaced, "The experiment")
+    base, deltas = flatten(keys.base) | dict(overrides), _deltas(keys)
+    first_seed, primary = resolve(base).seed, tuple(_contrast(item, deltas) for item in keys.primary)
     variants, folders = {}, folders_of(deltas)
     for name, delta in deltas.items():
-        count = most if any(name in contrast[:2] for contrast in primary) else fewest
+        count = max(keys.seeds, keys.primary_seeds * any(name in contrast[:2] for contrast in primary))
         variants[name] = _variant(name, folders[name], base, delta, tuple(range(first_seed, first_seed + count)))
     for one, other in itertools.combinations(variants.values(), 2):
         if one.folder == other.folder:
             raise InputError(f"The variants {one.name!r} and {other.name!r} would share a folder. Rename one.")
-    return Experiment(
-        title=str(given["title"]),
-        note=str(given["note"]),
-        data=given["data"].to_dict() if isinstance(given["data"], ConfigDict) else given["data"],
-        variants=variants,
-        reference=check_choice("`reference`", given["reference"] or next(iter(variants)), variants),
-        against={
-            check_choice("A variant in `against`", name, variants): check_choice(
-                "A variant in `against`", other, variants
-            )
-            for name, other in _mapping("against", given["against"]).items()
-        },
-        primary=primary,
-        split=check_choice("`split`", given["split"], SPLITS),
-        details=tuple(check_choice("`details`", detail, _DETAILS) for detail in _sequence("details", given["details"])),
-        along=given["along"] and check_choice("`along`", given["along"], flatten(_mapping("grid", given["grid"]))),
-        published=_published(given["published"], variants),
-        published_by=str(given["published_by"]),
-    )
+    for key, names in {"against": [*keys.against, *keys.against.values()], "published": [*keys.published]}.items():
+        for name in names:
+            check_choice(f"A variant in `{key}`", name, variants)
+    if keys.along:
+        check_choice("`along`", keys.along, flatten(keys.grid))
+    reference = check_choice("`reference`", keys.reference or next(iter(variants)), variants)
+    own: dict[str, Any] = {"variants": variants, "primary": primary, "reference": reference}
+    return Experiment(**{key: value for key, value in keys if key in Experiment.__dataclass_fields__} | own)
+
+
+def _plain(value: Any) -> Any:
+    """Returns `value` with a dict for every ConfigDict in it, in the order of its keys."""
+    return {key: _plain(own) for key, own in value.items()} if isinstance(value, ConfigDict | Mapping) else value
 
 
 def folders_of(variants: Iterable[str]) -> dict[str, str]:
-    """A long name is cut. If it is then like another, as happens in a grid, a hash sets it apart."""
+    """Returns each variant's folder. A long name is cut, and gets a hash if it is then like another."""
     plain = {name: re.sub(r"[^\w=+]+", "-", name.lower()).strip("-") for name in variants}
     uses, folders = Counter(whole[:_LONGEST_FOLDER] for whole in plain.values()), {}
     for name, whole in plain.items():
@@ -142,15 +139,16 @@ def folders_of(variants: Iterable[str]) -> dict[str, str]:
     return folders
 
 
-def _deltas(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Every variant at every point of the grid."""
-    named = {name: _mapping(f"variants[{name!r}]", d) for name, d in _mapping("variants", given["variants"]).items()}
-    grid = {key: _sequence(f"grid[{key!r}]", x) for key, x in flatten(_mapping("grid", given["grid"])).items()}
+def _deltas(keys: _Keys) -> dict[str, dict[str, Any]]:
+    """Returns the changes of every variant at every point of the grid, by name."""
+    named, grid = keys.variants, flatten(keys.grid)
+    if single := [key for key, values in grid.items() if not isinstance(values, list | tuple | range)]:
+        raise InputError(f"`grid[{single[0]!r}]` must be a list, and is {grid[single[0]]!r}.")
     deltas = {}
     for (name, delta), *point in itertools.product((named or {"": {}}).items(), *grid.values()):
         changes = dict(zip(grid, point, strict=True))
-        for key in changes.keys() & flatten(delta).keys():
-            raise InputError(f"Variant {name!r} sets {key}, and so does `grid`. Remove one.")
+        if both := changes.keys() & flatten(delta).keys():
+            raise InputError(f"Variant {name!r} sets {min(both)}, and so does `grid`. Remove one.")
         if name and (learner := _learner(changes)) not in ("ranker", _learner(delta)):
             raise InputError(f"`grid` has keys of {learner}, and {name!r} is no {learner} variant.")
         words = [f"{key.rpartition('.')[2]}={value}" for key, value in changes.items()]
@@ -170,10 +168,11 @@ def _variant(name: str, folder: str, base: dict[str, Any], delta: dict[str, Any]
     except (TypeError, ValueError) as error:
         raise InputError(f"Variant {name!r} must hold only text, finite numbers and lists of them ({error}).") from None
     learner = _learner(delta)
-    _mapping(f"variants[{name!r}][{learner!r}]", delta.get(learner, {}))
+    if not isinstance(delta.get(learner, {}), dict):
+        raise InputError(f"`{learner}` of variant {name!r} must be a dict, and is {delta[learner]!r}.")
     options = {key.partition(".")[2]: value for key, value in changes.items() if key.startswith(f"{learner}.")}
     settings = {key: value for key, value in changes.items() if not key.startswith(f"{learner}.")}
-    for key in (key for key in settings if key == "seed" or key.startswith("simulator.")):
+    if key := next((key for key in settings if key == "seed" or key.startswith("simulator.")), None):
         raise InputError(f"Variant {name!r} sets {key}, but variants share their seeds and rows. Set it in `base`.")
     try:
         variant = Variant(name, folder, changes, resolve(base | settings), learner, options, seeds)
@@ -184,46 +183,10 @@ def _variant(name: str, folder: str, base: dict[str, Any], delta: dict[str, Any]
     return variant
 
 
-def _contrasts(written: Any, variants: Iterable[str]) -> tuple[Contrast, ...]:
-    contrasts = []
-    for item in _sequence("primary", written):
-        if not isinstance(item, list | tuple) or len(item) not in (3, 4) or item[0] == item[1]:
-            raise InputError(f"`primary` lists {item!r}. An item is (variant, another, task) or that and a metric.")
-        contrasts.append(contrast := Contrast(*item))
-        for name in contrast[:2]:
-            check_choice("A variant in `primary`", name, variants)
-        check_choice("A metric in `primary`", contrast.metric, METRICS)
-    if len(contrasts) > _MOST_PRIMARY:
-        raise InputError(f"`primary` takes up to {_MOST_PRIMARY} contrasts. All others are shown as exploratory.")
-    return tuple(contrasts)
-
-
-def _published(written: Any, variants: Iterable[str]) -> dict[str, dict[str, dict[str, float]]]:
-    published: dict[str, dict[str, dict[str, float]]] = {}
-    for name, tasks in _mapping("published", written).items():
-        own = published.setdefault(check_choice("A variant in `published`", name, variants), {})
-        for task, figures in _mapping(f"published[{name!r}]", tasks).items():
-            own[task] = _mapping(f"published[{name!r}][{task!r}]", figures)
-            for key, figure in own[task].items():
-                check_choice("A key in `published`", key, _PUBLISHED)
-                if not isinstance(figure, int | float):
-                    raise InputError(f"`published` has {figure!r}, which is not a number.")
-    return published
-
-
-def _mapping(key: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, ConfigDict | Mapping):
-        raise InputError(f"`{key}` must be a dict, and is {value!r}.")
-    return dict(value.items())
-
-
-def _sequence(key: str, value: Any) -> tuple[Any, ...]:
-    if not isinstance(value, list | tuple | range):
-        raise InputError(f"`{key}` must be a list, and is {value!r}.")
-    return tuple(value)
-
-
-def _count(key: str, value: Any, least: int) -> int:
-    if not isinstance(value, int) or not least <= value <= _MOST_SEEDS:
-        raise InputError(f"`{key}` cannot be {value!r}. It is a number of seeds, from {least} to {_MOST_SEEDS:,}.")
-    return value
+def _contrast(item: Any, variants: Iterable[str]) -> Contrast:
+    if not isinstance(item, list | tuple) or len(item) not in (3, 4) or item[0] == item[1]:
+        raise InputError(f"`primary` lists {item!r}. An item is (variant, another, task) or that and a metric.")
+    for name in item[:2]:
+        check_choice("A variant in `primary`", name, variants)
+    check_choice("A metric in `primary`", (contrast := Contrast(*item)).metric, METRICS)
+    return contrast

@@ -30,7 +30,7 @@ def figures(results: _Results) -> Iterator[tuple[str, Figure]]:
 
 
 def _compared(results: _Results, metric: str, rows: list[Row]) -> list[Row]:
-    """Each variant against its reference, and then the primary contrasts that are against another."""
+    """Returns the rows to draw: each variant against its reference, then the other primary contrasts."""
     shown = [(row["task"], {row["variant"], row["against"]}) for row in rows]
     others = [
         pair | summary.comparison(results, pair, metric) | {"variant": f"{pair['variant']}\nagainst {pair['against']}"}
@@ -41,7 +41,7 @@ def _compared(results: _Results, metric: str, rows: list[Row]) -> list[Row]:
 
 
 def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
-    """Better is to the right in every panel."""
+    """Draws the intervals, with better to the right in every panel."""
     names = _distinct([row for rows in compared.values() for row in rows], "variant")
     columns = max(len(_distinct(rows, "task")) for rows in compared.values())
     spacing = 0.38 if any("\n" in name for name in names) else 0.27
@@ -74,7 +74,7 @@ def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
 
 
 def _cost(results: _Results, rows: list[Row], untimed: list[Row]) -> Figure:
-    """With `along`, a line joins the variants that differ in that key alone. Trees have no steps to time."""
+    """Draws quality against training time, for what has steps. A line joins variants that differ only in `along`."""
     changes, along = {variant["name"]: variant["changes"] for variant in results["variants"]}, results["along"]
     series: dict[str, list[str]] = {}
     for name in _distinct(rows, "variant"):
@@ -128,7 +128,7 @@ def _curves(results: _Results, variants: list[dict[str, Any]]) -> Figure:
 
 
 def _marker(series: int) -> str:
-    """The ten colours come round again with other markers."""
+    """Returns a variant's marker. When the ten colours come round again, it changes."""
     return _MARKERS[(series + series // 10) % len(_MARKERS)]
 
 

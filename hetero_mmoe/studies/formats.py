@@ -57,12 +57,12 @@ def markdown(table: ResultTable) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """An underscore inside a word is no markup, nor are brackets without a link after them."""
+    """Returns text with its markup escaped. An underscore inside a word is none, nor are plain brackets."""
     return re.sub(r"[\\`*<>|$&~#]|\b_|_\b|(?<=\])[(\[:]", r"\\\g<0>", " ".join(text.split()))
 
 
 def latex(table: ResultTable) -> str:
-    """It needs the packages booktabs and adjustbox."""
+    """Returns the table as LaTeX, which needs the packages booktabs and adjustbox."""
 
     def line(row: list[str]) -> str:
         cells = (rf"\textbf{{{_latex(text)}}}" if isinstance(text, Marked) else _latex(text) for text in row)
@@ -92,7 +92,7 @@ def spreadsheet_columns(table: ResultTable) -> list[str]:
 
 
 def spreadsheet(table: ResultTable) -> str:
-    """With the numbers in full."""
+    """Returns the table as CSV, with the numbers in full."""
 
     def plain(value: Any) -> Any:
         return without_formula(value) if isinstance(value, str) else value

@@ -37,7 +37,7 @@ class Interval(NamedTuple):
 
 
 def interval(variant: Measured, against: Measured, users: int, level: float = 0.95) -> Interval | None:
-    """Of the mean difference, paired by seed. None if the seeds or the users are too few to tell their noise."""
+    """Returns the interval of the mean difference, paired by seed. None if the seeds or the users are too few."""
     differences, drawn = variant.values - against.values, variant.resampled - against.resampled
     seeds, defined = len(differences), np.isfinite(drawn).all(axis=0)
     if min(seeds, users) < 2 or defined.mean() < _LEAST_DEFINED:

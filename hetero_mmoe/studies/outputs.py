@@ -18,7 +18,7 @@ _OUTPUTS += [f"{name}.{suffix}" for name in ("differences", "cost", "curves") fo
 
 
 def check_outputs(folder: Path) -> None:
-    """A table is the command's own if it has the columns that the folder's results.json gives it."""
+    """Refuses to replace a table that lacks the columns which the folder's results.json gives it."""
     columns = {}
     with contextlib.suppress(InputError, KeyError, IndexError, TypeError, AttributeError, ValueError):
         found = tables(files.read_versioned(folder / NAME, FORMAT_VERSION))
@@ -30,7 +30,7 @@ def check_outputs(folder: Path) -> None:
 
 
 def write_outputs(folder: Path, new: dict[str, Any] | None = None) -> list[formats.ResultTable]:
-    """From the `new` results, which are then saved too, or else from those that the folder has."""
+    """Writes the tables and figures of the `new` results, with those results, or else of the folder's."""
     results = json.loads(json.dumps(new)) if new else files.read_versioned(folder / NAME, FORMAT_VERSION)
     with page.styled():
         try:

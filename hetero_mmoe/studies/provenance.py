@@ -17,7 +17,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "scikit-learn", "lightg
 
 
 def provenance(outside: Sequence[Kind]) -> dict[str, Any]:
-    """`source` is a hash of the package's files and the user's own kinds, so it tells of uncommitted changes."""
+    """Returns what a run was made with. `source` hashes the package and the user's kinds, committed or not."""
     package, digest, libraries = Path(hetero_mmoe.__file__).resolve().parent, xxhash.xxh3_64(), {}
     for file in sorted(package.rglob("*.py")):
         digest.update(file.read_bytes())

@@ -54,5 +54,5 @@ def resampled_errors(
 
 
 def times_drawn(users: UInt64[np.ndarray, " users"], resamples: np.ndarray) -> np.ndarray:
-    """By resample and user."""
+    """Returns how often each resample draws each user."""
     return np.searchsorted(_POISSON, scramble(scramble(users)[None] ^ scramble(resamples)[:, None]))

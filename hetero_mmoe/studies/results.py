@@ -31,14 +31,14 @@ def check_replaceable(workdir: Path) -> None:
         raise InputError(
             f"{path} is damaged, or not that of `ablate`. Remove it with its tables, or choose a new --workdir."
         ) from None
-    for folder in (folder for folder in folders if not folder.exists()):
+    if folder := next((folder for folder in folders if not folder.exists()), None):
         raise InputError(
             f"{path} has the results of {folder}, which is gone. Remove it with its tables, or choose a new --workdir."
         )
 
 
 def collect(experiment: Experiment, runs: Sequence[Run]) -> dict[str, Any]:
-    """Only the metrics of the experiment's split are taken, so that tuning shows nothing of the test rows."""
+    """Returns the content of results.json, for the experiment's split only: tuning shows nothing of test rows."""
     variants, measures = [], _Measures()
     for variant in experiment.variants.values():
         own = [run for run in runs if run.variant.name == variant.name]

@@ -80,7 +80,7 @@ def check_settings(runs: Sequence[Run]) -> None:
 
 
 def do(runs: Sequence[Run], store: Store, location: str, say: Callable[[str], object]) -> None:
-    """Several processes may do the same list in one workdir: each takes the next run that is free."""
+    """Does the runs. Several processes may share one list and workdir: each takes the next run that is free."""
     waiting = [run for run in runs if run.status != "finished"]
     if any(run.variant.learner == "lightgbm" for run in waiting) and not importlib.util.find_spec("lightgbm"):
         raise InputError("A variant needs LightGBM: pip install lightgbm. Or pick the others with --variants.")

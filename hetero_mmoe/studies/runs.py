@@ -71,7 +71,7 @@ class Run:
         return files.read_versioned(self.folder / "record.json", FORMAT_VERSION)
 
     def resampled(self, split: str) -> Resampled:
-        """The tasks are in the order of the record's."""
+        """Returns the run's metrics on each resample, with the tasks in the order of the record's."""
         try:
             with (self.folder / "resampled.npz").open("rb") as file, np.load(file, allow_pickle=False) as saved:
                 return saved[split]

@@ -15,13 +15,13 @@ def finished(results: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def tasks(results: dict[str, Any]) -> list[str]:
-    """Rows of new items count as a task of their own, if the experiment asks for them."""
+    """Returns the tasks' names. Rows of new items count as a task, if the experiment asks for them."""
     names = dict.fromkeys(task for variant in finished(results) for task in variant["runs"][0]["tasks"])
     return [name for name in names if "items" in results["details"] or not name.endswith(NEW_ITEMS)]
 
 
 def metric_rows(results: dict[str, Any], metric: str) -> list[Row]:
-    """For each task and variant, with its comparison with its reference."""
+    """Returns a row for each task and variant, with its comparison with its reference."""
     rows = []
     for task in tasks(results):
         for variant in finished(results):
@@ -44,7 +44,7 @@ def metric_rows(results: dict[str, Any], metric: str) -> list[Row]:
 
 
 def comparison(results: dict[str, Any], pair: Row, metric: str) -> Row:
-    """Its figures are None if either variant has no run."""
+    """Returns the row that compares two variants. Its figures are None if either has no run."""
     wanted = (pair | {"metric": metric}).items()
     found: Row = next((entry for entry in results["comparisons"] if wanted <= entry.items()), {})
     return {key: found.get(key) for key in _COMPARED}

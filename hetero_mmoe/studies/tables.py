@@ -25,7 +25,7 @@ def caption(results: _Results, what: str) -> str:
 
 
 def warnings(results: _Results) -> Iterator[str]:
-    """What a reader must know before trusting the tables."""
+    """Yields what a reader must know before trusting the tables."""
     runs = [run for variant in results["variants"] for run in variant["runs"]]
     if missing := [variant["name"] for variant in results["variants"] if variant["unfinished"]]:
         count = sum(len(variant["unfinished"]) for variant in results["variants"])

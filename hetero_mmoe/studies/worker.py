@@ -95,7 +95,7 @@ def perform(run: Run, store: Store) -> None:
 
 
 def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:
-    """Each task on all its rows, and on those whose item training never met."""
+    """Returns each task's metrics and resamples, on all its rows and on those whose item training never met."""
     labels, weights, users = store.outcomes(rows), store.impressions["weight"][rows], store.impressions["user"][rows]
     drawn_as = np.where(users == ids.MISSING, np.arange(len(users), dtype=np.uint64), users)
     slices = {"": np.ones(len(users), bool)}

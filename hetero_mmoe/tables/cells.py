@@ -73,7 +73,7 @@ def as_text(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
 
 
 def refuse_rounded(text: pa.Array) -> None:
-    """Excel saves a number of twelve digits or more with only the first six."""
+    """Refuses what Excel makes of a number of twelve digits or more: it keeps only the first six."""
     if has_any(text, "+"):
         problem = "was rounded by a spreadsheet. Export the column again, as text or with all its digits."
         refuse(pc.match_substring_regex(text, r"^-?\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"), problem)

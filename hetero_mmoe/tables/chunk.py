@@ -74,7 +74,7 @@ class Chunk:
             return lists.as_vectors(column, self._missing)
 
     def times(self, name: str, required: bool | np.ndarray = True, time_format: str | None = None) -> times.Times:
-        """`required` says which rows must have one. `time_format` replaces the table's."""
+        """Returns a column's times. `required` says which rows must have one. `time_format` replaces the table's."""
         time_format = time_format or self.notation.time_format
         with self._column(name) as column:
             if cells.is_text(column):
@@ -85,7 +85,7 @@ class Chunk:
             return found
 
     def inferred(self, name: str, categorical: bool, is_target: bool = False) -> inferred.Inferred:
-        """For a column whose kind nobody has declared."""
+        """Returns the values and the kind of a column whose kind nobody has declared."""
         categorical |= pa.types.is_dictionary(self.cells[name].type)
         with self._column(name) as column:
             missing = self._missing, self._missing if is_target else self._missing_ids(False)

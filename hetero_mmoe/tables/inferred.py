@@ -42,7 +42,7 @@ def infer(
     kind, gaps = column.type, np.full(len(column), np.nan)
 
     def categories() -> pa.Array:
-        """In a target, `Yes`, `yes` and `true` are one class."""
+        """Returns the column as ids. In a target, `Yes`, `yes` and `true` are one class."""
         ids = cells.as_id(column, missing_ids)
         return cells.words_as_digits(ids, initials=False) if is_target and cells.is_text(column) else ids
 

@@ -57,7 +57,7 @@ class JsonLinesFile:
 
 
 def _merged(known: Any, shape: Any) -> Any:
-    """A shape is DuckDB's: a dict for an object, a list of one shape for an array, else the name of a type."""
+    """Returns a shape that fits both. DuckDB's is a dict for an object, a list for an array, else a type's name."""
     if known in (None, "NULL") or shape in (None, "NULL"):
         return shape if known in (None, "NULL") else known
     if isinstance(known, dict) and isinstance(shape, dict) and len(known) <= _MOST_FIELDS:

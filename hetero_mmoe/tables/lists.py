@@ -30,7 +30,7 @@ class Lists(NamedTuple):
 
 
 def as_ids(column: pa.Array, missing: Sequence[str], separators: str | None) -> Lists:
-    """In text, any of the characters of `separators` stands between two ids."""
+    """Returns the cells' ids. In text, any of the characters of `separators` stands between two."""
     items, rows, given = _items(column, missing, lambda text: _split_ids(text, separators), limits.IDS_IN_A_CELL)
     try:
         ids = as_id(items, missing)
@@ -69,7 +69,7 @@ def _items(
 
 
 def _unwrapped(text: pa.Array) -> pa.Array:
-    """`array([1, 2], dtype=int8)`, `WrappedArray(1, 2)` and `[np.int64(1), np.int64(2)]` are `[1, 2]`."""
+    """Rewrites `array([1, 2], dtype=int8)`, `WrappedArray(1, 2)` and `[np.int64(1), np.int64(2)]` as `[1, 2]`."""
     if has_any(text, "("):
         text = pc.replace_substring_regex(text, r"(?s)^(?:array|list)\((\[.*\])[^\]]*\)$", r"\1")
         text = pc.replace_substring_regex(text, r"(?s)^(?:WrappedArray|ArraySeq|set)\((.*)\)$", r"[\1]")
@@ -88,7 +88,7 @@ def _without_brackets(text: pa.Array) -> pa.Array:
 
 
 def _split_numbers(text: pa.Array) -> pa.Array:
-    """Where something else separates the numbers, a comma inside one is a decimal comma."""
+    """Returns each cell's numbers. Where something else separates them, a comma is a decimal comma."""
     text = _without_brackets(text)
     is_decimal = pc.match_substring_regex(text, r"^-?\d+(,\d+)?([\s|;]+-?\d+(,\d+)?)+$")
     text = pc.if_else(is_decimal, pc.replace_substring(text, ",", "."), text)
@@ -96,7 +96,7 @@ def _split_numbers(text: pa.Array) -> pa.Array:
 
 
 def _split_ids(text: pa.Array, separators: str | None) -> pa.Array:
-    """Arrow splits most cells. Lists as Python and NumPy print them, `['a, b' 'c']` or `[1 2]`, need a scan."""
+    """Returns each cell's ids. Arrow splits most, but `['a, b' 'c']` and `[1 2]` need a scan."""
     if separators is None and not has_any(text, LIST_SEPARATORS):
         suspects = pc.match_substring_regex(text, _NOT_SPLIT)
         if (pc.sum(suspects).as_py() or 0) > max((len(text) - text.null_count) / 4, 2):

@@ -38,7 +38,7 @@ def _lists(lengths: pa.Array | np.ndarray, items: pa.Array, is_null: pa.Array) -
 
 
 def simplified(column: pa.Array) -> pa.Array:
-    """UUIDs and other bytes become text, and tensors and Spark's vectors become lists."""
+    """Returns the column with UUIDs and other bytes as text, and tensors and Spark's vectors as lists."""
     kind = column.type
     if isinstance(kind, pa.BaseExtensionType):
         return simplified(column.storage)

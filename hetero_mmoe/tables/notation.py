@@ -12,6 +12,12 @@ LIST_SEPARATORS = ",|;\x02"  # the last is Hive's
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "\\x01": "\x01", "\\001": "\x01", "\\u0001": "\x01"}
 
 
+class BadSetting(InputError):
+    def __init__(self, setting: str, problem: str) -> None:
+        super().__init__(f"`{setting}` {problem}")
+        self.setting, self.problem = setting, problem
+
+
 @dataclasses.dataclass(frozen=True)
 class Notation:
     """What is known before a cell is read. docs/tables.md explains the settings; None leaves one to the file."""
@@ -35,12 +41,12 @@ class Notation:
             spellings = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
             object.__setattr__(self, "missing", tuple(str(spelling).strip() for spelling in spellings))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):
-            raise InputError(f"`separator` cannot be {self.separator!r}. It takes one character, `tab` or `space`.")
+            raise BadSetting("separator", f"cannot be {self.separator!r}. It takes one character, `tab` or `space`.")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
-            raise InputError(f"`encoding` cannot be {self.encoding!r}. It takes a name such as cp1252.") from None
+            raise BadSetting("encoding", f"cannot be {self.encoding!r}. It takes a name such as cp1252.") from None
 
     def over(self, other: "Notation") -> "Notation":
-        """These settings, and those of `other` wherever these have none."""
+        """Returns these settings, and those of `other` wherever these have none."""
         return dataclasses.replace(other, **{key: x for key, x in vars(self).items() if x not in (None, False)})

@@ -100,7 +100,7 @@ def as_array(cells: Any) -> pa.Array:
 
 
 def _is_mixed(cells: Any) -> bool:
-    """Arrow would force such cells into the type of one: a number among datetimes becomes a moment of 1970."""
+    """Returns whether the cells differ in type. Arrow would turn a number among datetimes into a moment of 1970."""
     if not _holds_objects(cells):
         return False
     types = set(map(type, cells)) - {type(None)}
@@ -110,7 +110,7 @@ def _is_mixed(cells: Any) -> bool:
 
 
 def _as_text(cells: Any) -> pa.Array:
-    """To be read like the cells of a CSV file."""
+    """Returns the cells as text, to be read like those of a CSV file."""
     texts = (str(cell.tolist() if isinstance(cell, np.ndarray) else cell) for cell in cells)
     gaps = (cell is None or (not isinstance(cell, str) and str(cell) in _MISSING) for cell in cells)
     return pa.array([None if gap else text for gap, text in zip(gaps, texts, strict=True)], pa.large_string())

@@ -26,7 +26,7 @@ class ParquetFile:
         self.columns = [*(".".join(field) for field in self._fields), *self._ranges]
 
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
-        """Each column has a buffer, so those of a wide table get smaller ones."""
+        """Yields the columns at `positions`. Each has a buffer, so those of a wide table get smaller ones."""
         stored = list(dict.fromkeys(self._fields[min(at, len(self._fields) - 1)][0] for at in positions))
         share, offset = max(len(stored) // 128, 1), 0
         options = {"pre_buffer": False, "buffer_size": (1 << 20) // share, "coerce_int96_timestamp_unit": "us"}

@@ -55,7 +55,7 @@ def _is_manifest(path: Path) -> bool:
 
 
 def _partition(path: Path, depth: int) -> dict[str, str | None]:
-    """From the folders below the first `depth`, and from those just above them that are partitions too."""
+    """Returns a part's `key=value` folders: those below the first `depth`, and those just above them."""
     above = list(itertools.takewhile(lambda name: "=" in name, reversed(path.parts[:depth])))
     pairs = (map(unquote, name.split("=", 1)) for name in (*above[::-1], *path.parts[depth:-1]) if "=" in name)
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}

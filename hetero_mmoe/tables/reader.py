@@ -149,7 +149,7 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def _names(written: Sequence[str], part: Part) -> list[str]:
-    """Without outer spaces, unless only those tell two apart. Several blank ones are named by their position."""
+    """Returns a part's column names, trimmed unless that makes two alike. Several blank ones are numbered."""
     if sum(not name.strip() for name in written) > 1:
         written = [name if name.strip() else f"column {i}" for i, name in enumerate(written, 1)]
     trimmed = [name.strip() for name in written]
@@ -158,7 +158,7 @@ def _names(written: Sequence[str], part: Part) -> list[str]:
 
 
 def _positions(origin: str, columns: list[str], names: Iterable[str]) -> dict[str, int]:
-    """Of the names that are there: as they are, else but for case and outer spaces."""
+    """Returns the positions of the `names` that are there: exactly, else but for case and outer spaces."""
     found, spellings = {}, collections.defaultdict(list)
     for at, column in enumerate(columns):
         spellings[folded(column)].append(at)

@@ -56,7 +56,7 @@ class Survey:
         return any(way == "comma" for way, _ in self._shown.values())
 
     def expect(self, columns: Iterable[str]) -> None:
-        """These may be numbers or dates, so one look at the whole table should cover them all."""
+        """Notes columns that may be numbers or dates, so that one look at the whole table covers them all."""
         self._columns.update(columns)
 
     def is_plain(self, text: pa.Array, place: Place) -> bool:
@@ -98,7 +98,10 @@ class Survey:
         return pc.coalesce(pc.binary_join_element_wise(days, times, ""), text)
 
     def _way(self, text: pa.Array, place: Place, setting: str, matters: pa.Array) -> str | None:
-        """That of the setting, else of the file's column, else of the whole table's. None if no cell needs one."""
+        """Returns how a column is written: by the setting, else by its file, else by the table.
+
+        None if it is no matter.
+        """
         (shown, either), given = _evidence(text, setting), getattr(place.notation, setting)
         for way, row in sorted(shown.items(), key=lambda item: item[1]):
             if given and way != given:
@@ -145,7 +148,7 @@ def _refuse_half_converted(text: pa.Array) -> None:
 
 
 def _evidence(text: pa.Array, setting: str) -> tuple[dict[str, int], pa.Array]:
-    """For each way, the first row that can be read in no other; and the cells that can be read in both."""
+    """Returns, for each way, the first row that can be read in no other; and the cells that can be read in both."""
     fits = {way: pc.match_substring_regex(text, pattern) for way, pattern in _PATTERNS[setting].items()}
     either = pc.and_(*fits.values())
     rows = {way: pc.index(pc.and_not(own, either), True).as_py() for way, own in fits.items()}
@@ -167,7 +170,7 @@ def _iso_date(date: str, way: str | None) -> str | None:
 
 
 def _iso_time(time: str) -> str:
-    """With the space before it."""
+    """Returns a time of day on the 24-hour clock, with a space before it."""
     if found := re.fullmatch(r"(?i)(0?[1-9]|1[0-2])(:[\d:.]+)?\s?([ap])m\b(.*)", time):
         time = f"{int(found[1]) % 12 + 12 * (found[3].lower() == 'p'):02}{found[2] or ''}{found[4]}"
     return time and f" {time}"

@@ -55,7 +55,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def lines(path: Path, encoding: str | None, size: int = 0) -> Iterator[str]:
-    """Each line, or with `size` blocks of whole lines that have about as many characters."""
+    """Yields each line, or with `size` blocks of whole lines that have about as many characters."""
     magic = first_bytes(path)
     unpack = next(unpack for pattern, unpack in _UNPACKERS.items() if re.match(pattern, magic))
     with io.TextIOWrapper(unpack(path), encoding or "utf-8", newline="") as text:
@@ -100,7 +100,7 @@ class DelimitedFile:
         self.columns = list(names) if names and cells else cells
 
     def _check_quotes(self) -> None:
-        """After a stray quote, Arrow takes the following rows for one cell without a word."""
+        """Refuses a stray quote, after which Arrow would take the following rows for one cell without a word."""
         width, done = len(self.columns), 0
         physical = itertools.chain.from_iterable(io.StringIO(block, newline="") for block in self._blocks())
         rows = csv.reader(physical, delimiter=self.separator, strict=True)
@@ -188,7 +188,10 @@ def _layout(
 
 
 def has_backslash_escapes(blocks: Callable[[], Iterable[str]], separator: str, is_from_spark: bool) -> bool:
-    """A standard file may have \\" too, as in "C:\\". Text that fits both ways is standard, unless Spark wrote it."""
+    """Returns whether quoted cells are escaped as Spark's are.
+
+    A standard file may have \\" too, as in "C:\\". Text that fits both ways is standard, unless Spark wrote it.
+    """
 
     def fits(cell: str) -> bool:
         end, rest = re.escape(separator) + r"\r\n", ""
@@ -215,7 +218,7 @@ def without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _ascii(separator: str) -> str:
-    """Arrow splits at one byte, so a control character stands in for a separator such as §."""
+    """Returns the byte that Arrow splits at: a control character stands in for a separator such as §."""
     return separator if separator.isascii() else "\x1f"
 
 

@@ -47,7 +47,10 @@ def is_pattern(time_format: str | None) -> bool:
 
 
 def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
-    """Times with no offset are local to `timezone`. `time_format` is a unit of numbers, or a strptime pattern."""
+    """Returns a column's times.
+
+    Times with no offset are local to `timezone`. `time_format` is a unit of numbers, or a strptime pattern.
+    """
     if pa.types.is_date(column.type):
         return _from_timestamps(column.cast(pa.timestamp("s")), timezone, DAY)
     if pa.types.is_timestamp(column.type):
@@ -130,14 +133,17 @@ def _local_and_zone(text: pa.Array) -> tuple[pa.Array, pa.Array]:
 
 
 def _parsed(text: pa.Array) -> pa.Array | None:
-    """Arrow is slow to fail, so the first cells are tried first."""
+    """Returns ISO text as timestamps, or None. Arrow is slow to fail, so the first cells are tried first."""
     with contextlib.suppress(pa.ArrowInvalid):
         return text[:9].cast(pa.timestamp("us")) and text.cast(pa.timestamp("us"))
     return None
 
 
 def _zone(name: str, timezone: str) -> str | None:
-    """As Arrow takes it. An abbreviation such as CST is known only where `timezone` or a usual zone has it."""
+    """Returns a zone as Arrow takes it, or None.
+
+    CST and the like count only where `timezone` or a usual zone has it.
+    """
     if offset := re.fullmatch(r"(?:UTC|GMT)?([-+])(\d\d?):?([0-5]\d)?(?:\[.*]| [A-Z]+)?", name):
         return f"{offset[1]}{int(offset[2]):02}:{offset[3] or '00'}" if int(offset[2]) < 24 else None
     if name.upper() in ("", "Z", "UTC", "GMT", "Z[UTC]"):

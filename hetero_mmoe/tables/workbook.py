@@ -18,7 +18,7 @@ _UNCALCULATED = rb'<c (?![^<>]*t="str")[^<>]*><f[^<>]*>[^<]*</f>(<v ?/>|<v></v>)
 
 
 def split(location: str) -> tuple[str, str]:
-    """`book.xlsx#March` names a sheet. Any other location comes back with none."""
+    """Returns the file and the sheet of `book.xlsx#March`. Any other location has no sheet."""
     found = re.fullmatch(r"(?is)(.*\.xls[xm])#(.+)", location)
     return (found[1], found[2]) if found else (location, "")
 
@@ -57,7 +57,7 @@ def _check(path: Path) -> None:
 
 
 def _cells(path: Path, name: str) -> pa.RecordBatch:
-    """All as text, without blank rows."""
+    """Returns a sheet's cells as text, without blank rows."""
     book = fastexcel.read_excel(path.read_bytes())
     sheets = [title for title in book.sheet_names if title == name or book.load_sheet(title, header_row=None).height]
     if not sheets:
@@ -74,7 +74,7 @@ def _cells(path: Path, name: str) -> pa.RecordBatch:
 
 
 def _exact(text: pa.Array, numbers: pa.Array) -> pa.Array:
-    """As text, fastexcel gives a number only nine decimals."""
+    """Returns the text with its numbers in full. fastexcel writes only nine decimals."""
     read = pc.if_else(pc.match_substring_regex(text, r"^-?\d+(\.\d{1,9})?$"), text, None).cast(pa.float64())
     exact = pc.if_else(pc.not_equal(read, numbers).fill_null(False), numbers.cast(pa.string()), text)
     return pc.if_else(pc.equal(pc.utf8_trim_whitespace(exact), ""), None, exact)

@@ -51,7 +51,7 @@ class Checkpoints:
         self.damage: list[str] = []  # what is wrong with the checkpoints that were passed over
 
     def progress(self) -> Progress:
-        """That of the latest whole checkpoint, of a finished run's metrics.json, or of a run that has not started."""
+        """Returns the progress of the latest whole checkpoint, of a finished run's metrics.json, or of a new run."""
         self.damage, found = [], Progress()
         for step in saved_steps(self._states):
             try:
@@ -76,7 +76,7 @@ class Checkpoints:
         return None
 
     def to_resume(self) -> Progress:
-        """As `progress`, but refuses to start again where that would delete a model."""
+        """Returns `progress`, but refuses to start again where that would delete a model."""
         progress = self.progress()
         if (
             not progress.step

@@ -22,7 +22,7 @@ def feed(store: Store, fitted: Fitted, config: Config, placement: Placement, cou
 
 
 class Feed:
-    """Each impression has a timeline of its own."""
+    """A run's batches, in which each impression has a timeline of its own."""
 
     def __init__(self, store: Store, batcher: Batcher, config: Config, placement: Placement) -> None:
         self._store, self._batcher, self._placement = store, batcher, placement
@@ -31,11 +31,11 @@ class Feed:
         self._weight_scale = 1 / store.impressions["weight"][store.rows("train")].mean(dtype=float)
 
     def example(self) -> Batch:
-        """One row, to initialise a model with."""
+        """Returns a batch of one row, to initialise a model with."""
         return self._batcher.batch(np.zeros(1, int), min(self._batcher.length, 8))
 
     def load(self, step: int) -> list[Examples]:
-        """For each class of lengths, arrays that start with the axes (devices, micro-batches)."""
+        """Returns a step's examples for each class of lengths. Arrays start with the axes (devices, micro-batches)."""
         groups = [self._gathered(group, chosen) for group, chosen in enumerate(self.plan.rows(step))]
         return [
             Examples(

@@ -61,7 +61,7 @@ def loaded_fields(
 
 
 def field_values(store: Store, field: Field, rows: slice, max_ids: int) -> Float[np.ndarray, " rows"]:
-    """A cell of `ids` is one category, whatever the order of its ids."""
+    """Returns a field as one column for mRMR. A cell of `ids` is one category, whatever their order."""
     cells = store.impressions[slot(store, field)][rows]
     if field.kind == "number":
         return cells.astype(float)

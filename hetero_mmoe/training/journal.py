@@ -27,7 +27,7 @@ def read_log(workdir: Path) -> list[dict[str, Any]]:
 
 
 class Journal:
-    """This one says nothing, as befits every process but the leader."""
+    """Hears of a run's progress and reports nothing, as every process but the leader should."""
 
     def record(self, step: int, kind: str, values: dict[str, Any]) -> None: ...
 

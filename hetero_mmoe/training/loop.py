@@ -43,7 +43,7 @@ def train(config: Config, store: Store, workdir: Path) -> dict[str, Any]:
 
 
 def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[str, Any], dict[str, Scores]]:
-    """Also returns the scores of the validation and the test rows."""
+    """Trains as `train` does, and also returns the scores of the validation and the test rows."""
     _check_tasks(config.train, store)
     if jax.process_count() > 1 and config.train.parallel != "mesh":
         raise InputError("Several processes need --config.train.parallel=mesh.")
@@ -240,5 +240,5 @@ class _Run:
 
 @jax.jit
 def _sums(state: State) -> list[jax.Array]:
-    """One number that is not finite spoils its array's sum, and no table has to come to the host."""
+    """Returns each array's sum, which shows a number that is not finite without bringing a table to the host."""
     return [array.sum(dtype=float) for array in jax.tree.leaves((state.average, state.tables))]

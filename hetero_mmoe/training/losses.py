@@ -19,7 +19,7 @@ Loss = Callable[[Float[Array, "B tasks"], Targets, tuple[Task, ...]], Float[Arra
 def conditional_loss(
     logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]
 ) -> Float[Array, "B tasks"]:
-    """Each task's own loss, times the row's weight, where the tasks that a task is given are all positive."""
+    """Returns each task's own loss times the row's weight, where all that the task is given is positive."""
     _check_shapes(logits, targets)
     defined = jnp.stack([_all_positive(targets, conditions(tasks, task.name)) for task in tasks], axis=1)
     losses = jnp.stack([task.loss(logits[:, i], targets.labels[:, i]) for i, task in enumerate(tasks)], axis=1)

@@ -40,7 +40,7 @@ class RowAdagrad:
         return TableState(table.weights * jnp.exp(-2 * self.l2 * eta), table.squares, jnp.full_like(table.stamps, now))
 
     def updated(self, settled: TableState, gradient: Float[Array, "R C"], ticks: UInt32[Array, ""]) -> TableState:
-        """One step on settled rows. They owe this step's decay like any other row."""
+        """Returns settled rows after one step. They owe this step's decay like any other row."""
         squares = settled.squares + (gradient**2).mean(axis=1)
         return TableState(settled.weights - self._eta(squares, ticks) * gradient, squares, settled.stamps)
 

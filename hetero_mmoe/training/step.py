@@ -66,7 +66,7 @@ class Trainer:
         return optimizer.dense_optimizer(self.config, self._rate)
 
     def _rows(self, path: str) -> sparse.RowAdagrad:
-        """The pull is a prior on the rows, so its weight beside the mean loss falls as data grows."""
+        """Returns a table's optimizer. The pull is a prior, so its weight beside the mean loss falls as data grows."""
         rate, l2 = rate_and_l2(self._fields[path], self.config)
         return sparse.RowAdagrad(rate, l2 / self.training_rows, (_SMALL_GRADIENT / self.config.batch_size) ** 2)
 
@@ -87,7 +87,7 @@ class Trainer:
         return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables))
 
     def restarted(self, state: State) -> State:
-        """With the tables that restart at zero. In a second epoch, a rare id's row would know its own labels."""
+        """Returns the state with its restarting tables at zero, or a rare id's row would meet its own labels again."""
         tables = {
             path: self._rows(path).new(jnp.zeros_like(table.weights), self._clock(path, state))
             for path, table in state.tables.items()
@@ -96,14 +96,14 @@ class Trainer:
         return state._replace(tables=state.tables | tables)
 
     def parameters(self, state: State) -> Params:
-        """What the model is evaluated and saved with: averaged dense parameters, and settled tables."""
+        """Returns what is evaluated and saved: the averaged dense parameters, and the settled tables."""
         return state.average | {
             path: self._rows(path).settled(table, self._clock(path, state)).weights
             for path, table in state.tables.items()
         }
 
     def step(self, state: State, groups: list[Examples]) -> tuple[State, Report]:
-        """One update from all of `groups`. The arrays of each have a leading axis of micro-batches."""
+        """Returns the state after one update from all `groups`. Their arrays have a leading axis of micro-batches."""
         paths = {name: path for name, path in self.model.large_tables().items() if path in state.tables}
         buckets = {
             path: [self.model.look_ups(name, examples.batch) for examples in groups] for name, path in paths.items()

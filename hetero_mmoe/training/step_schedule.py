@@ -30,7 +30,7 @@ class StepSchedule:
         return self.restarting and step > 0 and step % self.epoch == 0
 
     def validates(self, step: int) -> bool:
-        """A run can end at any validation. So before one inside an epoch, the last whole epoch is validated too."""
+        """Returns whether to validate. Before a validation inside an epoch, the last whole epoch gets one too."""
         following = min(self.last, step - step % self._eval_every + self._eval_every)
         return self._is_scheduled(step) or (step % self.epoch == 0 and following < step + self.epoch)
 

@@ -39,7 +39,7 @@ def gather(tables: dict[str, TableState], buckets: dict[str, Any], sizes: dict[s
 
 
 def _deduplicated(table: TableState, look_ups: Int[Array, "devices M"], buckets: Any, sharded: bool) -> WorkingRows:
-    """All look-ups of one row write their position to one cell, and then share the position that stays there.
+    """Returns the working rows. Look-ups of a row write their positions to one cell, and share the one left.
 
     That is far quicker than a sort. The cell is the row's stamp, which `scatter` overwrites anyway.
     """

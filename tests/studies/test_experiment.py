@@ -61,7 +61,7 @@ def test_the_hash_of_the_source_covers_a_users_kinds():
         ({"refrence": "a"}, "Did you mean 'reference'"),
         ({"reference": "c"}, "`reference` cannot be 'c'"),
         ({"variants": {"a": {}}}, "two variants"),
-        ({"variants": ["a", "b"]}, "must be a dict"),
+        ({"variants": ["a", "b"]}, "`variants` must be a mapping"),
         ({"variants": {"a": {}, "b": {"model.widht": 8}}}, "Variant 'b': .*Did you mean 'model.width'"),
         ({"variants": {"a": {}, "b": {"simulator.users": 50}}}, "share their seeds and rows"),
         ({"variants": {"a b": {}, "A/B": {}}}, "share a folder"),
@@ -72,8 +72,8 @@ def test_the_hash_of_the_source_covers_a_users_kinds():
         ({"grid": {"lightgbm.num_leaves": [7]}}, "is no lightgbm variant"),
         ({"variants": {"a": {}, "b": {"lightgbm": True}}}, "must be a dict"),
         ({"against": {"a": "c"}}, "in `against`"),
-        ({"seeds": 0}, "number of seeds"),
-        ({"published": {"a": {"click": {"AUC": 0.5}}}}, "A key in `published`"),
+        ({"seeds": 0}, "`seeds` must be at least 1"),
+        ({"published": {"a": {"click": {"AUC": 0.5}}}}, "`published.a.click.AUC` cannot be 'AUC'"),
     ],
 )
 def test_mistakes_are_named(keys, message):

@@ -22,7 +22,7 @@ Held = tuple[np.ndarray, ...]
 
 
 def keys_of(field: Field, cells: np.ndarray) -> UInt64[np.ndarray, "rows K"]:
-    """Numbers have one key if they lie in one bin of the scaled range. A missing value has no key."""
+    """Returns the keys that cells are counted under: one for each bin of a number, and none for a missing value."""
     match field.kind:
         case "id" | "ids":
             return np.ascontiguousarray(cells).view("<u8").reshape(len(cells), cells[:1].size // 2 or 1)
@@ -37,7 +37,7 @@ def keys_of(field: Field, cells: np.ndarray) -> UInt64[np.ndarray, "rows K"]:
 
 
 def outcomes_of(fields: Sequence[Field], events: Cells, count: int) -> Float32[np.ndarray, "events channels"]:
-    """An id outcome has a channel for each common value. A number x in [0, 1] has two: x and 1 - x."""
+    """Returns the events' channels: one for each common value of an id, and x and 1 - x for a number."""
     channels = [np.ones(count)]
     for field in (field for field in fields if not field.on_candidate):
         if field.kind == "number":
@@ -47,7 +47,7 @@ def outcomes_of(fields: Sequence[Field], events: Cells, count: int) -> Float32[n
 
 
 def as_of(totals: Totals, asked: UInt64[np.ndarray, "rows K"], time: Int64[np.ndarray, " rows"]) -> np.ndarray:
-    """One group's counts at each row's time. Over the ids of a cell, the mean of the sums and the least age."""
+    """Returns one group's counts at each row's time. A cell of several ids gets their mean sums and least age."""
     ages = (time[:, None, None] - totals.latest) / 1e6
     sums = totals.sums * np.exp2(-ages[:, :, :1, None] / np.reshape(HALF_LIVES, (1, 1, 1, -1)))
     means = sums.sum(axis=1) / np.count_nonzero(asked, axis=1).clip(min=1)[:, None, None]
@@ -66,7 +66,7 @@ class UserCounter:
         self.blank: Held = tuple(x for size in self._capacities for x in self._unused(size))
 
     def updated(self, held: Held, events: Cells, times: Int64[np.ndarray, " events"]) -> Held:
-        """`events` are in the order of time, and later than all that `held` has taken in."""
+        """Returns the counts after `events`, which are in time order and later than all that `held` has counted."""
         new, groups = Totals.of_events(times, outcomes_of(self._fields, events, len(times))), list[np.ndarray]()
         for (old_keys, old), new_keys, capacity in zip(
             _groups(held), self._keys(events, len(times)), self._capacities, strict=True

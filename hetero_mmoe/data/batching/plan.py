@@ -71,7 +71,7 @@ class Plan:
         return order[np.argsort(self._rank[order], kind="stable")]
 
     def size(self, step: int) -> int:
-        """In rows."""
+        """Returns the number of rows in a step."""
         return int(self._dealt_sizes[step % self.steps_per_epoch :: self.steps_per_epoch].sum())
 
     def most_rows(self, group: int, piles: int) -> int:
@@ -80,7 +80,7 @@ class Plan:
         return int(np.bincount(np.arange(len(sizes)) % (self.steps_per_epoch * piles), sizes).max(initial=1))
 
     def rows(self, step: int) -> list[Int64[np.ndarray, " rows"]]:
-        """For each class, at most its capacity."""
+        """Returns a step's rows for each class of lengths, at most its capacity."""
         epoch, hand = divmod(step, stride := self.steps_per_epoch)
         order, edges = self._order(epoch), self._edges
         return [order[start + (hand - start) % stride : end : stride] for start, end in itertools.pairwise(edges)]

@@ -51,5 +51,5 @@ def _changes(values: np.ndarray) -> Bool[np.ndarray, " rows"]:
 
 
 def _latest(marks: Bool[np.ndarray, " rows"]) -> Int64[np.ndarray, " rows"]:
-    """For each row, the last marked one up to it."""
+    """Returns, for each row, the position of the last marked row up to it."""
     return np.flatnonzero(marks)[marks.cumsum() - 1]

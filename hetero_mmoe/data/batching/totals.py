@@ -46,7 +46,7 @@ def totals_before(
     ends: Int[np.ndarray, " rows"],
     capacity: int = 0,
 ) -> Totals:
-    """For each key that a row asks for, the totals of the events before the row's end that have it.
+    """Returns, for each key that a row asks for, the totals of the events before the row's end that have it.
 
     With a `capacity`, only that many keys are held: a new one replaces the one that was met longest ago.
     """
@@ -81,7 +81,7 @@ def _running(events: Totals, order: Int[np.ndarray, " entries"], goes_on: Bool[n
 
 
 def _oldest_held(keys: UInt64[np.ndarray, " entries"], capacity: int) -> Int64[np.ndarray, " entries_and_one"]:
-    """Before each entry, and after the last: the position from which on every key met is still held."""
+    """Returns, before each entry and after the last, the position from which on every key is still held."""
     order, count = np.argsort(keys, kind="stable"), len(keys)
     repeats = keys[order[1:]] == keys[order[:-1]]
     earlier, later = np.full(count, -1), np.full(count, count)

@@ -120,7 +120,7 @@ def build_for_scoring(
 
 
 def _unmatched(row_reader: RowReader, what: str) -> list[str]:
-    """Since the last call."""
+    """Returns notices about the rows that found nothing in a side table since the last call."""
     counts, tables = +row_reader.unmatched, row_reader.description.tables
     row_reader.unmatched.clear()
     return [
@@ -145,16 +145,13 @@ def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: Event
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
     own, optional = ([], outcomes) if history and history.events else (outcomes, [])
-    if (
-        history
-        and outcomes
-        and max(history.delay, history.outcome_wait) < max(label.window for label in description.labels)
-    ):
-        for name in Reader(description.impressions).present(outcomes):
-            raise InputError(
-                f"{name!r} of an earlier impression could give away a label whose `window` is still open. "
-                "Set `history.delay` to at least the window, or leave the column out of `history`."
-            )
+    window = max(label.window for label in description.labels)
+    is_early = history and outcomes and max(history.delay, history.outcome_wait) < window
+    if is_early and (names := Reader(description.impressions).present(outcomes)):
+        raise InputError(
+            f"{names[0]!r} of an earlier impression could give away a label whose `window` is still open. "
+            "Set `history.delay` to at least the window, or leave the column out of `history`."
+        )
     required = [description.user, description.weight, description.request]
     required += [column for label in description.labels for column in (label.column, label.truth, label.time)]
     unmet = [list(label.positive) for label in description.labels]

@@ -48,7 +48,7 @@ def prepare(description: Description, cache_dir: Path | None = None) -> Store:
 
 
 def meaning(identity: dict[str, Any]) -> dict[str, Any]:
-    """Without the settings that only open a file. To name the encoding of a run's table does not make it other data."""
+    """Returns the identity without encodings and separators. Naming those does not make a table other data."""
     return {
         key: value for key, value in identity.items() if not key.endswith(("notation.encoding", "notation.separator"))
     }
@@ -59,7 +59,7 @@ def _hash(content: Any) -> str:
 
 
 def _identity(description: Description) -> dict[str, Any]:
-    """All that a store depends on, by dotted key. A table stands as a hash of its content.
+    """Returns all that a store depends on, by dotted key. A table stands as a hash of its content.
 
     A run goes on only with the identity that it saved. So keys that it may lack are left out where they are unset.
     """

@@ -37,7 +37,7 @@ class EventReader:
         self.anonymous, self.untimed, self.latest = 0, 0, 0
 
     def add_table(self, source: Source) -> None:
-        """Where impressions are events too, the table may lack some of the fields."""
+        """Adds a table of events. Where impressions are events too, it may lack some of the fields."""
         history = self._history
         fields = [*history.features, *history.outcomes]
         keys = [name for table in self._description.tables for name in table.key if name != self._description.user]
@@ -61,7 +61,7 @@ class EventReader:
     def add_impressions(
         self, chunk: Chunk, columns: Columns, times: Times, labels: _Labels, label_times: dict[int, LabelTimes]
     ) -> None:
-        """An impression is an event when it is shown. Its outcomes are part of that event only if known at once.
+        """Adds each impression as an event when it is shown, with its outcomes only if they are known at once.
 
         A positive label with a `time` or a `window` becomes an event of its own at that moment. The other labels
         name one event together, such as `click+order`, which also has the `outcomes`.
@@ -152,6 +152,6 @@ def write_events(description: Description, database: Staging, folder: ArrayFolde
 
 
 def _kinds(description: Description) -> dict[str, str]:
-    """Those of an event's fields, by slot."""
+    """Returns the kinds of an event's fields, by slot."""
     names = [*description.history.features, *description.history.outcomes] if description.history else []
     return {description.slot(name): description.kinds[name] for name in names}

@@ -16,12 +16,12 @@ Keys = UInt64[np.ndarray, " rows"]
 
 
 def key_slot(table: int, part: int) -> str:
-    """Where one side table keeps a column of a later one's key."""
+    """Returns the name under which one side table stores a column of a later one's key."""
     return f"key{table}_{part}" if part else f"key{table}"
 
 
 def combined(keys: Sequence[Keys]) -> Keys:
-    """One fingerprint for a key of several columns. It is missing if any of them is."""
+    """Returns one fingerprint for a key of several columns. It is missing if any of them is."""
     mixed = functools.reduce(lambda first, second: ids.scramble(first) ^ second, keys)
     return np.where(np.all(keys, axis=0), mixed, np.uint64(ids.MISSING))
 

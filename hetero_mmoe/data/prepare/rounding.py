@@ -29,7 +29,7 @@ def sample(parts: Iterable[Times]) -> Microseconds:
 
 
 def grids(instants: Microseconds, timezone: str) -> list[Grid]:
-    """Those on which far more of the times lie than a finer one would explain. Some times may be exact all the same."""
+    """Returns the grids on which far more times lie than a finer grid explains. Some times may still be exact."""
     local = wall_clock(instants, timezone)
     counts = {unit: int(_lie_on((unit, 0), instants, local).sum()) for unit in UNITS}
     found: list[Grid] = [(DAY, 0)] if 0 < counts[DAY] == len(instants) else []

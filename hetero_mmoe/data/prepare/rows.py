@@ -109,7 +109,7 @@ class RowReader:
     def times(
         self, chunk: Chunk, column: str, among: np.ndarray | None = None, time_format: str | None = None
     ) -> Times:
-        """With `among`, only those rows' times count, and they may be missing."""
+        """Returns a column's times. With `among`, only those rows' times count, and they may be missing."""
         times = chunk.times(column, among is None, time_format)
         times = times if among is None else Times(*np.multiply(times, among[None]))
         self._period.add(chunk, column, times)
@@ -119,7 +119,10 @@ class RowReader:
     def known_from(
         self, chunk: Chunk, column: str, times: Times, role: str, time_format: str | None = None
     ) -> np.ndarray:
-        """A file shows how its times were rounded. A request is too short for that, and is treated as in training."""
+        """Returns the end of each time's span.
+
+        A file shows how its times were rounded. A request is too short for that, and is treated as in training.
+        """
         timezone, trained = chunk.notation.timezone or "UTC", self.description.clock
         grids = list(trained.rounding.get(role, ())) if trained else []
         if self._reader and chunk.storage != "objects":
@@ -143,7 +146,10 @@ class RowReader:
         return found
 
     def key(self, chunk: Chunk, column: str) -> UInt64[np.ndarray, " rows"]:
-        """One column may be the user, a field and a side table's key, so those of the latest chunk are kept."""
+        """Returns a column's fingerprints.
+
+        They are kept for the chunk, as a column may be the user, a field and a key.
+        """
         if chunk is not self._keyed:
             self._keyed, self._keys = chunk, {}
         if column not in self._keys:
@@ -157,7 +163,7 @@ class RowReader:
         return ids.fingerprint(texts)
 
     def field(self, chunk: Chunk, name: str) -> tuple[np.ndarray, Bool[np.ndarray, " rows"]]:
-        """One of the chunk's own columns, as it is stored, and where it has a value. An empty list is one."""
+        """Returns one of the chunk's columns as it is stored, and where it has a value. An empty list counts as one."""
         history, slot = self.description.history, self.description.slot(name)
         on_events = history is not None and (name in history.features or name in history.outcomes)
         is_named = on_events and self._on_names is not None

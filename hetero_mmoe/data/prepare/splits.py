@@ -19,7 +19,7 @@ def impression_sources(description: Description) -> list[Source]:
 
 
 def split_rule(description: Description, database: Staging) -> SplitRule:
-    """`lot` is a staged row's pseudo-random number in [0, 1)."""
+    """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1)."""
     match description.split.valid, description.split.test:
         case int(valid), int(test):
             return _by_time(valid, test)

@@ -27,7 +27,7 @@ class Staging:
         return table in self._tables or table in self._waiting
 
     def insert(self, table: str, columns: Mapping[str, Any]) -> None:
-        """A statement takes milliseconds however few its rows, so those of small parts are inserted together."""
+        """Adds rows. Those of small parts wait for each other, since a statement takes milliseconds for any number."""
         self._waiting.setdefault(table, []).append(pa.table(dict(columns)))
         if sum(map(len, self._waiting[table])) >= _FEWEST_TO_INSERT:
             self._flush()

@@ -35,7 +35,7 @@ class Latents(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """Each is after the first `cutoff` events of a timeline."""
+    """Places in timelines, each after the first `cutoff` events of one."""
 
     timeline: Int[Array, " B"]
     cutoff: Int[Array, " B"]
@@ -130,7 +130,7 @@ class RunningLatents(nn.Module):
         return _joined(carried, *self._summary(chunks, cuts.cutoff - number * size))
 
     def _summary(self, chunks: _Chunks, count: Int[Array, "*shape"]) -> tuple[Latents, Array, Array]:
-        """That of each chunk's first `count` events, the decay over their span, and whether any time passed."""
+        """Returns the latents of each chunk's first `count` events, their span's decay, and whether time passed."""
         times = jnp.concatenate([chunks.before[..., None, :], chunks.time], axis=-2)
         age = _seconds(times, jnp.take_along_axis(times, count[..., None, None], axis=-2))
         elapsed, age = age[..., :1], age[..., 1:]
@@ -142,7 +142,7 @@ class RunningLatents(nn.Module):
         return Latents(mass, mean.reshape(*mass.shape, -1)), self._decay(elapsed), elapsed[..., 0] > 0
 
     def _mixed(self, choice: Float[Array, "K H L C"], chunks: _Chunks, carried: Latents) -> Float[Array, "K H C d"]:
-        """Each token's mixture of the latents as they are just before its instant. Those are never formed."""
+        """Returns each token's mixture of the latents just before its instant, without forming those latents."""
         size = choice.shape[-1]
         sources = jnp.concatenate([chunks.before[:, None], chunks.before[:, None], chunks.time], axis=1)
         age = _seconds(sources[:, None], chunks.time[:, :, None])
@@ -157,7 +157,7 @@ class RunningLatents(nn.Module):
 def _joined(
     earlier: Latents, later: Latents, decay: Float[Array, "B H L 1"], time_passed: Bool[Array, " B"]
 ) -> Latents:
-    """If no time has passed, the latest instant of `earlier` goes on in `later`."""
+    """Returns the latents of two spans together. If no time passed between them, they share an instant."""
     parts = jnp.where(time_passed[:, None], np.array([[0, 0, 0, 1]]), np.array([[0, 1, 0, 1]]))
     belongs = parts[:, None] == np.arange(2)[None, :, None]
     logits = jnp.concatenate([earlier.mass - decay, later.mass], axis=-1)
@@ -167,7 +167,7 @@ def _joined(
 
 
 def _seconds(earlier: Array, later: Array) -> Array:
-    """Without the barrier, XLA would work them out again for every latent."""
+    """Returns the seconds between times. Without the barrier, XLA would work them out again for every latent."""
     return jax.lax.optimization_barrier(seconds_between(earlier, later))
 
 

@@ -57,5 +57,5 @@ class JointEncoder(Encoder):
         x, gain = Norm(name="norm")(x)
         target = x[:, 0] * gain[None].astype(dtype)
         read = TargetAttention(config.heads, config.null_slot, dtype, name="read")
-        summary, relevance = read._folded(target, x, with_candidate.at[:, 0].set(False), gain)
+        summary, relevance = read.after_norm(target, x, with_candidate.at[:, 0].set(False), gain)
         return jnp.stack([target, summary], axis=1), relevance[..., 1:]

@@ -23,7 +23,7 @@ _NEVER = -(2**29)  # the high half of a time, 18,000 years ago
 
 
 class Memory(NamedTuple):
-    """All that is kept of T timelines. The window has the latest events, oldest first."""
+    """The encoder's whole state for T timelines. The window has the latest events, oldest first."""
 
     latents: tuple[Latents, ...]  # of each block
     gap: Float[Array, " T"]  # seconds between the latest two instants
@@ -37,7 +37,7 @@ class Memory(NamedTuple):
 
 
 def blank_memory(config: ModelConfig, count: int, cells: dict[str, Shaped[Array, "T N ..."]]) -> Memory:
-    """That of `count` timelines with no events yet. Only the types and last axes of `cells` matter."""
+    """Returns the memory of `count` empty timelines. Only the types and last axes of `cells` matter."""
     shape, window = (count, config.heads, config.latents, 2), (count, config.window)
     latents = Latents(jnp.full(shape, NOTHING, jnp.float32), jnp.zeros((*shape, config.width // config.heads)))
     return Memory(
@@ -124,12 +124,12 @@ class StreamingEncoder(Encoder):
 
         unit, gain = Norm(name="window_norm")(window.astype(dtype))
         read = TargetAttention(config.heads, config.null_slot, dtype, name="read")
-        recent, relevance = read._folded(x, unit, memory.mask, gain)
+        recent, relevance = read.after_norm(x, unit, memory.mask, gain)
         return jnp.stack([x, recent], axis=1), relevance
 
 
 def _gaps_between_instants(first: Float[Array, " T"], times: Int[Array, "T M 2"]) -> Float[Array, "T M"]:
-    """For each event, the seconds since the instant before its own. That of the first event is given."""
+    """Returns each event's seconds since the instant before its own. `first` has the first event's."""
     steps = jnp.concatenate([first[:, None], seconds_between(times[:, :-1], times[:, 1:])], axis=1)
     starts = jax.lax.cummax(jnp.where(steps > 0, jnp.arange(steps.shape[1])[None], 0), axis=1)
     return jnp.take_along_axis(steps, starts, axis=1)

@@ -34,8 +34,8 @@ def named(kind: str) -> Learner:
 
 
 def trained_tasks(config: Config, store: Store) -> dict[str, int]:
-    """With their positions. A task of weight 0 is not trained, which is how to ask for a single-task model."""
+    """Returns the positions of the tasks by name, without those of weight 0, which are not trained."""
     names, weights = [task.name for task in store.description.tasks], config.train.task_weights
-    for name in (name for name in weights if name not in names):
+    if (name := next((name for name in weights if name not in names), None)) is not None:
         raise InputError(f"Config key train.task_weights.{name} names no task. {suggest(name, names)}")
     return {name: i for i, name in enumerate(names) if weights.get(name, 1)}

@@ -77,7 +77,7 @@ def _newton_step(
     curvatures: sparse.csr_array,
     pull: Float[np.ndarray, " bias_and_rank"],
 ) -> Factors:
-    """With the other side fixed, each id is a logistic regression of its own. The matrices are own by other ids."""
+    """Returns `own` after a Newton step of each id's logistic regression. The matrices are own by other ids."""
     inputs = np.c_[np.ones(len(other)), other[:, 1:]]
     gradient = slopes @ inputs + pull[None] * own
     squares = (inputs[:, :, None] * inputs[:, None]).reshape(len(other), -1)

@@ -72,7 +72,7 @@ def learn(run: Run, store: Store) -> Learned:
 
 
 def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inputs"], list[int]]:
-    """With the positions of the inputs that are categories."""
+    """Returns LightGBM's matrix of inputs, and the positions of those that are categories."""
     fitted, parts, categories = fit(store, config), list[np.ndarray](), []
     for field in (field for field in fitted.fields if field.on_candidate):
         if field.kind == "id" and not field.is_large:
@@ -82,7 +82,7 @@ def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inpu
 
 
 def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shaped[np.ndarray, "rows C"]:
-    """`ids` become a flag for each of the most common."""
+    """Returns a field's inputs. `ids` become a flag for each of the most common."""
     stored, training = store.impressions[slot(store, field)], store.rows("train")
     if field.kind == "id" and field.is_large:
         return np.stack(list(earlier_rates(store, stored)), axis=1)
@@ -98,7 +98,7 @@ def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shap
 
 
 def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[Float[np.ndarray, " rows"]]:
-    """What trees get in place of an embedding: for each task, the item's earlier training rows, and their rate."""
+    """Yields what trees get in place of an embedding: an id's earlier training rows, and each task's rate."""
     times, description = store.impressions["time"], store.description
     if description.time is None:  # the training rows come first, in a random order
         count = store.rows("train").stop

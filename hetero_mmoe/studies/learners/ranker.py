@@ -54,7 +54,7 @@ def sizes(params: Params) -> dict[str, int]:
 
 
 def _experts(workdir: Workdir, params: Params, positions: dict[str, int]) -> dict[str, Any]:
-    """On evenly spaced validation rows."""
+    """Returns the gates' mean weights and the experts' correlation, on evenly spaced validation rows."""
     batcher, valid = Batcher(workdir.store, workdir.fitted, workdir.config), workdir.store.rows("valid")
     count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (batcher.length + 1), 2))
     batch = batcher.batch(np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int)))

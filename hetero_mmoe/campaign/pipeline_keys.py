@@ -1,0 +1,61 @@
+"""The keys of a pipeline file. docs/campaign.md explains each. Any may be left to a file that includes this one."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter
+
+from hetero_mmoe.data.table_settings import CommonNotation
+from hetero_mmoe.schema import Distinct, Schema, Texts
+from hetero_mmoe.selection.settings import Model
+
+_Count = Annotated[int, Field(ge=0, le=2**31), BeforeValidator(TypeAdapter(float).validate_python)]  # takes 1e5 too
+
+
+class SplitKeys(Schema):
+    time: str | None = None
+    time_format: str | None = None
+    group: str | None = None
+    valid: str = "0.2"
+    test: str = "0.2"
+
+
+class SelectionKeys(Schema):
+    k: _Count = 30
+    method: str | None = None
+    relevance: str | None = None
+    redundancy: str | None = None
+    combine: str | None = None
+    bins: _Count | None = None
+    max_rows: _Count | None = None
+    floor: FiniteFloat | None = None
+
+
+class _SharedKeys(CommonNotation):
+    """What a file sets for all its targets, and a target for itself."""
+
+    table: str = ""
+    people: str | None = None
+    id: str | None = None
+    categorical: Texts = ()
+    keep: Texts = ()
+    exclude: Texts = ()
+    split: SplitKeys = SplitKeys()
+    downsample: Annotated[FiniteFloat, Field(ge=0, le=10**6)] = 0
+    selection: SelectionKeys = SelectionKeys()
+    models: Annotated[tuple[Model, ...], Distinct] = ()
+    tolerance: Annotated[FiniteFloat, Field(ge=0, le=0.5)] = 0.002
+    resamples: _Count = 20
+    seed: _Count = 0
+    engine: Literal["local", "spark"] = "local"
+    master: str | None = None
+
+
+class TargetKeys(_SharedKeys):
+    label: str = ""
+    positive: Texts = ()
+    at_least: FiniteFloat | None = None
+
+
+class PipelineKeys(_SharedKeys):
+    targets: dict[str, TargetKeys] = {}
+    include: Texts = ()

@@ -1,0 +1,145 @@
+"""The keys of a description file, and the rules among them. docs/data.md explains each."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, FiniteFloat, model_validator
+
+from hetero_mmoe.data.table_settings import LogNotation, TableKeys
+from hetero_mmoe.errors import suggest
+from hetero_mmoe.schema import BadKey, Distinct, OneOrMore, Schema, Texts
+
+MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
+
+
+def _microseconds(text: Any) -> int:
+    if found := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?(ms|s|m|h|d)", str(text).replace("min", "m")):
+        return round(float(found[1]) * MICROSECONDS[found[2]])
+    if text != "0":
+        raise ValueError(f"cannot be {text!r}. Write a duration such as 500ms, 30s, 15m, 1h or 7d.")
+    return 0
+
+
+def _not_derived(column: str) -> str:
+    if column.startswith("@"):
+        raise ValueError("starts with @, which marks derived fields. Rename the column.")
+    return column
+
+
+Duration = Annotated[int, BeforeValidator(_microseconds)]
+Kinds = dict[Annotated[str, AfterValidator(_not_derived)], Literal["id", "ids", "number", "vector"]]
+
+
+class SideTableKeys(TableKeys):
+    key: Texts
+    time: str | None = None
+
+
+class HistoryKeys(Schema):
+    events: TableKeys | None = None
+    engagement: str | None = None
+    from_impressions: bool | None = None
+    features: Texts | None = None
+    outcomes: Kinds = {}
+    delay: Duration | None = None
+
+
+class TaskKeys(Schema):
+    kind: Literal["binary", "number"] = "binary"
+    label: str
+    given: str | None = None
+    window: Duration = 0
+    positive: Texts = ()
+    at_least: FiniteFloat | None = None
+    truth: str | None = None
+    time: str | None = None
+    time_format: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        rules = [key for key in ("positive", "at_least", "truth") if key in self.model_fields_set]
+        if rules[:2] == ["positive", "at_least"]:
+            raise BadKey("at_least", "and `positive` exclude each other. Keep one.")
+        if rules and self.kind != "binary":
+            raise BadKey(rules[0], "is for a binary task, and this one is a number.")
+        return self
+
+
+class SplitKeys(Schema):
+    """A share or a time arrives as a table's `path`."""
+
+    valid: TableKeys | None = None
+    test: TableKeys | None = None
+    per_user: bool = False
+
+
+class DescriptionKeys(LogNotation):
+    impressions: TableKeys
+    user: str | None = None
+    time: str | None = None
+    calendar: Annotated[tuple[Literal["hour", "weekday"], ...], Distinct] = ("hour", "weekday")
+    tables: Annotated[tuple[SideTableKeys, ...], OneOrMore] = ()
+    features: Kinds = {}
+    item: str | None = None
+    history: HistoryKeys | None = None
+    tasks: dict[str, TaskKeys] = {}
+    weight: str | None = None
+    split: SplitKeys = SplitKeys()
+    request: str | None = None
+    training_only: Texts = ()
+
+    @property
+    def scored_features(self) -> dict[str, str]:
+        return {name: kind for name, kind in self.features.items() if name not in self.training_only}
+
+    def chain(self, task: str) -> list[str]:
+        """Returns the task, the one that it is given, and so on."""
+        chain = [task]
+        while given := self.tasks[chain[-1]].given:
+            if given not in self.tasks:
+                raise BadKey(f"tasks.{chain[-1]}.given", f"cannot be {given!r}. {suggest(given, self.tasks)}")
+            if given in chain:
+                raise BadKey(f"tasks.{task}.given", f"goes round in a circle: {' -> '.join([*chain, given])}.")
+            chain.append(given)
+        return chain
+
+    @model_validator(mode="after")
+    def _names_its_features(self) -> Self:
+        if lists := [name for name in self.training_only if self.features.get(name) in ("ids", "vector")]:
+            raise BadKey("training_only", f"cannot have {lists[0]!r}, which is neither an id nor a number.")
+        if not (features := self.scored_features):
+            raise BadKey("features", "is required, such as {store_id: id, price: number}.")
+        if self.item and self.item not in (ids := [name for name in features if features[name] == "id"]):
+            raise BadKey("item", f"cannot be {self.item!r}. {suggest(self.item, ids)}")
+        if absent := [name for name in (self.history and self.history.features) or () if name not in features]:
+            problem = f"lists {absent[0]!r}, which is not in `features`. {suggest(absent[0], features)}"
+            raise BadKey("history.features", problem)
+        return self
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if not self.tasks:
+            raise BadKey("tasks", "is required, such as {click: {label: clicked}}.")
+        for name, task in self.tasks.items():
+            if numbers := [given for given in self.chain(name)[1:2] if self.tasks[given].kind != "binary"]:
+                raise BadKey(f"tasks.{name}.given", f"must be a binary task, and {numbers[0]!r} is a number.")
+            if (task.window or task.time) and not self.time:
+                raise BadKey(f"tasks.{name}.{'window' if task.window else 'time'}", "needs the description's `time`.")
+            if task.kind == "number" and (not name[:1].isalnum() or name in (f"p_{other}" for other in self.tasks)):
+                raise BadKey(f"tasks.{name}", "names a column of scores: start it with a letter, and not like p_TASK.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_what_its_parts_need(self) -> Self:
+        for number, table in enumerate(self.tables):
+            if not table.key:
+                raise BadKey(f"tables[{number}].key", "is required.")
+            if table.time and not self.time:
+                raise BadKey(f"tables[{number}].time", "needs the description's `time`, to be compared with.")
+        if (self.history or self.split.per_user) and not (self.user and self.time):
+            raise BadKey("history" if self.history else "split.per_user", "needs `user` and `time`.")
+        if self.history and not self.history.events and self.history.from_impressions is False:
+            raise BadKey("history", "needs `events`, or `from_impressions: true`.")
+        if bool(self.split.valid) != bool(self.split.test):
+            raise BadKey("split.test" if self.split.valid else "split.valid", "is required.")
+        return self
