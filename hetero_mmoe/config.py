@@ -29,6 +29,19 @@ _ONE_LEVEL = ("mmoe", "one_gate", "shared_bottom")
 _OPTIONAL = (bool | None, int | None, float | None)
 
 
+class Unset:
+    """Marks a default that the data may replace. It acts as its number or text, and any that the user sets is plain."""
+
+
+class _UnsetInt(Unset, int): ...
+
+
+class _UnsetFloat(Unset, float): ...
+
+
+class _UnsetStr(Unset, str): ...
+
+
 def _within(default: Any, low: float, high: float = math.inf) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
@@ -42,7 +55,7 @@ class SelectConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    history_length: int = _within(64, UNLIMITED)
+    history_length: int = _within(_UnsetInt(64), UNLIMITED)
     max_ids: int = _within(16, 1)
     exclude: tuple[str, ...] = ()
     select: SelectConfig = SelectConfig()
@@ -54,7 +67,7 @@ class EmbeddingConfig:
     megabytes: int = _within(256, 1, 2**15)
     hashes: int = _within(2, 1, 16)
     combiner: Combiner = "sum"
-    vocabulary: bool = False
+    vocabulary: bool = _UnsetInt(False)  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -81,17 +94,18 @@ class PleConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    width: int = _within(32, 1)
-    exact_values: int = _within(256, 0, 4096)
+    width: int = _within(_UnsetInt(32), 1)
+    exact_values: int = _within(_UnsetInt(256), 0, 4096)
     embedding: EmbeddingConfig = EmbeddingConfig()
-    encoder: str = "joint"
+    encoder: str = _UnsetStr("joint")
     attention: str = "mla"
     blocks: int = _within(1, 0)
     heads: int = _within(2, 1)
-    latents: int = _within(8, 1)
-    window: int = _within(64, 1)
+    latents: int = _within(_UnsetInt(8), 1)
+    window: int = _within(_UnsetInt(64), 1)
+    reads: int = _within(2, 1)
     kv_rank: int = _within(8, 1)
-    ffn: int = _within(64, 1)
+    ffn: int = _within(_UnsetInt(64), 1)
     match_flags: bool = True
     null_slot: bool = True
     target_aware: bool = True
@@ -109,7 +123,7 @@ class ModelConfig:
     cin: CinConfig = CinConfig()
     ple: PleConfig = PleConfig()
     tower: tuple[int, ...] = _within((32,), 1)
-    dropout: float = _within(0.15, 0, 0.9)
+    dropout: float = _within(_UnsetFloat(0.15), 0, 0.9)
     dtype: Literal["float32", "bfloat16"] = "float32"
     outside: tuple[registry.Kind, ...] = ()  # no key: the user's own kinds among those above, with their settings
 
@@ -138,7 +152,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    batch_size: int = _within(512, 1)
+    batch_size: int = _within(_UnsetInt(512), 1)
     epochs: int = _within(0, 0)
     steps: int = _within(0, 0)
     learning_rate: float = _within(3e-3, 0)
@@ -152,6 +166,7 @@ class TrainConfig:
     restart_tables: bool | None = None
     loss: Literal["conditional", "esmm"] = "conditional"
     decorrelation: float = _within(0.0, 0)
+    negatives: int = _within(1024, 1)
     task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
     eval_every: int = _within(0, 0)
     patience: int = _within(3, 0)
@@ -231,6 +246,16 @@ def resolve(settings: ConfigDict | Mapping[str, Any], kinds: registry.Kinds | No
     if config.train.shard_tables and config.train.parallel != "mesh":
         raise InputError("train.shard_tables needs train.parallel=mesh.")
     return config
+
+
+def filled(config: Config, choices: Mapping[str, Any]) -> Config:
+    """Returns the config with those of `choices`, by dotted key, for which the user has set no value."""
+    given = flatten(as_dict(config))
+    automatic = [key for key in ("train.epochs", "train.eval_every") if not given[key]]
+    given |= {key: x for key, x in choices.items() if isinstance(given[key], Unset | None) or key in automatic}
+    found = built_in_part(given)
+    _check_together(found.model)
+    return dataclasses.replace(found, model=dataclasses.replace(found.model, outside=config.model.outside))
 
 
 def built_in_part(given: dict[str, Any]) -> Config:
@@ -319,6 +344,8 @@ def _convert(key: str, value: Any, kind: Any, limits: tuple[float, float] | None
     def refuse(problem: str) -> InputError:
         return InputError(f"Config key {key} cannot be {value!r}. {problem}")
 
+    if isinstance(value, Unset):
+        return value
     if typing.get_origin(kind) is tuple:
         if isinstance(value, str):
             value = [part.strip(" '\"") for part in value.strip("()[] ").split(",") if part.strip()]

@@ -16,13 +16,15 @@ TITLES = {
     "ne": "NE",
     "calibration": "calibration",
     "ece": "ECE",
+    "hr@10": "HR@10",
     "ndcg@10": "NDCG@10",
     "mrr": "MRR",
+    "coverage@10": "coverage",
     "rmse": "RMSE",
     "mae": "MAE",
 }
 _ONLY_IF_DEFINED = ("ndcg@10", "mrr")
-_EPSILON, _TOP = 1e-12, 10
+_EPSILON, TOP = 1e-12, 10
 
 
 def auc(labels: Values, scores: Values, weights: Values) -> float | None:
@@ -117,11 +119,16 @@ def ranking_metrics(labels: Values, scores: Values, requests: Shaped[np.ndarray,
     rank, hits = np.arange(len(order)) - starts[owner] + 1, np.bincount(owner, positive, len(starts)).astype(int)
     if not (counted := (hits > 0) & (sizes > 1)).any():
         return {"requests": 0, "ndcg@10": None, "mrr": None}
-    gains = np.bincount(owner, positive * (rank <= _TOP) / np.log2(rank + 1))
-    ideal = np.cumsum(1 / np.log2(np.arange(_TOP) + 2))[np.minimum(hits, _TOP) - 1]
+    gains = np.bincount(owner, positive * (rank <= TOP) / np.log2(rank + 1))
+    ideal = np.cumsum(1 / np.log2(np.arange(TOP) + 2))[np.minimum(hits, TOP) - 1]
     reciprocal = np.maximum.reduceat(positive / rank, starts)
     ndcg, mrr = (float(x[counted].mean()) for x in (gains / ideal, reciprocal))
     return {"requests": int(counted.sum()), "ndcg@10": ndcg, "mrr": mrr}
+
+
+def rank_gains(ranks: Values) -> dict[str, Values]:
+    """Returns each row's term of HR@10, NDCG@10 and MRR, from the rank of its one right item."""
+    return {"hr@10": 1.0 * (ranks <= TOP), "ndcg@10": (ranks <= TOP) / np.log2(ranks + 1), "mrr": 1 / ranks}
 
 
 def number_metrics(labels: Values, scores: Values, weights: Values) -> dict[str, float | None]:
@@ -166,4 +173,6 @@ def metric_rows(results: dict[str, Any]) -> list[list[str]]:
             rows.append([split, task, *(shown(values.get(name)) for name in names)])
             if best := results.get("best_attainable", {}).get(split, {}).get(task):
                 rows.append(["", "best attainable", "", *(shown(best.get(name)) for name in names[1:])])
+            for baseline, tasks in results.get("baselines", {}).get(split, {}).items():
+                rows.append(["", baseline, "", *(shown(tasks[task].get(name)) for name in names[1:])])
     return rows

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from hetero_mmoe.config import Config, as_dict, built_in_part, flatten, resolve
+from hetero_mmoe.config import Config, as_dict, built_in_part, filled, flatten, resolve
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.registry import Kinds
 
@@ -55,6 +55,6 @@ def saved_fitted(run: dict[str, Any]) -> Fitted:
 def as_meant(config: Config, run: dict[str, Any]) -> Config:
     """The command that started a run must resume it. So a default that has changed since yields to the run's value."""
     if run["format_version"] > 1:
-        return config
+        return filled(config, run["chosen"]) if "chosen" in run else config
     given, defaults, saved = flatten(as_dict(config)), flatten(as_dict(Config())), saved_settings(run)
     return resolve(given | {key: saved[key] for key in _CHANGED_IN_2 if given[key] == defaults[key]})

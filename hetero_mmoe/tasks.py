@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
     from hetero_mmoe.metrics import Values
 
+NOT_A_NUMBER = (
+    "The model gives a score that is not a number. Its files are damaged, or its training diverged: "
+    "restore it from a copy, or train it again with a lower train.learning_rate."
+)
 _LARGEST_LOGIT = 20  # of a number: e^20 times its mean
 
 
@@ -29,7 +33,7 @@ class Task:
 
     is_binary: ClassVar[bool] = True
     loss_metric: ClassVar[str] = "logloss"  # the one that validation minimises
-    compared: ClassVar[tuple[str, str]] = ("auc", "logloss")  # in ablations
+    compared: ClassVar[tuple[str, ...]] = ("auc", "logloss")  # in ablations
 
     @property
     def column(self) -> str:
@@ -72,7 +76,7 @@ class NumberTask(Task):
 
     is_binary: ClassVar[bool] = False
     loss_metric: ClassVar[str] = "deviance"
-    compared: ClassVar[tuple[str, str]] = ("rmse", "mae")
+    compared: ClassVar[tuple[str, ...]] = ("rmse", "mae")
 
     @property
     def column(self) -> str:
@@ -105,7 +109,20 @@ class NumberTask(Task):
         return metrics.number_metrics(labels, scores, weights)
 
 
-KINDS: dict[str, type[Task]] = {"binary": Task, "number": NumberTask}
+@dataclass(frozen=True)
+class NextItemTask(Task):
+    """Which item a user's next event has. A row's score is the rank of that item among all, from 1."""
+
+    engagement: tuple[str, ...] = ()  # the kinds of event to predict; with none, all
+    repeats: bool = True  # whether an item that the user has had may come again
+
+    compared: ClassVar[tuple[str, ...]] = ("ndcg@10", "hr@10", "mrr")
+
+    def measure(
+        self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
+    ) -> dict[str, Any]:
+        gains = metrics.rank_gains(scores)
+        return {"rows": len(scores)} | {name: float(x.mean()) if len(x) else None for name, x in gains.items()}
 
 
 def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
@@ -118,8 +135,5 @@ def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
 def scores_of(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
     """Returns each task's link of its logits. All scores come through here, so none is NaN."""
     if np.isnan(logits := np.asarray(logits, np.float64)).any():
-        raise InputError(
-            "The model gives a score that is not a number. Its files are damaged, or its training diverged: "
-            "restore it from a copy, or train it again with a lower train.learning_rate."
-        )
+        raise InputError(NOT_A_NUMBER)
     return np.stack([task.link(own) for task, own in zip(tasks, logits.T, strict=True)], axis=1)

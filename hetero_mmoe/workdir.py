@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hetero_mmoe import __version__, files, imports, outputs
-from hetero_mmoe.config import Config, as_dict, flatten
+from hetero_mmoe.config import Config, as_dict, filled, flatten
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.data.prepare.cache import meaning
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
@@ -81,7 +82,7 @@ def check_usable(path: Path, config: Config) -> None:
 
 def kept_settings(path: Path, config: Config) -> dict[str, Any]:
     """Returns the keys for which a run of an earlier release keeps its own value over today's default."""
-    if not (path / _RUN).exists():
+    if not (path / _RUN).exists() or "chosen" in _read_run(path):
         return {}
     given, meant = (flatten(as_dict(c)) for c in (config, as_meant(config, _read_run(path))))
     return {key: value for key, value in meant.items() if value != given[key]}
@@ -94,14 +95,15 @@ def check_same_data(path: Path, store: Store) -> None:
         refuse_changes(path, "other data", [change for change in changes if change])
 
 
-def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[], Fitted]) -> None:
+def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[Config], Fitted]) -> None:
     """Makes the workdir, or checks the one that is there. The caller holds its lock. A new run calls `fit`."""
     check_usable(path, config)
     files.sweep(path)
     identity = store.manifest["identity"]
     if not (path / _RUN).exists():
-        run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config)}
-        run |= {"data": identity, "fitted": fit().to_json()}
+        config = filled(config, choices := chosen(store, config))
+        run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config), "chosen": choices}
+        run |= {"data": identity, "fitted": fit(config).to_json()}
         files.write_versioned(path / _RUN, run | {"imports": imports.save(config.model.outside, path / _CODE)})
     check_same_data(path, store)
     files.write_json(path / _CONFIG, as_dict(as_meant(config, _read_run(path))))

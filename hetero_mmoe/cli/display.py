@@ -17,12 +17,15 @@ from hetero_mmoe.metrics import metric_rows, titles
 def summary(store: Store, config: Config) -> None:
     found, description = store.manifest["summary"], store.description
     splits = found["splits"].values()
-    rows = [["impressions", *(f"{split['rows']:,}" for split in splits)]]
+    rows = [
+        ["events to predict" if description.next_item else "impressions", *(f"{split['rows']:,}" for split in splits)]
+    ]
     if description.user:
         rows.append(["users", *(f"{split['users']:,}" for split in splits)])
     if description.time:
         rows += [[label, *(split["period"][i] for split in splits)] for i, label in enumerate(("from", "to"))]
-    for task in description.tasks:
+    labelled = () if description.next_item else description.tasks
+    for task in labelled:
         rates = [split["tasks"][task.name]["rate"] for split in splits]
         given = f" given {task.given}" if task.given else ""
         name, form = (task.name, ".2%") if task.is_binary else (f"mean {task.name}", ",.2f")
@@ -43,10 +46,12 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
         yield f"Histories draw on {found['events']:,} events."
         if found["splits"]["train"]["history"]["empty"] == 1:
             yield "Warning: no training row has a history. Do the events have the same user ids and time unit?"
+    if description.next_item:
+        yield f"The catalogue has {len(store.catalogue):,} items, of which training has {len(store.training_items):,} to predict."
     yield from _time_notes(store)
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
-        if sizes[table]:
+        if sizes[table] and not (description.next_item and table == "impressions"):
             yield f"Missing values in {table}: {', '.join(gaps) or 'none'}."
         if anonymous := found[f"anonymous_{table}"]:
             yield f"{anonymous:,} {table} have no user, and so no part in any history."
@@ -55,7 +60,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
             if count:
                 where = f"{Path(side.source.path).name}{' with an earlier time' * bool(side.time)}"
                 yield f"{count:,} {table} have a {' and '.join(side.key)} that is not in {where}."
-    for task in description.tasks:
+    for task in () if description.next_item else description.tasks:
         counts = [split["tasks"][task.name] for split in found["splits"].values()]
         if orphans := sum(count["orphans"] for count in counts):
             yield f"{orphans:,} rows have {task.name} without {task.given}: they do not count for {task.name}."

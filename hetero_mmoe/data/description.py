@@ -10,7 +10,7 @@ from typing import Any
 
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.clock import Clock
-from hetero_mmoe.data.description_keys import DescriptionKeys
+from hetero_mmoe.data.description_keys import DescriptionKeys, LeaveOneOut, TaskKeys
 from hetero_mmoe.data.table_settings import TableKeys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.schema import BadKey, is_blank
@@ -21,11 +21,10 @@ from hetero_mmoe.tables.notation import MISSING, Notation
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.survey import NUMBERED_DATE
 from hetero_mmoe.tables.times import DAY
-from hetero_mmoe.tasks import KINDS as TASK_KINDS
-from hetero_mmoe.tasks import Task
+from hetero_mmoe.tasks import NextItemTask, NumberTask, Task
 
 CALENDAR = {"hour": 24, "weekday": 7}
-_SourceReader = Callable[[TableKeys], Source]
+_SourceReader = Callable[[Any], Source]
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,12 @@ class Split:
     valid: int | float | Source = 0.1
     test: int | float | Source = 0.1
     per_user: bool = False
+    leave_one_out: bool = False  # in place of all those: a user's last instant is test, the one before validation
 
 
 @dataclass(frozen=True)
 class Description:
-    impressions: Source
+    impressions: Source  # with a `next_item` task, the events
     user: str | None
     time: str | None
     time_format: str | None
@@ -92,6 +92,17 @@ class Description:
     def kinds(self) -> dict[str, str]:
         """The kind of every column that is stored for a candidate or an event."""
         return self.features | (self.history.outcomes if self.history else {}) | self.training_only
+
+    @property
+    def next_item(self) -> NextItemTask | None:
+        return next((task for task in self.tasks if isinstance(task, NextItemTask)), None)
+
+    def is_item(self, column: str) -> bool:
+        return folded(column) == folded(self.item or "")
+
+    def lists_items(self, table: SideTable) -> bool:
+        """Returns whether a side table's keys belong to the catalogue of a `next_item` task."""
+        return bool(self.next_item) and len(table.key) == 1 and self.is_item(table.key[0])
 
     def slot(self, column: str) -> str:
         """A column's name inside the store, by position: users' text never reaches SQL or a file name."""
@@ -126,7 +137,7 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
     source = functools.partial(TableKeys.source, folder=folder, shared=keys.notation, expected=expected)
     try:
         description = Description(
-            impressions=source(keys.impressions),
+            impressions=source(keys.impressions or (keys.history and keys.history.events)),
             user=keys.user,
             time=keys.time,
             time_format=keys.time_format,
@@ -137,7 +148,7 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
             features=keys.scored_features,
             item=keys.item,
             history=_history(keys, source),
-            tasks=tuple(TASK_KINDS[task.kind](name, task.given) for name, task in keys.tasks.items()),
+            tasks=tuple(_task(name, task) for name, task in keys.tasks.items()),
             labels=tuple(_label(keys, name) for name in keys.tasks),
             weight=keys.weight,
             split=_split(keys, written.get("split"), source),
@@ -158,8 +169,14 @@ def _column_names(written: Any, key: str = "") -> Iterator[str]:
         yield from (name for own, value in written.items() for name in _column_names(value, own))
     elif isinstance(written, list):
         yield from (name for value in written for name in _column_names(value, key))
-    elif key in ("user", "time", "key", "label", "weight", "engagement", "request", "training_only"):
+    elif key in ("user", "time", "key", "label", "weight", "item", "engagement", "request", "training_only"):
         yield written
+
+
+def _task(name: str, keys: TaskKeys) -> Task:
+    if keys.kind == "next_item":
+        return NextItemTask(name, None, keys.engagement, keys.repeats)
+    return (NumberTask if keys.kind == "number" else Task)(name, keys.given)
 
 
 def _label(keys: DescriptionKeys, name: str) -> Label:
@@ -179,7 +196,7 @@ def _history(keys: DescriptionKeys, source: _SourceReader) -> History | None:
         events=source(own.events) if own.events else None,
         engagement=own.engagement if own.events else None,
         from_impressions=from_impressions,
-        features=ids if own.features is None else own.features,
+        features=tuple(keys.scored_features) if keys.next_item else ids if own.features is None else own.features,
         outcomes=outcomes,
         delay=own.delay or 0,
         outcome_wait=DAY if from_impressions and own.delay is None else 0,
@@ -189,7 +206,7 @@ def _history(keys: DescriptionKeys, source: _SourceReader) -> History | None:
 def _split(keys: DescriptionKeys, written: Any, source: _SourceReader) -> Split:
     per_user, tables = keys.split.per_user, {"valid": keys.split.valid, "test": keys.split.test}
     if not any(tables.values()):
-        return Split(per_user=per_user)
+        return Split(per_user=per_user, leave_one_out=isinstance(keys.split, LeaveOneOut))
     texts = {key: written[key] for key in tables if isinstance(written[key], str)}
     shares = {key: float(text) for key, text in texts.items() if re.fullmatch(r"0?\.\d+", text)}
 
@@ -218,7 +235,9 @@ def _split(keys: DescriptionKeys, written: Any, source: _SourceReader) -> Split:
             raise BadKey("split.per_user", "needs shares, such as `valid: 0.1`.")
         case int(first), int(second) if first >= second:
             raise BadKey("split.test", "must start after `valid`.")
-        case _ if source(keys.impressions) in (valid, test):
+        case Source(), _ if keys.next_item:
+            raise BadKey("split", "of a `next_item` task takes times, shares or leave_one_out, and no files.")
+        case _ if keys.impressions and source(keys.impressions) in (valid, test):
             raise BadKey(
                 "split", "names the table of `impressions`, which is for training. Use shares, or other files."
             )

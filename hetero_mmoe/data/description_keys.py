@@ -10,6 +10,7 @@ from hetero_mmoe.errors import suggest
 from hetero_mmoe.schema import BadKey, Distinct, OneOrMore, Schema, Texts
 
 MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
+_OF_NEXT_ITEM = ("engagement", "repeats")
 
 
 def _microseconds(text: Any) -> int:
@@ -45,8 +46,8 @@ class HistoryKeys(Schema):
 
 
 class TaskKeys(Schema):
-    kind: Literal["binary", "number"] = "binary"
-    label: str
+    kind: Literal["binary", "number", "next_item"] = "binary"
+    label: str = ""
     given: str | None = None
     window: Duration = 0
     positive: Texts = ()
@@ -54,9 +55,16 @@ class TaskKeys(Schema):
     truth: str | None = None
     time: str | None = None
     time_format: str | None = None
+    engagement: Texts = ()
+    repeats: bool = True
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
+        is_next_item = self.kind == "next_item"
+        if unfit := [key for key in sorted(self.model_fields_set - {"kind"}) if (key in _OF_NEXT_ITEM) != is_next_item]:
+            raise BadKey(unfit[0], f"is {'not ' * is_next_item}for a task with `kind: next_item`.")
+        if not (self.label or is_next_item):
+            raise BadKey("label", "is required.")
         rules = [key for key in ("positive", "at_least", "truth") if key in self.model_fields_set]
         if rules[:2] == ["positive", "at_least"]:
             raise BadKey("at_least", "and `positive` exclude each other. Keep one.")
@@ -73,8 +81,18 @@ class SplitKeys(Schema):
     per_user: bool = False
 
 
+class LeaveOneOut(SplitKeys):
+    """What `split: leave_one_out` stands for."""
+
+
+def _named_split(content: Any) -> Any:
+    if isinstance(content, str) and content != "leave_one_out":
+        raise ValueError(f"cannot be {content!r}. It takes `leave_one_out`, or a mapping with `valid` and `test`.")
+    return LeaveOneOut() if isinstance(content, str) else content
+
+
 class DescriptionKeys(LogNotation):
-    impressions: TableKeys
+    impressions: TableKeys | None = None
     user: str | None = None
     time: str | None = None
     calendar: Annotated[tuple[Literal["hour", "weekday"], ...], Distinct] = ("hour", "weekday")
@@ -84,13 +102,19 @@ class DescriptionKeys(LogNotation):
     history: HistoryKeys | None = None
     tasks: dict[str, TaskKeys] = {}
     weight: str | None = None
-    split: SplitKeys = SplitKeys()
+    split: Annotated[SplitKeys, BeforeValidator(_named_split)] = SplitKeys()
     request: str | None = None
     training_only: Texts = ()
 
     @property
     def scored_features(self) -> dict[str, str]:
-        return {name: kind for name, kind in self.features.items() if name not in self.training_only}
+        features: dict[str, str] = {self.item: "id"} if self.item and self.next_item else {}
+        return features | {name: kind for name, kind in self.features.items() if name not in self.training_only}
+
+    @property
+    def next_item(self) -> str | None:
+        """The name of the task of that kind, if there is one."""
+        return next((name for name, task in self.tasks.items() if task.kind == "next_item"), None)
 
     def chain(self, task: str) -> list[str]:
         """Returns the task, the one that it is given, and so on."""
@@ -102,6 +126,30 @@ class DescriptionKeys(LogNotation):
                 raise BadKey(f"tasks.{task}.given", f"goes round in a circle: {' -> '.join([*chain, given])}.")
             chain.append(given)
         return chain
+
+    @model_validator(mode="after")
+    def _has_the_rows_that_its_tasks_need(self) -> Self:
+        if not (task := self.next_item):
+            if not self.impressions:
+                raise BadKey("impressions", "is required, unless the task has `kind: next_item`.")
+            if isinstance(self.split, LeaveOneOut):
+                raise BadKey("split", "can be leave_one_out only for a task with `kind: next_item`.")
+            return self
+        if len(self.tasks) > 1 or self.impressions:
+            raise BadKey(
+                f"tasks.{task}", "learns from events alone. Describe it apart from `impressions` and their tasks."
+            )
+        if not (self.item and self.history and self.history.events):
+            raise BadKey("history.events" if self.item else "item", "is required by a task with `kind: next_item`.")
+        if unfit := sorted(self.model_fields_set & {"weight", "request", "training_only"}):
+            raise BadKey(unfit[0], "is for impressions, and a `next_item` task has none.")
+        if self.history.from_impressions:
+            raise BadKey("history.from_impressions", "is for impressions, and a `next_item` task has none.")
+        if self.history.features is not None:
+            raise BadKey("history.features", "is not needed: with a `next_item` task, events have all the `features`.")
+        if self.tasks[task].engagement and not self.history.engagement:
+            raise BadKey(f"tasks.{task}.engagement", "needs `history.engagement`: the column that has those values.")
+        return self
 
     @model_validator(mode="after")
     def _names_its_features(self) -> Self:

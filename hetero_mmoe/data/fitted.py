@@ -12,6 +12,7 @@ from jaxtyping import Float32, UInt64
 from hetero_mmoe.batch import FEW_IDS, Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Pool
+from hetero_mmoe.data.catalogue import item_columns
 from hetero_mmoe.data.description import CALENDAR, Description
 from hetero_mmoe.data.exact_values import telling_values
 from hetero_mmoe.data.id_tables import Usage, with_tables
@@ -118,7 +119,7 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     fields = with_tables(_with_levels(store, fields, knots, config.model.exact_values), usage, config)
     listed = [field for field in fields if field.is_large and config.model.embedding.vocabulary]
     vocabularies = {field.name: tallies[field.name].most_common(field.buckets - 1) for field in listed}
-    has_counts = config.model.aggregates and store.description.history is not None
+    has_counts = config.model.aggregates and store.description.history is not None and not store.description.next_item
     fitted = Fitted((), knots, centres, scales, widths, vocabularies, has_counts)
     extras = [name for name in store.description.training_only if name not in config.data.exclude]
     levels = {
@@ -133,6 +134,9 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
             common = np.array(tallies[field.name].most_common(_COUNTED_OUTCOMES), np.uint64)
             fields[i] = dataclasses.replace(field, common=tuple(fitted.numbered(field, common).tolist()))
     fitted = dataclasses.replace(fitted, fields=tuple(fields))
+    if store.description.next_item:
+        (item,) = (field for field in fields if field.name == store.description.item)
+        return dataclasses.replace(fitted, capacities={item.name: _capacity(store, item, config)})
     if not has_counts or not config.model.keeps_state:
         return fitted
     return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, config) for f in fitted.shared})
@@ -178,21 +182,27 @@ def included(store: Store, excluded: tuple[str, ...]) -> list[Field]:
     if (name := next((name for name in excluded if name not in known), None)) is not None:
         raise InputError(f"Config key data.exclude lists {name!r}, which is no feature. {suggest(name, known)}")
     fields = [field for field in fields_of(store) if field.name not in excluded]
+    if store.description.next_item and store.description.item in excluded:
+        raise InputError(f"Config key data.exclude lists {store.description.item!r}, which is the item to predict.")
     if not any(field.on_candidate for field in fields):
         raise InputError("Config key data.exclude leaves the candidate no feature.")
     return fields
 
 
-def fields_of(log: Log) -> Iterator[Field]:
-    """The model's inputs, with the sizes that only data can tell left at 1."""
-    description, history = log.description, log.description.history
+def fields_of(store: Store) -> Iterator[Field]:
+    """Yields the model's inputs, with the sizes that only data can tell left at 1.
+
+    The candidates of a `next_item` task are items, which have only what side tables say of an item by itself.
+    """
+    description, history, next_item = store.description, store.description.history, store.description.next_item
     kinds: dict[str, Any] = {name: x for name, x in description.kinds.items() if name not in description.training_only}
+    of_items = item_columns(store, store.catalogue[:1], 0) if next_item else {}
     for name, kind in kinds.items():
-        on_candidate = name in description.features
+        on_candidate = description.slot(name) in of_items if next_item else name in description.features
         yield Field(name, kind, 1, on_candidate, history is not None and (name in history.features or not on_candidate))
     for part in description.calendar:
-        yield Field(f"@{part}", "index", CALENDAR[part], on_event=history is not None)
-    if history:
+        yield Field(f"@{part}", "index", CALENDAR[part], on_candidate=not next_item, on_event=history is not None)
+    if history and (history.engagement or not next_item):
         yield Field("@engagement", "id", on_candidate=False, on_event=True)
 
 

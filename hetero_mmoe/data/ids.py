@@ -1,9 +1,13 @@
 """Stable 64-bit fingerprints of ids, and of whole rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import xxhash
 from jaxtyping import Shaped, UInt32, UInt64
+
+from hetero_mmoe.tables.cells import as_id
 
 MISSING = 0
 
@@ -14,6 +18,11 @@ def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
     distinct = coded.dictionary.cast(pa.large_binary()).to_pylist()
     hashes = np.array([xxhash.xxh3_64_intdigest(text) or 1 for text in distinct] + [MISSING], np.uint64)
     return hashes[coded.indices.fill_null(len(distinct)).to_numpy()]
+
+
+def of_texts(texts: Sequence[str]) -> UInt64[np.ndarray, " ids"]:
+    """Returns the fingerprints of ids as a description spells them."""
+    return fingerprint(as_id(pa.array(texts, pa.string())))
 
 
 def halves(fingerprints: UInt64[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape 2"]:

@@ -4,6 +4,7 @@ events        user, time, hour, weekday, engagement, fields; row 0 is blank and 
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
               also amount<i> for a task that is a number, and request if the description names one
 side<i>       key (sorted), known (in a dated table), fields
+catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Bool, Int, Shaped, UInt64
 
@@ -54,12 +56,18 @@ class Store(Log):
     manifest: dict[str, Any]
     sides: list[Columns]
     training_items: UInt64[np.ndarray, " items"]
+    catalogue: UInt64[np.ndarray, " items"]  # of a `next_item` task, sorted
 
     def rows(self, split: str) -> slice:
         return slice(*self.manifest["splits"][split])
 
     def has_trained_on(self, items: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
         return self.training_items.take(np.searchsorted(self.training_items, items), mode="clip") == items
+
+    def texts(self, fingerprints: UInt64[np.ndarray, " ids"]) -> pa.Array:
+        """Returns the text of many ids, all of which events or the catalogue hold."""
+        known = pq.read_table(self.path / NAMES)
+        return known["text"].take(np.searchsorted(known["id"].to_numpy(), fingerprints)).combine_chunks()
 
     def names(self, fingerprints: UInt64[np.ndarray, " ids"]) -> dict[int, str]:
         """The text of ids that events can hold, for showing to people."""
@@ -85,4 +93,5 @@ def open_store(path: Path) -> Store:
         manifest=manifest,
         sides=[folder.read(f"side{i}") for i in range(len(description.tables))],
         training_items=folder.read("training")["items"],
+        catalogue=folder.read("catalogue").get("items", np.zeros(0, np.uint64)),
     )

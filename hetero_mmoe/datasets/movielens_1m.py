@@ -1,8 +1,9 @@
-"""MovieLens-1M as GroupLens publishes it, turned into the tables of descriptions/movielens_1m.yaml."""
+"""MovieLens-1M as GroupLens publishes it, turned into the tables of its two descriptions."""
 
 import io
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 
 from hetero_mmoe.errors import InputError
 
+_FEWEST_RATINGS = 5
 _COLUMNS = {
     "ratings": {"user": pa.int64(), "film": pa.int64(), "rating": pa.int8(), "timestamp": pa.int64()},
     "users": dict.fromkeys(("user", "gender", "age", "occupation", "zip"), pa.string()),
@@ -24,6 +26,18 @@ def convert(source: Path, folder: Path) -> None:
         if name == "ratings":
             table = table.filter(pc.field("rating") != 3)
         pq.write_table(table, folder / f"{name}.parquet")
+
+
+def convert_to_events(source: Path, folder: Path) -> None:
+    """Writes the ratings of the films that have five or more. Those of one second keep the file's order."""
+    ratings = _read(source / "ratings.dat", _COLUMNS["ratings"])
+    films = ratings["film"].to_numpy()
+    ratings = ratings.filter(np.bincount(films)[films] >= _FEWEST_RATINGS).sort_by(
+        [("user", "ascending"), ("timestamp", "ascending")]
+    )
+    users = ratings["user"].to_numpy()
+    order = np.arange(len(users)) - np.searchsorted(users, users) + 1
+    pq.write_table(ratings.select(["user", "film"]).append_column("order", [order]), folder / "ratings.parquet")
 
 
 def _read(path: Path, columns: dict[str, pa.DataType]) -> pa.Table:

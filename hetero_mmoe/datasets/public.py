@@ -1,5 +1,7 @@
 """Public datasets by name, in their publishers' layouts: from a folder, or downloaded."""
 
+import dataclasses
+import functools
 import shutil
 import tarfile
 import zipfile
@@ -11,10 +13,11 @@ from hetero_mmoe import files
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import prepare
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.datasets import complete_journey, movielens_1m
+from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m
 from hetero_mmoe.errors import InputError
 
 DESCRIPTIONS = Path(__file__).parent / "descriptions"
+_S3_REC = "https://github.com/RUCAIBox/CIKM2020-S3Rec/archive/HEAD.zip"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Dataset:
     landmark: str  # a glob for one of its files; the others lie beside it
     inner_archive: str | None = None
     convert: Callable[[Path, Path], None] | None = None  # from the publisher's folder to the description's tables
+    description: str | None = None  # the name of its file, if that is not the dataset's
 
 
 DATASETS = {
@@ -40,6 +44,12 @@ DATASETS = {
         convert=complete_journey.convert,
     ),
 }
+DATASETS["movielens_1m_next"] = dataclasses.replace(DATASETS["movielens_1m"], convert=movielens_1m.convert_to_events)
+DATASETS["complete_journey_next"] = DATASETS["complete_journey"]
+DATASETS |= {
+    f"amazon_{name}": Dataset(_S3_REC, f"{file}.txt*", None, functools.partial(amazon.convert, file), "amazon")
+    for name, file in amazon.SETS.items()
+}
 
 
 def load(name: str, data_dir: Path | None) -> Store:
@@ -50,7 +60,11 @@ def load(name: str, data_dir: Path | None) -> Store:
     with files.scratch() as converted:
         if dataset.convert:
             dataset.convert(folder, converted)
-        return prepare(description.load(DESCRIPTIONS / f"{name}.yaml", converted if dataset.convert else folder))
+        return prepare(
+            description.load(
+                DESCRIPTIONS / f"{dataset.description or name}.yaml", converted if dataset.convert else folder
+            )
+        )
 
 
 def _holding(landmark: str, root: Path) -> Path | None:

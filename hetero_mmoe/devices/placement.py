@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from hetero_mmoe import compiling
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.devices.packed_inputs import PackedInputs, pack, unpack
-from hetero_mmoe.model.ranker import Ranker
+from hetero_mmoe.model.fields import FieldModel
 
 AXIS = "devices"
 _SMALL_ARRAY = 2**16
@@ -20,7 +20,7 @@ _SMALL_ARRAY = 2**16
 class Placement:
     """Inputs are split along their first axis. All else is replicated, except large tables if they are sharded."""
 
-    def __init__(self, config: TrainConfig, model: Ranker) -> None:
+    def __init__(self, config: TrainConfig, model: FieldModel) -> None:
         self._config = config
         # The streaming encoder's scan costs the same for one timeline as for several.
         self._tokens = config.micro_batch_tokens * (4 if model.config.keeps_state else 1)

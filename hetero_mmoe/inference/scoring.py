@@ -21,7 +21,8 @@ from hetero_mmoe.devices.placement import AXIS, Placement
 from hetero_mmoe.devices.sharded_tables import fetch
 from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.model.encoders.streaming import Memory
-from hetero_mmoe.model.ranker import Output, Ranker, Rows
+from hetero_mmoe.model.fields import Rows
+from hetero_mmoe.model.ranker import Output, Ranker
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.workdir import Workdir

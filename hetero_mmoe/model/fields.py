@@ -1,18 +1,65 @@
 """Turns the cells of a field, whatever its kind, into vectors of the model's width."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Shaped, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped, UInt32
 
-from hetero_mmoe.batch import Field
-from hetero_mmoe.config import EmbeddingConfig
+from hetero_mmoe.batch import Field, Task
+from hetero_mmoe.config import EmbeddingConfig, ModelConfig
 from hetero_mmoe.model.cpu_layers import Linear
-from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed, VocabularyEmbed
+from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed, VocabularyEmbed, table_rows
+
+Rows = dict[str, dict[str, Array]]
+"""What a batch looks up in the large tables: by field, and under it by "events" and "candidates"."""
 
 _NUMBER_PIECES = 16
 _ROUNDING = 1e-7  # of a float32 in [0, 1]
 _UNFITTED_BUCKETS = 2**15  # for a Field that was written by hand
 _initial = nn.initializers.normal(INITIAL_SCALE)
+
+
+class FieldModel(nn.Module):
+    """The base of the ranker and the recommender: their fields' embeddings, and where the large tables are."""
+
+    fields: tuple[Field, ...]
+    tasks: tuple[Task, ...]
+    config: ModelConfig = ModelConfig()
+
+    def sides(self, batch: Any) -> dict[str, dict[str, Array]]:
+        """Returns the cells that the model embeds, under "events" and "candidates"."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def set_up_fields(self) -> None:
+        for i, field in enumerate(self.fields):
+            setattr(self, f"field_{i}", FieldEmbed(field, self.config.width, self.config.embedding))
+
+    @nn.nowrap
+    def field_vectors(self, side: str, cells: dict[str, ArrayLike], rows: Rows) -> dict[str, Array]:
+        """Returns a vector for each cell, by field. Given their `rows`, it reads no large table."""
+        return {
+            field.name: getattr(self, f"field_{i}")(cells[field.name], rows.get(field.name, {}).get(side))
+            for i, field in enumerate(self.fields)
+            if field.name in cells
+        }
+
+    @nn.nowrap
+    def large_tables(self) -> dict[str, str]:
+        """Returns the parameter paths of the tables that get sparse updates, by field."""
+        return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if f.is_large}
+
+    @nn.nowrap
+    def look_ups(self, field: str, batch: Any) -> dict[str, Int[Array, "..."]]:
+        """Returns the numbers of the rows that a batch reads in a field's large table, by side."""
+        size, sides = self.buckets()[field], self.sides(batch)
+        return {side: table_rows(x[field], size, self.config.embedding) for side, x in sides.items() if field in x}
+
+    @nn.nowrap
+    def buckets(self) -> dict[str, int]:
+        """Returns the number of rows of each of the large tables, by field."""
+        return {f.name: table_size(f, self.config.embedding) for f in self.fields if f.is_large}
 
 
 class FieldEmbed(nn.Module):

@@ -6,25 +6,20 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
-from hetero_mmoe.batch import Batch, Field, Impressions, Task, Timelines
-from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.batch import Batch, Impressions, Timelines
 from hetero_mmoe.model.counts import CountEmbed
 from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.dropout import dropout
-from hetero_mmoe.model.embedding import table_rows
 from hetero_mmoe.model.encoders.streaming import Memory, blank_memory
 from hetero_mmoe.model.experts import Expert
-from hetero_mmoe.model.fields import FieldEmbed, LevelEmbed, table_size
+from hetero_mmoe.model.fields import FieldModel, LevelEmbed, Rows
 from hetero_mmoe.model.fm import FactorisationMachine
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.mixture import HeteroMMoE, Ple, Stem
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
 from hetero_mmoe.model.window_aggregates import AggregateEmbed, window_aggregates
-
-Rows = dict[str, dict[str, Array]]
-"""What a batch looks up in the large tables: by field, and under it by "events" and "candidates"."""
 
 
 class Embedded(NamedTuple):
@@ -45,7 +40,7 @@ class Output(NamedTuple):
     attention: Float[Array, "B H N"] | None = None  # for an encoder that keeps a state, N is the window
 
 
-class Ranker(nn.Module):
+class Ranker(FieldModel):
     """Embeds a batch, encodes each impression's history, and predicts a logit for each task.
 
     Attributes:
@@ -54,6 +49,8 @@ class Ranker(nn.Module):
         config: The sizes, and the kinds of encoder, attention and expert.
 
     Example:
+        >>> from hetero_mmoe.batch import Field, Task
+        >>> from hetero_mmoe.config import ModelConfig
         >>> model = Ranker((Field("price", "number"),), (Task("click"),), ModelConfig(encoder="none"))
         >>> zeros = jnp.zeros(3, jnp.int32)
         >>> ads = Impressions({"price": jnp.array([0.1, 0.5, 0.9])}, jnp.zeros((3, 2), jnp.int32), zeros, zeros)
@@ -62,14 +59,10 @@ class Ranker(nn.Module):
         (3, 1)
     """
 
-    fields: tuple[Field, ...]
-    tasks: tuple[Task, ...]
-    config: ModelConfig = ModelConfig()
-
     def setup(self) -> None:
         config, width = self.config, self.config.width
+        self.set_up_fields()
         for i, field in enumerate(self.fields):
-            setattr(self, f"field_{i}", FieldEmbed(field, width, config.embedding))
             if field.levels:
                 setattr(self, f"levels_{i}", LevelEmbed(field.levels, width))
         if config.encoder != "none":
@@ -89,7 +82,7 @@ class Ranker(nn.Module):
     def embed(self, batch: Batch, rows: Rows | None = None) -> Embedded:
         """Returns the vectors of the candidates and the events. Given their `rows`, it reads no large table."""
         cells = batch.impressions.fields
-        vectors = self._field_vectors("candidates", cells, rows or {})
+        vectors = self.field_vectors("candidates", cells, rows or {})
         for i, field in enumerate(self.fields):
             if field.levels:
                 vectors[field.name] += getattr(self, f"levels_{i}")(jnp.asarray(cells[field.name]))
@@ -98,7 +91,7 @@ class Ranker(nn.Module):
     def embed_events(self, timelines: Timelines, rows: Rows | None = None) -> Float[Array, "T N D"] | None:
         if self.config.encoder == "none" or not timelines.fields:
             return None
-        return functools.reduce(jnp.add, self._field_vectors("events", timelines.fields, rows or {}).values())
+        return functools.reduce(jnp.add, self.field_vectors("events", timelines.fields, rows or {}).values())
 
     def encode(self, batch: Batch, embedded: Embedded, memory: Memory | None = None) -> Encoded:
         """Returns the experts' input. A model that keeps a state may be given each impression's `memory`."""
@@ -157,14 +150,6 @@ class Ranker(nn.Module):
         return blank_memory(self.config, timelines.time.shape[0], self._kept(timelines))
 
     @nn.nowrap
-    def _field_vectors(self, side: str, cells: dict[str, ArrayLike], rows: Rows) -> dict[str, Array]:
-        return {
-            field.name: getattr(self, f"field_{i}")(cells[field.name], rows.get(field.name, {}).get(side))
-            for i, field in enumerate(self.fields)
-            if field.name in cells
-        }
-
-    @nn.nowrap
     def _matched(self, timelines: Timelines) -> dict[str, Array]:
         """The events' cells that get a match flag."""
         flagged = self.config.match_flags and self.config.target_aware
@@ -204,18 +189,6 @@ class Ranker(nn.Module):
         return HeteroMMoE(experts(config.experts), *sizes, config.mixture, own_tables=config.tables == "expert")
 
     @nn.nowrap
-    def large_tables(self) -> dict[str, str]:
-        """Returns the parameter paths of the tables that get sparse updates, by field."""
-        return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if f.is_large}
-
-    @nn.nowrap
-    def look_ups(self, field: str, batch: Batch) -> dict[str, Int[Array, "..."]]:
-        """The numbers of the rows that `embed` reads in a field's large table, for the events and the candidates."""
+    def sides(self, batch: Batch) -> dict[str, dict[str, Array]]:
         events = {} if self.config.encoder == "none" else batch.timelines.fields
-        sides, size = {"events": events, "candidates": batch.impressions.fields}, self.buckets()[field]
-        return {side: table_rows(x[field], size, self.config.embedding) for side, x in sides.items() if field in x}
-
-    @nn.nowrap
-    def buckets(self) -> dict[str, int]:
-        """The number of rows of each of the large tables, by field."""
-        return {f.name: table_size(f, self.config.embedding) for f in self.fields if f.is_large}
+        return {"events": events, "candidates": batch.impressions.fields}

@@ -27,6 +27,7 @@ class Feed:
     def __init__(self, store: Store, batcher: Batcher, config: Config, placement: Placement) -> None:
         self._store, self._batcher, self._placement = store, batcher, placement
         self.plan = self._plan(config)
+        self.steps_per_epoch, self.size = self.plan.steps_per_epoch, self.plan.size
         self._shapes = list(map(placement.layout, self.plan.capacities, self.plan.classes))
         self._weight_scale = 1 / store.impressions["weight"][store.rows("train")].mean(dtype=float)
 

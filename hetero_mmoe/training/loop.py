@@ -21,16 +21,14 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.inference.scoring import ranker, scorer
-from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, metrics_by_task
+from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.saved_model import best_model
-from hetero_mmoe.tasks import scores_of
-from hetero_mmoe.training.calibration import calibrated
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.feed import feed
+from hetero_mmoe.training.job import Job
 from hetero_mmoe.training.journal import Journal, journal
-from hetero_mmoe.training.losses import LOSSES
-from hetero_mmoe.training.step import Report, State, Trainer
+from hetero_mmoe.training.next_item import NextItemJob
+from hetero_mmoe.training.ranking import RankingJob
+from hetero_mmoe.training.step import Report, State
 from hetero_mmoe.training.step_schedule import StepSchedule
 from hetero_mmoe.workdir import Workdir, reopen, start_or_resume
 
@@ -50,7 +48,7 @@ def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[s
     _check_shards(config)
     with contextlib.ExitStack() as lock:
         cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
-        cluster.by_leader(lambda: start_or_resume(workdir, config, store, lambda: _fitted(workdir, config, store)))
+        cluster.by_leader(lambda: start_or_resume(workdir, config, store, lambda own: _fitted(workdir, own, store)))
         opened = reopen(workdir, config, store)
         if cluster.anyone(opened is None) or opened is None:
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
@@ -58,7 +56,7 @@ def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[s
         if not run.progress.finished:
             with journal(workdir, run.progress.step, run.step_schedule.last) as log, stop_requests() as stop:
                 run.fit(log, stop)
-        results = run.results(scores := run.scores())
+        results, scores = run.results()
         cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
     return results, scores
 
@@ -95,21 +93,13 @@ def _check_tasks(config: TrainConfig, store: Store) -> None:
 class _Run:
     def __init__(self, workdir: Workdir) -> None:
         self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
-        config, rows = self._config, workdir.store.rows("train")
-        self._scorer = scorer(workdir, self._store)
-        self._placement = self._scorer.placement
-        self._feed = feed(self._store, workdir.fitted, workdir.config, self._placement, self._scorer.batcher.counts)
+        self._job: Job = NextItemJob(workdir) if self._store.description.next_item else RankingJob(workdir)
+        self._placement, self._feed = self._job.placement, self._job.feed
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.to_resume()
-
-        model = ranker(workdir)
-        self.step_schedule = StepSchedule(
-            config, self._feed.plan.steps_per_epoch, any(f.restarts for f in model.fields)
-        )
-        shares = [levels["shares"] for levels in workdir.fitted.training_only.values()]
-        self._trainer = Trainer(
-            model, config, self.step_schedule.last, rows.stop - rows.start, LOSSES[config.loss], shares
-        )
+        restarts = any(field.restarts for field in workdir.fitted.fields)
+        self.step_schedule = StepSchedule(self._config, self._feed.steps_per_epoch, restarts)
+        self._trainer = self._job.trainer(self.step_schedule.last)
         self._parameters = jax.jit(self._trainer.parameters)
 
     def fit(self, log: Journal, stop: threading.Event) -> None:
@@ -140,25 +130,13 @@ class _Run:
             if stops and not progress.finished:
                 raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
 
-    def scores(self) -> dict[str, Scores]:
-        params = best_model(self._workdir.path, self._placement.sharding)
-        return {split: self._scorer.scores(params, self._store.rows(split)) for split in ("valid", "test")}
-
-    def results(self, scores: dict[str, Scores]) -> dict[str, Any]:
-        results: dict[str, Any] = {
-            split: metrics_by_task(self._store, self._store.rows(split), x) for split, x in scores.items()
-        }
+    def results(self) -> tuple[dict[str, Any], dict[str, Scores]]:
+        """Returns the content of metrics.json, and the best model's scores."""
         progress = self.progress
-        speed = progress.rows / progress.seconds
-        return results | {
-            "train": {
-                "steps": progress.step,
-                "rows_per_s": speed,
-                "input_wait": progress.waiting_seconds / progress.seconds,
-                "best_step": progress.best_step,
-            },
-            "warnings": constant_warnings(self._store, results["valid"], self._config.task_weights),
-        }
+        results, scores = self._job.judged(best_model(self._workdir.path, self._placement.sharding))
+        run = {"steps": progress.step, "rows_per_s": progress.rows / progress.seconds}
+        run |= {"input_wait": progress.waiting_seconds / progress.seconds, "best_step": progress.best_step}
+        return results | {"train": run}, scores
 
     def _first_state(self) -> State:
         arguments, step = (np.uint32(self._workdir.config.seed), self._feed.example()), self.progress.step
@@ -185,7 +163,7 @@ class _Run:
     def _account(self, reports: list[Report], started: float, log: Journal) -> None:
         progress, seconds, rows = self.progress, time.perf_counter() - started, 0
         for report in reports:
-            rows += self._feed.plan.size(progress.step)
+            rows += self._feed.size(progress.step)
             progress.step += 1
             self._check_finite("loss", [*report.losses, report.gradient_norm])
         progress.rows += rows
@@ -201,16 +179,10 @@ class _Run:
         log.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
 
     def _validate(self, state: State, log: Journal) -> None:
-        """Keeps the model if its loss, in which a task counts by its rows and its weight, is the lowest yet."""
-        progress, config, rows = self.progress, self._config, self._store.rows("valid")
-        params = calibrated(self._parameters(state), self._workdir, self._scorer)
-        self._check_finite("validation score", logits := self._scorer.logits(params, rows))
-        tasks = metrics_by_task(self._store, rows, scores_of(self._workdir.tasks, logits))
-        terms = [
-            config.task_weights.get(task.name, 1) * tasks[task.name]["rows"] * (tasks[task.name][task.loss_metric] or 0)
-            for task in self._workdir.tasks
-        ]
-        loss = sum(terms) / len(logits)
+        """Keeps the model if its loss is the lowest yet."""
+        progress, config = self.progress, self._config
+        params, tasks, loss, summary = self._job.validated(self._parameters(state))
+        self._check_finite("validation score", loss)
         progress.evaluations_since_best += self.step_schedule.counts_for_patience(progress.step)
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
@@ -219,10 +191,7 @@ class _Run:
         impatient = 0 < config.patience <= progress.evaluations_since_best
         progress.finished = progress.step == self.step_schedule.last or impatient
         log.record(progress.step, "valid", tasks)
-        trained = {name: task.get("auc") for name, task in tasks.items() if config.task_weights.get(name, 1)}
-        aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)
-        best = " (best)" if progress.best_step == progress.step else ""
-        log.say(f"Step {progress.step:,}: validation loss {loss:.4f}{best}{aucs}")
+        log.say(f"Step {progress.step:,}: {summary}{' (best)' * (progress.best_step == progress.step)}")
 
     def _save(self, state: State) -> None:
         self._check_finite("parameter", jax.device_get(_sums(state)))

@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from hetero_mmoe.batch import Targets, Task
 from hetero_mmoe.tasks import conditions
 
 __all__ = ["conditional_loss", "esmm_loss"]
 
+_LARGEST_MARGIN = 60  # e^60 times thousands still fits a float32
 Loss = Callable[[Float[Array, "B tasks"], Targets, tuple[Task, ...]], Float[Array, "B tasks"]]
 
 
@@ -48,6 +49,23 @@ def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Ta
 
 LOSSES: dict[str, Loss] = {"conditional": conditional_loss, "esmm": esmm_loss}
 """By the values of `train.loss`."""
+
+
+def sampled_softmax_loss(
+    users: Float[Array, "B D"],
+    items: Float[Array, "B_and_S D"],
+    numbers: Int[Array, " B_and_S"],
+    log_draws: Float[Array, " S"],
+) -> Float[Array, " B"]:
+    """Returns the cross entropy of each user's own item, which is among the first B, against S shared negatives.
+
+    A negative counts 1 / its expected draws, so that the sum estimates the one over all items. A negative that is
+    the row's own item does not count.
+    """
+    count = len(users)
+    margins = users @ items[count:].T - (users * items[:count]).sum(axis=1, keepdims=True) - log_draws[None]
+    odds = jnp.where(numbers[:count, None] == numbers[None, count:], 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
+    return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
 
 def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:

@@ -1,6 +1,7 @@
 """The training state, and one step of it as a function of one device's share of a batch."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int, UInt32
 
-from hetero_mmoe.batch import Batch, Examples, Field
+from hetero_mmoe.batch import Examples, Field
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.data.id_tables import rate_and_l2
 from hetero_mmoe.devices.placement import sum_over_devices
-from hetero_mmoe.model.ranker import Ranker, Rows
+from hetero_mmoe.model.fields import FieldModel, Rows
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.training import offsets, optimizer, sparse, working_rows
-from hetero_mmoe.training.losses import Loss, expert_correlation
+from hetero_mmoe.training.losses import expert_correlation
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
 
@@ -41,11 +42,11 @@ class Report(NamedTuple):
 class Trainer:
     """Pure functions of a `State`. The schedule spans `total_steps`."""
 
-    model: Ranker
+    model: FieldModel
     config: TrainConfig
     total_steps: int
     training_rows: int
-    loss: Loss
+    loss: Callable[..., Array]
     shares: offsets.Shares = ()  # of the `training_only` features
 
     @property
@@ -78,7 +79,7 @@ class Trainer:
         counts_steps = self._keeps_tables and self._fields[path].restarts
         return state.step.astype(jnp.uint32) * sparse.TICKS if counts_steps else state.clock
 
-    def initial(self, seed: UInt32[Array, ""], example: Batch) -> State:
+    def initial(self, seed: UInt32[Array, ""], example: Any) -> State:
         key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
         dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
         dense |= offsets.initial(self.shares, len(self.model.tasks))

@@ -1,5 +1,7 @@
 """Batches, gathered from a log by vectorised indexing."""
 
+from types import EllipsisType
+
 import numpy as np
 from jaxtyping import Int, Int32, Int64
 
@@ -74,6 +76,28 @@ class Batcher:
             ),
         )
 
+    def packed(
+        self, events: Int64[np.ndarray, "... N"], hidden: np.ndarray | None = None, shifts: np.ndarray | None = None
+    ) -> Timelines:
+        """Returns timelines that each hold several users' events. Those that are `hidden` go without their item's id."""
+        log = self._log
+        cells = {f.name: self._cells(log.events, f, events) for f in self._fitted.fields if f.on_event}
+        if hidden is not None:
+            cells[str(log.description.item)][hidden] = 0
+        time = split_time(log.events["time"][events])
+        time[..., 0] += self.shifts(events) if shifts is None else shifts
+        return Timelines(cells, time)
+
+    def shifts(self, events: Int64[np.ndarray, "... N"]) -> Int32[np.ndarray, "... N"]:
+        """Returns what moves each user of a timeline 2,000 years on from the last. Only differences count: it wraps."""
+        users = self._log.events["user"][events]
+        is_new = (users[..., 1:] != users[..., :-1]) | (events[..., 1:] < events[..., :-1])
+        return (np.insert(is_new.cumsum(axis=-1), 0, 0, axis=-1) << 26).astype(np.int32)
+
+    def item_cells(self, stored: Columns) -> dict[str, np.ndarray]:
+        """Returns the items' stored columns as the model takes them."""
+        return {f.name: self._cells(stored, f, ...) for f in self._fitted.fields if f.on_candidate}
+
     def targets(self, rows: Int[np.ndarray, "... B"], weight_scale: float = 1.0) -> Targets:
         columns, real = self._log.impressions, rows != PADDING
         rows = np.maximum(rows, 0)
@@ -92,7 +116,7 @@ class Batcher:
         end = self._log.impressions["end"][rows]
         return np.maximum(self._log.impressions["start"][rows], end - length), end
 
-    def _cells(self, table: Columns, field: Field, rows: np.ndarray) -> np.ndarray:
+    def _cells(self, table: Columns, field: Field, rows: np.ndarray | EllipsisType) -> np.ndarray:
         stored = table[slot(self._log, field)][rows]
         return device_cells(self._log, self._fitted, field, stored, self._widths.get(field.name, 0))
 

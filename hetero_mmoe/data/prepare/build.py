@@ -22,6 +22,7 @@ from hetero_mmoe.data.prepare.sides import check_period, write_sides
 from hetero_mmoe.data.prepare.splits import impression_sources, split_rule
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
+from hetero_mmoe.data.prepare.targets import all_items, stage_targets
 from hetero_mmoe.data.store import NAMES, SPLITS, Log, Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
@@ -43,7 +44,7 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
         row_reader = RowReader(description, sides, pools, keep_names)
         history = description.history
         gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events")) if history else None
-        doubts = _stage_impressions(row_reader, database, gatherer)
+        doubts = {} if description.next_item else _stage_impressions(row_reader, database, gatherer)
         unmatched = {"impressions": row_reader.unmatched.copy()}
         if gatherer and history and history.events:
             gatherer.add_table(history.events)
@@ -53,6 +54,9 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
             for table, side in zip(description.tables, sides, strict=True):
                 check_period(table, side, found.first)
         events = write_events(description, database, folder) if gatherer else {}
+        if description.next_item:
+            stage_targets(description, database, events)
+            folder.append("catalogue", {"items": all_items(description, events, sides)})
         splits = _write_impressions(description, database, folder, events)
         log = Log(description, folder.read("impressions"), events, pools.pools())
         item = _write_training_items(log, folder, slice(*splits["train"]))
@@ -71,8 +75,11 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
 
 
 def _clock(row_reader: RowReader, database: Staging) -> clock.Clock:
-    first, last = database.row("SELECT min(time), max(time) FROM impressions")
-    steps = database.columns(f"SELECT time - ({first}) AS step FROM impressions")
+    table = "events" if row_reader.description.next_item else "impressions"
+    if table not in database or not database.row(f"SELECT 1 FROM {table} LIMIT 1"):
+        raise InputError(f"{row_reader.description.impressions.path} has no rows with a user.")
+    first, last = database.row(f"SELECT min(time), max(time) FROM {table}")
+    steps = database.columns(f"SELECT time - ({first}) AS step FROM {table}")
     step = int(np.gcd.reduce([np.gcd.reduce(columns["step"]) for columns in steps]))
     return clock.Clock(first, last, clock.tick(first, step, row_reader.description.timezone), row_reader.rounding)
 
@@ -214,7 +221,7 @@ def _write_impressions(
     if not sizes.all():
         span = " to ".join(format_time(time, description.timezone) for time in (first, last))
         raise InputError(
-            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} impressions"
+            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} {'events to predict' if description.next_item else 'impressions'}"
             f"{f', from {span} ({description.timezone})' if description.time else ''}. Change `split`."
         )
     ends = np.cumsum(sizes).tolist()

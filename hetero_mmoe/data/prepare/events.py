@@ -48,6 +48,8 @@ class EventReader:
             engagement = blank("id", len(chunk))
             if history.engagement:
                 engagement = self._row_reader.named(chunk.ids(history.engagement))
+            if self._description.next_item:  # whose recommendations name their users
+                self._row_reader.named(chunk.ids(str(self._description.user), is_user=True))
             self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
 
     def add_log(self, source: Source) -> None:

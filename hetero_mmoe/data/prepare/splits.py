@@ -20,6 +20,8 @@ def impression_sources(description: Description) -> list[Source]:
 
 def split_rule(description: Description, database: Staging) -> SplitRule:
     """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1)."""
+    if description.split.leave_one_out:
+        return SplitRule('greatest(3 - dense_rank() OVER (PARTITION BY "user" ORDER BY time DESC), 0)')
     match description.split.valid, description.split.test:
         case int(valid), int(test):
             return _by_time(valid, test)

@@ -20,6 +20,8 @@ from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.relation import seconds_between
 
 NOTHING = -1e30  # the log weight of no events
+ANOTHER_USER = 1000 * 365 * 86_400.0  # in seconds: a longer gap parts two users who are packed into one timeline
+_FOR_EVER = 1e20  # in seconds, after which a latent holds nothing, however slowly it fades
 _CHUNK = {False: 32, True: 16}  # in events, by whether they attend: that costs the square of it
 _LIFETIMES = 3600, 365 * 86_400  # in seconds: those of the first and the last latent, at the start of training
 
@@ -168,7 +170,8 @@ def _joined(
 
 def _seconds(earlier: Array, later: Array) -> Array:
     """Returns the seconds between times. Without the barrier, XLA would work them out again for every latent."""
-    return jax.lax.optimization_barrier(seconds_between(earlier, later))
+    seconds = seconds_between(earlier, later)
+    return jax.lax.optimization_barrier(jnp.where(seconds > ANOTHER_USER, _FOR_EVER, seconds))
 
 
 def _weigh(logits: Array, mask: Array) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ from hetero_mmoe.model.encoders.joint import feed_forward
 from hetero_mmoe.model.relation import seconds_between, time_ramps
 from hetero_mmoe.registry import register_encoder
 
-_NEVER = -(2**29)  # the high half of a time, 18,000 years ago
+NEVER = -(2**29)  # the high half of a time, 18,000 years ago
 
 
 class Memory(NamedTuple):
@@ -33,7 +33,12 @@ class Memory(NamedTuple):
 
     @property
     def mask(self) -> Bool[Array, "T W"]:
-        return self.time[..., 0] != _NEVER
+        return is_event(self.time)
+
+
+def is_event(time: Int[Array, "*shape 2"]) -> Bool[Array, "*shape"]:
+    """Returns which places of a window are filled."""
+    return time[..., 0] != NEVER
 
 
 def blank_memory(config: ModelConfig, count: int, cells: dict[str, Shaped[Array, "T N ..."]]) -> Memory:
@@ -44,7 +49,7 @@ def blank_memory(config: ModelConfig, count: int, cells: dict[str, Shaped[Array,
         (latents,) * config.blocks,
         jnp.zeros(count),
         jnp.zeros((*window, config.width)),
-        jnp.full((*window, 2), _NEVER, jnp.int32),
+        jnp.full((*window, 2), NEVER, jnp.int32),
         {name: jnp.zeros((*window, *x.shape[2:]), x.dtype) for name, x in cells.items()},
     )
 
@@ -75,12 +80,33 @@ class CausalBlock(nn.Module):
 class StreamingEncoder(Encoder):
     """`remember` takes the events in, and the call reads the memory."""
 
+    tokens_read_latents: bool = False  # in the last block too, for a model that reads only the window
     keeps_state: ClassVar = True
 
     def setup(self) -> None:
         config = self.config
         self.gap = Linear(config.width, use_bias=False, kernel_init=nn.initializers.normal(0.1))
-        self.block = [CausalBlock(config, depth == config.blocks - 1) for depth in range(config.blocks)]
+        last = None if self.tokens_read_latents else config.blocks - 1
+        self.block = [CausalBlock(config, depth == last) for depth in range(config.blocks)]
+
+    def tokens(
+        self, earlier: Memory, events: Float[Array, "T N D"], time: Int[Array, "T N 2"]
+    ) -> Float[Array, "T N D"]:
+        """Returns every event's token, as a memory's window would hold it."""
+        return self._encoded(earlier, events, time, Cuts(jnp.zeros(1, int), jnp.zeros(1, int)))[0].astype(jnp.float32)
+
+    @nn.nowrap
+    def _encoded(
+        self, earlier: Memory, events: Float[Array, "T N D"], time: Int[Array, "T N 2"], cuts: Cuts
+    ) -> tuple[Float[Array, "T N D"], list[Latents], Float[Array, "T M"]]:
+        """Returns the tokens, each block's latents at the cuts, and the gaps between instants."""
+        times, latents = jnp.concatenate([earlier.time[:, -1:], time], axis=1), []
+        gaps = _gaps_between_instants(earlier.gap, times)
+        x = (events + self.gap(time_ramps(gaps[:, 1:]))).astype(self.config.dtype)
+        for block, before in zip(self.block, earlier.latents, strict=True):
+            x, after = block(x, times, cuts, before)
+            latents.append(after)
+        return x, latents, gaps
 
     def remember(
         self,
@@ -92,13 +118,7 @@ class StreamingEncoder(Encoder):
         cutoff: Int[Array, " B"],
     ) -> Memory:
         """B memories: each that of one `timeline` after its first `cutoff` events. Later ones may hold anything."""
-        times, latents = jnp.concatenate([earlier.time[:, -1:], time], axis=1), []
-        gaps = _gaps_between_instants(earlier.gap, times)
-        x = (events + self.gap(time_ramps(gaps[:, 1:]))).astype(self.config.dtype)
-        for block, before in zip(self.block, earlier.latents, strict=True):
-            x, after = block(x, times, Cuts(timeline, cutoff), before)
-            latents.append(after)
-
+        x, latents, gaps = self._encoded(earlier, events, time, Cuts(timeline, cutoff))
         at = timeline[:, None], cutoff[:, None] + jnp.arange(self.config.window)[None]
         window = jax.tree.map(
             lambda old, new: jnp.concatenate([old, new], axis=1)[at],

@@ -1,0 +1,60 @@
+"""The settings that a `next_item` task takes in place of the ranker's defaults. Some follow from the log."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hetero_mmoe.config import Config, Unset, filled
+from hetero_mmoe.data.catalogue import training_events
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.errors import InputError
+
+_VALIDATIONS, _FEWEST_STEPS = 8, 400
+
+
+def chosen(store: Store, config: Config) -> dict[str, Any]:
+    """Returns a value for each key that the data decides. One that the user has set stays as it is."""
+    if not store.description.next_item:
+        return {"model.embedding.vocabulary": False}
+    events, summary = len(training_events(store)), store.manifest["summary"]["splits"]["train"]
+    per_item = summary["rows"] / len(store.training_items)
+    window = int(np.clip(2 ** math.ceil(math.log2(summary["history"]["p90"] + 1)), 16, 64))
+    choices = {
+        "data.history_length": 2 * window,
+        "model.width": 64,
+        "model.ffn": 128,
+        "model.latents": 4,
+        "model.window": window,
+        "model.exact_values": 0,
+        "model.embedding.vocabulary": True,
+        "model.encoder": "streaming" if config.model.attention == "mla" else config.model.encoder,
+        "model.dropout": round(float(np.interp(math.log10(per_item), [1, 2.5], [0.4, 0.15])), 2),
+        "train.batch_size": int(np.clip(2 ** round(math.log2(events / 200)), 256, 4096)),
+        "train.restart_tables": False,
+        "train.table_learning_rate": 0.1,
+        "train.table_l2": 1.0,
+    }
+    epoch = math.ceil(events / filled(config, choices).train.batch_size)
+    choices["train.epochs"] = max(16, math.ceil(_FEWEST_STEPS / epoch))
+    epochs = filled(config, choices).train.epochs
+    choices["train.eval_every"] = epoch * math.ceil(epochs / _VALIDATIONS)
+    _check(config, filled(config, choices))
+    return choices
+
+
+def _check(given: Config, config: Config) -> None:
+    model = config.model
+    fits = {
+        "model.encoder": model.encoder == "streaming" or isinstance(given.model.encoder, Unset),
+        "model.attention": model.attention in ("mla", "mha"),
+        "model.null_slot": model.null_slot,
+        "data.history_length": config.data.history_length > 1,
+        "data.select.k": not config.data.select.k,
+        "train.shard_tables": not config.train.shard_tables,
+    }
+    if unfit := [key for key, fit in fits.items() if not fit]:
+        raise InputError(
+            f"That value of {unfit[0]} does not go with a `next_item` task. Leave the key out. "
+            "docs/recommending.md lists what such a task can be given."
+        )

@@ -1,0 +1,47 @@
+"""For a `next_item` task: the events that are to be predicted stand in for impressions, and items get a catalogue."""
+
+import numpy as np
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.own_items import is_target
+from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.data.tally import tally
+from hetero_mmoe.errors import InputError, suggest
+
+_ROWS_AT_A_TIME = 1 << 18
+
+
+def stage_targets(description: Description, database: Staging, events: Columns) -> None:
+    """Fills the database's impressions. Each has its `event`, which is its own row in `events`."""
+    task, item = description.next_item, description.slot(str(description.item))
+    assert task is not None
+    _check_engagements(task.name, task.engagement, database, events)
+    for start in range(1, len(events["user"]), _ROWS_AT_A_TIME):
+        part = slice(start, start + _ROWS_AT_A_TIME)
+        rows = start + np.flatnonzero(is_target(task, events["engagement"][part]) & (events[item][part] != ids.MISSING))
+        columns = {name: events[name][rows] for name in ("user", "time", *map(description.slot, description.features))}
+        columns |= {"event": rows, "position": rows, "source": np.zeros(len(rows), np.int8), "lot": rows * 0.0}
+        database.insert("targets", columns | {"label0": rows > 0, "weight": np.ones(len(rows), np.float32)})
+    firsts = f'QUALIFY row_number() OVER (PARTITION BY "user", {item} ORDER BY position) = 1' * (not task.repeats)
+    database.row(f"CREATE TABLE impressions AS SELECT * FROM targets {firsts}")
+    if not database.row("SELECT 1 FROM impressions LIMIT 1"):
+        raise InputError(f"No event of {description.impressions.path} has a user and a {description.item!r}.")
+
+
+def _check_engagements(task: str, wanted: tuple[str, ...], database: Staging, events: Columns) -> None:
+    met = tally([events["engagement"]]).ids
+    for name in wanted:
+        if ids.of_texts([name])[0] not in met:
+            listed = ", ".join(map(str, [ids.MISSING, *met[:100].tolist()]))
+            (names,) = database.row(f"SELECT list(DISTINCT text ORDER BY text) FROM names WHERE id IN ({listed})")
+            raise InputError(f"`tasks.{task}.engagement` has {name!r}, and no event does. {suggest(name, names or ())}")
+
+
+def all_items(description: Description, events: Columns, sides: list[Columns]) -> np.ndarray:
+    """Returns the catalogue, sorted: the items of the events, and of the side tables that have the item as key."""
+    listed = [
+        side["key"] for table, side in zip(description.tables, sides, strict=True) if description.lists_items(table)
+    ]
+    return tally([events[description.slot(str(description.item))], *listed]).ids

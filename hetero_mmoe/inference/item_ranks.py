@@ -1,0 +1,114 @@
+"""Judges a next-item model by the rank of each target among all items, beside two baselines."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Float32, Int64
+
+from hetero_mmoe.data.catalogue import numbers
+from hetero_mmoe.data.own_items import OwnItems
+from hetero_mmoe.inference.item_scoring import CatalogueScorer
+from hetero_mmoe.inference.task_metrics import Scores, metrics_by_task
+from hetero_mmoe.inference.top_items import best
+from hetero_mmoe.metrics import TOP
+from hetero_mmoe.saved_model import Params
+
+RARE = 5  # an item with at most so many training events
+POPULARITY, OWN_COMMONEST = "popularity", "own commonest"
+
+
+class Chunk(NamedTuple):
+    """Some histories, and the rows that follow one of them."""
+
+    users: Float32[np.ndarray, "histories D"]
+    own: OwnItems
+    rows: Int64[np.ndarray, " rows"]  # among those that are judged
+    history: Int64[np.ndarray, " rows"]
+    targets: Int64[np.ndarray, " rows"]  # the numbers of their items
+
+
+class Ranks:
+    """The ranks of some rows of a store. The items of a basket are a row each, and share their history."""
+
+    def __init__(self, scorer: CatalogueScorer, params: Params, rows: Int64[np.ndarray, " rows"]) -> None:
+        store, self._scorer = scorer.store, scorer
+        start, end = (store.impressions[name][rows] for name in ("start", "end"))
+        _, first, self._history = np.unique(start + end, return_index=True, return_inverse=True)
+        self._start, self._end = start[first], end[first]
+        self.targets = numbers(
+            store.catalogue, store.impressions[store.description.slot(str(store.description.item))][rows]
+        )
+        self.items = scorer.items(params, int(store.impressions["time"][rows].min()))
+        self._users = scorer.users(params, self._start, self._end)
+
+    def chunks(self, shuffled: bool = False) -> Iterator[Chunk]:
+        count = len(self._end)
+        order = np.random.default_rng(0).permutation(count) if shuffled else np.arange(count)
+        history = np.argsort(order)[self._history]
+        rows, edges = np.argsort(history, stable=True), np.r_[0, np.bincount(history).cumsum()]
+        for group in self._scorer.groups(self._start[order], self._end[order]):
+            at, own = order[group], rows[edges[group[0]] : edges[group[-1] + 1]]
+            items = self._scorer.own(self._start[at], self._end[at])
+            yield Chunk(self._users[at], items, own, history[own] - group[0], self.targets[own])
+
+    def of_model(self) -> Float[np.ndarray, " rows"]:
+        ranks = np.empty(len(self.targets))
+        for chunk in self.chunks():
+            ranks[chunk.rows] = _ranks(self.items.scores(chunk.users, chunk.own), chunk)
+        return ranks
+
+    def of_all(self) -> tuple[dict[str, Float[np.ndarray, " rows"]], float]:
+        """Returns the ranks by the model, under "", and by each baseline; and the share of items in any top 10."""
+        counts = self._scorer.catalogue.targets
+        # Places in the order of popularity stay exact in float32, also after a user's own count is put before them.
+        popularity = np.unique(counts, return_inverse=True)[1].astype(np.float32)
+        names = ["", POPULARITY, *[OWN_COMMONEST] * self.items.repeats]
+        ranks, shown = {name: np.empty(len(self.targets)) for name in names}, np.zeros(len(counts), bool)
+        for chunk in self.chunks():
+            scores, own = self.items.scores(chunk.users, chunk.own), chunk.own
+            ranks[""][chunk.rows], top = _ranks(scores, chunk), best(scores, TOP)
+            shown[top[np.take_along_axis(scores, top, 1) > -np.inf]] = True
+            own, at = self.items.listed(own)
+            scores[:] = popularity
+            ranks[POPULARITY][chunk.rows] = _ranks(self.items.without_barred(scores, own, at), chunk)
+            if self.items.repeats:
+                scores[own.history, at] += own.times_had * (popularity.max() + 1)
+                ranks[OWN_COMMONEST][chunk.rows] = _ranks(scores, chunk)
+        return ranks, float(shown.mean())
+
+
+def _ranks(scores: np.ndarray, chunk: Chunk) -> list[int]:
+    """Returns each target's rank, from 1. It comes after all the items with which it ties."""
+    return [np.count_nonzero(scores[i] >= scores[i, at]) for i, at in zip(chunk.history, chunk.targets, strict=True)]
+
+
+def judged(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
+    """Returns the metrics of the validation and test rows, with baselines and by kind of item; and the rows' ranks."""
+    store, name = scorer.store, scorer.task.name
+    results: dict[str, Any] = {"baselines": {}, "items": {}}
+    scores = {}
+    for split in ("valid", "test"):
+        rows = store.rows(split)
+        found, coverage = (ranks := Ranks(scorer, params, np.arange(rows.start, rows.stop))).of_all()
+        scores[split] = found.pop("")[:, None]
+        results[split] = metrics_by_task(store, rows, scores[split])
+        results[split][name]["coverage@10"] = coverage
+        results["baselines"][split] = {key: metrics_by_task(store, rows, x[:, None]) for key, x in found.items()}
+        kinds = _kinds(scorer.catalogue.events[ranks.targets])
+        results["items"][split] = {key: metrics_by_task(store, rows, scores[split], x) for key, x in kinds.items()}
+    return results | {"warnings": list(_warnings(results, name))}, scores
+
+
+def _kinds(events: Int64[np.ndarray, " rows"]) -> dict[str, Bool[np.ndarray, " rows"]]:
+    return {"new": events == 0, "rare": (events > 0) & (events <= RARE), "common": events > RARE}
+
+
+def _warnings(results: dict[str, Any], task: str) -> Iterator[str]:
+    ours = results["valid"][task]
+    for name, theirs in results["baselines"]["valid"].items():
+        if ours["ndcg@10"] <= theirs[task]["ndcg@10"]:
+            yield (
+                f"The model of {task} is no better than the baseline {name!r}. On {ours['rows']:,} validation rows its "
+                f"NDCG@10 is {ours['ndcg@10']:.4f}, and the baseline's is {theirs[task]['ndcg@10']:.4f}."
+            )

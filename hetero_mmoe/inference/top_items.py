@@ -1,0 +1,70 @@
+"""Scores all items for some user vectors, and finds the best. It is NumPy alone, so an export shares it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float32, Int64, UInt64
+
+from hetero_mmoe.data import own_items
+from hetero_mmoe.data.catalogue import numbers
+from hetero_mmoe.data.own_items import OwnItems
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tasks import NOT_A_NUMBER
+
+REPEAT_WEIGHTS = "repeats/weights"
+ItemScores = Float32[np.ndarray, "users items"]
+_Numbers = Int64[np.ndarray, " entries"]
+
+
+@dataclass
+class Items:
+    """score(i) = u . v_i, and for one of the user's own items, + weights . features(i)."""
+
+    ids: UInt64[np.ndarray, " items"]  # sorted
+    vectors: Float32[np.ndarray, "items D"]
+    weights: Float32[np.ndarray, " features"] | None
+    repeats: bool  # whether an item that the user has had may come again
+
+    def scores(self, users: Float32[np.ndarray, "users D"], own: OwnItems) -> ItemScores:
+        """Returns the logits of the next item, with -inf for those that may not come."""
+        scores, (listed, at) = self.products(users), self.listed(own)
+        if self.weights is not None:
+            scores[listed.history, at] += self.features(scores, own) @ self.weights
+        return self.without_barred(scores, listed, at)
+
+    def products(self, users: Float32[np.ndarray, "users D"]) -> ItemScores:
+        if not np.isfinite(users).all():
+            raise InputError(NOT_A_NUMBER)
+        return users @ self.vectors.T
+
+    def listed(self, own: OwnItems) -> tuple[OwnItems, _Numbers]:
+        """Returns the own items that are in the catalogue, and their numbers."""
+        at = numbers(self.ids, own.item)
+        return own.where(at >= 0), at[at >= 0]
+
+    def features(self, products: ItemScores, own: OwnItems) -> Float32[np.ndarray, "listed features"]:
+        """Returns those of `own_items.features`, and last the log of the item's probability by the vectors alone."""
+        at = numbers(self.ids, own.item)
+        log_probability = products[own.history, at] - log_totals(products)[own.history]
+        return np.column_stack([own_items.features(own), log_probability])[at >= 0]
+
+    def is_barred(self, own: OwnItems) -> Bool[np.ndarray, " entries"]:
+        return (own.times_had > 0) & (not self.repeats)
+
+    def without_barred(self, scores: np.ndarray, own: OwnItems, at: _Numbers) -> np.ndarray:
+        barred = self.is_barred(own)
+        scores[own.history[barred], at[barred]] = -np.inf
+        return scores
+
+
+def log_totals(scores: ItemScores) -> Float32[np.ndarray, " users"]:
+    """Returns each row's logsumexp."""
+    top = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
+    return top[:, 0] + np.log(np.maximum(np.exp(shifted := scores - top, out=shifted).sum(axis=1), 1))
+
+
+def best(scores: ItemScores, k: int) -> Int64[np.ndarray, "users k"]:
+    """Returns the numbers of each row's `k` highest scores, from the highest down."""
+    k = min(k, scores.shape[1])
+    chosen = np.sort(np.argpartition(scores, -k, axis=1)[:, -k:], axis=1)
+    return np.take_along_axis(chosen, np.argsort(-np.take_along_axis(scores, chosen, 1), axis=1, stable=True), 1)

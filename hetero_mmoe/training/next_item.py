@@ -1,0 +1,64 @@
+"""Training for a `next_item` task: packed timelines, shared negatives, and validation over the whole catalogue."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jaxtyping import Array, Float
+
+from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.inference.item_ranks import Ranks, judged
+from hetero_mmoe.inference.item_scoring import CatalogueScorer
+from hetero_mmoe.inference.task_metrics import Scores
+from hetero_mmoe.inference.top_items import REPEAT_WEIGHTS
+from hetero_mmoe.model.fields import Rows
+from hetero_mmoe.saved_model import Params
+from hetero_mmoe.training.job import Validated
+from hetero_mmoe.training.losses import sampled_softmax_loss
+from hetero_mmoe.training.next_item_feed import NextItemFeed
+from hetero_mmoe.training.repeats import repeat_weights
+from hetero_mmoe.training.step import Trainer
+from hetero_mmoe.workdir import Workdir
+
+_VALIDATED_SCORES, _FEWEST_VALIDATED = 2**28, 2048
+
+
+class NextItemTrainer(Trainer):
+    def _loss(self, dense: Params, rows: Rows, examples: Any) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
+        passes, weight, numbers, log_draws, seeds = examples
+        users, items = self.model.apply({"params": unflatten_dict(dense, sep="/")}, passes, rows, seeds)
+        losses = self.loss(users.reshape(weight.size, -1), items, numbers, log_draws)
+        total = losses @ weight.ravel() / self.config.batch_size
+        return total, total[None]
+
+
+class NextItemJob:
+    def __init__(self, workdir: Workdir) -> None:
+        self._workdir, self._scorer = workdir, CatalogueScorer(workdir, workdir.store)
+        self.placement = Placement(workdir.config.train, self._scorer.model)
+        self.feed = NextItemFeed(workdir.store, workdir.fitted, workdir.config, self._scorer.catalogue, self.placement)
+
+    def trainer(self, steps: int) -> Trainer:
+        rows = self._workdir.store.rows("train").stop
+        return NextItemTrainer(self._scorer.model, self._workdir.config.train, steps, rows, sampled_softmax_loss)
+
+    def validated(self, params: Params) -> Validated:
+        """Judges the rows of every so many users, if there are too many to score against the whole catalogue."""
+        store, (task,), params = self._workdir.store, self._workdir.tasks, jax.device_get(params)
+        valid = store.rows("valid")
+        _, history = np.unique(store.impressions["end"][valid], return_inverse=True)
+        most = max(_VALIDATED_SCORES // len(store.catalogue), _FEWEST_VALIDATED)
+        rows = valid.start + np.flatnonzero(history % -(-(history.max() + 1) // most) == 0)
+        if not np.isfinite([array.sum() for array in params.values()]).all():
+            return Validated(params, {}, np.nan, "")
+        ranks = Ranks(self._scorer, params, rows)
+        if self._workdir.config.model.aggregates and (task.repeats or task.engagement):
+            params = params | {REPEAT_WEIGHTS: repeat_weights(ranks)}
+            ranks.items.weights = params[REPEAT_WEIGHTS]
+        found = task.measure(np.ones(len(rows)), ranks.of_model(), np.ones(len(rows)), rows, None)
+        said = f"validation HR@10 {found['hr@10']:.4f}, NDCG@10 {found['ndcg@10']:.4f}"
+        return Validated(params, {task.name: found}, 1 - (found["ndcg@10"] + found["mrr"]) / 2, said)
+
+    def judged(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
+        return judged(self._scorer, jax.device_get(params))

@@ -1,0 +1,103 @@
+"""The steps of next-item training: users' timelines packed end to end, and negatives that a step's targets share."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int64
+
+from hetero_mmoe.batch import NextItemExamples, Passes
+from hetero_mmoe.config import Config
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
+from hetero_mmoe.data.catalogue import Catalogue, as_known, item_columns, numbers, training_events
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices.placement import Placement
+
+_POPULARITY = 0.5  # a negative is drawn in proportion to this power of its item's events
+_HIDDEN = 0.5  # an item with n events stands without its id in this / n of the steps
+
+
+class NextItemFeed:
+    """Every epoch cuts the training events into timelines at other places, and shuffles those."""
+
+    def __init__(
+        self, store: Store, fitted: Fitted, config: Config, catalogue: Catalogue, placement: Placement
+    ) -> None:
+        self._store, self._catalogue, self._placement, self._seed = store, catalogue, placement, config.seed
+        self._batcher, self._events = Batcher(store, fitted, config, store.rows("train")), training_events(store)
+        self._slot = store.description.slot(str(store.description.item))
+        self._length = min(config.data.history_length, config.train.batch_size)
+        self._count = config.train.batch_size // self._length
+        self._layout = placement.layout(self._count, self._length)
+        self._timelines = math.ceil(len(self._events) / self._length)
+        self.steps_per_epoch = math.ceil(self._timelines / self._count)
+        # No later than this, or a dated table would tell training about the validation period.
+        self._items = item_columns(store, catalogue.items, int(store.impressions["time"][store.rows("valid")].min()))
+        self._drawable = np.flatnonzero(catalogue.events)
+        self._draws = expected_draws(catalogue.events[self._drawable] ** _POPULARITY, config.train.negatives)
+        self._edges, self._order = self._draws.cumsum(), functools.lru_cache(maxsize=1)(self._shuffled)
+
+    def size(self, step: int) -> int:
+        """Returns the number of events in a step."""
+        return len(self._starts(step)) * self._length
+
+    def example(self) -> Passes:
+        return jax.tree.map(lambda x: x[0, 0], self.load(0)[0].batch)
+
+    def load(self, step: int) -> list[NextItemExamples]:
+        """Returns a step's examples. Arrays start with the axes (devices, micro-batches)."""
+        store, random = self._store, np.random.default_rng([self._seed, step, 1])
+        starts = self._placement.own(padded(self._starts(step), self._layout))
+        events = self._events.take(starts[..., None] + np.arange(self._length), mode="wrap")
+        cutoff, is_target = self._cutoffs(events)
+        own = numbers(self._catalogue.items, store.events[self._slot][events])
+
+        # One draw falls in each unit of the summed expectations, which varies less than independent draws do.
+        count = round(self._edges[-1])
+        drawn = np.searchsorted(self._edges, np.arange(count) + random.random(count)).clip(max=len(self._edges) - 1)
+        drawn, salt = np.broadcast_to(drawn, (*events.shape[:2], count)), random.integers(2**62)
+        items = np.concatenate([own.reshape(*events.shape[:2], -1), self._drawable[drawn]], axis=-1)
+
+        def shows_its_id(number: Int64[np.ndarray, "*shape"]) -> np.ndarray:
+            return ids.scramble(number + salt) / 2.0**64 * self._catalogue.events[number] > _HIDDEN
+
+        stored = as_known(
+            {slot: column[items] for slot, column in self._items.items()}, self._slot, shows_its_id(items)
+        )
+        timelines = self._batcher.packed(events, ~shows_its_id(own))
+        examples = NextItemExamples(
+            Passes(timelines, cutoff.astype(np.int32), self._batcher.item_cells(stored)),
+            (is_target & (starts != PADDING)[..., None]).astype(np.float32),
+            items.astype(np.int32),
+            np.log(self._draws[drawn], dtype=np.float32),
+            ids.scramble(starts + salt).astype(np.uint32),
+        )
+        return [examples]
+
+    def _cutoffs(self, events: Int64[np.ndarray, "... N"]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns how many events of its timeline each one sees, and which are targets that can be trained there."""
+        rows = {name: self._store.impressions[name][self._store.rows("train")] for name in ("event", "start", "end")}
+        row = np.searchsorted(rows["event"], events).clip(max=len(rows["event"]) - 1)
+        is_first = rows["end"][row] == rows["start"][row]
+        cutoff = np.where(is_first, 0, np.arange(self._length) - (events - rows["end"][row]))
+        return cutoff.clip(0, self._length), (rows["event"][row] == events) & (is_first | (cutoff > 0))
+
+    def _starts(self, step: int) -> Int64[np.ndarray, " timelines"]:
+        epoch, hand = divmod(step, self.steps_per_epoch)
+        return self._order(epoch)[hand :: self.steps_per_epoch]
+
+    def _shuffled(self, epoch: int) -> Int64[np.ndarray, " timelines"]:
+        random = np.random.default_rng([self._seed, epoch])
+        return random.permutation(self._timelines) * self._length + random.integers(self._length)
+
+
+def expected_draws(weights: Float[np.ndarray, " items"], count: int) -> Float[np.ndarray, " items"]:
+    """Returns how often each item is among `count` negatives: in proportion to its weight, but at most once."""
+    if count >= len(weights):
+        return np.ones(len(weights))
+    largest = np.sort(weights)[::-1]
+    scales = (count - np.arange(count)) / largest[::-1].cumsum()[::-1][:count]
+    return np.minimum(weights * scales[(scales * largest[:count] <= 1).argmax()], 1)

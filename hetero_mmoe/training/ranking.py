@@ -1,0 +1,50 @@
+"""Training for the tasks that impressions have labels for."""
+
+from typing import Any
+
+import numpy as np
+
+from hetero_mmoe.inference.scoring import ranker, scorer
+from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, metrics_by_task
+from hetero_mmoe.saved_model import Params
+from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.training.calibration import calibrated
+from hetero_mmoe.training.feed import feed
+from hetero_mmoe.training.job import Validated
+from hetero_mmoe.training.losses import LOSSES
+from hetero_mmoe.training.step import Trainer
+from hetero_mmoe.workdir import Workdir
+
+
+class RankingJob:
+    def __init__(self, workdir: Workdir) -> None:
+        self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
+        self._scorer = scorer(workdir, self._store)
+        self.placement = self._scorer.placement
+        self.feed = feed(self._store, workdir.fitted, workdir.config, self.placement, self._scorer.batcher.counts)
+
+    def trainer(self, steps: int) -> Trainer:
+        rows, shares = (
+            self._store.rows("train").stop,
+            [x["shares"] for x in self._workdir.fitted.training_only.values()],
+        )
+        return Trainer(ranker(self._workdir), self._config, steps, rows, LOSSES[self._config.loss], shares)
+
+    def validated(self, params: Params) -> Validated:
+        """Judges by the tasks' losses, in which each counts by its rows and its weight."""
+        rows, tasks = self._store.rows("valid"), self._workdir.tasks
+        params = calibrated(params, self._workdir, self._scorer)
+        if not np.isfinite(logits := self._scorer.logits(params, rows)).all():
+            return Validated(params, {}, np.nan, "")
+        found = metrics_by_task(self._store, rows, scores_of(tasks, logits))
+        weights = {task.name: self._config.task_weights.get(task.name, 1) for task in tasks}
+        terms = [weights[x.name] * found[x.name]["rows"] * (found[x.name][x.loss_metric] or 0) for x in tasks]
+        trained = {name: task.get("auc") for name, task in found.items() if weights[name]}
+        aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)
+        return Validated(params, found, loss := sum(terms) / len(logits), f"validation loss {loss:.4f}{aucs}")
+
+    def judged(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
+        store = self._store
+        scores = {split: self._scorer.scores(params, store.rows(split)) for split in ("valid", "test")}
+        found = {split: metrics_by_task(store, store.rows(split), own) for split, own in scores.items()}
+        return found | {"warnings": constant_warnings(store, found["valid"], self._config.task_weights)}, scores
