@@ -1,6 +1,7 @@
 """The base of what users write as mappings: descriptions, pipelines and experiments. pydantic checks them."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -38,18 +39,22 @@ class Schema(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, content: Any) -> Any:
+    def _known_keys(cls, content: Any, info: pydantic.ValidationInfo) -> Any:
         if not isinstance(content, dict):
             return {} if is_blank(content) else content
         if unknown := [key for key in content if key not in cls.model_fields]:
             raise BadKey(unknown[0], f"is not a known key. {suggest(unknown[0], cls.model_fields)}")
-        return {key: value for key, value in content.items() if not is_blank(value)}
+        wanted = {key: value for key, value in content.items() if not info.context or key in info.context}
+        return {key: value for key, value in wanted.items() if not is_blank(value)}
 
     @classmethod
-    def checked(cls, content: Any, origin: str) -> Self:
-        """Returns `content` as this class, or raises an error that names `origin` and the first key that is wrong."""
+    def checked(cls, content: Any, origin: str, only: Collection[str] = ()) -> Self:
+        """Returns `content` as this class, or raises an error that names `origin` and the first key that is wrong.
+
+        With `only`, all keys must be known, but the values of the others are passed over.
+        """
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(content, context=only)
         except pydantic.ValidationError as errors:
             error = errors.errors()[0]
         path, context = [step for step in error["loc"] if step != "[key]"], error.get("ctx", {})

@@ -18,6 +18,9 @@ from hetero_mmoe.tables.notation import SETTINGS
 from hetero_mmoe.tables.parts import located
 from hetero_mmoe.tables.reader import Source
 
+# Other values count only once the files are merged, since an including file may replace them.
+_READ_IN_EACH_FILE = ("include", "targets", "table", "people", "exclude", "split", "selection")
+
 
 @dataclass(frozen=True)
 class Split:
@@ -81,7 +84,7 @@ def _with_includes(path: Path, including: tuple[Path, ...], read: list[Path]) ->
     read.append(path)
     if len(read) > limits.INCLUDED_FILES:
         raise InputError(f"{read[0]} includes more than {limits.INCLUDED_FILES} files, which is the limit.")
-    top = PipelineKeys.checked(content := strict_yaml.load(path) or {}, str(path))
+    top = PipelineKeys.checked(content := strict_yaml.load(path) or {}, str(path), only=_READ_IN_EACH_FILE)
     content["targets"] = {name: {} if is_blank(own := content["targets"][name]) else own for name in top.targets}
     for keys, own in zip([top, *top.targets.values()], [content, *content["targets"].values()], strict=True):
         own |= {key: _location(getattr(keys, key), path.parent) for key in ("table", "people") if getattr(keys, key)}

@@ -47,7 +47,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
         if found["splits"]["train"]["history"]["empty"] == 1:
             yield "Warning: no training row has a history. Do the events have the same user ids and time unit?"
     if description.next_item:
-        yield f"The catalogue has {len(store.catalogue):,} items, of which training has {len(store.training_items):,} to predict."
+        yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
     yield from _time_notes(store)
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]

@@ -211,19 +211,22 @@ def _split(keys: DescriptionKeys, written: Any, source: _SourceReader) -> Split:
     shares = {key: float(text) for key, text in texts.items() if re.fullmatch(r"0?\.\d+", text)}
 
     def part(key: str, table: Any) -> int | float | Source:
-        if key not in texts or re.search(r"\.[A-Za-z]|\*|^tfds:|^\D*$|^[^\d\s]\S*$|/$", text := texts[key]):
-            return source(table)
         if key in shares:
             return shares[key]
+        if key not in texts or re.search(r"\.[A-Za-z]|\*|^tfds:|^\D*$|/$", text := texts[key]):
+            return source(table)
         if re.fullmatch(r"0|.*%" + r"|-?\d{1,3}(\.\d*)?" * bool(shares), text):  # else a whole number is a time
             raise BadKey(f"split.{key}", f"cannot be {text}: a share is above 0 and below 1, such as 0.1.")
-        if not keys.time:
-            raise BadKey(f"split.{key}", "must be a share, such as 0.1, or a file: the description has no `time`.")
+        problem = "must be a share, such as 0.1, or a file: the description has no `time`."
         try:
-            return one_time(text, keys.notation)
+            if keys.time:
+                return one_time(text, keys.notation)
         except BadCell as bad:
             usual = "must be a time such as 2024-03-10, a share such as 0.1, or a file."
-            raise BadKey(f"split.{key}", bad.problem if re.match(NUMBERED_DATE, text) else usual) from None
+            problem = bad.problem if re.match(NUMBERED_DATE, text) else usual
+        if re.fullmatch(r"[^\d\s]\S*", text):  # a folder, such as week2
+            return source(table)
+        raise BadKey(f"split.{key}", problem)
 
     match valid := part("valid", keys.split.valid), (test := part("test", keys.split.test)):
         case float(first), float(second):

@@ -106,20 +106,21 @@ class Chunk:
 
     def _missing_ids(self, is_user: bool) -> Sequence[str]:
         usual = tuple(x for x in MISSING if is_user or x != "NA") if self.storage in ("text", "sheet") else ()
-        return usual if self.notation.missing is None else self.notation.missing
+        listed = self.notation.missing
+        return usual if listed is None else (*listed, *usual) if is_user and listed else listed
 
     def _place(self, name: str) -> Place:
         return Place(self.origin, name, self.storage not in ("text", "parquet"), self.notation)
 
     @contextlib.contextmanager
     def _column(self, name: str, classes: Sequence[str] = ()) -> Iterator[pa.Array]:
-        column = nested.simplified(self.cells[name])
-        column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         numbers = [x for x in self.notation.missing or () if re.fullmatch(r"-?\d+(\.\d+)?", x) and x not in classes]
-        if numbers and (cells.is_numeric(column) or cells.is_text(column)):  # -999 is also written -999.0
-            plain = pc.replace_substring_regex(cells.as_text(column), r"[.,]0{1,2}$|\.0{4,}$", "")
-            column = pc.if_else(pc.is_in(plain, pa.array([x.removesuffix(".0") for x in numbers])), None, column)
         try:
+            column = nested.simplified(self.cells[name])
+            column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            if numbers and (cells.is_numeric(column) or cells.is_text(column)):  # -999 is also written -999.0
+                plain = pc.replace_substring_regex(cells.as_text(column), r"[.,]0{1,2}$|\.0{4,}$", "")
+                column = pc.if_else(pc.is_in(plain, pa.array([x.removesuffix(".0") for x in numbers])), None, column)
             if cells.is_text(column) and column.get_total_buffer_size() > limits.CELL_BYTES:
                 too_long = pc.greater(pc.binary_length(column), limits.CELL_BYTES)
                 cells.refuse(too_long, f"goes on for over {limits.CELL_BYTES >> 20} MB, which is the limit.")

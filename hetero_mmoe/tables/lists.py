@@ -18,7 +18,8 @@ from hetero_mmoe.tables.notation import LIST_SEPARATORS
 
 # With quotes, or NumPy's with no commas.
 _PRINTED = r"""(?s)^[\[{(](\s*['"].*|([-\d\s.]|e[-+]\d|nan|True|False)+|.*,\s*['"].*)[\]})]$"""
-_PRINTED_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(?:None\b|null\b|([^\s,]+))""")
+_QUOTED = r"""(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")(?![^\s,])"""
+_ITEMS = {False: rf"{_QUOTED}|None\b|null\b|([^\s,]+)", True: rf"{_QUOTED}|None\b|null\b|([^\s,][^,]*)"}  # by commas
 _CUT_SHORT = r"^[\[{(](.*[\s,])?(\.\.\.|…)([\s,][^'\"]*|[\]})])|^[\[{(].*\.\.\.$|^[^'\"]*[,|;] ?\.\.\.$"
 _NOT_SPLIT = r"^[\w.-]+(\^[\w.-]+)+$|^[a-zA-Z_]*\d+([ \t#:/~][a-zA-Z_]*\d+)+$"
 
@@ -99,15 +100,19 @@ def _split_ids(text: pa.Array, separators: str | None) -> pa.Array:
     """Returns each cell's ids. Arrow splits most, but `['a, b' 'c']` and `[1 2]` need a scan."""
     if separators is None and not has_any(text, LIST_SEPARATORS):
         suspects = pc.match_substring_regex(text, _NOT_SPLIT)
-        if (pc.sum(suspects).as_py() or 0) > max((len(text) - text.null_count) / 4, 2):
+        if (pc.sum(suspects).as_py() or 0) > max((len(text) - text.null_count) / 4, 2) * (not has_any(text, "^")):
             refuse(
                 suspects, "may be several ids. Set `list_separator` to what is between them, or to ',' if it is one."
             )
     distinct = pc.if_else(pc.match_substring_regex(text, _PRINTED), text, None).dictionary_encode()
-    scanned = [list(map(_item, _PRINTED_ITEM.findall(cell[1:-1]))) for cell in distinct.dictionary.to_pylist()]
+    scanned = [_scanned(cell[1:-1]) for cell in distinct.dictionary.to_pylist()]
     lists = pa.array(scanned, pa.list_(pa.string())).take(distinct.indices)
     pattern = "".join(f"\\x{{{ord(character):x}}}" for character in separators or LIST_SEPARATORS)
     return pc.coalesce(lists, pc.split_pattern_regex(_without_brackets(text), f"[{pattern}]"))
+
+
+def _scanned(items: str) -> list[str]:
+    return list(map(_item, re.findall(_ITEMS["," in re.sub(_QUOTED, "", items)], items)))
 
 
 def _item(groups: tuple[str, str, str]) -> str:

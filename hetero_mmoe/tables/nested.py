@@ -8,8 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hetero_mmoe import limits
+from hetero_mmoe.tables.cells import convert
 
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
+_SPARK_VECTOR = {
+    "type": pa.int8(),
+    "size": pa.int32(),
+    "indices": pa.list_(pa.int32()),
+    "values": pa.list_(pa.float64()),
+}
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
 
 
@@ -21,7 +27,7 @@ def fields(kind: pa.DataType) -> Iterator[tuple[str, ...]]:
     """The path to each value inside a record or a list of records. Any other type has one, which is empty."""
     if is_list(kind):
         yield from fields(kind.value_type)
-    elif pa.types.is_struct(kind) and kind.num_fields and kind.names != _SPARK_VECTOR:
+    elif pa.types.is_struct(kind) and kind.num_fields and set(kind.names) != set(_SPARK_VECTOR):
         yield from ((own.name, *rest) for own in kind for rest in fields(own.type))
     else:
         yield ()
@@ -50,7 +56,7 @@ def simplified(column: pa.Array) -> pa.Array:
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
         coded = column.cast(pa.large_binary()).dictionary_encode()
         return pa.array(map(_bytes_as_text, coded.dictionary.to_pylist()), pa.large_string()).take(coded.indices)
-    if pa.types.is_struct(kind) and kind.names == _SPARK_VECTOR:
+    if pa.types.is_struct(kind) and set(kind.names) == set(_SPARK_VECTOR):
         return _from_spark_vectors(column)
     wider = {pa.string_view(): pa.large_string(), pa.null(): pa.string(), pa.float16(): pa.float32()}
     return column.cast(wider[kind]) if kind in wider else column
@@ -65,7 +71,8 @@ def _bytes_as_text(cell: bytes) -> str:
 
 
 def _from_spark_vectors(column: pa.Array) -> pa.Array:
-    _, size, indices, values = column.flatten()  # only a sparse one has a size and indices
+    parts = (convert(pc.struct_field(column, x), kind, "is not a vector.") for x, kind in _SPARK_VECTOR.items())
+    _, size, indices, values = parts  # only a sparse one has a size and indices
     sizes = np.minimum(pc.coalesce(size, pc.list_value_length(values), 0).to_numpy(), limits.VECTOR_WIDTH + 1)
     rows, items = pc.list_parent_indices(values).to_numpy(), np.zeros(sizes.sum())
     places = np.arange(len(rows)) - np.searchsorted(rows, rows)

@@ -3,7 +3,6 @@
 import glob
 import itertools
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -39,12 +38,12 @@ def find_parts(location: str) -> list[Part]:
     named = any(step.startswith(("_", ".")) for step in steps[depth:])  # then such names are wanted
     matches = [Path(name) for name in glob.glob(str(Path(*steps)), recursive=True)]  # noqa: PTH207
 
-    def data(paths: Iterable[Path]) -> list[Path]:
-        shown = (x for x in paths if named or not any(map(_NOT_DATA.fullmatch, x.parts[depth:])))
-        return [x for x in shown if x.is_file() and not _is_manifest(x)]
+    def is_data(path: Path) -> bool:
+        names = [name for name in path.parts[depth:-1] if not re.match(r"[^.][^=]*=", name)] + [path.name]
+        return path.is_file() and (named or not any(map(_NOT_DATA.fullmatch, names))) and not _is_manifest(path)
 
-    found = data(matches) or data(inner for path in matches for inner in path.rglob("*"))
-    if not (found := _current(sorted(set(found), key=str))):
+    inside = (inner for path in matches if "**" not in steps for inner in path.rglob("*"))
+    if not (found := _current(sorted(filter(is_data, {*matches, *inside}), key=str))):
         raise InputError(f"There is no file of data at {location}. Check the path, and --data_dir if you use it.")
     return [Part(path, _partition(path, depth)) for path in found]
 
@@ -69,6 +68,10 @@ def _current(paths: list[Path]) -> list[Path]:
         if (folder / "_delta_log").is_dir():
             live = _delta_files(folder)
             paths = [path for path in paths if path.resolve() in live or folder not in path.absolute().parents]
+        for commit in folder.glob("_committed_[0-9]*"):  # Databricks' record of a write
+            removed = re.search(r'"removed"\s*:\s*\[(.*?)]', commit.read_text(errors="replace"), re.S)
+            stale = {folder / name for name in re.findall('"(.*?)"', removed[1] if removed else "")}
+            paths = [path for path in paths if path.absolute() not in stale]
     return paths
 
 

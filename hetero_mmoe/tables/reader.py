@@ -70,6 +70,8 @@ class Reader:
             spellings |= {key: own for key, own in alike.items() if len(own) > len(spellings.get(key, ()))}
             self.index |= {x for i, x in enumerate(names) if not "".join(written[: i + 1]) or INDEX_NAME.fullmatch(x)}
         self.columns = [name for own in spellings.values() for name in own]
+        if self.columns and (unused := [name for name in source.columns if folded(name) not in spellings]):
+            raise InputError(f"No row of {source.path} has a cell for {unused[0]!r}. Check `columns` and `separator`.")
         if not self.columns and self._is_files:
             raise InputError(f"{source.path} is empty. It needs a header and rows.")
 

@@ -92,12 +92,12 @@ class DelimitedFile:
             layouts |= {x: _layout(sample, x, len(names), expected, x == "\t") for x in others}
         self.separator = max(layouts, key=lambda x: layouts[x][0])
         _, cells, self._skip = layouts[self.separator]
-        if names and cells and len(cells) != len(names):
+        if names and cells and len(cells) != len(names) and not 1 < len(cells) < len(names):
             raise InputError(
                 f"{path} does not have {len(names)} cells in a row, as `columns` says: {text.lstrip()[:60]!r}. Check "
                 "those, or set `separator` to one character. Replace a longer separator, such as '::', with a tab."
             )
-        self.columns = list(names) if names and cells else cells
+        self.columns = list(names[: len(cells)]) or cells  # a part may be older than the last columns
 
     def _check_quotes(self) -> None:
         """Refuses a stray quote, after which Arrow would take the following rows for one cell without a word."""
@@ -182,7 +182,8 @@ def _layout(
     if width and len(rows[0]) != width and any('\\"' in line for line in sample):
         return _layout([line.replace('\\"', "") for line in sample], separator, width, expected, is_usual)
     if width:
-        return (len(rows[0]) == width, is_usual, sum(len(row) == width for row in rows)), rows[0], 0
+        alike = sum(1 < len(row) == len(rows[0]) <= width or len(row) == width for row in rows)
+        return (len(rows[0]) == width, is_usual, alike, len(rows[0])), rows[0], 0
     held, fits, *shape, at = header.find(rows, expected)
     return (held * (is_usual or fits), fits, is_usual or held > 0, *shape, at), *numbered[-at]
 

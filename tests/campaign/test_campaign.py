@@ -274,3 +274,10 @@ def test_the_shipped_examples_work(name, tmp_path, monkeypatch):
     for campaign in pipeline.load(example):
         assert results(tmp_path, campaign.name)["auc_interval"][0] > 0.5
         assert len(pd.read_csv(tmp_path / "w" / campaign.name / "scores.csv")) == 5000
+
+
+def test_an_included_file_may_have_a_placeholder_that_is_replaced(tmp_path):
+    (tmp_path / "base.yaml").write_text("{table: a.csv, seed: TODO, selection: {k: TODO}}")
+    (tmp_path / "p.yaml").write_text("{include: base.yaml, seed: 1e3, selection: {k: 2}, targets: {a: {label: y}}}")
+    (campaign,) = pipeline.load(tmp_path / "p.yaml")
+    assert (campaign.selection.seed, campaign.selection.k) == (1000, 2)

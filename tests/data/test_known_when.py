@@ -226,3 +226,43 @@ def test_an_empty_list_is_no_tags_and_an_empty_cell_takes_the_side_tables(tmp_pa
     files = {"shown": shown(item=[7] * 20, tags=["[]", ""] * 10), "items": {"item": [7], "tags": ["a|b"]}}
     store = prepared(tmp_path, files, features={"tags": "ids"}, tables=[{"path": "items.csv", "key": "item"}])
     assert (store.pools["f0"].take(store.impressions["f0"][:2], 2) > 0).sum(axis=1).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("users", "days", "exact", "midnight", "timezone"),
+    [(18, 3, 0, 5, "UTC"), (200, 2, 0, 5, "UTC"), (200, 5, 20, 5, "UTC"), (200, 5, 0, 0, "America/Los_Angeles")],
+)
+def test_a_date_that_is_stored_as_another_zones_midnight_is_known_when_its_day_ends(
+    tmp_path, users, days, exact, midnight, timezone
+):
+    dates = [START - START % 86400 + 86400 * (i % days) + 3600 * midnight for i in range(users)]
+    evening = 3600 * (20 if midnight else 28) + 7
+    ads = shown(users, user=range(users), time=[date + evening + i for i, date in enumerate(dates)])
+    events = {"user": range(users + exact), "item": ["x"] * (users + exact)}
+    events["time"] = dates + [START + 1001 * i for i in range(exact)]
+    store = prepared(tmp_path, {"shown": ads, "e": events}, history={"events": "e.csv"}, timezone=timezone)
+    assert not store.history_lengths(slice(None)).any()
+
+
+def test_an_outcome_that_histories_would_show_before_its_label_is_refused_until_the_delay_covers_it(tmp_path):
+    ads, tasks = shown(at=[START + 3 * 86400] * 20, value=[0, 25] * 10), {"click": {"label": "click", "time": "at"}}
+    with pytest.raises(InputError, match=r"row 2, column 'at'.*'value'.*`history.delay`"):
+        prepared(tmp_path, {"shown": ads}, tasks=tasks, history={"outcomes": {"value": "number"}})
+    store = prepared(tmp_path, {"shown": ads}, tasks=tasks, history={"outcomes": {"value": "number"}, "delay": "3d"})
+    assert not store.history_lengths(slice(None)).any()
+
+
+def test_a_side_table_may_hold_from_1900_in_any_zone(tmp_path):
+    items = {"item": ["i0"], "since": ["1900-01-01"], "price": [3]}
+    keys = {"tables": [{"path": "items.csv", "key": "item", "time": "since"}], "timezone": "Asia/Kolkata"}
+    store = prepared(tmp_path, {"shown": shown(), "items": items}, features={"price": "number"}, **keys)
+    assert store.impressions["f0"][0] == 3
+
+
+def test_a_split_may_start_with_a_point_or_a_months_name(tmp_path):
+    assert prepared(tmp_path, {"shown": shown()}, split={"valid": ".1", "test": ".1"}).rows("test") == slice(18, 20)
+    ads, split = (
+        shown(time=[f"Mar-{day}-2024" for day in range(1, 21)]),
+        {"valid": "Mar-14-2024", "test": "Mar-18-2024"},
+    )
+    assert prepared(tmp_path, {"shown": ads}, split=split, time_format="%b-%d-%Y").rows("valid") == slice(13, 17)

@@ -101,3 +101,8 @@ def test_text_of_any_width_gives_the_same_values():
 def test_positive_values_are_met_as_ids_and_a_missing_cell_meets_none():
     classes = chunk(["won", " 7.0", "NA", None]).classes("x")
     assert cells.unmet(classes, ["7", "Won", "NA"]) == (["Won", "NA"], ["won"])
+
+
+def test_listing_another_missing_spelling_does_not_pool_the_strangers():
+    assert chunk(["\\N", "?", "a"], missing=["?"]).ids("x", is_user=True).to_pylist() == [None, None, "a"]
+    assert chunk(["NA"], missing=[]).ids("x", is_user=True).to_pylist() == ["NA"]

@@ -108,6 +108,35 @@ def test_a_manifest_is_known_by_its_content_and_a_table_may_be_called_so(tmp_pat
     assert ids_in(tmp_path) == ids_in(tmp_path / "*.csv") == ["0", "1", "2"]
 
 
+def test_no_rows_are_lost_to_a_folder_among_files_or_to_a_partitions_value(tmp_path):
+    for number, name in enumerate(("a.parquet", "b.parquet/part-0", "e=draft.tmp/0", "e=video.metadata/0")):
+        write(tmp_path / name, id=[number])
+    assert ids_in(tmp_path / "*.parquet") == ["0", "1"]
+    assert ids_in(tmp_path) == ["0", "1", "2", "3"]
+
+
+def test_parts_that_databricks_has_replaced_are_no_rows(tmp_path):
+    write(tmp_path / "part-0-tid-1.parquet", id=[1])
+    write(tmp_path / "part-0-tid-2.parquet", id=[2])
+    (tmp_path / "_committed_2").write_text('{"added":["part-0-tid-2.parquet"],"removed":["part-0-tid-1.parquet"]}')
+    assert ids_in(tmp_path) == ["2"]
+
+
+def test_a_part_with_no_header_may_lack_the_last_columns_unless_all_do(tmp_path):
+    (tmp_path / "000000_0").write_text("1\x01a, b\n2\x01c\n")
+    with pytest.raises(InputError, match="has a cell for 'id'"):
+        ids_in(tmp_path, columns=("x", "y", "id"))
+    (tmp_path / "000001_0").write_text("3\x01d\x017\n")
+    assert ids_in(tmp_path, columns=("x", "y", "id")) == [None, None, "7"]
+    assert ids_in(tmp_path, "y", columns=("x", "y", "id")) == ["a, b", "c", "d"]
+
+
+def test_sparks_vectors_in_json_lines(tmp_path):
+    cells = [{"type": 1, "values": [1.5, 0, 0]}, {"type": 0, "size": 3, "indices": [1], "values": [2.0]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"v": cell}) for cell in cells))
+    assert chunks(tmp_path / "a.jsonl", "v")[0].vectors("v").items.tolist() == [1.5, 0, 0, 0, 2, 0]
+
+
 def test_an_iceberg_table_is_refused(tmp_path):
     write(tmp_path / "data/0.parquet", id=[1])
     (tmp_path / "metadata").mkdir()

@@ -96,3 +96,16 @@ def test_a_map_is_refused_as_ids_and_skipped_by_selection():
         with pytest.raises(InputError, match="is not a single value"):
             cast("x")
     assert maps.inferred("x", False).kind == "nested"
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [("['90s, New York, '80s]", ["'90s", "New York", "'80s"]), ('{a,"New York",b c}', ["a", "New York", "b c"])],
+)
+def test_a_quote_in_one_item_splits_no_other(cell, expected):
+    assert chunk([cell]).id_lists("x").items.to_pylist() == expected
+
+
+def test_one_cell_with_carets_is_enough_to_ask_for_the_separator():
+    with pytest.raises(InputError, match="list_separator"):
+        chunk(["1"] * 20 + ["4^5^6"]).id_lists("x")

@@ -79,7 +79,7 @@ class Batcher:
     def packed(
         self, events: Int64[np.ndarray, "... N"], hidden: np.ndarray | None = None, shifts: np.ndarray | None = None
     ) -> Timelines:
-        """Returns timelines that each hold several users' events. Those that are `hidden` go without their item's id."""
+        """Returns timelines that each hold several users' events. The `hidden` ones go without their item's id."""
         log = self._log
         cells = {f.name: self._cells(log.events, f, events) for f in self._fitted.fields if f.on_event}
         if hidden is not None:

@@ -1,6 +1,7 @@
 """Builds a log in a folder, out of core: a whole store for training, or rows to be scored."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.prepare.events import EventReader, write_events
-from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.rows import LabelTimes, RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, write_sides
 from hetero_mmoe.data.prepare.splits import impression_sources, split_rule
 from hetero_mmoe.data.prepare.staging import Staging, staging
@@ -26,6 +27,7 @@ from hetero_mmoe.data.prepare.targets import all_items, stage_targets
 from hetero_mmoe.data.store import NAMES, SPLITS, Log, Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
+from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 
@@ -176,6 +178,7 @@ def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: Event
                     cases[task].update(alike)
             label_times = row_reader.label_times(chunk, labels)
             if gatherer and history and history.from_impressions:
+                _refuse_early_outcomes(description, chunk, columns, labels, label_times)
                 gatherer.add_impressions(chunk, columns, times, labels, label_times)
             for name in outcomes:
                 del columns[description.slot(name)]
@@ -193,6 +196,24 @@ def _stage_impressions(row_reader: RowReader, database: Staging, gatherer: Event
         if not rows:
             raise InputError(f"{source.path} has no rows.")
     return {"unmet_positives": unmet, "other_cases": [sorted(own) for own in cases]}
+
+
+def _refuse_early_outcomes(
+    description: Description, chunk: Chunk, columns: Columns, labels: np.ndarray, label_times: dict[int, LabelTimes]
+) -> None:
+    """Refuses an outcome that only positive rows have, such as an order's value, if it shows before their `time`."""
+    history = description.history
+    assert history is not None
+    for (task, (written, _)), name in itertools.product(label_times.items(), history.outcomes):
+        cells = np.nan_to_num(columns[description.slot(name)])
+        is_late = (written.span > 0) & (written.earliest > columns["time"] + max(history.delay, history.outcome_wait))
+        if len(usual := np.unique(cells[~labels[:, task]])) == 1 and (telling := is_late & (cells != usual)).any():
+            raise chunk.refuse(
+                str(description.labels[task].time),
+                int(telling.argmax()),
+                f"is later than histories would show this row's {name!r}, which gives the label away. Set "
+                "`history.delay` to the longest wait for a label, or leave that column out of `history`.",
+            )
 
 
 def _write_impressions(
@@ -220,8 +241,9 @@ def _write_impressions(
         folder.append("impressions", columns | _derived(description, columns, events))
     if not sizes.all():
         span = " to ".join(format_time(time, description.timezone) for time in (first, last))
+        rows = "events to predict" if description.next_item else "impressions"
         raise InputError(
-            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} {'events to predict' if description.next_item else 'impressions'}"
+            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} {rows}"
             f"{f', from {span} ({description.timezone})' if description.time else ''}. Change `split`."
         )
     ends = np.cumsum(sizes).tolist()

@@ -14,6 +14,7 @@ Grid = Sequence[int]
 """A unit, and the offset of its multiples from midnight: [DAY, 5 * HOUR] are New York's dates in UTC."""
 
 _CONVINCING = 50  # so many times are not on the hour by chance, nor written so by hand
+_CONVINCING_DAYS = 3  # nor do all the times of so many days share their time of day
 _SAMPLE_ROWS = 1000
 
 
@@ -37,12 +38,19 @@ def grids(instants: Microseconds, timezone: str) -> list[Grid]:
         by_chance = max(counts[finer] * finer / unit for finer in UNITS if finer < unit and unit % finer == 0)
         if counts[unit] >= max(_CONVINCING, len(instants) / 20, 1.5 * by_chance):
             found.append((unit, 0))
-    if (15 * MINUTE, 0) in found and (DAY, 0) not in found:  # the midnights of another zone, in winter and in summer
-        offset = int(np.bincount(instants % DAY // MINUTE).argmax()) * MINUTE
-        nearby = [(DAY, offset + shift) for shift in (-HOUR, 0, HOUR)]
-        share = np.mean(np.any([(instants - start) % DAY == 0 for _, start in nearby], axis=0))
-        found += nearby if share > 0.95 and np.ptp(instants) > 1.5 * DAY else []
-    return found
+    return found + ([] if (DAY, 0) in found else _other_zones_midnights(instants))
+
+
+def _other_zones_midnights(instants: Microseconds) -> list[Grid]:
+    """Returns the grids of dates that were stored in another zone, in winter and in summer, if the times are such."""
+    if not len(round_ones := instants[instants % (15 * MINUTE) == 0]):
+        return []
+    offset = int(np.bincount(round_ones % DAY // MINUTE).argmax()) * MINUTE
+    nearby: list[Grid] = [(DAY, offset + shift) for shift in (-HOUR, 0, HOUR)]
+    dates = round_ones[np.any([(round_ones - start) % DAY == 0 for _, start in nearby], axis=0)]
+    are_many = len(dates) >= max(_CONVINCING, len(instants) / 20) and len(dates) > 0.95 * len(round_ones)
+    are_all = len(dates) == len(instants) and len(np.unique((dates - offset + HOUR) // DAY)) >= _CONVINCING_DAYS
+    return nearby if (are_many or are_all) and np.ptp(dates) >= DAY - HOUR else []
 
 
 def known_from(times: Times, rounded_to: Iterable[Grid], timezone: str) -> Microseconds:
@@ -51,11 +59,13 @@ def known_from(times: Times, rounded_to: Iterable[Grid], timezone: str) -> Micro
     span = np.where(times.span >= DAY, times.span, spelled)
     for grid in rounded_to:
         span = np.maximum(span, grid[0] * _lie_on(grid, times.latest, local))
-    if not (is_date := (span >= DAY) & (local % DAY == 0)).any():
-        return times.latest + span
-    ends = pa.array(local + span, pa.timestamp("us"))  # a day may have 23 hours, or 25
-    midnights = pc.assume_timezone(ends, timezone, ambiguous="latest", nonexistent="latest").cast(pa.int64())
-    return np.where(is_date, midnights.to_numpy(), times.latest + span)
+    until = times.latest + span
+    for written in (local, times.latest):  # a local date may be stored as its own midnight, or as UTC's
+        if (is_date := (span >= DAY) & (written % DAY == 0)).any():
+            ends = pa.array(written + span, pa.timestamp("us"))  # a day may have 23 hours, or 25
+            ends = pc.assume_timezone(ends, timezone, ambiguous="latest", nonexistent="latest").cast(pa.int64())
+            until = np.where(is_date, np.maximum(ends.to_numpy(), until * (written is not local)), until)
+    return until
 
 
 def _lie_on(grid: Grid, instants: Microseconds, local: Microseconds) -> Bool[np.ndarray, " rows"]:

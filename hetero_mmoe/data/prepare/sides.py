@@ -37,7 +37,9 @@ def check_period(table: SideTable, side: Columns, first: int) -> None:
     if table.time and clock.disagree(side["known"].min(), np.array(first)):
         for chunk in Reader(table.source).read([table.time]):
             times = chunk.times(table.time).earliest
-            strays = (times < first) & clock.disagree(times, np.array([first])) & (times % (15 * MINUTE) > SECOND)
+            local = clock.wall_clock(times, chunk.notation.timezone or "UTC")
+            is_round = np.minimum(times % (15 * MINUTE), local % (15 * MINUTE)) <= SECOND
+            strays = (times < first) & clock.disagree(times, np.array([first])) & ~is_round
             if strays.any():
                 raise chunk.refuse(table.time, row := int(strays.argmax()), clock.far_apart(int(times[row]), first))
 
