@@ -45,7 +45,7 @@ class Schema(pydantic.BaseModel):
         if unknown := [key for key in content if key not in cls.model_fields]:
             raise BadKey(unknown[0], f"is not a known key. {suggest(unknown[0], cls.model_fields)}")
         wanted = {key: value for key, value in content.items() if not info.context or key in info.context}
-        return {key: value for key, value in wanted.items() if not is_blank(value)}
+        return {key: value for key, value in wanted.items() if not is_blank(value, key)}
 
     @classmethod
     def checked(cls, content: Any, origin: str, only: Collection[str] = ()) -> Self:
@@ -70,8 +70,9 @@ class Schema(pydantic.BaseModel):
         raise InputError(f"{origin}: {f'`{key}`' if key else 'the file'} {problem}")
 
 
-def is_blank(value: Any) -> bool:
-    return isinstance(value, str) and value in ("", "~", "null")
+def is_blank(value: Any, key: str = "") -> bool:
+    """Returns whether a value is one of YAML's spellings of nothing. As a separator, `~` is itself."""
+    return value is None or (isinstance(value, str) and value in ("", "null", "~" * (not key.endswith("separator"))))
 
 
 def _as_list(value: Any) -> Any:

@@ -64,7 +64,8 @@ def check_usable(path: Path, config: Config) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"--workdir={path} is a file. Name a folder.")
     if (path / _RUN).exists():
-        refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
+        if not _was_mended(path, config):
+            refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
         return
     own: tuple[str, ...] = (
         _CONFIG,
@@ -78,6 +79,13 @@ def check_usable(path: Path, config: Config) -> None:
     )
     own += (_CODE,) * bool(config.imports and not (path / _CODE / "0").is_dir())  # which a killed start may have left
     outputs.check_drawn((path / name for name in (*own, "evaluation.json", "report.html")), has_record=False)
+
+
+def _was_mended(path: Path, config: Config) -> bool:
+    """Returns whether only the user's code has changed, in a run that stopped before it had anything to lose."""
+    edits = _code_changes(run := _read_run(path), config)
+    has_begun = any((path / name).exists() for name in ("checkpoints", "models", "metrics.json"))
+    return bool(edits) and not has_begun and config_changes(run, as_meant(config, run)) == edits
 
 
 def kept_settings(path: Path, config: Config) -> dict[str, Any]:
@@ -100,7 +108,10 @@ def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[Con
     check_usable(path, config)
     files.sweep(path)
     identity = store.manifest["identity"]
-    if not (path / _RUN).exists():
+    if (path / _RUN).exists() and _was_mended(path, config):
+        check_same_data(path, store)
+        files.remove(path / _CODE)
+    if not (path / _RUN).exists() or _was_mended(path, config):
         config = filled(config, choices := chosen(store, config))
         run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config), "chosen": choices}
         run |= {"data": identity, "fitted": fit(config).to_json()}

@@ -7,9 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from hetero_mmoe import config_file, files, imports, registry, serving, workdir
+from hetero_mmoe import config_file, datasets, files, imports, registry, serving, workdir
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import as_dict, resolve
+from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import check_contract
 from tests.logs import START, describe, shown
@@ -151,3 +152,34 @@ def test_in_a_config_file_only_the_class_counts_as_its_code(tmp_path, monkeypatc
         (tmp_path / "c.py").write_text(f"{source}\nget_config = lambda: {{'model.experts': 'wide'}}")
         codes.append(resolve(config_file.read(f"{tmp_path}/c.py")).model.outside[0].code)
     assert codes[0] == codes[1] != codes[2]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rule"),
+    [
+        ("(inputs))", "(fields))", r"Wide, the expert 'wide', .* must return \[batch, features\]"),
+        ("(inputs))", "(nn.BatchNorm(True)(inputs)))", "must keep only `params`, and it has `batch_stats`"),
+        ("axis=1), None", "axis=1)", "Gru, the encoder 'gru', .* must return the intent"),
+    ],
+)
+def test_train_names_the_rule_that_a_class_breaks(mine, example, tmp_path, capsys, old, new, rule):
+    mine.write_text(SOURCE.replace(old, new))
+    arguments = train_arguments(example, tmp_path / "run", imports=mine, **USES["expert and encoder"])
+    assert re.search(rule, refusal(arguments, capsys))
+    assert not (tmp_path / "run").exists()
+
+
+def test_code_may_be_mended_until_the_run_has_something_to_lose(mine, example, tmp_path):
+    store, path = datasets.load(str(example)), tmp_path / "run"
+
+    def start(source):
+        mine.write_text(source)
+        config = resolve({"imports": mine, "model.experts": "wide"})
+        workdir.start_or_resume(path, config, store, lambda own: fit(store, own))
+
+    start(SOURCE)
+    start(mended := SOURCE.replace("nn.gelu", "nn.relu"))
+    assert (path / "imports/0/mine.py").read_text() == mended
+    (path / "checkpoints").mkdir()
+    with pytest.raises(InputError, match="the code of the expert wide has changed"):
+        start(SOURCE)

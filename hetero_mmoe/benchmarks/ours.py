@@ -14,6 +14,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model import Ranker
+from hetero_mmoe.model.fields import FieldModel
 from hetero_mmoe.training.losses import conditional_loss
 from hetero_mmoe.training.step import Trainer
 
@@ -65,7 +66,9 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
     return steps
 
 
-def _examples(model: Ranker, workload: w.Workload, layout: tuple[int, ...], cutoffs: np.ndarray, seed: int) -> Examples:
+def _examples(
+    model: FieldModel, workload: w.Workload, layout: tuple[int, ...], cutoffs: np.ndarray, seed: int
+) -> Examples:
     """Returns a random batch, in which each timeline of `layout` has a row for each of `cutoffs`."""
     shape = (*layout[:2], layout[2] * len(cutoffs))
     random, events, outcomes = np.random.default_rng(seed), (*layout, cutoffs[-1]), (*shape, len(model.tasks))

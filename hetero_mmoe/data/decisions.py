@@ -25,6 +25,8 @@ def decisions(fitted: Fitted, config: Config) -> dict[str, dict[str, Any]]:
 
 
 def in_words(decided: dict[str, dict[str, Any]]) -> Iterator[str]:
+    if "settings" in decided:
+        yield f"Settings: {', '.join(f'{key}={value}' for key, value in decided['settings'].items())}."
     for name, table in decided["tables"].items():
         schedule = "restarted with each epoch" if table["restarts"] else "kept across epochs"
         yield (

@@ -135,9 +135,10 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
     keys = DescriptionKeys.checked(written, origin)
     expected = tuple(_column_names(written))
     source = functools.partial(TableKeys.source, folder=folder, shared=keys.notation, expected=expected)
+    rows: Any = keys.impressions or (keys.history and keys.history.events)
     try:
         description = Description(
-            impressions=source(keys.impressions or (keys.history and keys.history.events)),
+            impressions=source(rows),
             user=keys.user,
             time=keys.time,
             time_format=keys.time_format,
@@ -153,7 +154,7 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
             weight=keys.weight,
             split=_split(keys, written.get("split"), source),
             request=keys.request,
-            training_only={name: keys.features.get(name, "id") for name in keys.training_only},
+            training_only=keys.training_kinds,
             written=written,
         )
         _refuse_leaks(description)
@@ -267,4 +268,5 @@ def _refuse_leaks(description: Description) -> None:
             raise BadKey(f"history.outcomes.{name}", "is not known until its task's window closes. Remove it.")
     for column, role in roles.items():
         if name := same_column(column, description.features | description.training_only):
-            raise BadKey(f"features.{name}", f"is {role}, so it would leak. Remove it from `features`.")
+            key = "features" if name in description.features else "training_only"
+            raise BadKey(f"{key}.{name}", f"is {role}, so it would leak. Remove it from `{key}`.")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, FiniteFloat, model_validat
 from hetero_mmoe.data.table_settings import LogNotation, TableKeys
 from hetero_mmoe.errors import suggest
 from hetero_mmoe.schema import BadKey, Distinct, OneOrMore, Schema, Texts
+from hetero_mmoe.tables.header import folded
 
 MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
 _OF_NEXT_ITEM = ("engagement", "repeats")
@@ -109,7 +110,14 @@ class DescriptionKeys(LogNotation):
     @property
     def scored_features(self) -> dict[str, str]:
         features: dict[str, str] = {self.item: "id"} if self.item and self.next_item else {}
-        return features | {name: kind for name, kind in self.features.items() if name not in self.training_only}
+        return features | {name: kind for name, kind in self.features.items() if name not in self.training_kinds}
+
+    @property
+    def training_kinds(self) -> dict[str, str]:
+        """The kinds of the `training_only` columns, under the names that `features` has for them."""
+        spelled = {folded(name): name for name in self.features}
+        names = (name if name in self.features else spelled.get(folded(name), name) for name in self.training_only)
+        return {name: self.features.get(name, "id") for name in names}
 
     @property
     def next_item(self) -> str | None:
@@ -153,7 +161,7 @@ class DescriptionKeys(LogNotation):
 
     @model_validator(mode="after")
     def _names_its_features(self) -> Self:
-        if lists := [name for name in self.training_only if self.features.get(name) in ("ids", "vector")]:
+        if lists := [name for name, kind in self.training_kinds.items() if kind in ("ids", "vector")]:
             raise BadKey("training_only", f"cannot have {lists[0]!r}, which is neither an id nor a number.")
         if not (features := self.scored_features):
             raise BadKey("features", "is required, such as {store_id: id, price: number}.")
@@ -161,7 +169,10 @@ class DescriptionKeys(LogNotation):
             raise BadKey("item", f"cannot be {self.item!r}. {suggest(self.item, ids)}")
         if absent := [name for name in (self.history and self.history.features) or () if name not in features]:
             problem = f"lists {absent[0]!r}, which is not in `features`. {suggest(absent[0], features)}"
-            raise BadKey("history.features", problem)
+            is_withheld = absent[0] in self.training_kinds
+            raise BadKey(
+                "history.features", f"lists {absent[0]!r}, which is `training_only`." if is_withheld else problem
+            )
         return self
 
     @model_validator(mode="after")

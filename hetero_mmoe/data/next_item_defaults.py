@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hetero_mmoe.config import Config, Unset, filled
+from hetero_mmoe.config import Config, Unset, as_dict, filled, flatten
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
@@ -41,6 +41,12 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
     choices["train.eval_every"] = epoch * math.ceil(epochs / _VALIDATIONS)
     _check(config, filled(config, choices))
     return choices
+
+
+def in_force(config: Config) -> dict[str, Any]:
+    """Returns the values of the keys that depend on the log, whether they were chosen or set."""
+    keys = ("data.history_length", "model.window", "model.width", "model.dropout", "train.batch_size", "train.epochs")
+    return {key: flatten(as_dict(config))[key] for key in keys}
 
 
 def _check(given: Config, config: Config) -> None:

@@ -57,6 +57,8 @@ class TableKeys(LogNotation):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_path(cls, content: Any) -> Any:
+        if isinstance(content, list):
+            raise ValueError("must be one file, folder or glob, or a mapping with that as its `path`.")
         return {"path": content} if isinstance(content, str) else content
 
     def source(self, folder: Path, shared: Notation, expected: tuple[str, ...]) -> Source:

@@ -11,21 +11,34 @@ from hetero_mmoe import page
 
 def learning_curves(log: list[dict[str, Any]], tasks: list[str], best_step: int) -> Figure:
     """Draws the losses. That of training is per impression, so a conditional task's is on another scale."""
+    titles = {
+        "loss": "Training loss per impression",
+        "ne": "Validation loss over a constant's",
+        "auc": "Validation AUC",
+    }
+    return _curves(log, tasks, best_step, titles)
+
+
+def next_item_curves(log: list[dict[str, Any]], task: str, best_step: int) -> Figure:
+    titles = {"loss": "Training loss per event", "hr@10": "Validation HR@10", "ndcg@10": "Validation NDCG@10"}
+    return _curves(log, [task], best_step, titles)
+
+
+def _curves(log: list[dict[str, Any]], tasks: list[str], best_step: int, titles: dict[str, str]) -> Figure:
+    """Draws the training loss, and then the validation metrics that are the other keys of `titles`."""
     training, validation = ([record for record in log if kind in record] for kind in ("train", "valid"))
-    figure, (losses, entropies, aucs) = page.panels(
-        ["Training loss per impression", "Validation loss over a constant's", "Validation AUC"]
-    )
+    figure, (losses, *others) = page.panels(list(titles.values()))
     for task in tasks:
         losses.plot([r["step"] for r in training], [r["train"]["loss"][task] for r in training], ".-", markersize=3)
-        for panel, metric in ((entropies, "ne"), (aucs, "auc")):
+        for panel, metric in zip(others, list(titles)[1:], strict=True):
             values = np.array([r["valid"][task].get(metric) for r in validation], float)
             panel.plot([r["step"] for r in validation], values, "o-")
-    for panel in (losses, entropies, aucs):
+    for panel in (losses, *others):
         panel.axvline(best_step, color="grey", linestyle=":")
         panel.set_xlabel("step")
         panel.set_xlim(left=0)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    figure.legend(list(aucs.lines), [*tasks, "model kept"], loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(list(losses.lines), [*tasks, "model kept"], loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The ranker's report."""
+"""A model's report, and the ranker's sections of it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from hetero_mmoe import files, outputs, page
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.evaluation import figures
+from hetero_mmoe.evaluation import figures, next_item
 from hetero_mmoe.evaluation.results import evaluate
 from hetero_mmoe.metrics import metric_rows, shown, titles
 from hetero_mmoe.training.journal import read_log
@@ -19,8 +19,10 @@ def write_report(workdir: Workdir, store: Store) -> tuple[dict[str, Any], Path]:
     """Writes evaluation.json and report.html. For other data, their names carry its fingerprint."""
     fingerprint = store.manifest["fingerprint"]
     suffix = "" if fingerprint == workdir.store.manifest["fingerprint"] else f"-{fingerprint[:8]}"
-    results = evaluate(workdir, store)
-    html = page.render(f"Evaluation of {workdir.path.resolve().name}", _sections(workdir, results))
+    is_next_item = workdir.store.description.next_item
+    results = next_item.evaluate(workdir, store) if is_next_item else evaluate(workdir, store)
+    sections = (next_item.sections if is_next_item else _sections)(workdir, results)
+    html = page.render(f"Evaluation of {workdir.path.resolve().name}", sections)
     record, report = workdir.path / f"evaluation{suffix}.json", workdir.path / f"report{suffix}.html"
     outputs.check_json(record, results)
     outputs.check_drawn([report], has_record=record.exists())

@@ -26,9 +26,9 @@ _LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
 
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
-    _check_alike(workdir, store)
+    check_alike(workdir, store)
     scorer = scoring.scorer(workdir, store)
-    params, progress = best_model(workdir.path), Checkpoints(workdir.path).progress()
+    params = best_model(workdir.path)
     valid, test = store.rows("valid"), store.rows("test")
     parts, gates = [], np.zeros(())
     for output in scorer.outputs(params, test):
@@ -43,12 +43,9 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         for expert, share in shares.items()
         if share > _COLLAPSED and len(shares) > 1
     ]
-    step = best_step(workdir.path)
-    if not progress.finished:
-        warnings.append(f"Training has not finished. This is the best model up to step {max(progress.step, step):,}.")
     return {
         "format_version": FORMAT_VERSION,
-        "step": step,
+        "step": best_step(workdir.path),
         "valid": validation,
         "test": metrics_by_task(store, test, scores),
         "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},
@@ -59,11 +56,18 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         "reliability": _reliability(store, test, scores),
         "gates": gate_use,
         "attention": attended(workdir, store, scorer, params, scores),
-        "warnings": warnings,
+        "warnings": warnings + unfinished(workdir),
     }
 
 
-def _check_alike(workdir: Workdir, store: Store) -> None:
+def unfinished(workdir: Workdir) -> list[str]:
+    """Returns a warning if training has not finished."""
+    progress = Checkpoints(workdir.path).progress()
+    step = max(progress.step, best_step(workdir.path))
+    return [] if progress.finished else [f"Training has not finished. This is the best model up to step {step:,}."]
+
+
+def check_alike(workdir: Workdir, store: Store) -> None:
     def refuse(difference: str) -> InputError:
         return InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
 
@@ -93,13 +97,14 @@ def _best_attainable(store: Store, rows: slice) -> dict[str, Any]:
     )
 
 
+def by_history_length(store: Store, rows: slice) -> dict[str, Bool[np.ndarray, " rows"]]:
+    group = np.digitize(store.history_lengths(rows), _LENGTH_EDGES) - 1
+    names = [f"{low}-{high - 1}" for low, high in itertools.pairwise(_LENGTH_EDGES[1:])]
+    return {label: group == i for i, label in enumerate(["0", *names, f"{_LENGTH_EDGES[-1]} or more"])}
+
+
 def _slices(trained: Store, store: Store, rows: slice) -> dict[str, dict[str, Bool[np.ndarray, " rows"]]]:
-    slices = {}
-    if store.description.history:
-        group = np.digitize(store.history_lengths(rows), _LENGTH_EDGES) - 1
-        names = [f"{low}-{high - 1}" for low, high in itertools.pairwise(_LENGTH_EDGES[1:])]
-        labels = ["0", *names, f"{_LENGTH_EDGES[-1]} or more"]
-        slices["history length"] = {label: group == i for i, label in enumerate(labels)}
+    slices = {"history length": by_history_length(store, rows)} if store.description.history else {}
     if item := trained.manifest["item"]:
         items = store.impressions[store.description.slot(item)][rows]
         seen, known = trained.has_trained_on(items), items != ids.MISSING

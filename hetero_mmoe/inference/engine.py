@@ -4,6 +4,7 @@ score(params, past, fields, time) -> logits       `past` is a memory, (event fie
 advance(params, memory, fields, times, count) -> memory
 
 The candidates' `fields` have the lifelong counts too, if the model takes them, under the name COUNTS.
+A next-item model has score(params, memory) -> the user vector, and its `items` do the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +13,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import pyarrow as pa
 from jaxtyping import Float, Int64
 
 from hetero_mmoe.data.batching.batches import split_time
+from hetero_mmoe.inference.top_items import Items
 
 Cells = dict[str, np.ndarray]
 MemoryArrays = tuple[np.ndarray, ...]
@@ -38,13 +41,15 @@ class Engine:
     blank: MemoryArrays  # () unless the model is streaming
     no_events: Cells  # one blank cell for each field of an event, with `ids` at their widest
     history_length: int  # 0 if the model is streaming, or reads no history
+    items: Items | None = None  # of a next-item model
+    item_names: pa.Array | None = None
 
     def advanced(self, memory: MemoryArrays, fields: Cells, times: Int64[np.ndarray, " events"]) -> MemoryArrays:
         assert self.advance is not None
         size = PIECES[len(times) > 4 * PIECES[0]]
         for start in range(0, len(times), size):
             at = slice(start, start + size)
-            piece = {name: _filled(x[at], (size, *self.no_events[name].shape[1:])) for name, x in fields.items()}
+            piece = {name: _filled(fields[name][at], (size, *x.shape[1:])) for name, x in self.no_events.items()}
             count = np.int32(len(times[at]))
             memory = self.advance(self.params, memory, piece, split_time(_filled(times[at], (size,))), count)
         return tuple(map(np.asarray, memory))

@@ -2,7 +2,8 @@
 
 export.json     the format version, the description, what was fitted, and an index of the arrays
 *.jax           `score` for each length of history, and `advance` for each size of piece
-*.bin           the weights, a blank memory, and the side tables
+*.bin           the weights, a blank memory, and the side tables; for a next-item model, the items' vectors
+items.parquet   those items' ids
 """
 
 import dataclasses
@@ -12,6 +13,8 @@ from typing import Any
 
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hetero_mmoe import __version__, checksums, compiling, files, outputs
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
@@ -21,9 +24,11 @@ from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.engine import COUNTS, PIECES, Engine, history_lengths
 from hetero_mmoe.inference.requests import Featuriser
+from hetero_mmoe.inference.top_items import Items
 
 FORMAT_VERSION = 3
 MANIFEST = "export.json"
+_ITEM_NAMES = "items.parquet"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
@@ -39,6 +44,9 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
         for table, arrays in groups.items():
             folder.append(table, {str(i): np.asarray(array) for i, array in enumerate(arrays)})
         _write_sides(featuriser, folder)
+        if engine.items:
+            folder.append("items", {name: x for name, x in vars(engine.items).items() if isinstance(x, np.ndarray)})
+            pq.write_table(pa.table({"item": engine.item_names}), partial / _ITEM_NAMES)
         manifest = {
             "format_version": FORMAT_VERSION,
             "release": __version__,
@@ -78,7 +86,7 @@ def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, An
         candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(featuriser.fitted).shape), np.float32)
     request, count = (candidates, np.zeros(2, np.int32)), np.int32(0)
     if not engine.history_length:
-        yield "score", engine.score, (engine.blank, *request)
+        yield "score", engine.score, (engine.blank, *(() if engine.items else request))
     for length in history_lengths(engine.history_length):
         past = cells("on_event", length), np.zeros((length, 2), np.int32), count
         yield f"score_{length}", engine.score, (past, *request)
@@ -126,6 +134,10 @@ def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
         history_length=cap,
     )
     description = saved(manifest, path / MANIFEST)
+    if task := description.next_item:
+        arrays, names = folder.read("items"), pq.read_table(path / _ITEM_NAMES)["item"].combine_chunks()
+        items = Items(arrays["ids"], arrays["vectors"], arrays.get("weights"), task.repeats)
+        engine = dataclasses.replace(engine, items=items, item_names=names)
     sides = [folder.read(f"side{number}") for number in range(len(description.tables))]
     pools = read_pools(folder, manifest["longest_cells"], {})
     return engine, Featuriser(description, Fitted.from_json(manifest["fitted"]), sides, pools, manifest["max_ids"])

@@ -78,7 +78,7 @@ class Ranks:
         return ranks, float(shown.mean())
 
 
-def _ranks(scores: np.ndarray, chunk: Chunk) -> list[int]:
+def _ranks(scores: np.ndarray, chunk: Chunk) -> list[Any]:
     """Returns each target's rank, from 1. It comes after all the items with which it ties."""
     return [np.count_nonzero(scores[i] >= scores[i, at]) for i, at in zip(chunk.history, chunk.targets, strict=True)]
 

@@ -36,12 +36,13 @@ def recommender(workdir: Workdir) -> Recommender:
 class CatalogueScorer:
     """The workdir's model on the items of `store`, and on the events of `log`, by default that store's.
 
-    A history is a range of the events, from its user's first. Histories are given sorted by their ends.
+    A history is a range of the events, from its user's first.
     """
 
     def __init__(self, workdir: Workdir, store: Store, log: Log | None = None) -> None:
         self.model, self.store, self.log = recommender(workdir), store, store if log is None else log
-        self.task, self.catalogue = workdir.tasks[0], catalogue_of(store, workdir.store)
+        assert store.description.next_item is not None
+        self.task, self.catalogue = store.description.next_item, catalogue_of(store, workdir.store)
         self._batcher = Batcher(self.log, workdir.fitted, workdir.config)
         self._slot = store.description.slot(str(store.description.item))
         # With a window as long as a piece, a memory holds the tokens of the whole piece.
@@ -61,7 +62,7 @@ class CatalogueScorer:
             vectors[at] = self._items(tree, self._batcher.item_cells(stored))
         if not np.isfinite(vectors.sum()):
             raise InputError(NOT_A_NUMBER)
-        return Items(ids, vectors, params.get(REPEAT_WEIGHTS), self.task.repeats)
+        return Items(ids, vectors, jax.device_get(params.get(REPEAT_WEIGHTS)), self.task.repeats)
 
     def users(self, params: Params, start: Ends, end: Ends) -> Float32[np.ndarray, "histories D"]:
         """Returns the user vector of each history. A user's events are encoded once for all of them."""

@@ -17,6 +17,7 @@ from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.inference.engine import COUNTS, Cells, Engine
+from hetero_mmoe.inference.item_scoring import LATEST, CatalogueScorer
 from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.inference.scoring import ranker
 from hetero_mmoe.saved_model import Params, best_model
@@ -28,9 +29,11 @@ def open_live(path: Path) -> tuple[Engine, Featuriser]:
 
 
 def live(workdir: Workdir, params: Params) -> tuple[Engine, Featuriser]:
-    store, config, model, paths = workdir.store, workdir.config, ranker(workdir), sorted(params)
-    batcher = Batcher(store, workdir.fitted, config)
-    streams, reads_timeline = batcher.streams, batcher.length > 0 and not batcher.streams
+    store, config, paths = workdir.store, workdir.config, sorted(params)
+    scorer = CatalogueScorer(workdir, store) if store.description.next_item else None
+    model, batcher = scorer.model if scorer else ranker(workdir), Batcher(store, workdir.fitted, config)
+    streams = batcher.streams or scorer is not None
+    reads_timeline = batcher.length > 0 and not streams
     no_events = {
         field.name: device_cells(
             store, workdir.fitted, field, store.events[slot(store, field)][:1], config.data.max_ids
@@ -56,20 +59,27 @@ def live(workdir: Workdir, params: Params) -> tuple[Engine, Featuriser]:
 
         return jax.vmap(one)(fields)
 
+    def user_vector(arrays: list[jax.Array], past: Any) -> jax.Array:
+        memory = jax.tree.unflatten(structure, past)
+        return bound(arrays).users(memory.tokens, memory.time)[0]
+
     def advance(arrays: list[jax.Array], memory: Any, fields: Cells, times: jax.Array, count: jax.Array) -> Any:
         cut, earlier = (jnp.zeros(1, jnp.int32), count[None]), jax.tree.unflatten(structure, memory)
         return tuple(jax.tree.leaves(bound(arrays).remember(_one(Timelines(fields, times)), *cut, earlier)))
 
     nothing = _one(Timelines(no_events, np.zeros((1, 2))))
     blank, structure = jax.tree.flatten(model.blank_memory(nothing) if streams else ())
+    identity, params = _identity(workdir, params), jax.device_put(params)
     engine = Engine(
-        identity=_identity(workdir, params),
-        params=jax.device_put([params[path] for path in paths]),
-        score=jax.jit(score, compiler_options=compiling.options()),
+        identity=identity,
+        params=[params[path] for path in paths],
+        score=jax.jit(user_vector if scorer else score, compiler_options=compiling.options()),
         advance=jax.jit(advance, compiler_options=compiling.options()) if streams else None,
         blank=tuple(map(np.asarray, blank)),
         no_events=no_events,
         history_length=config.data.history_length if reads_timeline else 0,
+        items=scorer.items(params, LATEST) if scorer else None,
+        item_names=store.texts(store.catalogue) if scorer else None,
     )
     return engine, Featuriser(store.description, workdir.fitted, store.sides, store.pools, config.data.max_ids)
 

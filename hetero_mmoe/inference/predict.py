@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data.prepare.build import build_for_scoring
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.scoring import scorer
 from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.table_writer import check_name, table_writer
@@ -43,6 +44,8 @@ def predict(
     for table in (candidates, *events):
         outputs.check_not_input(output, table)
     run = open_workdir(workdir)
+    if run.store.description.next_item:
+        raise InputError(f"The model in {workdir} has a `next_item` task, and scores no candidates. Use `recommend`.")
     params, description = best_model(workdir), run.store.description
     schema = pa.schema([(task.column, pa.float64()) for task in description.tasks])
     outputs.check_table(output, schema.names, schema.names)

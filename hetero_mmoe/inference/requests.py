@@ -12,6 +12,7 @@ from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.own_items import IS_TARGET, ITEM, is_target
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.store import Log
@@ -86,4 +87,7 @@ class Featuriser:
             if field.kind == "ids" and not cells[:, (usual := self.fitted.widths[field.name]) :].any():
                 cells = cells[:, :usual]
             fields[field.name] = cells
+        if task := self.description.next_item:
+            fields[ITEM] = columns[self.description.slot(str(self.description.item))]
+            fields[IS_TARGET] = is_target(task, columns["engagement"])
         return Featurised(columns["user"], columns["time"], fields)

@@ -1,4 +1,4 @@
-"""Scores and ranks one user's raw candidates, from raw events or from a kept state."""
+"""Scores and ranks one user's raw candidates, or recommends items, from raw events or from a kept state."""
 
 import time as wall_clock
 from collections.abc import Mapping
@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
+from hetero_mmoe.data import own_items
 from hetero_mmoe.data.batching.counts import Held, UserCounter
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.inference.engine import COUNTS, Engine
 from hetero_mmoe.inference.requests import Featurised, Featuriser
 from hetero_mmoe.inference.state import UserState, check_model, from_bytes
+from hetero_mmoe.inference.top_items import check_k, top_k
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable, Rows
@@ -38,7 +40,9 @@ class Server:
         self._engine, self._featuriser, self._description = engine, featuriser, featuriser.description
         self._tasks = featuriser.fitted.tasks(self._description)
         self.tasks = tuple(task.name for task in self._description.tasks)
-        self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
+        self._counter: Any = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
+        if engine.items:
+            self._counter = own_items.OwnCounter(*featuriser.fitted.capacities.values())
 
     def score(
         self,
@@ -80,6 +84,27 @@ class Server:
             value = value * _bids(table, bid, self._description.notation) * given
         order = np.argsort(-value, kind="stable")
         return self._table(scores[order], row=order, value=value[order])
+
+    def recommend(self, k: int = 10, *, events: Rows | None = None, state: UserState | None = None) -> pa.Table:
+        """Returns one user's `k` best items of the whole catalogue, as `rank`, `item` and `score`.
+
+        The score is the probability that the item is the next. With no events, the items are those for a new user.
+        """
+        check_k(k)
+        engine = self._engine
+        if not (engine.items and engine.item_names):
+            raise InputError("The model has no `next_item` task, so it cannot recommend. Use `score` or `rank`.")
+        if state is not None and events is not None:
+            raise InputError("Pass a state or events, not both. `update` adds events to a state.")
+        self._check(state := self.new_state() if state is None else state)
+        memory, own = state.memory, own_items.held_items(state.counts)
+        if found := self._featuriser.events(events, None):
+            if np.ptp(found.user):
+                raise InputError(f"The events have several of {self._description.user!r}. Pass one user's.")
+            memory = engine.advanced(memory, found.fields, found.time)
+            own = own_items.after(state.counts, found.fields, found.time)
+        _, rank, item, score = top_k(engine.items.scores(np.asarray(engine.score(engine.params, memory))[None], own), k)
+        return pa.table({"rank": rank, "item": engine.item_names.take(item), "score": score})
 
     def new_state(self) -> UserState:
         """Returns the state of a user with no events."""
@@ -131,6 +156,8 @@ class Server:
     def _scores(
         self, table: ObjectTable, events: Rows | None, impressions: Rows | None, state: UserState | None
     ) -> Float[np.ndarray, "candidates tasks"]:
+        if self._engine.items:
+            raise InputError("The model has a `next_item` task, and scores no candidates. Use `recommend`.")
         if state is not None:
             self._check(state)
             if events is not None or impressions is not None:

@@ -63,6 +63,19 @@ def log_totals(scores: ItemScores) -> Float32[np.ndarray, " users"]:
     return top[:, 0] + np.log(np.maximum(np.exp(shifted := scores - top, out=shifted).sum(axis=1), 1))
 
 
+def check_k(k: object) -> None:
+    if not isinstance(k, int | np.integer) or isinstance(k, bool) or k < 1:
+        raise InputError(f"`k` cannot be {k!r}. It takes a whole number from 1.")
+
+
+def top_k(scores: ItemScores, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the row, the rank, the item's number and its probability, for each row's best items that may come."""
+    chosen = best(scores, k)
+    logits = np.take_along_axis(scores, chosen, axis=1)
+    row, place = np.nonzero(logits > -np.inf)
+    return row, place + 1, chosen[row, place], np.exp(logits[row, place] - log_totals(scores)[row])
+
+
 def best(scores: ItemScores, k: int) -> Int64[np.ndarray, "users k"]:
     """Returns the numbers of each row's `k` highest scores, from the highest down."""
     k = min(k, scores.shape[1])

@@ -9,6 +9,7 @@ import numpy as np
 
 from hetero_mmoe.batch import Batch, Field, Impressions, Task, Timelines
 from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.registry import kind_of
@@ -39,7 +40,7 @@ def check_contract(cls: type, **settings: Any) -> None:
             raise AssertionError(f"{cls.__name__} breaks the contract: {rule}.")
 
     if not config.keeps_state:
-        require(*_has_its_shape(build(kind.role, _NAME, config), kind.role))
+        require(*_has_its_shape(build(kind.role, _NAME, config), kind.role, _WIDTH))
     model, random = Ranker(_FIELDS, (Task("click"),), config), np.random.default_rng(0)
     items = random.normal(size=(len(_CUTOFFS), _LENGTH + 3, 3)).astype(np.float32)
     batch = _batch(items[:, :_LENGTH], np.arange(len(_CUTOFFS)))
@@ -69,18 +70,28 @@ def check_contract(cls: type, **settings: Any) -> None:
     require(np.allclose(padded, logits, atol=1e-5), "more padding must change no score")
 
 
-def _has_its_shape(module: Any, role: str) -> tuple[bool, str]:
-    """Whether the module's result has the right shape, and that rule in words."""
+def check_shapes(config: ModelConfig) -> None:
+    """Refuses a model in which one of the user's own classes breaks the part of the contract that needs no run."""
+    for kind in (kind for kind in config.outside if not getattr(kind.cls, "keeps_state", False)):
+        is_kept, rule = _has_its_shape(build(kind.role, kind.name, config), kind.role, config.width)
+        if not is_kept:
+            raise InputError(f"{kind.cls.__name__}, the {kind.role} {kind.name!r}, cannot be used: {rule}.")
+
+
+def _has_its_shape(module: Any, role: str, width: int) -> tuple[bool, str]:
+    """Returns whether the module has the right variables and result, and the rule for that in words."""
     rows, length = 3, 5
-    tokens, mask = jnp.zeros((rows, length, _WIDTH)), jnp.ones((rows, length), bool)
+    tokens, mask = jnp.zeros((rows, length, width)), jnp.ones((rows, length), bool)
     inputs = {"expert": [tokens], "attention": [tokens, mask], "encoder": [tokens[:, 0], tokens, mask]}[role]
-    result = jax.eval_shape(module.init_with_output, jax.random.key(0), *inputs)[0]
+    result, variables = jax.eval_shape(module.init_with_output, jax.random.key(0), *inputs)
+    if others := sorted(set(variables) - {"params"}):
+        return False, f"it must keep only `params`, and it has `{others[0]}`"
     if role == "expert":
         return getattr(result, "shape", ())[:-1] == (rows,), "it must return [batch, features]"
     if role == "attention":
         return getattr(result, "shape", ()) == tokens.shape, "it must return [batch, tokens, width], like its input"
     intent, weights = result if isinstance(result, tuple) and len(result) == 2 else (mask, None)
-    fits = intent.shape[::2] == (rows, _WIDTH) and (weights is None or weights.shape[::2] == (rows, length))
+    fits = intent.shape[::2] == (rows, width) and (weights is None or weights.shape[::2] == (rows, length))
     return fits, "it must return the intent [batch, any, width], and the weights [batch, heads, events] or None"
 
 

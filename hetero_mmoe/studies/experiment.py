@@ -16,7 +16,9 @@ from hetero_mmoe.config import Config, default_config, flatten, resolve
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.schema import Schema
 
-METRICS = ("auc", "logloss", "rmse", "mae")  # the two of a binary task, then those of a number
+# Each metric's place among those that its kind of task is compared by.
+METRICS = {"auc": 0, "logloss": 1, "rmse": 0, "mae": 1, "ndcg@10": 0, "hr@10": 1, "mrr": 2}
+HIGHER_IS_BETTER = ("auc", "ndcg@10", "hr@10", "mrr")
 SPLITS = ("test", "valid")
 _LEARNERS = ("lightgbm", "als", "selection")  # beside "ranker"
 _READ_BY_THOSE = (
@@ -30,7 +32,7 @@ _READ_BY_THOSE = (
 )
 _LONGEST_FOLDER = 60
 _Seeds = Annotated[int, Field(ge=0, le=1000)]
-_Published = Literal["auc", "logloss", "rmse", "mae", "auc_gain", "logloss_gain", "rmse_gain", "mae_gain"]
+_Published: Any = Literal[*METRICS, *(f"{metric}_gain" for metric in METRICS)]
 
 
 class _Keys(Schema):

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from hetero_mmoe.studies import summary
+from hetero_mmoe.studies.experiment import HIGHER_IS_BETTER
 from hetero_mmoe.studies.summary import TITLES, Row
 from hetero_mmoe.studies.tables import caption
 
@@ -21,10 +22,11 @@ def figures(results: _Results) -> Iterator[tuple[str, Figure]]:
     compared = {metric: _compared(results, metric, own) for metric, own in rows.items()}
     if compared := {metric: own for metric, own in compared.items() if own}:
         yield "differences", _differences(results, compared)
-    if timed := [row for row in rows["auc"] if row["rows_per_s"]]:
+    quality = "auc" if rows["auc"] else "ndcg@10"
+    if timed := [row for row in rows[quality] if row["rows_per_s"]]:
         tasks = _distinct(timed, "task")
-        untimed = [row for row in rows["auc"] if not row["rows_per_s"] and row["task"] in tasks]
-        yield "cost", _cost(results, timed, untimed)
+        untimed = [row for row in rows[quality] if not row["rows_per_s"] and row["task"] in tasks]
+        yield "cost", _cost(results, TITLES[quality], timed, untimed)
     if selections := [variant for variant in summary.finished(results) if "curves" in variant["runs"][0]]:
         yield "curves", _curves(results, selections)
 
@@ -58,7 +60,7 @@ def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
                     panel.plot([row["low"], row["high"]], [at, at], color=colour)
                 panel.plot(row["difference"], at, "o", color=colour, mfc=colour if row["excludes_zero"] else "white")
             panel.axvline(0, color="grey", linestyle=":")
-            panel.set(title=f"{task}: {TITLES[metric]}", xinverted=metric != "auc")
+            panel.set(title=f"{task}: {TITLES[metric]}", xinverted=metric not in HIGHER_IS_BETTER)
             panel.xaxis.set_major_locator(MaxNLocator(4))
     grid[0, 0].set_yticks(range(len(names)), names)
     grid[0, 0].set_ylim(len(names) - 0.5, -0.5)
@@ -73,7 +75,7 @@ def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
     return figure
 
 
-def _cost(results: _Results, rows: list[Row], untimed: list[Row]) -> Figure:
+def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) -> Figure:
     """Draws quality against training time, for what has steps. A line joins variants that differ only in `along`."""
     changes, along = {variant["name"]: variant["changes"] for variant in results["variants"]}, results["along"]
     series: dict[str, list[str]] = {}
@@ -84,7 +86,7 @@ def _cost(results: _Results, rows: list[Row], untimed: list[Row]) -> Figure:
     labels, width = [*series, *(f"{name} (not timed)" for name in levels)], max(4.2 * len(tasks), 8)
     columns = int(np.clip(width * _LETTERS_PER_INCH // (max(map(len, labels)) + 8), 1, 3))  # 8 for a marker and gaps
     figure = Figure(figsize=(width, 3.8 + 0.3 * len(labels) / columns), layout="constrained")
-    measure = "AUC" + " ± standard deviation" * any(row["sd"] is not None for row in rows)
+    measure = title + " ± standard deviation" * any(row["sd"] is not None for row in rows)
     for task, panel in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         handles = []
         for i, names in enumerate(series.values()):

@@ -8,12 +8,13 @@ from typing import Any
 from hetero_mmoe import files, outputs, page
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies import formats
+from hetero_mmoe.studies.experiment import METRICS
 from hetero_mmoe.studies.figures import figures
 from hetero_mmoe.studies.results import FORMAT_VERSION, NAME
 from hetero_mmoe.studies.tables import tables
 
 _PREAMBLE = "% Needs \\usepackage{booktabs,adjustbox}\n"
-_OUTPUTS = [f"{name}.csv" for name in ("primary", "auc", "logloss", "rmse", "mae", "selections", "experts", "items")]
+_OUTPUTS = [f"{name}.csv" for name in ("primary", *METRICS, "selections", "experts", "items")]
 _OUTPUTS += [f"{name}.{suffix}" for name in ("differences", "cost", "curves") for suffix in ("png", "pdf")]
 
 

@@ -4,6 +4,8 @@ In each resample, a user counts a Poisson(1) number of times. That number is a h
 resample, so every run on every machine meets the same resamples, and differences can be paired.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Bool, Float, UInt64
 from scipy.special import pdtr
@@ -44,13 +46,21 @@ def resampled_errors(
     labels: metrics.Values, scores: metrics.Values, weights: metrics.Values, users: UInt64[np.ndarray, " rows"]
 ) -> Float[np.ndarray, "2 resamples"]:
     """RMSE and MAE. NaN where a resample has no row."""
+    squared, absolute = resampled_means([np.abs(scores - labels) ** power for power in (2, 1)], weights, users)
+    return np.stack([np.sqrt(squared), absolute])
+
+
+def resampled_means(
+    columns: Sequence[metrics.Values], weights: metrics.Values, users: UInt64[np.ndarray, " rows"]
+) -> Float[np.ndarray, "columns resamples"]:
+    """Returns each column's weighted mean. NaN where a resample has no row."""
     users, owner = np.unique(users, return_inverse=True)
-    sums = np.stack([np.bincount(owner, weights * np.abs(scores - labels) ** power) for power in (0, 1, 2)], axis=1)
+    sums = np.stack([np.bincount(owner, weights * column) for column in (1, *columns)], axis=1)
     step = max(_CELLS_AT_A_TIME // max(len(users), 1), 1)
     parts = [times_drawn(users, part) @ sums for part in np.split(np.arange(RESAMPLES), range(step, RESAMPLES, step))]
-    mass, absolute, squared = np.concatenate(parts).T
+    mass, *totals = np.concatenate(parts).T
     with np.errstate(invalid="ignore"):
-        return np.stack([np.sqrt(squared / mass), absolute / mass])
+        return np.stack(totals) / mass
 
 
 def times_drawn(users: UInt64[np.ndarray, " users"], resamples: np.ndarray) -> np.ndarray:

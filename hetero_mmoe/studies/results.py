@@ -8,7 +8,7 @@ import numpy as np
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.studies.experiment import METRICS, SPLITS, Contrast, Experiment, Variant, folders_of
+from hetero_mmoe.studies.experiment import HIGHER_IS_BETTER, METRICS, SPLITS, Contrast, Experiment, Variant, folders_of
 from hetero_mmoe.studies.intervals import Measured, interval
 from hetero_mmoe.studies.runs import Run, run_folder
 
@@ -78,10 +78,10 @@ def _measures(name: str, finished: list[tuple[Run, dict[str, Any]]], split: str)
     seeds, drawn = tuple(run.seed for run, _ in finished), np.stack([run.resampled(split) for run, _ in finished])
     measures = _Measures()
     for i, (task, first) in enumerate(finished[0][1][split].items()):
-        for j, metric in enumerate(METRICS):
+        for metric, j in METRICS.items():
             if first.get(metric) is not None:
                 values = np.array([record[split][task][metric] for _, record in finished])
-                measures[name, task, metric] = Measured(seeds, values, drawn[:, i, j % 2]), first["users"]
+                measures[name, task, metric] = Measured(seeds, values, drawn[:, i, j]), first["users"]
     return measures
 
 
@@ -98,7 +98,7 @@ def _comparisons(experiment: Experiment, measures: _Measures) -> Iterator[dict[s
         primary = contrast in experiment.primary or mirrored in experiment.primary
         level = 1 - _ALPHA / (len(experiment.primary) if primary else 1)
         found, difference = interval(ours, theirs, users, level), ours.values.mean() - theirs.values.mean()
-        better = difference if contrast.metric == "auc" else theirs.values.mean() - ours.values.mean()
+        better = difference if contrast.metric in HIGHER_IS_BETTER else theirs.values.mean() - ours.values.mean()
         yield {
             **contrast._asdict(),
             "paired_seeds": len(seeds),

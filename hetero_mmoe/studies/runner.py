@@ -32,6 +32,9 @@ def load_data(experiment: Experiment, beside: Path, data_dir: Path | None) -> St
 
 def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
     """Refuses, before any run starts, what does not fit the data."""
+    others = [name for name, variant in experiment.variants.items() if variant.learner != "ranker"]
+    if others and store.description.next_item:
+        raise InputError(f"Variant {others[0]!r} needs impressions, and a `next_item` task has none.")
     tasks = {name: learners.named(v.learner).tasks(v, store) for name, v in experiment.variants.items()}
     for contrast in experiment.primary:
         for name in contrast[:2]:

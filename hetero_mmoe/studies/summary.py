@@ -7,6 +7,7 @@ from typing import Any
 Row = dict[str, Any]
 NEW_ITEMS = ", new items"
 TITLES = {"auc": "AUC", "logloss": "log-loss", "rmse": "RMSE", "mae": "MAE"}
+TITLES |= {"ndcg@10": "NDCG@10", "hr@10": "HR@10", "mrr": "MRR"}
 _COMPARED = ("paired_seeds", "difference", "gain", "primary", "level", "low", "high", "detectable", "excludes_zero")
 
 

@@ -76,7 +76,7 @@ def _of_metric(results: _Results, metric: str) -> ResultTable:
         f"Mean ± standard deviation over seeds. Gain and difference are{against} on the seeds that both have.",
         f"The 95% intervals cover the noise of seeds and of the users drawn. {_BOLD} {kinds or 'All'} are exploratory."
         * any(row["low"] is not None for row in rows),
-        _detectable(rows),
+        _detectable(rows, metric),
         "Parameters are the dense ones, and those of the id tables." * any(row["table_parameters"] for row in rows),
         results["note"],
         *warnings(results),
@@ -85,12 +85,13 @@ def _of_metric(results: _Results, metric: str) -> ResultTable:
     return ResultTable(metric, title, rows, columns, labels, " ".join(filter(None, note)))
 
 
-def _detectable(rows: list[Row]) -> str:
+def _detectable(rows: list[Row], metric: str) -> str:
     sizes: dict[str, list[float]] = {}
     for row in (row for row in rows if row["detectable"] is not None):
         sizes.setdefault(row["task"], []).append(row["detectable"])
     if not sizes:
-        return "There is no interval: that takes two finished seeds of each variant, and rows of both classes."
+        classes = ", and rows of both classes" * (metric in ("auc", "logloss"))
+        return f"There is no interval: that takes two finished seeds of each variant{classes}."
     spans = {task: dict.fromkeys(f"{x:{_precision(x)}}" for x in (min(own), max(own))) for task, own in sizes.items()}
     listed = "; ".join(f"{' to '.join(span)} for {task}" for task, span in spans.items())
     return f"The smallest difference that would be detected 4 times in 5 is {listed}."

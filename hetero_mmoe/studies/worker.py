@@ -21,10 +21,11 @@ from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
 from hetero_mmoe.inference.task_metrics import counted_rows
+from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
 from hetero_mmoe.studies.provenance import provenance
-from hetero_mmoe.studies.resampling import resampled, resampled_errors
+from hetero_mmoe.studies.resampling import resampled, resampled_errors, resampled_means
 from hetero_mmoe.studies.runs import Resampled, Run
 from hetero_mmoe.studies.summary import NEW_ITEMS
 
@@ -111,8 +112,11 @@ def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str
             measured = kind.measure(labels[at, task], *inputs, users[at], None) | {
                 "users": len(np.unique(drawn_as[at]))
             }
-            found[name + suffix] = {key: measured[key] for key in ("rows", "users", *kind.compared, "calibration")}
-            if kind.is_binary:
+            found[name + suffix] = {key: measured.get(key) for key in ("rows", "users", *kind.compared, "calibration")}
+            if store.description.next_item:
+                gains = rank_gains(own[at])
+                drawn.append(resampled_means([gains[key] for key in kind.compared], weights[at], drawn_as[at]))
+            elif kind.is_binary:
                 drawn.append(resampled(labels[at, task] > 0, *inputs, drawn_as[at]))
             else:
                 drawn.append(resampled_errors(labels[at, task], *inputs, drawn_as[at]))

@@ -17,11 +17,13 @@ from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.decisions import decisions, in_words
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
+from hetero_mmoe.data.next_item_defaults import in_force
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.inference.task_metrics import Scores
+from hetero_mmoe.model.contract import check_shapes
 from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job
@@ -46,6 +48,7 @@ def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[s
     if jax.process_count() > 1 and config.train.parallel != "mesh":
         raise InputError("Several processes need --config.train.parallel=mesh.")
     _check_shards(config)
+    check_shapes(config.model)
     with contextlib.ExitStack() as lock:
         cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
         cluster.by_leader(lambda: start_or_resume(workdir, config, store, lambda own: _fitted(workdir, own, store)))
@@ -105,6 +108,8 @@ class _Run:
     def fit(self, log: Journal, stop: threading.Event) -> None:
         progress, step_schedule = self.progress, self.step_schedule
         decided = decisions(self._workdir.fitted, self._workdir.config)
+        if self._store.description.next_item:
+            decided["settings"] = in_force(self._workdir.config)
         cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
         for line in [*in_words(decided), *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
             log.say(line)
@@ -134,7 +139,7 @@ class _Run:
         """Returns the content of metrics.json, and the best model's scores."""
         progress = self.progress
         results, scores = self._job.judged(best_model(self._workdir.path, self._placement.sharding))
-        run = {"steps": progress.step, "rows_per_s": progress.rows / progress.seconds}
+        run: dict[str, Any] = {"steps": progress.step, "rows_per_s": progress.rows / progress.seconds}
         run |= {"input_wait": progress.waiting_seconds / progress.seconds, "best_step": progress.best_step}
         return results | {"train": run}, scores
 

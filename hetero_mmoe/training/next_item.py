@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float
@@ -45,7 +46,7 @@ class NextItemJob:
 
     def validated(self, params: Params) -> Validated:
         """Judges the rows of every so many users, if there are too many to score against the whole catalogue."""
-        store, (task,), params = self._workdir.store, self._workdir.tasks, jax.device_get(params)
+        store, task, params = self._workdir.store, self._scorer.task, jax.device_get(params)
         valid = store.rows("valid")
         _, history = np.unique(store.impressions["end"][valid], return_inverse=True)
         most = max(_VALIDATED_SCORES // len(store.catalogue), _FEWEST_VALIDATED)
@@ -54,8 +55,8 @@ class NextItemJob:
             return Validated(params, {}, np.nan, "")
         ranks = Ranks(self._scorer, params, rows)
         if self._workdir.config.model.aggregates and (task.repeats or task.engagement):
-            params = params | {REPEAT_WEIGHTS: repeat_weights(ranks)}
-            ranks.items.weights = params[REPEAT_WEIGHTS]
+            ranks.items.weights = repeat_weights(ranks)
+            params = params | {REPEAT_WEIGHTS: jnp.asarray(ranks.items.weights)}
         found = task.measure(np.ones(len(rows)), ranks.of_model(), np.ones(len(rows)), rows, None)
         said = f"validation HR@10 {found['hr@10']:.4f}, NDCG@10 {found['ndcg@10']:.4f}"
         return Validated(params, {task.name: found}, 1 - (found["ndcg@10"] + found["mrr"]) / 2, said)

@@ -169,3 +169,10 @@ def test_mistakes_in_a_description_are_named(tmp_path, keys, message):
     )
     with pytest.raises(InputError, match=message):
         datasets.load(str(path))
+
+
+def test_a_training_only_column_is_withheld_in_any_case_and_a_tilde_can_separate(tmp_path):
+    keys = {"features": {"item": "ids", "pos": "number"}, "training_only": ["Pos"], "list_separator": "~"}
+    store = prepared(tmp_path, {"shown": shown(item=["1~2"] * 20, pos=range(20))}, **keys)
+    assert (store.description.features, store.description.training_only) == ({"item": "ids"}, {"pos": "number"})
+    assert store.pools["f0"].longest == 2

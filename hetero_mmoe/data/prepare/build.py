@@ -31,6 +31,8 @@ from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 
+_EVEN_WITH_NO_ROWS = {"user": np.uint64, "start": np.int64, "end": np.int64}
+
 
 def build_store(description: Description, path: Path) -> dict[str, Any]:
     """Fills the empty folder `path`, and returns what the manifest has to say about it."""
@@ -87,17 +89,13 @@ def _clock(row_reader: RowReader, database: Staging) -> clock.Clock:
 
 
 def build_for_scoring(
-    base: Store, candidates: str, events: Sequence[str], notation: Notation, path: Path
+    base: Store, candidates: str | None, events: Sequence[str], notation: Notation, path: Path
 ) -> tuple[Log, list[str]]:
     """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
 
     Also returns what the user should be told about them.
     """
-    description, doubt = base.description, Notation(doubt_points=base.manifest.get("decimal_commas", False))
-
-    def like(trained: Source, location: str) -> Source:
-        return Source(location, (), notation.over(doubt).over(trained.notation), trained.expected)
-
+    description, like = base.description, partial(as_trained, base, notation=notation)
     history, folder = description.history, ArrayFolder(path)
     pools = pool_writer(description, folder, base.pools)
     row_reader = RowReader(description, base.sides, pools)
@@ -120,12 +118,19 @@ def build_for_scoring(
             lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
             notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
         notices += _unmatched(row_reader, "events")
-    folder.append("impressions", {"user": np.zeros(0, np.uint64)})  # there may be no rows
-    source = dataclasses.replace(like(description.impressions, candidates), blank_rows=description.time is None)
-    for _, columns, _ in row_reader.read(source, list(description.features), []):
-        folder.append("impressions", columns | _derived(description, columns, timeline))
+    folder.append("impressions", {name: np.zeros(0, kind) for name, kind in _EVEN_WITH_NO_ROWS.items()})
+    if candidates:
+        source = dataclasses.replace(like(description.impressions, candidates), blank_rows=description.time is None)
+        for _, columns, _ in row_reader.read(source, list(description.features), []):
+            folder.append("impressions", columns | _derived(description, columns, timeline))
     notices += _unmatched(row_reader, "rows")
     return Log(description, folder.read("impressions"), timeline, pools.pools()), notices
+
+
+def as_trained(base: Store, trained: Source, location: str, notation: Notation) -> Source:
+    """Returns a new table that is written like one that was `trained` on, but for the settings of `notation`."""
+    doubt = Notation(doubt_points=base.manifest.get("decimal_commas", False))
+    return Source(location, (), notation.over(doubt).over(trained.notation), trained.expected)
 
 
 def _unmatched(row_reader: RowReader, what: str) -> list[str]:

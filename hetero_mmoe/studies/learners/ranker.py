@@ -41,9 +41,10 @@ def learn(run: Run, store: Store) -> Learned:
     positions = trained_tasks(run.config, store)
     facts = sizes(params) | {key: results["train"][key] for key in ("rows_per_s", "steps", "best_step")}
     facts |= {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
+    facts |= {} if store.description.next_item else _experts(workdir, params, positions)
     return Learned(
         {split: {name: (i, own[:, i]) for name, i in positions.items()} for split, own in scores.items()},
-        facts | _experts(workdir, params, positions) | {"collisions": _collisions(workdir)},
+        facts | {"collisions": _collisions(workdir)},
         earlier_seconds,
     )
 
