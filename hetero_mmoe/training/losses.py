@@ -63,7 +63,8 @@ def sampled_softmax_loss(
     the row's own item does not count.
     """
     count = len(users)
-    margins = users @ items[count:].T - (users * items[:count]).sum(axis=1, keepdims=True) - log_draws[None]
+    negatives = jax.lax.optimization_barrier(items[count:].T)  # or their gradient would transpose the whole B x S
+    margins = users @ negatives - (users * items[:count]).sum(axis=1, keepdims=True) - log_draws[None]
     odds = jnp.where(numbers[:count, None] == numbers[None, count:], 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
     return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
