@@ -24,7 +24,6 @@ def get_config(data: str = "movielens_1m") -> ConfigDict:
         "shared tables": {},
         "tables for each expert": own,
         "penalty 0.1": {"train.decorrelation": 0.1},
-        "penalty 1": {"train.decorrelation": 1},
         "tables for each expert, penalty 1": own | {"train.decorrelation": 1},
     }
     if data in ("kuairand", "quick"):  # the others have one task

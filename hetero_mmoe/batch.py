@@ -111,6 +111,6 @@ class NextItemExamples(NamedTuple):
 
     batch: Passes
     weight: Float[Array, "T N"]  # 1 for a target, else 0
-    numbers: Int[Array, " items"]  # in the catalogue
+    skipped: UInt32[Array, "targets words"]  # a bit for each negative that does not count against a target
     log_draws: Float[Array, " negatives"]  # the log of how often each is expected among a step's negatives
     seeds: UInt32[Array, " T"]  # for dropout

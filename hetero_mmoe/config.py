@@ -103,7 +103,7 @@ class ModelConfig:
     heads: int = _within(2, 1)
     latents: int = _within(_UnsetInt(8), 1)
     window: int = _within(_UnsetInt(64), 1)
-    reads: int = _within(2, 1)
+    reads: int = _within(_UnsetInt(1), 1)
     kv_rank: int = _within(8, 1)
     ffn: int = _within(_UnsetInt(64), 1)
     match_flags: bool = True
@@ -155,7 +155,7 @@ class TrainConfig:
     batch_size: int = _within(_UnsetInt(512), 1)
     epochs: int = _within(0, 0)
     steps: int = _within(0, 0)
-    learning_rate: float = _within(3e-3, 0)
+    learning_rate: float = _within(_UnsetFloat(3e-3), 0)
     schedule: Literal["cosine", "constant"] = "cosine"
     warmup: float = _within(0.03, 0, 0.9)
     weight_decay: float = _within(0.05, 0)

@@ -10,10 +10,14 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, filled, resolve
+from hetero_mmoe.data.catalogue import numbers, training_events
+from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.losses import sampled_softmax_loss
+from hetero_mmoe.training.next_item import NextItemJob
 from hetero_mmoe.training.next_item_feed import expected_draws
+from hetero_mmoe.workdir import Workdir
 from tests.logs import START, describe, prepared, read_csv, write_csv
 from tests.runs import refusal
 
@@ -182,14 +186,29 @@ def test_a_setting_replaces_what_the_task_chooses_even_if_it_is_the_rankers_defa
         chosen(store, resolve({"model.encoder": "joint"}))
 
 
+@pytest.mark.parametrize("repeats", [True, False])
+def test_a_negative_is_skipped_if_it_is_the_target_or_may_not_come_again(tmp_path, repeats):
+    random = np.random.default_rng(0)
+    rows = [(user, START + i // 2, item) for user in range(9) for i, item in enumerate(random.permutation(40)[:12])]
+    tasks = {"next": {"kind": "next_item", "repeats": repeats}}
+    store = prepared(tmp_path, {"events": columns(rows)}, **NEXT | {"tasks": tasks})
+    config = filled(resolve({}), chosen(store, resolve({})))
+    feed = NextItemJob(Workdir(tmp_path, config, fit(store, config), store)).feed
+    events, (user, time, item) = training_events(store), (store.events[name] for name in ("user", "time", "f0"))
+    found = feed._skipped(events, numbers(store.catalogue, item[events]), np.arange(len(store.catalogue)))
+    for event, skipped in zip(events, found, strict=True):
+        had = [] if repeats else item[(user == user[event]) & (time < time[event])]
+        assert set(store.catalogue[skipped]) == {item[event], *had}
+
+
 def test_sampled_negatives_estimate_the_softmax_over_all_items():
     random = np.random.default_rng(0)
     users, items = random.normal(size=(2, 4)).astype(np.float32), random.normal(size=(50, 4)).astype(np.float32)
     exact = -np.diag(jax.nn.log_softmax(users @ items.T)[:, :2])
 
     def loss(drawn, draws):
-        numbers = np.r_[0, 1, drawn]
-        return np.asarray(sampled_softmax_loss(users, items[numbers], numbers, np.log(draws[drawn], dtype=np.float32)))
+        is_own, log_draws = np.arange(2)[:, None] == drawn[None], np.log(draws[drawn], dtype=np.float32)
+        return np.asarray(sampled_softmax_loss(users, items[np.r_[0, 1, drawn]], is_own, log_draws))
 
     np.testing.assert_allclose(loss(np.arange(50), expected_draws(np.ones(50), 64)), exact, rtol=1e-5)
     draws = expected_draws(np.arange(1.0, 51) ** -1, 20)

@@ -10,7 +10,7 @@ from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 
-_VALIDATIONS, _FEWEST_STEPS = 8, 400
+_VALIDATIONS, _FEWEST_STEPS = 6, 400
 
 
 def chosen(store: Store, config: Config) -> dict[str, Any]:
@@ -26,17 +26,22 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
         "model.ffn": 128,
         "model.latents": 4,
         "model.window": window,
+        "model.reads": 1
+        if config.model.attention == "mla"
+        else 2,  # without latents, a layer stands in for their block
         "model.exact_values": 0,
         "model.embedding.vocabulary": True,
         "model.encoder": "streaming" if config.model.attention == "mla" else config.model.encoder,
         "model.dropout": round(float(np.interp(math.log10(per_item), [1, 2.5], [0.4, 0.15])), 2),
-        "train.batch_size": int(np.clip(2 ** round(math.log2(events / 200)), 256, 4096)),
+        "train.batch_size": int(np.clip(2 ** round(math.log2(events / 200)), 256, 2048)),
         "train.restart_tables": False,
-        "train.table_learning_rate": 0.1,
-        "train.table_l2": 1.0,
+        "train.learning_rate": 0.005,
+        "train.table_learning_rate": 0.2,
+        "train.table_l2": 5.0,
     }
     epoch = math.ceil(events / filled(config, choices).train.batch_size)
-    choices["train.epochs"] = max(16, math.ceil(_FEWEST_STEPS / epoch))
+    usual = round(np.interp(math.log10(events), [5.3, 7], [16, 4]))
+    choices["train.epochs"] = max(usual, math.ceil(_FEWEST_STEPS / epoch))
     epochs = filled(config, choices).train.epochs
     choices["train.eval_every"] = epoch * math.ceil(epochs / _VALIDATIONS)
     _check(config, filled(config, choices))

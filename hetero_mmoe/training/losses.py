@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.batch import Targets, Task
 from hetero_mmoe.tasks import conditions
@@ -54,18 +54,18 @@ LOSSES: dict[str, Loss] = {"conditional": conditional_loss, "esmm": esmm_loss}
 def sampled_softmax_loss(
     users: Float[Array, "B D"],
     items: Float[Array, "B_and_S D"],
-    numbers: Int[Array, " B_and_S"],
+    skipped: Bool[Array, "B S"],
     log_draws: Float[Array, " S"],
 ) -> Float[Array, " B"]:
     """Returns the cross entropy of each user's own item, which is among the first B, against S shared negatives.
 
-    A negative counts 1 / its expected draws, so that the sum estimates the one over all items. A negative that is
-    the row's own item does not count.
+    A negative counts 1 / its expected draws, so that the sum estimates the one over all items. Those that are
+    `skipped` for a row, such as its own item, do not count.
     """
     count = len(users)
     negatives = jax.lax.optimization_barrier(items[count:].T)  # or their gradient would transpose the whole B x S
     margins = users @ negatives - (users * items[:count]).sum(axis=1, keepdims=True) - log_draws[None]
-    odds = jnp.where(numbers[:count, None] == numbers[None, count:], 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
+    odds = jnp.where(skipped, 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
     return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
 

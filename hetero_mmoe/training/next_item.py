@@ -27,9 +27,11 @@ _VALIDATED_SCORES, _FEWEST_VALIDATED = 2**28, 2048
 
 class NextItemTrainer(Trainer):
     def _loss(self, dense: Params, rows: Rows, examples: Any) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
-        passes, weight, numbers, log_draws, seeds = examples
+        passes, weight, bits, log_draws, seeds = examples
         users, items = self.model.apply({"params": unflatten_dict(dense, sep="/")}, passes, rows, seeds)
-        losses = self.loss(users.reshape(weight.size, -1), items, numbers, log_draws)
+        skipped = (bits[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1 > 0
+        skipped = skipped.reshape(weight.size, -1)[:, : len(log_draws)]
+        losses = self.loss(users.reshape(weight.size, -1), items, skipped, log_draws)
         total = losses @ weight.ravel() / self.config.batch_size
         return total, total[None]
 

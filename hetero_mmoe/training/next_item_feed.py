@@ -5,19 +5,20 @@ import math
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int64
+from jaxtyping import Bool, Float, Int64, UInt32
 
 from hetero_mmoe.batch import NextItemExamples, Passes
 from hetero_mmoe.config import Config
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
-from hetero_mmoe.data.catalogue import Catalogue, as_known, item_columns, numbers, training_events
+from hetero_mmoe.data.catalogue import Catalogue, as_known, item_columns, numbers, spans, training_events
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 
 _POPULARITY = 0.5  # a negative is drawn in proportion to this power of its item's events
 _HIDDEN = 0.5  # an item with n events stands without its id in this / n of the steps
+_RECALLED = 4096  # of a user's earlier items, the latest so many are no negatives
 
 
 class NextItemFeed:
@@ -29,6 +30,8 @@ class NextItemFeed:
         self._store, self._catalogue, self._placement, self._seed = store, catalogue, placement, config.seed
         self._batcher, self._events = Batcher(store, fitted, config, store.rows("train")), training_events(store)
         self._slot = store.description.slot(str(store.description.item))
+        self._rows = {key: store.impressions[key][store.rows("train")] for key in ("event", "start", "end", self._slot)}
+        self._repeats = bool(store.description.next_item and store.description.next_item.repeats)
         self._length = min(config.data.history_length, config.train.batch_size)
         self._count = config.train.batch_size // self._length
         self._layout = placement.layout(self._count, self._length)
@@ -58,6 +61,7 @@ class NextItemFeed:
         # One draw falls in each unit of the summed expectations, which varies less than independent draws do.
         count = round(self._edges[-1])
         drawn = np.searchsorted(self._edges, np.arange(count) + random.random(count)).clip(max=len(self._edges) - 1)
+        skipped = self._skipped(events.ravel(), own.ravel(), self._drawable[drawn])
         drawn, salt = np.broadcast_to(drawn, (*events.shape[:2], count)), random.integers(2**62)
         items = np.concatenate([own.reshape(*events.shape[:2], -1), self._drawable[drawn]], axis=-1)
 
@@ -71,16 +75,35 @@ class NextItemFeed:
         examples = NextItemExamples(
             Passes(timelines, cutoff.astype(np.int32), self._batcher.item_cells(stored)),
             (is_target & (starts != PADDING)[..., None]).astype(np.float32),
-            items.astype(np.int32),
+            _bits(skipped).reshape(*events.shape[:2], events[0, 0].size, -1),
             np.log(self._draws[drawn], dtype=np.float32),
             ids.scramble(starts + salt).astype(np.uint32),
         )
         return [examples]
 
+    def _skipped(
+        self, events: Int64[np.ndarray, " B"], own: Int64[np.ndarray, " B"], negatives: Int64[np.ndarray, " S"]
+    ) -> Bool[np.ndarray, "B S"]:
+        """Returns which negatives are an event's own item or, without repeats, one that its user had before."""
+        skipped, rows = own[:, None] == negatives[None], self._rows
+        if self._repeats:
+            return skipped
+        row = self._row_of(events)
+        starts, user = np.unique(rows["start"][row], return_inverse=True)
+        np.maximum.at(last := np.zeros_like(starts), user, row)
+        owner, earlier = spans(np.maximum(np.searchsorted(rows["event"], starts), last - _RECALLED), last)
+        distinct, column = np.unique(self._catalogue.items[negatives], return_inverse=True)
+        had_at = np.full((len(starts), len(distinct) + 1), np.iinfo(np.int64).max)  # the last column: not drawn
+        had_at[owner, numbers(distinct, rows[self._slot][earlier])] = rows["event"][earlier]
+        return skipped | (had_at[:, column][user] < rows["end"][row, None])
+
+    def _row_of(self, events: Int64[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:
+        """Returns the training row of each event that is a target, and a later row for any other."""
+        return np.searchsorted(self._rows["event"], events).clip(max=len(self._rows["event"]) - 1)
+
     def _cutoffs(self, events: Int64[np.ndarray, "... N"]) -> tuple[np.ndarray, np.ndarray]:
         """Returns how many events of its timeline each one sees, and which are targets that can be trained there."""
-        rows = {name: self._store.impressions[name][self._store.rows("train")] for name in ("event", "start", "end")}
-        row = np.searchsorted(rows["event"], events).clip(max=len(rows["event"]) - 1)
+        rows, row = self._rows, self._row_of(events)
         is_first = rows["end"][row] == rows["start"][row]
         cutoff = np.where(is_first, 0, np.arange(self._length) - (events - rows["end"][row]))
         return cutoff.clip(0, self._length), (rows["event"][row] == events) & (is_first | (cutoff > 0))
@@ -92,6 +115,11 @@ class NextItemFeed:
     def _shuffled(self, epoch: int) -> Int64[np.ndarray, " timelines"]:
         random = np.random.default_rng([self._seed, epoch])
         return random.permutation(self._timelines) * self._length + random.integers(self._length)
+
+
+def _bits(flags: Bool[np.ndarray, "B S"]) -> UInt32[np.ndarray, "B words"]:
+    packed = np.packbits(flags, axis=1, bitorder="little")
+    return np.pad(packed, ((0, 0), (0, -packed.shape[1] % 4))).view("<u4")
 
 
 def expected_draws(weights: Float[np.ndarray, " items"], count: int) -> Float[np.ndarray, " items"]:

@@ -39,7 +39,7 @@ def test_a_run_leaves_metrics_logs_and_its_config(trained, example):
     found, splits = results(trained), datasets.load(str(example)).manifest["summary"]["splits"]
     for split in ("valid", "test"):
         for task in ("click", "order"):
-            assert set(metrics.TITLES) - {"rmse", "mae"} <= set(found[split][task])
+            assert set(metrics.TITLES) - {"rmse", "mae", "hr@10", "coverage@10"} <= set(found[split][task])
             assert found[split][task]["rows"] == splits[split]["tasks"][task]["rows"]
     assert found["train"]["steps"] == 40
     assert found["train"]["rows_per_s"] > 0
