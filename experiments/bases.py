@@ -89,12 +89,14 @@ def on(data: str, title: str, choices: tuple[str, ...] = ("simulator", "kuairand
     experiment = default_experiment()
     experiment.title, experiment.primary_seeds, base = title, 5, experiment.base
     base.model.dropout = 0.2  # tuning tries this and half of it
+    base.model.next_item_score = False  # it is a sequence model too, and would blur what the variants compare
     match data:
         case "simulator":  # the default log, for every experiment that does not say otherwise
             base.train.epochs = 8  # after 4, most variants have not found the crosses yet
         case "kuairand":
             experiment.title += " on the KuaiRand slice"
             experiment.data, experiment.base = "datasets/kuairand_slice.yaml", kuairand.get_config()
+            experiment.base.model.next_item_score = False
             experiment.note = "A long view after a click stands in for an order."
         case "movielens":
             experiment.title += " on MovieLens"

@@ -33,5 +33,6 @@ def get_config(data: str = "movielens_1m") -> ConfigDict:
         variants["width 96, for each expert"] = own | {"model.width": 96, "model.mlp.hidden": 418}
         experiment.against = {"width 96, for each expert": "width 96, shared"}
     experiment.title, experiment.variants, experiment.seeds = f"Diverse experts on {data}", variants, 1
+    experiment.base.model.next_item_score = False
     experiment.split, experiment.details = "valid", ["experts"]
     return experiment

@@ -114,6 +114,7 @@ class ModelConfig:
     counted_values: int = _within(0, 0, 2**20)
     window_aggregates: bool = False
     fm: bool = True
+    next_item_score: bool | None = None
     mixture: Literal["mmoe", "one_gate", "shared_bottom", "ple"] = "mmoe"
     experts: tuple[str, ...] = ("mlp", "dcn", "cin")
     tables: Literal["shared", "expert", "task"] = "shared"

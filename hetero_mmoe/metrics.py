@@ -174,5 +174,6 @@ def metric_rows(results: dict[str, Any]) -> list[list[str]]:
             if best := results.get("best_attainable", {}).get(split, {}).get(task):
                 rows.append(["", "best attainable", "", *(shown(best.get(name)) for name in names[1:])])
             for baseline, tasks in results.get("baselines", {}).get(split, {}).items():
-                rows.append(["", baseline, "", *(shown(tasks[task].get(name)) for name in names[1:])])
+                if task in tasks:
+                    rows.append(["", baseline, "", *(shown(tasks[task].get(name)) for name in names[1:])])
     return rows

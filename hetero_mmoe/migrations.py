@@ -8,7 +8,7 @@ from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.registry import Kinds
 
 # The keys that version 1 did not have, with the values that give its models.
-_ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0, "model.fm": False}
+_ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0, "model.fm": False, "model.next_item_score": False}
 # Those whose default or meaning is not that of version 1.
 _CHANGED_IN_2 = (
     *_ADDED_IN_2,

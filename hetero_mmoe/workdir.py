@@ -12,6 +12,7 @@ from hetero_mmoe.config import Config, as_dict, filled, flatten
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.data.prepare.cache import meaning
+from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted, saved_settings
@@ -19,6 +20,7 @@ from hetero_mmoe.tasks import Task
 
 FORMAT_VERSION = 2
 _RUN, _CONFIG, _DATA, _CODE = "run.json", "config.json", "data", "imports"
+NEXT_ITEM = "next_item"  # the folder of a ranker's next-item model
 _FREE_TO_CHANGE = (
     "imports",  # the code is compared, not its path
     "train.checkpoint_every",
@@ -41,6 +43,12 @@ class Workdir:
     @property
     def tasks(self) -> tuple[Task, ...]:
         return self.fitted.tasks(self.store.description)
+
+    def next_item_run(self) -> "Workdir":
+        """Returns the run of the next-item model: this one, or the one that this ranker trained first."""
+        if not (own := pretraining_of(self.fitted)):
+            return self
+        return Workdir(self.path / NEXT_ITEM, own.config, own.fitted, as_next_item(self.store, own.until))
 
 
 def open_workdir(path: Path) -> Workdir:
@@ -70,6 +78,7 @@ def check_usable(path: Path, config: Config) -> None:
     own: tuple[str, ...] = (
         _CONFIG,
         _DATA,
+        NEXT_ITEM,
         "checkpoints",
         "models",
         "metrics.json",

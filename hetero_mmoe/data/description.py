@@ -86,6 +86,7 @@ class Description:
     request: str | None
     training_only: dict[str, str]  # column -> kind. They are not among the `features`
     written: dict[str, Any]  # as it stood in the file, for saving
+    next_item_beside: NextItemTask | None = None  # one beside the `tasks` of impressions, and not among them
     clock: Clock | None = None  # what `prepare` found. Without one, every time is taken to be exact
 
     @property
@@ -95,14 +96,20 @@ class Description:
 
     @property
     def next_item(self) -> NextItemTask | None:
+        """The task of a log that has events alone."""
         return next((task for task in self.tasks if isinstance(task, NextItemTask)), None)
+
+    @property
+    def recommends(self) -> NextItemTask | None:
+        """The `next_item` task, with or without impressions."""
+        return self.next_item or self.next_item_beside
 
     def is_item(self, column: str) -> bool:
         return folded(column) == folded(self.item or "")
 
     def lists_items(self, table: SideTable) -> bool:
         """Returns whether a side table's keys belong to the catalogue of a `next_item` task."""
-        return bool(self.next_item) and len(table.key) == 1 and self.is_item(table.key[0])
+        return bool(self.recommends) and len(table.key) == 1 and self.is_item(table.key[0])
 
     def slot(self, column: str) -> str:
         """A column's name inside the store, by position: users' text never reaches SQL or a file name."""
@@ -136,6 +143,8 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
     expected = tuple(_column_names(written))
     source = functools.partial(TableKeys.source, folder=folder, shared=keys.notation, expected=expected)
     rows: Any = keys.impressions or (keys.history and keys.history.events)
+    tasks: dict[str, Any] = {name: _task(name, task) for name, task in keys.tasks.items()}
+    beside = tasks.pop(keys.next_item_tasks[0]) if keys.impressions and keys.next_item_tasks else None
     try:
         description = Description(
             impressions=source(rows),
@@ -149,13 +158,14 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
             features=keys.scored_features,
             item=keys.item,
             history=_history(keys, source),
-            tasks=tuple(_task(name, task) for name, task in keys.tasks.items()),
-            labels=tuple(_label(keys, name) for name in keys.tasks),
+            tasks=tuple(tasks.values()),
+            labels=tuple(_label(keys, name) for name in tasks),
             weight=keys.weight,
             split=_split(keys, written.get("split"), source),
             request=keys.request,
             training_only=keys.training_kinds,
             written=written,
+            next_item_beside=beside,
         )
         _refuse_leaks(description)
     except BadKey as bad:
@@ -239,7 +249,7 @@ def _split(keys: DescriptionKeys, written: Any, source: _SourceReader) -> Split:
             raise BadKey("split.per_user", "needs shares, such as `valid: 0.1`.")
         case int(first), int(second) if first >= second:
             raise BadKey("split.test", "must start after `valid`.")
-        case Source(), _ if keys.next_item:
+        case Source(), _ if keys.next_item_tasks:
             raise BadKey("split", "of a `next_item` task takes times, shares or leave_one_out, and no files.")
         case _ if keys.impressions and source(keys.impressions) in (valid, test):
             raise BadKey(

@@ -121,8 +121,12 @@ class DescriptionKeys(LogNotation):
 
     @property
     def next_item(self) -> str | None:
-        """The name of the task of that kind, if there is one."""
-        return next((name for name, task in self.tasks.items() if task.kind == "next_item"), None)
+        """The name of the task of that kind, if the log has events alone."""
+        return None if self.impressions else next(iter(self.next_item_tasks), None)
+
+    @property
+    def next_item_tasks(self) -> list[str]:
+        return [name for name, task in self.tasks.items() if task.kind == "next_item"]
 
     def chain(self, task: str) -> list[str]:
         """Returns the task, the one that it is given, and so on."""
@@ -137,16 +141,14 @@ class DescriptionKeys(LogNotation):
 
     @model_validator(mode="after")
     def _has_the_rows_that_its_tasks_need(self) -> Self:
+        if len(self.next_item_tasks) > 1:
+            raise BadKey(f"tasks.{self.next_item_tasks[1]}", "is a second task with `kind: next_item`. Keep one.")
+        if not self.impressions and not (self.next_item and len(self.tasks) == 1):
+            raise BadKey("impressions", "is required, unless the only task has `kind: next_item`.")
         if not (task := self.next_item):
-            if not self.impressions:
-                raise BadKey("impressions", "is required, unless the task has `kind: next_item`.")
             if isinstance(self.split, LeaveOneOut):
-                raise BadKey("split", "can be leave_one_out only for a task with `kind: next_item`.")
+                raise BadKey("split", "can be leave_one_out only for a task with `kind: next_item` and no impressions.")
             return self
-        if len(self.tasks) > 1 or self.impressions:
-            raise BadKey(
-                f"tasks.{task}", "learns from events alone. Describe it apart from `impressions` and their tasks."
-            )
         if not (self.item and self.history and self.history.events):
             raise BadKey("history.events" if self.item else "item", "is required by a task with `kind: next_item`.")
         if unfit := sorted(self.model_fields_set & {"weight", "request", "training_only"}):
@@ -156,6 +158,21 @@ class DescriptionKeys(LogNotation):
         if self.history.features is not None:
             raise BadKey("history.features", "is not needed: with a `next_item` task, events have all the `features`.")
         if self.tasks[task].engagement and not self.history.engagement:
+            raise BadKey(f"tasks.{task}.engagement", "needs `history.engagement`: the column that has those values.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_what_a_next_item_task_needs_beside_impressions(self) -> Self:
+        if not (self.impressions and self.next_item_tasks):
+            return self
+        if len(self.tasks) == 1:
+            raise BadKey("impressions", "needs a task with a `label`. For the next item alone, leave it out.")
+        if not (self.item and self.history):
+            raise BadKey("history" if self.item else "item", "is required by a task with `kind: next_item`.")
+        if self.split.per_user:
+            raise BadKey("split.per_user", "does not go with a `next_item` task beside impressions.")
+        (task,), has_only_table = self.next_item_tasks, self.history.events and not self.history.from_impressions
+        if self.tasks[task].engagement and has_only_table and not self.history.engagement:
             raise BadKey(f"tasks.{task}.engagement", "needs `history.engagement`: the column that has those values.")
         return self
 
@@ -181,7 +198,8 @@ class DescriptionKeys(LogNotation):
             raise BadKey("tasks", "is required, such as {click: {label: clicked}}.")
         for name, task in self.tasks.items():
             if numbers := [given for given in self.chain(name)[1:2] if self.tasks[given].kind != "binary"]:
-                raise BadKey(f"tasks.{name}.given", f"must be a binary task, and {numbers[0]!r} is a number.")
+                other = "a number" if self.tasks[numbers[0]].kind == "number" else "the next item"
+                raise BadKey(f"tasks.{name}.given", f"must be a binary task, and {numbers[0]!r} is {other}.")
             if (task.window or task.time) and not self.time:
                 raise BadKey(f"tasks.{name}.{'window' if task.window else 'time'}", "needs the description's `time`.")
             if task.kind == "number" and (not name[:1].isalnum() or name in (f"p_{other}" for other in self.tasks)):

@@ -23,6 +23,8 @@ from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tasks import Task
 
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
+NEXT_ITEM_SCORES = ("@next_item_log_probability", "@next_item_lift")
+DERIVED |= {name: name[1:] for name in NEXT_ITEM_SCORES}
 NUMBER_BINS = 16  # in the lifelong counts
 _SAMPLE_ITEMS = 1 << 22
 _SAMPLE_ROWS = 1 << 19
@@ -46,6 +48,7 @@ class Fitted:
     capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # how many values a user state counts
     means: dict[str, float] = dataclasses.field(default_factory=dict)  # of the tasks that are numbers
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `levels_of`
+    pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `pretraining_of`
 
     def tasks(self, description: Description) -> tuple[Task, ...]:
         """The description's tasks as the model takes them."""
@@ -55,6 +58,10 @@ class Fitted:
     def shared(self) -> list[Field]:
         """The fields that both events and candidates have."""
         return [field for field in self.fields if field.on_event and field.on_candidate]
+
+    @property
+    def reads_next_item_scores(self) -> bool:
+        return NEXT_ITEM_SCORES[0] in self.knots
 
     def scale(self, field: Field, values: np.ndarray) -> Float32[np.ndarray, "..."]:
         if field.kind == "vector":
@@ -202,7 +209,7 @@ def fields_of(store: Store) -> Iterator[Field]:
         yield Field(name, kind, 1, on_candidate, history is not None and (name in history.features or not on_candidate))
     for part in description.calendar:
         yield Field(f"@{part}", "index", CALENDAR[part], on_candidate=not next_item, on_event=history is not None)
-    if history and (history.engagement or not next_item):
+    if history and (history.engagement or history.from_impressions or not next_item):
         yield Field("@engagement", "id", on_candidate=False, on_event=True)
 
 

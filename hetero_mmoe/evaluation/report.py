@@ -37,6 +37,7 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     has_encoder = model.encoder != "none" and workdir.store.description.history and workdir.config.data.history_length
     parts = [encoder if has_encoder else "No encoder", *["lifelong counts"] * workdir.fitted.has_counts]
     parts += ["window aggregates"] * model.window_aggregates
+    parts += ["next-item scores"] * workdir.fitted.reads_next_item_scores
     parts += [f"{model.mixture} of experts {', '.join(model.experts)}", f"the model of step {results['step']:,}."]
     yield page.text("; ".join(parts))
     yield from map(page.warning, results["warnings"])
@@ -52,7 +53,8 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
             "The best attainable is the score of the true probabilities, which also know what no log shows."
         )
 
-    curves = figures.learning_curves(read_log(workdir.path), list(results["test"]), results["step"])
+    names = [task.name for task in workdir.tasks]
+    curves = figures.learning_curves(read_log(workdir.path), names, results["step"])
     yield page.heading("Learning curves") + page.image(curves, "Loss and validation metrics by step")
     if results["reliability"]:
         yield page.heading("Reliability") + page.text(
@@ -62,10 +64,11 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     yield page.heading("Gate use") + page.text("Each task's mean weight on each expert, over the test rows.")
     yield page.image(figures.gates(results["gates"]), "Mean gate weight by task and expert")
 
+    columns = titles({split: {name: results[split][name] for name in names} for split in ("valid", "test")})
     for group, slices in results["slices"].items():
         rows = [
             [task, name, *(shown(tasks[task].get(metric)) for metric in columns)]
-            for task in results["test"]
+            for task in names
             for name, tasks in slices.items()
         ]
         yield page.heading(f"Test rows by {group}") + page.table(["task", "", *columns.values()], rows, labels=2)

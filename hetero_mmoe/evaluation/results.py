@@ -8,11 +8,13 @@ from jaxtyping import Bool, Float
 
 from hetero_mmoe import metrics
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.fitted import fields_of, slot
+from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, fields_of, slot
+from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
 from hetero_mmoe.inference import scoring
+from hetero_mmoe.inference.item_ranks import with_next_item_task
 from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
 from hetero_mmoe.saved_model import best_model, best_step
 from hetero_mmoe.tasks import scores_of
@@ -43,7 +45,7 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         for expert, share in shares.items()
         if share > _COLLAPSED and len(shares) > 1
     ]
-    return {
+    results = {
         "format_version": FORMAT_VERSION,
         "step": best_step(workdir.path),
         "valid": validation,
@@ -58,6 +60,7 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         "attention": attended(workdir, store, scorer, params, scores),
         "warnings": warnings + unfinished(workdir),
     }
+    return with_next_item_task(results, workdir, store)
 
 
 def unfinished(workdir: Workdir) -> list[str]:
@@ -71,11 +74,15 @@ def check_alike(workdir: Workdir, store: Store) -> None:
     def refuse(difference: str) -> InputError:
         return InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
 
-    if store.description.tasks != (tasks := workdir.store.description.tasks):
+    trained, pretraining = workdir.store.description, pretraining_of(workdir.fitted)
+    if store.description.next_item_beside not in (None, trained.next_item_beside):
+        raise refuse("its `next_item` task is not that of the model")
+    if store.description.tasks != (tasks := trained.tasks):
         wanted = ", ".join(task.name + (f" given {task.given}" if task.given else "") for task in tasks)
         raise refuse(f"the tasks must be {wanted}")
     present = {field.name: field for field in fields_of(store)}
-    for field in workdir.fitted.fields:
+    fields = workdir.fitted.fields + (pretraining.fitted.fields if pretraining else ())
+    for field in (field for field in fields if field.name not in NEXT_ITEM_SCORES):
         other = present.get(field.name)
         if field.name.startswith("@") and (other is None or field.on_event > other.on_event):
             raise refuse("it lacks the `time`, `calendar` or `history` that the model uses")

@@ -4,7 +4,8 @@ score(params, past, fields, time) -> logits       `past` is a memory, (event fie
 advance(params, memory, fields, times, count) -> memory
 
 The candidates' `fields` have the lifelong counts too, if the model takes them, under the name COUNTS.
-A next-item model has score(params, memory) -> the user vector, and its `items` do the rest.
+A next-item model has user_vector(params, memory), and its `items` do the rest. If a ranker reads its scores, its
+`score` returns those.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,13 +37,15 @@ def history_lengths(cap: int) -> list[int]:
 class Engine:
     identity: bytes
     params: Sequence[jax.Array]
-    score: Callable[..., Any]
+    score: Callable[..., Any] | None
     advance: Callable[..., Any] | None
     blank: MemoryArrays  # () unless the model is streaming
     no_events: Cells  # one blank cell for each field of an event, with `ids` at their widest
     history_length: int  # 0 if the model is streaming, or reads no history
-    items: Items | None = None  # of a next-item model
+    user_vector: Callable[..., Any] | None = None  # this and the next two, if it recommends
+    items: Items | None = None
     item_names: pa.Array | None = None
+    next_item: "Engine | None" = None  # of a ranker that has such a model
 
     def advanced(self, memory: MemoryArrays, fields: Cells, times: Int64[np.ndarray, " events"]) -> MemoryArrays:
         assert self.advance is not None
@@ -64,6 +67,7 @@ class Engine:
 
     def logits(self, past: Any, fields: Cells, time: int) -> Float[np.ndarray, "candidates tasks"]:
         """Candidates go in parts whose size is a power of two, so that any number takes one of a few shapes."""
+        assert self.score is not None
         count = len(next(iter(fields.values())))
         most = _MOST_CANDIDATES
         if self.history_length:

@@ -4,6 +4,7 @@ export.json     the format version, the description, what was fitted, and an ind
 *.jax           `score` for each length of history, and `advance` for each size of piece
 *.bin           the weights, a blank memory, and the side tables; for a next-item model, the items' vectors
 items.parquet   those items' ids
+next_item_*     the functions and weights of a ranker's next-item model
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from hetero_mmoe.inference.top_items import Items
 
 FORMAT_VERSION = 3
 MANIFEST = "export.json"
-_ITEM_NAMES = "items.parquet"
+_ITEM_NAMES, _NEXT_ITEM = "items.parquet", "next_item_"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
@@ -36,24 +37,17 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
     outputs.check_folder(path)
     with files.atomic(path) as partial:
         partial.mkdir()
-        for name, function, arguments in _functions(engine, featuriser):
-            exported = jax.export.export(function, platforms=PLATFORMS)(engine.params, *arguments)
-            (partial / f"{name}.jax").write_bytes(exported.serialize())
         folder = ArrayFolder(partial)
-        groups = {"params": engine.params, "blank": engine.blank, "no_events": list(engine.no_events.values())}
-        for table, arrays in groups.items():
-            folder.append(table, {str(i): np.asarray(array) for i, array in enumerate(arrays)})
         _write_sides(featuriser, folder)
-        if engine.items:
-            folder.append("items", {name: x for name, x in vars(engine.items).items() if isinstance(x, np.ndarray)})
-            pq.write_table(pa.table({"item": engine.item_names}), partial / _ITEM_NAMES)
+        about = _write_engine(engine, featuriser.fitted, folder, partial, "")
+        if engine.next_item and featuriser.next_item:
+            about["next_item"] = _write_engine(engine.next_item, featuriser.next_item, folder, partial, _NEXT_ITEM)
         manifest = {
             "format_version": FORMAT_VERSION,
             "release": __version__,
             "jax": jax.__version__,
             "model": engine.identity.hex(),
-            "history_length": engine.history_length,
-            "event_fields": list(engine.no_events),
+            **about,
             "max_ids": featuriser.max_ids,
             "description": featuriser.description.written,
             "clock": (clock := featuriser.description.clock) and dataclasses.asdict(clock),
@@ -65,13 +59,27 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
         files.write_versioned(partial / MANIFEST, manifest)
 
 
-def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
+def _write_engine(engine: Engine, fitted: Fitted, folder: ArrayFolder, path: Path, prefix: str) -> dict[str, Any]:
+    """Writes one model's files, whose names start with `prefix`, and returns its entries of the manifest."""
+    for name, function, arguments in _functions(engine, fitted):
+        exported = jax.export.export(function, platforms=PLATFORMS)(engine.params, *arguments)
+        (path / f"{prefix}{name}.jax").write_bytes(exported.serialize())
+    groups = {"params": engine.params, "blank": engine.blank, "no_events": list(engine.no_events.values())}
+    for table, arrays in groups.items():
+        folder.append(prefix + table, {str(i): np.asarray(array) for i, array in enumerate(arrays)})
+    if engine.items:
+        folder.append("items", {name: x for name, x in vars(engine.items).items() if isinstance(x, np.ndarray)})
+        pq.write_table(pa.table({"item": engine.item_names}), path / _ITEM_NAMES)
+    return {"history_length": engine.history_length, "event_fields": list(engine.no_events)}
+
+
+def _functions(engine: Engine, fitted: Fitted) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
     """Yields the functions to export. The numbers of candidates, and of ids outside a memory, are symbolic."""
     scope = jax.export.SymbolicScope()
 
     def cells(side: str, count: int | str) -> dict[str, jax.ShapeDtypeStruct]:
         specs = {}
-        for i, field in enumerate(featuriser.fitted.fields):
+        for i, field in enumerate(fitted.fields):
             if getattr(field, side):
                 axes = {"id": "2", "ids": f"ids_{side}_{i}, 2", "vector": str(field.size)}.get(field.kind, "")
                 dtype = {"id": np.uint32, "ids": np.uint32, "index": np.int32}.get(field.kind, np.float32)
@@ -81,12 +89,14 @@ def _functions(engine: Engine, featuriser: Featuriser) -> Iterator[tuple[str, An
         return specs
 
     candidates = cells("on_candidate", "candidates")
-    if featuriser.fitted.has_counts:
+    if fitted.has_counts:
         (rows,) = jax.export.symbolic_shape("candidates", scope=scope)
-        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(featuriser.fitted).shape), np.float32)
+        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(fitted).shape), np.float32)
     request, count = (candidates, np.zeros(2, np.int32)), np.int32(0)
-    if not engine.history_length:
-        yield "score", engine.score, (engine.blank, *(() if engine.items else request))
+    if engine.user_vector:
+        yield "user_vector", engine.user_vector, (engine.blank,)
+    if engine.score and not engine.history_length:
+        yield "score", engine.score, (engine.blank, *request)
     for length in history_lengths(engine.history_length):
         past = cells("on_event", length), np.zeros((length, 2), np.int32), count
         yield f"score_{length}", engine.score, (past, *request)
@@ -114,30 +124,36 @@ def open_export(path: Path) -> tuple[Engine, Featuriser]:
 
 
 def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
-    folder, cap = ArrayFolder(path, manifest["arrays"]), manifest["history_length"]
+    folder, description = ArrayFolder(path, manifest["arrays"]), saved(manifest, path / MANIFEST)
     functions = {name[:-4]: _function(path / name, manifest) for name in manifest["checksums"] if name.endswith(".jax")}
 
-    def score(params: Any, past: Any, *request: Any) -> Any:
-        return functions[f"score_{len(past[1])}" if cap else "score"](params, past, *request)
+    def read_engine(about: dict[str, Any], prefix: str) -> Engine:
+        def score(params: Any, past: Any, *request: Any) -> Any:
+            name = f"score_{len(past[1])}" if about["history_length"] else "score"
+            return functions[prefix + name](params, past, *request)
 
-    def advance(params: Any, memory: Any, fields: Any, times: Any, count: Any) -> Any:
-        return functions[f"advance_{len(times)}"](params, memory, fields, times, count)
+        def advance(params: Any, memory: Any, fields: Any, times: Any, count: Any) -> Any:
+            return functions[f"{prefix}advance_{len(times)}"](params, memory, fields, times, count)
 
-    params, blank, no_events = (_in_order(folder.read(table)) for table in ("params", "blank", "no_events"))
-    engine = Engine(
-        identity=bytes.fromhex(manifest["model"]),
-        params=jax.device_put(params),
-        score=score,
-        advance=advance if blank else None,
-        blank=tuple(blank),
-        no_events=dict(zip(manifest["event_fields"], no_events, strict=True)),
-        history_length=cap,
-    )
-    description = saved(manifest, path / MANIFEST)
-    if task := description.next_item:
+        params, blank, no_events = (_in_order(folder.read(prefix + x)) for x in ("params", "blank", "no_events"))
+        engine = Engine(
+            identity=bytes.fromhex(manifest["model"]),
+            params=jax.device_put(params),
+            score=score,
+            advance=advance if blank else None,
+            blank=tuple(blank),
+            no_events=dict(zip(about["event_fields"], no_events, strict=True)),
+            history_length=about["history_length"],
+            user_vector=functions.get(f"{prefix}user_vector"),
+            next_item=read_engine(about["next_item"], _NEXT_ITEM) if "next_item" in about else None,
+        )
+        if not (engine.user_vector and description.recommends):
+            return engine
         arrays, names = folder.read("items"), pq.read_table(path / _ITEM_NAMES)["item"].combine_chunks()
-        items = Items(arrays["ids"], arrays["vectors"], arrays.get("weights"), task.repeats)
-        engine = dataclasses.replace(engine, items=items, item_names=names)
+        items = Items(arrays["ids"], arrays["vectors"], arrays.get("weights"), description.recommends.repeats)
+        return dataclasses.replace(engine, items=items, item_names=names)
+
+    engine = read_engine(manifest, "")
     sides = [folder.read(f"side{number}") for number in range(len(description.tables))]
     pools = read_pools(folder, manifest["longest_cells"], {})
     return engine, Featuriser(description, Fitted.from_json(manifest["fitted"]), sides, pools, manifest["max_ids"])

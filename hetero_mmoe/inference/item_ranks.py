@@ -8,11 +8,14 @@ from jaxtyping import Bool, Float, Float32, Int64
 
 from hetero_mmoe.data.catalogue import numbers
 from hetero_mmoe.data.own_items import OwnItems
+from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
+from hetero_mmoe.data.store import Store
 from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.task_metrics import Scores, metrics_by_task
 from hetero_mmoe.inference.top_items import best
 from hetero_mmoe.metrics import TOP
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.saved_model import Params, best_model
+from hetero_mmoe.workdir import Workdir
 
 RARE = 5  # an item with at most so many training events
 POPULARITY, OWN_COMMONEST = "popularity", "own commonest"
@@ -98,6 +101,16 @@ def judged(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dic
         kinds = _kinds(scorer.catalogue.events[ranks.targets])
         results["items"][split] = {key: metrics_by_task(store, rows, scores[split], x) for key, x in kinds.items()}
     return results | {"warnings": list(_warnings(results, name))}, scores
+
+
+def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store) -> dict[str, Any]:
+    """Returns a ranker's results, with those of the `next_item` task if its description has one too."""
+    if not (store.description.next_item_beside and (pretraining := pretraining_of(workdir.fitted))):
+        return results
+    run = workdir.next_item_run()
+    own, _ = judged(CatalogueScorer(run, as_next_item(store, pretraining.until)), best_model(run.path))
+    both = {split: results[split] | own[split] for split in ("valid", "test")}
+    return results | own | both | {"warnings": results["warnings"] + own["warnings"]}
 
 
 def _kinds(events: Int64[np.ndarray, " rows"]) -> dict[str, Bool[np.ndarray, " rows"]]:

@@ -45,17 +45,18 @@ def recommend(
     for table in filter(None, (users, *events)):
         outputs.check_not_input(output, table)
     run, notation = open_workdir(workdir), notation or Notation()
-    if not run.store.description.next_item:
+    if not run.store.description.recommends:
         raise InputError(f"The model in {workdir} has no `next_item` task, so it cannot recommend. Use `predict`.")
     outputs.check_table(output, _SCHEMA.names, ("rank", "score"))
-    params, events = best_model(workdir), [str(files.expanded(table)) for table in events]
+    own = run.next_item_run()
+    params, events = best_model(own.path), [str(files.expanded(table)) for table in events]
     with files.scratch() as scratch, table_writer(output, _SCHEMA) as write:
         log, notices = build_for_scoring(run.store, None, events, notation, scratch)
         for notice in notices:
             notify(notice)
         who = _users(run.store, [str(files.expanded(users))] if users else events, notation)
         start, end = visible_range(log.events, ids.fingerprint(who), np.full(len(who), LATEST)).values()
-        scorer, names = CatalogueScorer(run, run.store, log), run.store.texts(run.store.catalogue)
+        scorer, names = CatalogueScorer(own, own.store, log), run.store.texts(own.store.catalogue)
         items, as_text = scorer.items(params, LATEST), output.suffix.lower() != ".parquet"
         for first in range(0, len(who), _USERS_AT_A_TIME):
             part = start[first : first + _USERS_AT_A_TIME], end[first : first + _USERS_AT_A_TIME]
@@ -73,8 +74,8 @@ def _users(store: Store, tables: Sequence[str], notation: Notation) -> pa.Array:
     if not tables:
         users = store.events["user"]
         return store.texts(users[1:][users[1:] != users[:-1]]).sort()
-    column, found = str(store.description.user), [pa.array([], pa.string())]
+    column, history, found = str(store.description.user), store.description.history, [pa.array([], pa.string())]
     for table in tables:
-        source = as_trained(store, store.description.impressions, table, notation)
+        source = as_trained(store, (history and history.events) or store.description.impressions, table, notation)
         found += [chunk.ids(column, is_user=True).unique().cast(pa.string()) for chunk in Reader(source).read([column])]
     return pa.chunked_array(found).unique().drop_null()

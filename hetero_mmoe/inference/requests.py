@@ -1,6 +1,7 @@
 """One user's raw candidates and events, as the model takes them. The casts and joins are those of `prepare`."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
 from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, slot
 from hetero_mmoe.data.own_items import IS_TARGET, ITEM, is_target
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.pretraining import Pretraining, pretraining_of
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.objects import ObjectTable, Rows
@@ -25,6 +27,11 @@ class Featurised(NamedTuple):
     user: UInt64[np.ndarray, " rows"]
     time: Int64[np.ndarray, " rows"]
     fields: dict[str, np.ndarray]
+    next_item_fields: dict[str, np.ndarray]  # for the next-item model, which may be the only one
+
+    def where(self, chosen: np.ndarray) -> "Featurised":
+        cells = ({name: x[chosen] for name, x in own.items()} for own in (self.fields, self.next_item_fields))
+        return Featurised(self.user[chosen], self.time[chosen], *cells)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,15 @@ class Featuriser:
     sides: list[Columns]
     pools: dict[str, Pool]  # the cells of the side tables
     max_ids: int
+
+    @functools.cached_property
+    def pretraining(self) -> Pretraining | None:
+        return pretraining_of(self.fitted)
+
+    @property
+    def next_item(self) -> Fitted | None:
+        """What is fitted for the next-item model, if there is one."""
+        return self.fitted if self.description.next_item else self.pretraining and self.pretraining.fitted
 
     def candidates(self, table: ObjectTable) -> Featurised:
         """Returns the model's inputs for a table with at least one row."""
@@ -81,13 +97,19 @@ class Featuriser:
         """Returns stored columns as the model takes them. `ids` are as wide as in training, if that will do."""
         hour, weekday = hour_and_weekday(columns["time"], self.description.timezone)
         stored, log = columns | {"hour": hour, "weekday": weekday}, Log(self.description, {}, {}, writer.pools())
-        fields = {}
-        for field in (field for field in self.fitted.fields if getattr(field, side)):
-            cells = device_cells(log, self.fitted, field, stored[slot(log, field)], self.max_ids)
-            if field.kind == "ids" and not cells[:, (usual := self.fitted.widths[field.name]) :].any():
-                cells = cells[:, :usual]
-            fields[field.name] = cells
-        if task := self.description.next_item:
-            fields[ITEM] = columns[self.description.slot(str(self.description.item))]
-            fields[IS_TARGET] = is_target(task, columns["engagement"])
-        return Featurised(columns["user"], columns["time"], fields)
+
+        def fields(fitted: Fitted) -> dict[str, np.ndarray]:
+            found = {}
+            for field in (x for x in fitted.fields if getattr(x, side) and x.name not in NEXT_ITEM_SCORES):
+                cells = device_cells(log, fitted, field, stored[slot(log, field)], self.max_ids)
+                if field.kind == "ids" and not cells[:, (usual := fitted.widths[field.name]) :].any():
+                    cells = cells[:, :usual]
+                found[field.name] = cells
+            return found
+
+        of_next_item = fields(self.next_item) if self.next_item else {}
+        if (task := self.description.recommends) and side == "on_event":
+            of_next_item[ITEM] = columns[self.description.slot(str(self.description.item))]
+            of_next_item[IS_TARGET] = is_target(task, columns["engagement"])
+        of_ranker = {} if self.description.next_item else fields(self.fitted)
+        return Featurised(columns["user"], columns["time"], of_ranker, of_next_item)

@@ -19,6 +19,7 @@ from hetero_mmoe.data.batching.stream_batches import Pieces, stream_pieces
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import AXIS, Placement
 from hetero_mmoe.devices.sharded_tables import fetch
+from hetero_mmoe.inference.next_item_scores import with_next_item_scores
 from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.model.encoders.streaming import Memory
 from hetero_mmoe.model.fields import Rows
@@ -37,6 +38,7 @@ def ranker(workdir: Workdir) -> Ranker:
 
 
 def scorer(workdir: Workdir, log: Log) -> "Scorer":
+    log = with_next_item_scores(workdir, log)
     batcher = Batcher(log, workdir.fitted, workdir.config)
     return (StreamScorer if batcher.streams else Scorer)(workdir, log, batcher)
 
@@ -45,7 +47,7 @@ class Scorer:
     """The workdir's architecture and featurisation, applied to `log`. It compiles once for each class of lengths."""
 
     def __init__(self, workdir: Workdir, log: Log, batcher: Batcher) -> None:
-        self._model, self._config, self._log, self.batcher = ranker(workdir), workdir.config.train, log, batcher
+        self._model, self._config, self.log, self.batcher = ranker(workdir), workdir.config.train, log, batcher
         self.placement = Placement(self._config, self._model)
         self._compiled: dict[Any, Any] = {}
 
@@ -72,7 +74,7 @@ class Scorer:
         self, params: Params, row: int
     ) -> tuple[Int[np.ndarray, " events"], Float[np.ndarray, "H events"]] | None:
         """The events that one row attends to and their weights, or None if the encoder gives none."""
-        length = int(self._log.history_lengths(slice(row, row + 1))[0])
+        length = int(self.log.history_lengths(slice(row, row + 1))[0])
         length = min(length, self._longest_explained)
         explain = jax.jit(functools.partial(self._model.apply, explain=True))
         output = explain({"params": unflatten_dict(params, sep="/")}, self.batcher.batch(np.array([row]), length))
@@ -87,15 +89,15 @@ class Scorer:
 
     @functools.cached_property
     def _classes(self) -> tuple[int, ...]:
-        some = self._log.history_lengths(slice(0, None, len(self._log) // _ROWS_IN_A_PART + 1))
+        some = self.log.history_lengths(slice(0, None, len(self.log) // _ROWS_IN_A_PART + 1))
         return length_classes(some, self.batcher.length, self._config.length_classes)
 
     def _batches(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[np.ndarray, Output]]:
         """Yields rows, in any order, and their outputs."""
-        placement, class_of = self.placement, np.searchsorted(self._classes[:-1], self._log.history_lengths(rows))
+        placement, class_of = self.placement, np.searchsorted(self._classes[:-1], self.log.history_lengths(rows))
         jobs = []
         for i, length in enumerate(self._classes):
-            most = min(len(self._log), _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME // (length + 1) + 1)
+            most = min(len(self.log), _ROWS_AT_A_TIME, _EVENTS_AT_A_TIME // (length + 1) + 1)
             own, size = rows[class_of == i], math.prod(shape := placement.layout(most, length))
             jobs += [(padded(own[at : at + size], shape), length) for at in range(0, len(own), size)]
         batches = prefetched(lambda job: self.batcher.batch(placement.own(job[0]), job[1]), jobs)
@@ -136,11 +138,11 @@ class StreamScorer(Scorer):
     _longest_explained = _EVENTS_AT_A_TIME
 
     def _batches(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[np.ndarray, Output]]:
-        is_long = self._log.history_lengths(rows) > _LONG_HISTORY
+        is_long = self.log.history_lengths(rows) > _LONG_HISTORY
         for long in np.unique(is_long).tolist():
             count, length, capacity = _PIECES[long]
-            shape = self.placement.layout(min(count, len(self._log)), length)
-            plan = stream_pieces(self._log, rows[is_long == long], math.prod(shape), length, capacity)
+            shape = self.placement.layout(min(count, len(self.log)), length)
+            plan = stream_pieces(self.log, rows[is_long == long], math.prod(shape), length, capacity)
             steps = [Pieces(*(x[i].reshape(*shape, *x.shape[2:]) for x in plan)) for i in range(len(plan.begin))]
             memory = None
             for pieces, inputs in zip(steps, prefetched(functools.partial(self._load, length), steps), strict=True):
@@ -151,7 +153,7 @@ class StreamScorer(Scorer):
     def _load(self, length: int, pieces: Pieces) -> tuple[Batch, np.ndarray, np.ndarray]:
         begin, fresh, advance, rows = map(self.placement.own, pieces)
         timeline = np.broadcast_to(np.arange(rows.shape[2])[:, None], rows.shape).reshape(*rows.shape[:2], -1)
-        end = np.minimum(begin + length, len(self._log.events["time"]))
+        end = np.minimum(begin + length, len(self.log.events["time"]))
         return self.batcher.shared(begin, end, length, rows.reshape(timeline.shape), timeline), fresh, advance
 
     def _unset(self, batch: Batch) -> Memory:

@@ -2,7 +2,7 @@
 
 import time as wall_clock
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,9 @@ from jaxtyping import Float
 
 from hetero_mmoe.data import own_items
 from hetero_mmoe.data.batching.counts import Held, UserCounter
+from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.inference.engine import COUNTS, Engine
+from hetero_mmoe.inference.engine import COUNTS, Cells, Engine, MemoryArrays
 from hetero_mmoe.inference.requests import Featurised, Featuriser
 from hetero_mmoe.inference.state import UserState, check_model, from_bytes
 from hetero_mmoe.inference.top_items import check_k, top_k
@@ -29,6 +30,15 @@ class OutOfOrderError(InputError):
     """An event or a request is too early for a user state. The state is as it was."""
 
 
+class _Kept(NamedTuple):
+    """The parts of a user state. Those that a model lacks are empty."""
+
+    ranker: MemoryArrays
+    next_item: MemoryArrays
+    counts: Held
+    own_items: Held
+
+
 class Server:
     """Get one from `load`. It changes nothing of its own, so threads may share it.
 
@@ -37,12 +47,17 @@ class Server:
     """
 
     def __init__(self, engine: Engine, featuriser: Featuriser) -> None:
-        self._engine, self._featuriser, self._description = engine, featuriser, featuriser.description
+        self._identity, self._featuriser, self._description = engine.identity, featuriser, featuriser.description
+        self._ranker = None if self._description.next_item else engine
+        self._next_item = engine.next_item if self._ranker else engine
         self._tasks = featuriser.fitted.tasks(self._description)
         self.tasks = tuple(task.name for task in self._description.tasks)
-        self._counter: Any = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
-        if engine.items:
-            self._counter = own_items.OwnCounter(*featuriser.fitted.capacities.values())
+        self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
+        self._own_counter = None
+        if self._description.recommends and featuriser.next_item:
+            self._own_counter = own_items.OwnCounter(*featuriser.next_item.capacities.values())
+        memories = (own.blank if own else () for own in (self._ranker, self._next_item))
+        self._blank = _Kept(*memories, *(own.blank if own else () for own in (self._counter, self._own_counter)))
 
     def score(
         self,
@@ -85,32 +100,38 @@ class Server:
         order = np.argsort(-value, kind="stable")
         return self._table(scores[order], row=order, value=value[order])
 
-    def recommend(self, k: int = 10, *, events: Rows | None = None, state: UserState | None = None) -> pa.Table:
+    def recommend(
+        self,
+        k: int = 10,
+        *,
+        events: Rows | None = None,
+        impressions: Rows | None = None,
+        state: UserState | None = None,
+    ) -> pa.Table:
         """Returns one user's `k` best items of the whole catalogue, as `rank`, `item` and `score`.
 
         The score is the probability that the item is the next. With no events, the items are those for a new user.
         """
         check_k(k)
-        engine = self._engine
-        if not (engine.items and engine.item_names):
+        engine = self._next_item
+        if not (engine and engine.user_vector and engine.items and engine.item_names):
             raise InputError("The model has no `next_item` task, so it cannot recommend. Use `score` or `rank`.")
-        if state is not None and events is not None:
-            raise InputError("Pass a state or events, not both. `update` adds events to a state.")
-        self._check(state := self.new_state() if state is None else state)
-        memory, own = state.memory, own_items.held_items(state.counts)
-        if found := self._featuriser.events(events, None):
+        self._check_history(events, impressions, state)
+        kept = self._blank if state is None else self._kept(state)
+        memory, own = kept.next_item, own_items.held_items(kept.own_items)
+        if found := self._featuriser.events(events, impressions):
             if np.ptp(found.user):
                 raise InputError(f"The events have several of {self._description.user!r}. Pass one user's.")
-            memory = engine.advanced(memory, found.fields, found.time)
-            own = own_items.after(state.counts, found.fields, found.time)
-        _, rank, item, score = top_k(engine.items.scores(np.asarray(engine.score(engine.params, memory))[None], own), k)
+            memory = engine.advanced(memory, found.next_item_fields, found.time)
+            own = own_items.after(kept.own_items, found.next_item_fields, found.time)
+        _, rank, item, score = top_k(engine.items.scores(np.asarray(engine.user_vector(engine.params, memory)), own), k)
         return pa.table({"rank": rank, "item": engine.item_names.take(item), "score": score})
 
     def new_state(self) -> UserState:
         """Returns the state of a user with no events."""
-        if not self._engine.blank:
+        if self._ranker and not self._ranker.blank:
             raise InputError("Only a model with model.encoder=streaming and a history has states. Pass `events`.")
-        return UserState(self._engine.identity, 0, 0, 0, self._engine.blank, self._counted(None))
+        return self._state(0, 0, 0, self._blank)
 
     def load_state(self, data: bytes) -> UserState:
         """Returns the state that `UserState.to_bytes` wrote."""
@@ -146,18 +167,78 @@ class Server:
                 f"An event at {self._shown(found.time[0])} is not later than the state's latest, at "
                 f"{self._shown(state.time)}. Build the state again with it, or pass late='skip'."
             )
-        taken = _where(found, ~is_late if before is None else ~is_late & (found.time < self._time(before)))
+        taken = found.where(~is_late if before is None else ~is_late & (found.time < self._time(before)))
         if not len(taken.time):
             return state
-        memory = self._engine.advanced(state.memory, taken.fields, taken.time)
-        time, events_seen = int(taken.time[-1]), state.events + len(taken.time)
-        return UserState(state.model, user, time, events_seen, memory, self._counted(taken, state.counts))
+        kept = self._after(self._kept(state), taken)
+        if self._own_counter:
+            kept = kept._replace(
+                own_items=self._own_counter.updated(kept.own_items, taken.next_item_fields, taken.time)
+            )
+        return self._state(user, int(taken.time[-1]), state.events + len(taken.time), kept)
 
     def _scores(
         self, table: ObjectTable, events: Rows | None, impressions: Rows | None, state: UserState | None
     ) -> Float[np.ndarray, "candidates tasks"]:
-        if self._engine.items:
+        if not (ranker := self._ranker):
             raise InputError("The model has a `next_item` task, and scores no candidates. Use `recommend`.")
+        self._check_history(events, impressions, state)
+        if not table.length:
+            return np.zeros((0, len(self.tasks)))
+        request, history = self._featuriser.candidates(table), self._description.history
+        if history and (np.ptp(request.user) or np.ptp(request.time)):
+            raise InputError("The candidates of a request have one user and one time. `predict` scores a whole log.")
+        user, time = request.user[0], int(request.time[0])
+        cutoff, visible = time - (history.delay if history else 0), None
+        if state is None:
+            if found := self._featuriser.events(events, impressions):
+                visible = found.where((found.user == user) & (found.time < cutoff))
+            kept = self._after(self._blank, visible)
+        else:
+            self._check_moment(state, user, cutoff)
+            kept = self._kept(state)
+        fields = request.fields | self._next_item_scores(kept, request)
+        if self._counter:
+            fields[COUNTS] = self._counter.counts(kept.counts, request.fields, request.time)
+        past = self._timeline(ranker, visible) if ranker.history_length else kept.ranker
+        return scores_of(self._tasks, ranker.logits(past, fields, time))
+
+    def _next_item_scores(self, kept: _Kept, request: Featurised) -> Cells:
+        fitted, pretraining, time = self._featuriser.fitted, self._featuriser.pretraining, int(request.time[0])
+        if not (self._next_item and pretraining and fitted.reads_next_item_scores):
+            return {}
+        scores = self._next_item.logits(kept.next_item, request.next_item_fields, time)
+        columns = dict(zip(NEXT_ITEM_SCORES, np.where(time >= pretraining.until, scores, np.nan).T, strict=True))
+        return {x.name: fitted.scale(x, columns[x.name]) for x in fitted.fields if x.name in columns}
+
+    def _after(self, kept: _Kept, events: Featurised | None) -> _Kept:
+        """Returns what scoring needs of a user after some later events."""
+        if not (events and len(events.time)):
+            return kept
+        if self._ranker and kept.ranker:
+            kept = kept._replace(ranker=self._ranker.advanced(kept.ranker, events.fields, events.time))
+        if self._next_item:
+            memory = self._next_item.advanced(kept.next_item, events.next_item_fields, events.time)
+            kept = kept._replace(next_item=memory)
+        if self._counter:
+            kept = kept._replace(counts=self._counter.updated(kept.counts, events.fields, events.time))
+        return kept
+
+    def _timeline(self, ranker: Engine, visible: Featurised | None) -> Any:
+        if visible:
+            return ranker.timeline(visible.fields, visible.time)
+        widths = self._featuriser.fitted.widths  # cells of `ids` get the width of training, which is compiled anyway
+        fields = {name: x[:0, : widths[name]] if name in widths else x[:0] for name, x in ranker.no_events.items()}
+        return ranker.timeline(fields, np.zeros(0, np.int64))
+
+    def _state(self, user: int, time: int, events: int, kept: _Kept) -> UserState:
+        return UserState(self._identity, user, time, events, kept.ranker + kept.next_item, kept.counts + kept.own_items)
+
+    def _kept(self, state: UserState) -> _Kept:
+        memories, counts = len(self._blank.ranker), len(self._blank.counts)
+        return _Kept(state.memory[:memories], state.memory[memories:], state.counts[:counts], state.counts[counts:])
+
+    def _check_history(self, events: Rows | None, impressions: Rows | None, state: UserState | None) -> None:
         if state is not None:
             self._check(state)
             if events is not None or impressions is not None:
@@ -165,40 +246,8 @@ class Server:
         history = self._description.history
         if history and history.events and history.from_impressions and (events is None) != (impressions is None):
             raise InputError("The model's histories have both `events` and `impressions`. Pass [] if one has none.")
-        if not table.length:
-            return np.zeros((0, len(self.tasks)))
-        request = self._featuriser.candidates(table)
-        if history and (np.ptp(request.user) or np.ptp(request.time)):
-            raise InputError("The candidates of a request have one user and one time. `predict` scores a whole log.")
-        user, time = request.user[0], int(request.time[0])
-        cutoff = time - (history.delay if history else 0)
-        if state is None:
-            found = self._featuriser.events(events, impressions)
-            visible = _where(found, (found.user == user) & (found.time < cutoff)) if found else None
-            past, held = self._past(visible), self._counted(visible)
-        else:
-            past, held = self._memory(state, user, cutoff), state.counts
-        counts = {COUNTS: self._counter.counts(held, request.fields, request.time)} if self._counter else {}
-        return scores_of(self._tasks, self._engine.logits(past, request.fields | counts, time))
 
-    def _counted(self, events: Featurised | None, held: Held = ()) -> Held:
-        if self._counter is None:
-            return ()
-        held = held or self._counter.blank
-        return self._counter.updated(held, events.fields, events.time) if events and len(events.time) else held
-
-    def _past(self, visible: Featurised | None) -> Any:
-        engine = self._engine
-        if visible:
-            _, time, fields = visible
-        else:  # cells of `ids` get the width of training, which is compiled anyway
-            widths, time = self._featuriser.fitted.widths, np.zeros(0, np.int64)
-            fields = {name: x[:0, : widths[name]] if name in widths else x[:0] for name, x in engine.no_events.items()}
-        if engine.blank:
-            return engine.advanced(engine.blank, fields, time)
-        return engine.timeline(fields, time) if engine.history_length else ()
-
-    def _memory(self, state: UserState, user: np.uint64, cutoff: int) -> tuple[np.ndarray, ...]:
+    def _check_moment(self, state: UserState, user: np.uint64, cutoff: int) -> None:
         if state.events and state.user != int(user):
             raise InputError(f"The state is that of another {self._description.user!r} than the candidates'.")
         if state.events and state.time >= cutoff:
@@ -207,12 +256,11 @@ class Server:
                 f"has one at {self._shown(state.time)}. Use an earlier state, or pass the events. An impression's "
                 "outcomes are dated when they become known: `update(..., before=TIME)` leaves those for later."
             )
-        return state.memory
 
     def _check(self, state: UserState) -> None:
         if not isinstance(state, UserState):
             raise InputError(f"`state` cannot be a {type(state).__name__}. Get one from `new_state` or `load_state`.")
-        check_model(state.model, self._engine.identity)
+        check_model(state.model, self._identity)
 
     def _table(self, scores: Float[np.ndarray, "candidates tasks"], **first: np.ndarray) -> pa.Table:
         names = [f"expected_{task.column}" if task.column in first else task.column for task in self._tasks]
@@ -227,10 +275,6 @@ class Server:
 
     def _shown(self, time: Any) -> str:
         return f"{np.datetime64(int(time), 'us')}Z"
-
-
-def _where(rows: Featurised, chosen: np.ndarray) -> Featurised:
-    return Featurised(rows.user[chosen], rows.time[chosen], {name: x[chosen] for name, x in rows.fields.items()})
 
 
 def _column(table: ObjectTable, name: str, notation: Notation) -> Chunk:

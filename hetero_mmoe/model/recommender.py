@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
@@ -79,3 +80,20 @@ class Recommender(FieldModel):
     @property
     def _encoder_config(self) -> ModelConfig:
         return self.config if self.config.attention == "mla" else dataclasses.replace(self.config, blocks=0)
+
+
+def next_item_scores(
+    users: Float[Array, "#B D"], items: Float[Array, "B D"], anchors: dict[str, Array]
+) -> Float[Array, "B 2"]:
+    """Returns the log of each item's probability for its user, and of the lift over that for typical users.
+
+    The `anchors` are the vectors of some "users", and of some "items" with the "log_draws" of their sampling. They
+    stand in for all users and all items, so the cost does not grow with the catalogue.
+    """
+
+    def log_totals(vectors: Float[Array, "N D"]) -> Float[Array, " N"]:
+        return jax.nn.logsumexp(vectors @ anchors["items"].T - anchors["log_draws"][None], axis=1)
+
+    own = (users * items).sum(axis=1) - log_totals(users)
+    typical = jax.nn.logsumexp(items @ anchors["users"].T - log_totals(anchors["users"])[None], axis=1)
+    return jnp.stack([own, own - typical + jnp.log(len(anchors["users"]))], axis=1)

@@ -1,38 +1,29 @@
-"""The training loop: steps, validation, early stopping, checkpoints and resuming."""
+"""Trains what a description asks for, in a workdir."""
 
 import contextlib
-import itertools
-import threading
-import time
-from collections.abc import Iterator
+import math
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.config import Config, TrainConfig
-from hetero_mmoe.cores import prefetched
-from hetero_mmoe.data.decisions import decisions, in_words
+from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
-from hetero_mmoe.data.next_item_defaults import in_force
+from hetero_mmoe.data.pretraining import with_pretraining
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
-from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.model.contract import check_shapes
-from hetero_mmoe.saved_model import best_model
-from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.job import Job
-from hetero_mmoe.training.journal import Journal, journal
 from hetero_mmoe.training.next_item import NextItemJob
+from hetero_mmoe.training.pretraining import PretrainingJob
 from hetero_mmoe.training.ranking import RankingJob
-from hetero_mmoe.training.step import Report, State
+from hetero_mmoe.training.run import Run
 from hetero_mmoe.training.step_schedule import StepSchedule
-from hetero_mmoe.workdir import Workdir, reopen, start_or_resume
+from hetero_mmoe.workdir import NEXT_ITEM, Workdir, reopen, start_or_resume
 
 __all__ = ["train"]
 
@@ -55,17 +46,33 @@ def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[s
         opened = reopen(workdir, config, store)
         if cluster.anyone(opened is None) or opened is None:
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
-        run = _Run(opened)
-        if not run.progress.finished:
-            with journal(workdir, run.progress.step, run.step_schedule.last) as log, stop_requests() as stop:
-                run.fit(log, stop)
+        if opened.fitted.pretraining and not (workdir / NEXT_ITEM / "metrics.json").exists():
+            _pretrain(opened.next_item_run())
+        run = Run(opened, NextItemJob(opened) if store.description.next_item else RankingJob(opened))
+        run.finish()
         results, scores = run.results()
         cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
     return results, scores
 
 
+def _pretrain(workdir: Workdir) -> None:
+    """Trains the next-item model whose scores the ranker reads. Its metrics.json marks it as finished."""
+    cluster.by_leader(lambda: workdir.path.mkdir(exist_ok=True))
+    run, count = Run(workdir, PretrainingJob(workdir)), workdir.store.rows("train").stop
+    until = format_time(int(workdir.store.impressions["time"][:count].max()), workdir.store.description.timezone)
+    run.finish(f"First, a next-item model learns from {count:,} events, up to {until}. The ranker follows.")
+    cluster.by_leader(lambda: files.write_json(workdir.path / "metrics.json", {"train": run.record()}))
+
+
 def _fitted(workdir: Path, config: Config, store: Store) -> Fitted:
-    """What a new run learns from the training rows, with only the fields that `data.select` picks."""
+    """Returns what a new run learns from the training rows."""
+    epoch = math.ceil(store.rows("train").stop / config.train.batch_size)
+    steps = StepSchedule(config.train, epoch, restarting=False).last
+    return with_pretraining(_selected(workdir, config, store), store, config, steps)
+
+
+def _selected(workdir: Path, config: Config, store: Store) -> Fitted:
+    """Returns what is fitted, with only the fields that `data.select` picks."""
     if not config.data.select.k:
         return fit(store, config)
     from hetero_mmoe.training.field_selection import select_fields  # few runs need mRMR
@@ -91,128 +98,3 @@ def _check_tasks(config: TrainConfig, store: Store) -> None:
             raise InputError(f"Config key train.task_weights.{name} names no task. {suggest(name, tasks)}")
     if not any(task["rate"] is not None and config.task_weights.get(name, 1) for name, task in tasks.items()):
         raise InputError("No training row has a final label and a weight above 0. Check `window` and the weights.")
-
-
-class _Run:
-    def __init__(self, workdir: Workdir) -> None:
-        self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
-        self._job: Job = NextItemJob(workdir) if self._store.description.next_item else RankingJob(workdir)
-        self._placement, self._feed = self._job.placement, self._job.feed
-        self._checkpoints = Checkpoints(workdir.path)
-        self.progress = self._checkpoints.to_resume()
-        restarts = any(field.restarts for field in workdir.fitted.fields)
-        self.step_schedule = StepSchedule(self._config, self._feed.steps_per_epoch, restarts)
-        self._trainer = self._job.trainer(self.step_schedule.last)
-        self._parameters = jax.jit(self._trainer.parameters)
-
-    def fit(self, log: Journal, stop: threading.Event) -> None:
-        progress, step_schedule = self.progress, self.step_schedule
-        decided = decisions(self._workdir.fitted, self._workdir.config)
-        if self._store.description.next_item:
-            decided["settings"] = in_force(self._workdir.config)
-        cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
-        for line in [*in_words(decided), *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
-            log.say(line)
-        log.say(
-            f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
-            f"{step_schedule.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
-        )
-        state, steps = self._first_state(), range(progress.step, step_schedule.last)
-        batches = prefetched(lambda step: self._placement.put(self._feed.load(step)), steps)
-        step = self._placement.training_step(self._trainer.step, state, first := next(batches))
-        batches = itertools.chain([first], batches)
-        restart = jax.jit(self._trainer.restarted, out_shardings=self._placement.shardings(state))
-        while not progress.finished:
-            if step_schedule.restarts_tables(progress.step):
-                state = restart(state)
-            count = step_schedule.next_pause(progress.step) - progress.step
-            state = self._advance(step, state, itertools.islice(batches, count), stop, log)
-            stops = cluster.anyone(stop.is_set())
-            if step_schedule.validates(progress.step):
-                self._validate(state, log)
-            if step_schedule.saves(progress.step) or stops:
-                self._save(state)
-            if stops and not progress.finished:
-                raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
-
-    def results(self) -> tuple[dict[str, Any], dict[str, Scores]]:
-        """Returns the content of metrics.json, and the best model's scores."""
-        progress = self.progress
-        results, scores = self._job.judged(best_model(self._workdir.path, self._placement.sharding))
-        run: dict[str, Any] = {"steps": progress.step, "rows_per_s": progress.rows / progress.seconds}
-        run |= {"input_wait": progress.waiting_seconds / progress.seconds, "best_step": progress.best_step}
-        return results | {"train": run}, scores
-
-    def _first_state(self) -> State:
-        arguments, step = (np.uint32(self._workdir.config.seed), self._feed.example()), self.progress.step
-        if step:
-            like = jax.eval_shape(self._trainer.initial, *arguments)
-            return self._checkpoints.restore(step, like, self._placement.sharding)
-        return self._placement.placed(self._trainer.initial, *arguments)
-
-    def _advance(self, step: Any, state: State, batches: Iterator[Any], stop: threading.Event, log: Journal) -> State:
-        """Takes a step for each batch. Several processes must stop at one step, so they go on to the last."""
-        started, reports = time.perf_counter(), list[Report]()
-        waiting_since = started
-        for groups in batches:
-            self.progress.waiting_seconds += time.perf_counter() - waiting_since
-            state, report = step(state, groups)
-            jax.block_until_ready(reports[-1:])  # the host stays one step ahead, and no more
-            reports.append(report)
-            if stop.is_set() and jax.process_count() == 1:
-                break
-            waiting_since = time.perf_counter()
-        self._account(jax.device_get(reports), started, log)
-        return state
-
-    def _account(self, reports: list[Report], started: float, log: Journal) -> None:
-        progress, seconds, rows = self.progress, time.perf_counter() - started, 0
-        for report in reports:
-            rows += self._feed.size(progress.step)
-            progress.step += 1
-            self._check_finite("loss", [*report.losses, report.gradient_norm])
-        progress.rows += rows
-        progress.seconds += seconds
-        losses = np.sum([report.losses for report in reports], axis=0, dtype=float) * self._config.batch_size / rows
-        values = {
-            "loss": dict(zip([task.name for task in self._store.description.tasks], losses.tolist(), strict=True)),
-            "gradient_norm": float(reports[-1].gradient_norm),
-            "learning_rate": float(reports[-1].rate),
-            "rows_per_s": rows / seconds,
-        }
-        log.record(progress.step, "train", values)
-        log.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
-
-    def _validate(self, state: State, log: Journal) -> None:
-        """Keeps the model if its loss is the lowest yet."""
-        progress, config = self.progress, self._config
-        params, tasks, loss, summary = self._job.validated(self._parameters(state))
-        self._check_finite("validation score", loss)
-        progress.evaluations_since_best += self.step_schedule.counts_for_patience(progress.step)
-        # With no label to judge by, the loss stays 0, and the latest model is the best guess.
-        if progress.best_loss is None or loss < progress.best_loss or loss == 0:
-            self._checkpoints.save_model(progress.step, params)
-            progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
-        impatient = 0 < config.patience <= progress.evaluations_since_best
-        progress.finished = progress.step == self.step_schedule.last or impatient
-        log.record(progress.step, "valid", tasks)
-        log.say(f"Step {progress.step:,}: {summary}{' (best)' * (progress.best_step == progress.step)}")
-
-    def _save(self, state: State) -> None:
-        self._check_finite("parameter", jax.device_get(_sums(state)))
-        self._checkpoints.save(state, self.progress)
-
-    def _check_finite(self, what: str, values: Any) -> None:
-        if not np.isfinite(values).all():
-            saved = self._checkpoints.progress().step
-            kept = f"The checkpoint of step {saved:,} is kept." if saved else "No checkpoint was due before that."
-            raise InputError(
-                f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "
-                "Try a lower train.learning_rate, in a new --workdir."
-            )
-
-
-@jax.jit
-def _sums(state: State) -> list[jax.Array]:
-    """Returns each array's sum, which shows a number that is not finite without bringing a table to the host."""
-    return [array.sum(dtype=float) for array in jax.tree.leaves((state.average, state.tables))]

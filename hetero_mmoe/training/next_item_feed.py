@@ -38,7 +38,9 @@ class NextItemFeed:
         self._timelines = math.ceil(len(self._events) / self._length)
         self.steps_per_epoch = math.ceil(self._timelines / self._count)
         # No later than this, or a dated table would tell training about the validation period.
-        self._items = item_columns(store, catalogue.items, int(store.impressions["time"][store.rows("valid")].min()))
+        time = store.impressions["time"]
+        self.latest = int(time[store.rows("valid")].min(initial=time[store.rows("train")].max()))
+        self._items = item_columns(store, catalogue.items, self.latest)
         self._drawable = np.flatnonzero(catalogue.events)
         self._draws = expected_draws(catalogue.events[self._drawable] ** _POPULARITY, config.train.negatives)
         self._edges, self._order = self._draws.cumsum(), functools.lru_cache(maxsize=1)(self._shuffled)
@@ -58,12 +60,9 @@ class NextItemFeed:
         cutoff, is_target = self._cutoffs(events)
         own = numbers(self._catalogue.items, store.events[self._slot][events])
 
-        # One draw falls in each unit of the summed expectations, which varies less than independent draws do.
-        count = round(self._edges[-1])
-        drawn = np.searchsorted(self._edges, np.arange(count) + random.random(count)).clip(max=len(self._edges) - 1)
-        skipped = self._skipped(events.ravel(), own.ravel(), self._drawable[drawn])
-        drawn, salt = np.broadcast_to(drawn, (*events.shape[:2], count)), random.integers(2**62)
-        items = np.concatenate([own.reshape(*events.shape[:2], -1), self._drawable[drawn]], axis=-1)
+        (drawn, log_draws), salt = self.negatives(random), random.integers(2**62)
+        skipped, shape = self._skipped(events.ravel(), own.ravel(), drawn), (*events.shape[:2], len(drawn))
+        items = np.concatenate([own.reshape(*events.shape[:2], -1), np.broadcast_to(drawn, shape)], axis=-1)
 
         def shows_its_id(number: Int64[np.ndarray, "*shape"]) -> np.ndarray:
             return ids.scramble(number + salt) / 2.0**64 * self._catalogue.events[number] > _HIDDEN
@@ -76,10 +75,19 @@ class NextItemFeed:
             Passes(timelines, cutoff.astype(np.int32), self._batcher.item_cells(stored)),
             (is_target & (starts != PADDING)[..., None]).astype(np.float32),
             _bits(skipped).reshape(*events.shape[:2], events[0, 0].size, -1),
-            np.log(self._draws[drawn], dtype=np.float32),
+            np.tile(log_draws, (*events.shape[:2], 1)),
             ids.scramble(starts + salt).astype(np.uint32),
         )
         return [examples]
+
+    def negatives(self, random: np.random.Generator) -> tuple[Int64[np.ndarray, " S"], Float[np.ndarray, " S"]]:
+        """Returns the numbers of some drawn items, and the log of how often each is expected among them.
+
+        One draw falls in each unit of the summed expectations, which varies less than independent draws do.
+        """
+        count = round(self._edges[-1])
+        drawn = np.searchsorted(self._edges, np.arange(count) + random.random(count)).clip(max=len(self._edges) - 1)
+        return self._drawable[drawn], np.log(self._draws[drawn], dtype=np.float32)
 
     def _skipped(
         self, events: Int64[np.ndarray, " B"], own: Int64[np.ndarray, " B"], negatives: Int64[np.ndarray, " S"]

@@ -1,9 +1,11 @@
 """Training for the tasks that impressions have labels for."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
+from hetero_mmoe.inference.item_ranks import with_next_item_task
 from hetero_mmoe.inference.scoring import ranker, scorer
 from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, metrics_by_task
 from hetero_mmoe.saved_model import Params
@@ -21,7 +23,8 @@ class RankingJob:
         self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
         self._scorer = scorer(workdir, self._store)
         self.placement = self._scorer.placement
-        self.feed = feed(self._store, workdir.fitted, workdir.config, self.placement, self._scorer.batcher.counts)
+        scored = dataclasses.replace(self._store, impressions=self._scorer.log.impressions)
+        self.feed = feed(scored, workdir.fitted, workdir.config, self.placement, self._scorer.batcher.counts)
 
     def trainer(self, steps: int) -> Trainer:
         rows, shares = (
@@ -47,4 +50,5 @@ class RankingJob:
         store = self._store
         scores = {split: self._scorer.scores(params, store.rows(split)) for split in ("valid", "test")}
         found = {split: metrics_by_task(store, store.rows(split), own) for split, own in scores.items()}
-        return found | {"warnings": constant_warnings(store, found["valid"], self._config.task_weights)}, scores
+        results = found | {"warnings": constant_warnings(store, found["valid"], self._config.task_weights)}
+        return with_next_item_task(results, self._workdir, store), scores

@@ -23,7 +23,7 @@ from hetero_mmoe.data.prepare.sides import check_period, write_sides
 from hetero_mmoe.data.prepare.splits import impression_sources, split_rule
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
-from hetero_mmoe.data.prepare.targets import all_items, stage_targets
+from hetero_mmoe.data.prepare.targets import all_items, check_engagements, stage_targets
 from hetero_mmoe.data.store import NAMES, SPLITS, Log, Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
@@ -58,6 +58,8 @@ def build_store(description: Description, path: Path) -> dict[str, Any]:
             for table, side in zip(description.tables, sides, strict=True):
                 check_period(table, side, found.first)
         events = write_events(description, database, folder) if gatherer else {}
+        if description.recommends:
+            check_engagements(description.recommends, database, events)
         if description.next_item:
             stage_targets(description, database, events)
             folder.append("catalogue", {"items": all_items(description, events, sides)})

@@ -17,7 +17,9 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import Notation
 
-_LEFT_OUT_IF_UNSET = r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait|request|split\.leave_one_out"
+_LEFT_OUT_IF_UNSET = (
+    r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait|request|split\.leave_one_out|next_item_beside"
+)
 
 
 def prepare(description: Description, cache_dir: Path | None = None) -> Store:

@@ -48,8 +48,7 @@ class EventReader:
             engagement = blank("id", len(chunk))
             if history.engagement:
                 engagement = self._row_reader.named(chunk.ids(history.engagement))
-            if self._description.next_item:  # whose recommendations name their users
-                self._row_reader.named(chunk.ids(str(self._description.user), is_user=True))
+            self._name_users(chunk)
             self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
 
     def add_log(self, source: Source) -> None:
@@ -70,6 +69,7 @@ class EventReader:
         """
         description, wait = self._description, self._history.outcome_wait
         names = np.array([task.name for task in description.tasks])
+        self._name_users(chunk)
         shown = columns | self._when(chunk, times, "impressions")
         timed = self._timed_labels(shown, times, labels, label_times)
         others = np.array([[task not in timed for task in range(len(names))]])
@@ -115,6 +115,10 @@ class EventReader:
 
     def _engagement(self, name: str, rows: int) -> Columns:
         return {"engagement": self._row_reader.named(pa.array([name])).repeat(rows)}
+
+    def _name_users(self, chunk: Chunk) -> None:
+        if self._description.recommends:  # recommendations name their users
+            self._row_reader.named(chunk.ids(str(self._description.user), is_user=True))
 
     def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
         has_user = columns["user"] != ids.MISSING

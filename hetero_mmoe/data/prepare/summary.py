@@ -24,13 +24,13 @@ def summarise(
         "events": len(log.events["user"]) - 1 if log.events else 0,
         "anonymous_events": anonymous_events,
         "anonymous_impressions": int((users == ids.MISSING).sum()) if description.user else 0,
-        "splits": {name: _split(log, slice(*rows)) for name, rows in splits.items()},
+        "splits": {name: split_summary(log, slice(*rows)) for name, rows in splits.items()},
         "missing": missing,
         "unmatched": [{rows: counts[i] for rows, counts in unmatched.items()} for i in range(len(description.tables))],
     }
 
 
-def _split(log: Log, rows: slice) -> dict[str, Any]:
+def split_summary(log: Log, rows: slice) -> dict[str, Any]:
     description = log.description
     users, time, labels, final, weight = (
         log.impressions[name][rows] for name in ("user", "time", "labels", "final", "weight")

@@ -9,6 +9,7 @@ from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tasks import NextItemTask
 
 _ROWS_AT_A_TIME = 1 << 18
 
@@ -17,7 +18,6 @@ def stage_targets(description: Description, database: Staging, events: Columns) 
     """Fills the database's impressions. Each has its `event`, which is its own row in `events`."""
     task, item = description.next_item, description.slot(str(description.item))
     assert task is not None
-    _check_engagements(task.name, task.engagement, database, events)
     for start in range(1, len(events["user"]), _ROWS_AT_A_TIME):
         part = slice(start, start + _ROWS_AT_A_TIME)
         rows = start + np.flatnonzero(is_target(task, events["engagement"][part]) & (events[item][part] != ids.MISSING))
@@ -30,13 +30,15 @@ def stage_targets(description: Description, database: Staging, events: Columns) 
         raise InputError(f"No event of {description.impressions.path} has a user and a {description.item!r}.")
 
 
-def _check_engagements(task: str, wanted: tuple[str, ...], database: Staging, events: Columns) -> None:
+def check_engagements(task: NextItemTask, database: Staging, events: Columns) -> None:
     met = tally([events["engagement"]]).ids
-    for name in wanted:
+    for name in task.engagement:
         if ids.of_texts([name])[0] not in met:
             listed = ", ".join(map(str, [ids.MISSING, *met[:100].tolist()]))
             (names,) = database.row(f"SELECT list(DISTINCT text ORDER BY text) FROM names WHERE id IN ({listed})")
-            raise InputError(f"`tasks.{task}.engagement` has {name!r}, and no event does. {suggest(name, names or ())}")
+            raise InputError(
+                f"`tasks.{task.name}.engagement` has {name!r}, and no event does. {suggest(name, names or ())}"
+            )
 
 
 def all_items(description: Description, events: Columns, sides: list[Columns]) -> np.ndarray:

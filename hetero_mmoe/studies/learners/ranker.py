@@ -15,6 +15,7 @@ from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.inference import scoring
+from hetero_mmoe.inference.next_item_scores import with_next_item_scores
 from hetero_mmoe.model.embedding import table_rows
 from hetero_mmoe.model.fields import table_size
 from hetero_mmoe.saved_model import Params, best_model
@@ -56,9 +57,10 @@ def sizes(params: Params) -> dict[str, int]:
 
 def _experts(workdir: Workdir, params: Params, positions: dict[str, int]) -> dict[str, Any]:
     """Returns the gates' mean weights and the experts' correlation, on evenly spaced validation rows."""
-    batcher, valid = Batcher(workdir.store, workdir.fitted, workdir.config), workdir.store.rows("valid")
-    count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (batcher.length + 1), 2))
-    batch = batcher.batch(np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int)))
+    store, settings, valid = workdir.store, (workdir.fitted, workdir.config), workdir.store.rows("valid")
+    count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (Batcher(store, *settings).length + 1), 2))
+    rows = np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int))
+    batch = Batcher(with_next_item_scores(workdir, store, rows), *settings).batch(rows)
     apply = jax.jit(functools.partial(scoring.ranker(workdir).apply, explain=True, mutable="intermediates"))
     output, kept = apply({"params": unflatten_dict(params, sep="/")}, batch)
     expert_outputs = np.asarray(kept["intermediates"]["mixture"]["expert_outputs"][0], float).swapaxes(0, 1)
