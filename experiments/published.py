@@ -11,4 +11,5 @@ from hetero_mmoe.config import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.model.update(aggregates=False, match_flags=False, null_slot=False, exact_values=0, fm=False)
+    config.model.next_item_score = False
     return config

@@ -1,3 +1,5 @@
+import gc
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -13,6 +15,10 @@ os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the models are tiny, and compiling is what takes time
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA stops at a flag that it does not know
+    _SOONER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_SOONER}".strip()
+gc.set_threshold(100_000, 50, 100)  # tracing makes many objects, and few of them are garbage
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,8 @@ import pytest
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.training.loop import _Run
+from hetero_mmoe.training.ranking import RankingJob
+from hetero_mmoe.training.run import Run
 from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
 
@@ -33,7 +34,8 @@ def test_a_workdir_with_its_store_predicts(stored):
 def test_its_config_and_data_count_as_unchanged_and_its_checkpoint_fits(stored):
     folder, expected = stored
     config, store = resolve(expected["config"]), datasets.load(str(folder / "dataset.yaml"))
-    assert _Run(reopen(folder / "joint", config, store))._first_state().step == config.train.steps
+    run = reopen(folder / "joint", config, store)
+    assert Run(run, RankingJob(run))._first_state().step == config.train.steps
 
 
 @pytest.mark.parametrize("model", ["streaming", "export"])

@@ -11,13 +11,13 @@ from tests.runs import start
 # Sends the process a signal at one exact point of a run.
 MID_EPOCH = """
 import os
-from hetero_mmoe.training.loop import _Run
-account = _Run._account
+from hetero_mmoe.training.run import Run
+account = Run._account
 def account_then_stop(self, *arguments):
     account(self, *arguments)
     if self.progress.step == {step}:
         os.kill(os.getpid(), {signal})
-_Run._account = account_then_stop
+Run._account = account_then_stop
 """
 
 

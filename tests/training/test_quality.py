@@ -29,6 +29,7 @@ def test_it_learns_who_likes_what(tmp_path):
     assert found["calibration"] == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_one_epoch_learns_each_ids_own_rate_in_a_narrowed_table(tmp_path):
     settings = {"train.epochs": 1, "model.embedding.megabytes": 8}
     assert trained_on(made_up.many_ids, tmp_path, settings, items=60_000, rows=120_000)["auc"] > 0.78
@@ -36,13 +37,15 @@ def test_one_epoch_learns_each_ids_own_rate_in_a_narrowed_table(tmp_path):
     assert (table["columns"], table["megabytes"], table["restarts"]) == (4, 8, True)
 
 
-@pytest.mark.parametrize("encoder", ["joint", pytest.param("streaming", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("encoder", ["joint", "streaming"])
 def test_it_knows_a_purchase_far_beyond_the_window(tmp_path, encoder):
     settings = {"model.encoder": encoder, "data.history_length": 4, "model.window": 4, "train.steps": 60}
     settings["model.experts"] = "mlp"  # which compiles sooner
     assert trained_on(made_up.old_repeats, tmp_path, settings)["auc"] > 0.86
 
 
+@pytest.mark.slow
 def test_it_learns_a_numbers_exact_values(tmp_path):
     random = np.random.default_rng(0)
     amount = random.integers(150, size=10_000)
