@@ -32,12 +32,12 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
         "model.exact_values": 0,
         "model.embedding.vocabulary": True,
         "model.encoder": "streaming" if config.model.attention == "mla" else config.model.encoder,
-        "model.dropout": round(float(np.interp(math.log10(per_item), [1, 2.5], [0.4, 0.15])), 2),
+        "model.dropout": round(float(np.interp(math.log10(per_item), [1, 2.5], [0.26, 0.15])), 2),
         "train.batch_size": int(np.clip(2 ** round(math.log2(events / 200)), 256, 2048)),
         "train.restart_tables": False,
         "train.learning_rate": 0.005,
         "train.table_learning_rate": 0.2,
-        "train.table_l2": 5.0,
+        "train.table_l2": 15.0,
     }
     epoch = math.ceil(events / filled(config, choices).train.batch_size)
     usual = round(np.interp(math.log10(events), [5.3, 7], [16, 4]))

@@ -1,6 +1,6 @@
 """Turns the cells of a field, whatever its kind, into vectors of the model's width."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class FieldModel(nn.Module):
     fields: tuple[Field, ...]
     tasks: tuple[Task, ...]
     config: ModelConfig = ModelConfig()
+    sums_ids: ClassVar[bool] = False  # of a cell that has several, in place of their mean
 
     def sides(self, batch: Any) -> dict[str, dict[str, Array]]:
         """Returns the cells that the model embeds, under "events" and "candidates"."""
@@ -34,7 +35,7 @@ class FieldModel(nn.Module):
     @nn.nowrap
     def set_up_fields(self) -> None:
         for i, field in enumerate(self.fields):
-            setattr(self, f"field_{i}", FieldEmbed(field, self.config.width, self.config.embedding))
+            setattr(self, f"field_{i}", FieldEmbed(field, self.config.width, self.config.embedding, self.sums_ids))
 
     @nn.nowrap
     def field_vectors(self, side: str, cells: dict[str, ArrayLike], rows: Rows) -> dict[str, Array]:
@@ -68,6 +69,7 @@ class FieldEmbed(nn.Module):
     field: Field
     width: int
     embedding: EmbeddingConfig
+    sums_ids: bool = False
 
     def setup(self) -> None:
         config, columns = self.embedding, self.field.columns or self.width
@@ -95,7 +97,7 @@ class FieldEmbed(nn.Module):
         vectors = self.ids.combine(self.ids.look_up(cells) if rows is None else rows)
         if kind == "ids":
             counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
-            vectors = (vectors * counted).sum(axis=-2) / counted.sum(axis=-2)
+            vectors = (vectors * counted).sum(axis=-2) / (1 if self.sums_ids else counted.sum(axis=-2))
         return vectors if vectors.shape[-1] == self.width else Linear(self.width, use_bias=False, name="widen")(vectors)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -27,6 +28,8 @@ class Recommender(FieldModel):
         tasks: The one `NextItemTask`.
         config: The sizes.
     """
+
+    sums_ids: ClassVar = True  # or an item's tags together would weigh no more than its id
 
     def setup(self) -> None:
         self.set_up_fields()

@@ -17,7 +17,6 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 
 _POPULARITY = 0.5  # a negative is drawn in proportion to this power of its item's events
-_HIDDEN = 0.5  # an item with n events stands without its id in this / n of the steps
 _RECALLED = 4096  # of a user's earlier items, the latest so many are no negatives
 
 
@@ -41,6 +40,8 @@ class NextItemFeed:
         time = store.impressions["time"]
         self.latest = int(time[store.rows("valid")].min(initial=time[store.rows("train")].max()))
         self._items = item_columns(store, catalogue.items, self.latest)
+        # An item with n events stands without its id in this / (n + 1) of the steps, which teaches its other fields.
+        self._hidden = 1.0 if sum(field.on_candidate for field in fitted.fields) > 1 else 0.5
         self._drawable = np.flatnonzero(catalogue.events)
         self._draws = expected_draws(catalogue.events[self._drawable] ** _POPULARITY, config.train.negatives)
         self._edges, self._order = self._draws.cumsum(), functools.lru_cache(maxsize=1)(self._shuffled)
@@ -65,7 +66,7 @@ class NextItemFeed:
         items = np.concatenate([own.reshape(*events.shape[:2], -1), np.broadcast_to(drawn, shape)], axis=-1)
 
         def shows_its_id(number: Int64[np.ndarray, "*shape"]) -> np.ndarray:
-            return ids.scramble(number + salt) / 2.0**64 * self._catalogue.events[number] > _HIDDEN
+            return ids.scramble(number + salt) / 2.0**64 * (self._catalogue.events[number] + 1) > self._hidden
 
         stored = as_known(
             {slot: column[items] for slot, column in self._items.items()}, self._slot, shows_its_id(items)
