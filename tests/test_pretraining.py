@@ -125,6 +125,15 @@ def test_by_default_it_takes_enough_events_before_the_first_impression(
     assert (own and pretraining.as_next_item(store, own.until).rows("train").stop / 20) == days_learned
 
 
+def test_a_field_that_only_later_events_have_is_left_out(tmp_path):
+    events, ads = log(20)
+    events = [row | {"price": 3 if row["time"] > START + 6 * DAY else ""} for row in events]
+    keys = KEYS | {"history": {"events": "events.csv", "outcomes": {"price": "number"}}}
+    store, config = prepared(tmp_path, tables(events, ads), **keys), resolve({"model.next_item_score": True})
+    own = pretraining.pretraining_of(pretraining.with_pretraining(fit(store, config), store, config, steps=7))
+    assert [field.name for field in own.fitted.fields] == ["item"]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

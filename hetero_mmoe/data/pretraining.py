@@ -14,6 +14,7 @@ from jaxtyping import Int64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, built_in_part, filled, flatten, resolve
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.next_item_defaults import chosen
@@ -45,11 +46,10 @@ def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -
     if (until := _until(store, config)) is None:
         return ranker
     events, is_task = as_next_item(store, until), store.description.next_item_beside is not None
-    assert store.description.history is not None
-    in_events = {*store.description.history.features, *store.description.history.outcomes} - {*config.data.exclude}
+    useful = _filled_fields(events) - {*config.data.exclude}
     settings = {
         "seed": config.seed,
-        "data.exclude": [name for name in events.description.kinds if name not in in_events],
+        "data.exclude": [name for name in events.description.kinds if name not in useful],
         "data.max_ids": config.data.max_ids,
         "train.parallel": config.train.parallel,
         "train.steps": config.train.steps if is_task else steps,
@@ -66,6 +66,13 @@ def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -
         knots=ranker.knots | dict(zip(NEXT_ITEM_SCORES, knots, strict=True)),
         pretraining=saved,
     )
+
+
+def _filled_fields(events: Store) -> set[str]:
+    """Returns the fields that some training event has. The values of any other would only be noise later."""
+    description, rows = events.description, training_events(events)
+    columns = {name: events.events.get(description.slot(name)) for name in description.kinds}
+    return {name for name, column in columns.items() if column is not None and np.nan_to_num(column[rows]).any()}
 
 
 def _until(store: Store, config: Config) -> int | None:
