@@ -115,6 +115,7 @@ class NextItemTask(Task):
 
     engagement: tuple[str, ...] = ()  # the kinds of event to predict; with none, all
     repeats: bool = True  # whether an item that the user has had may come again
+    joined: tuple[str, ...] = ()  # the kinds of event from impressions that include one of those: `click+order`
 
     compared: ClassVar[tuple[str, ...]] = ("ndcg@10", "hr@10", "mrr")
 

@@ -165,6 +165,7 @@ def test_leave_one_out_takes_whole_instants_of_the_engagements_to_predict(tmp_pa
     ("keys", "message"),
     [
         ({"item": None}, "`item` is required"),
+        ({"tables": [{"path": "items.csv", "key": "item", "time": "since"}]}, "needs a `split` by time"),
         ({"history": None}, "`history.events` is required"),
         ({"split": "leave-one-out"}, "It takes `leave_one_out`"),
         ({"tasks": {"next": {"kind": "next_item", "label": "y"}}}, "`tasks.next.label` is not for"),
@@ -186,19 +187,30 @@ def test_a_setting_replaces_what_the_task_chooses_even_if_it_is_the_rankers_defa
         chosen(store, resolve({"model.encoder": "joint"}))
 
 
+def feed_of(store):
+    config = filled(resolve({}), chosen(store, resolve({})))
+    return NextItemJob(Workdir(store.path, config, fit(store, config), store)).feed
+
+
 @pytest.mark.parametrize("repeats", [True, False])
 def test_a_negative_is_skipped_if_it_is_the_target_or_may_not_come_again(tmp_path, repeats):
     random = np.random.default_rng(0)
     rows = [(user, START + i // 2, item) for user in range(9) for i, item in enumerate(random.permutation(40)[:12])]
     tasks = {"next": {"kind": "next_item", "repeats": repeats}}
     store = prepared(tmp_path, {"events": columns(rows)}, **NEXT | {"tasks": tasks})
-    config = filled(resolve({}), chosen(store, resolve({})))
-    feed = NextItemJob(Workdir(tmp_path, config, fit(store, config), store)).feed
     events, (user, time, item) = training_events(store), (store.events[name] for name in ("user", "time", "f0"))
-    found = feed._skipped(events, numbers(store.catalogue, item[events]), np.arange(len(store.catalogue)))
+    found = feed_of(store)._skipped(events, numbers(store.catalogue, item[events]), np.arange(len(store.catalogue)))
     for event, skipped in zip(events, found, strict=True):
         had = [] if repeats else item[(user == user[event]) & (time < time[event])]
         assert set(store.catalogue[skipped]) == {item[event], *had}
+
+
+def test_the_vector_of_a_new_user_is_trained_even_if_every_target_follows_an_event(tmp_path):
+    rows = [(user, START + i, i, "order" if i else "view") for user in range(40) for i in range(5)]
+    keys = {"history": {"events": "events.csv", "engagement": "action"}}
+    keys["tasks"] = {"next": {"kind": "next_item", "engagement": "order"}}
+    (examples,) = feed_of(prepared(tmp_path, {"events": columns(rows)}, **NEXT | keys)).load(0)
+    assert 0.03 < (examples.batch.cutoff[examples.weight > 0] == 0).mean() < 0.25
 
 
 def test_sampled_negatives_estimate_the_softmax_over_all_items():

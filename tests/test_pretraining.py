@@ -125,6 +125,19 @@ def test_by_default_it_takes_enough_events_before_the_first_impression(
     assert (own and pretraining.as_next_item(store, own.until).rows("train").stop / 20) == days_learned
 
 
+def test_a_late_outcome_is_a_target_under_any_name_and_does_not_see_its_own_impression(tmp_path):
+    ads = [row | {"order": row["click"] * (i % 4 == 1)} for i, row in enumerate(log(20, days=30)[1])]
+    tasks = {"click": {"label": "click"}, "order": {"label": "order", "given": "click"}}
+    tasks["next"] = {"kind": "next_item", "engagement": "click"}
+    keys = KEYS | {"history": {"from_impressions": True}, "tasks": tasks}
+    store = prepared(tmp_path, {"shown": tables(ads, ads)["shown"]}, **keys)
+    rows = pretraining.as_next_item(store, int(store.impressions["time"][store.rows("valid")].min())).impressions
+    assert len(rows["time"]) == sum(row["click"] for row in ads)
+    latest = store.events["time"][rows["end"] - 1]
+    assert (latest < rows["time"] - DAY * 10**6)[rows["end"] > rows["start"]].all()
+    assert not pretraining.as_next_item(store, 0).rows("train").stop  # as for `evaluate --data` on a later log
+
+
 def test_a_field_that_only_later_events_have_is_left_out(tmp_path):
     events, ads = log(20)
     events = [row | {"price": 3 if row["time"] > START + 6 * DAY else ""} for row in events]
@@ -138,6 +151,7 @@ def test_a_field_that_only_later_events_have_is_left_out(tmp_path):
     ("keys", "message"),
     [
         ({"item": None}, "`item` is required"),
+        ({"history": {"from_impressions": True}}, "is required where impressions are events"),
         ({"split": "leave_one_out"}, "and no impressions"),
         ({"split": {"valid": 0.1, "test": 0.1, "per_user": True}}, "does not go with"),
         ({"tasks": {"next": {"kind": "next_item"}}}, "needs a task with a `label`"),

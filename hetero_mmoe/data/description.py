@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -145,6 +146,8 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
     rows: Any = keys.impressions or (keys.history and keys.history.events)
     tasks: dict[str, Any] = {name: _task(name, task) for name, task in keys.tasks.items()}
     beside = tasks.pop(keys.next_item_tasks[0]) if keys.impressions and keys.next_item_tasks else None
+    if beside and keys.has_impressions_as_events:
+        beside = dataclasses.replace(beside, joined=_joined(list(tasks), beside.engagement))
     try:
         description = Description(
             impressions=source(rows),
@@ -190,6 +193,12 @@ def _task(name: str, keys: TaskKeys) -> Task:
     return (NumberTask if keys.kind == "number" else Task)(name, keys.given)
 
 
+def _joined(tasks: list[str], wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the names of the events in which several tasks are positive, and among them a `wanted` one."""
+    groups = (group for size in range(2, len(tasks) + 1) for group in itertools.combinations(tasks, size))
+    return tuple("+".join(group) for group in groups if set(group) & set(wanted))
+
+
 def _label(keys: DescriptionKeys, name: str) -> Label:
     task, window = keys.tasks[name], max(keys.tasks[link].window for link in keys.chain(name))
     return Label(task.label, task.positive, task.at_least, window, task.truth, task.time, task.time_format)
@@ -198,7 +207,7 @@ def _label(keys: DescriptionKeys, name: str) -> Label:
 def _history(keys: DescriptionKeys, source: _SourceReader) -> History | None:
     if (own := keys.history) is None:
         return None
-    from_impressions = not own.events if own.from_impressions is None else own.from_impressions
+    from_impressions = keys.has_impressions_as_events
     ids = tuple(name for name, kind in keys.scored_features.items() if kind in ("id", "ids") and name != keys.user)
     outcomes: dict[str, str] = {**own.outcomes}
     if own.engagement and not own.events:  # then it is a column of the impressions

@@ -11,6 +11,7 @@ from hetero_mmoe.schema import BadKey, Distinct, OneOrMore, Schema, Texts
 from hetero_mmoe.tables.header import folded
 
 MICROSECONDS = {"ms": 10**3, "s": 10**6, "m": 60 * 10**6, "h": 3600 * 10**6, "d": 86400 * 10**6}
+_MOST_JOINED_TASKS = 12
 _OF_NEXT_ITEM = ("engagement", "repeats")
 
 
@@ -128,6 +129,11 @@ class DescriptionKeys(LogNotation):
     def next_item_tasks(self) -> list[str]:
         return [name for name, task in self.tasks.items() if task.kind == "next_item"]
 
+    @property
+    def has_impressions_as_events(self) -> bool:
+        own = self.history
+        return own is not None and (not own.events if own.from_impressions is None else own.from_impressions)
+
     def chain(self, task: str) -> list[str]:
         """Returns the task, the one that it is given, and so on."""
         chain = [task]
@@ -151,6 +157,9 @@ class DescriptionKeys(LogNotation):
             return self
         if not (self.item and self.history and self.history.events):
             raise BadKey("history.events" if self.item else "item", "is required by a task with `kind: next_item`.")
+        dated = [i for i, table in enumerate(self.tables) if table.time and folded(self.item) in map(folded, table.key)]
+        if dated and (self.split.per_user or isinstance(self.split, LeaveOneOut)):
+            raise BadKey(f"tables[{dated[0]}].time", "needs a `split` by time: all items are ranked as of one moment.")
         if unfit := sorted(self.model_fields_set & {"weight", "request", "training_only"}):
             raise BadKey(unfit[0], "is for impressions, and a `next_item` task has none.")
         if self.history.from_impressions:
@@ -171,9 +180,18 @@ class DescriptionKeys(LogNotation):
             raise BadKey("history" if self.item else "item", "is required by a task with `kind: next_item`.")
         if self.split.per_user:
             raise BadKey("split.per_user", "does not go with a `next_item` task beside impressions.")
-        (task,), has_only_table = self.next_item_tasks, self.history.events and not self.history.from_impressions
-        if self.tasks[task].engagement and has_only_table and not self.history.engagement:
-            raise BadKey(f"tasks.{task}.engagement", "needs `history.engagement`: the column that has those values.")
+        (task,) = self.next_item_tasks
+        key, is_chosen = f"tasks.{task}.engagement", bool(self.tasks[task].engagement)
+        if not self.has_impressions_as_events:
+            if is_chosen and not self.history.engagement:
+                raise BadKey(key, "needs `history.engagement`: the column that has those values.")
+        elif not is_chosen:
+            raise BadKey(key, "is required where impressions are events, such as [click]. Most were only shown.")
+        elif any(own.time for own in self.tasks.values()) or len(self.tasks) > _MOST_JOINED_TASKS:
+            problem = (
+                f"cannot take events from impressions that have a task's `time`, or over {_MOST_JOINED_TASKS} tasks."
+            )
+            raise BadKey(f"tasks.{task}", f"{problem} Give it a table of `history.events` alone.")
         return self
 
     @model_validator(mode="after")

@@ -33,7 +33,7 @@ class OwnItems(NamedTuple):
 
 def is_target(task: NextItemTask, engagements: UInt64[np.ndarray, " events"]) -> Bool[np.ndarray, " events"]:
     """Returns which events are of a kind that the task predicts."""
-    return np.isin(engagements, ids.of_texts(task.engagement)) | (not task.engagement)
+    return np.isin(engagements, ids.of_texts(task.engagement + task.joined)) | (not task.engagement)
 
 
 def of_events(

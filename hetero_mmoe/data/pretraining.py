@@ -26,6 +26,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tasks import NextItemTask
 
 _FEWEST_EVENTS, _MOST_EVENTS = 100_000, 2**22
+_ANY_EVENT = NextItemTask("next_item")
 _KNOTS = np.array([-7, -4, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 7])  # in nats, around what chance would give
 
 
@@ -46,6 +47,8 @@ def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -
     if (until := _until(store, config)) is None:
         return ranker
     events, is_task = as_next_item(store, until), store.description.next_item_beside is not None
+    if not events.rows("train").stop:
+        raise InputError("A next-item model needs events to predict that are earlier than the validation rows.")
     useful = _filled_fields(events) - {*config.data.exclude}
     settings = {
         "seed": config.seed,
@@ -93,7 +96,8 @@ def _until(store: Store, config: Config) -> int | None:
     first, judged_from = int(time.min()), int(time[store.rows("valid").start :].min())
     if not is_asked_for:
         return first if np.count_nonzero(has_item & (times < first)) >= _FEWEST_EVENTS else None
-    earlier = times[has_item & (times < judged_from)]
+    is_wanted = is_target(description.next_item_beside or _ANY_EVENT, store.events["engagement"])
+    earlier = times[has_item & is_wanted & (times < judged_from)]
     if wanted is False or not len(earlier):
         return judged_from
     return max(first, int(np.quantile(earlier, 0.5, method="lower")) + 1)
@@ -106,14 +110,17 @@ def as_next_item(store: Store, until: int) -> Store:
     """
     ranker, events, item = store.description, store.events, store.manifest["item"]
     assert ranker.history is not None
-    task = ranker.next_item_beside or NextItemTask("next_item")
+    task = ranker.next_item_beside or _ANY_EVENT
     description = dataclasses.replace(
         ranker, tasks=(task,), next_item_beside=None, item=item, request=None, training_only={}
     )
     parts = _rows(store, task, until)
     rows, ends = np.concatenate(parts), np.cumsum([len(part) for part in parts]).tolist()
     columns = {name: events[name][rows] for name in ("user", "time", *map(ranker.slot, ranker.history.features))}
-    columns |= visible_range(events, columns["user"], columns["time"] - ranker.history.delay)
+    # An outcome that is known late must not be predicted from the very impression that it belongs to.
+    late = max(ranker.history.outcome_wait, *(label.window for label in ranker.labels))
+    lag = ranker.history.delay + late * bool(ranker.history.from_impressions and ranker.next_item_beside)
+    columns |= visible_range(events, columns["user"], columns["time"] - lag)
     columns |= dict.fromkeys(("labels", "final"), np.ones((len(rows), 1), bool))
     view = dataclasses.replace(
         store,
@@ -123,7 +130,7 @@ def as_next_item(store: Store, until: int) -> Store:
         catalogue=all_items(description, events, store.sides),
     )
     splits = {name: [end - len(part), end] for name, part, end in zip(SPLITS, parts, ends, strict=True)}
-    summary = {"splits": {"train": split_summary(view, slice(ends[0]))}}
+    summary = {"splits": {"train": split_summary(view, slice(ends[0]))} if ends[0] else {}}
     return dataclasses.replace(view, manifest=store.manifest | {"splits": splits, "summary": summary})
 
 
@@ -137,13 +144,12 @@ def _rows(store: Store, task: NextItemTask, until: int) -> list[Int64[np.ndarray
             rows = rows[np.sort(np.unique(ids.scramble(events["user"][rows]) ^ items[rows], return_index=True)[1])]
         time, (valid, test) = events["time"][rows], (store.impressions["time"][store.rows(x)].min() for x in SPLITS[1:])
         parts = [rows[time < until], rows[(time >= valid) & (time < test)], rows[time >= test]]
-        if empty := [name for name, part in zip(SPLITS, parts, strict=True) if not len(part)]:
+        if empty := [name for name, part in zip(SPLITS[1:], parts[1:], strict=True) if not len(part)]:
             raise InputError(
                 f"The task {task.name!r} has no event to predict in the {empty[0]} period. Change `split`."
             )
         return parts
-    if not len(rows := np.flatnonzero(is_wanted & (events["time"] < until))):
-        raise InputError("model.next_item_score needs events that are earlier than the validation rows.")
+    rows = np.flatnonzero(is_wanted & (events["time"] < until))
     if len(rows) > _MOST_EVENTS:  # then a random share of the users will do
         lots = ids.scramble(events["user"][rows])
         rows = rows[lots <= np.partition(lots, _MOST_EVENTS)[_MOST_EVENTS]]

@@ -58,7 +58,7 @@ class NextItemFeed:
         store, random = self._store, np.random.default_rng([self._seed, step, 1])
         starts = self._placement.own(padded(self._starts(step), self._layout))
         events = self._events.take(starts[..., None] + np.arange(self._length), mode="wrap")
-        cutoff, is_target = self._cutoffs(events)
+        cutoff, is_target = self._cutoffs(events, step)
         own = numbers(self._catalogue.items, store.events[self._slot][events])
 
         (drawn, log_draws), salt = self.negatives(random), random.integers(2**62)
@@ -110,10 +110,12 @@ class NextItemFeed:
         """Returns the training row of each event that is a target, and a later row for any other."""
         return np.searchsorted(self._rows["event"], events).clip(max=len(self._rows["event"]) - 1)
 
-    def _cutoffs(self, events: Int64[np.ndarray, "... N"]) -> tuple[np.ndarray, np.ndarray]:
+    def _cutoffs(self, events: Int64[np.ndarray, "... N"], step: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns how many events of its timeline each one sees, and which are targets that can be trained there."""
         rows, row = self._rows, self._row_of(events)
-        is_first = rows["end"][row] == rows["start"][row]
+        # A user's first target sometimes goes without its history, or a user with no event might have nothing to go by.
+        opens = (row == 0) | (rows["start"][row] != rows["start"][row - 1])
+        is_first = (rows["end"][row] == rows["start"][row]) | (opens & (ids.scramble(events + (step << 32)) % 4 == 0))
         cutoff = np.where(is_first, 0, np.arange(self._length) - (events - rows["end"][row]))
         return cutoff.clip(0, self._length), (rows["event"][row] == events) & (is_first | (cutoff > 0))
 

@@ -33,7 +33,7 @@ def stage_targets(description: Description, database: Staging, events: Columns) 
 def check_engagements(task: NextItemTask, database: Staging, events: Columns) -> None:
     met = tally([events["engagement"]]).ids
     for name in task.engagement:
-        if ids.of_texts([name])[0] not in met:
+        if not np.isin(ids.of_texts([name, *(x for x in task.joined if name in x.split("+"))]), met).any():
             listed = ", ".join(map(str, [ids.MISSING, *met[:100].tolist()]))
             (names,) = database.row(f"SELECT list(DISTINCT text ORDER BY text) FROM names WHERE id IN ({listed})")
             raise InputError(
