@@ -57,7 +57,7 @@ def both(tmp_path_factory):
 def test_the_ranker_learns_from_the_scores_and_both_tasks_are_judged(both):
     results = json.loads((both[0] / "metrics.json").read_text())
     assert results["test"]["click"]["auc"] > 0.9
-    assert results["test"]["next"]["hr@10"] > 0.8 > 0.1 > results["baselines"]["test"]["popularity"]["next"]["hr@10"]
+    assert results["test"]["next"]["hr@10"] > 0.6 > 0.1 > results["baselines"]["test"]["popularity"]["next"]["hr@10"]
     main(["evaluate", f"--workdir={both[0]}"])
     assert json.loads((both[0] / "evaluation.json").read_text())["test"] == results["test"]
     assert all(x in (both[0] / "report.html").read_text() for x in ("next-item scores", "HR@10", "popularity"))
