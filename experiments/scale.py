@@ -60,9 +60,10 @@ def main(folder: Path, users: int, busiest: int) -> None:
     ):
         for batch in source.iter_batches():
             out.write_batch(batch[: len(batch) // 10])
+    without_scores = "--config.model.next_item_score=false"
     for arguments in (
         ("prepare", data),
-        ("train", data, workdir, "--config.train.steps=200", "--config.data.history_length=16"),
+        ("train", data, workdir, "--config.train.steps=200", "--config.data.history_length=16", without_scores),
         ("evaluate", workdir),
         ("predict", workdir, f"--input={candidates}", f"--output={folder}/scores.parquet"),
     ):
