@@ -1,6 +1,7 @@
 """The compiler options that training, scoring and serving share."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,3 +19,7 @@ def options() -> dict[str, Any] | None:
     except jax.errors.JaxRuntimeError:  # the option is experimental, and may go
         return None
     return _CPU_OPTIONS
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    return jax.jit(function, compiler_options=options())

@@ -126,6 +126,9 @@ class NextItemTask(Task):
         return {"rows": len(scores)} | {name: float(x.mean()) if len(x) else None for name, x in gains.items()}
 
 
+ANY_EVENT = NextItemTask("next_item")  # what a next-item model predicts where no task says otherwise
+
+
 def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
     """The positions of all the tasks that must be positive for the task `name` to be defined."""
     position = {task.name: i for i, task in enumerate(tasks)}

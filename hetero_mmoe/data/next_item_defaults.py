@@ -20,18 +20,17 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
     events, summary = len(training_events(store)), store.manifest["summary"]["splits"]["train"]
     per_item = summary["rows"] / len(store.training_items)
     window = int(np.clip(2 ** math.ceil(math.log2(summary["history"]["p90"] + 1)), 16, 64))
+    has_latents = config.model.attention == "mla"
     choices = {
         "data.history_length": 2 * window,
         "model.width": 64,
         "model.ffn": 128,
         "model.latents": 4,
         "model.window": window,
-        "model.reads": 1
-        if config.model.attention == "mla"
-        else 2,  # without latents, a layer stands in for their block
+        "model.reads": 1 if has_latents else 2,  # a second layer stands in for the latents' block
         "model.exact_values": 0,
         "model.embedding.vocabulary": True,
-        "model.encoder": "streaming" if config.model.attention == "mla" else config.model.encoder,
+        "model.encoder": "streaming" if has_latents else config.model.encoder,
         "model.dropout": round(float(np.interp(math.log10(per_item), [1, 2.5], [0.26, 0.15])), 2),
         "train.batch_size": int(np.clip(2 ** round(math.log2(events / 200)), 256, 2048)),
         "train.restart_tables": False,

@@ -23,10 +23,9 @@ from hetero_mmoe.data.prepare.summary import split_summary
 from hetero_mmoe.data.prepare.targets import all_items
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.tasks import NextItemTask
+from hetero_mmoe.tasks import ANY_EVENT, NextItemTask
 
 _FEWEST_EVENTS, _MOST_EVENTS = 100_000, 2**22
-_ANY_EVENT = NextItemTask("next_item")
 _KNOTS = np.array([-7, -4, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 7])  # in nats, around what chance would give
 
 
@@ -96,7 +95,7 @@ def _until(store: Store, config: Config) -> int | None:
     first, judged_from = int(time.min()), int(time[store.rows("valid").start :].min())
     if not is_asked_for:
         return first if np.count_nonzero(has_item & (times < first)) >= _FEWEST_EVENTS else None
-    is_wanted = is_target(description.next_item_beside or _ANY_EVENT, store.events["engagement"])
+    is_wanted = is_target(description.next_item_beside or ANY_EVENT, store.events["engagement"])
     earlier = times[has_item & is_wanted & (times < judged_from)]
     if wanted is False or not len(earlier):
         return judged_from
@@ -110,7 +109,7 @@ def as_next_item(store: Store, until: int) -> Store:
     """
     ranker, events, item = store.description, store.events, store.manifest["item"]
     assert ranker.history is not None
-    task = ranker.next_item_beside or _ANY_EVENT
+    task = ranker.next_item_beside or ANY_EVENT
     description = dataclasses.replace(
         ranker, tasks=(task,), next_item_beside=None, item=item, request=None, training_only={}
     )

@@ -168,7 +168,7 @@ def _function(path: Path, manifest: dict[str, Any]) -> Callable[..., Any]:
             f"jax {jax.__version__} cannot read {path}, which jax {manifest['jax']} wrote ({str(error)[:120]}). "
             "Install that version, or export the workdir again."
         ) from None
-    return jax.jit(exported.call, compiler_options=compiling.options())
+    return compiling.jit(exported.call)
 
 
 def _in_order(columns: Columns) -> list[np.ndarray]:

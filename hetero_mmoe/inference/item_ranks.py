@@ -11,6 +11,7 @@ from hetero_mmoe.data.own_items import OwnItems
 from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.inference.item_scoring import CatalogueScorer
+from hetero_mmoe.inference.log_encoder import distinct_histories
 from hetero_mmoe.inference.task_metrics import Scores, metrics_by_task
 from hetero_mmoe.inference.top_items import best
 from hetero_mmoe.metrics import TOP
@@ -37,8 +38,7 @@ class Ranks:
     def __init__(self, scorer: CatalogueScorer, params: Params, rows: Int64[np.ndarray, " rows"]) -> None:
         store, self._scorer = scorer.store, scorer
         start, end = (store.impressions[name][rows] for name in ("start", "end"))
-        _, first, self._history = np.unique(start + end, return_index=True, return_inverse=True)
-        self._start, self._end = start[first], end[first]
+        self._start, self._end, self._history = distinct_histories(start, end)
         self.targets = numbers(
             store.catalogue, store.impressions[store.description.slot(str(store.description.item))][rows]
         )

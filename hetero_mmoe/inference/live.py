@@ -74,8 +74,8 @@ class _Functions:
         return Engine(
             identity=b"",
             params=jax.device_put([self._params[path] for path in self._paths]),
-            score=score and _compiled(score),
-            advance=_compiled(advance) if self._blank else None,
+            score=score and compiling.jit(score),
+            advance=compiling.jit(advance) if self._blank else None,
             blank=tuple(map(np.asarray, self._blank)),
             no_events=self._no_events,
             history_length=history_length,
@@ -122,12 +122,8 @@ def _next_item(workdir: Workdir, config: Config, fitted: Fitted, params: Params)
     run = workdir.next_item_run()
     items = CatalogueScorer(run, run.store).items(params, LATEST)
     return dataclasses.replace(
-        engine, user_vector=_compiled(user_vector), items=items, item_names=run.store.texts(items.ids)
+        engine, user_vector=compiling.jit(user_vector), items=items, item_names=run.store.texts(items.ids)
     )
-
-
-def _compiled(function: Any) -> Any:
-    return jax.jit(function, compiler_options=compiling.options())
 
 
 def _one(tree: Any) -> Any:

@@ -21,7 +21,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.encoders.streaming import NEVER
 from hetero_mmoe.model.recommender import Recommender
 from hetero_mmoe.saved_model import Params
-from hetero_mmoe.tasks import NOT_A_NUMBER, NextItemTask
+from hetero_mmoe.tasks import ANY_EVENT, NOT_A_NUMBER
 
 _TIMELINES, _PIECE, _WINDOWS, _ITEMS = 32, 64, 256, 4096  # the shapes that are compiled
 _EVENTS_IN_A_PART = 2**18
@@ -29,7 +29,7 @@ Ends = Int64[np.ndarray, " histories"]
 
 
 def recommender(config: Config, fitted: Fitted) -> Recommender:
-    return Recommender(fitted.fields, (NextItemTask("next_item"),), config.model)
+    return Recommender(fitted.fields, (ANY_EVENT,), config.model)
 
 
 class LogEncoder:
@@ -96,10 +96,14 @@ class LogEncoder:
         return events, found
 
 
+def distinct_histories(start: Ends, end: Ends) -> tuple[Ends, Ends, Int64[np.ndarray, " rows"]]:
+    """Returns the start and end of each distinct history, and each row's. Users' ranges never overlap."""
+    _, first, history = np.unique(start + end, return_index=True, return_inverse=True)
+    return start[first], end[first], history
+
+
 def _compiled(model: Recommender, method: str) -> Any:
-    return jax.jit(
-        lambda tree, *x: model.apply({"params": tree}, *x, method=method), compiler_options=compiling.options()
-    )
+    return compiling.jit(lambda tree, *x: model.apply({"params": tree}, *x, method=method))
 
 
 def pieces(count: int, size: int) -> Iterator[Int64[np.ndarray, " size"]]:

@@ -11,7 +11,7 @@ from hetero_mmoe import compiling
 from hetero_mmoe.data.fitted import DERIVED, NEXT_ITEM_SCORES, slot
 from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.data.store import Log
-from hetero_mmoe.inference.log_encoder import LogEncoder, pieces
+from hetero_mmoe.inference.log_encoder import LogEncoder, distinct_histories, pieces
 from hetero_mmoe.model.recommender import next_item_scores
 from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.workdir import NEXT_ITEM, Workdir
@@ -25,16 +25,15 @@ def with_next_item_scores(workdir: Workdir, log: Log, rows: Int[np.ndarray, " ro
         return log
     encoder, params = LogEncoder(pretraining.config, pretraining.fitted, log), best_model(workdir.path / NEXT_ITEM)
     anchors = jax.device_put(unflatten_dict(params, sep="/")["anchors"])
-    compare = jax.jit(next_item_scores, compiler_options=compiling.options())
+    compare = compiling.jit(next_item_scores)
     slots = [slot(log, field) for field in pretraining.fitted.fields if field.on_candidate]
     table, found = log.impressions, np.full((len(log), len(NEXT_ITEM_SCORES)), np.nan, np.float32)
     rows = np.arange(len(log)) if rows is None else rows
     rows = rows[table["time"][rows] >= pretraining.until]
     rows = rows[np.argsort(table["start"][rows], stable=True)]
     for part in (rows[at : at + _ROWS_IN_A_PART] for at in range(0, len(rows), _ROWS_IN_A_PART)):
-        start, end = table["start"][part], table["end"][part]
-        _, first, history = np.unique(start + end, return_index=True, return_inverse=True)
-        users = encoder.users(params, start[first], end[first])
+        start, end, history = distinct_histories(table["start"][part], table["end"][part])
+        users = encoder.users(params, start, end)
         items = encoder.item_vectors(params, len(part), lambda at, own=part: {x: table[x][own[at]] for x in slots})  # type: ignore[misc]
         for at in pieces(len(part), _ROWS_AT_A_TIME):
             found[part[at]] = compare(users[history[at]], items[at], anchors)
