@@ -49,6 +49,9 @@ class Field:
     buckets: int = 0  # of a large field: its table's rows. 0 leaves them to the config
     columns: int = 0  # of that table. 0 is the model's width
     restarts: bool = False  # whether that table starts every epoch from zero
+    is_added: bool = (
+        False  # by a warm start. It has no vector, counts or match flag of its own, so no layer changes shape
+    )
 
     @property
     def is_large(self) -> bool:

@@ -157,6 +157,7 @@ class TrainConfig:
     epochs: int = _within(0, 0)
     steps: int = _within(0, 0)
     learning_rate: float = _within(_UnsetFloat(3e-3), 0)
+    warm_rate: float | None = _within(None, 0)
     schedule: Literal["cosine", "constant"] = "cosine"
     warmup: float = _within(0.03, 0, 0.9)
     weight_decay: float = _within(0.05, 0)

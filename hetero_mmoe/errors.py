@@ -1,13 +1,30 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 __all__ = ["InputError"]
 
 
 class InputError(ValueError):
     """A file, flag or setting is wrong. The message says where, and what to do."""
+
+
+class CellError(InputError):
+    """One cell of a table is wrong. Its `row` counts from 1."""
+
+    row: int
+    column: str
+
+
+@contextlib.contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    """Turns a failed import in the block into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"That needs {error.name}: pip install 'hetero-mmoe[{name}]'.") from None
 
 
 def check_choice(what: str, value: object, options: Iterable[str]) -> str:

@@ -112,8 +112,13 @@ def check_same_data(path: Path, store: Store) -> None:
         refuse_changes(path, "other data", [change for change in changes if change])
 
 
-def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[Config], Fitted]) -> None:
-    """Makes the workdir, or checks the one that is there. The caller holds its lock. A new run calls `fit`."""
+def start_or_resume(
+    path: Path, config: Config, store: Store, fit: Callable[[Config], Fitted], choices: dict[str, Any] | None = None
+) -> None:
+    """Makes the workdir, or checks the one that is there. The caller holds its lock.
+
+    A new run calls `fit`. Its unset keys get the `choices`, by default those that follow from the data.
+    """
     check_usable(path, config)
     files.sweep(path)
     identity = store.manifest["identity"]
@@ -121,7 +126,7 @@ def start_or_resume(path: Path, config: Config, store: Store, fit: Callable[[Con
         check_same_data(path, store)
         files.remove(path / _CODE)
     if not (path / _RUN).exists() or _was_mended(path, config):
-        config = filled(config, choices := chosen(store, config))
+        config = filled(config, choices := choices or chosen(store, config))
         run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config), "chosen": choices}
         run |= {"data": identity, "fitted": fit(config).to_json()}
         files.write_versioned(path / _RUN, run | {"imports": imports.save(config.model.outside, path / _CODE)})

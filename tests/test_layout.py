@@ -16,7 +16,7 @@ FLOORS = [  # each may import those before it
     "model",
     "devices",
     "migrations workdir saved_model",
-    "inference serving",
+    "inference serving service",
     "training",
     "evaluation",
     "studies",

@@ -10,7 +10,8 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, filled, resolve
-from hetero_mmoe.data.catalogue import numbers, training_events
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.errors import InputError
@@ -199,7 +200,9 @@ def test_a_negative_is_skipped_if_it_is_the_target_or_may_not_come_again(tmp_pat
     tasks = {"next": {"kind": "next_item", "repeats": repeats}}
     store = prepared(tmp_path, {"events": columns(rows)}, **NEXT | {"tasks": tasks})
     events, (user, time, item) = training_events(store), (store.events[name] for name in ("user", "time", "f0"))
-    found = feed_of(store)._skipped(events, numbers(store.catalogue, item[events]), np.arange(len(store.catalogue)))
+    found = feed_of(store)._skipped(
+        events, ids.positions(store.catalogue, item[events]), np.arange(len(store.catalogue))
+    )
     for event, skipped in zip(events, found, strict=True):
         had = [] if repeats else item[(user == user[event]) & (time < time[event])]
         assert set(store.catalogue[skipped]) == {item[event], *had}

@@ -48,6 +48,8 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
             yield "Warning: no training row has a history. Do the events have the same user ids and time unit?"
     if description.next_item:
         yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
+    if carried := store.manifest.get("carried"):
+        yield from _carried_notes(carried)
     yield from _time_notes(store)
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
@@ -65,7 +67,8 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
         if orphans := sum(count["orphans"] for count in counts):
             yield f"{orphans:,} rows have {task.name} without {task.given}: they do not count for {task.name}."
         if recent := sum(count["too_recent"] for count in counts):
-            yield f"{recent:,} rows are too recent for {task.name} to be final: they do not count for it."
+            learned = ", or were learned before" * bool(store.manifest.get("carried"))
+            yield f"{recent:,} rows are too recent for {task.name} to be final{learned}: they do not count for it."
         if not task.is_binary and not counts[0]["rate"]:
             yield f"Warning: {task.name} is above 0 in no training row. Check its label and window."
         elif task.is_binary and counts[0]["rate"] in (None, 0, 1):
@@ -79,6 +82,16 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     for name, kind in description.kinds.items():
         if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
             yield f"Cells of {name} hold up to {longest:,} ids. data.max_ids keeps the first {config.data.max_ids}."
+
+
+def _carried_notes(counts: dict[str, int]) -> Iterator[str]:
+    notes = {
+        "events": "of the events come from the starting model's log.",
+        "repeated_events": "events are in both logs, and count once.",
+        "rows": "training rows come from that log: the model has yet to learn from them.",
+        "learned_rows": "rows are left out, as the model has learned from them. They stay in the histories.",
+    }
+    return (f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key])
 
 
 def _time_notes(store: Store) -> Iterator[str]:

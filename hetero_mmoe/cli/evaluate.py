@@ -13,20 +13,25 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
     settings.define_data(values, None)
     values["data"].help += " Default: the data that the model was trained on."
+    text = "Judges every row of --data, whatever its split, with the model's own events in the histories too."
+    flags.DEFINE_bool("all_rows", False, text, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
     from hetero_mmoe.errors import InputError
+    from hetero_mmoe.training.warm_start import earlier_of
     from hetero_mmoe.workdir import open_workdir
 
-    if values.data_dir and not values.data:
-        raise InputError("--data_dir needs --data. Leave both out to use the data that the model was trained on.")
+    for name in ("data_dir", "all_rows"):
+        if values[name].value and not values.data:
+            raise InputError(f"--{name} needs --data. Leave both out to use the data that the model was trained on.")
     workdir = open_workdir(files.expanded(values.workdir))
     store = workdir.store
     if values.data:
-        store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator, store)
+        earlier = earlier_of(workdir, all_rows=True) if values.all_rows else None
+        store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator, store, earlier)
 
     from hetero_mmoe.devices import runtime
     from hetero_mmoe.evaluation.report import write_report

@@ -3,6 +3,8 @@
 from absl import flags
 
 from hetero_mmoe import files, outputs
+from hetero_mmoe.cli import settings
+from hetero_mmoe.errors import InputError
 
 EXAMPLE = "export --workdir=runs/first --output=runs/first-export"
 REQUIRED = ("workdir", "output")
@@ -11,17 +13,20 @@ REQUIRED = ("workdir", "output")
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
     flags.DEFINE_string("output", None, "A new folder.", flag_values=values)
+    settings.define_tables(values)
 
 
 def run(values: flags.FlagValues) -> None:
     import jax
 
     from hetero_mmoe.inference.export import write_export
-    from hetero_mmoe.inference.live import open_live
+    from hetero_mmoe.inference.loading import is_export, opened
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files
+    if is_export(files.expanded(values.workdir)):
+        raise InputError(f"{values.workdir} is an export already. Name the folder that `train` wrote.")
     outputs.check_folder(output := files.expanded(values.output))
-    write_export(*open_live(files.expanded(values.workdir)), output)
+    write_export(*opened(files.expanded(values.workdir), settings.tables(values), print), output)
     size = sum(file.stat().st_size for file in output.iterdir())
     print(f"Wrote {output} ({size / 1e6:,.1f} MB). Open it with hetero_mmoe.serving.load.")

@@ -20,8 +20,10 @@ from hetero_mmoe.cli import (
     export,
     predict,
     prepare,
+    rebuild,
     recommend,
     select,
+    serve,
     settings,
     simulate,
     train,
@@ -37,6 +39,8 @@ COMMANDS = {
     "predict": predict,
     "recommend": recommend,
     "export": export,
+    "serve": serve,
+    "rebuild": rebuild,
     "prepare": prepare,
     "simulate": simulate,
     "ablate": ablate,
@@ -139,7 +143,7 @@ def _help(name: str, command: ModuleType) -> str:
     values, lines = _flags(command), [f"{name}: {command.__doc__}"]
     described = {
         f"--{key}": values[key].help.partition(";\n")[0]  # absl adds a line to a repeatable flag
-        + (" Required." if key in command.REQUIRED else "")
+        + (" Required." if key in command.REQUIRED and not values[key].default else "")
         + (f" Default: {values[key].default_unparsed}." if values[key].default else "")
         for key in values
     }

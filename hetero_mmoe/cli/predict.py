@@ -16,6 +16,7 @@ def define(values: flags.FlagValues) -> None:
     text = "A table of events, or a log of labelled impressions; may be repeated. Histories then come from these "
     text += "alone. Default: the data that the model was trained on."
     flags.DEFINE_multi_string("events", [], text, flag_values=values)
+    settings.define_tables(values)
     settings.define_notation(values)
 
 
@@ -26,7 +27,15 @@ def run(values: flags.FlagValues) -> None:
     runtime.set_up()
     output = files.expanded(values.output)
     notation = settings.notation(values)
-    scored = predict(files.expanded(values.workdir), values.input, output, values.events, print, **notation)
+    scored = predict(
+        files.expanded(values.workdir),
+        values.input,
+        output,
+        values.events,
+        print,
+        tables=settings.tables(values),
+        **notation,
+    )
     print(f"Wrote the scores of {scored.rows:,} rows to {output}.")
     if scored.without_history:
         print(f"{scored.without_history:,} of them have no history: their user is new, or has no earlier event.")

@@ -20,6 +20,7 @@ def define(values: flags.FlagValues) -> None:
     text = "A table of events; may be repeated. Histories then come from these alone. "
     text += "Default: all the events of the data that the model was trained on."
     flags.DEFINE_multi_string("events", [], text, flag_values=values)
+    settings.define_tables(values)
     settings.define_notation(values)
 
 
@@ -30,7 +31,14 @@ def run(values: flags.FlagValues) -> None:
     runtime.set_up()
     workdir, output = files.expanded(values.workdir), files.expanded(values.output)
     done = recommend(
-        workdir, output, values.k, values.users, values.events, print, Notation(**settings.notation(values))
+        workdir,
+        output,
+        values.k,
+        values.users,
+        values.events,
+        print,
+        Notation(**settings.notation(values)),
+        settings.tables(values),
     )
     print(f"Wrote up to {values.k:,} items for each of {done.rows:,} users to {output}.")
     if done.without_history:

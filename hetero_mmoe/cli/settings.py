@@ -7,7 +7,7 @@ from typing import Any
 from absl import flags
 
 from hetero_mmoe import config_file, files
-from hetero_mmoe.config import Config, flatten, resolve
+from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.notation import SETTINGS
 
@@ -44,6 +44,26 @@ def notation(values: flags.FlagValues) -> dict[str, Any]:
     return {name: values[name].value for name in SETTINGS if values[name].value is not None}
 
 
+def define_tables(values: flags.FlagValues) -> None:
+    text = "NAME=FILE: a newer copy of the side table whose file was called NAME; may be repeated."
+    flags.DEFINE_multi_string("table", [], text, flag_values=values)
+
+
+def tables(values: flags.FlagValues) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for given in values.table:
+        name, _, file = given.partition("=")
+        if not (name and file) or name in found:
+            raise InputError(f"--table={given} must be NAME=FILE, once for a table: --table=stores=today/stores.csv.")
+        found[name] = file
+    return found
+
+
+def define_states(values: flags.FlagValues) -> None:
+    text = "Where users' events and states are kept: an SQLite file, or a URL such as redis://HOST:6379/0."
+    flags.DEFINE_string("states", "states.sqlite", text, flag_values=values)
+
+
 def define_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Defines each --config.KEY that was given as a text flag, so that `resolve` can name the nearest key."""
     for argument in arguments:
@@ -58,10 +78,20 @@ def overrides(values: flags.FlagValues) -> dict[str, str]:
 
 
 def config(values: flags.FlagValues) -> Config:
+    return resolve(_from_file(values) | overrides(values))
+
+
+def changes(values: flags.FlagValues) -> dict[str, Any]:
+    """Returns the keys that the user has set. A config file lists all keys, so there only a changed one counts."""
+    defaults = flatten(as_dict(Config()))
+    return {key: x for key, x in _from_file(values).items() if x != defaults.get(key)} | overrides(values)
+
+
+def _from_file(values: flags.FlagValues) -> dict[str, Any]:
     written = config_file.read(values.config) if values.config else {}
     if "variants" in written:
         raise InputError(f"--config={values.config} is an experiment. Run it with `ablate`.")
-    return resolve(flatten(written) | overrides(values))
+    return flatten(written)
 
 
 def path(text: str | None) -> Path | None:

@@ -12,6 +12,8 @@ REQUIRED = ("workdir",)
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder for checkpoints, logs and metrics.json.", flag_values=values)
+    text = "A workdir whose model, settings and users' events this run starts from. It is not changed."
+    flags.DEFINE_string("init_from", None, text, flag_values=values)
     settings.define_data(values, "simulator")
     settings.define_config(values)
     text = "For a run of several processes: HOST:PORT of process 0, or `auto` to let JAX detect the cluster."
@@ -21,7 +23,14 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    config, workdir = settings.config(values), files.expanded(values.workdir)
+    workdir, start = files.expanded(values.workdir), None
+    if values.init_from:
+        from hetero_mmoe.training.warm_start import WarmStart
+
+        if not values["data"].present:
+            raise InputError("--init_from needs --data: the description of the new log.")
+        (start := WarmStart(values.init_from)).check_apart(workdir)
+    config = start.config(settings.changes(values)) if start else settings.config(values)
     _check_cluster(values, config.train.parallel)
 
     from hetero_mmoe import datasets
@@ -32,7 +41,8 @@ def run(values: flags.FlagValues) -> None:
     check_usable(workdir, config)
     if kept := ", ".join(f"{key}={value}" for key, value in kept_settings(workdir, config).items()):
         print(f"This run began in an earlier release, and keeps {kept}. For today's defaults, use a new --workdir.")
-    store = datasets.load(values.data, settings.path(values.data_dir), config.simulator)
+    earlier = start.earlier if start else None
+    store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
     display.summary(store, config)
 
     from hetero_mmoe.training.loop import train
@@ -40,7 +50,7 @@ def run(values: flags.FlagValues) -> None:
     runtime.set_up()
     if values.coordinator:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
-    results = train(config, store, workdir)
+    results = train(config, store, workdir, start)
     display.metrics(results)
     for warning in results["warnings"]:
         print(f"Warning: {warning}")
@@ -48,6 +58,10 @@ def run(values: flags.FlagValues) -> None:
         print(f"Task {name!r} has weight 0 and was not trained, so its metrics mean nothing.")
     if config.data.select.k:
         print(f"The selected fields, with their scores, are in {workdir / 'selection.json'}.")
+    if results["train"]["best_step"] == 0:
+        print(
+            "The starting model did best on the validation rows, and is kept. The next warm start gets these rows too."
+        )
     speed, best = results["train"]["rows_per_s"], results["train"]["best_step"]
     print(f"Trained at {speed:,.0f} rows/s. The model of step {best:,} and metrics.json are in {workdir}.")
 

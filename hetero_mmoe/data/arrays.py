@@ -11,6 +11,7 @@ from jaxtyping import Int, Int64, Shaped
 from hetero_mmoe.errors import InputError
 
 Columns = dict[str, np.ndarray]
+_VALUES_AT_A_TIME = 1 << 22
 
 
 def cut_short(path: Path) -> InputError:
@@ -88,6 +89,11 @@ class Pool:
     def end(self) -> int:
         return self.first + len(self.offsets) - 1
 
+    def lengths(self, cells: Int[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:
+        local = np.maximum(cells - self.first, 0)
+        own = self.offsets[local + 1] - self.offsets[local]
+        return own + self.earlier.lengths(cells * (cells < self.first)) if self.earlier else own
+
     def take(self, cells: Int[np.ndarray, "*shape"], width: int) -> Shaped[np.ndarray, "*shape width"]:
         """The cells, cut or padded to `width`: ids with 0, vectors with NaN."""
         local = np.maximum(cells - self.first, 0)
@@ -120,6 +126,15 @@ class PoolWriter:
         self._folder.append(table, {"values": values, "offsets": offsets})
         self.longest[slot] = max(self.longest[slot], int(counts.max(initial=0)))
         return np.where(filled, last + np.cumsum(filled), 0)
+
+    def copy(self, slot: str, pool: Pool, cells: Int64[np.ndarray, " rows"]) -> Int64[np.ndarray, " rows"]:
+        """Adds some cells of another pool, each once, and returns their new numbers."""
+        distinct, position = np.unique(cells, return_inverse=True)
+        numbers = []
+        for some in np.array_split(distinct, len(distinct) * pool.longest // _VALUES_AT_A_TIME + 1):
+            width = int((counts := pool.lengths(some)).max(initial=0))
+            numbers.append(self.add(slot, pool.take(some, width)[np.arange(width)[None] < counts[:, None]], counts))
+        return np.concatenate(numbers)[position]
 
     def pools(self) -> dict[str, Pool]:
         return read_pools(self._folder, self.longest, self._earlier)

@@ -2,15 +2,30 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.arrays import Columns, Pool
+from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.join import Join
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import Tally, tally
+
+LATEST = 2**62  # as a time: dated side tables give their last rows
+
+
+class Tables(Protocol):
+    """A store, or a model's featuriser."""
+
+    @property
+    def description(self) -> Description: ...
+    @property
+    def sides(self) -> list[Columns]: ...
+    @property
+    def pools(self) -> dict[str, Pool]: ...
 
 
 @dataclass(frozen=True)
@@ -27,18 +42,10 @@ def catalogue_of(store: Store, trained: Store) -> Catalogue:
     items, slot = store.catalogue, trained.description.slot(str(trained.description.item))
 
     def counts(found: Tally) -> Int64[np.ndarray, " items"]:
-        return np.append(found.counts, 0)[numbers(found.ids, items)]
+        return np.append(found.counts, 0)[ids.positions(found.ids, items)]
 
     targets = tally([trained.impressions[slot][trained.rows("train")]])
     return Catalogue(items, counts(targets), counts(tally([trained.events[slot][training_events(trained)]])))
-
-
-def numbers(
-    catalogue: UInt64[np.ndarray, " items"], items: UInt64[np.ndarray, "*shape"]
-) -> Int64[np.ndarray, "*shape"]:
-    """Returns each item's position in the sorted `catalogue`, or -1 if it is not there."""
-    at = np.searchsorted(catalogue, items)
-    return np.where(catalogue.take(at, mode="clip") == items, at, -1)
 
 
 def training_events(store: Store) -> Int64[np.ndarray, " events"]:
@@ -54,7 +61,7 @@ def spans(start: Int64[np.ndarray, " spans"], end: Int64[np.ndarray, " spans"]) 
     return span, np.arange(len(span)) + (end - lengths.cumsum())[span]
 
 
-def item_columns(store: Store, items: UInt64[np.ndarray, " items"], time: int) -> Columns:
+def item_columns(store: Tables, items: UInt64[np.ndarray, " items"], time: int) -> Columns:
     """Returns, by slot, the items' ids and all that the side tables say of an item by itself at `time`."""
     description = store.description
     times = np.full(len(items), time)

@@ -17,7 +17,7 @@ from hetero_mmoe.data.description import CALENDAR, Description
 from hetero_mmoe.data.exact_values import telling_values
 from hetero_mmoe.data.id_tables import Usage, with_tables
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.data.tally import merged, tally
+from hetero_mmoe.data.tally import Tally, merged, tally
 from hetero_mmoe.data.training_only import levels_of
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tasks import Task
@@ -49,15 +49,21 @@ class Fitted:
     means: dict[str, float] = dataclasses.field(default_factory=dict)  # of the tasks that are numbers
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `levels_of`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `pretraining_of`
+    warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fitted`
 
     def tasks(self, description: Description) -> tuple[Task, ...]:
         """The description's tasks as the model takes them."""
         return tuple(task.with_mean(self.means.get(task.name, 1)) for task in description.tasks)
 
     @property
+    def counted(self) -> list[Field]:
+        """The fields that lifelong counts may be of."""
+        return [field for field in self.fields if not field.is_added]
+
+    @property
     def shared(self) -> list[Field]:
-        """The fields that both events and candidates have."""
-        return [field for field in self.fields if field.on_event and field.on_candidate]
+        """Those that both events and candidates have."""
+        return [field for field in self.counted if field.on_event and field.on_candidate]
 
     @property
     def reads_next_item_scores(self) -> bool:
@@ -105,8 +111,7 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     rarer_share = float(np.minimum(rates, 1 - rates).max())
     for field in included(store, config.data.exclude):
         name, column = field.name, slot(store, field)
-        parts = [store.impressions[column][training]] if field.on_candidate else []
-        parts += [store.events[column][seen]] if field.on_event and field.kind != "index" else []
+        parts = _training_cells(store, field, seen)
         if field.kind == "number":
             knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
         elif field.kind == "vector":
@@ -115,8 +120,7 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
         elif field.kind != "index":
             if pool := store.pools.get(column):
                 widths[name] = _width(pool, parts)
-            width = min(widths.get(name, 1), config.data.max_ids)
-            each = [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
+            each = id_tallies(store, field, min(widths.get(name, 1), config.data.max_ids), parts)
             tallies[name] = merged(each)
             rows_per_id = each[0].mean_count()
             usage[name] = Usage(rows_per_id, rows_per_id * rarer_share, tallies[name].mean_count())
@@ -147,6 +151,19 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     if not has_counts or not config.model.keeps_state:
         return fitted
     return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, config) for f in fitted.shared})
+
+
+def _training_cells(store: Store, field: Field, seen: np.ndarray) -> list[np.ndarray]:
+    """Returns a field's cells in the training rows, and in the events that are `seen`."""
+    parts = [store.impressions[slot(store, field)][store.rows("train")]] if field.on_candidate else []
+    return parts + ([store.events[slot(store, field)][seen]] if field.on_event and field.kind != "index" else [])
+
+
+def id_tallies(store: Store, field: Field, width: int, parts: list[np.ndarray] | None = None) -> list[Tally]:
+    """Returns how often the training rows have each id, and then their events. Of a cell, `width` ids count."""
+    parts = parts or _training_cells(store, field, _events_seen(store, store.rows("train")))
+    pool = store.pools.get(slot(store, field))
+    return [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
 
 
 def _with_levels(store: Store, fields: list[Field], knots: dict[str, list[float]], most: int) -> list[Field]:

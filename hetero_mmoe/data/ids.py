@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import xxhash
-from jaxtyping import Shaped, UInt32, UInt64
+from jaxtyping import Int64, Shaped, UInt32, UInt64
 
 from hetero_mmoe.tables.cells import as_id
 
@@ -23,6 +23,12 @@ def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
 def of_texts(texts: Sequence[str]) -> UInt64[np.ndarray, " ids"]:
     """Returns the fingerprints of ids as a description spells them."""
     return fingerprint(as_id(pa.array(texts, pa.string())))
+
+
+def positions(known: UInt64[np.ndarray, " ids"], wanted: UInt64[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:
+    """Returns where each id is among the sorted `known` ones, or -1 if it is not there."""
+    at = np.searchsorted(known, wanted)
+    return np.where(known.take(at, mode="clip") == wanted, at, -1)
 
 
 def halves(fingerprints: UInt64[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape 2"]:

@@ -81,17 +81,24 @@ def _runs(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class OwnCounter:
-    """Keeps one user's own items in arrays of a fixed size, for a state. Those that were met longest ago make way."""
+    """Keeps one user's own items in arrays. A state's have a fixed size, so those met longest ago make way."""
 
     def __init__(self, capacity: int) -> None:
         sums = np.zeros((capacity, 2, len(HALF_LIVES)), np.float32)
         self.blank: tuple[np.ndarray, ...] = (np.zeros(capacity, np.uint64), *np.zeros((2, capacity), np.int64), sums)
 
     def updated(
-        self, held: tuple[np.ndarray, ...], events: dict[str, np.ndarray], times: Int64[np.ndarray, " events"]
+        self,
+        held: tuple[np.ndarray, ...],
+        events: dict[str, np.ndarray],
+        times: Int64[np.ndarray, " events"],
+        fixed_size: bool,
     ) -> tuple[np.ndarray, ...]:
         """Returns the arrays after `events`, which are in time order and later than all that `held` has counted."""
-        own = after(held, events, times)
+        positions = held[2].max() + 1 + np.arange(len(times))
+        own = of_events(positions * 0, events[ITEM], times, positions, events[IS_TARGET], held_items(held))
+        if not fixed_size:
+            return tuple(own[1:])
         kept = own.where(np.sort(np.argsort(-own.position)[: len(held[0])]))
         return tuple(np.concatenate([x, blank[len(x) :]]) for x, blank in zip(kept[1:], self.blank, strict=True))
 
@@ -99,9 +106,3 @@ class OwnCounter:
 def held_items(held: tuple[np.ndarray, ...]) -> OwnItems:
     """Returns the entries in the arrays of an `OwnCounter`."""
     return OwnItems(np.zeros(len(held[0]), np.int64), *held).where(held[2] > 0)
-
-
-def after(held: tuple[np.ndarray, ...], events: dict[str, np.ndarray], times: Int64[np.ndarray, " events"]) -> OwnItems:
-    """Returns all of a user's entries: those that are `held`, with the later `events`."""
-    positions = held[2].max() + 1 + np.arange(len(times))
-    return of_events(positions * 0, events[ITEM], times, positions, events[IS_TARGET], held_items(held))

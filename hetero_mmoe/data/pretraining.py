@@ -141,9 +141,10 @@ def _rows(store: Store, task: NextItemTask, until: int) -> list[Int64[np.ndarray
         rows = np.flatnonzero(is_wanted)
         if not task.repeats:
             rows = rows[np.sort(np.unique(ids.scramble(events["user"][rows]) ^ items[rows], return_index=True)[1])]
-        time, (valid, test) = events["time"][rows], (store.impressions["time"][store.rows(x)].min() for x in SPLITS[1:])
+        time, starts = events["time"][rows], [store.impressions["time"][store.rows(x)].min() for x in store.judged]
+        valid, test = starts[0], starts[-1]
         parts = [rows[time < until], rows[(time >= valid) & (time < test)], rows[time >= test]]
-        if empty := [name for name, part in zip(SPLITS[1:], parts[1:], strict=True) if not len(part)]:
+        if empty := [name for name, part in zip(SPLITS, parts, strict=True) if name in store.judged and not len(part)]:
             raise InputError(
                 f"The task {task.name!r} has no event to predict in the {empty[0]} period. Change `split`."
             )

@@ -4,6 +4,7 @@ events        user, time, hour, weekday, engagement, fields; row 0 is blank and 
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
               also amount<i> for a task that is a number, and request if the description names one
 side<i>       key (sorted), known (in a dated table), fields
+learned       keys: of the rows that the model before a warm start was trained on
 catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows
 """
 
@@ -17,6 +18,7 @@ import pyarrow.parquet as pq
 from jaxtyping import Bool, Int, Shaped, UInt64
 
 from hetero_mmoe import checksums, files
+from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, cut_short, read_pools
 from hetero_mmoe.data.description import Description, saved
 
@@ -61,8 +63,13 @@ class Store(Log):
     def rows(self, split: str) -> slice:
         return slice(*self.manifest["splits"][split])
 
+    @property
+    def judged(self) -> list[str]:
+        """The splits that a model is judged on. With `--all_rows`, there are only test rows."""
+        return [split for split in SPLITS[1:] if self.rows(split).stop > self.rows(split).start]
+
     def has_trained_on(self, items: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
-        return self.training_items.take(np.searchsorted(self.training_items, items), mode="clip") == items
+        return ids.positions(self.training_items, items) >= 0
 
     def texts(self, fingerprints: UInt64[np.ndarray, " ids"]) -> pa.Array:
         """Returns the text of many ids, all of which events or the catalogue hold."""

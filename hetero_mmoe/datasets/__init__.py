@@ -10,6 +10,7 @@ from hetero_mmoe import files
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import prepare
+from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.datasets import made_up, public, simulated
@@ -22,24 +23,29 @@ NAMES = ("simulator", *public.DATASETS, *made_up.GENERATORS)
 
 
 def load(
-    data: str, data_dir: Path | None = None, simulator: SimulatorConfig | None = None, trained: Store | None = None
+    data: str,
+    data_dir: Path | None = None,
+    simulator: SimulatorConfig | None = None,
+    trained: Store | None = None,
+    earlier: Earlier | None = None,
 ) -> Store:
     """The prepared store of a dataset's name or a description's path. It is built if the cache lacks it.
 
     For a model that was `trained` on another store, a description file gets the defaults of that store.
+    The events of an `earlier` store join those of the data.
     """
     if data == "simulator":
         if data_dir:
             raise InputError("--data_dir needs --data: the default data is simulated, and reads no files.")
         with files.scratch() as scratch:
             written = simulated.write(simulator or SimulatorConfig(), scratch / "tables", "parquet")
-            return prepare(description.load(written))
+            return prepare(description.load(written), earlier=earlier)
     if data in public.DATASETS:
-        return public.load(data, data_dir)
+        return public.load(data, data_dir, earlier)
     if data in made_up.GENERATORS:
         if data_dir:
             raise InputError(f"--data={data} is made up, and reads no files. Leave out --data_dir.")
-        return generated(made_up.GENERATORS[data], data)
+        return generated(made_up.GENERATORS[data], data, earlier)
     if not Path(data).is_file():
         raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
     if re.search(r"(?i)\.(csv|tsv|parquet|jsonl|xlsx)(\.(?!ya?ml)\w+)?$", data):
@@ -47,10 +53,10 @@ def load(
     described = description.load(Path(data), data_dir, trained.manifest if trained else None)
     if tfds.PREFIX in str(described.written):
         importlib.import_module("hetero_mmoe.datasets.tfds_builder")  # which registers `food_delivery`
-    return prepare(described)
+    return prepare(described, earlier=earlier)
 
 
-def generated(write: Callable[[Path], Any], origin: str) -> Store:
+def generated(write: Callable[[Path], Any], origin: str, earlier: Earlier | None = None) -> Store:
     """The store of the tables that `write` puts into a folder. It returns their description."""
     with files.scratch() as scratch:
-        return prepare(description.parse(as_loaded(write(scratch)), origin, scratch))
+        return prepare(description.parse(as_loaded(write(scratch)), origin, scratch), earlier=earlier)

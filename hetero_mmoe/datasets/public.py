@@ -12,6 +12,7 @@ from pathlib import Path
 from hetero_mmoe import files
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import prepare
+from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m
 from hetero_mmoe.errors import InputError
@@ -52,7 +53,7 @@ DATASETS |= {
 }
 
 
-def load(name: str, data_dir: Path | None) -> Store:
+def load(name: str, data_dir: Path | None, earlier: Earlier | None = None) -> Store:
     dataset = DATASETS[name]
     folder = _holding(dataset.landmark, data_dir or _download(name))
     if folder is None:
@@ -60,11 +61,8 @@ def load(name: str, data_dir: Path | None) -> Store:
     with files.scratch() as converted:
         if dataset.convert:
             dataset.convert(folder, converted)
-        return prepare(
-            description.load(
-                DESCRIPTIONS / f"{dataset.description or name}.yaml", converted if dataset.convert else folder
-            )
-        )
+        path = DESCRIPTIONS / f"{dataset.description or name}.yaml"
+        return prepare(description.load(path, converted if dataset.convert else folder), earlier=earlier)
 
 
 def _holding(landmark: str, root: Path) -> Path | None:

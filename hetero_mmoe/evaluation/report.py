@@ -8,7 +8,7 @@ from hetero_mmoe import files, outputs, page
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures, next_item
 from hetero_mmoe.evaluation.results import evaluate
-from hetero_mmoe.metrics import metric_rows, shown, titles
+from hetero_mmoe.metrics import judged_splits, metric_rows, shown, titles
 from hetero_mmoe.training.journal import read_log
 from hetero_mmoe.workdir import Workdir
 
@@ -64,7 +64,7 @@ def _sections(workdir: Workdir, results: dict[str, Any]) -> Iterator[str]:
     yield page.heading("Gate use") + page.text("Each task's mean weight on each expert, over the test rows.")
     yield page.image(figures.gates(results["gates"]), "Mean gate weight by task and expert")
 
-    columns = titles({split: {name: results[split][name] for name in names} for split in ("valid", "test")})
+    columns = titles({split: {name: results[split][name] for name in names} for split in judged_splits(results)})
     for group, slices in results["slices"].items():
         rows = [
             [task, name, *(shown(tasks[task].get(metric)) for metric in columns)]

@@ -8,8 +8,7 @@ from jaxtyping import Bool, Float
 
 from hetero_mmoe import metrics
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, fields_of, slot
-from hetero_mmoe.data.pretraining import pretraining_of
+from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
@@ -29,17 +28,20 @@ _LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
     check_alike(workdir, store)
-    scorer = scoring.scorer(workdir, store)
+    scorer = scoring.scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
     params = best_model(workdir.path)
-    valid, test = store.rows("valid"), store.rows("test")
+    test = store.rows("test")
     parts, gates = [], np.zeros(())
     for output in scorer.outputs(params, test):
         parts.append(scores_of(workdir.tasks, output.logits))
         gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
     scores = np.concatenate(parts)
     gate_use = _gate_use(workdir, gates / len(scores))
-    validation = metrics_by_task(store, valid, scorer.scores(params, valid))
-    warnings = constant_warnings(store, validation, workdir.config.train.task_weights) + [
+    found, warnings = {"test": metrics_by_task(store, test, scores)}, []
+    if "valid" in store.judged:
+        found = {"valid": metrics_by_task(store, valid := store.rows("valid"), scorer.scores(params, valid))} | found
+        warnings += constant_warnings(store, found["valid"], workdir.config.train.task_weights)
+    warnings += [
         f"The gate of {task} has collapsed: it gives {share:.0%} of its weight to expert {expert}."
         for task, shares in gate_use.items()
         for expert, share in shares.items()
@@ -48,9 +50,8 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     results = {
         "format_version": FORMAT_VERSION,
         "step": best_step(workdir.path),
-        "valid": validation,
-        "test": metrics_by_task(store, test, scores),
-        "best_attainable": {"valid": _best_attainable(store, valid), "test": _best_attainable(store, test)},
+        **found,
+        "best_attainable": {split: _best_attainable(store, store.rows(split)) for split in found},
         "slices": {
             group: {name: metrics_by_task(store, test, scores, among) for name, among in masks.items() if among.any()}
             for group, masks in _slices(workdir.store, store, test).items()
@@ -58,40 +59,34 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         "reliability": _reliability(store, test, scores),
         "gates": gate_use,
         "attention": attended(workdir, store, scorer, params, scores),
-        "warnings": warnings + unfinished(workdir),
+        "warnings": warnings + cautions(workdir, store),
     }
     return with_next_item_task(results, workdir, store)
 
 
-def unfinished(workdir: Workdir) -> list[str]:
-    """Returns a warning if training has not finished."""
-    progress = Checkpoints(workdir.path).progress()
-    step = max(progress.step, best_step(workdir.path))
-    return [] if progress.finished else [f"Training has not finished. This is the best model up to step {step:,}."]
+def cautions(workdir: Workdir, store: Store) -> list[str]:
+    """Returns warnings if training has not finished, or if it met some of the rows that `--all_rows` judges."""
+    progress, found = Checkpoints(workdir.path).progress(), []
+    if not progress.finished:
+        step = max(progress.step, best_step(workdir.path))
+        found.append(f"Training has not finished. This is the best model up to step {step:,}.")
+    if "valid" not in store.judged and (learned := store.manifest["carried"]["learned_rows"]):
+        found.append(f"The model was trained on {learned:,} of these rows, so the metrics flatter it.")
+    return found
 
 
 def check_alike(workdir: Workdir, store: Store) -> None:
     def refuse(difference: str) -> InputError:
         return InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
 
-    trained, pretraining = workdir.store.description, pretraining_of(workdir.fitted)
+    trained = workdir.store.description
     if store.description.next_item_beside not in (None, trained.next_item_beside):
         raise refuse("its `next_item` task is not that of the model")
     if store.description.tasks != (tasks := trained.tasks):
         wanted = ", ".join(task.name + (f" given {task.given}" if task.given else "") for task in tasks)
         raise refuse(f"the tasks must be {wanted}")
-    present = {field.name: field for field in fields_of(store)}
-    fields = workdir.fitted.fields + (pretraining.fitted.fields if pretraining else ())
-    for field in (field for field in fields if field.name not in NEXT_ITEM_SCORES):
-        other = present.get(field.name)
-        if field.name.startswith("@") and (other is None or field.on_event > other.on_event):
-            raise refuse("it lacks the `time`, `calendar` or `history` that the model uses")
-        if other is None or other.kind != field.kind or field.on_candidate > other.on_candidate:
-            raise refuse(f"it must have {field.name!r} as {field.kind}")
-        if field.on_event > other.on_event:
-            raise refuse(f"its events must have {field.name!r}")
-        if field.kind == "vector" and store.pools[slot(store, field)].longest not in (0, field.size):
-            raise refuse(f"the vectors of {field.name!r} must have {field.size} numbers")
+    if misfit := next(misfits(workdir.fitted, store), None):
+        raise refuse(misfit)
 
 
 def _best_attainable(store: Store, rows: slice) -> dict[str, Any]:

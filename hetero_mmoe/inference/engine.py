@@ -4,8 +4,8 @@ score(params, past, fields, time) -> logits       `past` is a memory, (event fie
 advance(params, memory, fields, times, count) -> memory
 
 The candidates' `fields` have the lifelong counts too, if the model takes them, under the name COUNTS.
-A next-item model has user_vector(params, memory), and its `items` do the rest. If a ranker reads its scores, its
-`score` returns those.
+A next-item model has user_vector(params, memory) and item_vectors(params, fields), and its `items` do the rest. If a
+ranker reads its scores, its `score` returns those.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ Cells = dict[str, np.ndarray]
 MemoryArrays = tuple[np.ndarray, ...]
 COUNTS = "@counts"
 PIECES = 4, 256  # the numbers of events that `advance` takes
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 8, 512
+_SIZES, _SHORTEST = (8, 32, 128, 512), 64  # the numbers of candidates in a part, and the fewest events
 _TOKENS_AT_A_TIME = {"cpu": 2**13}  # elsewhere, 2^20
 
 
@@ -42,51 +42,100 @@ class Engine:
     blank: MemoryArrays  # () unless the model is streaming
     no_events: Cells  # one blank cell for each field of an event, with `ids` at their widest
     history_length: int  # 0 if the model is streaming, or reads no history
-    user_vector: Callable[..., Any] | None = None  # this and the next two, if it recommends
+    widths: dict[str, int]  # of the `ids` fields in training
+    max_ids: int
+    user_vector: Callable[..., Any] | None = None  # this and the next three, if it recommends
+    item_vectors: Callable[..., Any] | None = None
     items: Items | None = None
     item_names: pa.Array | None = None
     next_item: "Engine | None" = None  # of a ranker that has such a model
 
+    @property
+    def no_past(self) -> MemoryArrays:
+        """The memory of a user with no events. A model that is not streaming keeps the latest times and cells."""
+        if not self.history_length:
+            return self.blank
+        return np.zeros(0, np.int64), *(cells[:0] for cells in self.no_events.values())
+
     def advanced(self, memory: MemoryArrays, fields: Cells, times: Int64[np.ndarray, " events"]) -> MemoryArrays:
-        assert self.advance is not None
+        if self.advance is None:
+            own = [times, *(fields[name] for name in self.no_events)]
+            own = [
+                filled_to(x := new[-self.history_length :], (len(x), *old.shape[1:]))
+                for old, new in zip(memory, own, strict=True)
+            ]
+            return tuple(np.concatenate(pair)[-self.history_length :] for pair in zip(memory, own, strict=True))
         size = PIECES[len(times) > 4 * PIECES[0]]
         for start in range(0, len(times), size):
             at = slice(start, start + size)
-            piece = {name: _filled(fields[name][at], (size, *x.shape[1:])) for name, x in self.no_events.items()}
+            piece = {name: filled_to(fields[name][at], (size, *x.shape[1:])) for name, x in self.no_events.items()}
             count = np.int32(len(times[at]))
-            memory = self.advance(self.params, memory, piece, split_time(_filled(times[at], (size,))), count)
+            memory = self.advance(self.params, memory, piece, split_time(filled_to(times[at], (size,))), count)
         return tuple(map(np.asarray, memory))
 
-    def timeline(self, fields: Cells, times: Int64[np.ndarray, " events"]) -> tuple[Cells, np.ndarray, np.int32]:
-        """The `past` of a model that is not streaming."""
-        latest = slice(max(len(times) - self.history_length, 0), len(times))
-        count = len(times[latest])
-        length = next(length for length in history_lengths(self.history_length) if length >= count)
-        cells = {name: _filled(x[latest], (length, *x.shape[1:])) for name, x in fields.items()}
-        return cells, split_time(_filled(times[latest], (length,))), np.int32(count)
-
-    def logits(self, past: Any, fields: Cells, time: int) -> Float[np.ndarray, "candidates tasks"]:
-        """Candidates go in parts whose size is a power of two, so that any number takes one of a few shapes."""
+    def logits(self, memory: MemoryArrays, fields: Cells, time: int) -> Float[np.ndarray, "candidates tasks"]:
+        """Candidates go in parts of a few sizes. Cells of `ids` are as wide as in training, or all at the limit."""
         assert self.score is not None
-        count = len(next(iter(fields.values())))
-        most = _MOST_CANDIDATES
+        events = dict(zip(self.no_events, memory[1:], strict=True)) if self.history_length else {}
+        is_wide = any(
+            x[name][:, usual:].any() for x in (fields, events) for name, usual in self.widths.items() if name in x
+        )
+
+        def padded(cells: Cells, start: int, size: int) -> Cells:
+            shapes = {name: (self.max_ids if is_wide else usual, 2) for name, usual in self.widths.items()}
+            return {
+                name: filled_to(x[start : start + size], (size, *shapes.get(name, x.shape[1:])))
+                for name, x in cells.items()
+            }
+
+        past: Any = memory
+        count, length = len(next(iter(fields.values()))), 0
         if self.history_length:
-            most = min(most, _power_of_two(_TOKENS_AT_A_TIME.get(jax.default_backend(), 2**20) // len(past[1])))
-            past = jax.device_put(past)
-        size, when = min(max(_power_of_two(count), _FEWEST_CANDIDATES), most), split_time(np.array(time))
-        parts = []
-        for start in range(0, count, size):
-            some = {name: _filled(x[start : start + size], (size, *x.shape[1:])) for name, x in fields.items()}
-            parts.append(self.score(self.params, past, some, when))
+            length = next(length for length in self._lengths if length >= len(memory[0]))
+            times = split_time(filled_to(memory[0], (length,)))
+            past = jax.device_put((padded(events, 0, length), times, np.int32(len(memory[0]))))
+        sizes, when = self._sizes(length, is_wide), split_time(np.array(time))
+        size = next((size for size in sizes if count <= 2 * size), sizes[-1])
+        parts = [self.score(self.params, past, padded(fields, start, size), when) for start in range(0, count, size)]
         return np.concatenate(parts)[:count]
+
+    def compile(self, candidate: Cells | None) -> None:
+        """Runs each function in each of its shapes. `candidate` is one row, and without it nothing is scored."""
+        for count in PIECES if self.advance else ():
+            self._remembered(count)
+        if self.user_vector:
+            self.user_vector(self.params, self.blank)
+        if candidate is None:
+            return
+        for length in self._lengths or [0]:
+            memory = self._remembered(length) if length else self.blank
+            for size in self._sizes(length, False):
+                self.logits(memory, {name: x.repeat(size, axis=0) for name, x in candidate.items()}, 0)
+            full = {name: np.ones((1, self.max_ids, 2), np.uint32) for name in self.widths}
+            memory = self.advanced(memory, self.no_events | full, np.zeros(1, np.int64)) if length else memory
+            memory = tuple(x[-length:] for x in memory) if length else memory
+            self.logits(memory, {name: full.get(name, x) for name, x in candidate.items()}, 0)
+
+    def _remembered(self, count: int) -> MemoryArrays:
+        """Returns the memory of so many blank events."""
+        cells = {name: x.repeat(count, axis=0) for name, x in self.no_events.items()}
+        return self.advanced(self.no_past, cells, np.zeros(count, np.int64))
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [x for x in history_lengths(self.history_length) if x >= min(_SHORTEST, self.history_length)]
+
+    def _sizes(self, length: int, is_wide: bool) -> list[int]:
+        most = _power_of_two(_TOKENS_AT_A_TIME.get(jax.default_backend(), 2**20) // length) if length else _SIZES[-1]
+        return sorted({min(size, most) for size in (_SIZES[1:2] if is_wide else _SIZES)})
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _filled(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Padded with zeros."""
-    filled = np.zeros(shape, array.dtype)
-    filled[tuple(map(slice, array.shape))] = array
+def filled_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the array cut, or padded with zeros."""
+    filled, common = np.zeros(shape, array.dtype), tuple(map(slice, map(min, array.shape, shape)))
+    filled[common] = array[common]
     return filled

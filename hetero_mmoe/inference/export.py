@@ -22,9 +22,11 @@ from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.description import saved
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.prepare.rows import pool_writer
+from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.engine import COUNTS, PIECES, Engine, history_lengths
-from hetero_mmoe.inference.requests import Featuriser
+from hetero_mmoe.inference.requests import DTYPES, Featuriser, usual_widths
 from hetero_mmoe.inference.top_items import Items
 
 FORMAT_VERSION = 3
@@ -82,9 +84,8 @@ def _functions(engine: Engine, fitted: Fitted) -> Iterator[tuple[str, Any, tuple
         for i, field in enumerate(fitted.fields):
             if getattr(field, side):
                 axes = {"id": "2", "ids": f"ids_{side}_{i}, 2", "vector": str(field.size)}.get(field.kind, "")
-                dtype = {"id": np.uint32, "ids": np.uint32, "index": np.int32}.get(field.kind, np.float32)
                 specs[field.name] = jax.ShapeDtypeStruct(
-                    jax.export.symbolic_shape(f"{count}, {axes}", scope=scope), dtype
+                    jax.export.symbolic_shape(f"{count}, {axes}", scope=scope), DTYPES[field.kind]
                 )
         return specs
 
@@ -95,6 +96,7 @@ def _functions(engine: Engine, fitted: Fitted) -> Iterator[tuple[str, Any, tuple
     request, count = (candidates, np.zeros(2, np.int32)), np.int32(0)
     if engine.user_vector:
         yield "user_vector", engine.user_vector, (engine.blank,)
+        yield "item_vectors", engine.item_vectors, (candidates,)
     if engine.score and not engine.history_length:
         yield "score", engine.score, (engine.blank, *request)
     for length in history_lengths(engine.history_length):
@@ -106,12 +108,11 @@ def _functions(engine: Engine, fitted: Fitted) -> Iterator[tuple[str, Any, tuple
 
 
 def _write_sides(featuriser: Featuriser, folder: ArrayFolder) -> None:
-    """Writes the side tables. Their cells come first in a pool, and the log's own stay behind."""
+    """Writes the side tables, and of the pools only their cells."""
+    pools = pool_writer(featuriser.description, folder, {})
     for number, side in enumerate(featuriser.sides):
-        folder.append(f"side{number}", side)
-    for slot, pool in featuriser.pools.items():
-        offsets = pool.offsets[: 2 + max((side[slot].max() for side in featuriser.sides if slot in side), default=0)]
-        folder.append(f"pool_{slot}", {"values": pool.values[: offsets[-1]], "offsets": offsets})
+        cells = {slot: pools.copy(slot, pool, side[slot]) for slot, pool in featuriser.pools.items() if slot in side}
+        folder.append(f"side{number}", side | cells)
 
 
 def open_export(path: Path) -> tuple[Engine, Featuriser]:
@@ -127,7 +128,7 @@ def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
     folder, description = ArrayFolder(path, manifest["arrays"]), saved(manifest, path / MANIFEST)
     functions = {name[:-4]: _function(path / name, manifest) for name in manifest["checksums"] if name.endswith(".jax")}
 
-    def read_engine(about: dict[str, Any], prefix: str) -> Engine:
+    def read_engine(about: dict[str, Any], prefix: str, fitted: Fitted) -> Engine:
         def score(params: Any, past: Any, *request: Any) -> Any:
             name = f"score_{len(past[1])}" if about["history_length"] else "score"
             return functions[prefix + name](params, past, *request)
@@ -144,19 +145,30 @@ def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
             blank=tuple(blank),
             no_events=dict(zip(about["event_fields"], no_events, strict=True)),
             history_length=about["history_length"],
+            widths=usual_widths(fitted, manifest["max_ids"]),
+            max_ids=manifest["max_ids"],
             user_vector=functions.get(f"{prefix}user_vector"),
-            next_item=read_engine(about["next_item"], _NEXT_ITEM) if "next_item" in about else None,
+            item_vectors=functions.get(f"{prefix}item_vectors"),
+            next_item=read_engine(about["next_item"], _NEXT_ITEM, own.fitted)
+            if (own := pretraining_of(fitted))
+            else None,
         )
         if not (engine.user_vector and description.recommends):
             return engine
         arrays, names = folder.read("items"), pq.read_table(path / _ITEM_NAMES)["item"].combine_chunks()
-        items = Items(arrays["ids"], arrays["vectors"], arrays.get("weights"), description.recommends.repeats)
+        items = Items(
+            arrays["ids"],
+            arrays["vectors"],
+            arrays.get("weights"),
+            description.recommends.repeats,
+            arrays.get("is_known"),
+        )
         return dataclasses.replace(engine, items=items, item_names=names)
 
-    engine = read_engine(manifest, "")
+    engine = read_engine(manifest, "", fitted := Fitted.from_json(manifest["fitted"]))
     sides = [folder.read(f"side{number}") for number in range(len(description.tables))]
     pools = read_pools(folder, manifest["longest_cells"], {})
-    return engine, Featuriser(description, Fitted.from_json(manifest["fitted"]), sides, pools, manifest["max_ids"])
+    return engine, Featuriser(description, fitted, sides, pools, manifest["max_ids"])
 
 
 def _function(path: Path, manifest: dict[str, Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int64
 
-from hetero_mmoe.data.catalogue import numbers
+from hetero_mmoe.data import ids
 from hetero_mmoe.data.own_items import OwnItems
 from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store
@@ -39,7 +39,7 @@ class Ranks:
         store, self._scorer = scorer.store, scorer
         start, end = (store.impressions[name][rows] for name in ("start", "end"))
         self._start, self._end, self._history = distinct_histories(start, end)
-        self.targets = numbers(
+        self.targets = ids.positions(
             store.catalogue, store.impressions[store.description.slot(str(store.description.item))][rows]
         )
         self.items = scorer.items(params, int(store.impressions["time"][rows].min()))
@@ -91,14 +91,15 @@ def judged(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dic
     store, name = scorer.store, scorer.task.name
     results: dict[str, Any] = {"baselines": {}, "items": {}}
     scores = {}
-    for split in ("valid", "test"):
+    for split in store.judged:
         rows = store.rows(split)
         found, coverage = (ranks := Ranks(scorer, params, np.arange(rows.start, rows.stop))).of_all()
+        kinds = _kinds(scorer.catalogue.events[ranks.targets])
+        del ranks  # or the catalogue's vectors would be held twice
         scores[split] = found.pop("")[:, None]
         results[split] = metrics_by_task(store, rows, scores[split])
         results[split][name]["coverage@10"] = coverage
         results["baselines"][split] = {key: metrics_by_task(store, rows, x[:, None]) for key, x in found.items()}
-        kinds = _kinds(scorer.catalogue.events[ranks.targets])
         results["items"][split] = {key: metrics_by_task(store, rows, scores[split], x) for key, x in kinds.items()}
     return results | {"warnings": list(_warnings(results, name))}, scores
 
@@ -109,7 +110,7 @@ def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store)
         return results
     run = workdir.next_item_run()
     own, _ = judged(CatalogueScorer(run, as_next_item(store, pretraining.until)), best_model(run.path))
-    both = {split: results[split] | own[split] for split in ("valid", "test")}
+    both = {split: results[split] | own[split] for split in store.judged}
     return results | own | both | {"warnings": results["warnings"] + own["warnings"]}
 
 
@@ -118,9 +119,8 @@ def _kinds(events: Int64[np.ndarray, " rows"]) -> dict[str, Bool[np.ndarray, " r
 
 
 def _warnings(results: dict[str, Any], task: str) -> Iterator[str]:
-    ours = results["valid"][task]
-    for name, theirs in results["baselines"]["valid"].items():
-        if ours["ndcg@10"] <= theirs[task]["ndcg@10"]:
+    for name, theirs in results["baselines"].get("valid", {}).items():
+        if (ours := results["valid"][task])["ndcg@10"] <= theirs[task]["ndcg@10"]:
             yield (
                 f"The model of {task} is no better than the baseline {name!r}. On {ours['rows']:,} validation rows its "
                 f"NDCG@10 is {ours['ndcg@10']:.4f}, and the baseline's is {theirs[task]['ndcg@10']:.4f}."

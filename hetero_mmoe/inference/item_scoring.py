@@ -11,7 +11,6 @@ from hetero_mmoe.inference.top_items import REPEAT_WEIGHTS, Items
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.workdir import Workdir
 
-LATEST = 2**62  # as a time: dated side tables give their last rows
 _SCORES_AT_A_TIME, _EVENTS_AT_A_TIME = 2**23, 2**18
 
 
@@ -30,7 +29,7 @@ class CatalogueScorer(LogEncoder):
         vectors = self.item_vectors(
             params, len(ids), lambda at: as_known(item_columns(self.store, ids[at], time), self._slot, is_known[at])
         )
-        return Items(ids, vectors, jax.device_get(params.get(REPEAT_WEIGHTS)), self.task.repeats)
+        return Items(ids, vectors, jax.device_get(params.get(REPEAT_WEIGHTS)), self.task.repeats, is_known)
 
     def own(self, start: Ends, end: Ends) -> own_items.OwnItems:
         """Returns the own items of some histories."""

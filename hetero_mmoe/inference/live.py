@@ -16,12 +16,13 @@ from hetero_mmoe.batch import Batch, Impressions, Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.inference.engine import COUNTS, Cells, Engine
-from hetero_mmoe.inference.item_scoring import LATEST, CatalogueScorer
+from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.log_encoder import recommender
-from hetero_mmoe.inference.requests import Featuriser
+from hetero_mmoe.inference.requests import Featuriser, usual_widths
 from hetero_mmoe.inference.scoring import ranker
 from hetero_mmoe.model.recommender import next_item_scores
 from hetero_mmoe.saved_model import Params, best_model
@@ -39,7 +40,7 @@ def live(workdir: Workdir, params: Params) -> tuple[Engine, Featuriser]:
         own = best_model(workdir.path / NEXT_ITEM)
         engine = dataclasses.replace(engine, next_item=_next_item(workdir, pretraining.config, pretraining.fitted, own))
         params = params | {f"{NEXT_ITEM}/{path}": array for path, array in own.items()}
-    featuriser = Featuriser(store.description, fitted, store.sides, store.pools, config.data.max_ids)
+    featuriser = Featuriser(store.description, fitted, store.sides, store.pools, config.data.max_ids, store)
     return dataclasses.replace(engine, identity=_identity(workdir, params)), featuriser
 
 
@@ -50,6 +51,7 @@ class _Functions:
         self, workdir: Workdir, model: Any, fitted: Fitted, params: Params, length: int, streams: bool
     ) -> None:
         store, self._model, self._paths, self._params = workdir.store, model, sorted(params), params
+        self._max_ids, self._widths = workdir.config.data.max_ids, usual_widths(fitted, workdir.config.data.max_ids)
         self._no_events = {
             field.name: device_cells(
                 store, fitted, field, store.events[slot(store, field)][:1], workdir.config.data.max_ids
@@ -79,6 +81,8 @@ class _Functions:
             blank=tuple(map(np.asarray, self._blank)),
             no_events=self._no_events,
             history_length=history_length,
+            widths=self._widths,
+            max_ids=self._max_ids,
         )
 
 
@@ -122,7 +126,11 @@ def _next_item(workdir: Workdir, config: Config, fitted: Fitted, params: Params)
     run = workdir.next_item_run()
     items = CatalogueScorer(run, run.store).items(params, LATEST)
     return dataclasses.replace(
-        engine, user_vector=compiling.jit(user_vector), items=items, item_names=run.store.texts(items.ids)
+        engine,
+        user_vector=compiling.jit(user_vector),
+        item_vectors=compiling.jit(lambda arrays, fields: functions.bound(arrays).items(fields)),
+        items=items,
+        item_names=run.store.texts(items.ids),
     )
 
 

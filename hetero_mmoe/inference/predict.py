@@ -1,5 +1,6 @@
 """Batch prediction: a table of candidates in, a table of probabilities out."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data.prepare.build import build_for_scoring
+from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.scoring import scorer
 from hetero_mmoe.saved_model import best_model
@@ -29,6 +31,7 @@ def predict(
     events: Sequence[str] = (),
     notify: Callable[[str], object] | None = None,
     *,
+    tables: TableFiles | None = None,
     decimal: str | None = None,
     dates: str | None = None,
     encoding: str | None = None,
@@ -37,12 +40,13 @@ def predict(
 ) -> Scored:
     """Writes a column of scores for each task, in the order of the input. `notify` hears of doubtful input.
 
-    The other settings say how the tables are written, and replace those of the description.
+    `tables` are newer copies of side tables. The other settings say how the files are written, and replace those
+    of the description.
     """
     notation = Notation(decimal, dates, encoding, separator, missing)
     check_name(output)
-    for table in (candidates, *events):
-        outputs.check_not_input(output, table)
+    for table in (candidates, *events, *(tables or {}).values()):
+        outputs.check_not_input(output, str(table))
     run = open_workdir(workdir)
     if run.store.description.next_item:
         raise InputError(f"The model in {workdir} has a `next_item` task, and scores no candidates. Use `recommend`.")
@@ -51,9 +55,11 @@ def predict(
     outputs.check_table(output, schema.names, schema.names)
     with files.scratch() as scratch:
         rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
-        log, notices = build_for_scoring(run.store, rows, others, notation, scratch)
+        newer = newer_tables(run.store, tables or {}, notation)
+        base = dataclasses.replace(run.store, sides=newer.sides, pools=newer.pools)
+        log, notices = build_for_scoring(base, rows, others, notation, scratch)
         if notify:
-            for notice in notices:
+            for notice in newer.notices + notices:
                 notify(notice)
         with table_writer(output, schema) as write:
             for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():

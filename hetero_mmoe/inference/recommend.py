@@ -1,5 +1,6 @@
 """Batch recommendation: the best items of the whole catalogue for each user, as a table."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import pyarrow as pa
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.prepare.build import as_trained, build_for_scoring
+from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.item_scoring import LATEST, CatalogueScorer
+from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.predict import Scored
 from hetero_mmoe.inference.top_items import check_k, top_k
 from hetero_mmoe.saved_model import best_model
@@ -34,29 +37,35 @@ def recommend(
     events: Sequence[str] = (),
     notify: Callable[[str], object] = lambda _: None,
     notation: Notation | None = None,
+    tables: TableFiles | None = None,
 ) -> Scored:
     """Writes the `k` best items for each of the table `users`, by default for all that have events.
 
     Histories come from the tables `events`, by default from the model's own. Returns the number of users, and of
-    those with no history.
+    those with no history. `tables` are newer copies of side tables.
     """
     check_k(k)
     check_name(output)
-    for table in filter(None, (users, *events)):
-        outputs.check_not_input(output, table)
+    for table in filter(None, (users, *events, *(tables or {}).values())):
+        outputs.check_not_input(output, str(table))
     run, notation = open_workdir(workdir), notation or Notation()
     if not run.store.description.recommends:
         raise InputError(f"The model in {workdir} has no `next_item` task, so it cannot recommend. Use `predict`.")
     outputs.check_table(output, _SCHEMA.names, ("rank", "score"))
     own = run.next_item_run()
     params, events = best_model(own.path), [str(files.expanded(table)) for table in events]
+    newer = newer_tables(run.store, tables or {}, notation)
+    catalogue, names = newer.catalogue(own.store.catalogue, run.store.texts(own.store.catalogue))
+    base, listed = (
+        dataclasses.replace(x.store, sides=newer.sides, pools=newer.pools, catalogue=catalogue) for x in (run, own)
+    )
     with files.scratch() as scratch, table_writer(output, _SCHEMA) as write:
-        log, notices = build_for_scoring(run.store, None, events, notation, scratch)
-        for notice in notices:
+        log, notices = build_for_scoring(base, None, events, notation, scratch)
+        for notice in newer.notices + notices:
             notify(notice)
         who = _users(run.store, [str(files.expanded(users))] if users else events, notation)
         start, end = visible_range(log.events, ids.fingerprint(who), np.full(len(who), LATEST)).values()
-        scorer, names = CatalogueScorer(own, own.store, log), run.store.texts(own.store.catalogue)
+        scorer = CatalogueScorer(own, listed, log)
         items, as_text = scorer.items(params, LATEST), output.suffix.lower() != ".parquet"
         for first in range(0, len(who), _USERS_AT_A_TIME):
             part = start[first : first + _USERS_AT_A_TIME], end[first : first + _USERS_AT_A_TIME]

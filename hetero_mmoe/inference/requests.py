@@ -2,16 +2,20 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int64, UInt64
 
-from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
+from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool
 from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.event_keys import EventKeys, event_keys
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, slot
 from hetero_mmoe.data.own_items import IS_TARGET, ITEM, is_target
 from hetero_mmoe.data.prepare.events import EventReader
@@ -19,8 +23,11 @@ from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.pretraining import Pretraining, pretraining_of
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.inference.engine import COUNTS, filled_to
 from hetero_mmoe.tables.objects import ObjectTable, Rows
 from hetero_mmoe.tables.reader import Source
+
+DTYPES = {"id": np.uint32, "ids": np.uint32, "index": np.int32, "number": np.float32, "vector": np.float32}
 
 
 class Featurised(NamedTuple):
@@ -28,10 +35,36 @@ class Featurised(NamedTuple):
     time: Int64[np.ndarray, " rows"]
     fields: dict[str, np.ndarray]
     next_item_fields: dict[str, np.ndarray]  # for the next-item model, which may be the only one
+    key: UInt64[np.ndarray, " rows"]  # of an event: see `event_keys`
 
     def where(self, chosen: np.ndarray) -> "Featurised":
         cells = ({name: x[chosen] for name, x in own.items()} for own in (self.fields, self.next_item_fields))
-        return Featurised(self.user[chosen], self.time[chosen], *cells)
+        return Featurised(self.user[chosen], self.time[chosen], next(cells), next(cells), self.key[chosen])
+
+
+def in_time_order(parts: Sequence[Featurised | None]) -> Featurised | None:
+    """Returns one user's events together, or None if there are none. Within an instant, earlier parts come first."""
+    if len(filled := [part for part in parts if part and len(part.time)]) < 2:
+        return next(iter(filled), None)
+
+    def joined(*cells: np.ndarray) -> np.ndarray:
+        shape = np.max([x.shape for x in cells], axis=0)  # cells of `ids` differ in width
+        return np.concatenate([filled_to(x, (len(x), *shape[1:])) for x in cells])
+
+    return (whole := jax.tree.map(joined, *filled)).where(np.argsort(whole.time, stable=True))
+
+
+def usual_widths(fitted: Fitted, max_ids: int) -> dict[str, int]:
+    return {field.name: min(fitted.widths[field.name], max_ids) for field in fitted.fields if field.kind == "ids"}
+
+
+def blank_candidates(fitted: Fitted) -> dict[str, np.ndarray]:
+    """Returns one candidate's cells, all zero."""
+    cells = {}
+    for field in (field for field in fitted.fields if field.on_candidate):
+        shape = {"id": (2,), "ids": (1, 2), "vector": (field.size,)}.get(field.kind, ())
+        cells[field.name] = np.zeros((1, *shape), DTYPES[field.kind])
+    return cells | ({COUNTS: np.zeros((1, *UserCounter(fitted).shape), np.float32)} if fitted.has_counts else {})
 
 
 @dataclass(frozen=True)
@@ -41,6 +74,7 @@ class Featuriser:
     sides: list[Columns]
     pools: dict[str, Pool]  # the cells of the side tables
     max_ids: int
+    log: Log | None = None  # the model's own, which an export lacks
 
     @functools.cached_property
     def pretraining(self) -> Pretraining | None:
@@ -59,7 +93,7 @@ class Featuriser:
             list(self.description.features),
         )
         ((_, columns, _),) = RowReader(self.description, self.sides, pools).read(source, features, [])
-        return self._finished(columns, pools, "on_candidate")
+        return self._finished(columns, pools.pools(), "on_candidate")
 
     def events(self, events: Rows | None, impressions: Rows | None, latest: int | None = None) -> Featurised | None:
         """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
@@ -91,12 +125,29 @@ class Featuriser:
         if description.clock:
             columns["time"] = description.clock.last_tick(columns["time"], columns["until"])
         order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
-        return self._finished({name: column[order] for name, column in columns.items()}, pools, "on_event")
+        return self._finished({name: column[order] for name, column in columns.items()}, pools.pools(), "on_event")
 
-    def _finished(self, columns: Columns, writer: PoolWriter, side: str) -> Featurised:
+    def logged_events(self, user: int) -> Featurised | None:
+        assert self.log is not None
+        start, end = (np.searchsorted(self.log.events["user"], np.uint64(user), side) for side in ("left", "right"))
+        own = {name: np.array(column[start:end]) for name, column in self.log.events.items()}
+        return self._finished(own, self.log.pools, "on_event") if end > start else None
+
+    def item_cells(self, stored: Columns) -> dict[str, np.ndarray]:
+        """Returns items' stored columns as the next-item model takes them."""
+        log, fitted = Log(self.description, {}, {}, self.pools), self.next_item
+        assert fitted is not None
+        fields = (field for field in fitted.fields if field.on_candidate)
+        return {x.name: device_cells(log, fitted, x, stored[slot(log, x)], self.max_ids) for x in fields}
+
+    @functools.cached_property
+    def _event_keys(self) -> EventKeys:
+        return event_keys((self.description, self.sides))
+
+    def _finished(self, columns: Columns, pools: dict[str, Pool], side: str) -> Featurised:
         """Returns stored columns as the model takes them. `ids` are as wide as in training, if that will do."""
         hour, weekday = hour_and_weekday(columns["time"], self.description.timezone)
-        stored, log = columns | {"hour": hour, "weekday": weekday}, Log(self.description, {}, {}, writer.pools())
+        stored, log = columns | {"hour": hour, "weekday": weekday}, Log(self.description, {}, {}, pools)
 
         def fields(fitted: Fitted) -> dict[str, np.ndarray]:
             found = {}
@@ -112,4 +163,5 @@ class Featuriser:
             of_next_item[ITEM] = columns[self.description.slot(str(self.description.item))]
             of_next_item[IS_TARGET] = is_target(task, columns["engagement"])
         of_ranker = {} if self.description.next_item else fields(self.fitted)
-        return Featurised(columns["user"], columns["time"], of_ranker, of_next_item)
+        key = self._event_keys.of(self.description, columns) if side == "on_event" else columns["user"]
+        return Featurised(columns["user"], columns["time"], of_ranker, of_next_item, key)

@@ -37,8 +37,9 @@ def ranker(workdir: Workdir) -> Ranker:
     return Ranker(workdir.fitted.fields, workdir.tasks, workdir.config.model)
 
 
-def scorer(workdir: Workdir, log: Log) -> "Scorer":
-    log = with_next_item_scores(workdir, log)
+def scorer(workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None = None) -> "Scorer":
+    """Returns a scorer of all the log's rows, or of those `rows` alone."""
+    log = with_next_item_scores(workdir, log, rows)
     batcher = Batcher(log, workdir.fitted, workdir.config)
     return (StreamScorer if batcher.streams else Scorer)(workdir, log, batcher)
 

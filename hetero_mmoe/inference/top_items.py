@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float32, Int64, UInt64
 
-from hetero_mmoe.data import own_items
-from hetero_mmoe.data.catalogue import numbers
+from hetero_mmoe.data import ids, own_items
 from hetero_mmoe.data.own_items import OwnItems
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tasks import NOT_A_NUMBER
@@ -24,6 +23,7 @@ class Items:
     vectors: Float32[np.ndarray, "items D"]
     weights: Float32[np.ndarray, " features"] | None
     repeats: bool  # whether an item that the user has had may come again
+    is_known: Bool[np.ndarray, " items"] | None = None  # whether training met it
 
     def scores(self, users: Float32[np.ndarray, "users D"], own: OwnItems) -> ItemScores:
         """Returns the logits of the next item, with -inf for those that may not come."""
@@ -39,12 +39,12 @@ class Items:
 
     def listed(self, own: OwnItems) -> tuple[OwnItems, _Numbers]:
         """Returns the own items that are in the catalogue, and their numbers."""
-        at = numbers(self.ids, own.item)
+        at = ids.positions(self.ids, own.item)
         return own.where(at >= 0), at[at >= 0]
 
     def features(self, products: ItemScores, own: OwnItems) -> Float32[np.ndarray, "listed features"]:
         """Returns those of `own_items.features`, and last the log of the item's probability by the vectors alone."""
-        at = numbers(self.ids, own.item)
+        at = ids.positions(self.ids, own.item)
         log_probability = products[own.history, at] - log_totals(products)[own.history]
         return np.column_stack([own_items.features(own), log_probability])[at >= 0]
 

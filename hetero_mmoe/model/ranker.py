@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-from hetero_mmoe.batch import Batch, Impressions, Timelines
+from hetero_mmoe.batch import Batch, Field, Impressions, Timelines
 from hetero_mmoe.model.counts import CountEmbed
 from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.dropout import dropout
@@ -86,6 +86,9 @@ class Ranker(FieldModel):
         for i, field in enumerate(self.fields):
             if field.levels:
                 vectors[field.name] += getattr(self, f"levels_{i}")(jnp.asarray(cells[field.name]))
+        hosts = [field.name for field in self._own_fields if field.on_candidate]
+        for i, field in enumerate(field for field in self.fields if field.is_added and field.on_candidate):
+            vectors[hosts[-1 - i % len(hosts)]] += vectors.pop(field.name)
         return Embedded(jnp.stack(list(vectors.values()), axis=1), self.embed_events(batch.timelines, rows))
 
     def embed_events(self, timelines: Timelines, rows: Rows | None = None) -> Float[Array, "T N D"] | None:
@@ -116,7 +119,7 @@ class Ranker(FieldModel):
                 intent, attention = self.encoder(candidate, tokens, mask)
                 parts.append(intent)
         if config.window_aggregates and own:
-            parts.append(self.aggregates(window_aggregates(self.fields, own, mask, impressions)))
+            parts.append(self.aggregates(window_aggregates(self._own_fields, own, mask, impressions)))
         return Encoded(jnp.concatenate(parts, axis=1), attention)
 
     def predict(self, encoded: Encoded, seeds: UInt32[Array, " B"] | None = None) -> Output:
@@ -124,7 +127,7 @@ class Ranker(FieldModel):
         if seeds is not None and config.dropout:
             vectors = dropout(vectors, config.dropout, seeds)
         logits, gates = self.mixture(vectors.astype(config.dtype))
-        large = [i for i, field in enumerate(f for f in self.fields if f.on_candidate) if field.is_large]
+        large = [i for i, field in enumerate(f for f in self._own_fields if f.on_candidate) if field.is_large]
         if config.fm and len(large) > 1:
             logits += self.fm(vectors[:, jnp.array(large)])
         return Output(logits, gates, encoded.attention)
@@ -153,7 +156,12 @@ class Ranker(FieldModel):
     def _matched(self, timelines: Timelines) -> dict[str, Array]:
         """The events' cells that get a match flag."""
         flagged = self.config.match_flags and self.config.target_aware
-        return {f.name: timelines.fields[f.name] for f in self.fields if flagged and f.on_event and f.on_candidate}
+        return {f.name: timelines.fields[f.name] for f in self._own_fields if flagged and f.on_event and f.on_candidate}
+
+    @property
+    def _own_fields(self) -> tuple[Field, ...]:
+        """The fields that the layers' shapes follow from. The vector of any other is added to one of theirs."""
+        return tuple(field for field in self.fields if not field.is_added)
 
     @nn.nowrap
     def _kept(self, timelines: Timelines) -> dict[str, Array]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from jaxtyping import Float64
 
 from hetero_mmoe import limits
-from hetero_mmoe.errors import InputError
+from hetero_mmoe.errors import CellError, InputError
 from hetero_mmoe.tables import cells, inferred, lists, nested, times
 from hetero_mmoe.tables.notation import MISSING, Notation
 from hetero_mmoe.tables.survey import Place, Survey
@@ -98,7 +98,9 @@ class Chunk:
     def refuse(self, name: str, row: int, problem: str) -> InputError:
         value = self.cells[name][row].as_py()
         shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
-        return InputError(f"{self.origin}, row {self.offset + row + 1}, column {name!r}: {shown} {problem}")
+        error = CellError(f"{self.origin}, row {self.offset + row + 1}, column {name!r}: {shown} {problem}")
+        error.row, error.column = int(self.offset + row + 1), name
+        return error
 
     @property
     def _missing(self) -> tuple[str, ...]:

@@ -173,6 +173,11 @@ def _positions(origin: str, columns: list[str], names: Iterable[str]) -> dict[st
     return found
 
 
+def column_of(table: ObjectTable, name: str, notation: Notation) -> Chunk:
+    (chunk,) = Reader(Source(table.name, notation=notation, table=table)).read([name])
+    return chunk
+
+
 def digest(source: Source) -> str:
     """A hash of the table's content, whatever its files are called and whenever they were written."""
     location, sheet = workbook.split(source.path)

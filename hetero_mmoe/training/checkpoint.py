@@ -121,6 +121,17 @@ class Checkpoints:
                 raise InputError(f"{path} does not fit the model at {name}. Is it from another run?")
         return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
+    def steps(self) -> list[int]:
+        return saved_steps(self._states)
+
+    def squares(self) -> dict[str, Any]:
+        """Returns the latest checkpoint's Adagrad sums, by the paths of their tables."""
+        if not (steps := self.steps()):
+            return {}
+        verify(folder := self._states / str(steps[0]), "Restore it from a copy, or delete that folder to go without.")
+        arrays = read_arrays(folder).items()
+        return {x.removeprefix("tables/").removesuffix("/squares"): a for x, a in arrays if x.endswith("/squares")}
+
     def save_model(self, step: int, params: Params) -> None:
         # Until the next checkpoint prunes it, this mark tells a killed run from a copy that has no checkpoints.
         cluster.by_leader(lambda: files.write_text(self._states / f"{files.PARTIAL}due", ""))

@@ -60,7 +60,7 @@ def journal(workdir: Path, step: int, total_steps: int) -> Iterator[Journal]:
     if not cluster.is_leader():
         yield Journal()
         return
-    kept = [record for record in read_log(workdir) if record["step"] <= step]
+    kept = [record for record in read_log(workdir) if step and record["step"] <= step]
     files.write_text(workdir / _LOG, "".join(json.dumps(record) + "\n" for record in kept))
     console = Console(stderr=True)
     bar = rich.progress.Progress(

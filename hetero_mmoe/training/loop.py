@@ -1,6 +1,7 @@
 """Trains what a description asks for, in a workdir."""
 
 import contextlib
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -23,32 +24,45 @@ from hetero_mmoe.training.pretraining import PretrainingJob
 from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.training.step_schedule import StepSchedule
+from hetero_mmoe.training.warm_start import WarmStart
 from hetero_mmoe.workdir import NEXT_ITEM, Workdir, reopen, start_or_resume
 
 __all__ = ["train"]
 
 
-def train(config: Config, store: Store, workdir: Path) -> dict[str, Any]:
-    """Trains, or goes on from the last checkpoint, and returns what it writes to metrics.json."""
-    return train_and_score(config, store, workdir)[0]
+def train(config: Config, store: Store, workdir: Path, start: WarmStart | None = None) -> dict[str, Any]:
+    """Trains, or goes on from the last checkpoint, and returns what it writes to metrics.json.
+
+    With a `start`, the config is its `config(...)`, and the store was loaded with its `earlier`.
+    """
+    return train_and_score(config, store, workdir, start)[0]
 
 
-def train_and_score(config: Config, store: Store, workdir: Path) -> tuple[dict[str, Any], dict[str, Scores]]:
+def train_and_score(
+    config: Config, store: Store, workdir: Path, start: WarmStart | None = None
+) -> tuple[dict[str, Any], dict[str, Scores]]:
     """Trains as `train` does, and also returns the scores of the validation and the test rows."""
     _check_tasks(config.train, store)
     if jax.process_count() > 1 and config.train.parallel != "mesh":
         raise InputError("Several processes need --config.train.parallel=mesh.")
     _check_shards(config)
     check_shapes(config.model)
+    fitted, choices = functools.partial(_fitted, workdir, store), None
+    if start:
+        start.check_apart(workdir)
+        fitted, choices = functools.partial(start.fitted, store), start.choices(store, config)
     with contextlib.ExitStack() as lock:
         cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
-        cluster.by_leader(lambda: start_or_resume(workdir, config, store, lambda own: _fitted(workdir, own, store)))
+        cluster.by_leader(lambda: start_or_resume(workdir, config, store, fitted, choices))
+        if start:
+            cluster.by_leader(lambda: start.copy_next_item(workdir))
         opened = reopen(workdir, config, store)
         if cluster.anyone(opened is None) or opened is None:
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
         if opened.fitted.pretraining and not (workdir / NEXT_ITEM / "metrics.json").exists():
             _pretrain(opened.next_item_run())
-        run = Run(opened, NextItemJob(opened) if store.description.next_item else RankingJob(opened))
+        job = (NextItemJob if store.description.next_item else RankingJob)(opened)
+        run = Run(opened, job, start.workdir if start else None)
         run.finish()
         results, scores = run.results()
         cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
@@ -64,7 +78,7 @@ def _pretrain(workdir: Workdir) -> None:
     cluster.by_leader(lambda: files.write_json(workdir.path / "metrics.json", {"train": run.record()}))
 
 
-def _fitted(workdir: Path, config: Config, store: Store) -> Fitted:
+def _fitted(workdir: Path, store: Store, config: Config) -> Fitted:
     """Returns what a new run learns from the training rows."""
     epoch = math.ceil(store.rows("train").stop / config.train.batch_size)
     steps = StepSchedule(config.train, epoch, restarting=False).last

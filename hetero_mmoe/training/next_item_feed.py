@@ -11,7 +11,7 @@ from hetero_mmoe.batch import NextItemExamples, Passes
 from hetero_mmoe.config import Config
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
-from hetero_mmoe.data.catalogue import Catalogue, as_known, item_columns, numbers, spans, training_events
+from hetero_mmoe.data.catalogue import Catalogue, as_known, item_columns, spans, training_events
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
@@ -59,7 +59,7 @@ class NextItemFeed:
         starts = self._placement.own(padded(self._starts(step), self._layout))
         events = self._events.take(starts[..., None] + np.arange(self._length), mode="wrap")
         cutoff, is_target = self._cutoffs(events, step)
-        own = numbers(self._catalogue.items, store.events[self._slot][events])
+        own = ids.positions(self._catalogue.items, store.events[self._slot][events])
 
         (drawn, log_draws), salt = self.negatives(random), random.integers(2**62)
         skipped, shape = self._skipped(events.ravel(), own.ravel(), drawn), (*events.shape[:2], len(drawn))
@@ -103,7 +103,7 @@ class NextItemFeed:
         owner, earlier = spans(np.maximum(np.searchsorted(rows["event"], starts), last - _RECALLED), last)
         distinct, column = np.unique(self._catalogue.items[negatives], return_inverse=True)
         had_at = np.full((len(starts), len(distinct) + 1), np.iinfo(np.int64).max)  # the last column: not drawn
-        had_at[owner, numbers(distinct, rows[self._slot][earlier])] = rows["event"][earlier]
+        had_at[owner, ids.positions(distinct, rows[self._slot][earlier])] = rows["event"][earlier]
         return skipped | (had_at[:, column][user] < rows["end"][row, None])
 
     def _row_of(self, events: Int64[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:

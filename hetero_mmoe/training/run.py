@@ -1,5 +1,7 @@
 """One model's run: steps, validation, early stopping, checkpoints and resuming."""
 
+import dataclasses
+import functools
 import itertools
 import threading
 import time
@@ -18,6 +20,7 @@ from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.saved_model import best_model
+from hetero_mmoe.training import carry_over
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.training.journal import Journal, journal
@@ -27,14 +30,18 @@ from hetero_mmoe.workdir import Workdir
 
 
 class Run:
-    def __init__(self, workdir: Workdir, job: Job) -> None:
+    def __init__(self, workdir: Workdir, job: Job, init_from: Workdir | None = None) -> None:
+        self._init_from = init_from
         self._workdir, self._store, self._config, self._job = workdir, workdir.store, workdir.config.train, job
         self._placement, self._feed = self._job.placement, self._job.feed
         self._checkpoints = Checkpoints(workdir.path)
         self.progress = self._checkpoints.to_resume()
-        restarts = any(field.restarts for field in workdir.fitted.fields)
+        restarts = not init_from and any(field.restarts for field in workdir.fitted.fields)
         self.step_schedule = StepSchedule(self._config, self._feed.steps_per_epoch, restarts)
         self._trainer = self._job.trainer(self.step_schedule.last)
+        if init_from:  # the pull on the tables is a prior, which all the rows so far outweigh
+            rows = self._trainer.training_rows + workdir.fitted.warm_start["earlier_rows"]
+            self._trainer = dataclasses.replace(self._trainer, training_rows=rows, fresh=carry_over.new_paths(workdir))
         self._parameters = jax.jit(self._trainer.parameters)
 
     def finish(self, *announced: str) -> None:
@@ -54,13 +61,16 @@ class Run:
         if self._store.description.next_item:
             decided["settings"] = in_force(self._workdir.config)
         cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
-        for line in [*in_words(decided), *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
+        lines = carry_over.in_words(self._workdir, self._init_from) if self._init_from else in_words(decided)
+        for line in [*lines, *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
             log.say(line)
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
             f"{step_schedule.last:,} steps on {jax.device_count()} {jax.default_backend()} device(s)."
         )
         state, steps = self._first_state(), range(progress.step, step_schedule.last)
+        if self._init_from and not progress.step:
+            self._validate(state, log)
         batches = prefetched(lambda step: self._placement.put(self._feed.load(step)), steps)
         step = self._placement.training_step(self._trainer.step, state, first := next(batches))
         batches = itertools.chain([first], batches)
@@ -91,10 +101,14 @@ class Run:
 
     def _first_state(self) -> State:
         arguments, step = (np.uint32(self._workdir.config.seed), self._feed.example()), self.progress.step
-        if step:
-            like = jax.eval_shape(self._trainer.initial, *arguments)
+        if not (step or self._init_from):
+            return self._placement.placed(self._trainer.initial, *arguments)
+        like = jax.eval_shape(self._trainer.initial, *arguments)
+        if step or not self._init_from:
             return self._checkpoints.restore(step, like, self._placement.sharding)
-        return self._placement.placed(self._trainer.initial, *arguments)
+        initial = functools.partial(jax.jit(self._trainer.initial), *arguments)
+        state = self._trainer.resumable(carry_over.carried_over(self._init_from, self._workdir, initial, like))
+        return jax.tree.map(_placed, state, self._placement.shardings(state))
 
     def _advance(self, step: Any, state: State, batches: Iterator[Any], stop: threading.Event, log: Journal) -> State:
         """Takes a step for each batch. Several processes must stop at one step, so they go on to the last."""
@@ -156,6 +170,11 @@ class Run:
                 f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "
                 "Try a lower train.learning_rate, in a new --workdir."
             )
+
+
+def _placed(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Returns a copy on the devices. A step overwrites its state, so no two arrays may share memory."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
 
 
 @jax.jit

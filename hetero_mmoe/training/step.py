@@ -1,6 +1,7 @@
 """The training state, and one step of it as a function of one device's share of a batch."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ class Trainer:
     training_rows: int
     loss: Callable[..., Array]
     shares: offsets.Shares = ()  # of the `training_only` features
+    fresh: tuple[str, ...] = ("",)  # how the paths begin that learn at the full rate, and not at `config.warm_rate`
 
     @property
     def _fields(self) -> dict[str, Field]:
@@ -69,7 +71,11 @@ class Trainer:
     def _rows(self, path: str) -> sparse.RowAdagrad:
         """Returns a table's optimizer. The pull is a prior, so its weight beside the mean loss falls as data grows."""
         rate, l2 = rate_and_l2(self._fields[path], self.config)
+        rate *= self._share_of_rate(path) if not os.environ.get("X_TR") else float(os.environ["X_TR"])
         return sparse.RowAdagrad(rate, l2 / self.training_rows, (_SMALL_GRADIENT / self.config.batch_size) ** 2)
+
+    def _share_of_rate(self, path: str) -> float:
+        return 1.0 if path.startswith(self.fresh) or self.config.warm_rate is None else self.config.warm_rate
 
     def _clock(self, path: str, state: State) -> UInt32[Array, ""]:
         """A kept table follows the schedule, and one that restarts has a constant rate.
@@ -95,6 +101,14 @@ class Trainer:
             if self._fields[path].restarts
         }
         return state._replace(tables=state.tables | tables)
+
+    def resumable(self, state: State) -> State:
+        """Returns a state that was put together elsewhere, with no row's sum of squares below that of a new row."""
+        tables = {
+            path: table._replace(squares=table.squares.clip(min=self._rows(path).initial_squares))
+            for path, table in state.tables.items()
+        }
+        return state._replace(tables=tables)
 
     def parameters(self, state: State) -> Params:
         """Returns what is evaluated and saved: the averaged dense parameters, and the settled tables."""
@@ -129,7 +143,7 @@ class Trainer:
             ticks = self._clock(path, later) - self._clock(path, state)
             tables[path] = working_rows.scatter(own, self._rows(path).updated(working[path], row_gradient[path], ticks))
         updates, moments = self._dense.update(gradient, state.moments, state.dense)
-        dense = optax.apply_updates(state.dense, updates)
+        dense = {path: x + self._share_of_rate(path) * updates[path] for path, x in state.dense.items()}
         # A young average forgets faster, or the initial weights would linger in it.
         keep = jnp.minimum(self.config.average, state.step / (state.step + 9))
         average = optax.incremental_update(dense, state.average, 1 - keep)

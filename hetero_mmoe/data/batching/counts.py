@@ -59,9 +59,9 @@ class UserCounter:
     """Counts for one user's requests. With the capacities of a streaming model, what it holds has a fixed size."""
 
     def __init__(self, fitted: Fitted) -> None:
-        self._fields, self._shared = fitted.fields, fitted.shared
+        self._fields, self._shared = fitted.counted, fitted.shared
         self._capacities = [1, *(fitted.capacities.get(field.name, 0) for field in self._shared)]
-        self._channels = 1 + sum(2 * (f.kind == "number") + len(f.common) for f in fitted.fields if not f.on_candidate)
+        self._channels = 1 + sum(2 * (f.kind == "number") + len(f.common) for f in fitted.counted if not f.on_candidate)
         self.shape = len(self._capacities), self._channels, len(HALF_LIVES) + 1  # of one candidate's counts
         self.blank: Held = tuple(x for size in self._capacities for x in self._unused(size))
 

@@ -56,8 +56,8 @@ class LogCounts:
         seen = end > start
         events = np.arange(start[seen].min(), end[seen].max()) if seen.any() else np.arange(0)
         ends = np.where(seen, end - (events[0] if seen.any() else 0), 0)
-        outcomes = {f.name: self._cells(log.events, f, events) for f in fitted.fields if _is_outcome(f)}
-        totals = Totals.of_events(log.events["time"][events], outcomes_of(fitted.fields, outcomes, len(events)))
+        outcomes = {f.name: self._cells(log.events, f, events) for f in fitted.counted if _is_outcome(f)}
+        totals = Totals.of_events(log.events["time"][events], outcomes_of(fitted.counted, outcomes, len(events)))
 
         def group(keys: Callable[[Columns, np.ndarray], np.ndarray], capacity: int) -> np.ndarray:
             met, asked = _owned(keys(log.events, events), log.events["user"][events]), keys(log.impressions, rows)

@@ -12,6 +12,7 @@ import xxhash
 from hetero_mmoe import checksums, files
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.prepare.build import build_store
+from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
@@ -22,7 +23,7 @@ _LEFT_OUT_IF_UNSET = (
 )
 
 
-def prepare(description: Description, cache_dir: Path | None = None) -> Store:
+def prepare(description: Description, cache_dir: Path | None = None, earlier: Earlier | None = None) -> Store:
     if name := same_column(
         description.weight, description.features | description.training_only
     ):  # not in `parse`, which opens old stores too
@@ -30,7 +31,7 @@ def prepare(description: Description, cache_dir: Path | None = None) -> Store:
             f"`features.{name}` is the rows' `weight`, which tells sampled negatives from positives, so it would leak. "
             "Remove it from `features`."
         )
-    identity = _identity(description)
+    identity = _identity(description, earlier)
     fingerprint = _hash([1, meaning(identity)])  # runs and user states have stored it, so it outlasts format versions
     slot = (cache_dir or files.cache_root() / "stores") / _hash([FORMAT_VERSION, identity])
     with files.locked(slot, wait=True):
@@ -42,8 +43,8 @@ def prepare(description: Description, cache_dir: Path | None = None) -> Store:
         with files.atomic(slot / "store") as partial:
             partial.mkdir()
             manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "identity": identity}
-            manifest |= {"description": description.written} | build_store(description, partial)
-            if _identity(description) != identity:
+            manifest |= {"description": description.written} | build_store(description, partial, earlier)
+            if _identity(description, earlier) != identity:
                 raise InputError("The tables changed while they were being read. Try again once they are written.")
             files.write_versioned(partial / MANIFEST, manifest | {"checksums": checksums.of_folder(partial)})
         return open_store(slot / "store")
@@ -60,7 +61,7 @@ def _hash(content: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
 
 
-def _identity(description: Description) -> dict[str, Any]:
+def _identity(description: Description, earlier: Earlier | None) -> dict[str, Any]:
     """Returns all that a store depends on, by dotted key. A table stands as a hash of its content.
 
     A run goes on only with the identity that it saved. So keys that it may lack are left out where they are unset.
@@ -69,6 +70,9 @@ def _identity(description: Description) -> dict[str, Any]:
     for name, value in vars(description).items():
         found |= {} if name in ("written", "clock") else dict(_entries(name, value, description.notation))
     kept = {key: value for key, value in found.items() if value or not re.fullmatch(_LEFT_OUT_IF_UNSET, key)}
+    if earlier:
+        content = _hash([earlier.store.manifest["fingerprint"], earlier.model])
+        kept["--all_rows" if earlier.all_rows else "--init_from"] = f"content {content}"
     return kept | {"order of the features": list(description.kinds)}
 
 

@@ -10,6 +10,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
 from hetero_mmoe.data.clock import hour_and_weekday
 from hetero_mmoe.data.description import Description, History
+from hetero_mmoe.data.event_keys import NO_OUTCOME
 from hetero_mmoe.data.labels import read_labels
 from hetero_mmoe.data.prepare.rows import POOLED, LabelTimes, RowReader, blank
 from hetero_mmoe.data.prepare.staging import Staging
@@ -18,7 +19,6 @@ from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.tables.times import Times
 from hetero_mmoe.tasks import conditions
 
-NO_OUTCOME = "no outcome"
 _Labels = Bool[np.ndarray, "rows tasks"]
 
 
@@ -123,17 +123,17 @@ class EventReader:
     def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
         has_user = columns["user"] != ids.MISSING
         self.anonymous += int((chosen & ~has_user).sum())
-        events = {name: columns[name][chosen & has_user] for name in ["user", "time", "engagement", *self._kinds]}
-        self._keep(events | {"tie": self._tie_breaker(events), "until": columns["until"][chosen & has_user]})
+        self._keep(self.tied({name: column[chosen & has_user] for name, column in columns.items()}))
 
-    def _tie_breaker(self, events: Columns) -> np.ndarray:
-        """A hash of each event's content: their order at one instant follows no id, label or file order."""
+    def tied(self, columns: Columns) -> Columns:
+        """Returns events with a hash of their content as `tie`: their order follows no id, label or file order."""
+        events = {name: columns[name] for name in ["user", "time", "engagement", *self._kinds]}
         pools, tie = self._pools.pools(), np.zeros(len(events["user"]), np.uint64)
         for name, column in events.items():
             if self._kinds.get(name) in POOLED:
                 column = ids.scramble(pools[name].take(column, 4)).sum(axis=1)
             tie = ids.scramble(tie ^ ids.scramble(column))
-        return tie
+        return events | {"tie": tie, "until": columns["until"]}
 
 
 def _later(when: Columns, wait: int) -> Columns:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hetero_mmoe.data import clock, ids
-from hetero_mmoe.data.arrays import ArrayFolder, Columns
-from hetero_mmoe.data.description import SideTable
+from hetero_mmoe.data.arrays import ArrayFolder, Arrays, Columns
+from hetero_mmoe.data.description import Description, SideTable
 from hetero_mmoe.data.prepare.join import combined, key_slot
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.staging import Staging
@@ -17,7 +17,7 @@ from hetero_mmoe.tables.times import MINUTE, SECOND
 def write_sides(row_reader: RowReader, database: Staging, folder: ArrayFolder) -> list[Columns]:
     description = row_reader.description
     own = Reader(description.impressions).present(description.kinds) if description.tables else []
-    providers: dict[str, str] = {}
+    providers, sides = dict[str, str](), []
     for number, table in enumerate(description.tables):
         reader = Reader(table.source)
         fields = [name for name in reader.present(description.kinds) if name not in table.key]
@@ -25,11 +25,24 @@ def write_sides(row_reader: RowReader, database: Staging, folder: ArrayFolder) -
             if name in providers and name not in own:
                 raise InputError(f"{providers[name]} and {table.source.path} both have {name!r}. Rename it in one.")
             providers[name] = table.source.path
-        _stage(row_reader, reader, database, number, fields)
-        order = "key, known" if table.time else "key"
-        for columns in database.columns(f"SELECT * FROM side{number} ORDER BY {order}"):
-            folder.append(f"side{number}", columns)
-    return [folder.read(f"side{number}") for number in range(len(description.tables))]
+        sides.append(write_side(row_reader, reader, database, folder, number, fields))
+    return sides
+
+
+def write_side(
+    row_reader: RowReader, reader: Reader, database: Staging, folder: Arrays, number: int, fields: list[str]
+) -> Columns:
+    _stage(row_reader, reader, database, number, fields)
+    order = "key, known" if row_reader.description.tables[number].time else "key"
+    for columns in database.columns(f"SELECT * FROM side{number} ORDER BY {order}"):
+        folder.append(f"side{number}", columns)
+    return folder.read(f"side{number}")
+
+
+def later_keys(description: Description, number: int) -> dict[str, str]:
+    """Returns the key columns of the tables after this one, by the slots under which it would store them."""
+    others = enumerate(description.tables[number + 1 :], number + 1)
+    return {key_slot(i, part): name for i, other in others for part, name in enumerate(other.key)}
 
 
 def check_period(table: SideTable, side: Columns, first: int) -> None:
@@ -46,8 +59,7 @@ def check_period(table: SideTable, side: Columns, first: int) -> None:
 
 def _stage(row_reader: RowReader, reader: Reader, database: Staging, number: int, fields: list[str]) -> None:
     description, table = row_reader.description, row_reader.description.tables[number]
-    others = enumerate(description.tables[number + 1 :], number + 1)
-    later = {key_slot(i, part): name for i, other in others for part, name in enumerate(other.key)}
+    later = later_keys(description, number)
     carried, identifying = reader.present(later.values()), [*table.key, *filter(None, [table.time])]
     for chunk in row_reader.chunks(reader, [*identifying, *fields, *carried]):
         columns = _identity(row_reader, table, chunk)

@@ -12,6 +12,9 @@ class SplitRule(NamedTuple):
     training_end: int | None = None  # the time where validation starts, if it is one for all users
 
 
+ALL_ROWS = SplitRule("2")
+
+
 def impression_sources(description: Description) -> list[Source]:
     """The tables of impressions. A staged row's `source` is its table's position here."""
     parts = [part for part in (description.split.valid, description.split.test) if isinstance(part, Source)]

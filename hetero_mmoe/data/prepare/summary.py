@@ -24,7 +24,7 @@ def summarise(
         "events": len(log.events["user"]) - 1 if log.events else 0,
         "anonymous_events": anonymous_events,
         "anonymous_impressions": int((users == ids.MISSING).sum()) if description.user else 0,
-        "splits": {name: split_summary(log, slice(*rows)) for name, rows in splits.items()},
+        "splits": {name: split_summary(log, slice(*rows)) for name, rows in splits.items() if rows[1] > rows[0]},
         "missing": missing,
         "unmatched": [{rows: counts[i] for rows, counts in unmatched.items()} for i in range(len(description.tables))],
     }

@@ -1,0 +1,24 @@
+"""Builds the states of all users of a workdir's log for `serve`, and gives that model's exports the log."""
+
+from absl import flags
+
+from hetero_mmoe import files
+from hetero_mmoe.cli import settings
+
+EXAMPLE = "rebuild --workdir=runs/tuesday --states=states.sqlite"
+REQUIRED = ("workdir", "states")
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
+    settings.define_states(values)
+    settings.define_tables(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    from hetero_mmoe.devices import runtime
+    from hetero_mmoe.service.rebuild import rebuild
+
+    runtime.set_up()
+    users = rebuild(files.expanded(values.workdir), values.states, settings.tables(values), print)
+    print(f"Built the states of {users:,} users, from the log and the events that were posted.")

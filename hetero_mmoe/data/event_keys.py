@@ -1,0 +1,65 @@
+"""Tells when two logs hold the same event: by its user, its time, its engagement and its own ids.
+
+What side tables add does not count, since a newer copy may say otherwise.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.description import Description
+
+NO_OUTCOME = "no outcome"
+_MOST_NAMES = 4096
+Keys = UInt64[np.ndarray, " rows"]
+
+
+class EventKeys(NamedTuple):
+    fields: tuple[str, ...]
+    outcomes: Keys  # the engagements that name one impression's outcomes. A later log may know of more, so all are one
+
+    def of(self, description: Description, events: Columns) -> Keys:
+        engagement = np.where(np.isin(events["engagement"], self.outcomes), 0, events["engagement"])
+        return mixed([events["user"], events["time"], engagement, *(events[description.slot(x)] for x in self.fields)])
+
+
+def event_keys(*logs: tuple[Description, Sequence[Columns]]) -> EventKeys:
+    """Returns the keys by which the events of some logs compare. Each is given by its description and side tables."""
+    shared = sorted(set.intersection(*(_id_fields(description) for description, _ in logs)))
+    own = [x for x in shared if not any(log.slot(x) in side for log, sides in logs for side in sides)]
+    outcomes = [name for description, _ in logs for name in _outcome_names(description)]
+    return EventKeys(tuple(own or shared), ids.of_texts(outcomes))
+
+
+def _id_fields(description: Description) -> set[str]:
+    return {x for x in (description.history.features if description.history else ()) if description.kinds[x] == "id"}
+
+
+def _outcome_names(description: Description) -> list[str]:
+    if not ((history := description.history) and history.from_impressions):
+        return []
+    tasks = [
+        task.name for task, x in zip(description.tasks, description.labels, strict=True) if not (x.time or x.window)
+    ]
+    groups = (group for size in range(len(tasks)) for group in itertools.combinations(tasks, size + 1))
+    return [*map("+".join, itertools.islice(groups, _MOST_NAMES)), *[NO_OUTCOME] * (not history.outcome_wait)]
+
+
+def mixed(columns: Iterable[np.ndarray]) -> Keys:
+    """Returns a hash of each row."""
+    return functools.reduce(lambda key, column: ids.scramble(key ^ column), map(ids.scramble, columns))
+
+
+def repeated(old: Keys, new: Keys) -> Bool[np.ndarray, " rows"]:
+    """Returns which of `old` are in `new` too. A key that `new` has n times stands for n of them, and no more."""
+    new, found = np.sort(new), np.zeros(len(old), bool)
+    counts = np.searchsorted(new, old, "right") - np.searchsorted(new, old)
+    rows = (rows := np.flatnonzero(counts))[np.argsort(old[rows], stable=True)]
+    found[rows] = np.arange(len(rows)) - np.searchsorted(old[rows], old[rows]) < counts[rows]
+    return found

@@ -1,0 +1,141 @@
+"""Stages labelled impressions, and stores them split by split with their histories' ranges."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder, Columns
+from hetero_mmoe.data.clock import format_time, hour_and_weekday
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
+from hetero_mmoe.data.prepare.earlier import Carrier
+from hetero_mmoe.data.prepare.events import EventReader
+from hetero_mmoe.data.prepare.rows import LabelTimes, RowReader
+from hetero_mmoe.data.prepare.splits import ALL_ROWS, impression_sources, split_rule
+from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.data.store import SPLITS
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables import cells
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader
+
+
+def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> dict[str, Any]:
+    """Returns, for each task, the `positive` values that no row has, and the rows' other cases of those values."""
+    description, history = row_reader.description, row_reader.description.history
+    outcomes = list(history.outcomes) if history and history.from_impressions else []
+    # With an events table, an outcome may be in that table alone.
+    own, optional = ([], outcomes) if history and history.events else (outcomes, [])
+    window = max(label.window for label in description.labels)
+    is_early = history and outcomes and max(history.delay, history.outcome_wait) < window
+    if is_early and (names := Reader(description.impressions).present(outcomes)):
+        raise InputError(
+            f"{names[0]!r} of an earlier impression could give away a label whose `window` is still open. "
+            "Set `history.delay` to at least the window, or leave the column out of `history`."
+        )
+    required = [description.user, description.weight, description.request]
+    required += [column for label in description.labels for column in (label.column, label.truth, label.time)]
+    unmet = [list(label.positive) for label in description.labels]
+    cases = [set[str]() for _ in description.labels]
+    for number, source in enumerate(impression_sources(description)):
+        rows = 0
+        for chunk, columns, times in row_reader.read(
+            source, [*description.features, *description.training_only, *own], required, optional
+        ):
+            labels = (amounts := read_labels(description, chunk)) > 0
+            for task, label in enumerate(description.labels):
+                if label.positive:
+                    absent, alike = cells.unmet(chunk.classes(label.column), label.positive)
+                    unmet[task] = [value for value in unmet[task] if value in absent]
+                    cases[task].update(alike)
+            label_times = row_reader.label_times(chunk, labels)
+            if gatherer and history and history.from_impressions:
+                _refuse_early_outcomes(description, chunk, columns, labels, label_times)
+                gatherer.add_impressions(chunk, columns, times, labels, label_times)
+            for name in outcomes:
+                del columns[description.slot(name)]
+            position = np.arange(rows, rows := rows + len(chunk))
+            columns |= read_weight_and_truth(description, chunk)
+            columns |= {f"label{task}": label for task, label in enumerate(labels.T)}
+            columns |= {f"known{task}": own.until * labels[:, task] for task, own in label_times.items()}
+            columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
+            columns |= {f"amount{i}": amounts[:, i] for i, task in enumerate(description.tasks) if not task.is_binary}
+            drawn = position.astype(np.uint64)
+            if description.request:  # a random split keeps a request's rows together
+                columns["request"] = row_reader.key(chunk, description.request)
+                drawn = np.where(columns["request"] == ids.MISSING, drawn, columns["request"])
+            database.insert("impressions", columns | {"lot": ids.scramble(drawn) / 2.0**64})
+        if not rows:
+            raise InputError(f"{source.path} has no rows.")
+    return {"unmet_positives": unmet, "other_cases": [sorted(own) for own in cases]}
+
+
+def _refuse_early_outcomes(
+    description: Description, chunk: Chunk, columns: Columns, labels: np.ndarray, label_times: dict[int, LabelTimes]
+) -> None:
+    """Refuses an outcome that only positive rows have, such as an order's value, if it shows before their `time`."""
+    history = description.history
+    assert history is not None
+    for (task, (written, _)), name in itertools.product(label_times.items(), history.outcomes):
+        cells = np.nan_to_num(columns[description.slot(name)])
+        is_late = (written.span > 0) & (written.earliest > columns["time"] + max(history.delay, history.outcome_wait))
+        if len(usual := np.unique(cells[~labels[:, task]])) == 1 and (telling := is_late & (cells != usual)).any():
+            raise chunk.refuse(
+                str(description.labels[task].time),
+                int(telling.argmax()),
+                f"is later than histories would show this row's {name!r}, which gives the label away. Set "
+                "`history.delay` to the longest wait for a label, or leave that column out of `history`.",
+            )
+
+
+def write_impressions(
+    description: Description, database: Staging, folder: ArrayFolder, events: Columns, carrier: Carrier | None
+) -> dict[str, list[int]]:
+    """Returns the range of rows of each split."""
+    rule = split_rule(description, database)
+    if carrier:
+        rule = carrier.stage_rows(rule, description.clock)
+        carrier.write_learned(folder)
+    first, last = (description.clock.first, description.clock.last) if description.clock else (0, 0)
+    # A training label must be final when validation starts, as it would have to be in production.
+    horizons = np.array([last if rule.training_end is None else rule.training_end, last, last])
+    windows = np.array([label.window for label in description.labels])
+    sizes = np.zeros(len(SPLITS), np.int64)
+    for columns in database.columns(
+        f"SELECT * EXCLUDE (source, position, lot), {rule.expression} AS split FROM impressions "
+        'ORDER BY split, "user", time, source, position'
+    ):
+        split = columns["split"]
+        columns["labels"] = np.stack([columns.pop(f"label{task}") for task in range(len(windows))], axis=1)
+        columns["final"] = (columns["time"] + windows[:, None] <= horizons[split]).T
+        for task in (task for task in range(len(windows)) if f"known{task}" in columns):
+            known = columns.pop(f"known{task}")
+            if rule.training_end is not None:
+                columns["final"][:, task] &= (split > 0) | (known <= rule.training_end)
+        columns = carrier.unlearned(columns) if carrier else columns
+        sizes += np.bincount(columns.pop("split"), minlength=len(SPLITS))
+        folder.append("impressions", columns | derived(description, columns, events))
+    if not (sizes.any() if rule == ALL_ROWS else sizes.all()):
+        learned = carrier.counts["learned_rows"] if carrier else 0
+        span = " to ".join(format_time(time, description.timezone) for time in (first, last))
+        rows = "events to predict" if description.next_item else "impressions"
+        raise InputError(
+            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} {rows}"
+            f"{f' besides {learned:,} that the model has learned from' * bool(learned)}"
+            f"{f', from {span} ({description.timezone})' if description.time else ''}. Change `split`."
+        )
+    ends = np.cumsum(sizes).tolist()
+    return {name: [end - int(size), end] for name, size, end in zip(SPLITS, sizes, ends, strict=True)}
+
+
+def derived(description: Description, columns: Columns, events: Columns) -> Columns:
+    """Returns the rows' local hours and weekdays, and the ranges of their histories."""
+    hour, weekday = hour_and_weekday(columns["time"], description.timezone)
+    if description.history:
+        history = visible_range(events, columns["user"], columns["time"] - description.history.delay)
+    else:
+        history = dict.fromkeys(("start", "end"), np.zeros(len(hour), np.int64))
+    return history | {"hour": hour, "weekday": weekday}

@@ -1,0 +1,90 @@
+"""Newer copies of a trained model's side tables, read and checked as the first ones were."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import UInt64
+
+from hetero_mmoe import files
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool
+from hetero_mmoe.data.catalogue import Tables
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.sides import check_period, later_keys, write_side
+from hetero_mmoe.data.prepare.staging import staging
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tables.header import folded
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.reader import Reader
+
+TableFiles = Mapping[str, str | os.PathLike[str]]
+"""By the name of a table's file in the description, with or without its ending."""
+_Ids = UInt64[np.ndarray, " items"]
+
+
+class NewerTables(NamedTuple):
+    sides: list[Columns]
+    pools: dict[str, Pool]  # they go on from the model's
+    listed: list[pa.Array]  # the items that the newer tables list
+    gone: _Ids  # those that only the earlier copies do
+    notices: list[str]
+
+    def catalogue(self, items: _Ids, names: pa.Array) -> tuple[_Ids, pa.Array]:
+        """Returns a sorted catalogue and its items' names, with the new items and without those that are gone."""
+        names = pa.concat_arrays([own.cast(pa.large_string()) for own in (names, *self.listed)])
+        items, first = np.unique(np.concatenate([items, *map(ids.fingerprint, self.listed)]), return_index=True)
+        stays = ~np.isin(items, self.gone)
+        return items[stays], names.take(first[stays])
+
+
+def newer_tables(model: Tables, newer: TableFiles, notation: Notation | None = None) -> NewerTables:
+    tables, sides, numbers = list(model.description.tables), list(model.sides), {}
+    for name, path in newer.items():
+        numbers[number := _number(model.description, name)] = name
+        source = dataclasses.replace(tables[number].source, path=str(files.expanded(path)))
+        source = dataclasses.replace(source, notation=(notation or Notation()).over(source.notation))
+        tables[number] = dataclasses.replace(tables[number], source=source)
+    if len(numbers) < len(newer):
+        raise InputError("A side table is given twice. Give each once.")
+    if not numbers:
+        return NewerTables(sides, model.pools, [], np.zeros(0, np.uint64), [])
+
+    description, folder = dataclasses.replace(model.description, tables=tuple(tables)), ArraysInMemory()
+    pools = pool_writer(description, folder, model.pools)
+    listed, gone, notices = [], [np.zeros(0, np.uint64)], []
+    with files.scratch() as scratch, staging(scratch) as database:
+        for number, name in numbers.items():
+            table, old, reader = tables[number], sides[number], Reader(tables[number].source)
+            fields = [field for field in description.kinds if description.slot(field) in old]
+            wanted = [*fields, *(key for slot, key in later_keys(description, number).items() if slot in old)]
+            if absent := [column for column in wanted if not reader.present([column])]:
+                raise reader.lacks(absent[0], f", which the model's copy of {name} has")
+            sides[number] = write_side(RowReader(description, [], pools), reader, database, folder, number, fields)
+            if description.clock:
+                check_period(table, sides[number], description.clock.first)
+            before, now = np.unique(old["key"]), np.unique(sides[number]["key"])
+            lost, added = np.setdiff1d(before, now, assume_unique=True), np.count_nonzero(~np.isin(now, before))
+            notices.append(f"The newer {name} has {len(now):,} keys: {added:,} are new, and {len(lost):,} are gone.")
+            if description.lists_items(table):
+                listed += [chunk.ids(table.key[0]) for chunk in reader.read(table.key)]
+                gone.append(lost)
+    return NewerTables(sides, pools.pools(), listed, np.concatenate(gone), notices)
+
+
+def _number(description: Description, name: str) -> int:
+    files_named = [Path(table.source.path.rstrip("*")).name for table in description.tables]
+    stems = [file.partition(".")[0] for file in files_named]
+    for names in (files_named, stems):
+        if len(found := [i for i, own in enumerate(names) if folded(own) == folded(name)]) == 1:
+            return found[0]
+    if name.isdecimal() and 0 < int(name) <= len(stems):
+        return int(name) - 1
+    if found:
+        raise InputError(f"Several side tables are called {name!r}. Give its position under `tables`, from 1.")
+    raise InputError(f"The model has no side table {name!r}. {suggest(name, stems)}")

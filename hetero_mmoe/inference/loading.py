@@ -1,0 +1,60 @@
+"""Opens a workdir or an export for requests, with newer copies of its side tables if there are any."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.catalogue import LATEST, as_known, item_columns
+from hetero_mmoe.data.prepare.newer_tables import NewerTables, TableFiles, newer_tables
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.inference import export
+from hetero_mmoe.inference.engine import Engine
+from hetero_mmoe.inference.requests import Featuriser
+from hetero_mmoe.tasks import NOT_A_NUMBER
+
+_ITEMS_AT_A_TIME = 4096
+
+
+def is_export(path: Path) -> bool:
+    return (path / export.MANIFEST).exists()
+
+
+def opened(
+    path: Path, tables: TableFiles | None = None, notify: Callable[[str], object] = lambda _: None
+) -> tuple[Engine, Featuriser]:
+    if is_export(path):
+        engine, featuriser = export.open_export(path)
+    else:
+        from hetero_mmoe.inference.live import open_live  # an export does without Flax
+
+        engine, featuriser = open_live(path)
+    if not tables:
+        return engine, featuriser
+    newer = newer_tables(featuriser, tables)
+    for notice in newer.notices:
+        notify(notice)
+    featuriser = dataclasses.replace(featuriser, sides=newer.sides, pools=newer.pools)
+    if engine.next_item:
+        return dataclasses.replace(engine, next_item=_with_catalogue(engine.next_item, featuriser, newer)), featuriser
+    return _with_catalogue(engine, featuriser, newer), featuriser
+
+
+def _with_catalogue(engine: Engine, featuriser: Featuriser, newer: NewerTables) -> Engine:
+    if not (old := engine.items):
+        return engine
+    if engine.item_vectors is None or old.is_known is None:
+        raise InputError("This export is too old to take a newer table. Export its workdir again.")
+    items, names = newer.catalogue(old.ids, engine.item_names)
+    is_known = np.append(old.is_known, False)[ids.positions(old.ids, items)]
+    slot = featuriser.description.slot(str(featuriser.description.item))
+    vectors, size = np.empty((len(items), old.vectors.shape[1]), np.float32), min(len(items), _ITEMS_AT_A_TIME)
+    for at in (np.arange(start, start + size).clip(max=len(items) - 1) for start in range(0, len(items), size)):
+        stored = as_known(item_columns(featuriser, items[at], LATEST), slot, is_known[at])
+        vectors[at] = engine.item_vectors(engine.params, featuriser.item_cells(stored))
+    if not np.isfinite(vectors.sum()):
+        raise InputError(NOT_A_NUMBER)
+    own = dataclasses.replace(old, ids=items, vectors=vectors, is_known=is_known)
+    return dataclasses.replace(engine, items=own, item_names=names)

@@ -1,0 +1,1 @@
+"""The HTTP service: its routes, and the users' events and states that it keeps."""

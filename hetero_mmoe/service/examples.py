@@ -1,0 +1,70 @@
+"""A request for each route that a given model answers. Its ids are made up, and so count as new ones."""
+
+import datetime
+import zoneinfo
+from collections.abc import Iterable
+from typing import Any
+
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare.join import key_slot
+from hetero_mmoe.inference.requests import Featuriser
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.times import HOUR, SECOND, is_pattern
+
+_USER = "someone"
+_MICROSECONDS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 0.001}
+
+
+def examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
+    """Returns the bodies by path."""
+    description, found = featuriser.description, dict[str, dict[str, Any]]()
+    last, history = description.clock.last if description.clock else 0, description.history
+    if not description.next_item:
+        context = _context(
+            description, description.impressions.notation, last + (history.delay if history else 0) + HOUR
+        )
+        candidates = [_cells(featuriser, description.features, name) for name in ("a", "b")]
+        found["/score"] = found["/rank"] = {"context": context, "candidates": candidates}
+    if description.recommends:
+        found["/recommend"] = {"user": _USER, "k": 10}
+    if history:
+        source = history.events or description.impressions
+        event = _context(description, source.notation, last)
+        event |= _cells(featuriser, [*history.features, *history.outcomes], "a")
+        if history.engagement:
+            event[history.engagement] = next(
+                iter(description.recommends.engagement if description.recommends else ()), "a"
+            )
+        for label in () if history.events else description.labels:
+            event[label.column] = next(iter(label.positive), 1 if label.at_least is None else label.at_least)
+            event |= {label.time: None} if label.time else {}
+        found["/events"] = {"events": [event]}
+    return found
+
+
+def _context(description: Description, notation: Notation, time: int) -> dict[str, Any]:
+    context: dict[str, Any] = {description.user: _USER} if description.user else {}
+    if description.time:
+        local = datetime.datetime.fromtimestamp(time // SECOND, zoneinfo.ZoneInfo(notation.timezone or "UTC"))
+        if is_pattern(time_format := notation.time_format):
+            context[description.time] = local.strftime(str(time_format))
+        elif time_format in _MICROSECONDS:
+            context[description.time] = int(time // _MICROSECONDS[time_format])
+        else:
+            context[description.time] = local.isoformat()
+    return context
+
+
+def _cells(featuriser: Featuriser, names: Iterable[str], made_up: str) -> dict[str, Any]:
+    """Returns the cells that no side table gives, and the keys by which those tables are joined."""
+    description, joined = featuriser.description, {slot for side in featuriser.sides for slot in side}
+    cells: dict[str, Any] = {
+        name: made_up
+        for number, table in enumerate(description.tables)
+        for part, name in enumerate(table.key)
+        if key_slot(number, part) not in joined
+    }
+    for name in (name for name in names if description.slot(name) not in joined):
+        width = pool.longest if (pool := featuriser.pools.get(description.slot(name))) else 0
+        cells[name] = {"id": made_up, "ids": [made_up], "number": 1, "vector": [0] * width}[description.kinds[name]]
+    return {name: cell for name, cell in cells.items() if name not in (description.user, description.time)}

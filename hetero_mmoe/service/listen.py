@@ -1,0 +1,57 @@
+"""Runs the service. Its port is taken first, and opened only once the model is compiled."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+
+from hetero_mmoe.data.prepare.newer_tables import TableFiles
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.service.app import Service, application
+from hetero_mmoe.service.database import open_database
+from hetero_mmoe.service.guard import TOKEN
+from hetero_mmoe.service.served import Served
+
+
+def serve(path: Path, tables: TableFiles, states: str, host: str, port: int, say: Callable[[str], object]) -> None:
+    """Returns after Ctrl-C or SIGTERM, once the requests under way are answered."""
+    token = os.environ.get(TOKEN, "").strip()
+    with _bound(host, port, token) as listener, contextlib.closing(open_database(states)) as database:
+
+        def load() -> Served:
+            say(f"Loading and compiling {path.resolve()}.")
+            for notice in (served := Served(path, tables, database)).notices:
+                say(notice)
+            return served
+
+        for notice in database.notices:
+            say(notice)
+        app = application(service := Service(load, database), token)
+        config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=30)
+        listener.listen(config.backlog)
+        address, port = listener.getsockname()[:2]
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        say(f"Model {service.served.model[:8]} is ready at {url}. Try it at {url}/docs")
+        with contextlib.suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+
+
+def _bound(host: str, port: int, token: str) -> socket.socket:
+    with contextlib.ExitStack() as unless_bound:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            if not (token or ipaddress.ip_address(address[0]).is_loopback):
+                raise InputError(
+                    f"--host={host} lets other machines call. Set {TOKEN} to a secret that they must send."
+                )
+            listener = unless_bound.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot listen on {host}, port {port} ({error}). Change --host or --port.") from None
+        unless_bound.pop_all()
+    return listener
