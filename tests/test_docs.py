@@ -1,8 +1,14 @@
 """The manual's examples run, at the size of the other tests, and its links lead somewhere."""
 
+import json
+import os
 import re
 import shlex
 import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,7 +33,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("$id &", "0").splitlines()
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("$id &", "0").replace(" &\n", "\n").splitlines()
     return [shlex.split(line.partition("run.py ")[2], comments=True) for line in lines if "run.py " in line]
 
 
@@ -82,7 +88,7 @@ def test_training_and_predicting_from_python(here, example, trained):
 def test_the_layers_in_a_model_of_ones_own():
     import jax
 
-    names = executed(blocks("python", "python")[1])
+    names = executed(blocks("python", "python")[2])
     logits, _ = jax.eval_shape(names["Mine"]().init_with_output, jax.random.key(0), np.zeros((3, 5, 2), np.uint32))
     assert logits.shape == (3, 2)
 
@@ -93,6 +99,25 @@ def test_serving(here):
         run_small([*arguments, *["--config.model.experts=mlp"] * (arguments[0] == "train")])
     names = executed(blocks("serving", "python")[0])
     assert names["server"].load_state(names["saved"]).events == 1
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="the page calls the service with curl")
+def test_two_days(here):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    lines, small = [], SMALLER | {"train": TINY | {"model.experts": "mlp", "train.steps": 10}}
+    for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", PAGES["daily"].read_text(), re.S | re.M):
+        for line in code.splitlines() if language == "sh" else ["python - <<'END'", code, "END"]:
+            settings = small.get(line.removeprefix("python run.py ").split()[0], {}) if "init_from" not in line else {}
+            lines.append(" ".join([line, *(f"--config.{key}={value}" for key, value in settings.items())]))
+    script = "\n".join(lines).replace("8000", str(port)).replace("curl -s", "curl -s --noproxy '*' -w '\\n'")
+    (here / "run.py").symlink_to(ROOT / "run.py")
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", f"trap 'kill %1' EXIT\n{script}"], env=os.environ | path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    health, added, monday, swapped, tuesday = (json.loads(x) for x in done.stdout.splitlines() if x.startswith(b"{"))
+    assert health["model"] == monday["model"] != swapped["model"] == tuesday["model"]
+    assert added["added"] == 1 and tuesday["history"] >= monday["history"] > 1 and len(tuesday["rows"]) == 2
 
 
 def test_selection():

@@ -11,6 +11,7 @@ FLOORS = [  # each may import those before it
     "tables outputs table_writer",
     "data",
     "datasets",
+    "text",
     "selection",
     "campaign",
     "model",

@@ -1,5 +1,6 @@
 """The next_item task, from a description to a recommendation."""
 
+import itertools
 import json
 import math
 
@@ -10,10 +11,11 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, filled, resolve
-from hetero_mmoe.data import ids
+from hetero_mmoe.data import ids, own_items
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.next_item_defaults import chosen
+from hetero_mmoe.data.transitions import transitions_of
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.losses import sampled_softmax_loss
 from hetero_mmoe.training.next_item import NextItemJob
@@ -21,6 +23,7 @@ from hetero_mmoe.training.next_item_feed import expected_draws
 from hetero_mmoe.workdir import Workdir
 from tests.logs import START, describe, prepared, read_csv, write_csv
 from tests.runs import refusal
+from tests.services import in_a_thread
 
 NEXT = {"impressions": None, "features": None, "item": "item", "calendar": [], "history": {"events": "events.csv"}}
 NEXT |= {"tasks": {"next": {"kind": "next_item"}}, "split": "leave_one_out"}
@@ -112,6 +115,51 @@ def test_an_item_with_no_event_is_recommended_by_its_fields_and_stays_text_in_a_
     events = write_csv(tmp_path / "e.csv", columns([("ann", START, "013"), ("ann", START + 3600, "024")]))
     main(["recommend", f"--workdir={shop[0]}/run", f"--output={tmp_path}/top.csv", "--k=45", f"--events={events}"])
     assert [item for item in read_csv(tmp_path / "top.csv")["item"] if "new" in item][:1] == ["'=new5"]
+
+
+def test_a_newer_table_brings_new_items_and_takes_away_those_that_it_no_longer_lists(shop, tmp_path):
+    folder, events = shop[0], [("ann", START, "013"), ("ann", START + 3600, "024")]
+    items = read_csv(folder / "items.csv")
+    table = write_csv(
+        tmp_path / "today.csv", {"item": [*items["item"][1:], "opened"], "aisle": [*items["aisle"][1:], 5]}
+    )
+    flags = [
+        f"--workdir={folder}/run",
+        f"--table=items={table}",
+        f"--events={write_csv(tmp_path / 'e.csv', columns(events))}",
+    ]
+    main(["recommend", *flags, f"--output={tmp_path}/top.csv", "--k=999"])
+    listed = read_csv(tmp_path / "top.csv")
+    assert listed["item"].index("opened") < 45 and "000" not in listed["item"]
+    with in_a_thread(folder / "run", tmp_path / "states.sqlite", {"items": table}) as client:
+        client("/events", {"events": events_of(events, "ann")})
+        answer = client("/recommend", {"user": "ann", "k": 999})
+        for path, own in client("/openapi.json")["paths"].items():
+            if path in ("/events", "/recommend"):
+                client(path, own["post"]["requestBody"]["content"]["application/json"]["example"])
+    assert answer["history"] == 2
+    np.testing.assert_allclose([row["score"] for row in answer["rows"]], np.float32(listed["score"]), rtol=1e-3)
+
+
+def test_the_neighbours_of_a_history_are_those_of_a_slow_loop(tmp_path):
+    random = np.random.default_rng(0)
+    walks = {user: random.integers(12, size=3 + user % 11).tolist() for user in range(40)}
+    rows = [(user, START + i, item) for user, walk in walks.items() for i, item in enumerate(walk)]
+    found = transitions_of(prepared(tmp_path, {"events": columns(rows)}, **NEXT))
+    counts, pairs = np.bincount([x for walk in walks.values() for x in walk[:-2]]), np.zeros((12, 12, 3))
+    for walk in (walk[:-2] for walk in walks.values()):  # no validation or test event counts
+        for (i, a), (j, b) in itertools.combinations(enumerate(walk), 2):
+            strength = (a != b and j - i <= 8) / (j - i) / ((counts[a] + 3) * (counts[b] + 3)) ** 0.25
+            pairs[a, b, int(j - i > 1)] += strength
+            pairs[b, a, 2] += strength
+    names, times = ids.of_texts([str(item) for item in range(12)]), np.array([1, 2, 3, 3])
+    own = own_items.of_events(times * 0, names[[7, 2, 4, 9]], times, np.arange(1, 5), times > 0)
+    _, neighbours, strengths = found.of(own)
+    expected = np.log1p(10 * np.hstack([pairs[4] + pairs[9], pairs[2] / 3 + pairs[7] / 4]))
+    np.testing.assert_allclose(
+        strengths, expected[[names.tolist().index(x) for x in found.items[neighbours]]], rtol=1e-5
+    )
+    assert len(neighbours) == 12
 
 
 def test_the_report_and_the_commands_that_do_not_apply(shop, trained, tmp_path, capsys):

@@ -3,6 +3,7 @@
 The weights are untrained, which makes no difference to the time.
 """
 
+import importlib.util
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,16 +11,20 @@ from typing import Any
 
 import jax
 import numpy as np
+import pyarrow as pa
 from flax.traverse_util import flatten_dict
 
-from hetero_mmoe import datasets
-from hetero_mmoe.benchmarks import measure
+from hetero_mmoe import datasets, files
+from hetero_mmoe.benchmarks import http, measure
 from hetero_mmoe.config import SimulatorConfig, resolve
 from hetero_mmoe.cores import machine
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.inference.engine import Engine
+from hetero_mmoe.inference.export import write_export
 from hetero_mmoe.inference.live import live
+from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.inference.scoring import ranker
 from hetero_mmoe.serving import Server
 from hetero_mmoe.workdir import Workdir
@@ -28,9 +33,12 @@ WAYS = ("joint", "streaming from events", "streaming from a state")
 _NOW_MS, _TURNS = 1_710_000_000_000, 3
 
 
-def run(lengths: Sequence[int], counts: Sequence[int], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
+def run(
+    lengths: Sequence[int], counts: Sequence[int], requests: int, seconds: float, say: Callable[[str], None]
+) -> dict[str, Any]:
     store = datasets.load("simulator", None, SimulatorConfig(users=300))
-    joint, streaming = (_server(store, encoder, max(lengths)) for encoder in ("joint", "streaming"))
+    models = [_model(store, encoder, max(lengths)) for encoder in ("joint", "streaming")]
+    joint, streaming = (Server(*model) for model in models)
     stores = list(store.names(store.sides[0]["key"]).values())
     random, context = np.random.default_rng(0), {"user_id": "someone", "time_ms": _NOW_MS}
 
@@ -39,35 +47,45 @@ def run(lengths: Sequence[int], counts: Sequence[int], seconds: float, say: Call
         cells = {"store_id": random.choice(stores, count).tolist(), "time_ms": times.tolist()}
         return cells | {"user_id": ["someone"] * count, "action": ["click"] * count}
 
+    def some_ads(count: int) -> dict[str, list[Any]]:
+        return {"store_id": random.choice(stores, count).tolist(), "distance_km": random.random(count).tolist()}
+
     calls: dict[tuple[str, int, int], Callable[[], object]] = {}
     for length in lengths:
         events = some_events(length, _NOW_MS - 2000)
         state = streaming.update(streaming.new_state(), events)
         calls["update", length, 0] = partial(streaming.update, state, some_events(1, _NOW_MS - 1000))
         for count in counts:
-            ads = {"store_id": random.choice(stores, count).tolist(), "distance_km": random.random(count).tolist()}
+            ads = some_ads(count)
             calls[WAYS[0], length, count] = partial(joint.score, ads, context, events=events)
             calls[WAYS[1], length, count] = partial(streaming.score, ads, context, events=events)
             calls[WAYS[2], length, count] = partial(streaming.score, ads, context, state=state)
-    times = _in_turns(calls, seconds, say)
+    records = [
+        {"way": way, "events": length, "candidates": count, "repeats": len(own)}
+        | dict(zip(("p50_s", "p99_s"), np.percentile(own, (50, 99)).tolist(), strict=True))
+        for (way, length, count), own in _in_turns(calls, seconds, say).items()
+    ]
+    if requests and importlib.util.find_spec("fastapi"):
+        candidates, past = (pa.table(x).to_pylist() for x in (some_ads(500), some_events(1024, _NOW_MS - 2000)))
+        with files.scratch() as scratch:
+            write_export(*models[1], export := scratch / "export")
+            records.append(
+                http.run(export, {"candidates": candidates, "context": context}, past, seconds, requests, say)
+            )
     return {
         "format_version": measure.FORMAT_VERSION,
         "machine": machine() | {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__},
         "state_bytes": len(streaming.new_state().to_bytes()),
-        "records": [
-            {"way": way, "events": length, "candidates": count, "repeats": len(own)}
-            | dict(zip(("p50_s", "p99_s"), np.percentile(own, (50, 99)).tolist(), strict=True))
-            for (way, length, count), own in times.items()
-        ],
+        "records": records,
     }
 
 
-def _server(store: Store, encoder: str, length: int) -> Server:
+def _model(store: Store, encoder: str, length: int) -> tuple[Engine, Featuriser]:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
     workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
     params = jax.jit(ranker(workdir).init)(jax.random.key(0, impl="unsafe_rbg"), example)["params"]
-    return Server(*live(workdir, flatten_dict(params, sep="/")))
+    return live(workdir, flatten_dict(params, sep="/"))
 
 
 def _in_turns(

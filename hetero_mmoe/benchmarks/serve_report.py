@@ -4,6 +4,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from hetero_mmoe.benchmarks.http import CLIENTS
 from hetero_mmoe.benchmarks.measure import markdown
 from hetero_mmoe.benchmarks.serve import WAYS
 
@@ -22,7 +23,23 @@ def tables(results: dict[str, Any]) -> str:
         + markdown(["Events", "Candidates", *(way.capitalize() for way in WAYS)], requests)
         + f"\nA user state has {results['state_bytes']:,} bytes.\n\n"
         + markdown(["Events so far", "Updating it with one more"], updates)
+        + _over_http(next((record for record in results["records"] if record["way"] == "http"), None))
     )
+
+
+def _over_http(record: dict[str, Any] | None) -> str:
+    if record is None:
+        return "\nHTTP was not measured. That needs --requests, and: pip install 'hetero-mmoe[serve]'.\n"
+    load, added = record["load"], record["p50_s"] - record["in_process_p50_s"]
+    rows = [
+        ["One client", _latency(record)],
+        ["What HTTP adds to the median", f"{added * 1e3:.1f}"],
+        [f"{CLIENTS} clients", _latency(load | {"repeats": load["statuses"]["200"]})],
+        ["Their requests a second", f"{load['requests_per_s']:,.0f}"],
+        ["Answers by status", ", ".join(f"{status}: {count:,}" for status, count in load["statuses"].items())],
+        ["Resident MB after each tenth", ", ".join(f"{size / 1e6:,.0f}" for size in load["bytes"])],
+    ]
+    return "\n" + markdown([f"Over HTTP: {record['candidates']} candidates and a kept state", "Measured"], rows)
 
 
 def _latency(record: dict[str, Any]) -> str:

@@ -30,6 +30,7 @@ def define(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_list("latents", "4,8,32", "attention: the numbers of MLA's latents.", flag_values=values)
     flags.DEFINE_list("candidates", "1,10,100,500,1000", "serve: the numbers of candidates.", flag_values=values)
+    flags.DEFINE_integer("requests", 10_000, "serve: how many go over HTTP.", lower_bound=0, flag_values=values)
     flags.DEFINE_string("only", None, "train, select: only what has this text in its name.", flag_values=values)
 
 
@@ -49,7 +50,7 @@ def run(values: flags.FlagValues, subject: str) -> None:
         from hetero_mmoe.benchmarks import serve
         from hetero_mmoe.benchmarks import serve_report as report
 
-        measure = functools.partial(serve.run, lengths, _counts(values, "candidates"))
+        measure = functools.partial(serve.run, lengths, _counts(values, "candidates"), values.requests)
     elif subject == "select":
         from hetero_mmoe.benchmarks import select
         from hetero_mmoe.benchmarks import select_report as report

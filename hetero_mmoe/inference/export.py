@@ -24,6 +24,7 @@ from hetero_mmoe.data.description import saved
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.prepare.rows import pool_writer
 from hetero_mmoe.data.pretraining import pretraining_of
+from hetero_mmoe.data.transitions import Transitions
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.engine import COUNTS, PIECES, Engine, history_lengths
 from hetero_mmoe.inference.requests import DTYPES, Featuriser, usual_widths
@@ -32,6 +33,7 @@ from hetero_mmoe.inference.top_items import Items
 FORMAT_VERSION = 3
 MANIFEST = "export.json"
 _ITEM_NAMES, _NEXT_ITEM = "items.parquet", "next_item_"
+_ITEM_ARRAYS = "ids", "vectors", "weights", "is_known", "transition_weights"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
@@ -70,7 +72,9 @@ def _write_engine(engine: Engine, fitted: Fitted, folder: ArrayFolder, path: Pat
     for table, arrays in groups.items():
         folder.append(prefix + table, {str(i): np.asarray(array) for i, array in enumerate(arrays)})
     if engine.items:
-        folder.append("items", {name: x for name, x in vars(engine.items).items() if isinstance(x, np.ndarray)})
+        folder.append("items", {name: x for name in _ITEM_ARRAYS if (x := getattr(engine.items, name)) is not None})
+        if engine.items.transitions:
+            folder.append("transitions", vars(engine.items.transitions))
         pq.write_table(pa.table({"item": engine.item_names}), path / _ITEM_NAMES)
     return {"history_length": engine.history_length, "event_fields": list(engine.no_events)}
 
@@ -162,6 +166,8 @@ def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
             arrays.get("weights"),
             description.recommends.repeats,
             arrays.get("is_known"),
+            Transitions(**pairs) if (pairs := folder.read("transitions")) else None,
+            arrays.get("transition_weights"),
         )
         return dataclasses.replace(engine, items=items, item_names=names)
 

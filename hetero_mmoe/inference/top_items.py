@@ -1,36 +1,55 @@
 """Scores all items for some user vectors, and finds the best. It is NumPy alone, so an export shares it."""
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float32, Int64, UInt64
 
 from hetero_mmoe.data import ids, own_items
 from hetero_mmoe.data.own_items import OwnItems
+from hetero_mmoe.data.transitions import Transitions
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
-REPEAT_WEIGHTS = "repeats/weights"
+REPEAT_WEIGHTS, TRANSITION_WEIGHTS = "repeats/weights", "transitions/weights"
 ItemScores = Float32[np.ndarray, "users items"]
 _Numbers = Int64[np.ndarray, " entries"]
 
 
+class Entries(NamedTuple):
+    """Some items of some histories, whose scores get a linear term."""
+
+    history: _Numbers
+    item: _Numbers
+    features: Float32[np.ndarray, "entries features"]
+
+    def add_to(self, scores: ItemScores, weights: Float32[np.ndarray, " features"]) -> None:
+        scores[self.history, self.item] += self.features @ weights
+
+
 @dataclass
 class Items:
-    """score(i) = u . v_i, and for one of the user's own items, + weights . features(i)."""
+    """score(i) = u . v_i, + a term if i is one of the user's own items, + one if it is a neighbour of the latest."""
 
     ids: UInt64[np.ndarray, " items"]  # sorted
     vectors: Float32[np.ndarray, "items D"]
-    weights: Float32[np.ndarray, " features"] | None
+    weights: Float32[np.ndarray, " features"] | None  # of the own items
     repeats: bool  # whether an item that the user has had may come again
     is_known: Bool[np.ndarray, " items"] | None = None  # whether training met it
+    transitions: Transitions | None = None
+    transition_weights: Float32[np.ndarray, " features"] | None = None  # the last scales the score so far
 
     def scores(self, users: Float32[np.ndarray, "users D"], own: OwnItems) -> ItemScores:
         """Returns the logits of the next item, with -inf for those that may not come."""
-        scores, (listed, at) = self.products(users), self.listed(own)
+        scores = self.products(users)
         if self.weights is not None:
-            scores[listed.history, at] += self.features(scores, own) @ self.weights
-        return self.without_barred(scores, listed, at)
+            self.own_entries(scores, own).add_to(scores, self.weights)
+        if self.transition_weights is not None:
+            scores *= self.transition_weights[-1]
+            self.neighbours(own).add_to(scores, self.transition_weights[:-1])
+        return self.without_barred(scores, *self.listed(own))
 
     def products(self, users: Float32[np.ndarray, "users D"]) -> ItemScores:
         if not np.isfinite(users).all():
@@ -42,11 +61,23 @@ class Items:
         at = ids.positions(self.ids, own.item)
         return own.where(at >= 0), at[at >= 0]
 
-    def features(self, products: ItemScores, own: OwnItems) -> Float32[np.ndarray, "listed features"]:
-        """Returns those of `own_items.features`, and last the log of the item's probability by the vectors alone."""
+    def own_entries(self, products: ItemScores, own: OwnItems) -> Entries:
+        """Their features are those of `own_items.features`, and last the log probability by the vectors alone."""
         at = ids.positions(self.ids, own.item)
         log_probability = products[own.history, at] - log_totals(products)[own.history]
-        return np.column_stack([own_items.features(own), log_probability])[at >= 0]
+        features = np.column_stack([own_items.features(own), log_probability])
+        return Entries(own.history[at >= 0], at[at >= 0], features[at >= 0])
+
+    def neighbours(self, own: OwnItems) -> Entries:
+        assert self.transitions is not None
+        history, item, strengths = self.transitions.of(own)
+        at = self._of_neighbours[item]
+        return Entries(history[at >= 0], at[at >= 0], strengths[at >= 0])
+
+    @functools.cached_property
+    def _of_neighbours(self) -> Int64[np.ndarray, " neighbours"]:
+        assert self.transitions is not None
+        return ids.positions(self.ids, self.transitions.items)
 
     def is_barred(self, own: OwnItems) -> Bool[np.ndarray, " entries"]:
         return (own.times_had > 0) & (not self.repeats)

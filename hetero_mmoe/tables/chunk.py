@@ -44,6 +44,11 @@ class Chunk:
         with self._column(name) as column:
             return cells.as_id(column, self._missing_ids(is_user))
 
+    def texts(self, name: str) -> pa.Array:
+        """Free text, without outer spaces. What would be a missing id is missing."""
+        with self._column(name) as column:
+            return cells.as_text(column, self._missing_ids(False))
+
     def classes(self, name: str) -> pa.Array:
         """A label's values, as ids. Every usual spelling of a missing value is one here."""
         with self._column(name) as column:

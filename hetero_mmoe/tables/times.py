@@ -91,7 +91,9 @@ def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
             refuse(given, "looks like a spreadsheet's day number. Set `time_format` to days, or to s for seconds.")
     guessed = np.take([10**9, 10**6, 10**3, 1], np.searchsorted([1e11, 1e14, 1e17], size, "right"))
     nanoseconds = np.full(len(size), _NANOSECONDS[unit]) if unit in _NANOSECONDS else guessed
-    refuse(~(size * nanoseconds / 1000 < _LATEST), "is too large for a time. Check `time_format`.")
+    refuse(
+        ~(size < np.minimum(_LATEST * 1000.0 / nanoseconds, 2.0**63)), "is too large for a time. Check `time_format`."
+    )
     span, whole = np.maximum(nanoseconds // 1000, 1), values.astype(np.int64)
     found = np.where(nanoseconds == 1, whole // 1000, whole * span)
     if pa.types.is_floating(numbers.type):

@@ -18,7 +18,7 @@ def repeat_weights(ranks: Ranks) -> Float32[np.ndarray, " features"]:
     parts, rests, targets, chosen, histories = [], [], [], np.zeros(own_items.FEATURES + 1), 0
     for chunk in ranks.chunks(shuffled=True):
         scores, (own, numbers) = ranks.items.products(chunk.users), ranks.items.listed(chunk.own)
-        features = ranks.items.features(scores, chunk.own)
+        features = ranks.items.own_entries(scores, chunk.own).features
         rests.append(np.maximum(1 - np.bincount(own.history, np.exp(features[:, -1]), len(scores)), 1e-6))
         targets.append(np.bincount(chunk.history, minlength=len(scores)))
         allowed = ~ranks.items.is_barred(own)

@@ -72,9 +72,10 @@ def test_train_times_our_step_and_the_peers_if_it_is_installed(tmp_path, monkeyp
 @pytest.mark.slow
 def test_serve_times_each_way_of_scoring_and_an_update(tmp_path, monkeypatch):
     monkeypatch.setattr(serve, "resolve", lambda settings: resolve(TINY | settings | {"model.experts": "mlp"}))
-    main(["bench", "serve", f"--output={tmp_path}", "--lengths=2,5", "--candidates=3", "--seconds=0"])
+    main(["bench", "serve", f"--output={tmp_path}", "--lengths=2,5", "--candidates=3", "--seconds=0", "--requests=40"])
     found = json.loads((tmp_path / "serve.json").read_text())
-    assert [record["way"] for record in found["records"]] == ["update", *serve.WAYS] * 2
+    assert [record["way"] for record in found["records"]] == ["update", *serve.WAYS] * 2 + ["http"]
+    assert found["records"][-1]["load"]["statuses"] == {"200": 36, "422": 4}
     assert all(0 < record["p50_s"] <= record["p99_s"] for record in found["records"])
     assert f"{found['state_bytes']:,} bytes" in (tmp_path / "serve.md").read_text()
     assert (tmp_path / "serve.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,1 @@
+"""Text to vectors, with a pretrained sentence encoder."""

@@ -1,0 +1,95 @@
+"""Copies a table with one more column: the vectors of its text. Those of distinct texts wait on disk, not in memory."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import UInt64
+from rich.console import Console
+from rich.progress import Progress
+
+from hetero_mmoe import files, outputs
+from hetero_mmoe.data import ids
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.table_writer import check_name, table_writer, without_formula
+from hetero_mmoe.tables import cells
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.text.encoder import SentenceEncoder
+
+_ROWS_AT_A_TIME = 4096
+_ID_OR_NUMBERS = re.compile(r"[-+@][\w.-]*|[-+\d\s.,;|eE%]+")
+
+
+class Embedded(NamedTuple):
+    column: str
+    rows: int
+    empty: int
+
+
+def embed(
+    table: str, columns: Sequence[str], output: Path, model: str, notation: Notation, notify: Callable[[str], object]
+) -> Embedded:
+    """The text of several `columns` is joined, as sentences."""
+    check_name(output)
+    outputs.check_not_input(output, table)
+    reader = Reader(Source(str(files.expanded(table)), notation=notation, expected=tuple(columns)))
+    if reader.present([name := "_".join([*columns, "vector"])]):
+        raise InputError(f"{table} has a column {name!r} already. Rename or remove it.")
+    outputs.check_table(output, [*reader.columns, name])
+    schema, distinct = _surveyed(reader, columns)
+    schema, encoder = schema.append(pa.field(name, pa.list_(pa.float32()))), SentenceEncoder(model)
+    notify(f"Encoding {len(distinct) - 1:,} distinct texts into {encoder.width} numbers each. {encoder.summary}")
+
+    rows, empty, is_done, is_csv = 0, 0, distinct == ids.MISSING, output.suffix.lower() != ".parquet"
+    progress = Progress(console=Console(stderr=True))
+    with files.scratch() as scratch, table_writer(output, schema) as write, progress:
+        vectors = np.memmap(scratch / "vectors", np.float32, "w+", shape=(len(distinct), encoder.width))
+        task = progress.add_task("Texts", total=len(distinct) - 1)
+        for own, texts in _parts(reader, columns):
+            numbers, first = np.unique(at := ids.positions(distinct, ids.fingerprint(texts)), return_index=True)
+            if numbers[0] < 0:
+                raise InputError(f"{table} changed while it was being read. Try again once it is written.")
+            new = ~is_done[numbers]
+            vectors[numbers[new]], is_done[numbers] = encoder(texts.take(first[new]).to_pylist()), True
+            offsets = np.r_[0, (at > 0).cumsum() * encoder.width].astype(np.int32)
+            column = pa.ListArray.from_arrays(offsets, vectors[at[at > 0]].ravel(), mask=texts.is_null())
+            copies = (cells.each_distinct(x, _as_text) if is_csv and cells.is_text(x) else x for x in own)
+            write(pa.record_batch([*copies, column], names=schema.names).cast(schema))
+            rows, empty = rows + len(texts), empty + texts.null_count
+            progress.advance(task, int(new.sum()))
+    return Embedded(name, rows, empty)
+
+
+def _surveyed(reader: Reader, columns: Sequence[str]) -> tuple[pa.Schema, UInt64[np.ndarray, " texts"]]:
+    """Returns the table's types, and the sorted fingerprints of its texts. That of no text is the first."""
+    types, seen = [set[pa.DataType]() for _ in reader.columns], [np.array([ids.MISSING], np.uint64)]
+    for own, texts in _parts(reader, columns):
+        seen.append(np.unique(ids.fingerprint(texts)))
+        for found, column in zip(types, own, strict=True):
+            found |= {column.type} if column.null_count < len(column) else set()
+    if len(distinct := np.unique(np.concatenate(seen))) == 1:
+        raise InputError(f"{reader.source.path} has no text in {columns[0]!r}.")
+    shared = (found.pop() if len(found) == 1 else pa.string() for found in types)
+    return pa.schema(zip(reader.columns, shared, strict=True)), distinct
+
+
+def _parts(reader: Reader, columns: Sequence[str]) -> Iterator[tuple[list[pa.Array], pa.Array]]:
+    """Yields all the cells of some rows, and those rows' texts."""
+    for chunk in reader.read(columns, reader.columns):
+        texts, *others = (chunk.texts(name).cast(pa.string()) for name in columns)
+        for other in others:
+            texts = pc.coalesce(pc.binary_join_element_wise(texts, other, ". "), texts, other)
+        for start in range(0, len(chunk), _ROWS_AT_A_TIME):
+            part = slice(start, start + _ROWS_AT_A_TIME)
+            own = [chunk.cells[name][part] for name in reader.columns]
+            yield [x if x.null_count < len(x) else pa.nulls(len(x)) for x in own], texts[part]
+
+
+def _as_text(cell: str) -> str:
+    """An id such as -a7 must still join, and numbers must stay numbers. Neither can do harm in a spreadsheet."""
+    return cell if _ID_OR_NUMBERS.fullmatch(cell) else without_formula(cell)
