@@ -25,7 +25,7 @@ from hetero_mmoe.datasets import simulated
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 
 RUN = Path(__file__).parents[1] / "run.py"
-DAYS, FIRST_JUDGED, DAY = 8, 4, 86_400_000
+DAYS, FIRST_JUDGED, DAY = 6, 4, 86_400_000
 NIGHT = 9 * 3_600_000  # 09:00 UTC, where both logs are quietest
 
 

@@ -76,6 +76,8 @@ def _holds_something(path: Path) -> bool:
 
 def _refuse_unless(is_own: bool, path: Path, difference: str) -> None:
     if not is_own:
-        raise InputError(
-            f"{path} {difference} this command writes, and would be lost. Move it, or name another output."
-        )
+        raise would_be_lost(path, difference)
+
+
+def would_be_lost(path: Path, difference: str) -> InputError:
+    return InputError(f"{path} {difference} this command writes, and would be lost. Move it, or name another output.")

@@ -42,23 +42,37 @@ def heading(title: str, level: int = 2) -> str:
     return f"<h{level}>{escape(title)}</h{level}>"
 
 
-def text(words: str) -> str:
-    return f"<p>{escape(words)}</p>"
+def text(words: str, lead: str = "") -> str:
+    return f"<p>{f'<strong>{escape(lead)}</strong> ' if lead else ''}{escape(words)}</p>"
+
+
+def bullets(lines: Sequence[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>" if lines else ""
+
+
+def grid(images: Iterable[str]) -> str:
+    """Sets them side by side, as far as the window allows."""
+    return f'<div class="grid">{"".join(images)}</div>'
 
 
 def warning(words: str) -> str:
     return f'<p class="warning">{escape(words)}</p>'
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> str:
-    """Returns an HTML table, whose first `labels` columns are text and the rest numbers."""
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int, stacks: bool = False) -> str:
+    """Returns an HTML table, whose first `labels` columns are text and the rest numbers.
+
+    In a narrow window, one that `stacks` shows each row as a paragraph.
+    """
 
     def line(tag: str, cells: Sequence[str]) -> str:
-        kinds = [' class="label"' * (i < labels) for i in range(len(cells))]
+        kinds = [
+            ' class="label"' if i < labels else f' title="{escape(name)}"' * stacks for i, name in enumerate(header)
+        ]
         return "<tr>" + "".join(f"<{tag}{k}>{escape(c)}</{tag}>" for k, c in zip(kinds, cells, strict=True)) + "</tr>"
 
     lines = "\n".join([line("th", header), *(line("td", row) for row in rows)])
-    return f'<div class="scrolls"><table>\n{lines}\n</table></div>'
+    return f'<div class="scrolls{" stacks" * stacks}"><table>\n{lines}\n</table></div>'
 
 
 def image(figure: Figure, description: str) -> str:

@@ -4,4 +4,4 @@ people: simulated:new_customers
 id: customer_id
 exclude: [outcome_*]     # not known at the time of contact
 downsample: 4            # others for each responder, in training
-selection: {method: FCQ, k: 20}
+selection: {k: 20}

@@ -54,7 +54,7 @@ def _under_load(port: int, body: bytes, requests: int) -> dict[str, Any]:
         b'{"candidates": 7}',
         b"\xff",
     ]
-    answers, resident, seconds = list[tuple[int, float]](), [], 0.0
+    answers, resident, seconds = list[tuple[int, float]](), list[float](), 0.0
 
     def client(numbers: np.ndarray) -> None:
         with _client(port) as send:

@@ -1,34 +1,44 @@
-"""The selected columns as a model's inputs. All that is fitted here comes from training rows."""
+"""The columns as a model's inputs. All that is fitted here comes from training rows."""
 
-import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Float32
 from scipy.special import ndtri
 
-from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import is_present, value_counts
-from hetero_mmoe.selection.cells import as_floats
 from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
-from hetero_mmoe.tables.chunk import Chunk
 
+# `dates` are days before the as-of time. Models of format 1 have `ids`, as they are spelled, and `times`, in seconds.
+Kind = Literal["categories", "numbers", "dates", "ids", "times"]
+Values = Float[np.ndarray, " rows"]
+Cells = Float[np.ndarray, "columns rows"]
 _BINS, _KNOTS = 10, 64
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Feature:
     name: str
-    kind: str  # categories, numbers or times
+    kind: Kind
     marks: list[float]  # of its levels
     shares: list[float]  # of the training rows, in each level
     knots: list[float]  # a number's quantiles
     normal: list[float]  # and where those are in a normal distribution
+    unit: str = ""
+    gap_word: str = ""  # the commonest of the cells among its numbers that were read as gaps
+    values: Sequence[float] = ()  # sorted, if there are many and they have effects
+    effects: Sequence[float] = ()
 
     @property
     def is_category(self) -> bool:
-        return self.kind == "categories"
+        return self.kind in ("categories", "ids")
+
+    @property
+    def is_flag(self) -> bool:
+        return self.kind == "numbers" and not self.unit and set(self.knots) <= {0, 1}
 
     @property
     def seen(self) -> list[int]:
@@ -38,16 +48,31 @@ class Feature:
     def levels(self) -> Levels:
         return Levels(np.array(self.marks), binned=not self.is_category)
 
-    def inputs(self, values: Float[np.ndarray, " rows"]) -> list[np.ndarray]:
+    def effect(self, values: Values) -> Values:
+        """A gap and a new value have none."""
+        known, effects = self._effects
+        at = np.searchsorted(known, values).clip(max=len(known) - 1)
+        return np.where(known[at] == values, effects[at], 0)
+
+    @functools.cached_property
+    def _effects(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.values), np.array(self.effects)
+
+    def linear_inputs(self, values: Values) -> list[np.ndarray]:
         """A category's indicators. Or a number's normal score, which tames outliers, and a flag if it had gaps."""
         if self.is_category:
             return list(self.levels.codes(values)[None] == np.array(self.seen)[:, None])
-        known = is_present(values)
-        scores = np.where(known, np.interp(values, self.knots, self.normal), 0)
-        return [scores, ~known] if self.levels.size - 1 in self.seen else [scores]
+        scores = self.tree_input(values)
+        return [np.nan_to_num(scores), np.isnan(scores)][: 1 + bool(self.shares[-1])]
+
+    def tree_input(self, values: Values) -> np.ndarray:
+        """A category's level, or a number's normal score with its gaps."""
+        if self.is_category:
+            return self.levels.codes(values)
+        return np.where(is_present(values), np.interp(values, self.knots, self.normal), np.nan)
 
 
-def fitted_feature(name: str, kind: str, values: Float[np.ndarray, " rows"]) -> Feature:
+def fitted_feature(name: str, kind: Kind, values: Values) -> Feature:
     distinct, counts = found = value_counts(values)
     is_category = kind == "categories"
     levels = categories(found) if is_category else quantile_bins(found, _BINS)
@@ -59,25 +84,37 @@ def fitted_feature(name: str, kind: str, values: Float[np.ndarray, " rows"]) -> 
     return Feature(name, kind, levels.marks.tolist(), shares, knots, normal)
 
 
+class Design(NamedTuple):
+    inputs: Float32[np.ndarray, "rows inputs"]
+    owners: list[int]  # each input's feature
+
+
 def design(
-    features: Sequence[Feature], values: Float[np.ndarray, "columns rows"]
-) -> Float32[np.ndarray, "rows inputs"]:
-    inputs = [x for feature, cells in zip(features, values, strict=False) for x in feature.inputs(cells)]
-    return np.stack(inputs, axis=1, dtype=np.float32)
+    features: Sequence[Feature], values: Cells, for_trees: bool, out_of_fold: Mapping[str, Values] | None = None
+) -> Design:
+    """`values` may have further columns. Training rows get their effects from `out_of_fold`."""
+    inputs, owners = [], []
+    for i, (feature, cells) in enumerate(zip(features, values, strict=False)):
+        own = [feature.tree_input(cells)] if for_trees else feature.linear_inputs(cells)
+        if feature.values:
+            own.append(out_of_fold[feature.name] if out_of_fold else feature.effect(cells))
+        inputs += [x.astype(np.float32) for x in own]
+        owners += [i] * len(own)
+    return Design(np.stack(inputs).T, owners)
 
 
-def read_column(chunk: Chunk, feature: Feature) -> Float[np.ndarray, " rows"]:
-    """Returns a feature's values. Its cells must be of the kind that they were in training."""
-    column = as_floats(chunk, feature.name, feature.is_category)
-    if feature.kind == "numbers" and column.kind == "categories" and column.word is None:  # saved as pandas' category
-        return chunk.numbers(feature.name)
-    if feature.kind == "numbers" and column.kind == "flags":
-        return column.values
-    if feature.kind == "numbers" and column.kind == "categories":  # 1 and 0 may come back as yes and no
-        with contextlib.suppress(InputError):
-            return chunk.labels(feature.name, (), None)
-    if column.kind != feature.kind and (known := is_present(column.values)).any():
-        wanted = "a date such as 2024-03-10" if feature.kind == "times" else "a number"
-        row = int(known.argmax()) if column.word is None else column.word
-        raise chunk.refuse(feature.name, row, f"is not {wanted}, as the column's cells were in training. Mend it.")
-    return column.values.astype(float)
+class Examples(NamedTuple):
+    """Training and validation rows of some features."""
+
+    features: list[Feature]
+    training: Cells
+    labels: Values
+    out_of_fold: dict[str, Values]
+    validation: Cells
+    validation_labels: Values
+
+    def of(self, columns: Sequence[int]) -> "Examples":
+        at = list(columns)
+        return self._replace(
+            features=[self.features[i] for i in at], training=self.training[at], validation=self.validation[at]
+        )

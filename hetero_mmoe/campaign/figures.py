@@ -1,28 +1,57 @@
-"""The figures of a campaign's report, each from one target's results."""
+"""The figures of a campaign's report, each from one target's results, and each narrow enough for a phone."""
 
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from hetero_mmoe import page
+from hetero_mmoe.campaign.words import short
 
 MOST_SHOWN = 30
-_LONGEST_NAME = 24
+_WIDTH, _LONGEST_NAME = 4.4, 24
 
 
 def title(model: str) -> str:
     return model.replace("_", " ").capitalize().replace("bayes", "Bayes")
 
 
+def _panel(name: str, height: float = 3.2) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+    figure.suptitle(name, fontsize=11)
+    return figure, figure.add_subplot()
+
+
+def rates(pick: dict[str, Any]) -> Figure:
+    """A bar for each group of a column's values, with Wilson's 95% interval, and a line for everybody."""
+    groups = pick["groups"]
+    figure, panel = _panel(short(pick["feature"], 44), 0.75 + 0.2 * len(groups))
+    rows, responders = (np.array([group[key] for group in groups]) for key in ("rows", "responders"))
+    centre = (responders + 1.92) / (rows + 3.84)
+    margin = 1.96 * np.sqrt(responders * (1 - responders / rows) + 0.96) / (rows + 3.84)
+    panel.barh(places := range(len(groups)), responders / rows, color="#7fa8d4")
+    panel.hlines(places, centre - margin, centre + margin, color="#1c2430", linewidth=0.8)
+    panel.axvline(responders.sum() / rows.sum(), color="grey", linestyle=":")
+    panel.set_yticks(places, [short(group["words"], 32) for group in groups], fontsize=9)
+    panel.set(ylim=(len(groups) - 0.4, -0.6), xlim=(0, None))
+    panel.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_formatter(lambda x, _: f"{100 * x:g}%")
+    panel.tick_params("x", labelsize=9)
+    return figure
+
+
 def lift(results: dict[str, Any]) -> Figure:
-    tenths = results["lift"]
-    figure, (bars, gains) = page.panels(["Lift by decile", "Responders reached"])
-    drawn = bars.bar(range(1, len(tenths) + 1), [tenth["lift"] for tenth in tenths])
+    figure, bars = _panel("Lift by decile")
+    drawn = bars.bar(range(1, len(results["lift"]) + 1), [tenth["lift"] for tenth in results["lift"]])
     bars.bar_label(drawn, fmt="{:.1f}", fontsize="small")
     bars.axhline(1, color="grey", linestyle=":")
     bars.set(xlabel="decile of the list (1 is the top)", ylabel="times the average rate", xticks=range(1, 11))
+    return figure
+
+
+def reached(results: dict[str, Any]) -> Figure:
+    (figure, gains), tenths = _panel("Responders reached"), results["lift"]
     contacted = np.cumsum([0, *(tenth["rows"] for tenth in tenths)]) / results["test"]["rows"]
     gains.plot(contacted, [0, *(tenth["reached"] for tenth in tenths)], "o-", label="from the top of the list")
     gains.plot([0, 1], [0, 1], color="grey", linestyle=":", label="at random")
@@ -34,43 +63,36 @@ def lift(results: dict[str, Any]) -> Figure:
 
 
 def how_many(results: dict[str, Any]) -> Figure:
-    figure, (aucs, decay) = page.panels(["Validation AUC against K", "Relevance decay"])
-    curves = results["validation_auc"]
+    (figure, aucs), curves = _panel("Validation AUC against K"), results["validation_auc"]
     for kind, curve in curves["models"].items():
         aucs.plot(curves["k"], curve, "o-", markersize=3, label=title(kind))
     aucs.axvline(results["k"], color="grey", linestyle=":", label="chosen")
     aucs.set(xlabel="columns (K)", ylabel="AUC")
     aucs.legend(frameon=False, fontsize="small")
     aucs.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
 
+
+def decay(results: dict[str, Any]) -> Figure:
+    figure, panel = _panel("Relevance decay")
     names, relevance = zip(*results["relevance"], strict=True)
     places = np.array([names.index(pick["feature"]) for pick in results["picks"]])
-    decay.plot(np.arange(len(names)) + 1, relevance, color="grey", label="all columns")
-    decay.plot(places + 1, np.take(relevance, places), "o", color="C3", markersize=4, label="picks")
-    decay.set(xlabel="rank by relevance alone", ylabel="relevance", xscale="log" if len(names) > 50 else "linear")
+    panel.plot(np.arange(len(names)) + 1, relevance, color="grey", label="all columns")
+    panel.plot(places + 1, np.take(relevance, places), "o", color="C3", markersize=4, label="picks")
+    panel.set(xlabel="rank by relevance alone", ylabel="relevance", xscale="log" if len(names) > 50 else "linear")
     if len(names) <= 50:
-        decay.xaxis.set_major_locator(MaxNLocator(integer=True))
-    decay.xaxis.set_major_formatter("{x:,g}")
-    decay.legend(frameon=False, fontsize="small")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.xaxis.set_major_formatter("{x:,g}")
+    panel.legend(frameon=False, fontsize="small")
     return figure
 
 
-def correlation(results: dict[str, Any]) -> Figure:
-    count = min(results["k"], MOST_SHOWN)
-    figure = Figure(figsize=(10, 3.6 + 0.06 * count), layout="constrained")
-    panels = figure.subplots(1, 2)
-    for panel, group, words in zip(panels, ("picks", "top"), ("The picks", "The top by relevance alone"), strict=True):
-        found = results["correlation"][group]
-        image = panel.imshow(np.array(found["matrix"])[:count, :count], cmap="Blues", vmin=0, vmax=1)
-        names = [_short(name) for name in found["features"][:count]]
-        size = 9 if count <= 15 else 6
-        panel.set_xticks(range(count), names, rotation=90, fontsize=size)
-        panel.set_yticks(range(count), names, fontsize=size)
-        panel.set_title(f"{words}: mean {found['mean']:.2f}")
-    figure.colorbar(image, ax=panels, label="absolute correlation", shrink=0.8)
+def correlation(found: dict[str, Any], name: str) -> Figure:
+    figure, panel = _panel(f"{name}: mean {found['mean']:.2f}", _WIDTH - 0.3)
+    names = [short(name, _LONGEST_NAME) for name in found["features"][:MOST_SHOWN]]
+    image = panel.imshow(np.array(found["matrix"])[:MOST_SHOWN, :MOST_SHOWN], cmap="Blues", vmin=0, vmax=1)
+    size = 8 if len(names) <= 15 else 5
+    panel.set_xticks(range(len(names)), names, rotation=90, fontsize=size)
+    panel.set_yticks(range(len(names)), names, fontsize=size)
+    figure.colorbar(image, ax=panel, shrink=0.7)
     return figure
-
-
-def _short(name: str) -> str:
-    name = "".join(letter if letter.isprintable() else " " for letter in name)
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]}…{name[1 - _LONGEST_NAME // 2 :]}"

@@ -1,70 +1,105 @@
-"""Fits a model with scikit-learn and keeps it as plain arrays, which no later version of anything can break."""
+"""A fitted model: trees in LightGBM's text format, or plain arrays. Nothing that it stores is tied to a version."""
 
 import dataclasses
+import functools
 import json
 import zipfile
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import lightgbm
 import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logit
 
 from hetero_mmoe import files
-from hetero_mmoe.campaign.features import Feature, design
+from hetero_mmoe.campaign import migration
+from hetero_mmoe.campaign.as_of import Anchor, AsOf
+from hetero_mmoe.campaign.features import Cells, Feature, Values, design
+from hetero_mmoe.campaign.trees import threads
 from hetero_mmoe.errors import InputError
 
-FORMAT_VERSION = 1
-Arrays = dict[str, np.ndarray]
-Cells = Float[np.ndarray, "columns rows"]
-_ROWS_AT_A_TIME = 1024
+FORMAT_VERSION = 2
+_ROWS_AT_A_TIME = 1 << 15
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Model:
+    """Its `arrays` may have a `calibration`: the corners of a rising line from its own log odds to calibrated ones."""
+
     kind: str
     features: list[Feature]
-    arrays: Arrays
-    kept_share: float  # of the non-responders, in training
-    id: str | None  # the column to carry through to the scores
+    arrays: dict[str, np.ndarray]
+    trees: str = ""
+    id: str | None = None  # the column to carry through to the scores
+    as_of: AsOf | None = None
+    gives_reasons: bool = True  # a model of format 1 does not know its training rows well enough
 
-    def probabilities(self, values: Cells) -> Float[np.ndarray, " rows"]:
-        """Down-sampling multiplied the odds by 1 / `kept_share`, which is undone here."""
-        parts = [
-            self._logits(values[:, at : at + _ROWS_AT_A_TIME]) for at in range(0, values.shape[1], _ROWS_AT_A_TIME)
-        ]
-        return expit(np.concatenate(parts) + np.log(self.kept_share))
+    def probabilities(self, values: Cells) -> Values:
+        logits = self.logits(values)
+        return expit(np.interp(logits, *self.arrays["calibration"]) if "calibration" in self.arrays else logits)
 
-    def _logits(self, values: Cells) -> Float[np.ndarray, " rows"]:
-        arrays = self.arrays
+    def logits(self, values: Cells) -> Values:
+        return np.concatenate([self._logits(part) for part in _parts(values)])
+
+    def _logits(self, values: Cells) -> Values:
+        if not self.trees:
+            return self.arrays["intercept"] + self._terms(values).sum(axis=1)
+        found = self._predicted(design(self.features, values, True).inputs, False)
+        return logit(np.clip(found, 1e-6, 1 - 1e-6)) if self.kind == "random_forest" else found
+
+    def contributions(self, values: Cells) -> Float[np.ndarray, "rows features"]:
+        """Returns how far each feature moves each row from the mean of the training rows: their Shapley values."""
+        return np.concatenate([self._contributions(part) for part in _parts(values)])
+
+    def _contributions(self, values: Cells) -> Float[np.ndarray, "rows features"]:
+        if not self.trees:
+            return self._terms(values) - self.arrays["means"][None]
+        inputs, owners = design(self.features, values, True)
+        averaged = self._booster.num_trees() if self.kind == "random_forest" else 1
+        return _by_feature(self._predicted(inputs, True)[:, :-1] / averaged, owners)
+
+    def centred(self, training: Cells) -> "Model":
+        """Returns a model that is a sum of terms, with their means."""
+        means = self._terms(training[:, :: -(-training.shape[1] // _ROWS_AT_A_TIME)]).mean(axis=0)
+        return dataclasses.replace(self, arrays=self.arrays | {"means": means})
+
+    def _terms(self, values: Cells) -> Float[np.ndarray, "rows features"]:
         if self.kind == "naive_bayes":
-            return arrays["intercept"] + np.take_along_axis(arrays["evidence"], _codes(self.features, values), 1).sum(0)
-        inputs = design(self.features, values)
-        if self.kind == "logistic_regression":
-            return arrays["intercept"] + inputs @ arrays["weights"]
-        leaves = _leaves(arrays, inputs)
-        if self.kind == "random_forest":
-            return logit(np.clip(leaves.mean(axis=1), 1e-6, 1 - 1e-6))
-        return arrays["intercept"] + leaves.sum(axis=1)
+            return np.take_along_axis(self.arrays["evidence"], level_codes(self.features, values), 1).T
+        inputs, owners = design(self.features, values, False)
+        return _by_feature(inputs * self.arrays["weights"][None], owners)
+
+    def _predicted(self, inputs: np.ndarray, by_input: bool) -> np.ndarray:
+        options = {"pred_contrib": by_input, "num_threads": threads(inputs.size * (50 if by_input else 1))}
+        return np.asarray(self._booster.predict(inputs, **options))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _booster(self) -> lightgbm.Booster:
+        """Without its objective, it gives log odds, or a forest's mean."""
+        head, _, rest = self.trees.partition("\nobjective=")
+        return lightgbm.Booster(model_str=head + "\n" + rest.partition("\n")[2])
 
     def save(self, path: Path) -> None:
-        about = {"format_version": FORMAT_VERSION, "kind": self.kind, "kept_share": self.kept_share, "id": self.id}
-        about["features"] = [dataclasses.asdict(feature) for feature in self.features]
+        about = {key: x for key, x in dataclasses.asdict(self).items() if key not in ("arrays", "trees")}
+        texts = {"about": json.dumps({"format_version": FORMAT_VERSION} | about), "trees": self.trees}
         with files.atomic(path) as partial:
-            np.savez_compressed(partial, allow_pickle=False, about=json.dumps(about), **self.arrays)
+            arrays = self.arrays | {key: np.array(text.encode()) for key, text in texts.items()}
+            np.savez_compressed(partial, allow_pickle=False, **arrays)
 
 
 def load_model(path: Path) -> Model:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
             arrays = dict(saved)
-        about = json.loads(str(arrays.pop("about")))
-        files.check_version(str(path), about["format_version"], FORMAT_VERSION)
-        features = [Feature(**feature) for feature in about["features"]]
-        return Model(about["kind"], features, arrays, about["kept_share"], about["id"])
+        about = json.loads(arrays.pop("about").item())
+        files.check_version(str(path), version := about.pop("format_version"), FORMAT_VERSION)
+        if version == 1:
+            about, arrays = migration.model_from_1(about, arrays)
+        about |= {"features": [Feature(**x) for x in about["features"]], "trees": arrays.pop("trees").item().decode()}
+        if as_of := about.get("as_of"):
+            about["as_of"] = AsOf(**as_of | {"anchors": [Anchor(*anchor) for anchor in as_of["anchors"]]})
+        return Model(**about, arrays=arrays)
     except InputError:
         raise
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile, zlib.error) as error:
@@ -73,60 +108,13 @@ def load_model(path: Path) -> Model:
         ) from None
 
 
-def fit_arrays(kind: str, features: Sequence[Feature], values: Cells, labels: np.ndarray, seed: int) -> Arrays:
-    from hetero_mmoe.selection import learned  # scoring does without scikit-learn
-
-    if kind == "naive_bayes":
-        return _naive_bayes(features, values, labels)
-    return arrays_of(learned.fitted(kind, True, design(features, values).astype(float), labels, seed))
-
-
-def arrays_of(fitted: Any) -> Arrays:
-    if hasattr(fitted, "coef_"):
-        return {"weights": fitted.coef_[0], "intercept": fitted.intercept_}
-    if hasattr(fitted, "estimators_"):
-        trees = (tree.tree_ for tree in fitted.estimators_)
-        return _joined([(t.children_left, t.children_right, t.feature, t.threshold, t.value[:, 0, 1]) for t in trees])
-    keys = "left", "right", "feature_idx", "num_threshold", "value"
-    nodes = [tuple(predictor.nodes[key] for key in keys) for (predictor,) in fitted._predictors]
-    return _joined(nodes) | {"intercept": fitted._baseline_prediction.ravel()}
-
-
-def _naive_bayes(features: Sequence[Feature], values: Cells, labels: np.ndarray) -> Arrays:
-    """Fits naive Bayes on levels, as few marketing columns are bell-shaped. An unseen level is no evidence."""
-    from sklearn.naive_bayes import CategoricalNB
-
-    sizes = [feature.levels.size for feature in features]
-    fitted = CategoricalNB(min_categories=sizes).fit(_codes(features, values).T, labels)
-    evidence = np.zeros((len(features), max(sizes)))
-    for row, feature, (others, responders) in zip(evidence, features, fitted.feature_log_prob_, strict=True):
-        row[feature.seen] = (responders - others)[feature.seen]
-    return {"evidence": evidence, "intercept": np.diff(fitted.class_log_prior_)}
-
-
-def _codes(features: Sequence[Feature], values: Cells) -> np.ndarray:
+def level_codes(features: list[Feature], values: Cells) -> np.ndarray:
     return np.stack([feature.levels.codes(cells) for feature, cells in zip(features, values, strict=False)], dtype=int)
 
 
-def _joined(trees: list[tuple[np.ndarray, ...]]) -> Arrays:
-    """Returns the trees' nodes in one list. A leaf is its own child, and any other node comes before its children."""
-    sizes = [len(tree[0]) for tree in trees]
-    left, right, column, threshold, value = map(np.concatenate, zip(*trees, strict=True))
-    roots, is_leaf = np.cumsum(sizes) - sizes, left <= 0
-    children = np.where(is_leaf[None], np.arange(len(left))[None], np.stack([left, right]) + roots.repeat(sizes)[None])
-    return {
-        "roots": roots,
-        "children": children,
-        "column": np.where(is_leaf, 0, column),
-        "threshold": threshold,
-        "value": value,
-    }
+def _parts(values: Cells) -> list[Cells]:
+    return [values[:, at : at + _ROWS_AT_A_TIME] for at in range(0, values.shape[1], _ROWS_AT_A_TIME)]
 
 
-def _leaves(trees: Arrays, inputs: Float[np.ndarray, "rows inputs"]) -> Float[np.ndarray, "rows trees"]:
-    nodes = np.tile(trees["roots"], (len(inputs), 1))
-    while True:
-        goes_right = np.take_along_axis(inputs, trees["column"][nodes], axis=1) > trees["threshold"][nodes]
-        nodes, before = trees["children"][goes_right.astype(int), nodes], nodes
-        if not (nodes > before).any():
-            return trees["value"][nodes]
+def _by_feature(terms: Float[np.ndarray, "rows inputs"], owners: list[int]) -> Float[np.ndarray, "rows features"]:
+    return np.add.reduceat(terms, np.unique(owners, return_index=True)[1], axis=1)

@@ -1,6 +1,7 @@
 """A pipeline file, with what it includes, as one `Campaign` for each target."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.schema import is_blank
 from hetero_mmoe.selection.inputs import source_of
-from hetero_mmoe.selection.settings import MODELS, Settings
+from hetero_mmoe.selection.settings import MODELS, PARTS, Settings
 from hetero_mmoe.tables import tfds
 from hetero_mmoe.tables.notation import SETTINGS
 from hetero_mmoe.tables.parts import located
@@ -34,11 +35,26 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """What a list of people holds, and how far down it is worth going. None of it bears on the model."""
+
+    carry: Sequence[str] = ()
+    reasons: int = 3
+    format: str = "csv"
+    contact_cost: float | None = None
+    response_value: float | None = None
+    budget: float | None = None
+
+
+@dataclass(frozen=True)
 class Campaign:
     name: str
     table: str
     people: str | None
+    people_as_of: str | None
+    listing: Listing
     id: str | None
+    as_of: str | None
     label: str
     positive: tuple[str, ...]
     at_least: float | None
@@ -46,6 +62,7 @@ class Campaign:
     split: Split
     downsample: float  # others for each responder; 0 keeps all
     selection: Settings
+    selects_by_trees: bool  # and not by the selection's method
     models: tuple[str, ...]
     tolerance: float
     resamples: int
@@ -115,16 +132,23 @@ def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 def _campaign(name: str, keys: TargetKeys, labels: tuple[str, ...]) -> Campaign:
     options = keys.selection.model_dump(exclude_none=True) | {key: getattr(keys.notation, key) for key in SETTINGS}
+    by_trees = options.get("method", "trees").lower() == "trees" and not options.keys() & PARTS.keys()
+    options = {key: x for key, x in options.items() if not (by_trees and key == "method")}
     try:
         selection = Settings(**options, **keys.model_dump(include={"categorical", "keep", "exclude", "seed"}))
     except InputError as error:
         raise InputError(f"in `selection`, {error}") from None
     if keys.positive and keys.at_least is not None:
         raise InputError(f"`targets.{name}.at_least` cannot go with `positive`. Choose one.")
+    if keys.response_value and not keys.contact_cost:
+        raise InputError("`response_value` needs a `contact_cost` to be set against.")
+    if keys.contact_cost and not (keys.response_value or keys.budget):
+        raise InputError("`contact_cost` needs a `response_value` or a `budget`.")
     if keys.master and keys.engine != "spark":
         raise InputError("`master` needs `engine: spark`.")
     own: dict[str, Any] = {"name": name, "other_labels": labels, "models": keys.models or MODELS}
-    own |= {"split": _split(keys.split), "selection": selection}
+    own |= {"split": _split(keys.split), "selection": selection, "selects_by_trees": by_trees}
+    own["listing"] = Listing(**keys.model_dump(include=set(Listing.__dataclass_fields__)))
     return Campaign(**{key: value for key, value in keys if key in Campaign.__dataclass_fields__} | own)
 
 

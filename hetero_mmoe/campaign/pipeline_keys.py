@@ -9,6 +9,7 @@ from hetero_mmoe.schema import Distinct, Schema, Texts
 from hetero_mmoe.selection.settings import Model
 
 _Count = Annotated[int, Field(ge=0, le=2**31), BeforeValidator(TypeAdapter(float).validate_python)]  # takes 1e5 too
+_Money = Annotated[FiniteFloat, Field(gt=0)]
 
 
 class SplitKeys(Schema):
@@ -36,6 +37,14 @@ class _SharedKeys(CommonNotation):
     table: str = ""
     people: str | None = None
     id: str | None = None
+    as_of: str | None = None
+    people_as_of: str | None = None
+    carry: Texts = ()
+    reasons: Annotated[int, Field(ge=0, le=10)] = 3
+    format: Literal["csv", "xlsx"] = "csv"
+    contact_cost: _Money | None = None
+    response_value: _Money | None = None
+    budget: _Money | None = None
     categorical: Texts = ()
     keep: Texts = ()
     exclude: Texts = ()

@@ -1,79 +1,115 @@
 """A campaign's report: for each target, whom to contact, what marks them, and how far to trust that."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from hetero_mmoe import page
 from hetero_mmoe.campaign import figures
+from hetero_mmoe.campaign.pipeline import Listing
+from hetero_mmoe.campaign.plan import plan, scores_like_the_test_rows
+from hetero_mmoe.campaign.scoring import Scored
 
-_SKIPPED_LISTED = 50
+_SKIPPED_LISTED, _NAMED_FIRST, _MARKS_TOLD = 50, 5, 4
+_NOT_UPLIFT = (
+    "The list says who is likely to respond, not whom a contact would sway: some would have responded anyway. "
+    "To measure that, leave a random group uncontacted."
+)
 
 
-def render(name: str, targets: dict[str, dict[str, Any]]) -> str:
-    parts = (part for target, results in targets.items() for part in _sections(target, results))
-    return page.render(f"Campaign: {name}", parts)
+class Target(NamedTuple):
+    name: str
+    results: dict[str, Any]
+    listing: Listing
+    scored: Scored | None
+
+
+def render(name: str, targets: Sequence[Target]) -> str:
+    return page.render(f"Campaign: {name}", (part for target in targets for part in _sections(target)))
 
 
 def summary(results: dict[str, Any]) -> str:
     top, (low, high) = results["lift"][0], results["auc_interval"]
-    return (
-        f"{figures.title(results['model'])} on {results['k']} of {len(results['relevance']):,} usable "
-        f"columns has a test AUC of {results['test']['auc']:.3f} (95%: {low:.3f} to {high:.3f}). "
-        f"The top tenth of the list responds at {top['rate']:.1%}, {top['lift']:.1f} times the average."
+    said = (
+        f"The top tenth of the list responds at {top['rate']:.1%}, {top['lift']:.1f} times the average, and holds "
+        f"{top['reached']:.0%} of the responders. {figures.title(results['model'])} on {results['k']} of "
+        f"{len(results['relevance']):,} usable columns has a test AUC of {results['test']['auc']:.3f} "
+        f"(95%: {low:.3f} to {high:.3f})."
     )
+    if whole := results["all_columns"]:
+        _, low, high = whole["difference"]
+        verdict = (
+            "costs a little" if high < 0 else "does better" if low > 0 else "costs nothing that the test rows show"
+        )
+        verdict = "costs something" if high < -0.01 else verdict
+        said += f" Boosted trees on all of them have {whole['auc']:.3f}, so the short list {verdict}."
+    return said
 
 
-def _sections(target: str, results: dict[str, Any]) -> Iterator[str]:
-    yield page.heading(target) + page.text(
-        f"A responder is a person with a positive {results['label']}. {summary(results)}"
-    )
+def cautions(results: dict[str, Any]) -> Iterator[str]:
+    for name, why in results["leaks"].items():
+        yield (
+            f"Warning: {name!r} is left out, because it gives away the outcome. {why} "
+            "If it is known before the outcome, name it under `keep`."
+        )
     if results["auc_interval"][0] <= 0.5:
-        yield page.warning("The test rows do not show that this list is better than a random one.")
-    yield from (
-        page.warning(notice) if notice.startswith("Warning") else page.text(notice) for notice in results["notices"]
-    )
-    yield from _whom(results)
-    yield from _picks(results)
+        yield "Warning: the test rows do not show that this list is better than a random one."
+    if results["as_of"]:
+        yield f"Dates count back from {results['as_of']}."
 
-    yield page.heading("How many columns", 3)
-    yield page.text(
-        "K is the fewest picks that do about as well as the best, on validation rows. A pick far down the order of "
-        "relevance is there because the columns above it repeat each other."
-    )
-    yield page.image(figures.how_many(results), "Validation AUC against K, and relevance by rank")
-    if results["k"] > 1:
-        yield page.heading("How much the picks repeat each other", 3)
-        cut = f" The first {figures.MOST_SHOWN} are drawn." * (results["k"] > figures.MOST_SHOWN)
-        yield page.text(f"Paler is better: each column then tells something new.{cut}")
-        yield page.image(figures.correlation(results), "Correlation among the picks and among the most relevant")
+
+def _sections(target: Target) -> Iterator[str]:
+    results = target.results
+    yield page.heading(target.name)
+    yield from _opening(target)
+    yield from _picks(results)
+    yield from _whom(results)
+    if target.scored:
+        yield from _people(target.scored)
+    yield from _how_many(results)
     yield from _data(results)
 
 
-def _whom(results: dict[str, Any]) -> Iterator[str]:
-    tenths = results["lift"]
-    yield page.heading("Whom to contact", 3)
-    yield page.text(
-        "Work down the list while a response, at that decile's rate, is worth more than the contacts cost. The list "
-        "ranks who is likely to respond, not whom a contact would sway: hold out a random group to measure that."
-    )
-    yield page.image(figures.lift(results), "Lift by decile, and the share of responders reached")
-    rows = [
-        [
-            str(i),
-            f"{t['rows']:,}",
-            f"{t['rate']:.1%}",
-            f"{t['predicted']:.1%}",
-            f"{t['lift']:.2f}",
-            f"{t['reached']:.0%}",
-        ]
-        for i, t in enumerate(tenths, start=1)
+def _opening(target: Target) -> Iterator[str]:
+    results, picks, parts = target.results, target.results["picks"], target.results["parts"].values()
+    rate = sum(part["responders"] for part in parts) / sum(part["rows"] for part in parts)
+    marks = [pick["who"] for pick in picks if pick["who"] and pick["p"] * len(picks) < 0.05][:_MARKS_TOLD]
+    said = f"Responders are those with a positive {results['label']}: {rate:.1%} of the table."
+    yield page.text(said + " They are commonest where:" * bool(marks), "Who they are.") + page.bullets(marks)
+    yield page.text(summary(results), "How well the list does.")
+    advice = target.scored.plan if target.scored else plan(scores_like_the_test_rows(results), results, target.listing)
+    advice = advice or "Go down the list while a response, at that rate, is worth more than the contacts cost."
+    yield page.text(f"{advice} {_NOT_UPLIFT}", "How far to go.")
+    yield page.text(_left_out(results), "What was left out.")
+    alarms = [note for note in target.scored.notes if note.startswith("Warning")] if target.scored else []
+    notes = [*cautions(results), *results["notices"], *alarms]
+    yield from (page.warning(note) for note in notes if note.startswith("Warning"))
+    yield page.bullets([note for note in notes if not note.startswith("Warning")])
+
+
+def _left_out(results: dict[str, Any]) -> str:
+    """Names a few columns for each reason."""
+    skipped, groups = results["skipped"], dict[str, list[str]]()
+    for name in [*results["leaks"], *(name for name in skipped if name not in results["leaks"])]:
+        why = "It is a copy of another." if " a copy " in skipped[name] else skipped[name]
+        groups.setdefault(why.partition(". ")[0].rstrip("."), []).append(name)
+    said = [
+        ", ".join(names[:_NAMED_FIRST])
+        + f" and {len(names) - _NAMED_FIRST:,} more" * (len(names) > _NAMED_FIRST)
+        + f": {why[0].lower()}{why[1:]}."
+        for why, names in groups.items()
     ]
-    yield page.table(["decile", "test rows", "responded", "predicted", "lift", "responders so far"], rows, labels=1)
+    unpicked = len(results["relevance"]) - results["k"]
+    return " ".join([*said, *[f"Usable columns that added too little: {unpicked:,}."] * bool(unpicked)]) or "Nothing."
 
 
 def _picks(results: dict[str, Any]) -> Iterator[str]:
     picks = results["picks"]
     yield page.heading("What marks the responders", 3)
+    if drawn := [pick for pick in picks if pick["groups"]][: figures.MOST_SHOWN]:
+        yield page.text(
+            "The rate of response by each column's values, with its 95% interval. The dotted line is everybody's."
+        )
+        yield page.grid(page.image(figures.rates(pick), f"{pick['feature']}: {pick['difference']}") for pick in drawn)
     rows = [
         [
             f"{i}. {pick['feature']}",
@@ -84,13 +120,58 @@ def _picks(results: dict[str, Any]) -> Iterator[str]:
         ]
         for i, pick in enumerate(picks, start=1)
     ]
-    yield page.table(["pick", "responders against the rest", "effect size", "p", "stability"], rows, labels=2)
+    yield page.table(["pick", "the difference", "effect size", "p", "stability"], rows, labels=2, stacks=True)
     yield page.text(
-        "Differences are from validation and test rows, which the selection never saw, and are not causes. Cohen's d "
-        "is small at 0.2 and large at 0.8; Cramér's V at 0.1 and 0.5. p is from Welch's or the chi-squared test, times "
-        "the number of picks: above 0.05, the difference may be chance. Stability is how often a selection on half of "
-        "the training rows makes the same pick. A real but unstable pick has near twins that would do as well."
+        "These rates are from validation and test rows, and are not causes. Cohen's d is small at 0.2 and large at "
+        "0.8; Cramér's V at 0.1 and 0.5. p is from Welch's, Fisher's or the chi-squared test, times the number of "
+        "picks: above 0.05, the difference may be chance. Stability is how often a selection on half of the training "
+        "rows makes the same pick. A real but unstable pick has near twins that would do as well."
     )
+
+
+def _whom(results: dict[str, Any]) -> Iterator[str]:
+    yield page.heading("Down the list", 3)
+    drawn = {"Lift by decile": figures.lift, "The share of responders reached": figures.reached}
+    yield page.grid(page.image(draw(results), words) for words, draw in drawn.items())
+    formats = {"rows": ",", "rate": ".1%", "predicted": ".1%", "lift": ".2f", "reached": ".0%"}
+    rows = [
+        [str(i), *(format(tenth[key], x) for key, x in formats.items())] for i, tenth in enumerate(results["lift"], 1)
+    ]
+    yield page.table(["decile", "test rows", "rate", "predicted", "lift", "reached"], rows, labels=1)
+
+
+def _people(scored: Scored) -> Iterator[str]:
+    yield page.heading("The people who were scored", 3)
+    yield page.text(" ".join(note for note in scored.notes[1:] if not note.startswith("Warning")))
+    rows = [[own.column, "; ".join(own.remarks) or "-", f"{own.moved:.0%}"] for own in scored.drifts]
+    yield page.table(["column", "cells unlike training", "moved"], rows, labels=2)
+    yield page.text("Moved is the share of a column's cells that would have to change to match the training rows.")
+
+
+def _how_many(results: dict[str, Any]) -> Iterator[str]:
+    yield page.heading("How many columns", 3)
+    if whole := results["all_columns"]:
+        gain, low, high = whole["difference"]
+        chosen = [figures.title(results["model"]), str(results["k"]), f"{results['test']['auc']:.3f}"]
+        rows = [chosen, ["Boosted trees on all columns", f"{whole['columns']:,}", f"{whole['auc']:.3f}"]]
+        yield page.table(["model", "columns", "test AUC"], rows, labels=1)
+        sampled = f" Those learned from a sample of {whole['training_rows']:,} rows."
+        said = f"The chosen model's AUC less that of the trees is {gain:+.3f} (95%: {low:+.3f} to {high:+.3f})."
+        yield page.text(said + sampled * (whole["training_rows"] < results["fitted"]["rows"]))
+    yield page.text(
+        "K is the fewest picks that do about as well as the best, on validation rows. A pick far down the order of "
+        "relevance is there because the columns above it repeat each other."
+    )
+    drawn = {"Validation AUC against K": figures.how_many, "Relevance by rank": figures.decay}
+    yield page.grid(page.image(draw(results), words) for words, draw in drawn.items())
+    if results["k"] > 1:
+        yield page.heading("How much the picks repeat each other", 3)
+        cut = f" The first {figures.MOST_SHOWN} are drawn." * (results["k"] > figures.MOST_SHOWN)
+        yield page.text(f"Their absolute correlations. Paler is better: each column then tells something new.{cut}")
+        groups = {"picks": "The picks", "top": "The top by relevance alone"}
+        yield page.grid(
+            page.image(figures.correlation(results["correlation"][x], name), name) for x, name in groups.items()
+        )
 
 
 def _data(results: dict[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,17 @@ import numpy as np
 from hetero_mmoe.selection.blocks import Block, Reading
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.local import LocalBlocks
-from hetero_mmoe.selection.mrmr import Loaded, Selection, choose
+from hetero_mmoe.selection.mrmr import Loaded, choose
 from hetero_mmoe.selection.sampling import gathered
 from hetero_mmoe.selection.settings import Settings
 from hetero_mmoe.selection.survey import extent_of, survey
 
 
-def pool(loaded: Loaded, selection: Selection, settings: Settings) -> Loaded:
-    """Returns the usable columns of at most `max_rows` rows, gathered on this machine."""
+def pool(loaded: Loaded, names: Collection[str], settings: Settings) -> Loaded:
+    """Returns these columns of at most `max_rows` rows, gathered on this machine."""
     target = survey(loaded.blocks, loaded.extent, settings.task, settings.bins, bin_all=False).target
     block = gathered(loaded.blocks, target, settings.max_rows, settings.seed)
-    usable = [i for i, name in enumerate(loaded.names) if name in selection.relevance]
+    usable = [i for i, name in enumerate(loaded.names) if name in names]
     reading = Reading(categories=frozenset(at for at, i in enumerate(usable) if i in loaded.extent.reading.categories))
     blocks = LocalBlocks([Block(block.values[usable], block.target, block.ids, reading)], spill=False)
     return Loaded([loaded.names[i] for i in usable], blocks, extent_of(blocks), [*map(usable.index, loaded.kept)], [])

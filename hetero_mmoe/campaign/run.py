@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from hetero_mmoe import __version__, checksums, files, outputs
-from hetero_mmoe.campaign import pipeline, simulated
-from hetero_mmoe.campaign.models import load_model
-from hetero_mmoe.campaign.pipeline import Campaign
-from hetero_mmoe.campaign.scoring import check_output, score
+from hetero_mmoe.campaign import list_file, pipeline, simulated
+from hetero_mmoe.campaign.migration import results_of_today
+from hetero_mmoe.campaign.models import Model, load_model
+from hetero_mmoe.campaign.people import open_people
+from hetero_mmoe.campaign.pipeline import Campaign, Listing
+from hetero_mmoe.campaign.scoring import Scored, Scoring, score
 from hetero_mmoe.config import flatten
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import spark
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import MISSING, SETTINGS, Notation
 
-FORMAT_VERSION = 2
-_RESULTS, _MODEL, _SCORES, _REPORT = "results.json", "model.npz", "scores.csv", "report.html"
-_FREE_TO_CHANGE = ("people", "engine", "master", "other_labels")
+FORMAT_VERSION = 3
+_RESULTS, _MODEL, _LISTING, _REPORT = "results.json", "model.npz", "list.json", "report.html"
+_FREE_TO_CHANGE = ("people", "people_as_of", "listing", "engine", "master", "other_labels")
 Say = Callable[[str], object]
 
 
@@ -36,30 +38,54 @@ def run_pipeline(path: Path, workdir: Path, say: Say) -> None:
         identities = [_identity(campaign) for campaign in campaigns]
         for campaign, identity in zip(campaigns, identities, strict=True):
             _check(campaign, identity, workdir / campaign.name)
-        results = {}
+        results, lists = {}, {}
         for campaign, identity in zip(campaigns, identities, strict=True):
             if not (folder := workdir / campaign.name).exists():
                 _fit(campaign, identity, folder, say)
-            results[campaign.name] = found = files.read_versioned(folder / _RESULTS, FORMAT_VERSION)
-            for line in (*found["notices"], f"{campaign.name}: {report.summary(found)}"):
+            results[campaign.name] = found = _results(folder)
+            files.write_versioned(folder / _LISTING, {"format_version": 1} | dataclasses.asdict(campaign.listing))
+            for line in (*found["notices"], *report.cautions(found), f"{campaign.name}: {report.summary(found)}"):
                 say(line)
-        files.write_text(workdir / _REPORT, report.render(path.stem, results))
-        for campaign in campaigns:
-            if campaign.people:
-                folder = workdir / campaign.name
-                _score(folder, campaign.people, campaign.selection.notation, folder / _SCORES, say)
+        try:
+            for campaign in campaigns:
+                if scoring := _scoring(campaign, folder := workdir / campaign.name):
+                    lists[campaign.name] = _score(folder, scoring, say)
+        finally:  # a mistake in a table of people costs no report
+            targets = [report.Target(x.name, results[x.name], x.listing, lists.get(x.name)) for x in campaigns]
+            files.write_text(workdir / _REPORT, report.render(path.stem, targets))
     say(f"The report is {workdir / _REPORT}.")
 
 
-def score_people(workdir: Path, people: str, notation: Notation, output: Path, say: Say) -> None:
-    """Writes each saved model's list to TARGET.csv in `output`. `notation` replaces the pipeline's."""
+def score_people(
+    workdir: Path, people: str, notation: Notation, as_of: str | None, listing: dict[str, Any], output: Path, say: Say
+) -> None:
+    """Writes each saved model's list into the folder `output`. `notation` and `listing` replace the pipeline's."""
     if not (folders := _targets(workdir)):
         raise InputError(f"{workdir} has no fitted model. Name the folder that `campaign --pipeline` wrote.")
-    lists = {folder: output / f"{folder.name}.csv" for folder in folders}
-    for folder, path in lists.items():
-        check_output(path, folder.name, load_model(folder / _MODEL).id, people)
-    for folder, path in lists.items():
-        _score(folder, people, notation, path, say)
+    scorings = {}
+    for folder in folders:
+        saved = files.read_versioned(folder / _LISTING, 1) if (folder / _LISTING).exists() else {}
+        own = Listing(**{key: x for key, x in saved.items() if key != "format_version"} | listing)
+        scorings[folder] = scoring = Scoring(people, notation, as_of, own, output / f"{folder.name}.{own.format}")
+        list_file.check(scoring.output, list_file.columns(folder.name, _model(folder).id, own), people)
+    for folder, scoring in scorings.items():
+        _score(folder, scoring, say)
+
+
+def _scoring(campaign: Campaign, folder: Path) -> Scoring | None:
+    if not campaign.people:
+        return None
+    output = folder / f"scores.{campaign.listing.format}"
+    return Scoring(campaign.people, campaign.selection.notation, campaign.people_as_of, campaign.listing, output)
+
+
+def _results(folder: Path) -> dict[str, Any]:
+    return results_of_today(files.read_versioned(folder / _RESULTS, FORMAT_VERSION))
+
+
+def _model(folder: Path) -> Model:
+    checksums.verify(folder, _results(folder).get("checksums", {}), "Remove its folder, and run the pipeline again.")
+    return load_model(folder / _MODEL)
 
 
 def _targets(workdir: Path) -> list[Path]:
@@ -78,19 +104,17 @@ def _identity(campaign: Campaign) -> dict[str, Any]:
 
 def _check(campaign: Campaign, identity: dict[str, Any], folder: Path) -> None:
     """Refuses, before any work, a list that would replace a file, or a folder that was fitted otherwise."""
-    if campaign.people:
-        people = reader.Reader(dataclasses.replace(campaign.source, path=campaign.people))
-        if campaign.id and not people.present([campaign.id]):
-            raise people.lacks(campaign.id)
-        check_output(folder / _SCORES, campaign.name, campaign.id, campaign.people)
+    if scoring := _scoring(campaign, folder):
+        open_people(scoring.people, scoring.notation, [*filter(None, [campaign.id]), *campaign.listing.carry])
+        list_file.check(scoring.output, list_file.columns(campaign.name, campaign.id, campaign.listing), scoring.people)
     if not folder.exists():
         return
     if not (folder / _RESULTS).exists():
         raise InputError(f"{folder} exists, and is not a campaign's. Choose a new --workdir.")
-    results = files.read_versioned(folder / _RESULTS, FORMAT_VERSION)
+    results = _results(folder)
     changes = [
         "the table has changed" if key == "table" else f"`{key}` was {value} and is now {identity.get(key)}"
-        for key, value in results.get("settings", {}).items()
+        for key, value in results["settings"].items()
         if value != identity.get(key)
     ]
     labels = {label.strip().casefold() for label in campaign.other_labels}
@@ -112,12 +136,12 @@ def _fit(campaign: Campaign, identity: dict[str, Any], folder: Path, say: Say) -
         files.write_json(partial / "selection.json", selection.to_json())
 
 
-def _score(folder: Path, people: str, notation: Notation, output: Path, say: Say) -> None:
-    results = files.read_versioned(folder / _RESULTS, FORMAT_VERSION)
-    remedy = "Remove its folder, and run the pipeline again."
-    checksums.verify(folder, results.get("checksums", {}), remedy)
-    saved = {key: results.get("settings", {}).get(f"selection.{key}") for key in SETTINGS}
+def _score(folder: Path, scoring: Scoring, say: Say) -> Scored:
+    results = _results(folder)
+    saved = {key: results["settings"].get(f"selection.{key}") for key in SETTINGS}
     saved |= {"missing": MISSING} if results["format_version"] == 1 else {}  # which took NA for a gap in any column
     trained = Notation(**saved, doubt_points=results.get("decimal_commas", False))
-    for line in score(load_model(folder / _MODEL), folder.name, people, notation.over(trained), output):
+    scored = score(_model(folder), results, folder.name, scoring._replace(notation=scoring.notation.over(trained)))
+    for line in scored.lines():
         say(line)
+    return scored

@@ -1,63 +1,92 @@
-"""Scores a table of people with a saved model, into a list with the likeliest first."""
+"""Scores a table of people with a saved model, into a list with each person once and the likeliest first."""
 
+import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from jaxtyping import Int64
 
-from hetero_mmoe import outputs
-from hetero_mmoe.campaign.features import read_column
+from hetero_mmoe.campaign import list_file
+from hetero_mmoe.campaign.drift import Drift, drift
+from hetero_mmoe.campaign.features import Values
 from hetero_mmoe.campaign.models import Model
+from hetero_mmoe.campaign.people import People, read_people
+from hetero_mmoe.campaign.pipeline import Listing
+from hetero_mmoe.campaign.plan import expected, plan
+from hetero_mmoe.campaign.reasons import reasons
+from hetero_mmoe.data.ids import MISSING
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.table_writer import table_writer, without_formula
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Reader, Source
-
-_MOST_SHIFT = 0.25  # the share of a column's cells that may have moved to other levels, beyond chance
 
 
-def check_output(output: Path, target: str, id_column: str | None, people: str) -> None:
-    outputs.check_not_input(output, people)
-    outputs.check_table(output, columns := _columns(target, id_column), numbers=columns[1:])
+class Scoring(NamedTuple):
+    people: str
+    notation: Notation
+    as_of: str | None
+    listing: Listing
+    output: Path
 
 
-def _columns(target: str, id_column: str | None) -> list[str]:
-    return [without_formula(id_column or "row"), "rank", "decile", f"p_{target}"]
+class Scored(NamedTuple):
+    notes: list[str]
+    plan: str | None
+    drifts: list[Drift]
+
+    def lines(self) -> Iterator[str]:
+        yield from filter(None, [*self.notes, self.plan])
+        yield "Drift from the training rows, as the share of a column's cells that have moved:"
+        for own in self.drifts:
+            yield f"  {own.moved:4.0%}  {'; '.join([repr(own.column), *own.remarks])}"
 
 
-def score(model: Model, target: str, people: str, notation: Notation, output: Path) -> list[str]:
-    """Returns what to tell the user. Without an id column, people are named by their row, from 1."""
-    wanted = (*(feature.name for feature in model.features), *filter(None, [model.id]))
-    ids, parts, tallies = [], [], [np.zeros(feature.levels.size) for feature in model.features]
-    numbers = [feature.name for feature in model.features if not feature.is_category]
-    for chunk in Reader(Source(people, (), notation, wanted)).read(wanted, numbers=numbers):
-        values = np.stack([read_column(chunk, feature) for feature in model.features])
-        parts.append(model.probabilities(values))
-        for tally, feature, column in zip(tallies, model.features, values, strict=True):
-            tally += np.bincount(feature.levels.codes(column), minlength=len(tally))
-        if model.id:
-            ids.append(
-                pa.array([x and without_formula(x) for x in chunk.as_written(model.id).to_pylist()], pa.string())
-            )
-    if not parts:
-        raise InputError(f"{people} has no rows to score.")
-    scores = np.concatenate(parts)
-    order, places = np.argsort(-scores, kind="stable"), np.arange(len(scores))
-    who = pa.concat_arrays(ids).take(order) if model.id else order + 1
-    batch = pa.record_batch(
-        [who, places + 1, places * 10 // len(scores) + 1, scores[order]],
-        names=_columns(target, model.id),
-    )
-    with table_writer(output, batch.schema) as write:
-        write(batch)
-    said = [f"{target}: wrote {len(scores):,} people to {output}, the likeliest first."]
-    for tally, feature in zip(tallies, model.features, strict=True):
-        shift = np.abs(tally / len(scores) - feature.shares).sum() / 2
-        if shift > _MOST_SHIFT + np.sqrt(len(feature.seen) / len(scores)) / 2:
-            said.append(
-                f"Warning: {feature.name!r} in {people} is unlike the training rows: {shift:.0%} of its cells have "
-                "moved to other values or gaps. Check the column, or fit again on newer data."
-            )
-        elif feature.is_category and tally[-2] and not tally[:-2].any() and not feature.shares[-2]:
-            said.append(f"Warning: {feature.name!r} in {people} has only values that training never saw. Check them.")
-    return said
+def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) -> Scored:
+    """Without an id column, people are named by their row, from 1."""
+    listing = dataclasses.replace(scoring.listing, reasons=scoring.listing.reasons * model.gives_reasons)
+    people = read_people(model, scoring.people, scoring.notation, listing.carry, scoring.as_of)
+    scores = model.probabilities(people.values)
+    if not len(order := _ranked(people, scores)):
+        raise InputError(f"No row of {scoring.people} has a {model.id!r}.")
+    values, places = people.values[:, order], np.arange(len(order))
+    written = people.written.take(order) if people.written.num_columns else people.written
+    columns = [written[model.id] if model.id else order + 1, places + 1, places * 10 // len(order) + 1, scores[order]]
+    columns += [written[name] for name in listing.carry]
+    columns += reasons(model, values, written, listing.reasons) if listing.reasons else []
+    list_file.write(scoring.output, pa.table(columns, names=list_file.columns(target, model.id, listing)))
+
+    notes = [
+        f"{target}: wrote {len(order):,} people to {scoring.output}, the likeliest first.",
+        "Expect {:,.0f} of them to respond (95%: {:,.0f} to {:,.0f}).".format(
+            *expected(scores[order], results["lift"])
+        ),
+        *_left_off(people, scores, order, str(model.id)),
+    ]
+    if people.as_of_in_words:
+        notes.append(f"Their dates count back from {people.as_of_in_words}.")
+    drifts = [drift(x, own, people.strays[x.name]) for x, own in zip(model.features, values, strict=True)]
+    notes += [
+        f"Warning: {own.column!r} in {scoring.people} is unlike the training rows. Check it, or fit on newer data."
+        for own in drifts
+        if own.is_alarming
+    ]
+    return Scored(notes, plan(scores[order], results, listing), drifts)
+
+
+def _ranked(people: People, scores: Values) -> Int64[np.ndarray, " people"]:
+    """Returns each person's row, the likeliest first. Of several, the latest counts, and then the likeliest."""
+    rows = np.lexsort((-scores, -people.as_of))
+    rows = np.sort(rows[np.unique(people.keys[rows], return_index=True)[1]])
+    rows = rows[people.keys[rows] != MISSING]
+    return rows[np.argsort(-scores[rows], kind="stable")]
+
+
+def _left_off(people: People, scores: Values, order: Int64[np.ndarray, " people"], id_column: str) -> Iterator[str]:
+    if len(blank := np.flatnonzero(people.keys == MISSING)):
+        yield f"Rows with no {id_column!r} are left off: {len(blank):,}, the first of them row {blank[0] + 1:,}."
+    if repeats := len(scores) - len(blank) - len(order):
+        yield (
+            f"Rows that repeat a {id_column!r} are left off: {repeats:,}. "
+            "Where a person's rows differ, the latest counts, and then the likeliest."
+        )

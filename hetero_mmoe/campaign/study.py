@@ -1,26 +1,23 @@
 """One target: select on training rows, choose the model and K on validation rows, and judge on test rows."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
-from hetero_mmoe.campaign import insights, resampling
-from hetero_mmoe.campaign.features import Feature, fitted_feature
-from hetero_mmoe.campaign.models import Model, fit_arrays
+from hetero_mmoe.campaign import elimination, fitting, insights, resampling
+from hetero_mmoe.campaign.candidates import Candidates, candidates, examples_of
+from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.rows import PARTS, Rows, read_rows
+from hetero_mmoe.campaign.table import Table
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.metrics import auc, task_metrics
-from hetero_mmoe.selection.cells import as_category, as_floats
-from hetero_mmoe.selection.inputs import open_files, positions
-from hetero_mmoe.selection.mrmr import Selection, choose, load
-from hetero_mmoe.tables.reader import Reader
+from hetero_mmoe.selection.mrmr import Pick, Selection, choose
 
 _SIZES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500)
-_TOO_GOOD = 0.98
+_TOO_GOOD, _QUANTILES, _PLENTY = 0.98, 200, 50_000
 
 
 class Study(NamedTuple):
@@ -31,89 +28,132 @@ class Study(NamedTuple):
 
 def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study:
     rows, settings = read_rows(campaign), campaign.selection
-    table = open_files(campaign.source, rows.training_labels(), spark)
-    keys = {campaign.id, campaign.split.time, campaign.split.group, *campaign.other_labels} - {None}
-    present = Reader(campaign.source).present(sorted(map(str, keys)))
-    left_out = [*settings.exclude, *(table.names[at] for at in positions(table.names, present, "A target"))]
-    say(f"{campaign.name}: selecting from {len(table.names):,} columns on {rows.fitted.sum():,} training rows")
-    loaded = load(table, dataclasses.replace(settings, exclude=left_out))
-    if not (selection := choose(loaded, settings)).selected:
+    table = Table(campaign, rows, spark)
+    names, kept = table.training.names, len(table.training.kept)
+    say(f"{campaign.name}: selecting from {len(names):,} columns on {rows.fitted.sum():,} training rows")
+    found = candidates(campaign, rows, table)
+    selection = (_by_trees if campaign.selects_by_trees else _by_mrmr)(campaign, table, found)
+    if not (columns := [names.index(name) for name in selection.features]):
         raise InputError(f"{campaign.name}: no column of {campaign.table} is usable. `select` says why.")
 
-    categorical = {loaded.names[i] for i in loaded.extent.reading.categories}
-    values, kinds, texts, decimal_commas = _read(campaign, selection.features, categorical)
-    features = [
-        fitted_feature(name, kinds[name], own[rows.fitted])
-        for name, own in zip(selection.features, values, strict=True)
-    ]
-    sizes = [
-        k for k in sorted({*_SIZES, len(loaded.kept), len(features)}) if max(len(loaded.kept), 1) <= k <= len(features)
-    ]
+    sizes = [k for k in sorted({*_SIZES, kept, len(columns)}) if max(kept, 1) <= k <= len(columns)]
     say(f"{campaign.name}: fitting each model at {len(sizes)} values of K")
-    model, curves = _best_model(campaign, rows, features, values, sizes)
-    count, test, held_out = len(model.features), rows.part == 2, rows.part > 0
-    scores, labels = model.probabilities(values[:, test]), rows.labels[test]
-    judged = task_metrics(labels, scores, np.ones(len(labels)), np.zeros(len(labels)))
+    examples = examples_of(table, rows, columns, rows.fitted, rows.part == 1)
+    leaves = fitting.best_leaves(examples, settings.seed)
+    model, curves = fitting.best_model(examples, campaign.models, sizes, campaign.tolerance, leaves, settings.seed)
+    count = len(model.features)
+    final = _final(model, columns[:count], table, rows, len(rows.part), leaves, settings.seed)
+    model = fitting.calibrated(final, model, examples, rows.kept_share, bool(campaign.split.time))
+    model = dataclasses.replace(model, id=campaign.id, as_of=found.as_of)
 
-    say(f"{campaign.name}: checking the {count} picks")
-    pool, picks = resampling.pool(loaded, selection, settings), selection.features[:count]
-    stability = resampling.stability(pool, dataclasses.replace(settings, k=count), campaign.resamples)
+    say(f"{campaign.name}: judging the {count} picks, and a model on all {len(found.columns):,} usable columns")
     results = {
         "label": campaign.label,
-        "decimal_commas": decimal_commas,
+        "decimal_commas": table.reading.decimal_commas,
         "parts": {name: _size(rows.labels[rows.part == i]) for i, name in enumerate(PARTS)},
         "fitted": _size(rows.labels[rows.fitted]),
+        "as_of": found.as_of_in_words,
         "model": model.kind,
         "k": count,
         "validation_auc": {"k": sizes, "models": curves},
-        "test": {name: judged[name] for name in ("rows", "auc", "logloss", "calibration", "ece")},
-        "auc_interval": insights.auc_interval(labels, scores),
-        "lift": insights.lift(labels, scores),
+        **(judged := _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows)),
+        "all_columns": _all_columns(model, columns[:count], found, table, rows, leaves, settings.seed),
         "relevance": list(selection.relevance.items()),
-        "picks": [
-            {"feature": feature.name, "stability": stability.get(feature.name)}
-            | insights.difference(feature, own[held_out], rows.labels[held_out], texts.get(feature.name, {}))
-            for feature, own in zip(model.features, values, strict=False)
-        ],
-        "correlation": resampling.correlations(pool, {"picks": picks, "top": list(selection.relevance)[:count]}),
+        **_picks(campaign, model, selection, found, table, rows),
+        "leaks": {names[column]: why for column, why in found.leaks.items()},
         "skipped": selection.skipped,
-        "notices": [*rows.notices, *selection.notices, *_doubts(judged)],
+        "notices": [*rows.notices, *selection.notices, *found.notices, *_doubts(judged["test"])],
     }
     return Study(dataclasses.replace(selection, selected=selection.selected[:count]), model, results)
 
 
-def _read(
-    campaign: Campaign, names: Sequence[str], categorical: set[str]
-) -> tuple[Float[np.ndarray, "columns rows"], dict[str, str], dict[str, dict[float, str]], bool]:
-    """Returns the columns, their kinds, the text of their common categories, and whether decimal commas were met."""
-    parts, texts = [], {name: dict[float, str]() for name in names if name in categorical}
-    kinds = dict.fromkeys(names, "numbers")
-    for chunk in Reader(campaign.source).read(names, numbers=set(names) - categorical):
-        columns = {name: as_floats(chunk, name, name in categorical) for name in names}
-        parts.append(np.stack([column.values for column in columns.values()], dtype=float))
-        kinds |= {name: column.kind for name, column in columns.items() if column.kind in ("categories", "times")}
-        for name, known in texts.items():
-            tally = chunk.ids(name).drop_null().value_counts()
-            common = tally.field("values").take(np.argsort(-tally.field("counts").to_numpy())[:1000])
-            known.update(zip(as_category(common).tolist(), common.to_pylist(), strict=True))
-    return np.concatenate(parts, axis=1), kinds, texts, chunk.survey.met_decimal_commas
+def _by_mrmr(campaign: Campaign, table: Table, found: Candidates) -> Selection:
+    return choose(table.training._replace(left_out=found.skipped), campaign.selection)
 
 
-def _best_model(
-    campaign: Campaign, rows: Rows, features: list[Feature], values: np.ndarray, sizes: list[int]
-) -> tuple[Model, dict[str, list[float]]]:
-    """The fewest columns with which some model is within `tolerance` of the best of all, and the best model there."""
-    training, validation = ((values[:, chosen], rows.labels[chosen]) for chosen in (rows.fitted, rows.part == 1))
-    leaders, curves = [], {kind: list[float]() for kind in campaign.models}
-    for k in sizes:
-        models = []
-        for kind, curve in curves.items():
-            arrays = fit_arrays(kind, features[:k], *training, campaign.selection.seed)
-            models.append(model := Model(kind, features[:k], arrays, rows.kept_share, campaign.id))
-            curve.append(auc(validation[1], model.probabilities(validation[0]), np.ones(len(validation[1]))) or 0)
-        leaders.append(models[int(np.argmax([curve[-1] for curve in curves.values()]))])
-    best = np.max(list(curves.values()), axis=0)
-    return leaders[int(np.argmax(best >= best.max() - campaign.tolerance))], curves
+def _by_trees(campaign: Campaign, table: Table, found: Candidates) -> Selection:
+    """A pick's score is its share of the trees' gain. Its relevance and redundancy only describe it."""
+    loaded, settings, examples = table.training, campaign.selection, found.examples
+    relevance = {
+        feature.name: insights.alone(feature, values, examples.labels, examples.out_of_fold.get(feature.name))
+        for feature, values in zip(examples.features, examples.training, strict=True)
+    }
+    gains = elimination.order(examples, [*map(found.columns.index, loaded.kept)], settings.k, settings.seed)
+    picks = [examples.features[at].name for at in gains]
+    among = resampling.correlations(resampling.pool(loaded, picks, settings), {"picks": picks})["picks"]["matrix"]
+    return Selection(
+        [
+            Pick(name, relevance[name], sum(among[i][:i]) / max(i, 1), float(gain))
+            for i, (name, gain) in enumerate(zip(picks, gains.values(), strict=True))
+        ],
+        {loaded.names[column]: why for column, why in sorted(found.skipped.items())},
+        dict(sorted(relevance.items(), key=lambda item: -item[1])),
+        loaded.notices,
+        len(examples.labels),
+    )
+
+
+def _final(model: Model, columns: list[int], table: Table, rows: Rows, most: int, leaves: int, seed: int) -> Model:
+    """Returns the model fitted again with the validation rows, if the training rows are few enough for that to pay."""
+    if rows.fitted.sum() >= _PLENTY or rows.refitted.sum() > most:
+        return model
+    return fitting.refitted(model, examples_of(table, rows, columns, rows.refitted, rows.part == 1), leaves, seed)
+
+
+def _judged(scores: np.ndarray, rows: Rows) -> dict[str, Any]:
+    labels = rows.labels[rows.part == 2]
+    judged = task_metrics(labels, scores, np.ones(len(labels)), np.zeros(len(labels)))
+    return {
+        "test": {name: judged[name] for name in ("rows", "auc", "logloss", "calibration", "ece")},
+        "auc_interval": insights.auc_interval(labels, scores),
+        "lift": insights.lift(labels, scores),
+        "score_quantiles": np.quantile(scores, 1 - (np.arange(_QUANTILES) + 0.5) / _QUANTILES).tolist(),
+    }
+
+
+def _all_columns(
+    model: Model, columns: list[int], found: Candidates, table: Table, rows: Rows, leaves: int, seed: int
+) -> dict[str, Any]:
+    """Returns how boosted trees on all usable columns do, and the model's AUC less theirs."""
+    test = rows.sampled(rows.part == 2, found.most_rows)
+    trees = fitting.fitted("gradient_boosting", found.examples, leaves, seed)
+    scores = _final(trees, found.columns, table, rows, found.most_rows, leaves, seed).logits(
+        table.values(found.columns, test)
+    )
+    labels, own = rows.labels[test], model.logits(table.values(columns, test))
+    return {
+        "columns": len(found.columns),
+        "training_rows": len(found.examples.labels),
+        "auc": auc(labels, scores, np.ones(len(labels))),
+        "difference": insights.auc_difference(labels, own, scores),
+    }
+
+
+def _picks(
+    campaign: Campaign, model: Model, selection: Selection, found: Candidates, table: Table, rows: Rows
+) -> dict[str, Any]:
+    """Returns what the held-out rows say of each pick, how firm it is, and how far the picks repeat each other."""
+    loaded, picks, held_out = table.training, [feature.name for feature in model.features], rows.part > 0
+    settings, top = dataclasses.replace(campaign.selection, k=len(picks)), list(selection.relevance)[: len(picks)]
+    if campaign.selects_by_trees:
+        stability = elimination.stability(
+            found.examples, settings.k, campaign.resamples, settings.max_rows, settings.seed
+        )
+        stability |= {loaded.names[column]: 1.0 for column in loaded.kept if stability}
+    else:
+        pool = resampling.pool(loaded, selection.relevance, settings)
+        stability = resampling.stability(pool, settings, campaign.resamples)
+    texts = table.spellings([feature.name for feature in model.features if feature.is_category])
+    values = table.values([*map(loaded.names.index, picks)], held_out)
+    pool = resampling.pool(loaded, picks + top, settings)
+    return {
+        "picks": [
+            {"feature": feature.name, "stability": stability.get(feature.name)}
+            | insights.difference(feature, own, rows.labels[held_out], texts.get(feature.name, {}))
+            for feature, own in zip(model.features, values, strict=True)
+        ],
+        "correlation": resampling.correlations(pool, {"picks": picks, "top": top}),
+    }
 
 
 def _size(labels: np.ndarray) -> dict[str, int]:

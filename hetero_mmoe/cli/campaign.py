@@ -18,13 +18,20 @@ def define(values: flags.FlagValues) -> None:
     text = "In place of --pipeline: a table of people to score with the workdir's models, without refitting."
     flags.DEFINE_string("score", None, text, flag_values=values)
     flags.DEFINE_string("output", None, "With --score: a folder for each target's list.", flag_values=values)
+    text = "With --score: the date, or the column, that its dates count back from. Default: worked out from the table."
+    flags.DEFINE_string("as_of", None, text, flag_values=values)
+    flags.DEFINE_list("carry", None, "With --score: columns to copy into the list.", flag_values=values)
+    flags.DEFINE_enum("format", None, ["csv", "xlsx"], "with --score: the list's format.", flag_values=values)
+    text = "With --score: the money to spend at `contact_cost`, or else the number of contacts."
+    flags.DEFINE_float("budget", None, text, lower_bound=1e-9, upper_bound=1e15, flag_values=values)
     settings.define_notation(values)
 
 
 def run(values: flags.FlagValues) -> None:
     if bool(values.pipeline) == bool(values.score) or bool(values.score) != bool(values.output):
         raise InputError(f"`campaign` needs either --pipeline, or --score and --output. For example: {EXAMPLE}")
-    if values.pipeline and (given := list(settings.notation(values))):
+    listing = {key: values[key].value for key in ("carry", "format", "budget") if values[key].value is not None}
+    if values.pipeline and (given := [*settings.notation(values), *listing, *["as_of"] * bool(values.as_of)]):
         raise InputError(f"--{given[0]} goes with --score. A pipeline has a key of that name.")
 
     from hetero_mmoe.campaign.run import run_pipeline, score_people
@@ -34,5 +41,5 @@ def run(values: flags.FlagValues) -> None:
     if values.pipeline:
         run_pipeline(files.expanded(values.pipeline), workdir, print)
     else:
-        notation = Notation(**settings.notation(values))
-        score_people(workdir, str(files.expanded(values.score)), notation, files.expanded(values.output), print)
+        people, notation = str(files.expanded(values.score)), Notation(**settings.notation(values))
+        score_people(workdir, people, notation, values.as_of, listing, files.expanded(values.output), print)

@@ -21,6 +21,10 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
     per_item = summary["rows"] / len(store.training_items)
     window = int(np.clip(2 ** math.ceil(math.log2(summary["history"]["p90"] + 1)), 16, 64))
     has_latents = config.model.attention == "mla"
+
+    def by_density(sparse: float, dense: float, digits: int) -> float:
+        return round(float(np.interp(math.log10(per_item), [1, 2.5], [sparse, dense])), digits)
+
     choices = {
         "data.history_length": 2 * window,
         "model.width": 64,
@@ -31,12 +35,12 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
         "model.exact_values": 0,
         "model.embedding.vocabulary": True,
         "model.encoder": "streaming" if has_latents else config.model.encoder,
-        "model.dropout": round(float(np.interp(math.log10(per_item), [1, 2.5], [0.26, 0.15])), 2),
+        "model.dropout": by_density(0.4, 0.15, 2),
         "train.batch_size": int(np.clip(2 ** round(math.log2(events / 200)), 256, 2048)),
         "train.restart_tables": False,
-        "train.learning_rate": 0.005,
+        "train.learning_rate": by_density(0.002, 0.005, 4),
         "train.table_learning_rate": 0.2,
-        "train.table_l2": 15.0,
+        "train.table_l2": by_density(8, 15, 0),
     }
     epoch = math.ceil(events / filled(config, choices).train.batch_size)
     usual = round(np.interp(math.log10(events), [5.3, 7], [16, 4]))

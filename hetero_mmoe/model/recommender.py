@@ -33,7 +33,7 @@ class Recommender(FieldModel):
 
     def setup(self) -> None:
         self.set_up_fields()
-        self.encoder = StreamingEncoder(self._encoder_config, tokens_read_latents=True)
+        self.encoder = StreamingEncoder(self._encoder_config, tokens_read_latents=True, out_init=nn.initializers.zeros)
         self.reader = WindowReader(self.config)
         self.start = self.param("start", nn.initializers.zeros, (self.config.width,))
 

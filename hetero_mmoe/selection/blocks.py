@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int64, UInt64
 
 from hetero_mmoe.data.ids import scramble
+from hetero_mmoe.tables.amounts import distinct_units
 
 TARGET = -1  # as a column's number
 _LARGEST = 1e38
@@ -26,15 +27,28 @@ class Reading(NamedTuple):
     flags: frozenset[int] = frozenset()  # true and false, read as 1 and 0
     amounts: frozenset[int] = frozenset()  # numbers that are not all 1 and 0
     blanks: frozenset[int] = frozenset()  # gaps in a column of numbers, but ids such as NA among categories
+    times: frozenset[int] = frozenset()
+    units: frozenset[tuple[int, str]] = frozenset()
+    strays: tuple[tuple[int, int, str], ...] = ()  # how many cells among numbers were read as gaps, and the commonest
     words: tuple[tuple[int, str], ...] = ()  # for each column that might have been numbers, a cell that is none
     unlabelled: int = 0  # rows that were left out
+    decimal_commas: bool = False
 
     @property
     def mixed(self) -> frozenset[int]:
         """Numbers in one block and words in another. Only 1 and 0 go with true and false."""
         return self.numbers & self.categories | self.amounts & self.flags
 
+    @property
+    def units_by_column(self) -> dict[int, list[str]]:
+        columns = {column for column, _ in self.units}
+        return {i: distinct_units(unit for column, unit in self.units if column == i) for i in columns}
+
     def merged(self, other: "Reading") -> "Reading":
+        strays = {stray[0]: stray for stray in self.strays}
+        for column, count, word in other.strays:
+            _, before, first = strays.get(column, (column, 0, word))
+            strays[column] = column, before + count, first if before >= count else word
         return Reading(
             self.numbers | other.numbers,
             self.categories | other.categories,
@@ -43,8 +57,12 @@ class Reading(NamedTuple):
             self.flags | other.flags,
             self.amounts | other.amounts,
             self.blanks | other.blanks,
+            self.times | other.times,
+            self.units | other.units,
+            tuple(strays.values()),
             tuple((dict(other.words) | dict(self.words)).items()),
             self.unlabelled + other.unlabelled,
+            self.decimal_commas or other.decimal_commas,
         )
 
 

@@ -45,7 +45,11 @@ def read_columns(
         flags=having("flags"),
         amounts=frozenset(i for i in numbers if not is_binary(columns[i].values)),
         blanks=having("blank"),
+        times=having("times"),
+        units=frozenset((i, unit) for i, column in columns.items() for unit in column.units),
+        strays=tuple((i, *column.strays[:2]) for i, column in columns.items() if column.strays.cells),
         words=words,
+        decimal_commas=chunk.survey.met_decimal_commas,
     )
 
 

@@ -1,8 +1,9 @@
 """A selection from start to end: load, survey, down-sample, measure, pick."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from hetero_mmoe.selection.survey import Extent, Survey, extent_of, survey
 
 FORMAT_VERSION = 1
 KEYS = ("format_version", "selected", "skipped", "notices", "rows")  # of a saved selection
+NOISY = "It has many categories, and they differ in the target no more than chance would allow."
 _SUSPICIOUS = 0.95  # the share of the target's variation that one column explains
 _CHANCE = 0.01
 _FEWEST_OF_TWO_CLASSES = 10
@@ -60,7 +62,7 @@ class Loaded(NamedTuple):
     extent: Extent
     kept: list[int]
     notices: list[str]
-    unnamed: Sequence[int] = ()  # the columns that hold a pandas index with no name
+    left_out: Mapping[int, str] = MappingProxyType({})  # with the reasons
 
 
 def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **settings: Any) -> Selection:
@@ -103,24 +105,32 @@ def load(table: OpenedTable, settings: Settings) -> Loaded:
     categorical = {number[at] for at in declared if at in number}
 
     extent = extent_of(blocks := table.load(features, categorical))
-    notices = list(_reading_notices(extent.reading, names))
     reading = extent.reading
+    mixed = {column: units for column, units in reading.units_by_column.items() if len(units) > 1}
+    if (column := next((i for i in mixed if i == TARGET or features[i] in kept), None)) is not None:
+        what = "The target" if column == TARGET else f"{names[column]!r} cannot be kept: it"
+        raise InputError(f"{what} mixes {' and '.join(mixed[column])}. Write it in one unit.")
+    notices = [f"{names[i]!r} is left out, because it mixes {' and '.join(mixed[i])}." for i in sorted(mixed)]
+    notices += _reading_notices(reading, names, mixed.keys())
     plain_categories = (reading.flags | reading.blanks) & reading.categories  # so they need no notice
-    if retyped := reading.mixed | plain_categories:
+    if retyped := (reading.mixed | plain_categories) - mixed.keys():
         extent = extent_of(blocks := table.load(features, categorical | retyped))
-    return Loaded(
-        names,
-        blocks,
-        extent,
-        [number[at] for at in kept],
-        notices,
-        [number[at] for at in table.unnamed if at in features],
-    )
+    reasons = {number[at]: "It has no name, and is taken for a row index." for at in table.unnamed if at in features}
+    reasons |= {column: f"It mixes units: {' and '.join(units)}." for column, units in mixed.items()}
+    return Loaded(names, blocks, extent, [number[at] for at in kept], notices, reasons)
 
 
-def _reading_notices(reading: Reading, names: list[Any]) -> Iterator[str]:
+def _reading_notices(reading: Reading, names: list[Any], left_out: Set[int]) -> Iterator[str]:
+    for column, count, word in sorted(reading.strays):
+        if column not in reading.mixed | left_out:
+            name, kind = (
+                "The target" if column == TARGET else repr(names[column]),
+                "date" if column in reading.times else "number",
+            )
+            cells = f"{count:,} cells that are no {kind}, such as" if count > 1 else f"1 cell that is no {kind}:"
+            yield f"{name} has {cells} {word[:40]!r}. Such a cell is read as a gap."
     words = dict(reading.words)
-    for column in sorted(reading.doubtful | reading.mixed):
+    for column in sorted((reading.doubtful | reading.mixed) - left_out):
         cause = words.get(column, "some cells say true or false" if column in reading.flags else "see its files")
         problem = f"is not all plain numbers or dates ({cause})"
         if column == TARGET:
@@ -133,7 +143,7 @@ def choose(loaded: Loaded, settings: Settings) -> Selection:
     names, kept = loaded.names, loaded.kept
     blocks, found = _surveyed(loaded, settings)
     measures = Measures(blocks, found, settings)
-    skipped = _skipped(loaded, blocks, found, measures.linear)
+    skipped = unusable(loaded, blocks, found, measures.linear, noisy_columns(found, measures.linear))
     candidates = np.array([column for column in range(len(names)) if column not in skipped], int)
     relevance, steps = np.zeros(len(names)), []
     if len(candidates):
@@ -166,12 +176,14 @@ def choose(loaded: Loaded, settings: Settings) -> Selection:
     )
 
 
-def _skipped(loaded: Loaded, blocks: Blocks, found: Survey, linear: Linear) -> dict[int, str]:
+def noisy_columns(found: Survey, linear: Linear) -> list[int]:
     """Many categories give noise many ways to fit, and mutual information and forests reward that."""
-    skipped = found.ids | found.empty | dict.fromkeys(loaded.unnamed, "It has no name, and is taken for a row index.")
-    for column, tally in found.tallies.items():
-        if tally.is_pooled and column not in skipped and not linear.is_significant(column, _CHANCE):
-            skipped[column] = "It has many categories, and they differ in the target no more than chance would allow."
+    return [i for i, tally in found.tallies.items() if tally.is_pooled and not linear.is_significant(i, _CHANCE)]
+
+
+def unusable(loaded: Loaded, blocks: Blocks, found: Survey, linear: Linear, noisy: Sequence[int]) -> dict[int, str]:
+    """Returns why each column that cannot be picked cannot."""
+    skipped = dict.fromkeys(noisy, NOISY) | found.ids | found.empty | dict(loaded.left_out)
     ordered = dict.fromkeys([*loaded.kept, *range(len(loaded.names))])
     usable = [i for i in ordered if i not in skipped or (i in loaded.kept and i not in found.empty)]
     for column, original in find_copies(blocks, found, linear.probes, usable).items():

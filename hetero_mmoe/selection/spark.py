@@ -138,8 +138,11 @@ def _packed(block: Block) -> bytes:
 def _unpacked(data: bytes) -> Block:
     with np.load(io.BytesIO(data)) as saved:
         values, target, ids, reading = saved.values()
-    *sets, words, unlabelled = json.loads(str(reading))
-    return Block(values, target, ids, Reading._make((*map(frozenset, sets), tuple(map(tuple, words)), unlabelled)))
+    *sets, units, strays, words, unlabelled, commas = json.loads(str(reading))
+    units, strays, words = (tuple(map(tuple, x)) for x in (units, strays, words))
+    return Block(
+        values, target, ids, Reading._make((*map(frozenset, sets), frozenset(units), strays, words, unlabelled, commas))
+    )
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -85,8 +84,6 @@ def check_settings(runs: Sequence[Run]) -> None:
 def do(runs: Sequence[Run], store: Store, location: str, say: Callable[[str], object]) -> None:
     """Does the runs. Several processes may share one list and workdir: each takes the next run that is free."""
     waiting = [run for run in runs if run.status != "finished"]
-    if any(run.variant.learner == "lightgbm" for run in waiting) and not importlib.util.find_spec("lightgbm"):
-        raise InputError("A variant needs LightGBM: pip install lightgbm. Or pick the others with --variants.")
     say(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
     for number, run in enumerate(waiting, 1):
         with contextlib.ExitStack() as claim:

@@ -141,6 +141,18 @@ def words_as_digits(text: pa.Array, *, initials: bool) -> pa.Array:
     return text
 
 
+def folded_categories(ids: pa.Array) -> pa.Array:
+    """Returns one spelling for all that differ in case, width, spaces or a last full stop. Yes and true become 1."""
+    coded = ids.dictionary_encode()
+    if not pc.all(pc.string_is_ascii(text := coded.dictionary), min_count=0).as_py():
+        text = each_distinct(text, lambda cell: unicodedata.normalize("NFKC", cell).casefold())
+    text = pc.replace_substring_regex(pc.ascii_lower(text), r"\s{2,}", " ")
+    text = words_as_digits(pc.replace_substring_regex(text, r"([^.])\.$", r"\1"), initials=False)
+    for initial, digit in {"y": "1", "n": "0"}.items():
+        text = pc.if_else(pc.equal(text, initial), digit, text)
+    return text.take(coded.indices)
+
+
 def unmet(classes: pa.Array, positive: Sequence[str]) -> tuple[list[str], list[str]]:
     """The `positive` values that none of a label's `classes` is, and the classes that are one in another case."""
     met, wanted = set(classes.unique().drop_null().to_pylist()), as_id(pa.array(positive, pa.string())).to_pylist()

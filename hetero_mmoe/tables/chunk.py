@@ -13,7 +13,8 @@ from jaxtyping import Float64
 
 from hetero_mmoe import limits
 from hetero_mmoe.errors import CellError, InputError
-from hetero_mmoe.tables import cells, inferred, lists, nested, times
+from hetero_mmoe.tables import cells, lists, nested, times
+from hetero_mmoe.tables.inferred import Inferred, infer, tolerantly
 from hetero_mmoe.tables.notation import MISSING, Notation
 from hetero_mmoe.tables.survey import Place, Survey
 
@@ -57,7 +58,7 @@ class Chunk:
     def numbers(self, name: str) -> Float64[np.ndarray, " rows"]:
         with self._column(name) as column:
             if cells.is_text(column):
-                column = self.survey.numbers(cells.as_text(column, self._missing), self._place(name))
+                return self.survey.declared_numbers(cells.as_text(column, self._missing), self._place(name))
             return cells.as_number(column)
 
     def labels(self, name: str, positive: Sequence[str], at_least: float | None) -> Float64[np.ndarray, " rows"]:
@@ -89,12 +90,17 @@ class Chunk:
             cells.refuse(required & (found.span == 0), "is not a time. Every row needs one.")
             return found
 
-    def inferred(self, name: str, categorical: bool, is_target: bool = False) -> inferred.Inferred:
+    def inferred(self, name: str, categorical: bool, is_target: bool = False) -> Inferred:
         """Returns the values and the kind of a column whose kind nobody has declared."""
         categorical |= pa.types.is_dictionary(self.cells[name].type)
         with self._column(name) as column:
             missing = self._missing, self._missing if is_target else self._missing_ids(False)
-            return inferred.infer(column, categorical, is_target, *missing, self.survey, self._place(name))
+            return infer(column, categorical, is_target, *missing, self.survey, self._place(name))
+
+    def tolerantly(self, name: str, are_dates: bool) -> Inferred:
+        """Returns a column that is known to be numbers or dates. Any other cell is a gap, and is counted."""
+        with self._column(name) as column:
+            return tolerantly(cells.as_text(column, self._missing), are_dates, self.survey, self._place(name))
 
     def as_written(self, name: str) -> pa.Array:
         with self._column(name) as column:

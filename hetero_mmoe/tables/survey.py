@@ -8,10 +8,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from jaxtyping import Float64
 
-from hetero_mmoe.tables.cells import BadCell, as_text, each_distinct, has_any, is_text, refuse
+from hetero_mmoe.tables import amounts
+from hetero_mmoe.tables.cells import BadCell, as_number, as_text, each_distinct, has_any, is_text, refuse
 from hetero_mmoe.tables.notation import MISSING, WAYS, Notation
 
 _GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
@@ -50,6 +53,7 @@ class Survey:
         self._whole, self._columns = whole, set[str]()
         self._shown: dict[tuple[Place, str], tuple[str, str]] = {}  # the way of a setting, and a cell that showed it
         self._ways: dict[tuple[str, str], set[str]] = {}  # in the whole table, by setting and column
+        self._units: dict[str, set[str]] = {}  # by column
 
     @property
     def met_decimal_commas(self) -> bool:
@@ -70,19 +74,43 @@ class Survey:
             return False
         return self._shown.setdefault((place, "decimal"), ("point", cell))[0] == "point"
 
-    def numbers(self, text: pa.Array, place: Place) -> pa.Array:
+    def numbers(self, text: pa.Array, place: Place, usual: str | None = None) -> pa.Array:
+        """`usual` is the decimal mark to assume where nothing shows it."""
         if self.is_plain(text, place):
             return text
         has_comma, has_point = (pc.match_substring(text, mark) for mark in ",.")
         if place.is_typed and not pc.any(has_comma).as_py():
             way: str | None = "point"
         else:
-            way = self._way(text, place, "decimal", pc.or_(has_comma, has_point))
+            way = self._way(text, place, "decimal", pc.or_(has_comma, has_point), usual)
         if way == "comma" and place.is_typed:
             refuse(pc.and_not(has_point, has_comma), "stands among decimal commas. Store the whole column as numbers.")
         bare = pc.replace_substring_regex(text, f"[{'.' if way == 'comma' else ','}{_GROUPING}]", "")
         fits = pc.match_substring_regex(text, _PATTERNS["decimal"][way or "point"])
         return pc.if_else(fits, pc.replace_substring(bare, ",", "."), text)
+
+    def amount_values(self, parts: amounts.Amounts, place: Place) -> Float64[np.ndarray, " rows"]:
+        """Returns their values. A cell with a unit was typed as text, whatever the file."""
+        units = set(parts.units.unique().drop_null().to_pylist()) - {""}
+        place = place._replace(is_typed=place.is_typed and not (units and has_any(parts.digits, ",")))
+        return as_number(self.numbers(parts.digits, place, amounts.usual_decimal(units, parts.digits))) * parts.factors
+
+    def declared_numbers(self, text: pa.Array, place: Place) -> Float64[np.ndarray, " rows"]:
+        """Returns a column that must be numbers throughout, bare or in one known unit."""
+        try:
+            return as_number(self.numbers(text, place))
+        except BadCell:
+            parts = amounts.split(text)
+            units = [unit for unit in parts.units.unique().drop_null().to_pylist() if unit]
+            is_whole = parts.digits.null_count == text.null_count and all(map(amounts.is_known, units))
+            if not (is_whole and (units or pc.any(pc.match_substring_regex(text, r"^[(\x{2212}]")).as_py())):
+                raise
+        values, seen = self.amount_values(parts, place), self._units.setdefault(place.column, set())
+        seen.update(parts.units.filter(values != 0).unique().drop_null().to_pylist())
+        if len(mixed := amounts.distinct_units(seen)) > 1:
+            rarest = min(units, key=lambda unit: pc.sum(pc.equal(parts.units, unit)).as_py())
+            refuse(pc.equal(parts.units, rarest), f"is in a column that mixes {' and '.join(mixed)}. Use one unit.")
+        return values
 
     def dates(self, text: pa.Array, place: Place) -> pa.Array:
         if pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d[^Mm]*|[\d,]*\.?\d*)$"), min_count=0).as_py():
@@ -97,7 +125,9 @@ class Survey:
         times = each_distinct(pc.struct_field(parts, "time"), _iso_time)
         return pc.coalesce(pc.binary_join_element_wise(days, times, ""), text)
 
-    def _way(self, text: pa.Array, place: Place, setting: str, matters: pa.Array) -> str | None:
+    def _way(
+        self, text: pa.Array, place: Place, setting: str, matters: pa.Array, usual: str | None = None
+    ) -> str | None:
         """Returns how a column is written: by the setting, else by its file, else by the table.
 
         None if it is no matter.
@@ -115,6 +145,8 @@ class Survey:
             return None
         if len(ways := self._in_whole_table(setting, place.column)) == 1:
             return next(iter(ways))
+        if usual and not ways:
+            return usual
         has_commas = (
             place.notation.doubt_points or self.met_decimal_commas or "comma" in set().union(*self._ways.values())
         )
@@ -129,14 +161,17 @@ class Survey:
             found: dict[str, set[str]] = {name: set() for name in (column, *self._columns)}
             for cells in self._whole(list(found)):
                 for name in (name for name in cells if is_text(cells[name])):
-                    first = as_text(cells[name][:8], MISSING).drop_null().to_pylist()
-                    if (
-                        all(re.match(ANY_NUMBER if setting == "decimal" else ANY_DATE, x) for x in first)
-                        or name == column
-                    ):
+                    first, pattern = as_text(cells[name][:8], MISSING), ANY_NUMBER if setting == "decimal" else ANY_DATE
+                    if _all_fit(first, pattern) or name == column:
                         found[name].update(_evidence(as_text(cells[name]), setting)[0])
+                    if setting == "decimal" and not _all_fit(first, pattern) and _all_fit(first, amounts.AMOUNT):
+                        found[name].update(_evidence(amounts.split(as_text(cells[name])).digits, setting)[0])
             self._ways |= {(setting, name): ways for name, ways in found.items()}
         return self._ways[setting, column]
+
+
+def _all_fit(text: pa.Array, pattern: str) -> bool:
+    return pc.all(pc.match_substring_regex(text, pattern), min_count=0).as_py()
 
 
 def _refuse_half_converted(text: pa.Array) -> None:
@@ -153,6 +188,11 @@ def _evidence(text: pa.Array, setting: str) -> tuple[dict[str, int], pa.Array]:
     either = pc.and_(*fits.values())
     rows = {way: pc.index(pc.and_not(own, either), True).as_py() for way, own in fits.items()}
     return {way: row for way, row in rows.items() if row >= 0}, either
+
+
+def is_day(date: str) -> bool:
+    """Whether the date of an `ANY_DATE` is in the calendar, read in one way or the other."""
+    return any(_iso_date(date, way) for way in WAYS["dates"])
 
 
 def _iso_date(date: str, way: str | None) -> str | None:

@@ -28,7 +28,10 @@ class Feed:
         self._store, self._batcher, self._placement = store, batcher, placement
         self.plan = self._plan(config)
         self.steps_per_epoch, self.size = self.plan.steps_per_epoch, self.plan.size
-        self._shapes = list(map(placement.layout, self.plan.capacities, self.plan.classes))
+        # A warm start's shapes are round, so that they are those of the day before.
+        unit = max(config.train.batch_size // 4, 1) if config.train.warm_rate is not None and not batcher.streams else 1
+        capacities = [-(-capacity // unit) * unit for capacity in self.plan.capacities]
+        self._shapes = list(map(placement.layout, capacities, self.plan.classes))
         self._weight_scale = 1 / store.impressions["weight"][store.rows("train")].mean(dtype=float)
 
     def example(self) -> Batch:

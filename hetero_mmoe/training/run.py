@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from hetero_mmoe.training import carry_over
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.training.journal import Journal, journal
-from hetero_mmoe.training.step import Report, State
+from hetero_mmoe.training.step import Report, State, Trainer
 from hetero_mmoe.training.step_schedule import StepSchedule
 from hetero_mmoe.workdir import Workdir
 
@@ -38,10 +39,9 @@ class Run:
         self.progress = self._checkpoints.to_resume()
         restarts = not init_from and any(field.restarts for field in workdir.fitted.fields)
         self.step_schedule = StepSchedule(self._config, self._feed.steps_per_epoch, restarts)
-        self._trainer = self._job.trainer(self.step_schedule.last)
-        if init_from:  # the pull on the tables is a prior, which all the rows so far outweigh
-            rows = self._trainer.training_rows + workdir.fitted.warm_start["earlier_rows"]
-            self._trainer = dataclasses.replace(self._trainer, training_rows=rows, fresh=carry_over.new_paths(workdir))
+        self._trainer = (
+            _warm_trainer(workdir, job, self.step_schedule.last) if init_from else job.trainer(self.step_schedule.last)
+        )
         self._parameters = jax.jit(self._trainer.parameters)
 
     def finish(self, *announced: str) -> None:
@@ -170,6 +170,14 @@ class Run:
                 f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "
                 "Try a lower train.learning_rate, in a new --workdir."
             )
+
+
+def _warm_trainer(workdir: Workdir, job: Job, steps: int) -> Trainer:
+    """Its numbers are rounded up, so that tomorrow's step is the same program and need not be compiled again."""
+    trainer = job.trainer(2 ** math.ceil(math.log2(steps)))
+    rows = trainer.training_rows + workdir.fitted.warm_start["earlier_rows"]  # the pull on the tables fades with all
+    rows = round(2 ** (math.ceil(4 * math.log2(rows)) / 4))
+    return dataclasses.replace(trainer, training_rows=rows, fresh=carry_over.new_paths(workdir))
 
 
 def _placed(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:

@@ -1,7 +1,6 @@
 """The training state, and one step of it as a function of one device's share of a batch."""
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,7 +70,7 @@ class Trainer:
     def _rows(self, path: str) -> sparse.RowAdagrad:
         """Returns a table's optimizer. The pull is a prior, so its weight beside the mean loss falls as data grows."""
         rate, l2 = rate_and_l2(self._fields[path], self.config)
-        rate *= self._share_of_rate(path) if not os.environ.get("X_TR") else float(os.environ["X_TR"])
+        rate *= self._share_of_rate(path)
         return sparse.RowAdagrad(rate, l2 / self.training_rows, (_SMALL_GRADIENT / self.config.batch_size) ** 2)
 
     def _share_of_rate(self, path: str) -> float:

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 
@@ -6,49 +5,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import yaml
 from scipy import stats
-from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from hetero_mmoe.campaign import insights, pipeline, scoring, simulated
-from hetero_mmoe.campaign.features import design, fitted_feature, read_column
-from hetero_mmoe.campaign.models import Model, arrays_of, fit_arrays, load_model
+from hetero_mmoe.campaign import insights, pipeline, simulated
+from hetero_mmoe.campaign.features import fitted_feature
+from hetero_mmoe.campaign.models import load_model
+from hetero_mmoe.campaign.people import read_column
 from hetero_mmoe.campaign.rows import read_rows
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.selection import learned
-from hetero_mmoe.selection.cells import as_category
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tables.notation import Notation
+from tests.campaign.pipelines import ODD, people, results, write
 from tests.runs import ROOT, contents, refusal, run
-
-ODD = "<script>$a_%$"
-QUICK = {"table": "t.csv", "id": "id", "models": ["logistic_regression"], "resamples": 4, "selection": {"k": 4}}
-
-
-def people(rows, seed):
-    random = np.random.default_rng(seed)
-    a, b, noise, more = random.normal(size=(4, rows))
-    plan = random.choice(["<b>", "gold", "free"], rows)
-    truth = expit(-3 + 1.2 * a - 0.8 * b + 1.2 * (plan == "<b>"))
-    return pd.DataFrame(
-        {"id": [f"{i:05}" for i in range(rows)], ODD: a, "b": np.where(more > 1.5, np.nan, b), "plan": plan}
-        | {"noise": noise, "day": np.datetime64("2024-01-01") + random.integers(50, size=rows)}
-        | {"home": random.integers(300, size=rows), "left": np.where(random.random(rows) < truth, "yes", "no")}
-        | {"bought": 1 * (random.random(rows) < expit(2 * noise)), "truth": truth}
-    )
-
-
-def write(folder, table=None, **keys):
-    (people(4000, 0) if table is None else table).to_csv(folder / "t.csv", index=False)
-    content = QUICK | {"exclude": ["truth"], "targets": {"churn": {"label": "left"}}} | keys
-    (folder / "p.yaml").write_text(yaml.safe_dump(content))
-    return ["campaign", f"--pipeline={folder}/p.yaml", f"--workdir={folder}/w"]
-
-
-def results(folder, target="churn"):
-    return json.loads((folder / "w" / target / "results.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +33,7 @@ def finished(tmp_path_factory):
 def test_each_target_gets_its_own_picks_and_never_another_label(finished):
     churn, buy = (results(finished, name) for name in ("churn", "buy"))
     assert {pick["feature"] for pick in churn["picks"]} == {ODD, "b", "plan"}
-    assert [pick["feature"] for pick in buy["picks"]] == ["noise"]
+    assert buy["picks"][0]["feature"] == "noise" and buy["k"] <= 2
     assert not {"id", "left", "bought", "truth"} & set(dict(churn["relevance"]))
     assert all(pick["p"] < 0.001 and pick["stability"] > 0.5 for pick in churn["picks"])
     assert churn["fitted"]["rows"] == 3 * churn["fitted"]["responders"] == 3 * churn["parts"]["training"]["responders"]
@@ -82,7 +51,8 @@ def test_the_list_is_ranked_carries_the_id_as_text_and_undoes_the_down_sampling(
 def test_the_report_stands_alone_and_names_stay_text(finished):
     html = (finished / "w/report.html").read_text()
     assert ("<script" in html, "<b>" in html, "&lt;script&gt;$a_%$" in html) == (False, False, True)
-    assert re.findall(r'src="([^:]*):', html) == ["data"] * 5
+    assert re.findall(r'src="([^:]*):', html) == ["data"] * (html.count("<img"))
+    assert html.count("<img") == sum(6 + results(finished, x)["k"] for x in ("churn", "buy"))
 
 
 def test_a_saved_model_scores_in_a_new_process_without_scikit_learn_or_jax(finished, tmp_path):
@@ -118,12 +88,11 @@ def test_a_finished_target_whose_pick_becomes_a_label_is_refused(finished, tmp_p
     assert "pick 'plan' is now a" in refusal(["campaign", f"--pipeline={copy}/p.yaml", f"--workdir={copy}/w"], capsys)
 
 
-def test_a_label_that_misses_positive_only_by_its_case_is_pointed_out(tmp_path):
+def test_a_label_is_positive_in_any_case(tmp_path):
     table = people(1000, 0)
     table.loc[:5, "left"] = "YES"
     write(tmp_path, table, targets={"churn": {"label": "left", "positive": ["yes"]}})
-    (notice,) = read_rows(pipeline.load(tmp_path / "p.yaml")[0]).notices
-    assert "'YES' is negative" in notice
+    assert read_rows(pipeline.load(tmp_path / "p.yaml")[0]).labels.tolist() == (table.left != "no").tolist()
 
 
 def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
@@ -131,7 +100,7 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
     table.loc[:9, ["left", "day"]] = None
     table["joined"] = pd.Timestamp("2020-06-01") + pd.to_timedelta((20 * table[ODD]).round(), "D")
     main(write(tmp_path, table, keep="joined", split={"time": "day"}, resamples=0))
-    assert re.match(r"Higher: 2020-06-\d\d on average, against 2020-0", results(tmp_path)["picks"][0]["difference"])
+    assert re.match(r".*% respond where it is 3.\d( to 3.\d)? years ago", results(tmp_path)["picks"][0]["difference"])
     table.assign(joined=20200314).to_csv(tmp_path / "x.csv")
     arguments = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/x.csv", f"--output={tmp_path}/out"]
     assert "'20200314' is not a date" in refusal(arguments, capsys)
@@ -141,25 +110,24 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
 
 def test_stored_booleans_may_come_back_as_words():
     feature = fitted_feature("x", "numbers", np.arange(100) % 2.0)
-    assert read_column(Chunk({"x": pa.array(["TRUE", "FALSE"])}, "x.csv"), feature).tolist() == [1, 0]
-    with pytest.raises(InputError, match=r"row 3.*'unknown'"):
-        read_column(Chunk({"x": pa.array(["true", "false", "unknown"])}, "x.csv"), feature)
+    assert read_column(Chunk({"x": pa.array(["TRUE", "FALSE"])}, "x.csv"), feature).values.tolist() == [1, 0]
+    column = read_column(Chunk({"x": pa.array(["Yes", "n", "unknown"])}, "x.csv"), feature)
+    assert (column.values[:2].tolist(), column.strays.cells) == ([1, 0], 1)
+    with pytest.raises(InputError, match=r"row 2.*'si'"):
+        read_column(Chunk({"x": pa.array(["true", "si", "si"])}, "x.csv"), feature)
 
 
 def test_a_flag_is_described_by_its_rates():
     x, labels = np.arange(400) % 2.0, 1.0 * (np.arange(400) % 4 > 0)
     said = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})["difference"]
-    assert said == "The rate is 100.0% for true (1), and 50.0% for false (0)"
+    assert said == "100.0% respond where it is yes, and 50.0% where it is no"
 
 
-def test_a_rare_category_that_comes_back_in_another_spelling_is_told(tmp_path):
-    values, labels = as_category(pa.array(["yes", *[None] * 9] * 20)), np.arange(200) % 2.0
-    features = [fitted_feature("vip", "categories", values)]
-    model = Model("naive_bayes", features, fit_arrays("naive_bayes", features, values[None], labels, 0), 1.0, None)
-    for word, warnings in {"yes": 0, "1": 1}.items():
-        (tmp_path / "p.csv").write_text("vip,other\n" + (f"{word},a\n" + ",a\n" * 9) * 20)
-        said = scoring.score(model, "t", str(tmp_path / "p.csv"), Notation(), tmp_path / "s.csv")
-        assert sum("training never saw" in line for line in said) == warnings
+def test_a_flag_that_few_people_have_gets_an_exact_test():
+    x, labels = 1.0 * (np.arange(2000) < 13), 1.0 * (np.arange(2000) % 50 == 0)
+    found = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})
+    assert found["p"] == pytest.approx(stats.fisher_exact([[1, 12], [39, 1948]]).pvalue)
+    assert [group["words"] for group in found["groups"]] == ["no", "yes"]
 
 
 def test_a_damaged_model_and_people_unlike_the_training_rows(finished, tmp_path, capsys):
@@ -197,18 +165,12 @@ def test_splits_have_their_shares_and_keep_times_and_groups_together(tmp_path, s
         assert by_key.first().is_monotonic_increasing == ("time" in split)
 
 
-@pytest.mark.parametrize("kind", ["logistic_regression", "random_forest", "gradient_boosting"])
-def test_a_model_kept_as_arrays_predicts_as_scikit_learn_does(kind, tmp_path):
-    table = people(600, 0)
-    values, labels = np.stack([table[ODD], table.b, table.home % 5]), table.left == "yes"
-    features = [
-        fitted_feature(str(i), "categories" if i == 2 else "numbers", own[:400]) for i, own in enumerate(values)
-    ]
-    inputs = design(features, values).astype(float)
-    fitted = learned.estimator(kind, True, 400, 0).fit(inputs[:400], labels[:400])
-    Model(kind, features, arrays_of(fitted), 1.0, None).save(tmp_path / "m.npz")
-    found = load_model(tmp_path / "m.npz").probabilities(values)
-    np.testing.assert_allclose(found, fitted.predict_proba(inputs)[:, 1], atol=2e-6)
+def test_a_persons_rows_stay_in_one_part(tmp_path):
+    write(tmp_path, table := people(1000, 0), id="home")
+    assert (
+        table.assign(part=read_rows(pipeline.load(tmp_path / "p.yaml")[0]).part).groupby("home").part.nunique().max()
+        == 1
+    )
 
 
 def test_lift_effect_sizes_and_the_interval_on_known_values():
@@ -220,10 +182,10 @@ def test_lift_effect_sizes_and_the_interval_on_known_values():
     x = labels + random.normal(size=2000)
     found = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})
     assert found["effect"] == pytest.approx(1, abs=0.15)
-    assert found["p"] == pytest.approx(stats.ttest_ind(x[:400], x[400:], equal_var=False).pvalue, rel=1e-6, abs=0)
+    assert found["p"] == pytest.approx(2 * stats.ttest_ind(x[:400], x[400:], equal_var=False).pvalue, rel=1e-6, abs=0)
     gaps = np.where(labels == 1, x, np.nan)
     assert (
-        "100.0% for any value"
+        "0.0% where it is empty"
         in insights.difference(fitted_feature("x", "numbers", gaps), gaps, labels, {})["difference"]
     )
     low, high = insights.auc_interval(labels, x)
@@ -257,6 +219,10 @@ def test_an_include_is_merged_and_its_paths_are_its_own(tmp_path):
         ({"selection": {"method": "FQC"}}, "in `selection`"),
         ({"split": {"valid": 0.6, "test": 0.5}}, "leave rows for training"),
         ({"split": {"time": "day", "valid": "2024-02-01", "test": "2024-01-01"}}, "must be earlier"),
+        ({"as_of": "dya"}, "Did you mean 'day'"),
+        ({"response_value": 30}, "needs a `contact_cost`"),
+        ({"people": "t.csv", "carry": "plans"}, "Did you mean 'plan'"),
+        ({"people": "t.csv", "carry": "ID"}, "one of the list's own columns"),
         ({"people": "absent.csv"}, "There is no file"),
     ],
 )

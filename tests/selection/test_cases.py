@@ -175,7 +175,7 @@ def test_text_that_turns_up_late_makes_the_whole_column_categories(tmp_path, mon
     assert "row 600: 'x'" in found.notices[0]
 
 
-@pytest.mark.parametrize("cell", ["$1,2{}0", "1{}%", "0{}/04/24", "\N{MINUS SIGN}{}.5", "EUR {}.50", "{},50 SEK"])
+@pytest.mark.parametrize("cell", ["0{}/04/24", "1.2.{}"])
 def test_formatted_numbers_and_dates_are_not_taken_for_categories_in_silence(cell):
     (notice,) = select({"x": [cell.format(1 + i % 7) for i in range(600)]}, Y, 1).notices
     assert f"not all plain numbers or dates (X, row 1: {cell.format(1)!r})" in notice
@@ -196,8 +196,8 @@ def test_dates_are_numbers_whether_typed_or_text():
         (FRAME, None, {}, "y is None"),
         (X[:3], [0, 1, 0], {"relevance": "mi_knn"}, "too few rows"),
         (X[:0], Y[:0], {}, "no rows"),
-        (X, [*Y[1:], "?"], {}, "target is not all plain numbers"),
-        (X, np.arange(600).astype(str).astype(object) + "u", {}, "600 classes"),
+        (X, [*Y[1:], "x"], {}, "target is not all plain numbers"),
+        (X, "u" + np.arange(600).astype(str).astype(object), {}, "600 classes"),
         (FRAME, pd.Series(Y)[::-1], {}, "different pandas indexes"),
         (FRAME, "g", {}, "no column"),
         (FRAME[["a", "a"]], Y, {}, "2 columns called 'a'"),
@@ -258,5 +258,5 @@ def test_amounts_in_one_file_and_flags_in_another_are_not_merged_in_silence(tmp_
 def test_stray_words_in_a_flag_and_in_the_target_are_told():
     table = pd.DataFrame({"flag": ["-", "unknown", *"0110" * 25], "y": ["-", "-", *["yes", "no"] * 50]})
     notices = " ".join(select(table, "y", 1).notices)
-    assert "'flag' is not all plain numbers" in notices
+    assert "'flag' has 2 cells that are no number" in notices
     assert "The target has 3 classes, and the smallest has 2 rows." in notices

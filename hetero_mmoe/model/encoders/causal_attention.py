@@ -55,12 +55,14 @@ class RunningLatents(nn.Module):
     latents: int
     width: int
     null_slot: bool
+    out_init: nn.initializers.Initializer = nn.linear.default_kernel_init
 
     def setup(self) -> None:
         initial, count = nn.initializers.normal(0.5 * self.width**-0.5), self.heads * self.latents
         self.query = Linear(count, use_bias=False, kernel_init=initial)
         self.choice = Linear(count, kernel_init=initial)
-        self.value, self.out = Linear(self.width, use_bias=False), Linear(self.width, use_bias=False)
+        self.value = Linear(self.width, use_bias=False)
+        self.out = Linear(self.width, use_bias=False, kernel_init=self.out_init)
         # A log rate has far to go, so it moves faster than other weights. Weight decay pulls it to its start.
         change = self.param("decay", nn.initializers.zeros, (self.heads, self.latents))
         start = -np.log(np.geomspace(*_LIFETIMES, self.latents, dtype=np.float32))

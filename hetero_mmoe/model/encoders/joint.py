@@ -24,9 +24,12 @@ class Block(nn.Module):
         return feed_forward(x, self.config.ffn)
 
 
-def feed_forward(x: Float[Array, "*shape D"], hidden: int) -> Float[Array, "*shape D"]:
+def feed_forward(
+    x: Float[Array, "*shape D"], hidden: int, out_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+) -> Float[Array, "*shape D"]:
     """x + FFN(norm(x)), with its parameters in the calling module."""
-    return x + Linear(x.shape[-1], name="down")(nn.relu(Linear(hidden, name="up")(*Norm(name="ffn_norm")(x))))
+    down = Linear(x.shape[-1], kernel_init=out_init, name="down")
+    return x + down(nn.relu(Linear(hidden, name="up")(*Norm(name="ffn_norm")(x))))
 
 
 @register_encoder("joint")

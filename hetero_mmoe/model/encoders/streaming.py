@@ -62,16 +62,17 @@ class CausalBlock(nn.Module):
 
     config: ModelConfig
     is_last: bool
+    out_init: nn.initializers.Initializer
 
     def setup(self) -> None:
         config = self.config
-        self.attention = RunningLatents(config.heads, config.latents, config.width, config.null_slot)
+        self.attention = RunningLatents(config.heads, config.latents, config.width, config.null_slot, self.out_init)
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "T N D"], times: Int[Array, "T M 2"], cuts: Cuts, earlier: Latents
     ) -> tuple[Float[Array, "T N D"], Latents]:
-        x = feed_forward(x, self.config.ffn)
+        x = feed_forward(x, self.config.ffn, self.out_init)
         latents, read = self.attention(*Norm(name="attention_norm")(x), times, cuts, earlier, attend=not self.is_last)
         return x if read is None else x + read, latents
 
@@ -81,13 +82,14 @@ class StreamingEncoder(Encoder):
     """`remember` takes the events in, and the call reads the memory."""
 
     tokens_read_latents: bool = False  # in the last block too, for a model that reads only the window
+    out_init: nn.initializers.Initializer = nn.linear.default_kernel_init  # of the layers that add to a token
     keeps_state: ClassVar = True
 
     def setup(self) -> None:
         config = self.config
         self.gap = Linear(config.width, use_bias=False, kernel_init=nn.initializers.normal(0.1))
         last = None if self.tokens_read_latents else config.blocks - 1
-        self.block = [CausalBlock(config, depth == last) for depth in range(config.blocks)]
+        self.block = [CausalBlock(config, depth == last, self.out_init) for depth in range(config.blocks)]
 
     def tokens(
         self, earlier: Memory, events: Float[Array, "T N D"], time: Int[Array, "T N 2"]

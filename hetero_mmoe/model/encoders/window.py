@@ -1,5 +1,7 @@
 """Reads the window of a user's latest tokens into a user vector, at every position of a timeline in one pass."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,9 @@ class WindowReader(nn.Module):
     A head's scores fall with the log of a token's age, in instants and in seconds, at rates that it learns. So the
     order inside an instant does not count. With `config.attention="mha"`, each layer attends to the x of the
     window's positions in place of their tokens.
+
+    At the start of training the layers only add a mean of the latest tokens, which already scores similar items high.
+    From random weights, a sparse log is too short to learn that.
     """
 
     config: ModelConfig
@@ -44,7 +49,9 @@ class WindowReader(nn.Module):
             read = _Read(config.heads, name=f"read_{depth}")(x, x if is_self_attention else tokens, visible, ages)
             x = added(read, 2 * depth + 1)
             hidden = nn.relu(Linear(config.ffn, name=f"up_{depth}")(*Norm(name=f"ffn_norm_{depth}")(x)))
-            x = added(Linear(config.width, name=f"down_{depth}")(hidden), 2 * depth + 2)
+            x = added(
+                Linear(config.width, kernel_init=nn.initializers.zeros, name=f"down_{depth}")(hidden), 2 * depth + 2
+            )
         return nn.RMSNorm(name="norm")(x[:, -last:].astype(jnp.float32))
 
 
@@ -72,7 +79,8 @@ class _Read(nn.Module):
         ages: tuple[Float[Array, "T Q N"], Float[Array, "T Q N"]],
     ) -> Float[Array, "T Q D"]:
         def by_head(name: str, normed: tuple[Array, Array]) -> Float[Array, "T H M d"]:
-            projected = Linear(x.shape[-1], use_bias=False, name=name)(*normed)
+            initial = _identity if name == "value" else nn.initializers.normal(0.02)
+            projected = Linear(x.shape[-1], use_bias=False, kernel_init=initial, name=name)(*normed)
             return projected.reshape(*projected.shape[:2], self.heads, -1).swapaxes(1, 2)
 
         source = Norm(name="token_norm")(tokens)
@@ -88,4 +96,9 @@ class _Read(nn.Module):
             (queries * queries.shape[-1] ** -0.5) @ keys.mT - rates[0] * ages[0][:, None] - rates[1] * ages[1][:, None]
         )
         mixed = masked_softmax(scores, visible[:, None], None).astype(values.dtype) @ values
-        return Linear(x.shape[-1], use_bias=False, name="out")(mixed.swapaxes(1, 2).reshape(x.shape))
+        out = Linear(x.shape[-1], use_bias=False, kernel_init=_identity, name="out")
+        return out(mixed.swapaxes(1, 2).reshape(x.shape))
+
+
+def _identity(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Float[Array, "D D"]:
+    return jnp.eye(shape[0], dtype=dtype)

@@ -1,9 +1,8 @@
 """LightGBM, a model for each task, on the ranker's rows and counts. A variant's options are its parameters."""
 
-import importlib
-import importlib.util
 from collections.abc import Iterator
 
+import lightgbm
 import numpy as np
 from jaxtyping import Float, Float32, Shaped, UInt64
 
@@ -41,8 +40,8 @@ _FLAGGED_IDS, _PRIOR_ROWS, _ROWS_AT_A_TIME = 64, 10, 2**15
 
 def tasks(variant: Variant, store: Store) -> list[str]:
     included(store, variant.config.data.exclude)
-    if variant.options and importlib.util.find_spec("lightgbm"):  # which would ignore a slip, and an alias of a default
-        aliases = importlib.import_module("lightgbm.basic")._ConfigAliases._get_all_param_aliases()
+    if variant.options:  # LightGBM would ignore a slip, and an alias of a default
+        aliases = lightgbm.basic._ConfigAliases._get_all_param_aliases()
         for key in (key for key in variant.options if key not in aliases):
             hints = [f"Its main name is {name!r}." for name, others in aliases.items() if key in others]
             raise InputError(
@@ -52,7 +51,6 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 
 def learn(run: Run, store: Store) -> Learned:
-    lightgbm = importlib.import_module("lightgbm")
     (inputs, categories), counted = design(store, run.config), counted_rows(store, slice(None))
     settings = DEFAULTS | {"objective": "binary", "seed": run.seed, "num_threads": usable_cores(), "verbose": -1}
     labels, weights = store.outcomes(slice(None)), store.impressions["weight"]

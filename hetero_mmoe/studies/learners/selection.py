@@ -4,6 +4,7 @@ The first task is the target. A seed draws four fifths of the training rows, and
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from jaxtyping import Bool
 from hetero_mmoe import metrics
 from hetero_mmoe.batch import Field
 from hetero_mmoe.campaign import resampling
-from hetero_mmoe.campaign.features import fitted_feature
-from hetero_mmoe.campaign.models import Model, fit_arrays
+from hetero_mmoe.campaign.features import Cells, Examples, Feature, design, fitted_feature
+from hetero_mmoe.campaign.fitting import fitted
 from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.inference.task_metrics import counted_rows
+from hetero_mmoe.selection import learned
 from hetero_mmoe.selection.mrmr import choose
 from hetero_mmoe.selection.settings import MODELS, Settings
 from hetero_mmoe.studies.experiment import Variant
@@ -64,17 +66,29 @@ def learn(run: Run, store: Store) -> Learned:
     curves: dict[str, Any] = {split: {name: {"auc": [], "f1": []} for name in CLASSIFIERS} for split in scores}
     for name, kind in CLASSIFIERS.items():
         for k in sizes:
-            model = Model(kind, features[:k], fit_arrays(kind, features[:k], *fitting, run.seed), 1.0, None)
+            probabilities = _classifier(kind, features[:k], *fitting, run.seed)
             for split, named in scores.items():  # validation first, which sets the threshold
-                named[name] = 0, model.probabilities(values[:, (rows := store.rows(split))])
+                named[name] = 0, probabilities(values[:, (rows := store.rows(split))])
                 truth, own = labels[rows][counted[rows]], named[name][1][counted[rows]]
                 if split == "valid":
                     threshold = best_threshold(truth, own)
                 curves[split][name]["auc"].append(metrics.auc(truth, own, np.ones(len(own))))
                 curves[split][name]["f1"].append(f1(truth, own >= threshold))
-    among = resampling.correlations(resampling.pool(loaded, selection, settings), {"picks": selection.features})
+    among = resampling.correlations(
+        resampling.pool(loaded, selection.features, settings), {"picks": selection.features}
+    )
     facts = {"picks": selection.features, "selection_seconds": seconds, "redundancy": among["picks"]["mean"]}
     return Learned(scores, facts | {"sizes": sizes, "curves": curves})
+
+
+def _classifier(
+    kind: str, features: list[Feature], values: Cells, labels: np.ndarray, seed: int
+) -> Callable[[Cells], metrics.Values]:
+    """The forest is scikit-learn's, as in the paper. The other two are a campaign's, which need no validation rows."""
+    if kind != "random_forest":
+        return fitted(kind, Examples(features, values, labels, {}, values[:, :0], labels[:0])).probabilities
+    forest = learned.fitted(kind, True, design(features, values, False).inputs, labels, seed).set_params(n_jobs=1)
+    return lambda cells: forest.predict_proba(design(features, cells, False).inputs)[:, 1]
 
 
 def _fields(variant: Variant, store: Store) -> list[Field]:

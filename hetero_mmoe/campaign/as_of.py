@@ -1,0 +1,123 @@
+"""The time from which a table's dates count back, where nothing names it: the day on which its past ends.
+
+Times are in days since 1970.
+"""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.tables import cells, times
+from hetero_mmoe.tables.chunk import one_time
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.reader import Reader
+
+Days = Float[np.ndarray, " rows"]
+DAY = 86_400  # in seconds
+_FUTURE = re.compile(r"\b(end|expir|renewal|due|next|until|through|maturity|planned|scheduled|valid to)")
+_LATEST, _BIRTH = re.compile(r"\b(last|latest|recent)"), re.compile(r"birth|\b(dob|born)\b")
+_SNAPSHOT = re.compile(r"(as ?(of|at)|snapshot|export(ed)?|extract(ed|ion)?)( (date|day|at|on|time))?")
+_PLACEHOLDERS_FROM, _CLOSE, _FEWEST_TO_GO_BACK = 47_000, 7, 200  # the year 2098; days; dates
+
+
+class Anchor(NamedTuple):
+    """In training, the as-of time was `lead` days after this column's latest date, or its earliest if it is ahead."""
+
+    column: str
+    is_ahead: bool
+    lead: float
+
+
+@dataclasses.dataclass(frozen=True)
+class AsOf:
+    """What a model knows of the as-of time of its training rows."""
+
+    time: float  # the latest
+    anchors: list[Anchor]  # the most telling first
+    column: str | None = None  # if each row had its own
+    time_format: str | None = None
+
+    def of_new_table(self, dates: Mapping[str, Days]) -> tuple[float, str]:
+        """Returns another table's as-of time and how it was found. A few people cannot show that it is earlier."""
+        edges = {x: edge(dates[x.column], x.is_ahead) + x.lead for x in self.anchors if x.column in dates}
+        if not (edges := {anchor: time for anchor, time in edges.items() if not np.isnan(time)}):
+            return self.time, "as in training, since no date shows a later one"
+        close = [anchor for anchor in edges if abs(anchor.lead) <= _CLOSE and not anchor.is_ahead]
+        best = max(close or list(edges)[:1], key=edges.__getitem__)
+        if edges[best] < self.time and np.isfinite(dates[best.column]).sum() < _FEWEST_TO_GO_BACK:
+            return self.time, "as in training, since no date shows a later one"
+        return edges[best], worked_out(best)
+
+
+def named(text: str, reader: Reader) -> str | float:
+    """Returns the column or the time that a setting names."""
+    if reader.present([text]):
+        return text
+    try:
+        time = one_time(text, Notation(dates=reader.source.notation.dates))
+    except cells.BadCell:
+        time = 0
+    if time < times.EARLIEST:
+        raise InputError(
+            f"The as-of time {text!r} is neither a date such as 2024-03-10 nor a column of {reader.source.path}. "
+            f"{suggest(text, reader.columns)}"
+        )
+    return time / times.DAY
+
+
+def is_snapshot(name: str) -> bool:
+    return bool(_SNAPSHOT.fullmatch(_words(name)))
+
+
+def anchors(dates: Mapping[str, Days], as_of: float | None) -> tuple[float, list[Anchor]]:
+    """Returns the as-of time, which is worked out unless it is given, and the columns that show it."""
+    ends = {name: (edge(own, True), edge(own, False)) for name, own in dates.items()}
+    ends = {name: own for name, own in ends.items() if not np.isnan(own).any()}
+
+    def is_ahead(name: str) -> bool:
+        by_name = _FUTURE.search(_words(name)) and not _LATEST.search(_words(name))
+        return bool(by_name) if as_of is None else ends[name][1] > as_of + _CLOSE
+
+    def merit(name: str) -> tuple[float, ...]:
+        """Other columns end or start where the past ends, and recent dates pile up before it."""
+        first, last = ends[name]
+        own = first if is_ahead(name) else last
+        agreeing = sum(abs(time - own) <= _CLOSE for other in ends if other != name for time in ends[other])
+        piles_up = last - np.nanmedian(dates[name]) < (last - first) / 4
+        is_birth = bool(_BIRTH.search(_words(name))) or last - first > 40 * 365
+        return not is_birth, not is_ahead(name), bool(_LATEST.search(_words(name))), agreeing, piles_up, -own
+
+    if as_of is None and ends:
+        best = max(ends, key=merit)
+        as_of = ends[best][not is_ahead(best)]
+    found = [Anchor(x, is_ahead(x), (as_of or 0) - ends[x][not is_ahead(x)]) for x in sorted(ends, key=merit)[::-1]]
+    return as_of or 0, sorted(found, key=lambda anchor: abs(anchor.lead) > _CLOSE)
+
+
+def edge(dates: Days, earliest: bool) -> float:
+    """Returns the latest date, or the earliest, before any that stand apart from the rest."""
+    sign = -1 if earliest else 1
+    if not len(own := np.sort(sign * dates[(dates < _PLACEHOLDERS_FROM) & (dates > -25_000) & (dates != 0)])):
+        return np.nan
+    outer = own[-max(len(own) // 25, min(len(own), 4)) :]
+    inner = own[-max(len(own) // 10, min(len(own), 20)) : len(own) - len(outer) + 1]
+    widest = max(10 * np.ptp(inner) / len(inner), 3 * np.diff(inner).max(initial=0), 4) if len(inner) > 4 else 90
+    apart = np.flatnonzero(np.diff(outer) > widest)
+    return float(sign * outer[apart[0] if len(apart) and len(own) > 8 else -1])
+
+
+def worked_out(anchor: Anchor) -> str:
+    return f"worked out from the {'earliest' if anchor.is_ahead else 'latest'} dates in {anchor.column!r}"
+
+
+def day_in_words(time: float) -> str:
+    return str(np.datetime64(int(time // 1), "D"))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip()

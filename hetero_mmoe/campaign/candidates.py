@@ -1,0 +1,98 @@
+"""The columns that a campaign may pick, on a sample that fits this machine, and why the others are left out."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hetero_mmoe.campaign import as_of
+from hetero_mmoe.campaign.effects import effects_of
+from hetero_mmoe.campaign.features import Cells, Examples, Values, fitted_feature
+from hetero_mmoe.campaign.leaks import leak
+from hetero_mmoe.campaign.pipeline import Campaign
+from hetero_mmoe.campaign.rows import Rows
+from hetero_mmoe.campaign.table import Chosen, Table
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.selection.linear import Linear
+from hetero_mmoe.selection.mrmr import NOISY, noisy_columns, unusable
+from hetero_mmoe.selection.survey import survey
+
+_SAMPLED_CELLS = 1 << 25
+
+
+class Candidates(NamedTuple):
+    columns: list[int]  # of the table
+    examples: Examples
+    most_rows: int  # of each part, in the sample
+    skipped: dict[int, str]
+    leaks: dict[int, str]
+    as_of: as_of.AsOf | None
+    as_of_in_words: str | None
+    notices: list[str]
+
+
+def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
+    """Also settles the table's as-of time, which the dates of a leak must have no say in."""
+    loaded, names = table.training, table.training.names
+    found = survey(loaded.blocks, loaded.extent, "auto", campaign.selection.bins, bin_all=False)
+    linear = Linear(loaded.blocks, found)
+    skipped = unusable(loaded, loaded.blocks, found, linear, ())
+    most = max(_SAMPLED_CELLS // max(len(names) - len(skipped), 1), campaign.selection.max_rows)
+    training = rows.sampled(rows.fitted, most)
+    # A copy of a leak is one too, and an id such as a cancellation's number can be one by its gaps.
+    looked_at = [i for i in range(len(names)) if i not in found.empty and i not in loaded.left_out]
+    values, responds, folds = table.values(looked_at, training), rows.labels[training] == 1, rows.folds[training]
+    leaks = {
+        i: leak(own, responds, folds, table.kind(i) == "categories") for i, own in zip(looked_at, values, strict=True)
+    }
+    notices = [
+        f"Warning: {names[i]!r} is kept, but gives away the outcome. {leaks[i]}" for i in loaded.kept if leaks.get(i)
+    ]
+    held_out = {i: why for i, why in leaks.items() if why and i not in loaded.kept}
+    dates = {names[i]: -own for i, own in zip(looked_at, values, strict=True) if i in table.dates and not leaks[i]}
+    timing, in_words = _settled(campaign, rows, table, dates) if table.dates else (None, None)
+    del values
+
+    skipped |= {i: f"It gives away the outcome. {why}" for i, why in held_out.items()}
+    columns = [i for i in range(len(names)) if i not in skipped]
+    examples = examples_of(table, rows, columns, training, rows.sampled(rows.part == 1, most))
+    noisy = set(noisy_columns(found, linear)) - {*loaded.kept}
+    skipped |= {i: NOISY for i, x in zip(columns, examples.features, strict=True) if i in noisy and not x.values}
+    if not (usable := [at for at, i in enumerate(columns) if i not in skipped]):
+        first = next(iter(held_out or skipped))
+        raise InputError(
+            f"{campaign.name}: no column of {campaign.table} is usable. {names[first]!r}: {skipped[first]}"
+        )
+    if len(usable) < len(columns):
+        examples, columns = examples.of(usable), [columns[at] for at in usable]
+    return Candidates(columns, examples, most, skipped, held_out, timing, in_words, notices)
+
+
+def _settled(campaign: Campaign, rows: Rows, table: Table, dates: dict[str, Values]) -> tuple[as_of.AsOf, str]:
+    """`dates` are days after `table.as_of`."""
+    latest = float(rows.as_of[rows.fitted].max())
+    if rows.as_of_column:
+        time_format = campaign.split.time_format if rows.as_of_column == campaign.split.time else None
+        anchors = as_of.anchors({name: own + latest for name, own in dates.items()}, latest)[1]
+        return as_of.AsOf(latest, anchors, rows.as_of_column, time_format), f"each row's {rows.as_of_column!r}"
+    time, anchors = as_of.anchors({name: own + latest for name, own in dates.items()}, latest or None)
+    table.as_of = np.full(len(rows.as_of), time)
+    how = "which `as_of` names" if latest else as_of.worked_out(anchors[0]) if anchors else "as no date shows another"
+    return as_of.AsOf(time, anchors), f"{as_of.day_in_words(time)}, {how}"
+
+
+def examples_of(table: Table, rows: Rows, columns: Sequence[int], training: Chosen, validation: Chosen) -> Examples:
+    values: Cells = table.values(columns, training)
+    features, out_of_fold, labels, folds = [], {}, rows.labels[training], rows.folds[training]
+    units, words = table.reading.units_by_column, {column: word for column, _, word in table.reading.strays}
+    for column, own in zip(columns, values, strict=True):
+        feature = fitted_feature(table.training.names[column], table.kind(column), own)
+        feature = dataclasses.replace(feature, unit="".join(units.get(column, ())), gap_word=words.get(column, ""))
+        if feature.kind != "dates" and (found := effects_of(own, labels, folds, feature.is_category)):
+            feature = dataclasses.replace(
+                feature, values=found.values.tolist(), effects=found.effects.round(5).tolist()
+            )
+            out_of_fold[feature.name] = found.out_of_fold
+        features.append(feature)
+    return Examples(features, values, labels, out_of_fold, table.values(columns, validation), rows.labels[validation])

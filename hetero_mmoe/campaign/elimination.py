@@ -1,0 +1,45 @@
+"""A campaign's default selection: boosted trees see all columns, and then ever fewer, without the least useful.
+
+Like mRMR it weighs relevance against redundancy, since a column gains only by what the others have left unexplained.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from hetero_mmoe.campaign.features import Examples
+from hetero_mmoe.campaign.trees import Trees
+
+_LEAVES, _RATE, _SHARE_KEPT = 8, 0.15, 0.7
+
+
+def order(examples: Examples, kept: Sequence[int], count: int, seed: int) -> dict[int, float]:
+    """Returns `count` columns with their shares of the gain: those `kept`, and then the last to be dropped first."""
+    left, dropped = [*kept, *(i for i in range(len(examples.features)) if i not in kept)], list[int]()
+    shares, size = dict[int, float](), 3 * count
+    while len(left) > max(len(kept), 1):
+        trees = Trees(examples.of(left) if dropped or kept else examples, seed)
+        gains = dict(zip(left, trees.gains(trees.boosted(_LEAVES, _RATE)), strict=True))
+        if len(left) >= count or not shares:
+            shares = {column: gain / (sum(gains.values()) or 1) for column, gain in gains.items()}
+        ranked = [*kept, *sorted(left[len(kept) :], key=gains.__getitem__, reverse=True)]
+        size = max(min(size, int(_SHARE_KEPT * len(left))), len(kept), 1, count * (len(left) > count))
+        left, dropped = ranked[:size], ranked[size:] + dropped
+    return {column: shares.get(column, 0) for column in (left + dropped)[:count]}
+
+
+def stability(examples: Examples, count: int, resamples: int, most_rows: int, seed: int) -> dict[str, float]:
+    """Returns the share of random halves of the rows on which each column is among the `count` that gain most."""
+    if not resamples:
+        return {}
+    trees, random, rows, picked = (
+        Trees(examples, seed),
+        np.random.default_rng(seed),
+        len(examples.labels),
+        Counter[int](),
+    )
+    for _ in range(resamples):
+        gains = trees.gains(trees.quickly_on(random.choice(rows, min(rows, most_rows) // 2, replace=False).tolist()))
+        picked.update(i for i in np.argsort(-gains)[:count].tolist() if gains[i])
+    return {feature.name: picked[i] / resamples for i, feature in enumerate(examples.features)}

@@ -1,0 +1,109 @@
+"""Fits each kind of model, chooses among them on validation rows, and calibrates the winner."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import optimize
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import CategoricalNB
+from threadpoolctl import threadpool_limits
+
+from hetero_mmoe.campaign.features import Examples, Values, design
+from hetero_mmoe.campaign.insights import auc_difference
+from hetero_mmoe.campaign.models import Model, level_codes
+from hetero_mmoe.campaign.trees import SHAPES, Trees
+from hetero_mmoe.metrics import auc
+
+_RATE, _CORNERS, _FARTHEST = 0.06, (0.25, 0.75, 0.95), 1e3
+
+
+def fitted(kind: str, examples: Examples, leaves: int = SHAPES[1], seed: int = 0, rounds: int | None = None) -> Model:
+    features, values, labels = examples[:3]
+    if kind == "naive_bayes":
+        return Model(kind, features, _naive_bayes(examples)).centred(values)
+    if kind == "logistic_regression":
+        inputs = design(features, values, False, examples.out_of_fold).inputs.astype(float)
+        with threadpool_limits(1):
+            found = LogisticRegression(max_iter=1000).fit(inputs, labels)
+        return Model(kind, features, {"weights": found.coef_[0], "intercept": found.intercept_}).centred(values)
+    trees = Trees(examples, seed)
+    booster = trees.forest() if kind == "random_forest" else trees.boosted(leaves, _RATE, rounds)
+    return Model(kind, features, {}, booster.model_to_string())
+
+
+def _naive_bayes(examples: Examples) -> dict[str, np.ndarray]:
+    """Fits naive Bayes on levels, as few marketing columns are bell-shaped. An unseen level is no evidence."""
+    features, values, labels = examples[:3]
+    sizes = [feature.levels.size for feature in features]
+    found = CategoricalNB(min_categories=sizes).fit(level_codes(features, values).T, labels)
+    evidence = np.zeros((len(features), max(sizes)))
+    for row, feature, (others, responders) in zip(evidence, features, found.feature_log_prob_, strict=True):
+        row[feature.seen] = (responders - others)[feature.seen]
+    return {"evidence": evidence, "intercept": np.diff(found.class_log_prior_)}
+
+
+def best_leaves(examples: Examples, seed: int) -> int:
+    """Returns the size of tree that suits the validation rows. Small ones do where columns merely add up."""
+    trees = Trees(examples, seed)
+    return min(SHAPES, key=lambda leaves: trees.boosted(leaves, 2 * _RATE).best_score["valid_0"]["binary_logloss"])
+
+
+def best_model(
+    examples: Examples, kinds: Sequence[str], sizes: Sequence[int], tolerance: float, leaves: int, seed: int
+) -> tuple[Model, dict[str, list[float]]]:
+    """Returns the best model on the fewest columns that are within `tolerance` of the best, and each kind's AUCs.
+
+    On few rows, a short list is often level by luck. So it must also be within `tolerance` of the longest one after
+    a standard error of their difference is taken off.
+    """
+    leaders, curves, labels = [], {kind: list[float]() for kind in kinds}, examples.validation_labels
+    for k in sizes:
+        models = [fitted(kind, examples.of(range(k)), leaves, seed) for kind in kinds]
+        logits = [model.logits(examples.validation) for model in models]
+        for own, curve in zip(logits, curves.values(), strict=True):
+            curve.append(auc(labels, own, np.ones(len(labels))) or 0)
+        leader = int(np.argmax([curve[-1] for curve in curves.values()]))
+        leaders.append((models[leader], logits[leader]))
+    gains, lows, _ = np.transpose([auc_difference(labels, logits, leaders[-1][1]) for _, logits in leaders])
+    gains[gains - (gains - lows) / 1.96 < -tolerance] = -1
+    return leaders[int(np.argmax(gains >= gains.max() - tolerance))][0], curves
+
+
+def refitted(model: Model, examples: Examples, leaves: int, seed: int) -> Model:
+    """Returns a model of the same kind and size, fitted to more rows."""
+    return fitted(model.kind, examples, leaves, seed, model.trees.count("\nTree="))
+
+
+def calibrated(final: Model, model: Model, examples: Examples, kept_share: float, is_by_time: bool) -> Model:
+    """Maps the log odds through a rising line with a few corners, fitted to `model` on validation rows.
+
+    `final` may have learned from those too. The line is moved until its probabilities add up to the responders.
+    Training rows count in that, unless they are from an earlier time. Down-sampling kept `kept_share` of their others.
+    """
+    logits, labels = model.logits(examples.validation), examples.validation_labels
+    corners = np.unique([-_FARTHEST, *np.quantile(logits, _CORNERS), _FARTHEST])
+
+    def pieces(x: Values) -> np.ndarray:
+        rises = np.clip(x[:, None], corners[None, :-1], corners[None, 1:]) - np.clip(0, corners[:-1], corners[1:])[None]
+        return np.c_[rises, np.ones(len(x))]
+
+    def loss(weights: np.ndarray) -> float:
+        """The priors say that the slopes are about 1, and above all alike."""
+        own, slopes = inputs @ weights, weights[:-1]
+        return (
+            np.logaddexp(0, own).sum() - labels @ own + 25 * np.var(slopes) * len(slopes) + 4 * (slopes.mean() - 1) ** 2
+        )
+
+    inputs, start = pieces(logits), np.r_[np.ones(len(corners) - 1), np.log(kept_share)]
+    weights = optimize.minimize(loss, start, bounds=[(0.05, None)] * (len(start) - 1) + [(None, None)]).x
+    own, counts = pieces(final.logits(examples.validation)) @ weights, np.ones(len(labels))
+    if not is_by_time:
+        earlier = pieces(final.logits(examples.training)) @ weights
+        own, labels = np.r_[own, earlier], np.r_[labels, examples.labels]
+        counts = np.r_[counts, np.where(examples.labels, 1, 1 / kept_share)]
+    weights[-1] += optimize.brentq(lambda shift: counts @ (expit(own + shift) - labels), -50, 50)
+    return dataclasses.replace(
+        final, arrays=final.arrays | {"calibration": np.stack([corners, pieces(corners) @ weights])}
+    )

@@ -1,0 +1,138 @@
+"""A table of people to score, as a model's values. Its columns must be of the kinds that they were in training."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import UInt64
+
+from hetero_mmoe.campaign import as_of
+from hetero_mmoe.campaign.features import Cells, Feature, Values
+from hetero_mmoe.campaign.models import Model
+from hetero_mmoe.campaign.rows import person_keys
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.selection.blocks import is_present
+from hetero_mmoe.selection.cells import as_category, as_floats
+from hetero_mmoe.tables import amounts, cells, times
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.inferred import Inferred
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.reader import Reader, Source
+
+_MOST_STRAYS = 0.05
+
+
+class People(NamedTuple):
+    values: Cells
+    keys: UInt64[np.ndarray, " rows"]  # the same for one person's rows, and `ids.MISSING` for a blank id
+    written: pa.Table  # the id, the carried columns and the categories, as text
+    as_of: Values  # in days since 1970
+    as_of_in_words: str | None
+    strays: Counter[str]  # cells among numbers or dates that were read as gaps
+
+
+def open_people(path: str, notation: Notation, required: Sequence[str]) -> Reader:
+    reader = Reader(Source(path, (), notation, tuple(required)))
+    for name in required:
+        if not reader.present([name]):
+            raise reader.lacks(name)
+    return reader
+
+
+def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str], given_as_of: str | None) -> People:
+    names, ids = [feature.name for feature in model.features], [model.id] if model.id else []
+    shown = list(dict.fromkeys([*ids, *carry, *(x.name for x in model.features if x.is_category)]))
+    reader = open_people(path, notation, required := list(dict.fromkeys([*names, *shown])))
+    are_dates = np.array([feature.kind == "dates" for feature in model.features])
+    trained = model.as_of if are_dates.any() else None
+    given = as_of.named(given_as_of, reader) if given_as_of else None
+    if given is None and trained and trained.column and reader.present([trained.column]):
+        given = trained.column
+    dated = [given] if isinstance(given, str) else []
+    anchors = reader.present(anchor.column for anchor in trained.anchors) if trained and given is None else []
+
+    parts, strays, units = [], Counter[str](), {name: set[str]() for name in names}
+    numbers = [feature.name for feature in model.features if not feature.is_category]
+    for chunk in reader.read(list(dict.fromkeys(required + dated + anchors)), numbers=numbers + anchors):
+        columns = [read_column(chunk, feature) for feature in model.features]
+        for name, column in zip(names, columns, strict=True):
+            strays[name] += column.strays.cells
+            units[name].update(column.units)
+        time_format = trained.time_format if trained and given == trained.column else None
+        times_of = [chunk.times(name, True, time_format).earliest / times.DAY for name in dated]
+        times_of += [_dates(chunk, name).values / as_of.DAY for name in anchors]
+        keys = person_keys(chunk, model.id) if model.id else np.zeros(len(chunk), np.uint64)
+        written = pa.table({name: chunk.as_written(name) for name in shown})
+        parts.append((np.stack([column.values for column in columns] + times_of, dtype=float), keys, written))
+    if not parts:
+        raise InputError(f"{path} has no rows to score.")
+    (values, days), keys = (
+        np.split(np.hstack([part[0] for part in parts]), [len(names)]),
+        np.hstack([x[1] for x in parts]),
+    )
+    for feature, own in zip(model.features, values, strict=True):
+        own *= _scale(feature, own, units[feature.name], path)
+
+    if dated:
+        time, words = days[0], f"each row's {given!r}"
+    else:
+        day, how = given or 0, "as was asked"
+        if trained and given is None:
+            day, how = trained.of_new_table(dict(zip(anchors, days, strict=True)))
+        time, words = np.full(len(keys), float(day)), f"{as_of.day_in_words(float(day))}, {how}"
+    values[are_dates] = time[None] - values[are_dates] / as_of.DAY
+    keys = keys if model.id else np.arange(1, len(keys) + 1, dtype=np.uint64)
+    return People(values, keys, pa.concat_tables(part[2] for part in parts), time, words if trained else None, strays)
+
+
+def read_column(chunk: Chunk, feature: Feature) -> Inferred:
+    name, wants_dates = feature.name, feature.kind in ("dates", "times")
+    if feature.kind == "ids":
+        return Inferred(as_category(chunk.ids(name)), "categories")
+    column = as_floats(chunk, name, feature.is_category)
+    if feature.is_category or column.kind in ("empty", "blank"):
+        return column
+    if column.kind in ("categories", "doubtful"):
+        column = _flags(chunk, name) if feature.is_flag else chunk.tolerantly(name, wants_dates)
+    known = is_present(column.values)
+    words = [(word, count) for word, count in column.strays.words if word.lower() != feature.gap_word.lower()]
+    if (column.kind == "times") != wants_dates and known.any():
+        row = int(known.argmax())
+    elif sum(count for _, count in words) > max(_MOST_STRAYS * len(chunk), int(known.any())):
+        row = pc.index(chunk.texts(name), words[0][0]).as_py()
+    else:
+        return column
+    wanted = "a date such as 2024-03-10" if wants_dates else "a number"
+    raise chunk.refuse(name, row, f"is not {wanted}, as the column's cells were in training. Mend it.")
+
+
+def _flags(chunk: Chunk, name: str) -> Inferred:
+    """Returns a column that had 1 and 0 in training. They may come back as yes and no."""
+    digits = cells.folded_categories(chunk.classes(name))
+    is_flag = pc.is_in(digits, pa.array(["0", "1"], digits.type))
+    rest = dataclasses.replace(chunk, cells={name: pc.if_else(is_flag, None, chunk.texts(name))}).tolerantly(
+        name, False
+    )
+    return rest._replace(values=np.fmax(rest.values, cells.as_number(pc.if_else(is_flag, digits, None))))
+
+
+def _dates(chunk: Chunk, name: str) -> Inferred:
+    column = chunk.inferred(name, False)
+    return column if column.kind == "times" else chunk.tolerantly(name, True)
+
+
+def _scale(feature: Feature, values: Values, units: set[str], path: str) -> float:
+    """Returns the factor that brings a column to its unit in training. A bare 36 may be 36%, or 36% a bare 36."""
+    own, before = amounts.distinct_units(units), [feature.unit] * bool(feature.unit)
+    if len(both := amounts.distinct_units([*before, *units - {""}])) > 1 or len(own) > 1:
+        was = f", and was in {feature.unit} in training" * bool(before)
+        raise InputError(f"{feature.name!r} in {path} is in {' and '.join(own)}{was}. Write it in one unit, the same.")
+    sizes = [np.abs(x[is_present(x) & (x != 0)]) for x in (values, np.array(feature.knots))]
+    if both != ["%"] or own == before or not all(map(len, sizes)):
+        return 1
+    other = 100 if own else 0.01
+    return min((1, other), key=lambda factor: abs(np.log(factor * np.median(sizes[0]) / np.median(sizes[1]))))

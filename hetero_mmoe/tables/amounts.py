@@ -1,0 +1,98 @@
+"""Numbers with a currency, a percent sign or a unit: $1,200.50, (35) €, 36.6%, 735 days."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float64
+
+_CODES = (
+    "aed ars aud bgn brl cad chf clp cop czk dkk egp hkd huf idr ils isk kes krw kwd mxn myr ngn nok nzd pen php pkr "
+    "pln qar ron rub sar sek sgd thb twd uah vnd zar kr zł kč ft lei tl rp rm fr r s/ руб грн"  # noqa: RUF001
+)
+_CURRENCIES = {"$": "usd us$ dollar", "€": "eur euro", "£": "gbp", "¥": "jpy cny rmb 円 元", "₹": "inr rs"}
+_CURRENCIES |= dict.fromkeys(_CODES.split(), "")
+_MEASURES = {
+    "%": "percent pct",
+    "seconds": "s sec",
+    "minutes": "min",
+    "hours": "h hr stunde std heure hora",
+    "days": "d tag jour día dia giorno giorni dag 日 天",
+    "weeks": "w wk woche semaine semana",
+    "months": "mo mth monat mois mes meses",
+    "years": "y yr jahr an año ano",
+} | dict.fromkeys(["kg", "g", "lb", "oz", "km", "m", "cm", "mm", "mi", "mile", "l", "ml", "kb", "mb", "gb", "tb"], "")
+_SCALES = {"k": 1e3, "m": 1e6, "mn": 1e6, "mio": 1e6, "b": 1e9, "bn": 1e9}
+
+_WORDS = "|".join(re.escape(word) for name, others in _CURRENCIES.items() for word in (name, *others.split()))
+_SIGN = r"[-+\x{2212}\x{2013}]?"
+AMOUNT = (
+    rf"(?i)^(?P<sign>\(?{_SIGN})\pZ?(?P<before>[a-z]{{0,3}}\p{{Sc}}|%|(?:{_WORDS})\.?)?\pZ*(?P<inner>\(?{_SIGN})"
+    r"(?P<digits>[.,]?\d(?:[\d.,'\x{2019}\pZ]*\d)?(?:e[-+]?\d+)?)(?:[.,]-+)?\)?\pZ?(?P<scale>(?:k|mn?|mio\.?|bn?)\b)?"
+    r"\pZ?(?P<after>\p{Sc}|%|\pL[\pL/]*[23\p{Sc}]?\.?)?(?P<end>[-)]?)$"
+)
+
+
+class Amounts(NamedTuple):
+    """Both arrays are null where a cell is no amount."""
+
+    digits: pa.Array  # with their marks as written, and no sign
+    units: pa.Array  # by their usual names; empty for a bare number
+    factors: Float64[np.ndarray, " rows"]  # of the sign, the percent sign, and a K or an M
+
+
+def split(text: pa.Array) -> Amounts:
+    parts = pc.extract_regex(text.cast(pa.string()), AMOUNT)
+    around = [pc.struct_field(parts, name) for name in ("sign", "before", "inner", "scale", "after", "end")]
+    forms = pc.binary_join_element_wise(*around, "|").dictionary_encode()
+    meanings = [_meaning(*form.lower().split("|")) for form in forms.dictionary.to_pylist()]
+    units = pa.array([unit for unit, _ in meanings], pa.string()).take(forms.indices)
+    factors = pa.array([factor for _, factor in meanings], pa.float64()).take(forms.indices)
+    digits = pc.if_else(units.is_valid(), pc.struct_field(parts, "digits"), None)
+    return Amounts(digits, units, factors.to_numpy(zero_copy_only=False))
+
+
+def _meaning(sign: str, before: str, inner: str, scale: str, after: str, end: str) -> tuple[str | None, float]:
+    """Returns the unit and the factor. An M is millions only beside a currency: alone, it may be metres."""
+    first, second, scale = (word.rstrip(".") for word in (before, after, scale))
+    if scale not in ("", "k") and not (first or second):
+        second, scale = scale, ""
+    names = [_NAMES.get(_stem(word), word) for word in (first, second) if word]
+    if len(set(names)) > 1 and not all(map(is_currency, names)):
+        return None, np.nan
+    unit, is_negative = names[-1] if names else "", (sign + inner).strip("+") or end == "-"
+    return unit, (-1 if is_negative else 1) * _SCALES.get(scale, 1) / (100 if unit == "%" else 1)
+
+
+def _stem(word: str) -> str:
+    return re.sub(r"(?<=\w\w)s$|(?<=\w{3})(es|en|e)$", "", word)
+
+
+_NAMES = {_stem(word): name for name, others in (_CURRENCIES | _MEASURES).items() for word in (name, *others.split())}
+
+
+def is_currency(unit: str) -> bool:
+    return unit in _CURRENCIES or pc.match_substring_regex(unit, r"\p{Sc}").as_py()
+
+
+def is_known(unit: str) -> bool:
+    return unit in _MEASURES or is_currency(unit)
+
+
+def distinct_units(units: Iterable[str]) -> list[str]:
+    """Returns the units that differ by more than a plural. A bare number has its column's unit, unless that scales."""
+    found = {_stem(unit): unit for unit in sorted(units)}
+    if not found.keys() & {"%", *_SCALES}:
+        found.pop("", None)
+    return [unit or "plain numbers" for unit in found.values()]
+
+
+def usual_decimal(units: Iterable[str], digits: pa.Array) -> str | None:
+    """Returns how to read $1,200 or 1.200 € where no cell shows it: money seldom has three decimals."""
+    if not (money := [unit for unit in units if is_currency(unit)]):
+        return None
+    has_commas = pc.any(pc.match_substring(digits, ",")).as_py()
+    return "point" if has_commas or money[0] in ("$", "£", "¥", "₹") else "comma"

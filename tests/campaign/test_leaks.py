@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from hetero_mmoe.campaign.leaks import leak
+
+ROWS = 4000
+FOLDS = np.arange(ROWS) % 6
+
+
+def drawn(rate):
+    random = np.random.default_rng(0)
+    return random, random.random(ROWS) < rate, random.random(ROWS), random.normal(size=ROWS)
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.15, 0.5])
+def test_columns_that_give_the_outcome_away(rate):
+    random, y, lot, noise = drawn(rate)
+    columns = {
+        "a reason that most churners gave": (np.where(y & (lot < 0.8), random.integers(5, size=ROWS), np.nan), True),
+        "the same, with slips": (np.where(lot < np.where(y, 0.8, 0.004), 1, np.nan), True),
+        "a status": (np.where(y & (lot < 0.6), 9.0, random.integers(3, size=ROWS)), True),
+        "the next renewal of those who stay": (np.where(~y & (lot < 0.9), noise, np.nan), False),
+        "a refund that some got": (np.where(y & (lot < 0.3), np.exp(noise), 0), False),
+        "days idle, which define churn": (np.where(y, 90 + 90 * lot, 90 * lot), False),
+        "the same for most": (np.where(y & (noise < 0.5), 90 + 90 * lot, 90 * lot), False),
+        "a noisy copy": (y + noise / 5, False),
+    }
+    assert [name for name, (values, is_category) in columns.items() if not leak(values, y, FOLDS, is_category)] == []
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.15, 0.5])
+def test_strong_honest_columns(rate):
+    random, y, lot, noise = drawn(rate)
+    columns = {
+        "an AUC of 0.96": (2.5 * y + noise, False),
+        "a count": (random.poisson(np.where(y, 6, 1)) * 1.0, False),
+        "a flag": (1.0 * (lot < np.where(y, 0.7, 0.04)), False),
+        "a telling gap": (np.where(lot < np.where(y, 0.8, 0.1), np.nan, noise), False),
+        "a contract that nobody can leave": (np.where(~y & (lot < 0.3), 2.0, noise > 0), True),
+        "names": (np.arange(ROWS) * 1.0, True),
+    }
+    assert [name for name, (values, is_category) in columns.items() if leak(values, y, FOLDS, is_category)] == []
+
+
+def test_a_steep_effect_and_large_effects_of_levels_are_honest():
+    random, _, lot, x = drawn(0)
+    level = random.integers(300, size=ROWS)
+    assert leak(x, lot < expit(5 * x - 2), FOLDS, False) is None
+    assert leak(level * 1.0, lot < expit(random.normal(0, 2.5, 300))[level], FOLDS, True) is None
