@@ -44,14 +44,14 @@ class AsOf:
 
     def of_new_table(self, dates: Mapping[str, Days]) -> tuple[float, str]:
         """Returns another table's as-of time and how it was found. A few people cannot show that it is earlier."""
-        edges = {x: edge(dates[x.column], x.is_ahead) + x.lead for x in self.anchors if x.column in dates}
-        if not (edges := {anchor: time for anchor, time in edges.items() if not np.isnan(time)}):
-            return self.time, "as in training, since no date shows a later one"
-        close = [anchor for anchor in edges if abs(anchor.lead) <= _CLOSE and not anchor.is_ahead]
-        best = max(close or list(edges)[:1], key=edges.__getitem__)
-        if edges[best] < self.time and np.isfinite(dates[best.column]).sum() < _FEWEST_TO_GO_BACK:
-            return self.time, "as in training, since no date shows a later one"
-        return edges[best], worked_out(best)
+        edges = {x: edge(dates[x.column], x.is_ahead) for x in self.anchors if x.column in dates}
+        if edges := {anchor: time for anchor, time in edges.items() if not np.isnan(time)}:
+            close = [anchor for anchor in edges if abs(anchor.lead) <= _CLOSE and not anchor.is_ahead] or [*edges][:1]
+            # A sparse column ends early by chance, so only the least lead is taken for real.
+            best, lead = max(close, key=edges.__getitem__), min((anchor.lead for anchor in close), key=abs)
+            if edges[best] + lead >= self.time or np.isfinite(dates[best.column]).sum() >= _FEWEST_TO_GO_BACK:
+                return edges[best] + lead, worked_out(best)
+        return self.time, "as in training, since no date shows a later one"
 
 
 def named(text: str, reader: Reader) -> str | float:

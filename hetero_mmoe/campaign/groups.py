@@ -57,7 +57,13 @@ def _ranges(feature: Feature, values: Values, known: Bool[np.ndarray, " rows"]) 
         edges = np.union1d(edges, distinct[is_usual | np.r_[is_usual[1:], False]])
     place = np.where(known, np.searchsorted(edges, values), -1)
     parts = [place == i for i in np.unique(place[known])]
-    return [(words.said(feature, values[rows].min(), values[rows].max()), rows) for rows in parts]
+    ends = [(values[rows].min(), values[rows].max()) for rows in parts]
+    names = [words.said(feature, *own) for own in ends]
+    if len(parts) > 1:  # the outer groups are open, so that a few wrong cells do not name them
+        for at, inner, way in ((0, 1, "less"), (-1, 0, "more")):
+            if ends[at][0] < ends[at][1]:
+                names[at] = words.beyond(feature, ends[at][inner], way)
+    return list(zip(names, parts, strict=True))
 
 
 def _by_effect(feature: Feature, values: Values, known: Bool[np.ndarray, " rows"], texts: dict[float, str]) -> Parts:

@@ -87,6 +87,6 @@ def _left_off(people: People, scores: Values, order: Int64[np.ndarray, " people"
         yield f"Rows with no {id_column!r} are left off: {len(blank):,}, the first of them row {blank[0] + 1:,}."
     if repeats := len(scores) - len(blank) - len(order):
         yield (
-            f"Rows that repeat a {id_column!r} are left off: {repeats:,}. "
+            f"Rows with a repeated {id_column!r} are left off: {repeats:,}. "
             "Where a person's rows differ, the latest counts, and then the likeliest."
         )

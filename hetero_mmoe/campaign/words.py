@@ -24,6 +24,13 @@ def said(feature: Feature, value: float, last: float | None = None) -> str:
     return f"{_range(list(map(_number, ends)))} {unit}".strip()
 
 
+def beyond(feature: Feature, value: float, way: str) -> str:
+    """Returns the range from a value to `less` or to `more`. More days ago is earlier."""
+    if feature.kind == "dates":
+        way = "earlier" if way == "more" else "later"
+    return f"{said(feature, value)} or {way}"
+
+
 def short(text: str, longest: int = _LONGEST) -> str:
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
