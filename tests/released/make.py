@@ -15,6 +15,7 @@ from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from tests.logs import START, describe, read_csv, shown
 from tests.runs import TINY, train_arguments
+from tests.services import in_a_thread
 
 JOINT = TINY | {"model.width": 4, "model.embedding.buckets": 64, "train.steps": 10, "train.batch_size": 40}
 STREAMING = JOINT | {
@@ -42,8 +43,6 @@ def make(folder):
     for name, config in {"joint": JOINT, "streaming": STREAMING}.items():
         main(train_arguments(data, folder / name, **config))
         shutil.rmtree(folder / name / "tensorboard")  # its files are named after the machine
-    for marker in folder.rglob("commit_success.txt"):  # Orbax writes the folder's path there, and never reads it
-        marker.write_text("")
     shutil.rmtree(folder / "streaming/checkpoints/10/arrays")  # one training state is enough
     main(["export", f"--workdir={folder}/streaming", f"--output={folder}/export"])
     (folder / "pipeline.yaml").write_text(PIPELINE)
@@ -63,7 +62,36 @@ def make(folder):
         predicted, listed = (read_csv(Path(scratch) / name)["p_click"][::20] for name in ("p.csv", "click.csv"))
     served = server.score(**request, state=state)["p_click"].to_pylist()
     expected = {"config": JOINT, "request": request, "served": served, "predicted": predicted, "listed": listed}
+    expected |= recommender(folder, ads) | service(folder, request)
+    for marker in folder.rglob("commit_success.txt"):  # Orbax writes the folder's path there, and never reads it
+        marker.write_text("")
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+def recommender(folder, ads):
+    """Its transitions are counted again when it opens."""
+    events = {
+        "user": [f"u{i // 10}" for i in range(400)],
+        "time": ads["time"],
+        "item": [i * i % 23 for i in range(400)],
+    }
+    keys = {"impressions": None, "features": None, "item": "item", "history": {"events": "events.csv"}}
+    data = describe(folder / "next", {"events": events}, **keys, tasks={"next": {"kind": "next_item"}})
+    flags = [f"--config.{key}" for key in ("model.width=4", "model.ffn=4", "model.window=4", "train.steps=10")]
+    main(["train", f"--data={data}", f"--workdir={folder}/next/run", *flags])
+    for part in ("tensorboard", "checkpoints"):
+        shutil.rmtree(folder / "next/run" / part)
+    asked = [{"user": "u0", "time": START + i, "item": item} for i, item in enumerate((4, 9))]
+    return {"asked": asked, "recommended": serving.load(folder / "next/run").recommend(5, events=asked).to_pydict()}
+
+
+def service(folder, request):
+    body = {"candidates": [{"item": "i2", "price": 0.1}], "context": request["context"]}
+    with in_a_thread(folder / "streaming", folder / "states.sqlite") as client:
+        client(
+            "/events", {"impressions": [{"user": "ann", "time": START + 9000, "item": "i2", "price": 1, "click": 1}]}
+        )
+        return {"body": body, "answer": client("/score", body)}
 
 
 if __name__ == "__main__":

@@ -14,9 +14,16 @@ from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
+from tests.services import in_a_thread
+
+RELEASES = sorted(Path(__file__).parent.glob("*/expected.json"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*/expected.json")), ids=lambda path: path.parent.name)
+def releases_with(name):
+    return pytest.mark.parametrize("stored", [x for x in RELEASES if (x.parent / name).exists()], indirect=True)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
 def stored(request, tmp_path):
     return shutil.copytree(request.param.parent, tmp_path / "copy"), json.loads(request.param.read_text())
 
@@ -101,3 +108,20 @@ def test_a_campaign_scores_people_and_is_not_fitted_again(stored, capsys):
     assert "fitting" not in capsys.readouterr().out
     main(["campaign", f"--workdir={folder}/campaign", f"--score={folder}/shown.csv", f"--output={folder}"])
     assert_scores(folder / "click.csv", expected["listed"])
+
+
+@releases_with("next")
+def test_a_next_item_model_recommends(stored):
+    folder, expected = stored
+    found = serving.load(folder / "next/run").recommend(5, events=expected["asked"]).to_pydict()
+    assert found["item"] == expected["recommended"]["item"]
+    np.testing.assert_allclose(found["score"], expected["recommended"]["score"], atol=1e-5)
+
+
+@releases_with("states.sqlite")
+def test_a_service_has_the_events_that_were_posted(stored):
+    folder, expected = stored
+    with in_a_thread(folder / "streaming", folder / "states.sqlite") as client:
+        found = client("/score", expected["body"])
+    assert found["history"] == expected["answer"]["history"]
+    assert found["rows"][0] == pytest.approx(expected["answer"]["rows"][0], abs=1e-5)
