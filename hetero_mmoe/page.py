@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
@@ -43,11 +44,15 @@ def heading(title: str, level: int = 2) -> str:
 
 
 def text(words: str, lead: str = "") -> str:
-    return f"<p>{f'<strong>{escape(lead)}</strong> ' if lead else ''}{escape(words)}</p>"
+    return f"<p>{f'<strong>{escape(lead)}</strong> ' if lead else ''}{_prose(words)}</p>"
+
+
+def _prose(words: str) -> str:
+    return re.sub(r"`(\w+)`", r"<code>\1</code>", escape(words))
 
 
 def bullets(lines: Sequence[str]) -> str:
-    return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>" if lines else ""
+    return f"<ul>{''.join(f'<li>{_prose(line)}</li>' for line in lines)}</ul>" if lines else ""
 
 
 def grid(images: Iterable[str]) -> str:
@@ -56,7 +61,7 @@ def grid(images: Iterable[str]) -> str:
 
 
 def warning(words: str) -> str:
-    return f'<p class="warning">{escape(words)}</p>'
+    return f'<p class="warning">{_prose(words)}</p>'
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int, stacks: bool = False) -> str:

@@ -19,8 +19,14 @@ from hetero_mmoe.tables.reader import Reader
 
 Days = Float[np.ndarray, " rows"]
 DAY = 86_400  # in seconds
-_FUTURE = re.compile(r"\b(end|expir|renewal|due|next|until|through|maturity|planned|scheduled|valid to)")
-_LATEST, _BIRTH = re.compile(r"\b(last|latest|recent)"), re.compile(r"birth|\b(dob|born)\b")
+_FUTURE_ELSEWHERE = r"|ende\b|ablauf|fällig|gültig bis|\bfi[nm]\b|échéance|vencim|caduc|scadenza|eind|verval|slut"
+_FUTURE = re.compile(
+    r"\b(end|expir|renewal|due|next|until|through|maturity|planned|scheduled|valid to)" + _FUTURE_ELSEWHERE
+)
+_LATEST, _BIRTH = (
+    re.compile(r"\b(last|latest|recent|letzte|derni|[uú]ltim|laatste)"),
+    re.compile(r"birth|\b(dob|born)\b|gebur|geboorte|naissance|nacim|nasci"),
+)
 _SNAPSHOT = re.compile(r"(as ?(of|at)|snapshot|export(ed)?|extract(ed|ion)?)( (date|day|at|on|time))?")
 _PLACEHOLDERS_FROM, _CLOSE, _FEWEST_TO_GO_BACK = 47_000, 7, 200  # the year 2098; days; dates
 
@@ -49,9 +55,23 @@ class AsOf:
             close = [anchor for anchor in edges if abs(anchor.lead) <= _CLOSE and not anchor.is_ahead] or [*edges][:1]
             # A sparse column ends early by chance, so only the least lead is taken for real.
             best, lead = max(close, key=edges.__getitem__), min((anchor.lead for anchor in close), key=abs)
-            if edges[best] + lead >= self.time or np.isfinite(dates[best.column]).sum() >= _FEWEST_TO_GO_BACK:
+            are_many = np.isfinite(dates[best.column]).sum() >= _FEWEST_TO_GO_BACK
+            # Sign-ups may have stopped, while contracts go on running out.
+            moved = [x for x in edges if x.is_ahead and edges[x] + x.lead > self.time + _CLOSE]
+            if are_many and moved and edges[best] + lead <= self.time and not _LATEST.search(_words(best.column)):
+                best, lead = moved[0], moved[0].lead
+            if edges[best] + lead >= self.time or are_many:
                 return edges[best] + lead, worked_out(best)
         return self.time, "as in training, since no date shows a later one"
+
+    def doubt(self, time: float) -> str | None:
+        """Returns a warning about a time that was worked out for another table, if it needs one."""
+        if time >= self.time - _CLOSE:
+            return None
+        return (
+            f"Warning: that is before the training table's {day_in_words(self.time)}. If these are only people whose "
+            "dates are old, their scores are wrong: give the day as --as_of, or as `people_as_of`."
+        )
 
 
 def named(text: str, reader: Reader) -> str | float:
@@ -70,8 +90,13 @@ def named(text: str, reader: Reader) -> str | float:
     return time / times.DAY
 
 
-def is_snapshot(name: str) -> bool:
-    return bool(_SNAPSHOT.fullmatch(_words(name)))
+def snapshot_column(reader: Reader) -> str | None:
+    """Returns a full column of dates whose name says that it has each row's as-of time."""
+    for name in (name for name in reader.columns if _SNAPSHOT.fullmatch(_words(name))):
+        columns = [chunk.inferred(name, False) for chunk in reader.read([name])]
+        if all(column.kind == "times" and not np.isnan(column.values).any() for column in columns):
+            return name
+    return None
 
 
 def anchors(dates: Mapping[str, Days], as_of: float | None) -> tuple[float, list[Anchor]]:
@@ -107,8 +132,12 @@ def edge(dates: Days, earliest: bool) -> float:
     outer = own[-max(len(own) // 25, min(len(own), 4)) :]
     inner = own[-max(len(own) // 10, min(len(own), 20)) : len(own) - len(outer) + 1]
     widest = max(10 * np.ptp(inner) / len(inner), 3 * np.diff(inner).max(initial=0), 4) if len(inner) > 4 else 90
-    apart = np.flatnonzero(np.diff(outer) > widest)
-    return float(sign * outer[apart[0] if len(apart) and len(own) > 8 else -1])
+    gaps, beyond = np.diff(outer), np.arange(len(outer) - 1, 0, -1)
+    usual_in_gap = gaps * len(inner) / (np.ptp(inner) + 1)
+    is_apart = (gaps > widest) | ((gaps >= 2) & (beyond < usual_in_gap / 20))
+    if len(own) <= 8:  # then only a wrong year shows
+        is_apart = (gaps > max(300, 3 * np.ptp(own[: len(own) // 2 + 2]))) & (beyond == 1) & (len(own) > 4)
+    return float(sign * outer[is_apart.argmax() if is_apart.any() else -1])
 
 
 def worked_out(anchor: Anchor) -> str:

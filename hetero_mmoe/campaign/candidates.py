@@ -43,15 +43,23 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     # A copy of a leak is one too, and an id such as a cancellation's number can be one by its gaps.
     looked_at = [i for i in range(len(names)) if i not in found.empty and i not in loaded.left_out]
     values, responds, folds = table.values(looked_at, training), rows.labels[training] == 1, rows.folds[training]
-    leaks = {
+    tested = {
         i: leak(own, responds, folds, table.kind(i) == "categories") for i, own in zip(looked_at, values, strict=True)
     }
+    leaks = {i: own.how for i, own in tested.items() if own and own.is_sure}
     notices = [
-        f"Warning: {names[i]!r} is kept, but gives away the outcome. {leaks[i]}" for i in loaded.kept if leaks.get(i)
+        f"Warning: {names[i]!r} is kept, but gives away the outcome. {leaks[i]}" for i in loaded.kept if i in leaks
     ]
-    held_out = {i: why for i, why in leaks.items() if why and i not in loaded.kept}
-    dates = {names[i]: -own for i, own in zip(looked_at, values, strict=True) if i in table.dates and not leaks[i]}
-    timing, in_words = _settled(campaign, rows, table, dates) if table.dates else (None, None)
+    notices += [
+        f"Warning: {names[i]!r} comes close to giving away the outcome. {own.how} "
+        "Unless it is known before the outcome, name it under `exclude`."
+        for i, own in tested.items()
+        if own and not own.is_sure and i not in (*loaded.kept, *skipped)
+    ]
+    held_out = {i: why for i, why in leaks.items() if i not in loaded.kept}
+    dates = {names[i]: -own for i, own in zip(looked_at, values, strict=True) if i in table.dates and i not in leaks}
+    timing, in_words = _settled(campaign, rows, table, dates) if table.dates or rows.as_of_column else (None, None)
+    in_words = in_words if set(table.dates) - held_out.keys() else None
     del values
 
     skipped |= {i: f"It gives away the outcome. {why}" for i, why in held_out.items()}

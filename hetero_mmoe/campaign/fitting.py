@@ -11,7 +11,7 @@ from sklearn.naive_bayes import CategoricalNB
 from threadpoolctl import threadpool_limits
 
 from hetero_mmoe.campaign.features import Examples, Values, design
-from hetero_mmoe.campaign.insights import auc_difference
+from hetero_mmoe.campaign.insights import auc_difference, auc_interval
 from hetero_mmoe.campaign.models import Model, level_codes
 from hetero_mmoe.campaign.trees import SHAPES, Trees
 from hetero_mmoe.metrics import auc
@@ -98,6 +98,10 @@ def calibrated(final: Model, model: Model, examples: Examples, kept_share: float
 
     inputs, start = pieces(logits), np.r_[np.ones(len(corners) - 1), np.log(kept_share)]
     weights = optimize.minimize(loss, start, bounds=[(0.05, None)] * (len(start) - 1) + [(None, None)]).x
+    # The best of many models leads on validation rows by luck too. Where that is all they show, the line lies flat.
+    low, high = auc_interval(labels, logits)
+    z = max((low + high) / 2 - 0.5, 0) * 2 * 1.96 / max(high - low, 1e-9)
+    weights[:-1] *= max(-np.expm1(-((z / 3) ** 4)), 0.02)
     own, counts = pieces(final.logits(examples.validation)) @ weights, np.ones(len(labels))
     if not is_by_time:
         earlier = pieces(final.logits(examples.training)) @ weights

@@ -1,45 +1,72 @@
 """Whether a column gives away the outcome. A strong honest one shades from one class to the other; a leak jumps."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.stats import hypergeom
 
 from hetero_mmoe.selection.blocks import is_present
 
 Flags = Bool[np.ndarray, " rows"]
 Values = Float[np.ndarray, " rows"]
-_FEWEST_ROWS, _LEAST_RATIO, _PURE, _PERFECT_AUC = 20, 50, 0.995, 0.99
+_FEWEST_ROWS, _LEAST_RATIO, _DOUBTFUL_RATIO, _PURE, _PERFECT_AUC, _CHANCE = 20, 50, 20, 0.995, 0.99, 1e-9
 
 
-def leak(values: Values, responds: Flags, folds: Int[np.ndarray, " rows"], is_category: bool) -> str | None:
-    """Returns how the column gives the outcome away, if it does."""
-    known = is_present(values)
+class Leak(NamedTuple):
+    how: str
+    is_sure: bool  # or else only suspect
+
+
+def leak(values: Values, responds: Flags, folds: Int[np.ndarray, " rows"], is_category: bool) -> Leak | None:
+    """Returns how the column gives the outcome away, if it does or may."""
+    known, suspect = is_present(values), None
     distinct, level, counts = np.unique(np.where(known, values, np.inf), return_inverse=True, return_counts=True)
     are_ordered = not is_category and known.any() and len(distinct) > 2
     for own, (who, rest) in ((responds, ("responders", "others")), (~responds, ("others", "responders"))):
-        groups = [("It is filled in", known), ("It is empty", ~known)]
+        groups, is_common = (
+            [("It is filled in", known), ("It is empty", ~known)],
+            own.mean() > (0.6 if own is responds else 0.4),
+        )
         if are_ordered:
             groups += _sides(level, counts, known, own)
         else:
             groups.append(("It has certain values", _telling_levels(level, own, folds % 2 == 0)))
-        for words, group in groups:
-            if _gives_away(group, own, own.mean() > (0.6 if own is responds else 0.4)):
-                return f"{words} for {group[own].mean():.0%} of the {who}, and for {_share(group[~own])} of the {rest}."
+        for i, (words, group) in enumerate(groups):
+            if (is_sure := _gives_away(group, own, is_common, by_gaps=i < 2)) is not None:
+                how = f"{words} for {group[own].mean():.0%} of the {who}, and for {_share(group[~own])} of the {rest}."
+                if is_sure:
+                    return Leak(how, True)
+                suspect = suspect or Leak(how, False)
     ranks, ones, zeros = (counts.cumsum() - counts / 2)[level], known & responds, known & ~responds
     if not are_ordered or min(ones.sum(), zeros.sum()) < _FEWEST_ROWS:
-        return None
+        return suspect
     auc = 0.5 + abs(ranks[ones].mean() - ranks[zeros].mean()) / known.sum()
-    return f"Its values alone sort responders from others, with an AUC of {auc:.3f}." if auc >= _PERFECT_AUC else None
+    how = f"Its values alone sort responders from others, with an AUC of {auc:.3f}."
+    return Leak(how, True) if auc >= _PERFECT_AUC else suspect
 
 
-def _gives_away(group: Flags, own: Flags, is_common: bool) -> bool:
-    """Whether the group has most of a class and hardly anybody else, or a tenth of a rarer class and nobody else."""
+def _gives_away(group: Flags, own: Flags, is_common: bool, by_gaps: bool) -> bool | None:
+    """Returns whether a group with much of a class and hardly anybody else is a sure leak, or None for no suspect.
+
+    A group of the common class alone can be honest: nobody leaves a long contract. Gaps seldom are.
+    """
     hits, misses = (group & own).sum(), (group & ~own).sum()
     reach, purity = hits / own.sum(), hits / max(hits + misses, 1)
-    if hits < _FEWEST_ROWS or reach < _LEAST_RATIO * (misses + 0.5) / (~own).sum():
-        return False
-    return bool(reach >= 0.7 if is_common else (reach >= 0.5 and purity >= 0.8) or (reach >= 0.1 and purity >= _PURE))
+    ratio = reach * (~own).sum() / (misses + 0.5)
+    if ratio < _DOUBTFUL_RATIO or hypergeom.sf(hits - 1, len(own), own.sum(), hits + misses) > _CHANCE:
+        return None
+    if is_common:
+        if reach < 0.7 or ratio < _LEAST_RATIO:
+            return None
+        return by_gaps or bool(own[~group].mean() < 0.2)
+    is_telling = (
+        (reach >= 0.5 and purity >= 0.8) or (reach >= 0.25 and purity >= 0.95) or (reach >= 0.1 and purity >= _PURE)
+    )
+    if is_telling and (ratio >= _LEAST_RATIO or (by_gaps and reach >= 0.5)):
+        return True
+    return False if reach >= 0.5 else None
 
 
 def _telling_levels(level: Int[np.ndarray, " rows"], own: Flags, half: Flags) -> Flags:

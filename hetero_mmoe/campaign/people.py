@@ -31,7 +31,7 @@ class People(NamedTuple):
     keys: UInt64[np.ndarray, " rows"]  # the same for one person's rows, and `ids.MISSING` for a blank id
     written: pa.Table  # the id, the carried columns and the categories, as text
     as_of: Values  # in days since 1970
-    as_of_in_words: str | None
+    notes: list[str]  # on that time
     strays: Counter[str]  # cells among numbers or dates that were read as gaps
 
 
@@ -50,8 +50,10 @@ def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str
     are_dates = np.array([feature.kind == "dates" for feature in model.features])
     trained = model.as_of if are_dates.any() else None
     given = as_of.named(given_as_of, reader) if given_as_of else None
-    if given is None and trained and trained.column and reader.present([trained.column]):
-        given = trained.column
+    column_of_training = model.as_of and model.as_of.column
+    if given is None:
+        has_it = column_of_training and reader.present([column_of_training])
+        given = column_of_training if has_it else as_of.snapshot_column(reader)
     dated = [given] if isinstance(given, str) else []
     anchors = reader.present(anchor.column for anchor in trained.anchors) if trained and given is None else []
 
@@ -62,7 +64,7 @@ def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str
         for name, column in zip(names, columns, strict=True):
             strays[name] += column.strays.cells
             units[name].update(column.units)
-        time_format = trained.time_format if trained and given == trained.column else None
+        time_format = model.as_of.time_format if model.as_of and given == column_of_training else None
         times_of = [chunk.times(name, True, time_format).earliest / times.DAY for name in dated]
         times_of += [_dates(chunk, name).values / as_of.DAY for name in anchors]
         keys = person_keys(chunk, model.id) if model.id else np.zeros(len(chunk), np.uint64)
@@ -77,16 +79,19 @@ def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str
     for feature, own in zip(model.features, values, strict=True):
         own *= _scale(feature, own, units[feature.name], path)
 
+    doubt = None
     if dated:
         time, words = days[0], f"each row's {given!r}"
     else:
         day, how = given or 0, "as was asked"
         if trained and given is None:
             day, how = trained.of_new_table(dict(zip(anchors, days, strict=True)))
+            doubt = trained.doubt(day)
         time, words = np.full(len(keys), float(day)), f"{as_of.day_in_words(float(day))}, {how}"
     values[are_dates] = time[None] - values[are_dates] / as_of.DAY
     keys = keys if model.id else np.arange(1, len(keys) + 1, dtype=np.uint64)
-    return People(values, keys, pa.concat_tables(part[2] for part in parts), time, words if trained else None, strays)
+    notes = [f"Their dates count back from {words}.", *filter(None, [doubt])] if trained else []
+    return People(values, keys, pa.concat_tables(part[2] for part in parts), time, notes, strays)
 
 
 def read_column(chunk: Chunk, feature: Feature) -> Inferred:

@@ -26,6 +26,8 @@ def plan(scores: Values, results: dict[str, Any], listing: Listing) -> str | Non
     cost, value, budget = listing.contact_cost, listing.response_value, listing.budget
     if not (value or budget):
         return None
+    if results["auc_interval"][0] <= 0.5:
+        return "There is no advice on how far to go, since the list may be no better than a random one."
     worthwhile = int((scores * value >= cost).sum()) if cost and value else len(scores)
     count = min(worthwhile, int(budget / (cost or 1) + 1e-9)) if budget else worthwhile
     if not count:

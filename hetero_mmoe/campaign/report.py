@@ -41,6 +41,7 @@ def summary(results: dict[str, Any]) -> str:
             "costs a little" if high < 0 else "does better" if low > 0 else "costs nothing that the test rows show"
         )
         verdict = "costs something" if high < -0.01 else verdict
+        verdict = "may cost something: the test rows are too few to tell" if low < -0.05 and high >= 0 else verdict
         said += f" Boosted trees on all of them have {whole['auc']:.3f}, so the short list {verdict}."
     return said
 

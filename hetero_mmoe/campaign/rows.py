@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int, UInt64
 
-from hetero_mmoe.campaign.as_of import is_snapshot, named
+from hetero_mmoe.campaign.as_of import named, snapshot_column
 from hetero_mmoe.campaign.pipeline import Campaign, Split
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.clock import Period
@@ -104,11 +104,7 @@ def _as_of(campaign: Campaign, reader: Reader) -> str | float | None:
     """Returns the column with each row's as-of time, or the time of all."""
     if campaign.as_of or campaign.split.time:
         return named(campaign.as_of, reader) if campaign.as_of else campaign.split.time
-    for name in filter(is_snapshot, reader.columns):
-        columns = [chunk.inferred(name, False) for chunk in reader.read([name])]
-        if all(column.kind == "times" and not np.isnan(column.values).any() for column in columns):
-            return name
-    return None
+    return snapshot_column(reader)
 
 
 def _labels(chunk: Chunk, campaign: Campaign) -> Float[np.ndarray, " rows"]:

@@ -62,9 +62,8 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) 
             *expected(scores[order], results["lift"])
         ),
         *_left_off(people, scores, order, str(model.id)),
+        *people.notes,
     ]
-    if people.as_of_in_words:
-        notes.append(f"Their dates count back from {people.as_of_in_words}.")
     drifts = [drift(x, own, people.strays[x.name]) for x, own in zip(model.features, values, strict=True)]
     notes += [
         f"Warning: {own.column!r} in {scoring.people} is unlike the training rows. Check it, or fit on newer data."
@@ -86,7 +85,5 @@ def _left_off(people: People, scores: Values, order: Int64[np.ndarray, " people"
     if len(blank := np.flatnonzero(people.keys == MISSING)):
         yield f"Rows with no {id_column!r} are left off: {len(blank):,}, the first of them row {blank[0] + 1:,}."
     if repeats := len(scores) - len(blank) - len(order):
-        yield (
-            f"Rows with a repeated {id_column!r} are left off: {repeats:,}. "
-            "Where a person's rows differ, the latest counts, and then the likeliest."
-        )
+        rule = "the latest counts, and then the likeliest" if np.ptp(people.as_of) else "the likeliest counts"
+        yield f"Rows with a repeated {id_column!r} are left off: {repeats:,}. Where a person's rows differ, {rule}."

@@ -25,9 +25,9 @@ def said(feature: Feature, value: float, last: float | None = None) -> str:
 
 
 def beyond(feature: Feature, value: float, way: str) -> str:
-    """Returns the range from a value to `less` or to `more`. More days ago is earlier."""
-    if feature.kind == "dates":
-        way = "earlier" if way == "more" else "later"
+    """Returns the range from a value to `less` or to `more`."""
+    if feature.kind == "dates" and value < -0.5:  # fewer days ago are more days ahead
+        way = "more" if way == "less" else "less"
     return f"{said(feature, value)} or {way}"
 
 

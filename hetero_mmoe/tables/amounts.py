@@ -10,20 +10,27 @@ import pyarrow.compute as pc
 from jaxtyping import Float64
 
 _CODES = (
-    "aed ars aud bgn brl cad chf clp cop czk dkk egp hkd huf idr ils isk kes krw kwd mxn myr ngn nok nzd pen php pkr "
+    "aed ars aud bgn brl cad chf clp cop czk dkk egp hkd huf idr ils isk kes kwd mxn myr ngn nok nzd pen php pkr "
     "pln qar ron rub sar sek sgd thb twd uah vnd zar kr zł kč ft lei tl rp rm fr r s/ руб грн"  # noqa: RUF001
 )
-_CURRENCIES = {"$": "usd us$ dollar", "€": "eur euro", "£": "gbp", "¥": "jpy cny rmb 円 元", "₹": "inr rs"}
+_CURRENCIES = {
+    "$": "usd us$ dollar",
+    "€": "eur euro",
+    "£": "gbp",
+    "¥": "jpy cny rmb 円 元",
+    "₹": "inr rs",
+    "₩": "krw 원",
+}
 _CURRENCIES |= dict.fromkeys(_CODES.split(), "")
 _MEASURES = {
     "%": "percent pct",
     "seconds": "s sec",
     "minutes": "min",
     "hours": "h hr stunde std heure hora",
-    "days": "d tag jour día dia giorno giorni dag 日 天",
+    "days": "d tag jour día dia giorno giorni dag dagar dzień dni день дня дней 日 天",
     "weeks": "w wk woche semaine semana",
-    "months": "mo mth monat mois mes meses",
-    "years": "y yr jahr an año ano",
+    "months": "mo mth monat mois mes meses mês mese mesi",
+    "years": "y yr jahr an año ano anno anni",
 } | dict.fromkeys(["kg", "g", "lb", "oz", "km", "m", "cm", "mm", "mi", "mile", "l", "ml", "kb", "mb", "gb", "tb"], "")
 _SCALES = {"k": 1e3, "m": 1e6, "mn": 1e6, "mio": 1e6, "b": 1e9, "bn": 1e9}
 
@@ -31,8 +38,9 @@ _WORDS = "|".join(re.escape(word) for name, others in _CURRENCIES.items() for wo
 _SIGN = r"[-+\x{2212}\x{2013}]?"
 AMOUNT = (
     rf"(?i)^(?P<sign>\(?{_SIGN})\pZ?(?P<before>[a-z]{{0,3}}\p{{Sc}}|%|(?:{_WORDS})\.?)?\pZ*(?P<inner>\(?{_SIGN})"
-    r"(?P<digits>[.,]?\d(?:[\d.,'\x{2019}\pZ]*\d)?(?:e[-+]?\d+)?)(?:[.,]-+)?\)?\pZ?(?P<scale>(?:k|mn?|mio\.?|bn?)\b)?"
-    r"\pZ?(?P<after>\p{Sc}|%|\pL[\pL/]*[23\p{Sc}]?\.?)?(?P<end>[-)]?)$"
+    r"(?P<digits>[.,]?\d(?:[\d.,'\x{2019}\pZ]*\d)?(?:e[-+]?\d+)?)(?:[.,]-+)?[)+]?\pZ?(?P<scale>(?:k|mn?|mio\.?|bn?)\b)?"
+    r"\pZ?(?P<after>\p{Sc}|%|°\pL?|(?:sq\.? )?\pL[\pL/]*[23\p{Sc}]?\.?)?(?:\(s\))?"
+    r"(?:(?:\pZ?/\pZ?| (?:per|pro|par|por) )(?P<per>\pL+)\.?| ago| 00:00:00)?(?P<end>[-)]?)$"
 )
 
 
@@ -46,25 +54,37 @@ class Amounts(NamedTuple):
 
 def split(text: pa.Array) -> Amounts:
     parts = pc.extract_regex(text.cast(pa.string()), AMOUNT)
-    around = [pc.struct_field(parts, name) for name in ("sign", "before", "inner", "scale", "after", "end")]
+    around = [pc.struct_field(parts, name) for name in ("sign", "before", "inner", "scale", "after", "per", "end")]
     forms = pc.binary_join_element_wise(*around, "|").dictionary_encode()
-    meanings = [_meaning(*form.lower().split("|")) for form in forms.dictionary.to_pylist()]
+    meanings = [_meaning(*form.split("|")) for form in forms.dictionary.to_pylist()]
     units = pa.array([unit for unit, _ in meanings], pa.string()).take(forms.indices)
     factors = pa.array([factor for _, factor in meanings], pa.float64()).take(forms.indices)
     digits = pc.if_else(units.is_valid(), pc.struct_field(parts, "digits"), None)
     return Amounts(digits, units, factors.to_numpy(zero_copy_only=False))
 
 
-def _meaning(sign: str, before: str, inner: str, scale: str, after: str, end: str) -> tuple[str | None, float]:
-    """Returns the unit and the factor. An M is millions only beside a currency: alone, it may be metres."""
-    first, second, scale = (word.rstrip(".") for word in (before, after, scale))
-    if scale not in ("", "k") and not (first or second):
+def _meaning(
+    sign: str, before: str, inner: str, scale: str, after: str, per: str, end: str
+) -> tuple[str | None, float]:
+    """Returns the unit and the factor. A small m is millions only beside a currency: alone, it is metres."""
+    is_scale = scale in ("", "k", "K", "M")
+    first, second, scale, per = (word.rstrip(".").lower() for word in (before, after, scale, per))
+    if not (is_scale or first or second):
         second, scale = scale, ""
-    names = [_NAMES.get(_stem(word), word) for word in (first, second) if word]
+    names = [_name(word) for word in (first, second) if word]
     if len(set(names)) > 1 and not all(map(is_currency, names)):
         return None, np.nan
     unit, is_negative = names[-1] if names else "", (sign + inner).strip("+") or end == "-"
-    return unit, (-1 if is_negative else 1) * _SCALES.get(scale, 1) / (100 if unit == "%" else 1)
+    factor = (-1 if is_negative else 1) * _SCALES.get(scale, 1) / (100 if unit == "%" else 1)
+    if not per:
+        return unit, factor
+    return f"{unit}/{_name(per).removesuffix('s')}" if unit else None, factor
+
+
+def _name(word: str) -> str:
+    """Gbps are no pounds."""
+    found = _NAMES.get(_stem(word), word)
+    return word if len(word) == 4 and word.endswith("ps") else found
 
 
 def _stem(word: str) -> str:
@@ -95,4 +115,5 @@ def usual_decimal(units: Iterable[str], digits: pa.Array) -> str | None:
     if not (money := [unit for unit in units if is_currency(unit)]):
         return None
     has_commas = pc.any(pc.match_substring(digits, ",")).as_py()
-    return "point" if has_commas or money[0] in ("$", "£", "¥", "₹") else "comma"
+    is_price_of_fuel = money[0][0] in "$£¥₹" and pc.all(pc.match_substring_regex(digits, r"^\d\b")).as_py()
+    return "point" if has_commas or is_price_of_fuel else "comma"

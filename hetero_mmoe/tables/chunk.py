@@ -104,6 +104,9 @@ class Chunk:
 
     def as_written(self, name: str) -> pa.Array:
         with self._column(name) as column:
+            if pa.types.is_timestamp(column.type):  # as people write it: with no fraction, and no time at midnight
+                text = pc.strftime(column, "%Y-%m-%d %H:%M:%S")
+                return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "")
             return column.cast(pa.string()) if cells.is_text(column) or cells.is_numeric(column) else self.ids(name)
 
     def refuse(self, name: str, row: int, problem: str) -> InputError:

@@ -98,7 +98,7 @@ def infer(
 
 
 def _is_convincing(found: Inferred, distinct: int, filled: int) -> bool:
-    """One word, such as `never`, may stand for any number of gaps. `1, 2, 3+` and `6 months, 1 year` are categories."""
+    """One word, such as `never`, may stand for any number of gaps. A few values, as in `1, 2, many`, are categories."""
     counts = [count for _, count in found.strays.words]
     if distinct <= _FEW_VALUES:
         return not counts and len(amounts.distinct_units(found.units)) < 2
@@ -129,6 +129,12 @@ def _amounts(text: pa.Array, survey: Survey, place: Place) -> Inferred:
     total, usual = sum(counts.values()), max(counts, key=counts.__getitem__, default="")
     alike = [unit for unit in counts if unit and len(amounts.distinct_units([usual, unit])) == bool(usual)]
     alike = alike if amounts.is_known(usual) or sum(map(counts.__getitem__, alike)) > total / 2 else []
+    if usual in alike and usual.isalpha():  # an unknown word that only 1 has is the singular, as in "1 child"
+        of_others = set(parts.units.filter(pc.not_equal(parts.digits, "1")).unique().to_pylist())
+        singular = [x for x in counts if x and x not in of_others and x[0] == usual[0] and not amounts.is_known(x)]
+        parts = parts._replace(
+            units=pc.if_else(pc.is_in(parts.units, pa.array(singular, pa.string())), usual, parts.units)
+        )
     units = alike + [x for x, count in counts.items() if (amounts.is_known(x) or not x) and count > _RARE_UNIT * total]
     is_read = pc.and_(
         is_number, pc.or_(pc.is_in(parts.units, pa.array(units, pa.string())), pc.equal(parts.digits, "0"))

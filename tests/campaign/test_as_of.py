@@ -28,3 +28,18 @@ def test_a_given_time_moves_with_the_dates_and_a_few_people_do_not_move_it_back(
     assert trained.of_new_table(dates("c", TODAY + 30))[0] == TODAY + 33
     assert trained.of_new_table(dates("ac", TODAY - 30))[0] == TODAY - 27
     assert trained.of_new_table({"a": np.array([TODAY - 90.0, TODAY - 50])})[0] == TODAY + 3
+
+
+def test_dates_that_are_a_little_wrong_or_wrong_among_few_do_not_move_it():
+    trained = AsOf(*anchors(dates("a", TODAY), None))
+    assert (
+        trained.of_new_table({"a": np.r_[dates("a", TODAY + 30)["a"], TODAY + np.array([34, 38, 42])]})[0] == TODAY + 30
+    )
+    assert trained.of_new_table({"a": TODAY + np.array([-40.0, -9, 3, 12, 20, 25, 28, 390])})[0] == TODAY + 28
+
+
+def test_contracts_show_the_day_when_sign_ups_have_stopped():
+    trained = AsOf(*anchors(first := dates(["b", "ContractEnd"], TODAY), None))
+    assert trained.of_new_table(first)[0] == trained.time
+    assert trained.of_new_table(first | {"ContractEnd": first["ContractEnd"] + 30})[0] == trained.time + 30
+    assert trained.doubt(TODAY - 90) and not trained.doubt(TODAY)

@@ -134,3 +134,11 @@ def test_a_workbook_keeps_ids_as_text_and_a_users_notes(folder, new, capsys):
     book.active["I1"], book.active["I2"] = "notes", "call back"
     book.save(path)
     assert "would be lost" in refusal(arguments, capsys)
+
+
+def test_of_a_persons_snapshots_the_latest_counts_though_no_date_is_picked(folder, new):
+    main(scoring(folder, new))
+    once = listed(folder)
+    earlier = new.assign(as_of="2024-05-01", id=new.id[::-1].to_numpy())
+    main(scoring(folder, pd.concat([earlier, new.assign(as_of="2024-06-01")])))
+    assert listed(folder).equals(once)

@@ -8,6 +8,11 @@ ROWS = 4000
 FOLDS = np.arange(ROWS) % 6
 
 
+def is_sure(values, y, is_category):
+    found = leak(values, y, FOLDS, is_category)
+    return bool(found and found.is_sure)
+
+
 def drawn(rate):
     random = np.random.default_rng(0)
     return random, random.random(ROWS) < rate, random.random(ROWS), random.normal(size=ROWS)
@@ -19,6 +24,7 @@ def test_columns_that_give_the_outcome_away(rate):
     columns = {
         "a reason that most churners gave": (np.where(y & (lot < 0.8), random.integers(5, size=ROWS), np.nan), True),
         "the same, with slips": (np.where(lot < np.where(y, 0.8, 0.004), 1, np.nan), True),
+        "a status that under half have": (np.where(lot < np.where(y, 0.4, 0.0003), 9.0, noise > 0), True),
         "a status": (np.where(y & (lot < 0.6), 9.0, random.integers(3, size=ROWS)), True),
         "the next renewal of those who stay": (np.where(~y & (lot < 0.9), noise, np.nan), False),
         "a refund that some got": (np.where(y & (lot < 0.3), np.exp(noise), 0), False),
@@ -26,7 +32,7 @@ def test_columns_that_give_the_outcome_away(rate):
         "the same for most": (np.where(y & (noise < 0.5), 90 + 90 * lot, 90 * lot), False),
         "a noisy copy": (y + noise / 5, False),
     }
-    assert [name for name, (values, is_category) in columns.items() if not leak(values, y, FOLDS, is_category)] == []
+    assert [name for name, (values, is_category) in columns.items() if not is_sure(values, y, is_category)] == []
 
 
 @pytest.mark.parametrize("rate", [0.03, 0.15, 0.5])
@@ -40,11 +46,25 @@ def test_strong_honest_columns(rate):
         "a contract that nobody can leave": (np.where(~y & (lot < 0.3), 2.0, noise > 0), True),
         "names": (np.arange(ROWS) * 1.0, True),
     }
-    assert [name for name, (values, is_category) in columns.items() if leak(values, y, FOLDS, is_category)] == []
+    assert [name for name, (values, is_category) in columns.items() if is_sure(values, y, is_category)] == []
 
 
 def test_a_steep_effect_and_large_effects_of_levels_are_honest():
     random, _, lot, x = drawn(0)
     level = random.integers(300, size=ROWS)
-    assert leak(x, lot < expit(5 * x - 2), FOLDS, False) is None
-    assert leak(level * 1.0, lot < expit(random.normal(0, 2.5, 300))[level], FOLDS, True) is None
+    assert not is_sure(x, lot < expit(5 * x - 2), False)
+    assert not is_sure(level * 1.0, lot < expit(random.normal(0, 2.5, 300))[level], True)
+
+
+def test_a_reason_is_found_among_few_responders_and_beside_customers_who_came_back():
+    _, y, lot, _ = drawn(0.004)
+    assert is_sure(np.where(y & (lot < 0.8), 1, np.nan), y, True)
+    _, y, lot, _ = drawn(0.15)
+    assert is_sure(np.where(lot < np.where(y, 0.8, 0.025), 1, np.nan), y, True)
+
+
+def test_long_contracts_that_nobody_leaves_are_only_suspect():
+    _, _, lot, noise = drawn(0)
+    assert not leak(
+        np.digitize(noise, [-0.6, 0.5]) * 1.0, lot < np.where(noise < -0.6, 0.35, 0.001), FOLDS, True
+    ).is_sure

@@ -27,6 +27,11 @@ def chunk(cells):
         (["36.6%", "5 %", "0"], [0.366, 0.05, 0]),
         (["1 day", "2 days", "735 Days"], [1, 2, 735]),
         (["1 Tag", "3 Tage"], [1, 3]),
+        (["1 mese", "3 mesi"], [1, 3]),
+        (["$850", "$7.340"], [850, 7340]),
+        (["$3.459", "$3.109"], [3.459, 3.109]),
+        (["$12.99/mo", "$5 per month"], [12.99, 5]),
+        (["38 days ago", "2 day(s)", "30+ days"], [38, 2, 30]),
     ],
 )
 def test_amounts_are_numbers_whether_declared_or_not(cells, values):
@@ -34,7 +39,9 @@ def test_amounts_are_numbers_whether_declared_or_not(cells, values):
     assert chunk(cells).inferred("x", False).values == pytest.approx(values)
 
 
-@pytest.mark.parametrize("cells", [["3 days", "2 weeks"], ["$3", "4 €"], ["35%", "36"], ["12", "12abc"]])
+@pytest.mark.parametrize(
+    "cells", [["3 days", "2 weeks"], ["$3", "4 €"], ["$3/mo", "$30/yr"], ["35%", "36"], ["12", "12abc"]]
+)
 def test_a_declared_number_has_one_known_unit(cells):
     with pytest.raises(InputError, match=r"mixes|not a number"):
         chunk(cells).numbers("x")
@@ -43,7 +50,7 @@ def test_a_declared_number_has_one_known_unit(cells):
 @pytest.mark.parametrize(
     "cells",
     [
-        ["1", "2", "3+"],
+        ["1", "2", "many"],
         ["6 months", "1 year"],
         ["1st", "2nd"],
         ["18-24", "25-34"],
@@ -61,6 +68,8 @@ def test_stray_words_are_counted_gaps():
     found = chunk([*days, "31/02/2024", "0000-00-00"]).inferred("x", False)
     assert (found.kind, found.values[1] - found.values[0], found.strays.cells) == ("times", 86_400, 2)
     assert chunk(["3 points", "1 point"]).inferred("x", False).values.tolist() == [3, 1]
+    assert chunk(["1 child", "2 children", "3 children"]).inferred("x", False).values.tolist() == [1, 2, 3]
+    assert chunk(["950", "400.5K", "1.2M"]).inferred("x", False).values.tolist() == [950, 400_500, 1.2e6]
 
 
 def test_spellings_of_a_category_are_one():
