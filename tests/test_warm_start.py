@@ -8,7 +8,9 @@ import pytest
 
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.data import ids
 from hetero_mmoe.data.event_keys import repeated
+from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.training.checkpoint import Checkpoints
@@ -111,6 +113,38 @@ def test_rows_that_were_learned_are_not_learned_again(monday, tmp_path):
     both = joined(log_of(0), log_of(1))
     store = datasets.load(str(describe(tmp_path, both, **KEYS)), earlier=WarmStart(monday).earlier)
     assert store.manifest["carried"]["learned_rows"] == 2400 and len(store) == 3600
+
+
+def test_labels_that_were_held_back_come_along_and_those_that_were_open_do_not(tmp_path):
+    keys = KEYS | {"tasks": {"click": {"label": "click", "window": "6h"}, "share": {"label": "share"}}}
+    store, learned = datasets.load(str(describe(tmp_path / "0", log_of(0), **keys))), []
+    for day in (1, 2):
+        learned.append(
+            store.impressions["time"][store.rows("train")][store.impressions["final"][store.rows("train"), 0]]
+        )
+        store = datasets.load(
+            str(describe(tmp_path / str(day), log_of(day), **keys)), earlier=Earlier(store, str(day), True)
+        )
+    learned.append(store.impressions["time"][store.rows("train")][store.impressions["final"][store.rows("train"), 0]])
+    days = [log_of(day)["shown"]["time"] for day in (0, 1)]
+    closed = np.concatenate([times[times + 6 * 3600 <= times.max()] for times in days])
+    found = np.sort(np.concatenate(learned)) // 10**6
+    np.testing.assert_array_equal(found[found < START + 2 * DAY], closed)
+    assert store.manifest["carried"]["open_rows"] > 600
+
+
+def test_a_next_item_log_holds_out_only_new_events_and_remembers_what_was_delisted(tmp_path):
+    def loaded(day, listed, earlier=None):
+        files = {"events": log_of(day)["events"], "items": {"item": listed, "kind": ["a"] * len(listed)}}
+        keys = NEXT | {"split": None, "tables": [{"path": "items.csv", "key": "item"}], "features": {"kind": "id"}}
+        return datasets.load(
+            str(describe(tmp_path / str(day), files, **keys)), earlier=earlier and Earlier(earlier, "", True)
+        )
+
+    store = loaded(2, ["b"], loaded(1, ["b"], loaded(0, ["a", "b"])))
+    assert store.rows("train").stop == 560
+    assert store.delisted.tolist() == ids.of_texts(["a"]).tolist()
+    assert len(loaded(3, ["a", "b"], store).delisted) == 0
 
 
 def test_a_key_stands_for_as_many_earlier_events_as_have_it_now():

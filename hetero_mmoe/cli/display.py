@@ -45,7 +45,12 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     if description.history:
         yield f"Histories draw on {found['events']:,} events."
         if found["splits"]["train"]["history"]["empty"] == 1:
-            yield "Warning: no training row has a history. Do the events have the same user ids and time unit?"
+            doubt = (
+                "Do users have events at enough instants?"
+                if description.next_item
+                else "Do the events have the same user ids and time unit?"
+            )
+            yield f"Warning: no training row has a history. {doubt}"
     if description.next_item:
         yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
     if carried := store.manifest.get("carried"):
@@ -91,7 +96,12 @@ def _carried_notes(counts: dict[str, int]) -> Iterator[str]:
         "rows": "training rows come from that log: the model has yet to learn from them.",
         "learned_rows": "rows are left out, as the model has learned from them. They stay in the histories.",
     }
-    return (f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key])
+    yield from (f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key])
+    if counts.get("open_rows"):
+        yield (
+            f"Warning: {counts['open_rows']:,} rows of the starting model's log had a `window` still open, and this log "
+            "lacks them, so those labels are never learned. Let each log reach back by more than twice the window."
+        )
 
 
 def _time_notes(store: Store) -> Iterator[str]:

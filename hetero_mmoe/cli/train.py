@@ -59,9 +59,7 @@ def run(values: flags.FlagValues) -> None:
     if config.data.select.k:
         print(f"The selected fields, with their scores, are in {workdir / 'selection.json'}.")
     if results["train"]["best_step"] == 0:
-        print(
-            "The starting model did best on the validation rows, and is kept. The next warm start gets these rows too."
-        )
+        print("The starting weights validated best, and are kept. The next warm start gets these rows too.")
     speed, best = results["train"]["rows_per_s"], results["train"]["best_step"]
     print(f"Trained at {speed:,.0f} rows/s. The model of step {best:,} and metrics.json are in {workdir}.")
 

@@ -20,6 +20,7 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
     events, summary = len(training_events(store)), store.manifest["summary"]["splits"]["train"]
     per_item = summary["rows"] / len(store.training_items)
     window = int(np.clip(2 ** math.ceil(math.log2(summary["history"]["p90"] + 1)), 16, 64))
+    window = filled(config, {"model.window": window}).model.window
     has_latents = config.model.attention == "mla"
 
     def by_density(sparse: float, dense: float, digits: int) -> float:
@@ -53,7 +54,8 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
 
 def in_force(config: Config) -> dict[str, Any]:
     """Returns the values of the keys that depend on the log, whether they were chosen or set."""
-    keys = ("data.history_length", "model.window", "model.width", "model.dropout", "train.batch_size", "train.epochs")
+    keys: tuple[str, ...] = ("data.history_length", "model.window", "model.dropout", "train.batch_size", "train.epochs")
+    keys += ("train.eval_every", "train.learning_rate", "train.table_l2")
     return {key: flatten(as_dict(config))[key] for key in keys}
 
 

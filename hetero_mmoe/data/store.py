@@ -3,8 +3,10 @@
 events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
               also amount<i> for a task that is a number, and request if the description names one
+              and after a warm start usable: whether a row that it brought along had the task's label
 side<i>       key (sorted), known (in a dated table), fields
 learned       keys: of the rows that the model before a warm start was trained on
+delisted      items: that a warm start's side tables no longer list
 catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows
 """
 
@@ -59,6 +61,11 @@ class Store(Log):
     sides: list[Columns]
     training_items: UInt64[np.ndarray, " items"]
     catalogue: UInt64[np.ndarray, " items"]  # of a `next_item` task, sorted
+    delisted: UInt64[np.ndarray, " items"]  # those that an earlier model's side table listed, and this one's does not
+
+    @property
+    def recommended(self) -> UInt64[np.ndarray, " items"]:
+        return np.setdiff1d(self.catalogue, self.delisted, assume_unique=True)
 
     def rows(self, split: str) -> slice:
         return slice(*self.manifest["splits"][split])
@@ -101,4 +108,5 @@ def open_store(path: Path) -> Store:
         sides=[folder.read(f"side{i}") for i in range(len(description.tables))],
         training_items=folder.read("training")["items"],
         catalogue=folder.read("catalogue").get("items", np.zeros(0, np.uint64)),
+        delisted=folder.read("delisted").get("items", np.zeros(0, np.uint64)),
     )

@@ -15,6 +15,7 @@ from hetero_mmoe.data.own_items import OwnItems
 from hetero_mmoe.data.store import Store
 
 _MOST_TARGETS, _MOST_PAIRS, _LONGEST_SPAN, _NEIGHBOURS, _LATEST = 2**20, 2**22, 8, 64, 8
+STRENGTHS = 6  # of a history's neighbour
 _SMOOTHING, _POWER, _GAIN = 3, 0.25, 10
 
 
@@ -41,15 +42,15 @@ class Transitions:
         )
         place, strengths = 2 * entry + (later > 0), self.strengths[pair] / (1 + later[:, None])
         sums = np.stack([np.bincount(place, x, 2 * len(keys)) for x in strengths.T], axis=1, dtype=np.float32)
-        return keys // len(self.items), keys % len(self.items), np.log1p(_GAIN * sums).reshape(len(keys), 6)
+        return keys // len(self.items), keys % len(self.items), np.log1p(_GAIN * sums).reshape(len(keys), STRENGTHS)
 
 
 def transitions_of(store: Store) -> Transitions:
-    """Pairs each of the latest training targets with the last events that it could see. Nearer ones count more."""
+    """Pairs each of the latest training targets with the last events that it could see. Nearer instants count more."""
     slot, training = store.description.slot(str(store.description.item)), store.rows("train")
     rows = np.sort(np.argsort(store.impressions["time"][training], stable=True)[-_MOST_TARGETS:])
     start, end, targets = (store.impressions[name][rows] for name in ("start", "end", slot))
-    seen = end[None] - np.arange(1, (span := min(_MOST_PAIRS // len(rows), _LONGEST_SPAN)) + 1)[:, None]
+    seen = end[None] - np.arange(1, min(_MOST_PAIRS // len(rows), _LONGEST_SPAN) + 1)[:, None]
     earlier = np.where(seen >= start[None], store.events[slot][seen.clip(min=0)], np.uint64(ids.MISSING))
     items = np.union1d(targets, earlier)
     target, shape = np.searchsorted(items, targets).astype(np.int32), (len(items), len(items))
@@ -57,12 +58,15 @@ def transitions_of(store: Store) -> Transitions:
         (np.bincount(target, minlength=len(items)) + _SMOOTHING) ** -_POWER, dtype=np.float32
     )
 
-    def counted(distance: int) -> scipy.sparse.csr_array:
-        is_pair = (earlier[distance - 1] != ids.MISSING) & (earlier[distance - 1] != targets)
-        pairs = np.searchsorted(items, earlier[distance - 1][is_pair]).astype(np.int32), target[is_pair]
-        return scale @ scipy.sparse.csr_array((np.full(is_pair.sum(), 1 / distance, np.float32), pairs), shape) @ scale
+    times = store.events["time"][seen.clip(min=0)]
+    distance = 1 + np.vstack([np.zeros_like(times[:1], bool), times[1:] != times[:-1]]).cumsum(axis=0, dtype=np.int8)
 
-    following, later = counted(1), sum(map(counted, range(3, span + 1)), counted(2))
+    def counted(chosen: np.ndarray) -> scipy.sparse.csr_array:
+        is_pair = chosen & (earlier != ids.MISSING) & (earlier != targets[None])
+        pairs = np.searchsorted(items, earlier[is_pair]).astype(np.int32), target[is_pair.nonzero()[1]]
+        return scale @ scipy.sparse.csr_array((1 / distance[is_pair].astype(np.float32), pairs), shape) @ scale
+
+    following, later = counted(distance == 1), counted(distance > 1)
     kinds = following, later, (following + later).T.tocsr()
     total = (following + later + kinds[2] / 2).tocoo()
     order = np.lexsort((total.col, -total.data, total.row))

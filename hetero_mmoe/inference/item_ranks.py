@@ -101,7 +101,7 @@ def judged(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dic
         results[split][name]["coverage@10"] = coverage
         results["baselines"][split] = {key: metrics_by_task(store, rows, x[:, None]) for key, x in found.items()}
         results["items"][split] = {key: metrics_by_task(store, rows, scores[split], x) for key, x in kinds.items()}
-    return results | {"warnings": list(_warnings(results, name))}, scores
+    return results | {"warnings": list(_warnings(name, scores[split][:, 0], found))}, scores
 
 
 def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store) -> dict[str, Any]:
@@ -118,10 +118,14 @@ def _kinds(events: Int64[np.ndarray, " rows"]) -> dict[str, Bool[np.ndarray, " r
     return {"new": events == 0, "rare": (events > 0) & (events <= RARE), "common": events > RARE}
 
 
-def _warnings(results: dict[str, Any], task: str) -> Iterator[str]:
-    for name, theirs in results["baselines"].get("valid", {}).items():
-        if (ours := results["valid"][task])["ndcg@10"] <= theirs[task]["ndcg@10"]:
+def _warnings(task: str, ranks: np.ndarray, baselines: dict[str, np.ndarray]) -> Iterator[str]:
+    """Takes the ranks of the test rows. The validation rows have fitted some weights, and would flatter the model."""
+    for name, other in baselines.items():
+        ours, theirs = ((own <= TOP) / np.log2(own + 1) for own in (ranks, other))
+        if (gain := ours - theirs).mean() <= 2 * gain.std() / len(gain) ** 0.5:
             yield (
-                f"The model of {task} is no better than the baseline {name!r}. On {ours['rows']:,} validation rows its "
-                f"NDCG@10 is {ours['ndcg@10']:.4f}, and the baseline's is {theirs[task]['ndcg@10']:.4f}."
+                f"The model of {task} is no better than the baseline {name!r}. On {len(gain):,} test rows its NDCG@10 "
+                f"is {ours.mean():.4f}, and the baseline's is {theirs.mean():.4f}."
+                + " So small a gain could be chance."
+                * bool(gain.mean() > 0)
             )

@@ -15,6 +15,7 @@ from hetero_mmoe.saved_model import Params
 from hetero_mmoe.workdir import Workdir
 
 _SCORES_AT_A_TIME, _EVENTS_AT_A_TIME = 2**23, 2**18
+_LATEST_AT_A_TIME, _LARGE_BASKET = 2**15, 128
 
 
 class CatalogueScorer(LogEncoder):
@@ -51,4 +52,5 @@ class CatalogueScorer(LogEncoder):
     def groups(self, start: Ends, end: Ends) -> list[Ends]:
         """Returns the histories' numbers in groups that are small enough to score together."""
         cost = np.maximum((end - start) / _EVENTS_AT_A_TIME, len(self.catalogue.items) / _SCORES_AT_A_TIME)
+        cost = np.maximum(cost, np.minimum(end - start, _LARGE_BASKET) / _LATEST_AT_A_TIME)  # each has its neighbours
         return np.split(np.arange(len(end)), np.flatnonzero(np.diff(cost.cumsum().astype(int))) + 1)

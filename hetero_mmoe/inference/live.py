@@ -124,7 +124,7 @@ def _next_item(workdir: Workdir, config: Config, fitted: Fitted, params: Params)
     if not workdir.store.description.recommends:
         return engine
     run = workdir.next_item_run()
-    items = CatalogueScorer(run, run.store).items(params, LATEST)
+    items = CatalogueScorer(run, dataclasses.replace(run.store, catalogue=run.store.recommended)).items(params, LATEST)
     return dataclasses.replace(
         engine,
         user_vector=compiling.jit(user_vector),

@@ -55,7 +55,7 @@ def recommend(
     own = run.next_item_run()
     params, events = best_model(own.path), [str(files.expanded(table)) for table in events]
     newer = newer_tables(run.store, tables or {}, notation)
-    catalogue, names = newer.catalogue(own.store.catalogue, run.store.texts(own.store.catalogue))
+    catalogue, names = newer.catalogue(own.store.recommended, run.store.texts(own.store.recommended))
     base, listed = (
         dataclasses.replace(x.store, sides=newer.sides, pools=newer.pools, catalogue=catalogue) for x in (run, own)
     )

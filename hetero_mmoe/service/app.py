@@ -57,7 +57,7 @@ class Service:
 
     def health(self) -> dict[str, Any]:
         """Answers if the model is compiled and the database answers."""
-        self._database.first_logged(None)
+        self._database.logged()
         return {"status": "ready", "model": self.served.model}
 
     def _answer(self, served: Served, answered: Answered) -> dict[str, Any]:
@@ -79,7 +79,9 @@ def application(service: Service, token: str) -> FastAPI:
         try:
             return _json(service.reload())
         except (InputError, OSError) as error:
-            return _json({"error": f"{error} The model in use stays."}, 409)
+            return _json(
+                {"error": f"{error} The model in use stays."}, 503 if isinstance(error, UnavailableError) else 409
+            )
 
     @app.get("/metrics", response_class=Response, description="In Prometheus's text format.")
     def metrics() -> Response:

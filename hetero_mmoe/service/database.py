@@ -37,8 +37,8 @@ class Database(Protocol):
     def use(self, model: str) -> None:
         """Makes a model the latest, and deletes what belongs to all but the latest `MODELS_KEPT`."""
 
-    def first_logged(self, time: int | None) -> int | None:
-        """Notes the time of a log's first event, if one is given, and returns the earliest of all that were."""
+    def logged(self, *times: int) -> list[int]:
+        """Notes the times at which a log begins and ends, and returns all that were ever noted."""
 
     def close(self) -> None: ...
 

@@ -5,6 +5,7 @@ request or replica saved it last. Where it cannot simply go on, as after a late 
 """
 
 import contextlib
+import functools
 import time
 import zlib
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from hetero_mmoe.inference.requests import Featurised, Featuriser, in_time_order
 from hetero_mmoe.service import journal
 from hetero_mmoe.service.database import Database, UnavailableError
 from hetero_mmoe.service.packed import packed, unpacked
-from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.tables.times import DAY, HOUR
 
 _MOST_PENDING, _ROWS_AT_A_TIME = 4096, 4096
 _WHOLE_LOG = ids.MISSING  # no user has this key. Under it, `rebuild` marks that it has written all the others
@@ -85,21 +86,29 @@ class Histories:
         """Refuses an export that would drop the users' logged events, and names any other loss."""
         if (log := self._featuriser.log) is None:
             self._needs_log = self._has_log()
-            if not self._needs_log and self._database.first_logged(None) is not None:
+            if not self._needs_log and self._database.logged():
                 raise InputError(f"An export has no log, so its users would lose their earlier events. {_REBUILD}")
             return [f"An export has no log, so users have only the events that are posted. {_REBUILD}"] * (
                 not self._needs_log
             )
         if len(times := log.events["time"][1:]) == 0:
             return []
-        first, timezone = int(times.min()), log.description.timezone
-        if (earliest := self._database.first_logged(first)) is None or first < earliest + DAY:
-            return []
-        return [
-            f"This model's log starts on {format_time(first, timezone)[:10]}, and an earlier one's on "
-            f"{format_time(earliest, timezone)[:10]}. Users lose the events in between, unless those were posted. "
-            "`train --init_from` keeps them."
-        ]
+        first, last, notices = int(times.min()), int(times.max()), []
+        noted, when = (
+            self._database.logged(first, last),
+            functools.partial(format_time, timezone=log.description.timezone),
+        )
+        if first >= min(noted) + DAY:
+            notices.append(
+                f"This model's log starts on {when(first)[:10]}, and an earlier one's on {when(min(noted))[:10]}. "
+                "Users lose the events in between, unless those were posted. `train --init_from` keeps them."
+            )
+        if last < max(noted) - HOUR:
+            notices.append(
+                f"This model's log ends at {when(last)}, and another one's at {when(max(noted))}. "
+                "Users lose the events in between, unless those were posted. Post them to /events."
+            )
+        return notices
 
     def _has_log(self) -> bool:
         if self._featuriser.log is not None or self._database.get(self._model, "log", _WHOLE_LOG) is not None:

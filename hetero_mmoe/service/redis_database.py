@@ -63,11 +63,11 @@ class RedisDatabase:
                 self._redis.unlink(f"{_PREFIX}:log:{older}", f"{_PREFIX}:state:{older}")
                 self._redis.zrem(models, older)
 
-    def first_logged(self, time: int | None) -> int | None:
+    def logged(self, *times: int) -> list[int]:
         with _reported():
-            if time is not None:
-                self._redis.sadd(f"{_PREFIX}:logs", time)
-            return min(map(int, self._redis.smembers(f"{_PREFIX}:logs")), default=None)
+            if times:
+                self._redis.sadd(f"{_PREFIX}:logs", *times)
+            return list(map(int, self._redis.smembers(f"{_PREFIX}:logs")))
 
     def close(self) -> None:
         self._redis.close()

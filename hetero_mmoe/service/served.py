@@ -1,5 +1,6 @@
 """The model that a service answers with, compiled, and with its users' histories."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,10 @@ class Served:
 
     def __init__(self, path: Path, tables: TableFiles, database: Database) -> None:
         self.notices = list[str]()
-        self._predictor, self._database = Predictor(*opened(path.resolve(), tables, self.notices.append)), database
+        self._predictor, self._database = (
+            Predictor(*opened(Path(os.path.realpath(path)), tables, self.notices.append)),
+            database,
+        )
         self.model, self.examples = self._predictor.identity.hex(), examples(self._predictor.featuriser)
         self._histories = Histories(self._predictor, database)
         self.notices += self._histories.notices

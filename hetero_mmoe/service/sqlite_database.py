@@ -19,7 +19,7 @@ _SCHEMA = (
     )""",
     "CREATE TABLE derived (model TEXT, kind TEXT, user BLOB, value BLOB, PRIMARY KEY (model, kind, user))",
     "CREATE TABLE models (number INTEGER PRIMARY KEY, model TEXT UNIQUE)",
-    "CREATE TABLE logs (first INTEGER PRIMARY KEY)",
+    "CREATE TABLE logs (time INTEGER PRIMARY KEY)",
     f"PRAGMA application_id = {_APPLICATION}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
@@ -76,11 +76,11 @@ class SqliteDatabase:
             writer.executemany("DELETE FROM derived WHERE model = ?", older)
             writer.executemany("DELETE FROM models WHERE model = ?", older)
 
-    def first_logged(self, time: int | None) -> int | None:
-        if time is not None:
+    def logged(self, *times: int) -> list[int]:
+        if times:
             with self._transaction() as writer:
-                writer.execute("INSERT OR IGNORE INTO logs VALUES (?)", [time])
-        return self._column("SELECT min(first) FROM logs")[0]
+                writer.executemany("INSERT OR IGNORE INTO logs VALUES (?)", [[time] for time in times])
+        return self._column("SELECT * FROM logs")
 
     def close(self) -> None:
         self._reader.close()

@@ -90,6 +90,11 @@ class Chunk:
             cells.refuse(required & (found.span == 0), "is not a time. Every row needs one.")
             return found
 
+    def iso_dates(self, name: str) -> pa.Array:
+        """Returns a column's text, with each date as year, month and day."""
+        with self._column(name) as column:
+            return self.survey.dates(cells.as_text(column, self._missing), self._place(name))
+
     def inferred(self, name: str, categorical: bool, is_target: bool = False) -> Inferred:
         """Returns the values and the kind of a column whose kind nobody has declared."""
         categorical |= pa.types.is_dictionary(self.cells[name].type)

@@ -37,6 +37,10 @@ class ObjectTable:
         ]
         self.columns, self._cells = [column for column, _ in named], [cells for _, cells in named]
 
+    def cells(self) -> dict[str, Any]:
+        """Returns the columns as they were given, with one for each field of a record."""
+        return dict(zip(self.columns, self._cells, strict=True))
+
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
         arrays = (as_array(self._cells[at]) for at in positions)
         yield [x if len(x) == self.length else x.take(np.zeros(self.length, np.int32)) for x in arrays]

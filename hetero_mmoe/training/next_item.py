@@ -20,7 +20,7 @@ from hetero_mmoe.training.losses import sampled_softmax_loss
 from hetero_mmoe.training.next_item_feed import NextItemFeed
 from hetero_mmoe.training.repeats import repeat_weights
 from hetero_mmoe.training.step import Trainer
-from hetero_mmoe.training.transitions import transition_weights
+from hetero_mmoe.training.transitions import with_transition_weights
 from hetero_mmoe.workdir import Workdir
 
 _VALIDATED_SCORES, _FEWEST_VALIDATED = 2**28, 2048
@@ -59,11 +59,11 @@ class NextItemJob:
         ranks = Ranks(self._scorer, params, rows)
         if self._workdir.config.model.aggregates and (task.repeats or task.engagement):
             ranks.items.weights = repeat_weights(ranks)
-            params = params | {REPEAT_WEIGHTS: jnp.asarray(ranks.items.weights)}
         if self._workdir.config.model.aggregates:
             ranks.items.transitions = self._scorer.transitions
-            ranks.items.transition_weights = transition_weights(ranks)
-            params = params | {TRANSITION_WEIGHTS: jnp.asarray(ranks.items.transition_weights)}
+            ranks.items = with_transition_weights(ranks)
+        fitted = {REPEAT_WEIGHTS: ranks.items.weights, TRANSITION_WEIGHTS: ranks.items.transition_weights}
+        params = params | {path: jnp.asarray(x) for path, x in fitted.items() if x is not None}
         found = task.measure(np.ones(len(rows)), ranks.of_model(), np.ones(len(rows)), rows, None)
         said = f"validation HR@10 {found['hr@10']:.4f}, NDCG@10 {found['ndcg@10']:.4f}"
         return Validated(params, {task.name: found}, 1 - (found["ndcg@10"] + found["mrr"]) / 2, said)

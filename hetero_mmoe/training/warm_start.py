@@ -34,7 +34,8 @@ def earlier_of(workdir: Workdir, all_rows: bool = False) -> Earlier:
     """Returns what preparing new data needs to know of a model."""
     step = best_step(workdir.path)
     content = json.dumps(checksums.of_folder(workdir.path / MODELS / str(step)))
-    return Earlier(workdir.store, xxhash.xxh3_128_hexdigest(content.encode()), step > 0, all_rows)
+    has_transitions = bool(workdir.store.description.next_item and workdir.config.model.aggregates)  # of all its rows
+    return Earlier(workdir.store, xxhash.xxh3_128_hexdigest(content.encode()), step > 0 or has_transitions, all_rows)
 
 
 class WarmStart:

@@ -107,6 +107,18 @@ def test_posted_rows_join_the_log_in_any_order_and_count_once(client, shop, stre
             np.testing.assert_allclose(scores(client("/score", body)), expected, atol=1e-5)
 
 
+def test_a_posted_row_means_the_same_without_the_rest_of_its_request(client):
+    rows = [
+        event("one", 0) | {"time": "05/13/2023"},
+        {"user": "two", "time": "05/06/2023", "item": 1, "note": {"a": 1}},
+    ]
+    client("/events", {"events": rows})
+    client("/events", {"events": [event("two", 0) | {"time": "13/04/2023"}]})
+    assert client("/score", request_of("two", "2023-05-20"))["history"] == 2
+    status, answer = client.send("/events", {"events": [event("two", 0), event("two", 10**9)]})
+    assert (status, answer["row"], answer["column"]) == (422, 2, "time")
+
+
 def test_a_state_goes_on_from_where_it_was_and_the_last_labels_of_an_impression_count(client, streaming):
     shown = {"user": "eve", "time": START, "item": 3, "price": 0.2, "click": 0, "order": 0}
     client("/events", {"impressions": [shown]})
@@ -133,7 +145,7 @@ def test_concurrent_writers_of_one_user_lose_nothing_and_count_a_retry_once(stat
         replicas[0].use(model)
         replicas[0].put(model, "state", {1: model.encode()})
     assert [replicas[1].get(model, "state", 1) for model in "abcd"] == [None, b"b", b"c", b"d"]
-    assert [replicas[0].first_logged(time) for time in (None, 7, 9, None)] == [None, 7, 7, 7]
+    assert [sorted(replicas[0].logged(*times)) for times in ((), (7, 9), (7,), ())] == [[], *[[7, 9]] * 3]
     for replica in replicas:
         replica.close()
 

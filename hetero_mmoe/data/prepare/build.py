@@ -20,7 +20,7 @@ from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, write_sides
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
-from hetero_mmoe.data.prepare.targets import all_items, check_engagements, stage_targets
+from hetero_mmoe.data.prepare.targets import all_items, check_engagements, delisted, stage_targets
 from hetero_mmoe.data.store import NAMES, Log, Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.notation import Notation
@@ -61,6 +61,8 @@ def build_store(description: Description, path: Path, earlier: Earlier | None) -
         events = write_events(description, database, folder) if gatherer else {}
         if description.recommends:
             check_engagements(description.recommends, database, events)
+            if earlier:
+                folder.append("delisted", {"items": delisted(description, sides, earlier.store)})
         if description.next_item:
             stage_targets(description, database, events)
             folder.append("catalogue", {"items": all_items(description, events, sides)})

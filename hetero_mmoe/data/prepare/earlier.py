@@ -50,7 +50,8 @@ class Carrier:
         item = self._store.manifest["item"]
         self.item = item if description.features.get(item) == "id" else None
         self._learned, self._repeats_rows = self._learned_keys(), bool(description.next_item)
-        self.counts = dict.fromkeys(("events", "repeated_events", "rows", "learned_rows"), 0)
+        self.counts = dict.fromkeys(("events", "repeated_events", "rows", "learned_rows", "open_rows"), 0)
+        self.until = self._store.description.clock.last if self._store.description.clock else None  # of the earlier log
 
     def keep_new(self, events: Columns) -> None:
         """Stages events of the new log."""
@@ -117,7 +118,7 @@ class Carrier:
             return rows
         is_learned &= ((rows["split"] > 0) | (not self._repeats_rows))[:, None]
         usable = np.stack([rows.pop(f"usable{task}") for task in range(len(description.tasks))], axis=1)
-        rows["final"] = rows["final"] & usable & ~is_learned
+        rows |= {"final": rows["final"] & usable & ~is_learned, "usable": usable}
         self.counts["learned_rows"] += int((is_done := is_learned.all(axis=1)).sum())
         return {name: column[~is_done] for name, column in rows.items()}
 
@@ -128,12 +129,15 @@ class Carrier:
         store, description = self._store, self._description
         before = {task.name: i for i, task in enumerate(store.description.tasks)}
         old = np.concatenate([self._row_keys(store.description, part) for part in _parts(store.impressions, None)])
-        usable = np.zeros((len(old), len(description.tasks)), bool)
-        for i, task in enumerate(description.tasks):
-            usable[:, i] = task.name in before and store.impressions["final"][:, before[task.name]]
+        time, (usable, is_open) = store.impressions["time"], np.zeros((2, len(old), len(description.tasks)), bool)
+        for i, j in ((i, before[x.name]) for i, x in enumerate(description.tasks) if x.name in before):
+            has_label = store.impressions["usable"][:, j] if "usable" in store.impressions else True
+            is_open[:, i] = has_label & (time + store.description.labels[j].window > (self.until or 0))
+            usable[:, i] = has_label & ~is_open[:, i]
         usable &= ~self._is_learned(old)
-        rows = np.flatnonzero(usable.any(axis=1) & (store.impressions["time"] < judged_from) & ~repeated(old, new))
-        self.counts["rows"] = len(rows)
+        is_only_there = ~repeated(old, new)
+        rows = np.flatnonzero(usable.any(axis=1) & (time < judged_from) & is_only_there)
+        self.counts |= {"rows": len(rows), "open_rows": int((is_open.any(axis=1) & is_only_there).sum())}
         like = next(self._database.columns("SELECT * FROM impressions LIMIT 1"))
         for part in _parts(store.impressions, rows):
             columns = {name: np.zeros(len(part["row"]), x.dtype) for name, x in like.items()}

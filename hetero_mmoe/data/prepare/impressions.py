@@ -95,7 +95,7 @@ def write_impressions(
     description: Description, database: Staging, folder: ArrayFolder, events: Columns, carrier: Carrier | None
 ) -> dict[str, list[int]]:
     """Returns the range of rows of each split."""
-    rule = split_rule(description, database)
+    rule = split_rule(description, database, carrier.until if carrier else None)
     if carrier:
         rule = carrier.stage_rows(rule, description.clock)
         carrier.write_learned(folder)

@@ -21,8 +21,11 @@ def impression_sources(description: Description) -> list[Source]:
     return [description.impressions, *dict.fromkeys(parts)]
 
 
-def split_rule(description: Description, database: Staging) -> SplitRule:
-    """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1)."""
+def split_rule(description: Description, database: Staging, since: int | None = None) -> SplitRule:
+    """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1).
+
+    Shares by time are of the rows after `since`, if there are any.
+    """
     if description.split.leave_one_out:
         return SplitRule('greatest(3 - dense_rank() OVER (PARTITION BY "user" ORDER BY time DESC), 0)')
     match description.split.valid, description.split.test:
@@ -33,9 +36,11 @@ def split_rule(description: Description, database: Staging) -> SplitRule:
             earlier = '(rank() OVER (PARTITION BY "user" ORDER BY time) - 1) / count(*) OVER (PARTITION BY "user")'
             return SplitRule(_thresholds(f"{earlier} + 1e-9", 1 - valid - test, 1 - test))
         case float(valid), float(test) if description.time:
-            (rows,) = database.row("SELECT count(*) FROM impressions")
+            later = f"impressions WHERE time > {since}"
+            among = later if since is not None and database.row(f"SELECT 1 FROM {later} LIMIT 1") else "impressions"
+            (rows,) = database.row(f"SELECT count(*) FROM {among}")
             ranks = [min(round(rows * share), rows - 1) for share in (1 - valid - test, 1 - test)]
-            query = "SELECT time FROM impressions ORDER BY time LIMIT 1 OFFSET {}"
+            query = f"SELECT time FROM {among} ORDER BY time LIMIT 1 OFFSET {{}}"
             return _by_time(*(database.row(query.format(rank))[0] for rank in ranks))
         case float(valid), float(test):
             return SplitRule(_thresholds("lot", 1 - valid - test, 1 - test))

@@ -7,6 +7,7 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tasks import NextItemTask
@@ -43,7 +44,17 @@ def check_engagements(task: NextItemTask, database: Staging, events: Columns) ->
 
 def all_items(description: Description, events: Columns, sides: list[Columns]) -> np.ndarray:
     """Returns the catalogue, sorted: the items of the events, and of the side tables that have the item as key."""
-    listed = [
+    return tally([events[description.slot(str(description.item))], *_listed(description, sides)]).ids
+
+
+def delisted(description: Description, sides: list[Columns], earlier: Store) -> np.ndarray:
+    """Returns the items that the side tables list no longer. They are still in the events."""
+    now = _listed(description, sides)
+    before = [earlier.delisted, *(_listed(earlier.description, earlier.sides) if now else ())]
+    return np.setdiff1d(np.concatenate(before), np.concatenate([earlier.delisted[:0], *now]))
+
+
+def _listed(description: Description, sides: list[Columns]) -> list[np.ndarray]:
+    return [
         side["key"] for table, side in zip(description.tables, sides, strict=True) if description.lists_items(table)
     ]
-    return tally([events[description.slot(str(description.item))], *listed]).ids
