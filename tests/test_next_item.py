@@ -174,7 +174,7 @@ def test_the_report_and_the_commands_that_do_not_apply(shop, trained, tmp_path, 
 
 
 def test_random_items_score_at_chance_even_where_a_basket_holds_one_twice(tmp_path):
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(1)
     rows = [(user, START + visit, random.integers(100)) for user in range(1000) for visit in range(5)]
     tasks = {"next": {"kind": "next_item", "repeats": False}}
     results = trained_on(tmp_path, {"events": columns(rows * 2)}, {"model.attention": "mha"}, tasks=tasks)

@@ -99,7 +99,7 @@ def _carried_notes(counts: dict[str, int]) -> Iterator[str]:
     yield from (f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key])
     if counts.get("open_rows"):
         yield (
-            f"Warning: {counts['open_rows']:,} rows of the starting model's log had a `window` still open, and this log "
+            f"Warning: {counts['open_rows']:,} rows of the earlier log had a `window` still open, and this log "
             "lacks them, so those labels are never learned. Let each log reach back by more than twice the window."
         )
 
