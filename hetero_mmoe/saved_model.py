@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 from jaxtyping import Array
 
 from hetero_mmoe import checksums, files
+from hetero_mmoe.activity import doing
 from hetero_mmoe.errors import InputError
 
 FORMAT_VERSION = 1
@@ -64,6 +65,7 @@ def write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
         raise
 
 
+@doing("Reading the model")
 def read_arrays(folder: Path, sharding: Shardings | None = None) -> dict[str, Any]:
     """Returns the arrays in the shapes and types that were saved. Orbax would cast to others without a word."""
 

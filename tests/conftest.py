@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib.metadata
 import os
@@ -12,7 +13,6 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")  # some tests need two devices; `m
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
-os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the models are tiny, and compiling is what takes time
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA stops at a flag that it does not know
@@ -32,7 +32,21 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
         os.environ["HETERO_MMOE_CACHE"] = f"{scratch}/cache"
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{scratch}/compiled"
+        os.environ["PYTHONPYCACHEPREFIX"] = (
+            f"{scratch}/bytecode"  # or each process that a test starts compiles JAX's source
+        )
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ["TFDS_DATA_DIR"] = f"{scratch}/tfds"
+
+
+@pytest.fixture(autouse=True)
+def exact_references(request):
+    """Layers and steps are compared with references, which a GPU would round. All else runs as the product does."""
+    import jax
+
+    is_compared = request.path.parent.name == "model" or request.path.name == "test_step.py"
+    with jax.default_matmul_precision("highest") if is_compared else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

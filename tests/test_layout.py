@@ -6,7 +6,7 @@ from tests.runs import ROOT
 
 PACKAGE = ROOT / "hetero_mmoe"
 FLOORS = [  # each may import those before it
-    "__init__ errors schema limits files checksums cores registry imports config config_file",
+    "__init__ activity errors schema limits files checksums cores registry imports config config_file",
     "metrics tasks batch page compiling",
     "tables outputs table_writer",
     "data",

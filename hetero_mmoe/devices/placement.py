@@ -9,12 +9,13 @@ from jax import NamedSharding, P
 from jax.flatten_util import ravel_pytree
 
 from hetero_mmoe import compiling
+from hetero_mmoe.activity import doing
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.devices.packed_inputs import PackedInputs, pack, unpack
 from hetero_mmoe.model.fields import FieldModel
 
 AXIS = "devices"
-_SMALL_ARRAY = 2**16
+SMALL_ARRAY = 2**16
 
 
 class Placement:
@@ -51,6 +52,7 @@ class Placement:
     def shardings(self, tree: Any) -> Any:
         return jax.tree.map_with_path(lambda path, _: self.sharding(jax.tree_util.keystr(path)), tree)
 
+    @doing("Drawing the first weights")
     def placed(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The function's result, computed where it belongs: no device ever holds the whole of a sharded table."""
 
@@ -58,16 +60,28 @@ class Placement:
             result = function(*arguments)
             return jax.lax.with_sharding_constraint(result, self.shardings(result))
 
-        return jax.jit(constrained)(*arguments)
+        return jax.jit(constrained, compiler_options=compiling.options(runs_once=True))(*arguments)
 
+    def from_host(self, tree: Any) -> Any:
+        """Returns copies on the devices. A step overwrites its state, so no two arrays may share memory."""
+
+        def placed(array: Any, sharding: NamedSharding) -> jax.Array:
+            if isinstance(array, jax.Array) and array.sharding == sharding:
+                return array
+            return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
+
+        return jax.tree.map(placed, tree, self.shardings(tree))
+
+    @doing("Compiling the training step")
     def training_step(self, step: Callable[..., Any], state: Any, inputs: PackedInputs) -> Any:
         """Spreads and compiles `step(state, inputs) -> (state, report)`. The state is updated in place."""
         spread = self._spread(step, state, lambda specs: (specs, P()), donated=(0,))
         return spread.lower(state, inputs).compile(compiling.options())
 
+    @doing("Compiling the model for scoring")
     def forward(self, function: Callable[..., Any], params: Any, inputs: PackedInputs) -> Any:
         """Likewise for `function(params, inputs)`, whose result must be the same on all devices."""
-        spread = self._spread(function, params, lambda _: P(), donated=())
+        spread = self._spread(compiling.exact(function), params, lambda _: P(), donated=())
         return spread.lower(params, inputs).compile(compiling.options())
 
     def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
@@ -87,10 +101,15 @@ class Placement:
         return jax.jit(mapped, donate_argnums=donated)
 
 
+def on_host(tree: Any) -> Any:
+    """Returns the arrays as NumPy's, but for sharded tables. On a CPU, that copies nothing."""
+    return jax.tree.map(lambda x: np.asarray(x) if getattr(x, "is_fully_replicated", True) else x, tree)
+
+
 def sum_over_devices(tree: Any) -> Any:
     """Returns the `psum` of a tree. Small arrays are sent as one, since devices must meet for each array."""
     leaves, structure = jax.tree.flatten(tree)
-    small, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.size < _SMALL_ARRAY})
+    small, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.size < SMALL_ARRAY})
     sums = unravel(jax.lax.psum(small, AXIS))
     summed = [sums[i] if i in sums else jax.lax.psum(leaf, AXIS) for i, leaf in enumerate(leaves)]
     return jax.tree.unflatten(structure, summed)

@@ -17,6 +17,7 @@ from hetero_mmoe import files
 from hetero_mmoe.cores import usable_cores
 
 _MOST_CPU_DEVICES = 8
+_CACHE = {"jax_compilation_cache_max_size": 500_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}
 
 
 def set_up() -> None:
@@ -26,9 +27,11 @@ def set_up() -> None:
         with contextlib.suppress(RuntimeError):  # JAX has been used, and has its devices
             jax.config.update("jax_num_cpu_devices", min(usable_cores(), _MOST_CPU_DEVICES))
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        compiled = files.cache_root() / "compiled"
-        compiled.mkdir(mode=0o700, exist_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(compiled))
+        (compiled := files.cache_root() / "compiled").mkdir(mode=0o700, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(compiled / "bounded"))  # JAX evicts only what it wrote so
+        for key, value in _CACHE.items():
+            if key.upper() not in os.environ:
+                jax.config.update(key, value)
     keep_freed_memory()
     _hide_orphaned_writes()
 

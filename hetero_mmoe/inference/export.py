@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hetero_mmoe import __version__, checksums, compiling, files, outputs
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.description import saved
@@ -37,6 +38,7 @@ _ITEM_ARRAYS = "ids", "vectors", "weights", "is_known", "transition_weights"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
+@doing("Exporting")
 def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
     outputs.check_folder(path)
     with files.atomic(path) as partial:

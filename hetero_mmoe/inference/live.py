@@ -12,6 +12,7 @@ import xxhash
 from flax.traverse_util import unflatten_dict
 
 from hetero_mmoe import compiling
+from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Batch, Impressions, Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.batches import Batcher
@@ -24,6 +25,7 @@ from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.log_encoder import recommender
 from hetero_mmoe.inference.requests import Featuriser, usual_widths
 from hetero_mmoe.inference.scoring import ranker
+from hetero_mmoe.model import quadratic
 from hetero_mmoe.model.recommender import next_item_scores
 from hetero_mmoe.saved_model import Params, best_model
 from hetero_mmoe.workdir import NEXT_ITEM, Workdir, open_workdir
@@ -33,6 +35,7 @@ def open_live(path: Path) -> tuple[Engine, Featuriser]:
     return live(open_workdir(path), best_model(path))
 
 
+@doing("Setting up the model")
 def live(workdir: Workdir, params: Params) -> tuple[Engine, Featuriser]:
     store, config, fitted = workdir.store, workdir.config, workdir.fitted
     engine = _next_item(workdir, config, fitted, params) if store.description.next_item else _ranker(workdir, params)
@@ -103,7 +106,8 @@ def _ranker(workdir: Workdir, params: Params) -> Engine:
             model, batch = functions.bound(arrays), _one(batch)
             return model.predict(model.encode(batch, model.embed(batch), memory)).logits[0]
 
-        return jax.vmap(one)(fields)
+        with quadratic.portable():
+            return jax.vmap(one)(fields)
 
     return functions.engine(score, workdir.config.data.history_length if reads_timeline else 0)
 

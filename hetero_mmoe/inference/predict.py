@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hetero_mmoe import files, outputs
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data.prepare.build import build_for_scoring
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
 from hetero_mmoe.errors import InputError
@@ -24,6 +25,7 @@ class Scored(NamedTuple):
     without_history: int
 
 
+@doing("Scoring")
 def predict(
     workdir: Path,
     candidates: str,

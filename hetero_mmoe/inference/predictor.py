@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data import own_items
 from hetero_mmoe.data.batching.counts import Held, UserCounter
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES
@@ -47,6 +48,7 @@ class Predictor:
         memories = (own.no_past if own else () for own in (self.ranker, self._next_item))
         self.blank = Kept(*memories, *(own.blank if own else () for own in (self._counter, self._own_counter)))
 
+    @doing("Compiling every shape of request")
     def compile(self) -> None:
         """Compiles every shape that a request can have."""
         fitted, next_item = self.featuriser.fitted, self.featuriser.next_item

@@ -17,6 +17,7 @@ from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
 from hetero_mmoe.data.batching.plan import length_classes
 from hetero_mmoe.data.batching.stream_batches import Pieces, stream_pieces
 from hetero_mmoe.data.store import Log
+from hetero_mmoe.devices.packed_inputs import scan
 from hetero_mmoe.devices.placement import AXIS, Placement
 from hetero_mmoe.devices.sharded_tables import fetch
 from hetero_mmoe.inference.next_item_scores import with_next_item_scores
@@ -109,7 +110,9 @@ class Scorer:
         """Returns `_forward` of every micro-batch of `inputs`. It compiles when it first meets a `shape`."""
 
         def forward(params: Params, micro_batches: Any) -> Any:
-            return jax.lax.all_gather(jax.lax.map(functools.partial(self._forward, params), micro_batches), AXIS)
+            return jax.lax.all_gather(
+                scan(lambda _, own: (None, self._forward(params, own)), None, micro_batches)[1], AXIS
+            )
 
         packed = self.placement.put(inputs)
         if shape not in self._compiled:
@@ -127,7 +130,7 @@ class Scorer:
     def _sharded_rows(self, params: Params, batch: Batch) -> Rows:
         sharded = self._model.large_tables() if self.placement.shards_tables else {}
         return {
-            name: {side: fetch(params[path], at) for side, at in self._model.look_ups(name, batch).items()}
+            name: {side: fetch(params[path], at[0]) for side, at in self._model.look_ups([name], batch).items()}
             for name, path in sharded.items()
             if path in params
         }

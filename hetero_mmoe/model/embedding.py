@@ -1,7 +1,11 @@
 """Multi-hash embedding: ids without a vocabulary."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from hetero_mmoe.config import Combiner, EmbeddingConfig
@@ -40,14 +44,16 @@ class MultiHashEmbed(nn.Module):
         """Returns the embeddings of `ids`, which are the halves of 64-bit fingerprints."""
         return self.combine(self.look_up(ids))
 
-    @nn.compact
     def look_up(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape k columns"]:
         """Returns the table's rows that each id picks."""
+        return jnp.take(self.all_rows(), hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
+
+    @nn.compact
+    def all_rows(self) -> Float[Array, "buckets columns"]:
         if self.combiner == "concat" and self.width % self.hashes:
             raise ValueError(f"A width of {self.width} cannot be shared among {self.hashes} hashes.")
         columns = {"sum": self.width, "concat": self.width // self.hashes, "weighted": self.width + self.hashes}
-        table = self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.buckets, columns[self.combiner]))
-        return jnp.take(table, hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
+        return self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.buckets, columns[self.combiner]))
 
     def combine(self, rows: Float[Array, "*shape k columns"]) -> Float[Array, "*shape width"]:
         if self.combiner == "concat":
@@ -64,30 +70,36 @@ class VocabularyEmbed(nn.Module):
     rows: int
     width: int
 
-    @nn.compact
     def look_up(self, ids: UInt32[Array, "*shape 2"]) -> Float[Array, "*shape 1 width"]:
-        table = self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.rows, self.width))
-        return jnp.take(table, _own_rows(ids, self.rows), axis=0, mode="clip")
+        return jnp.take(self.all_rows(), _own_rows(ids, self.rows), axis=0, mode="clip")
+
+    @nn.compact
+    def all_rows(self) -> Float[Array, "rows width"]:
+        return self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.rows, self.width))
 
     def combine(self, rows: Float[Array, "*shape 1 width"]) -> Float[Array, "*shape width"]:
         return rows[..., 0, :]
 
 
-def table_rows(ids: UInt32[ArrayLike, "*shape 2"], buckets: int, config: EmbeddingConfig) -> Int[Array, "*shape k"]:
-    """The rows that ids pick in a large table."""
-    return _own_rows(ids, buckets) if config.vocabulary else hash_buckets(ids, buckets, config.hashes)
+def rows_end_to_end(
+    ids: UInt32[Any, "F *shape 2"], sizes: Sequence[int], config: EmbeddingConfig
+) -> Int[Array, "F *shape k"]:
+    """Returns the rows that F fields' ids pick in their tables, which have these `sizes` and lie end to end."""
+    own = np.array(sizes, np.uint32).reshape(-1, *(1,) * (ids.ndim - 1))
+    rows = _own_rows(ids, own) if config.vocabulary else hash_buckets(ids, own, config.hashes)
+    return rows + (own.cumsum(axis=0) - own).astype(np.int32)
 
 
-def _own_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int) -> Int[Array, "*shape 1"]:
+def _own_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int | np.ndarray) -> Int[Array, "*shape 1"]:
     return jnp.minimum(jnp.asarray(ids)[..., :1], rows - 1).astype(jnp.int32)
 
 
-def hash_buckets(ids: UInt32[ArrayLike, "*shape 2"], buckets: int, hashes: int) -> Int[Array, "*shape k"]:
+def hash_buckets(ids: UInt32[ArrayLike, "*shape 2"], buckets: int | np.ndarray, hashes: int) -> Int[Array, "*shape k"]:
     """The rows that each id picks. Saved tables depend on this function: it must never change."""
     low, high = jnp.moveaxis(jnp.asarray(ids), -1, 0)
-    seeds = [jnp.uint32(0x9E3779B9 * (j + 1) % 2**32) for j in range(hashes)]
-    mixed = jnp.stack([mix_bits(mix_bits(low + seed) ^ high) for seed in seeds], axis=-1)
-    return (mixed % jnp.uint32(buckets)).astype(jnp.int32)
+    seeds = (0x9E3779B9 * np.arange(1, hashes + 1)).astype(np.uint32).reshape(*(1,) * low.ndim, hashes)
+    mixed = mix_bits(mix_bits(low[..., None] + seeds) ^ high[..., None])
+    return (mixed % np.uint32(buckets)).astype(jnp.int32)
 
 
 def mix_bits(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

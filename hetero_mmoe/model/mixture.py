@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.experts import INITIAL_BIAS, Expert, Mlp
+from hetero_mmoe.model.together import FEWEST, together
 
 Mixed = tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"]]
 """The logits and the gate weights, in float32."""
@@ -150,8 +151,8 @@ def _mix(gates: Float[Array, "B gates E"], expert_outputs: Float[Array, "B #gate
 
 
 def _towers(mixed: Float[Array, "B tasks W"], hidden: tuple[int, ...]) -> Float[Array, "B tasks"]:
-    logits = [
-        nn.Dense(1, name=f"logit_{task}")(Mlp(hidden, name=f"tower_{task}")(mixed[:, task, None]))
-        for task in range(mixed.shape[1])
-    ]
-    return jnp.concatenate(logits, axis=-1)
+    towers = [Mlp(hidden, name=f"tower_{task}") for task in range(mixed.shape[1])]
+    logits = [nn.Dense(1, name=f"logit_{task}") for task in range(mixed.shape[1])]
+    if len(towers) >= FEWEST:
+        return together(logits, together(towers, mixed.swapaxes(0, 1)[:, :, None]))[..., 0].T
+    return jnp.concatenate([logits[task](tower(mixed[:, task, None])) for task, tower in enumerate(towers)], axis=-1)

@@ -1,5 +1,8 @@
 """Attention of every token to every token, in memory that is linear in their number."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Literal
 
 import jax
@@ -10,16 +13,40 @@ from hetero_mmoe.model.softmax import softmax_parts
 
 Heads = Float[Array, "B N H d"]
 _SCORES_AT_A_TIME = {"cpu": 2**20}  # elsewhere, 2^26
-_FEWEST_QUERIES = 32
+_FEWEST_QUERIES, _WIDEST_HEAD = 32, 128
+_is_portable = contextvars.ContextVar("is_portable", default=False)
 
 
 def attend(
     queries: Heads, keys: Heads, values: Heads, mask: Bool[Array, "B N"], null: Float[Array, " H"] | None
 ) -> Heads:
-    """Returns softmax(q k) v, for queries that are already scaled. cuDNN's kernel takes half precision only."""
-    if jax.default_backend() == "gpu" and queries.dtype == jnp.bfloat16:
+    """Returns softmax(q k) v, for queries that are already scaled."""
+    if _fits_cudnn(queries):
         return fused(queries, keys, values, mask, null, "cudnn")
     return chunked(queries, keys, values, mask, null, _SCORES_AT_A_TIME.get(jax.default_backend(), 2**26))
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """What is traced here does without cuDNN, whose kernel can be neither exported nor mapped over one history."""
+    token = _is_portable.set(True)
+    try:
+        yield
+    finally:
+        _is_portable.reset(token)
+
+
+def _fits_cudnn(queries: Heads) -> bool:
+    """Its kernel takes half precision, on Ampere or later. `fused` makes a head wider."""
+    if _is_portable.get() or queries.dtype != jnp.bfloat16 or queries.shape[-1] >= _WIDEST_HEAD:
+        return False
+    return _compute_capability() >= 8
+
+
+def _compute_capability() -> float:
+    """Returns that of an NVIDIA GPU, and 0 for any other device."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0
 
 
 def chunked(

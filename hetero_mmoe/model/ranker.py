@@ -14,7 +14,7 @@ from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoders.streaming import Memory, blank_memory
 from hetero_mmoe.model.experts import Expert
-from hetero_mmoe.model.fields import FieldModel, LevelEmbed, Rows
+from hetero_mmoe.model.fields import FieldModel, LevelTable, Rows, level_vectors, stacked_by_name
 from hetero_mmoe.model.fm import FactorisationMachine
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.mixture import HeteroMMoE, Ple, Stem
@@ -64,7 +64,7 @@ class Ranker(FieldModel):
         self.set_up_fields()
         for i, field in enumerate(self.fields):
             if field.levels:
-                setattr(self, f"levels_{i}", LevelEmbed(field.levels, width))
+                setattr(self, f"levels_{i}", LevelTable(len(field.levels), width))
         if config.encoder != "none":
             self.encoder: Any = build("encoder", config.encoder, config)
         self.recency, self.matches = Recency(width), Linear(width, use_bias=False)
@@ -83,13 +83,14 @@ class Ranker(FieldModel):
         """Returns the vectors of the candidates and the events. Given their `rows`, it reads no large table."""
         cells = batch.impressions.fields
         vectors = self.field_vectors("candidates", cells, rows or {})
-        for i, field in enumerate(self.fields):
-            if field.levels:
-                vectors[field.name] += getattr(self, f"levels_{i}")(jnp.asarray(cells[field.name]))
+        if exact := {field.name: (i, field.levels) for i, field in enumerate(self.fields) if field.levels}:
+            tables = jnp.concatenate([getattr(self, f"levels_{i}")() for i, _ in exact.values()])
+            added = level_vectors(stacked_by_name(cells, list(exact)), [own for _, own in exact.values()], tables)
+            vectors |= zip(exact, jnp.unstack(jnp.stack([vectors[name] for name in exact]) + added), strict=True)
         hosts = [field.name for field in self._own_fields if field.on_candidate]
         for i, field in enumerate(field for field in self.fields if field.is_added and field.on_candidate):
             vectors[hosts[-1 - i % len(hosts)]] += vectors.pop(field.name)
-        return Embedded(jnp.stack(list(vectors.values()), axis=1), self.embed_events(batch.timelines, rows))
+        return Embedded(jnp.stack(list(vectors.values())).swapaxes(0, 1), self.embed_events(batch.timelines, rows))
 
     def embed_events(self, timelines: Timelines, rows: Rows | None = None) -> Float[Array, "T N D"] | None:
         if self.config.encoder == "none" or not timelines.fields:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.batch import Targets, Task
@@ -22,8 +23,12 @@ def conditional_loss(
 ) -> Float[Array, "B tasks"]:
     """Returns each task's own loss times the row's weight, where all that the task is given is positive."""
     _check_shapes(logits, targets)
-    defined = jnp.stack([_all_positive(targets, conditions(tasks, task.name)) for task in tasks], axis=1)
-    losses = jnp.stack([task.loss(logits[:, i], targets.labels[:, i]) for i, task in enumerate(tasks)], axis=1)
+    is_given = np.array([np.isin(range(len(tasks)), conditions(tasks, task.name)) for task in tasks])
+    defined = ((targets.labels > 0)[:, None] | ~is_given[None]).all(axis=2)
+    losses = Task.loss(tasks[0], logits, targets.labels)  # all binary tasks at once
+    for i, task in enumerate(tasks):
+        if type(task).loss is not Task.loss:
+            losses = losses.at[:, i].set(task.loss(logits[:, i], targets.labels[:, i]))
     return jnp.where(defined & targets.final, losses, 0) * targets.weight[:, None]
 
 

@@ -26,6 +26,10 @@ def dense_optimizer(config: TrainConfig, rate: optax.Schedule) -> optax.Gradient
         optax.adamw(
             lambda step: config.learning_rate * rate(step),
             weight_decay=config.weight_decay,
-            mask=lambda params: {path: not path.endswith(("/bias", "/scale", "/null")) for path in params},
+            mask=lambda params: {path: is_decayed(path) for path in params},
         ),
     )
+
+
+def is_decayed(path: str) -> bool:
+    return not path.endswith(("/bias", "/scale", "/null"))

@@ -1,7 +1,6 @@
 """One model's run: steps, validation, early stopping, checkpoints and resuming."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import threading
@@ -12,11 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from hetero_mmoe import files
+from hetero_mmoe import compiling, files
+from hetero_mmoe.activity import doing
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.decisions import decisions, in_words
 from hetero_mmoe.data.next_item_defaults import in_force
 from hetero_mmoe.devices import cluster
+from hetero_mmoe.devices.placement import on_host
 from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.task_metrics import Scores
@@ -88,6 +89,7 @@ class Run:
             if stops and not progress.finished:
                 raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
 
+    @doing("Judging the best model")
     def results(self) -> tuple[dict[str, Any], dict[str, Scores]]:
         """Returns the content of metrics.json, and the best model's scores."""
         results, scores = self._job.judged(best_model(self._workdir.path, self._placement.sharding))
@@ -99,16 +101,23 @@ class Run:
         run: dict[str, Any] = {"steps": progress.step, "rows_per_s": progress.rows / progress.seconds}
         return run | {"input_wait": progress.waiting_seconds / progress.seconds, "best_step": progress.best_step}
 
+    @doing("Setting up the model")
     def _first_state(self) -> State:
         arguments, step = (np.uint32(self._workdir.config.seed), self._feed.example()), self.progress.step
         if not (step or self._init_from):
             return self._placement.placed(self._trainer.initial, *arguments)
-        like = jax.eval_shape(self._trainer.initial, *arguments)
+        like = jax.eval_shape(State.by_path, bundled := jax.eval_shape(self._trainer.initial, *arguments))
         if step or not self._init_from:
-            return self._checkpoints.restore(step, like, self._placement.sharding)
-        initial = functools.partial(jax.jit(self._trainer.initial), *arguments)
-        state = self._trainer.resumable(carry_over.carried_over(self._init_from, self._workdir, initial, like))
-        return jax.tree.map(_placed, state, self._placement.shardings(state))
+            state = on_host(self._checkpoints.restore(step, like, self._placement.sharding))
+        else:
+
+            def initial() -> State:
+                return jax.device_get(
+                    jax.jit(self._trainer.initial, compiler_options=compiling.options(True))(*arguments)
+                ).by_path()
+
+            state = self._trainer.resumable(carry_over.carried_over(self._init_from, self._workdir, initial, like))
+        return self._placement.from_host(state.bundled(bundled.bundles))
 
     def _advance(self, step: Any, state: State, batches: Iterator[Any], stop: threading.Event, log: Journal) -> State:
         """Takes a step for each batch. Several processes must stop at one step, so they go on to the last."""
@@ -143,24 +152,27 @@ class Run:
         log.record(progress.step, "train", values)
         log.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
 
+    @doing("Validating")
     def _validate(self, state: State, log: Journal) -> None:
         """Keeps the model if its loss is the lowest yet."""
         progress, config = self.progress, self._config
-        params, tasks, loss, summary = self._job.validated(self._parameters(state))
+        params = self._placement.from_host(state.bundles.split(on_host(self._parameters(state))))
+        params, tasks, loss, summary = self._job.validated(params)
         self._check_finite("validation score", loss)
         progress.evaluations_since_best += self.step_schedule.counts_for_patience(progress.step)
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
-            self._checkpoints.save_model(progress.step, params)
+            self._checkpoints.save_model(progress.step, on_host(params))
             progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
         impatient = 0 < config.patience <= progress.evaluations_since_best
         progress.finished = progress.step == self.step_schedule.last or impatient
         log.record(progress.step, "valid", tasks)
         log.say(f"Step {progress.step:,}: {summary}{' (best)' * (progress.best_step == progress.step)}")
 
+    @doing("Saving a checkpoint")
     def _save(self, state: State) -> None:
         self._check_finite("parameter", jax.device_get(_sums(state)))
-        self._checkpoints.save(state, self.progress)
+        self._checkpoints.save(on_host(state).by_path(), self.progress)
 
     def _check_finite(self, what: str, values: Any) -> None:
         if not np.isfinite(values).all():
@@ -178,11 +190,6 @@ def _warm_trainer(workdir: Workdir, job: Job, steps: int) -> Trainer:
     rows = trainer.training_rows + workdir.fitted.warm_start["earlier_rows"]  # the pull on the tables fades with all
     rows = round(2 ** (math.ceil(4 * math.log2(rows)) / 4))
     return dataclasses.replace(trainer, training_rows=rows, fresh=carry_over.new_paths(workdir))
-
-
-def _placed(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    """Returns a copy on the devices. A step overwrites its state, so no two arrays may share memory."""
-    return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
 
 
 @jax.jit

@@ -1,7 +1,9 @@
 """The training state, and one step of it as a function of one device's share of a batch."""
 
+import collections
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +16,18 @@ from jaxtyping import Array, Float, Int, UInt32
 from hetero_mmoe.batch import Examples, Field
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.data.id_tables import rate_and_l2
-from hetero_mmoe.devices.placement import sum_over_devices
+from hetero_mmoe.devices.packed_inputs import scan
+from hetero_mmoe.devices.placement import SMALL_ARRAY, sum_over_devices
 from hetero_mmoe.model.fields import FieldModel, Rows
+from hetero_mmoe.model.together import FEWEST
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.training import offsets, optimizer, sparse, working_rows
+from hetero_mmoe.training.bundles import Bundles
 from hetero_mmoe.training.losses import expert_correlation
+from hetero_mmoe.training.random_keys import key_of
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
+_NUMBERED = re.compile(r"(?:(?<=field_)|(?<=levels_)|(?<=tower_)|(?<=logit_))\d+")
 
 
 class State(NamedTuple):
@@ -30,6 +37,19 @@ class State(NamedTuple):
     average: Params
     moments: optax.OptState
     tables: dict[str, sparse.TableState]  # by path
+    bundles: Bundles = Bundles()  # on the devices. What is stored has an array for each path
+
+    def bundled(self, bundles: Bundles) -> "State":
+        return self._each(bundles.joined)._replace(bundles=bundles)
+
+    def by_path(self) -> "State":
+        return self._each(self.bundles.split)._replace(bundles=Bundles())
+
+    def _each(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> "State":
+        def is_by_path(x: Any) -> bool:
+            return isinstance(x, dict)
+
+        return jax.tree.map(lambda x: change(x) if is_by_path(x) else x, self, is_leaf=is_by_path)
 
 
 class Report(NamedTuple):
@@ -50,10 +70,11 @@ class Trainer:
     shares: offsets.Shares = ()  # of the `training_only` features
     fresh: tuple[str, ...] = ("",)  # how the paths begin that learn at the full rate, and not at `config.warm_rate`
 
-    @property
+    @functools.cached_property
     def _fields(self) -> dict[str, Field]:
         """The large fields, by the paths of their tables."""
-        return {self.model.large_tables()[field.name]: field for field in self.model.fields if field.is_large}
+        paths = self.model.large_tables()
+        return {paths[field.name]: field for field in self.model.fields if field.is_large}
 
     @property
     def _keeps_tables(self) -> bool:
@@ -85,12 +106,26 @@ class Trainer:
         return state.step.astype(jnp.uint32) * sparse.TICKS if counts_steps else state.clock
 
     def initial(self, seed: UInt32[Array, ""], example: Any) -> State:
-        key = jax.random.key(seed, impl="unsafe_rbg")  # it compiles twice as fast as the default
-        dense = flatten_dict(self.model.init(key, example)["params"], sep="/")
-        dense |= offsets.initial(self.shares, len(self.model.tasks))
-        now, paths = jnp.uint32(0), self.model.large_tables().values()
-        tables = {path: self._rows(path).new(dense.pop(path), now) for path in paths if path in dense}
-        return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables))
+        params = flatten_dict(self.model.init(key_of(seed), example)["params"], sep="/")
+        params |= offsets.initial(self.shares, len(self.model.tasks))
+        now, dense = jnp.uint32(0), (bundles := self._bundles(params)).joined(params)
+        tables = {path: self._rows(path).new(dense.pop(path), now) for path in self._fields if path in dense}
+        return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables, bundles))
+
+    def _bundles(self, params: Params) -> Bundles:
+        """Bundles what has one rate and decay. The parameters of like fields or tasks lie as the model takes them."""
+        families = {path: (_NUMBERED.sub("", path), x.shape[_is_table(path) :]) for path, x in params.items()}
+        sizes, members = collections.Counter(families.values()), list[tuple[Hashable, str, tuple[int, ...]]]()
+        for path in sorted(params, key=lambda path: [int(x) for x in _NUMBERED.findall(path)]):
+            rule, shape = (self._share_of_rate(path), optimizer.is_decayed(path)), params[path].shape
+            if field := self._fields.get(path):
+                if field.kind == "id" and not (field.on_event or self.config.shard_tables):
+                    members.append((("large", rule, field.restarts, shape[1]), path, shape[:1]))
+            elif sizes[families[path]] >= FEWEST:
+                members.append(((families[path], rule), path, shape[: _is_table(path)]))
+            elif params[path].size < SMALL_ARRAY:
+                members.append((rule, path, shape))
+        return Bundles.of(members)
 
     def restarted(self, state: State) -> State:
         """Returns the state with its restarting tables at zero, or a rare id's row would meet its own labels again."""
@@ -110,7 +145,7 @@ class Trainer:
         return state._replace(tables=tables)
 
     def parameters(self, state: State) -> Params:
-        """Returns what is evaluated and saved: the averaged dense parameters, and the settled tables."""
+        """Returns what is evaluated and saved, in bundles: the averaged dense parameters, and the settled tables."""
         return state.average | {
             path: self._rows(path).settled(table, self._clock(path, state)).weights
             for path, table in state.tables.items()
@@ -118,21 +153,18 @@ class Trainer:
 
     def step(self, state: State, groups: list[Examples]) -> tuple[State, Report]:
         """Returns the state after one update from all `groups`. Their arrays have a leading axis of micro-batches."""
-        paths = {name: path for name, path in self.model.large_tables().items() if path in state.tables}
-        buckets = {
-            path: [self.model.look_ups(name, examples.batch) for examples in groups] for name, path in paths.items()
-        }
-        sizes = {path: self.model.buckets()[name] for name, path in paths.items()}
+        names = {path: [self._fields[own].name for own in state.bundles.members(path)] for path in state.tables}
+        buckets = {path: [self.model.look_ups(own, x.batch) for x in groups] for path, own in names.items()}
+        sizes = {path: sum(map(self.model.buckets().__getitem__, own)) for path, own in names.items()}
         gathered = working_rows.gather(state.tables, buckets, sizes)
         working = {path: self._rows(path).settled(own.copy, self._clock(path, state)) for path, own in gathered.items()}
 
         weights = {path: table.weights for path, table in working.items()}
         totals = (jnp.zeros(len(self.model.tasks)), *optax.tree.zeros_like((state.dense, weights)))
-        add = functools.partial(self._add_gradients, state.dense, weights)
+        add = functools.partial(self._add_gradients, state, weights)
         for i, examples in enumerate(groups):
-            totals, _ = jax.lax.scan(
-                add, totals, ({name: gathered[path].places[i] for name, path in paths.items()}, examples)
-            )
+            places = jax.tree.map(lambda x: x.swapaxes(0, 1), {path: own.places[i] for path, own in gathered.items()})
+            totals, _ = scan(add, totals, (places, examples))
         losses, gradient, row_gradient = sum_over_devices(totals)
 
         rate = self._rate(state.step) if self._keeps_tables else 1.0
@@ -147,20 +179,27 @@ class Trainer:
         keep = jnp.minimum(self.config.average, state.step / (state.step + 9))
         average = optax.incremental_update(dense, state.average, 1 - keep)
         report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
-        return State(later.step, later.clock, dense, average, moments, tables), report
+        return State(later.step, later.clock, dense, average, moments, tables, state.bundles), report
 
     def _add_gradients(
-        self, dense: Params, tables: Params, totals: Any, micro_batch: tuple[Rows, Examples]
+        self, state: State, tables: Params, totals: Any, micro_batch: tuple[Rows, Examples]
     ) -> tuple[Any, None]:
         """Returns `totals` with a micro-batch added, which is small enough to stay in a core's cache."""
         (losses, gradient, row_gradient), (places, examples) = totals, micro_batch
-        paths = self.model.large_tables()
-        rows = {name: {side: tables[paths[name]][at] for side, at in sides.items()} for name, sides in places.items()}
-        (more, of_rows), new_losses = jax.grad(self._loss, (0, 1), has_aux=True)(dense, rows, examples)
-        for name, sides in places.items():
+
+        def loss(dense: Params, stacked: Rows) -> Any:
+            rows: Rows = collections.defaultdict(dict)
+            for path, sides in stacked.items():
+                for side, own in sides.items():
+                    for member, x in zip(state.bundles.members(path), jnp.unstack(own), strict=True):
+                        rows[self._fields[member].name][side] = x
+            return self._loss(state.bundles.split(dense), rows, examples)
+
+        rows = {path: {side: tables[path][at] for side, at in sides.items()} for path, sides in places.items()}
+        (more, of_rows), new_losses = jax.grad(loss, (0, 1), has_aux=True)(state.dense, rows)
+        for path, sides in places.items():
             for side, at in sides.items():
-                path = paths[name]
-                row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[name][side])}
+                row_gradient = row_gradient | {path: row_gradient[path].at[at].add(of_rows[path][side])}
         return (losses + new_losses, optax.tree.add(gradient, more), row_gradient), None
 
     def _loss(self, dense: Params, rows: Rows, examples: Examples) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
@@ -178,3 +217,8 @@ class Trainer:
             share = is_real.sum() / self.config.batch_size
             total += self.config.decorrelation * share * expert_correlation(outputs, is_real)
         return total, losses
+
+
+def _is_table(path: str) -> bool:
+    """Returns whether the array's number of rows differs from field to field."""
+    return path.endswith("ids/table") or path.startswith("levels_")

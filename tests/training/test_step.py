@@ -1,6 +1,7 @@
 """The sparse, sharded, micro-batched step against a dense one on whole batches."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -8,11 +9,14 @@ import optax
 import pytest
 from flax.traverse_util import unflatten_dict
 
-from hetero_mmoe.batch import Batch, Examples
+from hetero_mmoe.batch import Batch, Examples, Field, Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.model import fields as fields_module
+from hetero_mmoe.model import mixture
 from hetero_mmoe.training import optimizer, sparse
 from hetero_mmoe.training.losses import LOSSES, conditional_loss
+from hetero_mmoe.training.random_keys import key_of
 from hetero_mmoe.training.step import Trainer
 from tests.batches import FIELDS, TASKS, random_batch, targets_of, tiny_ranker
 
@@ -49,8 +53,12 @@ def learner_with(buckets=64, restarts=True, **changes):
     return Trainer(model, config, STEPS, training_rows=100, loss=LOSSES[config.loss])
 
 
+def bundled_state(trainer, batch=None):
+    return jax.device_get(jax.jit(trainer.initial)(np.uint32(0), batch or example(0)[0]))
+
+
 def first_state(trainer):
-    return jax.device_get(jax.jit(trainer.initial)(np.uint32(0), example(0)[0]))
+    return bundled_state(trainer).by_path()
 
 
 def placed(trainer, state):
@@ -78,7 +86,7 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
     adam = optimizer.dense_optimizer(config, rate)
     dense, average, moments, update = start.dense, start.dense, start.moments, jax.jit(adam.update)
     table, squares, _ = start.tables[TABLE]
-    state, step = placed(trainer, start)
+    state, step = placed(trainer, bundled_state(trainer))
     for i in range(STEPS):
         state, _ = step(donated := state, spread(example(i)))
         assert donated.tables[TABLE].weights.is_deleted()
@@ -95,10 +103,80 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
 
     held = {len(shard.data) for part in state.tables[TABLE] for shard in part.addressable_shards}
     assert held == {buckets // jax.device_count() if sharded else buckets}
-    found = trainer.parameters(jax.device_get(state))
+    found = trainer.parameters(jax.device_get(state).by_path())
     assert np.abs(table).max() > 0.02
     for name, expected in (average | {TABLE: table}).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-4, err_msg=name)
+
+
+def wide(count):
+    """A trainer with so many fields of each kind and tasks, and a step's inputs."""
+    kinds = [("number", 1), ("id", 5), ("id", 500), ("ids", 9)]
+    fields = [
+        Field(f"{kind} {size} {-i}", kind, size + i * (kind == "id") * 9) for i in range(count) for kind, size in kinds
+    ]
+    fields = [
+        dataclasses.replace(
+            x, levels=(0.5,) * (1 + i % 3) * (x.kind == "number"), buckets=64 * (1 + i % 3), columns=4 * x.is_large
+        )
+        for i, x in enumerate(fields)
+    ]
+    tasks, batch = tuple(Task(str(i)) for i in range(count)), random_batch([0] * ROWS, 0, 0, fields)
+    for field in (x for x in fields if x.levels):
+        batch.impressions.fields[field.name][::2] = 0.5
+    trainer = dataclasses.replace(
+        learner_with(), model=tiny_ranker(tasks, tuple(fields), experts="mlp", encoder="none")
+    )
+    labels = np.random.default_rng(0).integers(2, size=(ROWS, count))
+    examples = Examples(batch, targets_of(labels, [1.0] * ROWS), np.arange(ROWS, dtype=np.uint32))
+    return (
+        trainer,
+        batch,
+        [
+            jax.tree.map(
+                lambda x: x.reshape(jax.local_device_count(), 2, ROWS // 2 // jax.local_device_count(), *x.shape[1:]),
+                examples,
+            )
+        ],
+    )
+
+
+def test_like_fields_and_tasks_learn_together_as_they_would_one_by_one(monkeypatch):
+    trainer, batch, groups = wide(4)
+    placement, found = Placement(trainer.config, trainer.model), []
+    for start in (first := bundled_state(trainer, batch), first.by_path()):
+        state, inputs = placement.from_host(start), placement.put(groups)
+        step = placement.training_step(trainer.step, state, inputs)
+        for _ in range(3):
+            state, _ = step(state, inputs)
+        found.append(jax.device_get(state).by_path())
+        for module in (fields_module, mixture):
+            monkeypatch.setattr(module, "FEWEST", 99)
+    assert len(first.tables) == 1 and len(first.dense) < len(found[0].dense) / 3
+    assert (
+        len({x.tobytes() for path, x in first.by_path().dense.items() if re.match("mixture/tower.*kernel", path)}) == 4
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), *found)
+
+
+def test_more_fields_and_tasks_add_no_arithmetic_to_the_step():
+    def operations(count):
+        trainer, batch, groups = wide(count)
+        placement, state = (
+            Placement(trainer.config, trainer.model),
+            jax.eval_shape(trainer.initial, np.uint32(0), batch),
+        )
+        text = placement._spread(trainer.step, state, None, ()).lower(state, placement.put(groups)).as_text()
+        return len(re.findall(r"stablehlo\.(dot_general|multiply|gather|scatter|reduce)\b", text))
+
+    assert operations(12) <= operations(4) * 1.05
+
+
+def test_initial_weights_are_normal_and_unrelated():
+    keys = [key_of(np.uint32(0)), key_of(np.uint32(1)), *jax.random.split(key_of(np.uint32(0)))]
+    draws = np.stack([jax.random.normal(key, (40_000,)) for key in [*keys, jax.random.fold_in(keys[0], 0)]])
+    np.testing.assert_allclose(np.cov(np.r_[draws, np.roll(draws, 1, axis=1)]), np.eye(10), atol=0.025)
+    np.testing.assert_allclose((draws**4).mean(axis=1), 3, atol=0.2)
 
 
 def test_a_step_writes_only_the_rows_that_it_reads():

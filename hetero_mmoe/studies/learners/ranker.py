@@ -16,7 +16,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.inference import scoring
 from hetero_mmoe.inference.next_item_scores import with_next_item_scores
-from hetero_mmoe.model.embedding import table_rows
+from hetero_mmoe.model.embedding import rows_end_to_end
 from hetero_mmoe.model.fields import table_size
 from hetero_mmoe.saved_model import Params, best_model
 from hetero_mmoe.studies.experiment import Variant
@@ -86,6 +86,6 @@ def _collisions(workdir: Workdir) -> float | None:
     if field is None:
         return None
     items = ids.halves(workdir.fitted.numbered(field, store.training_items))
-    rows = np.asarray(table_rows(items, table_size(field, embedding), embedding))
+    rows = np.asarray(rows_end_to_end(items[None], [table_size(field, embedding)], embedding))[0]
     _, counts = np.unique(np.sort(rows) if embedding.combiner == "sum" else rows, axis=0, return_counts=True)
     return float(counts[counts > 1].sum() / len(rows))
