@@ -130,7 +130,7 @@ def test_selection():
 def test_files_that_users_write(here):
     (here / "shared.yaml").write_text("seed: 1")
     (here / "d.yaml").write_text(blocks("data", "yaml")[0])
-    (here / "p.yaml").write_text(blocks("campaign", "yaml")[0])
+    (here / "p.yaml").write_text(blocks("campaign", "yaml")[-1])
     (here / "c.py").write_text(blocks("configuration", "python")[0])
     (here / "e.py").write_text(blocks("experiments", "python")[0])
     assert [task.name for task in description.load(here / "d.yaml").tasks] == ["click", "order"]

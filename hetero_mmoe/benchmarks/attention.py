@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -34,28 +34,33 @@ def forward_flops(layer: Any, length: int) -> int:
     return 2 * length * (2 * WIDTH**2 + keys_and_values + 2 * length * WIDTH)
 
 
-def run(lengths: Sequence[int], latents: Sequence[int], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
+def run(
+    lengths: Sequence[int], latents: Sequence[int], seconds: float, say: Callable[[str], None]
+) -> Iterator[dict[str, Any]]:
+    """Yields the content of attention.json, as it grows."""
+    # MHA's passes take 30 ns for each pair of events, and each is made six times.
+    say(measure.estimate((len(latents) + 2) * len(lengths) * 2 * (seconds + 1) + 2e-7 * sum(n**2 for n in lengths)))
     device = jax.local_devices()[0]
     dtype, events = (jnp.float32, 4096) if device.platform == "cpu" else (jnp.bfloat16, 2**18)
     square = jnp.ones((2048, 2048) if device.platform == "cpu" else (8192, 8192), dtype)
     peak = 2 * len(square) ** 3 / measure.timed(lambda: (square @ square).block_until_ready(), seconds)["median_s"]
     records = []
+    setting = {"device": device.device_kind, "jax": jax.__version__, "dtype": jnp.dtype(dtype).name}
     for name, layer in layers(latents, dtype).items():
         params = jax.jit(layer.init)(jax.random.key(0), jnp.ones((1, 2, WIDTH)), jnp.ones((1, 2), bool))
         for length in lengths:
-            say(f"{name} at {length:,} events")
+            say(f"Measuring {name} at {length:,} events")
             for kind in PASSES:
                 record = _measure(layer, params, (max(events // length, 1), length), kind, seconds)
                 if record["fits"]:
                     record["share_of_peak"] = record["flops"] / record["median_s"] / peak
                 records.append({"layer": name, "length": length, "pass": kind} | record)
-    setting = {"device": device.device_kind, "jax": jax.__version__, "dtype": jnp.dtype(dtype).name}
-    return {
-        "format_version": measure.FORMAT_VERSION,
-        "machine": machine() | setting | {"matmul_flops_per_s": peak},
-        "records": records,
-        "scaling": {kind: scaling([r for r in records if r["pass"] == kind and r["fits"]]) for kind in PASSES},
-    }
+            yield {
+                "format_version": measure.FORMAT_VERSION,
+                "machine": machine() | setting | {"matmul_flops_per_s": peak},
+                "records": list(records),
+                "scaling": {kind: scaling([r for r in records if r["pass"] == kind and r["fits"]]) for kind in PASSES},
+            }
 
 
 def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds: float) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def run(
     """Returns a record for a `request` to score, whose user has those `events`."""
     server, body = serving.load(export), json.dumps(request).encode()
     state = server.update(server.new_state(), events)
-    say("HTTP, beside the same request in this process")
+    say("Measuring HTTP, beside the same request in this process")
     with _service(export) as port:
         with _client(port) as send:
             send("/events", json.dumps({"events": events}).encode())
@@ -39,7 +39,7 @@ def run(
             pairs = [[_seconds(call) for call in calls]]
             while len(pairs) <= _FEWEST_PAIRS or np.sum(pairs[1:]) < 4 * seconds:
                 pairs.append([_seconds(call) for call in calls])
-        say(f"{requests:,} requests from {CLIENTS} clients, a tenth of them malformed")
+        say(f"Measuring {requests:,} requests from {CLIENTS} clients, a tenth of them malformed")
         load = _under_load(port, body, requests)
     (p50, own), (p99, _) = np.percentile(pairs[1:], (50, 99), axis=0).tolist()
     sizes = {"events": len(events), "candidates": len(request["candidates"]), "repeats": len(pairs) - 1}

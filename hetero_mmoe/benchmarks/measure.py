@@ -18,6 +18,11 @@ def timed(call: Callable[[], object], seconds: float) -> dict[str, float]:
     return quartiles(times)
 
 
+def estimate(seconds: float) -> str:
+    minutes = f"{seconds / 60:,.0f} minutes" if seconds >= 90 else "a minute"
+    return f"On two CPU cores, this takes about {minutes}. If it is interrupted, what it has measured is kept."
+
+
 def quartiles(times: Sequence[float]) -> dict[str, float]:
     low, median, high = statistics.quantiles(times, n=4, method="inclusive")
     return {"median_s": median, "q1_s": low, "q3_s": high, "repeats": len(times)}

@@ -7,7 +7,7 @@ import re
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,19 +53,20 @@ WORKS = (
 )
 
 
-def run(works: Sequence[Work], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
-    """Returns the content of select.json. Each work is measured in a new process."""
+def run(works: Sequence[Work], seconds: float, say: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    """Yields the content of select.json, as it grows. Each work is measured in a new process."""
+    say(measure.estimate(sum(5 + seconds + 6e-8 * x.rows * x.columns + 60 * len(_installed(x)) for x in works)))
     records = []
     with files.scratch() as scratch:
         for work in works:
-            say(work.name)
+            say(f"Measuring {work.name}")
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 if work.source == "Parquet":
                     found = process.submit(_from_parquet, work, _parquet(work, scratch)).result()
                 else:
                     found = process.submit(_compared, work, seconds).result()
             records.append(work._asdict() | {"name": work.name} | found)
-    return {"format_version": measure.FORMAT_VERSION, "machine": machine(), "records": records}
+            yield {"format_version": measure.FORMAT_VERSION, "machine": machine(), "records": list(records)}
 
 
 def _table(rows: int, columns: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

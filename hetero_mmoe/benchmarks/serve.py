@@ -5,7 +5,7 @@ The weights are untrained, which makes no difference to the time.
 
 import importlib.util
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from hetero_mmoe.inference.live import live
 from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.inference.scoring import ranker
 from hetero_mmoe.serving import Server
+from hetero_mmoe.training.random_keys import key_of
 from hetero_mmoe.workdir import Workdir
 
 WAYS = ("joint", "streaming from events", "streaming from a state")
@@ -35,7 +36,10 @@ _NOW_MS, _TURNS = 1_710_000_000_000, 3
 
 def run(
     lengths: Sequence[int], counts: Sequence[int], requests: int, seconds: float, say: Callable[[str], None]
-) -> dict[str, Any]:
+) -> Iterator[dict[str, Any]]:
+    """Yields the content of serve.json after each round."""
+    joint_calls = 4 * 3.5e-7 * sum(lengths) * sum(counts)  # the longest outlast `seconds`
+    say(measure.estimate(40 + len(lengths) * (3 * len(counts) + 1) * (seconds + 1) + joint_calls + requests / 80))
     store = datasets.load("simulator", None, SimulatorConfig(users=300))
     models = [_model(store, encoder, max(lengths)) for encoder in ("joint", "streaming")]
     joint, streaming = (Server(*model) for model in models)
@@ -60,47 +64,47 @@ def run(
             calls[WAYS[0], length, count] = partial(joint.score, ads, context, events=events)
             calls[WAYS[1], length, count] = partial(streaming.score, ads, context, events=events)
             calls[WAYS[2], length, count] = partial(streaming.score, ads, context, state=state)
-    records = [
-        {"way": way, "events": length, "candidates": count, "repeats": len(own)}
-        | dict(zip(("p50_s", "p99_s"), np.percentile(own, (50, 99)).tolist(), strict=True))
-        for (way, length, count), own in _in_turns(calls, seconds, say).items()
-    ]
+    about = {
+        "format_version": measure.FORMAT_VERSION,
+        "machine": machine() | {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__},
+        "state_bytes": len(streaming.new_state().to_bytes()),
+    }
+    for times in _in_turns(calls, seconds, say):
+        records = [
+            {"way": way, "events": length, "candidates": count, "repeats": len(own)}
+            | dict(zip(("p50_s", "p99_s"), np.percentile(own, (50, 99)).tolist(), strict=True))
+            for (way, length, count), own in times.items()
+        ]
+        yield about | {"records": records}
     if requests and importlib.util.find_spec("fastapi"):
         candidates, past = (pa.table(x).to_pylist() for x in (some_ads(500), some_events(1024, _NOW_MS - 2000)))
         with files.scratch() as scratch:
             write_export(*models[1], export := scratch / "export")
-            records.append(
-                http.run(export, {"candidates": candidates, "context": context}, past, seconds, requests, say)
-            )
-    return {
-        "format_version": measure.FORMAT_VERSION,
-        "machine": machine() | {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__},
-        "state_bytes": len(streaming.new_state().to_bytes()),
-        "records": records,
-    }
+            found = http.run(export, {"candidates": candidates, "context": context}, past, seconds, requests, say)
+        yield about | {"records": [*records, found]}
 
 
 def _model(store: Store, encoder: str, length: int) -> tuple[Engine, Featuriser]:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
     workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
-    params = jax.jit(ranker(workdir).init)(jax.random.key(0, impl="unsafe_rbg"), example)["params"]
+    params = jax.jit(lambda seed: ranker(workdir).init(key_of(seed), example))(np.uint32(0))["params"]
     return live(workdir, flatten_dict(params, sep="/"))
 
 
 def _in_turns(
     calls: dict[Any, Callable[[], object]], seconds: float, say: Callable[[str], None]
-) -> dict[Any, list[float]]:
+) -> Iterator[dict[Any, list[float]]]:
     """Goes round all calls several times, so that a machine whose speed drifts slows them alike."""
     times: dict[Any, list[float]] = {key: [] for key in calls}
-    say("each request once, to compile it")
+    say("Compiling each request")
     for call in calls.values():
         call()
     for turn in range(1, _TURNS + 1):
-        say(f"round {turn} of {_TURNS}")
+        say(f"Measuring round {turn} of {_TURNS}")
         for key in sorted(calls, key=lambda key: (key[2], key[0])):  # those that are compared are close in time
             while len(times[key]) < turn or sum(times[key]) < seconds * turn / _TURNS:
                 started = time.perf_counter()
                 calls[key]()
                 times[key].append(time.perf_counter() - started)
-    return times
+        yield times

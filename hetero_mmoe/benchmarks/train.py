@@ -12,7 +12,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -55,14 +55,15 @@ COMPARISONS = {
 }
 
 
-def run(names: list[str], seconds: float, say: Callable[[str], None]) -> dict[str, Any]:
-    """Returns the content of train.json.
+def run(names: list[str], seconds: float, say: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    """Yields the content of train.json, as it grows.
 
     The ratio is the second's step time over the first's. A pair has equally many rows in a step, or events.
     """
+    say(measure.estimate(len(names) * (30 + 2 * seconds)))
     comparisons = []
     for name in names:
-        say(name)
+        say(f"Measuring {name}")
         with contextlib.ExitStack() as processes:
             first, second = sides = [_Side(workload, processes) for workload in COMPARISONS[name]]
             while any(side.wants_a_turn(seconds) for side in sides):
@@ -73,7 +74,7 @@ def run(names: list[str], seconds: float, say: Callable[[str], None]) -> dict[st
         )
         ratio = statistics.median(ratios) if ratios else None
         comparisons.append({"name": name, "first": first.record(), "second": second.record(), "ratio": ratio})
-    return {"format_version": measure.FORMAT_VERSION, "machine": machine(), "comparisons": comparisons}
+        yield {"format_version": measure.FORMAT_VERSION, "machine": machine(), "comparisons": list(comparisons)}
 
 
 class _Side:

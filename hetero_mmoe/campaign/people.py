@@ -50,7 +50,7 @@ def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str
     are_dates = np.array([feature.kind == "dates" for feature in model.features])
     trained = model.as_of if are_dates.any() else None
     given = as_of.named(given_as_of, reader) if given_as_of else None
-    column_of_training = model.as_of and model.as_of.column
+    column_of_training = model.as_of.column if model.as_of else None
     if given is None:
         has_it = column_of_training and reader.present([column_of_training])
         given = column_of_training if has_it else as_of.snapshot_column(reader)

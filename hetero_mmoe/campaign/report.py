@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hetero_mmoe import page
+from hetero_mmoe.activity import doing
 from hetero_mmoe.campaign import figures
 from hetero_mmoe.campaign.pipeline import Listing
 from hetero_mmoe.campaign.plan import plan, scores_like_the_test_rows
@@ -23,6 +24,7 @@ class Target(NamedTuple):
     scored: Scored | None
 
 
+@doing("Drawing the report")
 def render(name: str, targets: Sequence[Target]) -> str:
     return page.render(f"Campaign: {name}", (part for target in targets for part in _sections(target)))
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Int64
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.campaign import list_file
 from hetero_mmoe.campaign.drift import Drift, drift
 from hetero_mmoe.campaign.features import Values
@@ -42,6 +43,7 @@ class Scored(NamedTuple):
             yield f"  {own.moved:4.0%}  {'; '.join([repr(own.column), *own.remarks])}"
 
 
+@doing("Scoring the people")
 def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) -> Scored:
     """Without an id column, people are named by their row, from 1."""
     listing = dataclasses.replace(scoring.listing, reasons=scoring.listing.reasons * model.gives_reasons)

@@ -65,11 +65,16 @@ def run(values: flags.FlagValues, subject: str) -> None:
     outputs.check_json(path, ("format_version", "machine", *_KEYS[subject]))
     outputs.check_drawn((path.with_suffix(".md"), path.with_suffix(".png")), has_record=path.exists())
     path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail before the work
-    files.write_json(path, results := measure(values.seconds, _say))
-    files.write_text(path.with_suffix(".md"), text := report.tables(results))
-    with files.atomic(path.with_suffix(".png")) as partial:
-        report.figure(results).savefig(partial, dpi=110)
-    print(f"{text}\nWrote {path}, with .md and .png beside it.")
+    results = None
+    try:
+        for results in measure(values.seconds, functools.partial(print, file=sys.stderr)):
+            files.write_json(path, results)
+    finally:
+        if results:
+            files.write_text(path.with_suffix(".md"), text := report.tables(results))
+            with files.atomic(path.with_suffix(".png")) as partial:
+                report.figure(results).savefig(partial, dpi=110)
+            print(f"{text}\nWrote {path}, with .md and .png beside it.")
 
 
 def _only(values: flags.FlagValues, names: Collection[str]) -> list[str]:
@@ -83,7 +88,3 @@ def _counts(values: flags.FlagValues, name: str) -> list[int]:
     if not items or not all(item.isdecimal() and 0 < int(item) <= 2**24 for item in items):
         raise InputError(f"--{name} takes whole numbers from 1 to 2^24, such as --{name}=8,64.")
     return sorted(set(map(int, items)))
-
-
-def _say(line: str) -> None:
-    print(f"Measuring {line}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Finds the command, parses its flags, and turns a user's mistake into a short message."""
 
+import contextlib
 import io
 import logging
 import os
@@ -11,10 +12,11 @@ from types import ModuleType
 
 from absl import flags
 
-from hetero_mmoe import __version__
+from hetero_mmoe import __version__, activity
 from hetero_mmoe.cli import (
     ablate,
     bench,
+    cache,
     campaign,
     embed,
     evaluate,
@@ -49,6 +51,7 @@ COMMANDS = {
     "select": select,
     "campaign": campaign,
     "bench": bench,
+    "cache": cache,
 }
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
@@ -59,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, it leaves nothing half done
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        with activity.shown() if arguments is None else contextlib.nullcontext():
+            _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
     except InputError as error:
         _exit(2, f"Error: {error}")

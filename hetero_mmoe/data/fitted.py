@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32, UInt64
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import FEW_IDS, Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Pool
@@ -103,6 +104,7 @@ def slot(log: Log, field: Field) -> str:
     return DERIVED.get(field.name) or log.description.slot(field.name)
 
 
+@doing("Fitting the fields to the training rows")
 def fit(store: Store, config: Config | None = None) -> Fitted:
     training, config = store.rows("train"), config or Config()
     seen, fields = _events_seen(store, training), []

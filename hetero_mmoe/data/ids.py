@@ -10,10 +10,14 @@ from jaxtyping import Int64, Shaped, UInt32, UInt64
 from hetero_mmoe.tables.cells import as_id
 
 MISSING = 0
+_FEW = 32  # texts, which are not worth making distinct
 
 
 def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
     """XXH3 of each canonical text: the same in every process and release. A null gives MISSING."""
+    if len(texts) <= _FEW:
+        cells = texts.to_pylist()
+        return np.array([MISSING if x is None else xxhash.xxh3_64_intdigest(x.encode()) or 1 for x in cells], np.uint64)
     coded = texts.dictionary_encode()
     distinct = coded.dictionary.cast(pa.large_binary()).to_pylist()
     hashes = np.array([xxhash.xxh3_64_intdigest(text) or 1 for text in distinct] + [MISSING], np.uint64)
@@ -40,7 +44,7 @@ def scramble(values: Shaped[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape
     """The SplitMix64 finaliser of the values' bits."""
     if values.dtype.kind == "f":
         values = np.nan_to_num(values.astype(np.float64) + 0.0, nan=np.pi).view(np.uint64)
-    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x = values.astype(np.uint64) + 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from jaxtyping import Bool, Int, Shaped, UInt64
 
 from hetero_mmoe import checksums, files
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, cut_short, read_pools
 from hetero_mmoe.data.description import Description, saved
@@ -89,6 +90,7 @@ class Store(Log):
         return dict(zip(known["id"].to_pylist(), known["text"].to_pylist(), strict=True))
 
 
+@doing("Checking the prepared data")
 def open_store(path: Path) -> Store:
     manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
     checksums.verify(path, manifest.get("checksums", {}), "Run `train` again to prepare the data anew.")

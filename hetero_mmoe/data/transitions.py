@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float32, Int, Int64, UInt64
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import spans
 from hetero_mmoe.data.own_items import OwnItems
@@ -45,6 +46,7 @@ class Transitions:
         return keys // len(self.items), keys % len(self.items), np.log1p(_GAIN * sums).reshape(len(keys), STRENGTHS)
 
 
+@doing("Counting transitions")
 def transitions_of(store: Store) -> Transitions:
     """Pairs each of the latest training targets with the last events that it could see. Nearer instants count more."""
     slot, training = store.description.slot(str(store.description.item)), store.rows("train")

@@ -4,12 +4,14 @@ import contextlib
 from pathlib import Path
 
 from hetero_mmoe import files, outputs
+from hetero_mmoe.activity import doing
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 from hetero_mmoe.datasets.simulator import simulate
 from hetero_mmoe.table_writer import table_writer
 
 
+@doing("Simulating a log")
 def write(config: SimulatorConfig, folder: Path, extension: str) -> Path:
     """Fills a new or empty `folder`, and returns the path of the description."""
     outputs.check_folder(folder)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hetero_mmoe import files, outputs, page
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures, next_item
 from hetero_mmoe.evaluation.results import evaluate
@@ -15,6 +16,7 @@ from hetero_mmoe.workdir import Workdir
 _EVENTS_LISTED = 8
 
 
+@doing("Judging the model, and drawing the report")
 def write_report(workdir: Workdir, store: Store) -> tuple[dict[str, Any], Path]:
     """Writes evaluation.json and report.html. For other data, their names carry its fingerprint."""
     fingerprint = store.manifest["fingerprint"]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection import greedy
 from hetero_mmoe.selection.blocks import TARGET, Blocks, Reading
@@ -139,6 +140,7 @@ def _reading_notices(reading: Reading, names: list[Any], left_out: Set[int]) -> 
         yield f"{names[column]!r} {problem}, so it is read as categories. {remedy}"
 
 
+@doing("Selecting")
 def choose(loaded: Loaded, settings: Settings) -> Selection:
     names, kept = loaded.names, loaded.kept
     blocks, found = _surveyed(loaded, settings)

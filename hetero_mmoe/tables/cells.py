@@ -1,6 +1,7 @@
 """Casts from a column, text or typed, to a declared kind. A cell that does not fit raises BadCell."""
 
 import decimal
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ import pyarrow.compute as pc
 from jaxtyping import Float64
 
 _WORDS = {"1": ["true", "yes"], "0": ["false", "no"]}
+_FEW = 1000  # cells, as in a request. Arrow takes longer to set up its patterns than Python takes to look at them
+_CANONICAL = re.compile(r"(?!(?i:true|false)$)[-\w:/@]+", re.ASCII)
 _LOST_DIGITS = "is a float too large to be an exact id. Export the column as integers or text."
 
 
@@ -88,6 +91,10 @@ def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
         refuse(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _LOST_DIGITS)
         whole = values == np.floor(values)
         return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column, ["nan"]))
+    if is_text(column) and len(column) <= _FEW and not column.null_count:
+        distinct = set(column.to_pylist())
+        if distinct.isdisjoint(missing) and all(map(_CANONICAL.fullmatch, distinct)):
+            return column
     refuse_rounded(text := as_text(column, missing))
     if not pc.all(pc.string_is_ascii(text)).as_py():  # systems differ in how they write "é", and in their spaces
         # Arrow's own NFC gives different results in different versions.

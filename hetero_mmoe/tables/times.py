@@ -77,6 +77,10 @@ def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
 
 
 def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
+    if pa.types.is_int64(numbers.type) and len(numbers) and not numbers.null_count and unit in (None, "auto", "ms"):
+        whole = numbers.to_numpy()
+        if whole.min() >= 10**12 and whole.max() < 10**13:  # milliseconds, and too long or short for a compact date
+            return Times(whole * 1000, whole * 1000, np.full(len(whole), 1000))
     if pa.types.is_float32(numbers.type):
         refuse(pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers.")
     given = ~np.isnan(size := np.abs(numbers.to_numpy(zero_copy_only=False).astype(float)))

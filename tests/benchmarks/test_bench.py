@@ -89,3 +89,17 @@ def test_select_times_memory_and_parquet_and_names_a_missing_peer(tmp_path, monk
     assert in_memory["picks"] == from_file["picks"]
     assert in_memory["against"].get("mrmrs", {}).get("same_picks") or "[peers]" in (tmp_path / "select.md").read_text()
     assert (tmp_path / "select.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_interrupted_bench_keeps_what_it_has_measured(tmp_path, monkeypatch, capsys):
+    def measured(layer, params, shape, *_):
+        if shape[1] == 32:
+            raise KeyboardInterrupt
+        return {"fits": False, "batch": 1, "flops": 1}
+
+    monkeypatch.setattr(attention, "_measure", measured)
+    monkeypatch.setattr(attention.measure, "timed", lambda *_: {"median_s": 1})
+    with pytest.raises(SystemExit):
+        main(["bench", "attention", f"--output={tmp_path}", "--lengths=16,32"])
+    assert len(json.loads((tmp_path / "attention.json").read_text())["records"]) == 2
+    assert (tmp_path / "attention.png").exists() and "takes about" in capsys.readouterr().err

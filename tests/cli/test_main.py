@@ -1,6 +1,8 @@
+import queue
+
 import pytest
 
-from hetero_mmoe import config_file
+from hetero_mmoe import activity, config_file, files
 from hetero_mmoe.cli.main import COMMANDS, main
 from hetero_mmoe.config import resolve
 from tests.logs import describe, shown
@@ -11,7 +13,9 @@ def test_help_lists_each_command_with_its_flags_and_an_example_without_jax_or_ar
     sections = run(["--help"], prelude="import sys; sys.modules.update(jax=None, pyarrow=None)").split("\n\n")[1:]
     assert [section.split(":")[0] for section in sections] == list(COMMANDS)
     assert all("Example: hetero-mmoe" in section for section in sections)
-    assert ["--input" in section for section in sections] == [name in ("predict", "select") for name in COMMANDS]
+    assert ["--input" in section for section in sections] == [
+        name in ("predict", "embed", "select") for name in COMMANDS
+    ]
 
 
 @pytest.mark.parametrize(
@@ -82,3 +86,24 @@ def test_prepare_prints_what_it_found(tmp_path, capsys):
         "order without click",
     ):
         assert fact in said
+
+
+def test_the_cache_is_shown_and_cleared_but_for_what_is_in_use_or_not_ours(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HETERO_MMOE_CACHE", str(tmp_path))
+    for name in ("stores/old/a", "stores/busy/a", "compiled/a", "notes/a"):
+        files.write_text(tmp_path / name, "x" * 10**6)
+    main(["cache"])
+    assert "2.0 MB" in capsys.readouterr().out
+    with files.locked(tmp_path / "stores/busy", wait=False):
+        main(["cache", "--clear"])
+    assert sorted(path.parent.name for path in tmp_path.rglob("a")) == ["busy", "notes"]
+
+
+def test_work_that_goes_on_is_named(monkeypatch):
+    monkeypatch.setattr(activity, "_PATIENCE", 0)
+    monkeypatch.setattr(activity, "print", lambda line, **_: lines.put(line), raising=False)
+    lines = queue.Queue()
+    with activity.shown(), activity.doing("Outer"):
+        with activity.doing("Inner"):
+            assert lines.get(timeout=60) == "Inner..."
+        assert lines.get(timeout=60) == "Outer..."

@@ -74,7 +74,8 @@ def test_a_few_events_at_a_time_give_the_counts_of_the_whole_log(tmp_path, capac
     counter, (timelines, candidates) = UserCounter(fitted), Batcher(store, fitted, config).batch(np.arange(80))
     for row in np.flatnonzero(store.history_lengths(slice(None)) <= timelines.time.shape[1])[::5]:
         held, start, length = counter.blank, store.impressions["start"][row], candidates.cutoff[row]
-        for part in filter(len, np.split(np.arange(length), np.sort(random.integers(length + 1, size=4)))):
+        cuts = np.sort(random.integers(length + 1, size=4)) if row % 2 else np.arange(length)  # or one by one
+        for part in filter(len, np.split(np.arange(length), cuts)):
             events = {name: cells[row, part] for name, cells in timelines.fields.items()}
             held = counter.updated(held, events, store.events["time"][start + part])
         cells = {name: cells[row : row + 1] for name, cells in candidates.fields.items()}

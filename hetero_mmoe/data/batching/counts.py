@@ -71,6 +71,9 @@ class UserCounter:
         for (old_keys, old), new_keys, capacity in zip(
             _groups(held), self._keys(events, len(times)), self._capacities, strict=True
         ):
+            if len(times) == 1 and capacity:
+                groups += _with_one_event(old_keys, old, new_keys[0], new)
+                continue
             used = old_keys != NO_KEY
             widened = np.zeros((used.sum(), new_keys.shape[1]), np.uint64)
             widened[:, 0] = old_keys[used]
@@ -84,12 +87,18 @@ class UserCounter:
         return tuple(groups)
 
     def counts(self, held: Held, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
-        groups = []
-        for (keys, totals), asked in zip(_groups(held), self._keys(candidates, len(time)), strict=True):
-            order, keys = np.argsort(keys), np.r_[keys, np.uint64(NO_KEY)]
-            at = np.r_[order, -1][np.searchsorted(keys[order], asked)]
-            groups.append(as_of(totals.take(at, (keys[at] == asked) & (asked != NO_KEY)), asked, time))
-        return np.stack(groups, axis=1)
+        found, asked = [], self._keys(candidates, len(time))
+        for (keys, totals), own in zip(_groups(held), asked, strict=True):
+            order = np.argsort(keys)
+            at = order.take(np.searchsorted(keys[order], own), mode="clip") if len(keys) else np.zeros(own.shape, int)
+            found.append(totals.take(at, (own != NO_KEY) & (keys[at] == own if len(keys) else False)))
+        counts = np.empty((len(time), *self.shape), np.float32)
+        for width in {own.shape[1] for own in asked}:  # most groups have one key for each row, and go together
+            alike = [i for i, own in enumerate(asked) if own.shape[1] == width]
+            totals = Totals(*map(np.concatenate, zip(*(found[i] for i in alike), strict=True)))
+            together = as_of(totals, np.concatenate([asked[i] for i in alike]), np.tile(time, len(alike)))
+            counts[:, alike] = together.reshape(len(alike), len(time), *self.shape[1:]).swapaxes(0, 1)
+        return counts
 
     def _keys(self, cells: Cells, count: int) -> list[UInt64[np.ndarray, "rows K"]]:
         return [np.ones((count, 1), np.uint64), *(keys_of(field, cells[field.name]) for field in self._shared)]
@@ -100,3 +109,18 @@ class UserCounter:
 
 def _groups(held: Held) -> list[tuple[UInt64[np.ndarray, " keys"], Totals]]:
     return [(keys, Totals(latest, sums)) for keys, latest, sums in zip(held[::3], held[1::3], held[2::3], strict=True)]
+
+
+def _with_one_event(
+    keys: UInt64[np.ndarray, " keys"], old: Totals, met: UInt64[np.ndarray, " K"], event: Totals
+) -> Held:
+    """Returns a group of fixed size after one event. Each of its keys moves to the end, or replaces the first."""
+    held = keys.copy(), old.latest.copy(), old.sums.copy()
+    for key in met[met != NO_KEY]:
+        at, latest, sums = int((held[0] == key).argmax()), event.latest[0], event.sums[0]
+        if held[0][at] == key:
+            decay = np.exp2((held[1][at, 0] - latest[0]) / 1e6 / np.array([HALF_LIVES]))
+            latest, sums = np.maximum(latest, held[1][at]), sums + held[2][at] * decay
+        for array, last in zip(held, (key, latest, sums), strict=True):
+            array[at:-1], array[-1] = array[at + 1 :], last
+    return held

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int, Int64, UInt64
 
 from hetero_mmoe import files
+from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
@@ -32,6 +33,7 @@ class LogCounts:
         return counts[places[rows]]
 
     @functools.cached_property
+    @doing("Counting what each user has met")
     def _computed(self) -> tuple[Counts, Int64[np.ndarray, " rows"]]:
         """The counts, in a file that has no name and so cannot be left behind, and each row's place in it."""
         places, done = np.empty(len(self._log), np.int64), 0

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data import clock
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.description import Description, History
@@ -95,6 +96,7 @@ def _clock(row_reader: RowReader, database: Staging) -> clock.Clock:
     return clock.Clock(first, last, clock.tick(first, step, row_reader.description.timezone), row_reader.rounding)
 
 
+@doing("Reading the rows to score")
 def build_for_scoring(
     base: Store, candidates: str | None, events: Sequence[str], notation: Notation, path: Path
 ) -> tuple[Log, list[str]]:

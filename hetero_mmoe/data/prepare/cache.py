@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from hetero_mmoe import checksums, files
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.prepare.build import build_store
 from hetero_mmoe.data.prepare.earlier import Earlier
@@ -23,6 +24,7 @@ _LEFT_OUT_IF_UNSET = (
 )
 
 
+@doing("Preparing the data")
 def prepare(description: Description, cache_dir: Path | None = None, earlier: Earlier | None = None) -> Store:
     if name := same_column(
         description.weight, description.features | description.training_only

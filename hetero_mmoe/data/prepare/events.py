@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
 from hetero_mmoe.data.clock import hour_and_weekday
@@ -140,6 +141,7 @@ def _later(when: Columns, wait: int) -> Columns:
     return {"time": when["time"] + wait, "until": when["until"] + wait}
 
 
+@doing("Sorting the events")
 def write_events(description: Description, database: Staging, folder: ArrayFolder) -> Columns:
     """Sorts the database's table of events into the folder, after the blank one."""
 

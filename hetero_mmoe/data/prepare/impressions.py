@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
@@ -91,6 +92,7 @@ def _refuse_early_outcomes(
             )
 
 
+@doing("Sorting the impressions")
 def write_impressions(
     description: Description, database: Staging, folder: ArrayFolder, events: Columns, carrier: Carrier | None
 ) -> dict[str, list[int]]:

@@ -1,0 +1,36 @@
+"""Shows what the cache holds, or clears it. All of it can be made or fetched again."""
+
+import contextlib
+from pathlib import Path
+
+from absl import flags
+
+from hetero_mmoe import files
+from hetero_mmoe.errors import InputError
+
+EXAMPLE = "cache --clear"
+REQUIRED = ()
+_PARTS = {"stores": "Prepared data", "compiled": "Compiled programs", "downloads": "Downloaded datasets"}
+
+
+def define(values: flags.FlagValues) -> None:
+    text = "Deletes it all, but for data that is being prepared. Workdirs keep their own."
+    flags.DEFINE_boolean("clear", False, text, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    print(f"The cache is {(root := files.cache_root())}.")
+    for name, what in _PARTS.items():
+        before = _megabytes(root / name)
+        for entry in (root / name).glob("*") if values.clear else ():
+            with (
+                contextlib.suppress(InputError),
+                files.locked(entry, wait=False) if entry.is_dir() else contextlib.nullcontext(),
+            ):
+                files.remove(entry)
+        was = f", from {before:,.1f} MB" * values.clear
+        print(f"  {what + ':':<21}{_megabytes(root / name):>10,.1f} MB{was}")
+
+
+def _megabytes(folder: Path) -> float:
+    return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
