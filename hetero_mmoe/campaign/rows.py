@@ -128,8 +128,12 @@ def _people(chunk: Chunk, campaign: Campaign, labels: np.ndarray) -> UInt64[np.n
 
 
 def person_keys(chunk: Chunk, name: str) -> UInt64[np.ndarray, " rows"]:
-    """Returns the ids' fingerprints. Letter case counts in an id, but not in an e-mail address."""
+    """Returns the ids' fingerprints. Letter case counts in an id, but not in an e-mail address.
+
+    A spreadsheet's row of totals is nobody.
+    """
     written = chunk.ids(name, is_user=True)
+    written = pc.if_else(pc.match_substring_regex(written, r"(?i)^(grand |sub)?totals?:?$"), None, written)
     return ids.fingerprint(pc.if_else(pc.match_substring(written, "@"), pc.utf8_lower(written), written))
 
 

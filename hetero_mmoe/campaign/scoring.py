@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from jaxtyping import Int64
 
 from hetero_mmoe.activity import doing
@@ -54,7 +55,7 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) 
     values, places = people.values[:, order], np.arange(len(order))
     written = people.written.take(order) if people.written.num_columns else people.written
     columns = [written[model.id] if model.id else order + 1, places + 1, places * 10 // len(order) + 1, scores[order]]
-    columns += [written[name] for name in listing.carry]
+    columns += [pc.utf8_trim_whitespace(written[name]) for name in listing.carry]
     columns += reasons(model, values, written, listing.reasons) if listing.reasons else []
     list_file.write(scoring.output, pa.table(columns, names=list_file.columns(target, model.id, listing)))
 
