@@ -99,7 +99,9 @@ def results(folder, name, content, settings="", flags=()):
             f"{i} {key}": x for i, part in enumerate((store.impressions, store.events)) for key, x in part.items()
         },
         "picks": [(pick["feature"].lower(), round(pick["score"], 6)) for pick in picks],
-        "scores": read_csv(folder / "w/click/scores.csv"),
+        "scores": {  # a reason spells a column as the file does
+            key: [cell.lower() for cell in cells] for key, cells in read_csv(folder / "w/click/scores.csv").items()
+        },
     }
 
 
@@ -193,6 +195,6 @@ def test_predict_takes_the_settings_too(trained, tmp_path, capsys):
 def test_after_training_on_decimal_commas_a_point_is_not_taken_for_granted(tmp_path, capsys):
     results(tmp_path, "german.csv", SAVED["german.csv"])
     assert datasets.load(f"{tmp_path}/d.yaml").manifest["decimal_commas"]
-    (tmp_path / "new.csv").write_text("time;no;on;price\n2024-04-01;1;1;1.200\n")
+    (tmp_path / "new.csv").write_text("user;member;time;no;on;price\na;1;2024-04-01;1;1;1.200\n")
     arguments = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/new.csv", f"--output={tmp_path}/lists"]
     assert "Set `decimal`" in refusal(arguments, capsys)

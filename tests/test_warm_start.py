@@ -159,8 +159,9 @@ def test_a_new_feature_and_a_new_task_start_fresh_while_the_rest_is_kept(monday,
     assert "New, and so fresh: feature red, task share." in capsys.readouterr().err
     assert results["test"]["share"]["auc"] > 0.99 and results["test"]["click"]["auc"] > 0.8
 
-    first = next(record for record in read_log(tmp_path / "run") if "valid" in record)
-    assert first["step"] == 0 and first["valid"]["click"]["auc"] > 0.8
+    warm(describe(tmp_path / "plain", log_of(1), **KEYS), monday, tmp_path / "same")
+    first, same = (next(x for x in read_log(tmp_path / name) if "valid" in x) for name in ("run", "same"))
+    assert first["step"] == 0 and first["valid"]["click"]["auc"] == pytest.approx(same["valid"]["click"]["auc"])
     ad, server = {"user": 1, "time": START + 3 * DAY, "item": 2, "price": 1}, serving.load(tmp_path / "run")
     assert np.diff(server.score([ad | {"red": 0}, ad | {"red": 1}])["p_share"]) > 0.5
 

@@ -49,7 +49,7 @@ class MultiHashEmbed(nn.Module):
         return jnp.take(self.all_rows(), hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
 
     @nn.compact
-    def all_rows(self) -> Float[Array, "buckets columns"]:
+    def all_rows(self) -> Float[Any, "buckets columns"]:
         if self.combiner == "concat" and self.width % self.hashes:
             raise ValueError(f"A width of {self.width} cannot be shared among {self.hashes} hashes.")
         columns = {"sum": self.width, "concat": self.width // self.hashes, "weighted": self.width + self.hashes}
@@ -74,7 +74,7 @@ class VocabularyEmbed(nn.Module):
         return jnp.take(self.all_rows(), _own_rows(ids, self.rows), axis=0, mode="clip")
 
     @nn.compact
-    def all_rows(self) -> Float[Array, "rows width"]:
+    def all_rows(self) -> Float[Any, "rows width"]:
         return self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.rows, self.width))
 
     def combine(self, rows: Float[Array, "*shape 1 width"]) -> Float[Array, "*shape width"]:

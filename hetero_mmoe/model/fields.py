@@ -96,7 +96,7 @@ class FieldEmbed(nn.Module):
         elif self.field.kind in ("id", "ids"):
             self.ids = MultiHashEmbed(buckets, columns, config.hashes, config.combiner)
 
-    def own_table(self) -> Float[Array, "rows columns"]:
+    def own_table(self) -> Float[Any, "rows columns"]:
         return self.ids.all_rows()
 
     @nn.compact

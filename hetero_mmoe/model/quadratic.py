@@ -46,7 +46,7 @@ def _fits_cudnn(queries: Heads) -> bool:
 def _compute_capability() -> float:
     """Returns that of an NVIDIA GPU, and 0 for any other device."""
     device = jax.local_devices()[0]
-    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0
+    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
 
 
 def chunked(
