@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.special import expit
 
-from hetero_mmoe import files
+from hetero_mmoe import files, spark_session
 from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.cores import machine
-from hetero_mmoe.selection import select, spark
+from hetero_mmoe.selection import select
 
 Picks = Callable[[], list[int]]
 _MODULES = {"mrmrs": "mrmrs", "mrmr_selection": "mrmr", "fast-select": "fast_select"}
@@ -87,7 +87,7 @@ def _compared(work: Work, seconds: float) -> dict[str, Any]:
         return _in_turns(calls | {peer: _peer(peer, values, target, work) for peer in _installed(work)}, seconds)
     if not importlib.util.find_spec("pyspark"):
         return {"skipped": "needs `pip install 'hetero-mmoe[spark]'`"}
-    with spark.session(None) as session:
+    with spark_session.session(None) as session:
         table = pa.table({str(i): column for i, column in enumerate(values.T)} | {"y": target})
         (frame := session.createDataFrame(table).repartition(2).cache()).count()
         calls = {"ours": lambda: list(map(int, select(frame, "y", work.k).features))}

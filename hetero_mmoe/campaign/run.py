@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import __version__, checksums, files, outputs
+from hetero_mmoe import __version__, checksums, files, outputs, spark_session
 from hetero_mmoe.campaign import list_file, pipeline, simulated
 from hetero_mmoe.campaign.migration import results_of_today
 from hetero_mmoe.campaign.models import Model, load_model
@@ -16,7 +16,6 @@ from hetero_mmoe.campaign.pipeline import Campaign, Listing
 from hetero_mmoe.campaign.scoring import Scored, Scoring, score
 from hetero_mmoe.config import flatten
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.selection import spark
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import MISSING, SETTINGS, Notation
 
@@ -127,7 +126,7 @@ def _check(campaign: Campaign, identity: dict[str, Any], folder: Path) -> None:
 def _fit(campaign: Campaign, identity: dict[str, Any], folder: Path, say: Say) -> None:
     from hetero_mmoe.campaign.study import study
 
-    with spark.session(campaign.master) if campaign.engine == "spark" else contextlib.nullcontext() as session:
+    with spark_session.session(campaign.master) if campaign.engine == "spark" else contextlib.nullcontext() as session:
         selection, model, results = study(campaign, session, say)
     with files.atomic(folder) as partial:
         model.save(partial / _MODEL)

@@ -1,12 +1,12 @@
 """Picks the columns of a table that predict a target and do not repeat each other, by mRMR."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
 from absl import flags
 
 from hetero_mmoe import files, outputs
+from hetero_mmoe.cli import engine
 from hetero_mmoe.cli.settings import define_notation
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.settings import Settings
@@ -52,26 +52,24 @@ def define(values: flags.FlagValues) -> None:
     text = "The least that a pair's redundancy counts in a quotient."
     flags.DEFINE_float("floor", Settings.floor, text, flag_values=values)
     define_notation(values)
-    flags.DEFINE_enum("engine", "local", ["local", "spark"], "where the statistics are computed.", flag_values=values)
-    flags.DEFINE_string("master", None, "Spark's master URL. Without one, Spark runs locally.", flag_values=values)
+    engine.define(values)
 
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.cli.display import print_table
-    from hetero_mmoe.selection import select, spark
+    from hetero_mmoe.selection import select
     from hetero_mmoe.selection.mrmr import KEYS
 
     settings: dict[str, Any] = {field.name: values[field.name].value for field in dataclasses.fields(Settings)}
     Settings(**settings)  # a mistake should not wait for Spark to start
-    if values.master and values.engine != "spark":
-        raise InputError("--master needs --engine=spark.")
+    engine.check(values)
     if (output := files.expanded(values.output)).is_dir():
         raise InputError(f"--output={output} is a folder. Name a .json file.")
     outputs.check_not_input(output, values.input)
     if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".yaml", ".yml"):
         raise InputError(f"--output={output} would hold JSON, not what its name says. Name a .json file.")
     outputs.check_json(output, KEYS)
-    with spark.session(values.master) if values.engine == "spark" else contextlib.nullcontext() as session:
+    with engine.started(values) as session:
         selection = select(values.input, values.target, spark=session, **settings)
     files.write_json(output, selection.to_json())
 

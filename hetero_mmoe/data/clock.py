@@ -45,14 +45,14 @@ class Period:
     """The range of the times met so far. One that is out of all proportion to it is in another unit, or cut short."""
 
     def __init__(self, ends: tuple[int, int] | None = None) -> None:
-        self._ends = ends
+        self.ends = ends
 
     def add(self, chunk: Chunk, column: str, times: Times) -> None:
         if not len(given := times.earliest[times.span > 0]):
             return
-        low, high = self._ends or (int(np.partition(given, len(given) // 2)[len(given) // 2]),) * 2
-        self._ends = min(low, int(given.min())), max(high, int(given.max()))
-        if not disagree(*np.array(self._ends)):
+        low, high = self.ends or (int(np.partition(given, len(given) // 2)[len(given) // 2]),) * 2
+        self.ends = min(low, int(given.min())), max(high, int(given.max()))
+        if not disagree(*np.array(self.ends)):
             return
         for outwards in (np.r_[low, np.sort(given[given < low])[::-1]], np.r_[high, np.sort(given[given > high])]):
             if (jumps := disagree(outwards[:-1], outwards[1:])).any():

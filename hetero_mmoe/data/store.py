@@ -5,6 +5,7 @@ impressions   user, time, hour, weekday, fields, start, end, labels, final, weig
               also amount<i> for a task that is a number, and request if the description names one
               and after a warm start usable: whether a row that it brought along had the task's label
 side<i>       key (sorted), known (in a dated table), fields
+counts        values: the impressions' lifelong counts, if Spark made the store. The manifest's `counted` says of what
 learned       keys: of the rows that the model before a warm start was trained on
 delisted      items: that a warm start's side tables no longer list
 catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows
@@ -98,7 +99,10 @@ def open_store(path: Path) -> Store:
         pq.read_metadata(path / NAMES)
     except (OSError, ValueError):
         raise cut_short(path / NAMES) from None
-    description = saved(manifest, path / MANIFEST)
+    return mapped_store(path, manifest, saved(manifest, path / MANIFEST))
+
+
+def mapped_store(path: Path, manifest: dict[str, Any], description: Description) -> Store:
     folder = ArrayFolder(path, manifest["arrays"])
     return Store(
         description=description,

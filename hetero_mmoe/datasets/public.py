@@ -11,8 +11,6 @@ from pathlib import Path
 
 from hetero_mmoe import files
 from hetero_mmoe.data import description
-from hetero_mmoe.data.prepare.cache import prepare
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m
 from hetero_mmoe.errors import InputError
@@ -53,7 +51,7 @@ DATASETS |= {
 }
 
 
-def load(name: str, data_dir: Path | None, earlier: Earlier | None = None) -> Store:
+def load(name: str, data_dir: Path | None, prepared: Callable[[description.Description], Store]) -> Store:
     dataset = DATASETS[name]
     folder = _holding(dataset.landmark, data_dir or _download(name))
     if folder is None:
@@ -62,7 +60,7 @@ def load(name: str, data_dir: Path | None, earlier: Earlier | None = None) -> St
         if dataset.convert:
             dataset.convert(folder, converted)
         path = DESCRIPTIONS / f"{dataset.description or name}.yaml"
-        return prepare(description.load(path, converted if dataset.convert else folder), earlier=earlier)
+        return prepared(description.load(path, converted if dataset.convert else folder))
 
 
 def _holding(landmark: str, root: Path) -> Path | None:

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
+from hetero_mmoe import spark_session
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.selection import MRMR, select, spark
+from hetero_mmoe.selection import MRMR, select
 from tests.runs import refusal
 from tests.selection import naive
 from tests.tables.reading import ids_in
@@ -30,7 +31,7 @@ TABLE = pa.table(
 
 @pytest.fixture(scope="module")
 def session():
-    with spark.session("local[2]") as started:
+    with spark_session.session("local[2]") as started:
         yield started
 
 

@@ -1,22 +1,24 @@
 """The lifelong counts of every row of a log, worked out once, some users at a time."""
 
 import functools
+import json
 import tempfile
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import xxhash
 from jaxtyping import Int, Int64, UInt64
 
 from hetero_mmoe import files
 from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.batching.counts import Counts, as_of, keys_of, outcomes_of
 from hetero_mmoe.data.batching.totals import NO_KEY, Totals, totals_before
 from hetero_mmoe.data.fitted import Fitted, slot
-from hetero_mmoe.data.store import Log
+from hetero_mmoe.data.store import Log, Store
 
 _PART = 2**16  # events and rows. A user is never cut, so a part can be larger
 _CELLS_AT_A_TIME = 2**14
@@ -29,8 +31,17 @@ class LogCounts:
         self._log, self._fitted, self._max_ids = log, fitted, max_ids
 
     def __getitem__(self, rows: Int[np.ndarray, "*rows"]) -> np.ndarray:
+        if self._stored is not None:
+            return self._stored[rows]
         counts, places = self._computed
         return counts[places[rows]]
+
+    @functools.cached_property
+    def _stored(self) -> Counts | None:
+        log = self._log
+        if isinstance(log, Store) and log.manifest.get("counted") == signature(self._fitted, self._max_ids):
+            return ArrayFolder(log.path, log.manifest["arrays"]).read("counts")["values"]
+        return None
 
     @functools.cached_property
     @doing("Counting what each user has met")
@@ -77,6 +88,17 @@ class LogCounts:
         column = slot(self._log, field)
         width = min(max(self._log.pools[column].longest, 1), self._max_ids) if field.kind == "ids" else 0
         return device_cells(self._log, self._fitted, field, table[column][rows], width)
+
+
+def signature(fitted: Fitted, max_ids: int) -> str:
+    """Returns a hash of all that the counts depend on, besides the log."""
+    learned = fitted.knots, fitted.centres, fitted.scales, fitted.vocabularies, fitted.capacities
+    fields = [
+        (f.name, f.kind, f.on_candidate, f.on_event, f.common, *(own.get(f.name) for own in learned))
+        for f in fitted.counted
+        if f.on_event
+    ]
+    return xxhash.xxh3_128_hexdigest(json.dumps([max_ids, fields]).encode())
 
 
 def _is_outcome(field: Field) -> bool:

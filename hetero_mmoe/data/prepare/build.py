@@ -1,7 +1,7 @@
 """Builds a log in a folder, out of core: a whole store for training, or rows to be scored."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from jaxtyping import UInt64
 
 from hetero_mmoe.activity import doing
-from hetero_mmoe.data import clock
-from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.prepare.earlier import Carrier, Earlier
 from hetero_mmoe.data.prepare.events import EventReader, write_events
-from hetero_mmoe.data.prepare.impressions import derived, stage_impressions, write_impressions
+from hetero_mmoe.data.prepare.findings import Findings, checked_clock, stage_log
+from hetero_mmoe.data.prepare.impressions import derived, split_ranges, write_impressions
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, write_sides
+from hetero_mmoe.data.prepare.splits import split_rule, staged_timeline
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
 from hetero_mmoe.data.prepare.targets import all_items, check_engagements, delisted, stage_targets
@@ -36,64 +38,79 @@ def build_store(description: Description, path: Path, earlier: Earlier | None) -
     pools = pool_writer(description, folder, {})
     description = dataclasses.replace(description, clock=earlier.store.description.clock if earlier else None)
     with staging(path) as database:
-
-        def keep_names(fingerprints: np.ndarray, texts: pa.Array) -> None:
-            database.insert("names", {"id": fingerprints, "text": texts})
-
-        keep_names(np.zeros(0, np.uint64), pa.array([], pa.string()))
+        keep_names = name_keeper(database)
         sides = write_sides(RowReader(description, [], pools, keep_names), database, folder)
         row_reader = RowReader(description, sides, pools, keep_names)
         history = description.history
         carrier = Carrier(earlier, description, sides, pools, database) if earlier else None
         keep = carrier.keep_new if carrier else partial(database.insert, "events")
         gatherer = EventReader(row_reader, history, pools, keep) if history else None
-        doubts = {} if description.next_item else stage_impressions(row_reader, database, gatherer)
-        unmatched = {"impressions": row_reader.unmatched.copy()}
-        if gatherer and history and history.events:
-            gatherer.add_table(history.events)
-            unmatched["events"] = row_reader.unmatched - unmatched["impressions"]
-        if description.time:
-            found = _clock(row_reader, database)
-            description = dataclasses.replace(description, clock=carrier.clock(found) if carrier else found)
+        found = stage_log(row_reader, database, gatherer)
+        if clock := checked_clock(description, found):
+            description = dataclasses.replace(description, clock=carrier.clock(clock) if carrier else clock)
             for table, side in zip(description.tables, sides, strict=True):
-                check_period(table, side, found.first)
+                check_period(table, side, clock.first)
         if carrier and gatherer:
             carrier.stage_events(gatherer)
         events = write_events(description, database, folder) if gatherer else {}
-        if description.recommends:
-            check_engagements(description.recommends, database, events)
-            if earlier:
-                folder.append("delisted", {"items": delisted(description, sides, earlier.store)})
+        write_names_and_catalogue(description, database, folder, sides)
+        if description.recommends and earlier:
+            folder.append("delisted", {"items": delisted(description, sides, earlier.store)})
         if description.next_item:
-            stage_targets(description, database, events)
-            folder.append("catalogue", {"items": all_items(description, events, sides)})
-        splits = write_impressions(description, database, folder, events, carrier)
-        log = Log(description, folder.read("impressions"), events, pools.pools())
-        item = _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None)
-        _write_names(database, path / NAMES)
+            stage_targets(description, database, events, range(1, len(events["user"])))
+        rule = split_rule(description, staged_timeline(database, carrier.until if carrier else None))
+        if carrier:
+            rule = carrier.stage_rows(rule, description.clock)
+            carrier.write_learned(folder)
+        sizes = write_impressions(description, database, folder, events, rule, carrier)
+    splits = split_ranges(description, sizes, rule, carrier.counts["learned_rows"] if carrier else 0)
+    manifest = finish(description, folder, pools.longest, splits, found, earlier.store if earlier else None)
+    return manifest | {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
+
+
+def name_keeper(database: Staging) -> Callable[[UInt64[np.ndarray, " ids"], pa.Array], None]:
+    database.insert("names", {"id": np.zeros(0, np.uint64), "text": pa.array([], pa.string())})
+    return lambda fingerprints, texts: database.insert("names", {"id": fingerprints, "text": texts})
+
+
+def write_names_and_catalogue(
+    description: Description, database: Staging, folder: ArrayFolder, sides: list[Columns]
+) -> None:
+    events = folder.read("events")
+    if description.recommends:
+        check_engagements(description.recommends, database, events)
+    if description.next_item:
+        folder.append("catalogue", {"items": all_items(description, events, sides)})
+    batches = database.batches("SELECT DISTINCT id, text FROM names ORDER BY id")
+    with pq.ParquetWriter(folder.path / NAMES, batches.schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def finish(
+    description: Description,
+    folder: ArrayFolder,
+    longest: dict[str, int],
+    splits: dict[str, list[int]],
+    found: Findings,
+    earlier: Store | None,
+) -> dict[str, Any]:
+    """Notes the training items of a folder that has all its rows, and returns what the manifest says of the log."""
+    log = Log(description, folder.read("impressions"), folder.read("events"), read_pools(folder, longest, {}))
+    doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
     return {
         "arrays": folder.index,
-        "longest_cells": pools.longest,
+        "longest_cells": longest,
         "splits": splits,
-        "item": item,
-        "decimal_commas": row_reader.met_decimal_commas,
+        "item": _write_training_items(log, folder, slice(*splits["train"]), earlier),
+        "decimal_commas": found.decimal_commas,
         "clock": description.clock and dataclasses.asdict(description.clock),
-        "repeated_hours": row_reader.repeated_hours,
-        "untimed_labels": gatherer.untimed if gatherer else 0,
-        "summary": summarise(log, splits, unmatched, gatherer.anonymous if gatherer else 0),
-        "carried": carrier and carrier.counts,
-        "earlier_model": earlier and earlier.model,
-    } | doubts
-
-
-def _clock(row_reader: RowReader, database: Staging) -> clock.Clock:
-    table = "events" if row_reader.description.next_item else "impressions"
-    if table not in database or not database.row(f"SELECT 1 FROM {table} LIMIT 1"):
-        raise InputError(f"{row_reader.description.impressions.path} has no rows with a user.")
-    first, last = database.row(f"SELECT min(time), max(time) FROM {table}")
-    steps = database.columns(f"SELECT time - ({first}) AS step FROM {table}")
-    step = int(np.gcd.reduce([np.gcd.reduce(columns["step"]) for columns in steps]))
-    return clock.Clock(first, last, clock.tick(first, step, row_reader.description.timezone), row_reader.rounding)
+        "repeated_hours": found.repeated_hours,
+        "untimed_labels": found.untimed_labels,
+        "summary": summarise(log, splits, found.unmatched, found.anonymous_events),
+        "carried": None,
+        "earlier_model": None,
+    } | ({} if description.next_item else doubts)
 
 
 @doing("Reading the rows to score")
@@ -178,10 +195,3 @@ def _write_training_items(log: Log, folder: ArrayFolder, training: slice, earlie
     is_same = earlier and earlier.manifest["item"] == item
     folder.append("training", {"items": np.union1d(items, earlier.training_items) if earlier and is_same else items})
     return item
-
-
-def _write_names(database: Staging, path: Path) -> None:
-    batches = database.batches("SELECT DISTINCT id, text FROM names ORDER BY id")
-    with pq.ParquetWriter(path, batches.schema) as writer:
-        for batch in batches:
-            writer.write_batch(batch)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,20 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import Notation
 
+Engine = Callable[[Description, Path], dict[str, Any]]  # fills a folder, as `build_store` does
 _LEFT_OUT_IF_UNSET = (
     r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait|request|split\.leave_one_out|next_item_beside"
 )
 
 
 @doing("Preparing the data")
-def prepare(description: Description, cache_dir: Path | None = None, earlier: Earlier | None = None) -> Store:
+def prepare(
+    description: Description,
+    cache_dir: Path | None = None,
+    earlier: Earlier | None = None,
+    engine: Engine | None = None,
+) -> Store:
+    """`engine` builds the store in place of this process. It cannot start from an `earlier` one."""
     if name := same_column(
         description.weight, description.features | description.training_only
     ):  # not in `parse`, which opens old stores too
@@ -45,7 +52,8 @@ def prepare(description: Description, cache_dir: Path | None = None, earlier: Ea
         with files.atomic(slot / "store") as partial:
             partial.mkdir()
             manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "identity": identity}
-            manifest |= {"description": description.written} | build_store(description, partial, earlier)
+            built = engine(description, partial) if engine else build_store(description, partial, earlier)
+            manifest |= {"description": description.written} | built
             if _identity(description, earlier) != identity:
                 raise InputError("The tables changed while they were being read. Try again once they are written.")
             files.write_versioned(partial / MANIFEST, manifest | {"checksums": checksums.of_folder(partial)})

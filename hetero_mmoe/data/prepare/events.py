@@ -141,22 +141,29 @@ def _later(when: Columns, wait: int) -> Columns:
     return {"time": when["time"] + wait, "until": when["until"] + wait}
 
 
-@doing("Sorting the events")
 def write_events(description: Description, database: Staging, folder: ArrayFolder) -> Columns:
-    """Sorts the database's table of events into the folder, after the blank one."""
+    write_blank_event(description, folder)
+    write_sorted_events(description, database, folder)
+    return folder.read("events")
 
-    def append(columns: Columns) -> None:
-        hour, weekday = hour_and_weekday(columns["time"], description.timezone)
-        folder.append("events", columns | {"hour": hour, "weekday": weekday})
 
-    padding = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
-    append(padding | {slot: blank(kind, 1) for slot, kind in _kinds(description).items()})
+def write_blank_event(description: Description, folder: ArrayFolder) -> None:
+    own = {"user": blank("id", 1), "time": np.zeros(1, np.int64), "engagement": blank("id", 1)}
+    _append(description, folder, own | {slot: blank(kind, 1) for slot, kind in _kinds(description).items()})
+
+
+@doing("Sorting the events")
+def write_sorted_events(description: Description, database: Staging, folder: ArrayFolder) -> None:
     if "events" in database:
         time = description.clock.last_tick_in_sql if description.clock else "time"
         known = f"SELECT * EXCLUDE (until) REPLACE ({time} AS time) FROM events"
         for columns in database.columns(f'SELECT * EXCLUDE (tie) FROM ({known}) ORDER BY "user", time, tie'):
-            append(columns)
-    return folder.read("events")
+            _append(description, folder, columns)
+
+
+def _append(description: Description, folder: ArrayFolder, events: Columns) -> None:
+    hour, weekday = hour_and_weekday(events["time"], description.timezone)
+    folder.append("events", events | {"hour": hour, "weekday": weekday})
 
 
 def _kinds(description: Description) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """Stages labelled impressions, and stores them split by split with their histories' ranges."""
 
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
@@ -15,7 +16,7 @@ from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.prepare.earlier import Carrier
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import LabelTimes, RowReader
-from hetero_mmoe.data.prepare.splits import ALL_ROWS, impression_sources, split_rule
+from hetero_mmoe.data.prepare.splits import ALL_ROWS, SplitRule, impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.store import SPLITS
 from hetero_mmoe.errors import InputError
@@ -24,8 +25,13 @@ from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader
 
 
-def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> dict[str, Any]:
-    """Returns, for each task, the `positive` values that no row has, and the rows' other cases of those values."""
+class Staged(NamedTuple):
+    rows: list[int]  # of each table of impressions
+    unmet: list[list[str]]  # for each task, the `positive` values that no row has
+    cases: list[set[str]]  # and the rows' spellings that differ from those values only in letter case
+
+
+def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> Staged:
     description, history = row_reader.description, row_reader.description.history
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
@@ -40,7 +46,7 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
     required = [description.user, description.weight, description.request]
     required += [column for label in description.labels for column in (label.column, label.truth, label.time)]
     unmet = [list(label.positive) for label in description.labels]
-    cases = [set[str]() for _ in description.labels]
+    cases, sizes = [set[str]() for _ in description.labels], []
     for number, source in enumerate(impression_sources(description)):
         rows = 0
         for chunk, columns, times in row_reader.read(
@@ -64,14 +70,19 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
             columns |= {f"known{task}": own.until * labels[:, task] for task, own in label_times.items()}
             columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
             columns |= {f"amount{i}": amounts[:, i] for i, task in enumerate(description.tasks) if not task.is_binary}
-            drawn = position.astype(np.uint64)
-            if description.request:  # a random split keeps a request's rows together
+            if description.request:
                 columns["request"] = row_reader.key(chunk, description.request)
-                drawn = np.where(columns["request"] == ids.MISSING, drawn, columns["request"])
-            database.insert("impressions", columns | {"lot": ids.scramble(drawn) / 2.0**64})
-        if not rows:
-            raise InputError(f"{source.path} has no rows.")
-    return {"unmet_positives": unmet, "other_cases": [sorted(own) for own in cases]}
+            database.insert("impressions", columns | {"lot": lots(columns)})
+        sizes.append(rows)
+    return Staged(sizes, unmet, cases)
+
+
+def lots(columns: Columns) -> Float[np.ndarray, " rows"]:
+    """Returns each row's number for a random split, from 0 to 1. The rows of a request share theirs."""
+    drawn = columns["position"].astype(np.uint64)
+    if "request" in columns:
+        drawn = np.where(columns["request"] == ids.MISSING, drawn, columns["request"])
+    return ids.scramble(drawn) / 2.0**64
 
 
 def _refuse_early_outcomes(
@@ -94,14 +105,15 @@ def _refuse_early_outcomes(
 
 @doing("Sorting the impressions")
 def write_impressions(
-    description: Description, database: Staging, folder: ArrayFolder, events: Columns, carrier: Carrier | None
-) -> dict[str, list[int]]:
-    """Returns the range of rows of each split."""
-    rule = split_rule(description, database, carrier.until if carrier else None)
-    if carrier:
-        rule = carrier.stage_rows(rule, description.clock)
-        carrier.write_learned(folder)
-    first, last = (description.clock.first, description.clock.last) if description.clock else (0, 0)
+    description: Description,
+    database: Staging,
+    folder: ArrayFolder,
+    events: Columns,
+    rule: SplitRule,
+    carrier: Carrier | None,
+) -> Int64[np.ndarray, " splits"]:
+    """Returns the number of rows in each split."""
+    last = description.clock.last if description.clock else 0
     # A training label must be final when validation starts, as it would have to be in production.
     horizons = np.array([last if rule.training_end is None else rule.training_end, last, last])
     windows = np.array([label.window for label in description.labels])
@@ -120,8 +132,15 @@ def write_impressions(
         columns = carrier.unlearned(columns) if carrier else columns
         sizes += np.bincount(columns.pop("split"), minlength=len(SPLITS))
         folder.append("impressions", columns | derived(description, columns, events))
+    return sizes
+
+
+def split_ranges(
+    description: Description, sizes: Int64[np.ndarray, " splits"], rule: SplitRule, learned: int = 0
+) -> dict[str, list[int]]:
+    """Returns each split's first row and end. `learned` rows were left out, as a warm start's model has had them."""
     if not (sizes.any() if rule == ALL_ROWS else sizes.all()):
-        learned = carrier.counts["learned_rows"] if carrier else 0
+        first, last = (description.clock.first, description.clock.last) if description.clock else (0, 0)
         span = " to ".join(format_time(time, description.timezone) for time in (first, last))
         rows = "events to predict" if description.next_item else "impressions"
         raise InputError(

@@ -1,6 +1,5 @@
 """Raw rows to stored columns. Training and prediction both go through here, and nothing here is fitted."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -42,6 +41,7 @@ class RowReader:
 
     `unmatched` counts the rows that find nothing in a side table, and `repeated_hours` the times that a change of
     the clocks leaves open. `on_names` is given the fingerprints and the text of the ids that events can hold.
+    With a `share` (i, n), it reads the i-th of n runs of each table's files.
     """
 
     def __init__(
@@ -50,14 +50,16 @@ class RowReader:
         sides: Sequence[Columns],
         pools: PoolWriter,
         on_names: Callable[[UInt64[np.ndarray, " ids"], pa.Array], object] | None = None,
+        share: tuple[int, int] = (0, 1),
     ) -> None:
         self.description, self.sides, self._pools, self._on_names = description, sides, pools, on_names
+        self._share = share
         self.unmatched: Counter[int] = Counter()
         self.met_decimal_commas, self.repeated_hours = False, 0
         self.rounding: dict[str, list[rounding.Grid]] = {}
         self._reader: Reader | None = None  # of the table that is being read
         self._sampled: dict[str, list[rounding.Grid]] = {}
-        self._period = clock.Period((trained.first, trained.last) if (trained := description.clock) else None)
+        self.period = clock.Period((trained.first, trained.last) if (trained := description.clock) else None)
         self._keyed: Chunk | None = None
         self._keys: Columns = {}
 
@@ -82,9 +84,10 @@ class RowReader:
         ]
         numbers += filter(None, [description.time, description.weight, *(label.truth for label in labels)])
         self._reader, self._sampled = reader, {}
-        for chunk in reader.read(required, optional, numbers):
-            yield chunk
-            self.met_decimal_commas |= chunk.survey.met_decimal_commas
+        for file in np.array_split(np.arange(len(reader.parts)), self._share[1])[self._share[0]].tolist():
+            for chunk in reader.read(required, optional, numbers, only=file):
+                yield chunk
+                self.met_decimal_commas |= chunk.survey.met_decimal_commas
 
     def _fields(
         self, reader: Reader, chunk: Chunk, fields: Sequence[str], optional: Sequence[str]
@@ -112,7 +115,7 @@ class RowReader:
         """Returns a column's times. With `among`, only those rows' times count, and they may be missing."""
         times = chunk.times(column, among is None, time_format)
         times = times if among is None else Times(*np.multiply(times, among[None]))
-        self._period.add(chunk, column, times)
+        self.period.add(chunk, column, times)
         self.repeated_hours += int((times.earliest != times.latest).sum())
         return times
 
@@ -127,10 +130,8 @@ class RowReader:
         grids = list(trained.rounding.get(role, ())) if trained else []
         if self._reader and chunk.storage != "objects":
             if role not in self._sampled:
-                again = (part.times(column, False, time_format) for part in self._reader.read([column]))
-                self._sampled[role] = rounding.grids(
-                    rounding.sample(itertools.chain([times], itertools.islice(again, 1, None))), timezone
-                )
+                from_the_start = (part.times(column, False, time_format) for part in self._reader.read([column]))
+                self._sampled[role] = rounding.grids(rounding.sample(from_the_start), timezone)
                 self.rounding.setdefault(role, self._sampled[role])
             grids += self._sampled[role] + rounding.grids(times.latest[times.span > 0], timezone)
         return rounding.known_from(times, grids, timezone)

@@ -1,9 +1,11 @@
 """Says which staged impressions are for training (0), validation (1) and testing (2), as SQL."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.reader import Source
 
 
@@ -21,11 +23,25 @@ def impression_sources(description: Description) -> list[Source]:
     return [description.impressions, *dict.fromkeys(parts)]
 
 
-def split_rule(description: Description, database: Staging, since: int | None = None) -> SplitRule:
-    """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1).
+class Timeline(NamedTuple):
+    """The staged impressions in the order of their times."""
 
-    Shares by time are of the rows after `since`, if there are any.
-    """
+    rows: int
+    time_at: Callable[[int], int]
+
+
+def staged_timeline(database: Staging, since: int | None) -> Timeline:
+    """Returns that of the rows after `since`, if there are any."""
+    later = f"impressions WHERE time > {since}"
+    among = later if since is not None and database.row(f"SELECT 1 FROM {later} LIMIT 1") else "impressions"
+    (rows,) = database.row(f"SELECT count(*) FROM {among}")
+    return Timeline(rows, lambda rank: database.row(f"SELECT time FROM {among} ORDER BY time LIMIT 1 OFFSET {rank}")[0])
+
+
+def split_rule(description: Description, timeline: Timeline) -> SplitRule:
+    """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1)."""
+    if not timeline.rows:  # an empty table of impressions has been refused by now
+        raise InputError(f"No event of {description.impressions.path} has a user and a {description.item!r}.")
     if description.split.leave_one_out:
         return SplitRule('greatest(3 - dense_rank() OVER (PARTITION BY "user" ORDER BY time DESC), 0)')
     match description.split.valid, description.split.test:
@@ -36,12 +52,8 @@ def split_rule(description: Description, database: Staging, since: int | None = 
             earlier = '(rank() OVER (PARTITION BY "user" ORDER BY time) - 1) / count(*) OVER (PARTITION BY "user")'
             return SplitRule(_thresholds(f"{earlier} + 1e-9", 1 - valid - test, 1 - test))
         case float(valid), float(test) if description.time:
-            later = f"impressions WHERE time > {since}"
-            among = later if since is not None and database.row(f"SELECT 1 FROM {later} LIMIT 1") else "impressions"
-            (rows,) = database.row(f"SELECT count(*) FROM {among}")
-            ranks = [min(round(rows * share), rows - 1) for share in (1 - valid - test, 1 - test)]
-            query = f"SELECT time FROM {among} ORDER BY time LIMIT 1 OFFSET {{}}"
-            return _by_time(*(database.row(query.format(rank))[0] for rank in ranks))
+            ranks = [min(round(timeline.rows * share), timeline.rows - 1) for share in (1 - valid - test, 1 - test)]
+            return _by_time(*map(timeline.time_at, ranks))
         case float(valid), float(test):
             return SplitRule(_thresholds("lot", 1 - valid - test, 1 - test))
         case valid_table, test_table if valid_table == test_table:

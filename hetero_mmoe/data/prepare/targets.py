@@ -15,20 +15,18 @@ from hetero_mmoe.tasks import NextItemTask
 _ROWS_AT_A_TIME = 1 << 18
 
 
-def stage_targets(description: Description, database: Staging, events: Columns) -> None:
-    """Fills the database's impressions. Each has its `event`, which is its own row in `events`."""
+def stage_targets(description: Description, database: Staging, events: Columns, among: range) -> None:
+    """Fills the database's impressions from the events of whole users. Each has its row in `events` as `event`."""
     task, item = description.next_item, description.slot(str(description.item))
     assert task is not None
-    for start in range(1, len(events["user"]), _ROWS_AT_A_TIME):
-        part = slice(start, start + _ROWS_AT_A_TIME)
+    for start in among[::_ROWS_AT_A_TIME]:
+        part = slice(start, min(start + _ROWS_AT_A_TIME, among.stop))
         rows = start + np.flatnonzero(is_target(task, events["engagement"][part]) & (events[item][part] != ids.MISSING))
         columns = {name: events[name][rows] for name in ("user", "time", *map(description.slot, description.features))}
         columns |= {"event": rows, "position": rows, "source": np.zeros(len(rows), np.int8), "lot": rows * 0.0}
         database.insert("targets", columns | {"label0": rows > 0, "weight": np.ones(len(rows), np.float32)})
     firsts = f'QUALIFY row_number() OVER (PARTITION BY "user", {item} ORDER BY position) = 1' * (not task.repeats)
     database.row(f"CREATE TABLE impressions AS SELECT * FROM targets {firsts}")
-    if not database.row("SELECT 1 FROM impressions LIMIT 1"):
-        raise InputError(f"No event of {description.impressions.path} has a user and a {description.item!r}.")
 
 
 def check_engagements(task: NextItemTask, database: Staging, events: Columns) -> None:

@@ -1,0 +1,102 @@
+"""Stages a log's rows, and says what they showed. The findings of several readers add up to those of one."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hetero_mmoe.data import clock
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare.events import EventReader
+from hetero_mmoe.data.prepare.impressions import Staged, stage_impressions
+from hetero_mmoe.data.prepare.rows import RowReader
+from hetero_mmoe.data.prepare.splits import impression_sources
+from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.errors import InputError
+
+
+class Span(NamedTuple):
+    first: int
+    last: int
+    step: int  # the times differ by multiples of it
+
+
+class Findings(NamedTuple):
+    impressions: Staged
+    unmatched: dict[str, Counter[int]]  # for impressions and events, the rows that each side table lacks
+    anonymous_events: int
+    untimed_labels: int
+    repeated_hours: int
+    decimal_commas: bool
+    rounding: dict[str, Any]
+    spans: list[Span]  # of the rows to learn from
+    periods: list[tuple[int, int]]  # of all times
+
+
+def stage_log(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> Findings:
+    description, history = row_reader.description, row_reader.description.history
+    staged = Staged([], [], []) if description.next_item else stage_impressions(row_reader, database, gatherer)
+    unmatched = {"impressions": row_reader.unmatched.copy()}
+    if gatherer and history and history.events:
+        gatherer.add_table(history.events)
+        unmatched["events"] = row_reader.unmatched - unmatched["impressions"]
+    return Findings(
+        impressions=staged,
+        unmatched=unmatched,
+        anonymous_events=gatherer.anonymous if gatherer else 0,
+        untimed_labels=gatherer.untimed if gatherer else 0,
+        repeated_hours=row_reader.repeated_hours,
+        decimal_commas=row_reader.met_decimal_commas,
+        rounding=row_reader.rounding,
+        spans=_spans(database, "events" if description.next_item else "impressions") if description.time else [],
+        periods=[row_reader.period.ends] if row_reader.period.ends else [],
+    )
+
+
+def _spans(database: Staging, table: str) -> list[Span]:
+    if table not in database or not database.row(f"SELECT 1 FROM {table} LIMIT 1"):
+        return []
+    first, last = database.row(f"SELECT min(time), max(time) FROM {table}")
+    steps = database.columns(f"SELECT time - ({first}) AS step FROM {table}")
+    return [Span(first, last, int(np.gcd.reduce([np.gcd.reduce(columns["step"]) for columns in steps])))]
+
+
+def merged(shares: Sequence[Findings]) -> Findings:
+    rows, unmet, cases = (zip(*own, strict=True) for own in zip(*(x.impressions for x in shares), strict=True))
+    return Findings(
+        impressions=Staged(
+            list(map(sum, rows)),
+            [[value for value in task[0] if all(value in own for own in task)] for task in unmet],
+            [set().union(*task) for task in cases],
+        ),
+        unmatched={key: sum((x.unmatched[key] for x in shares), Counter()) for key in shares[0].unmatched},
+        anonymous_events=sum(x.anonymous_events for x in shares),
+        untimed_labels=sum(x.untimed_labels for x in shares),
+        repeated_hours=sum(x.repeated_hours for x in shares),
+        decimal_commas=any(x.decimal_commas for x in shares),
+        rounding={role: grids for x in reversed(shares) for role, grids in x.rounding.items()},
+        spans=[span for x in shares for span in x.spans],
+        periods=sorted(period for x in shares for period in x.periods),
+    )
+
+
+def checked_clock(description: Description, found: Findings) -> clock.Clock | None:
+    """Returns the log's clock, if it has times. Refuses what only the whole log can show."""
+    for source, rows in zip(impression_sources(description), found.impressions.rows, strict=False):
+        if not rows:
+            raise InputError(f"{source.path} has no rows.")
+    if not description.time:
+        return None
+    if not found.spans:
+        raise InputError(f"{description.impressions.path} has no rows with a user.")
+    starts, ends = np.transpose(found.periods)
+    if (
+        jumps := clock.disagree(reached := np.maximum.accumulate(ends)[:-1], starts[1:]) & (starts[1:] > reached)
+    ).any():
+        stray, usual = int(reached[jumps][0]), int(starts[1:][jumps][0])
+        raise InputError(f"A time in one of the log's files {clock.far_apart(stray, usual)}")
+    first, last = min(span.first for span in found.spans), max(span.last for span in found.spans)
+    step = math.gcd(*(x for span in found.spans for x in (span.step, span.first - first)))
+    return clock.Clock(first, last, clock.tick(first, step, description.timezone), found.rounding)

@@ -1,0 +1,212 @@
+"""What Spark's executors do for `prepare`: the local engine's own steps, each on some files or on some users."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Int64
+
+from hetero_mmoe import files
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, Part, read_pools
+from hetero_mmoe.data.batching.log_counts import LogCounts
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.prepare import build
+from hetero_mmoe.data.prepare.events import EventReader, write_sorted_events
+from hetero_mmoe.data.prepare.findings import Findings, stage_log
+from hetero_mmoe.data.prepare.impressions import lots, write_impressions
+from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.sides import write_sides
+from hetero_mmoe.data.prepare.splits import SplitRule
+from hetero_mmoe.data.prepare.staging import Staging, staging
+from hetero_mmoe.data.prepare.targets import stage_targets
+from hetero_mmoe.data.store import SPLITS, Log
+
+Index = dict[str, dict[str, Any]]
+Sizes = Int64[np.ndarray, " parts"]
+_VALUES_AT_A_TIME = 1 << 22
+
+
+class Work(NamedTuple):
+    """The store as far as it is written. Its users are cut into `parts`, by their fingerprints."""
+
+    description: Description
+    path: Path
+    scratch: Path
+    parts: int
+    arrays: Index
+    longest: dict[str, int]
+
+    def folder(self) -> ArrayFolder:
+        return ArrayFolder(self.path, copy.deepcopy(self.arrays))
+
+    def sides(self) -> list[Columns]:
+        return [self.folder().read(f"side{i}") for i in range(len(self.description.tables))]
+
+
+class Share(NamedTuple):
+    """What one reader found in its files."""
+
+    number: int
+    found: Findings
+    events: Sizes
+    pools: ArrayFolder  # the lists and vectors of its rows, numbered on from those of the side tables
+    longest: dict[str, int]
+
+
+class Rows(NamedTuple):
+    share: int
+    table: str
+    batch: pa.RecordBatch
+
+
+class Shift(NamedTuple):
+    """What turns a share's own numbers into the store's."""
+
+    positions: Int64[np.ndarray, " sources"]
+    cells: dict[str, tuple[int, int]]  # by slot: the share's first cell, and its number in the store
+    values: dict[str, int]  # by slot: where its cells' values start in the store
+
+
+def write_side_tables(work: Work) -> Work:
+    _clear(work, "pool_", "side")
+    pools = pool_writer(work.description, folder := work.folder(), {})
+    with _staging() as database:
+        write_sides(RowReader(work.description, [], pools, build.name_keeper(database)), database, folder)
+        _save(database, "SELECT DISTINCT * FROM names", work.scratch / "names-sides.arrow")
+    return work._replace(arrays=folder.index, longest=pools.longest)
+
+
+def read_files(work: Work, shares: int, number: int) -> Iterator[tuple[int, Rows | Share]]:
+    """Yields joined rows for the parts of their users, and then its `Share` for one further part."""
+    description, history, events = work.description, work.description.history, np.zeros(work.parts, np.int64)
+    (own := work.scratch / f"pools-{number}-{os.urandom(4).hex()}").mkdir()
+    pools = pool_writer(description, folder := ArrayFolder(own), read_pools(work.folder(), work.longest, {}))
+    with _staging() as database:
+        row_reader = RowReader(description, work.sides(), pools, build.name_keeper(database), (number, shares))
+        gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events")) if history else None
+        found = stage_log(row_reader, database, gatherer)
+        _save(database, "SELECT DISTINCT * FROM names", work.scratch / f"names-{number}.arrow")
+        for table in (table for table in ("events", "impressions") if table in database):
+            for batch in database.batches(f'SELECT * FROM {table} ORDER BY "user"'):
+                parts = (batch["user"].to_numpy() >> 32) * work.parts >> 32
+                for part, start, rows in np.transpose(np.unique(parts.astype(int), True, return_counts=True)).tolist():
+                    events[part] += rows * (table == "events")
+                    yield part, Rows(number, table, batch.take(np.arange(start, start + rows)))
+    yield work.parts, Share(number, found, events, folder, pools.longest)
+
+
+def place_pools(work: Work, share: Share, shift: Shift) -> None:
+    for slot, pool in read_pools(share.pools, share.longest, {}).items():
+        first_value, first_cell = shift.values[slot], shift.cells[slot][1]
+        for name, own, start in (
+            ("values", pool.values[1:], first_value),
+            ("offsets", pool.offsets[2:], first_cell + 1),
+        ):
+            part = Part(work.folder(), [range(start, start + len(own))])
+            for piece in np.array_split(own, len(own) // _VALUES_AT_A_TIME + 1):
+                part.append(f"pool_{slot}", {name: piece + first_value - 1 if name == "offsets" else piece})
+
+
+def sort_users(work: Work, shifts: list[Shift], events: range, number: int, shuffled: Iterable[Rows]) -> int:
+    """Writes a part's events, sets its impressions aside with their sorted times, and returns how many those are."""
+    with _staging() as database:
+        for share, table, batch in shuffled:
+            database.insert(table, _shifted(batch, shifts[share]))
+        write_sorted_events(work.description, database, Part(work.folder(), [events]))
+        if work.description.next_item and events:
+            stage_targets(work.description, database, work.folder().read("events"), events)
+        elif "impressions" not in database:
+            return 0
+        _save(database, "SELECT * FROM impressions", work.scratch / f"impressions-{number}.arrow")
+        with files.atomic(times_path(work, number)) as partial_file, partial_file.open("wb") as file:
+            for columns in database.columns("SELECT time FROM impressions ORDER BY time"):
+                file.write(columns["time"].data)
+        return database.row("SELECT count(*) FROM impressions")[0]
+
+
+def times_path(work: Work, number: int) -> Path:
+    return work.scratch / f"times-{number}.bin"
+
+
+def _shifted(batch: pa.RecordBatch, shift: Shift) -> Columns:
+    columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
+    for slot in columns.keys() & shift.cells.keys():
+        own, stored = shift.cells[slot]
+        columns[slot] = np.where(columns[slot] >= own, columns[slot] - own + stored, columns[slot])
+    if "position" in columns:
+        columns["position"] = columns["position"] + shift.positions[columns["source"]]
+        columns["lot"] = lots(columns)
+    return columns
+
+
+def write_names_and_catalogue(work: Work) -> Work:
+    _clear(work, "catalogue.")
+    with _staging() as database:
+        build.name_keeper(database)
+        _load(database, "names", work.scratch.glob("names-*.arrow"))
+        build.write_names_and_catalogue(work.description, database, folder := work.folder(), work.sides())
+    return work._replace(arrays=folder.index)
+
+
+def split_sizes(work: Work, rule: SplitRule, number: int) -> list[int]:
+    with _staging() as database:
+        _load(database, "impressions", [work.scratch / f"impressions-{number}.arrow"])
+        counts = ", ".join(f"count(*) FILTER (split = {split})" for split in range(len(SPLITS)))
+        return list(database.row(f"SELECT {counts} FROM (SELECT {rule.expression} AS split FROM impressions)"))
+
+
+def write_part(work: Work, rule: SplitRule, number: int, ranges: list[range]) -> dict[str, Any]:
+    """Writes a part's impressions into its range of each split, and returns their columns' entries."""
+    with _staging() as database:
+        _load(database, "impressions", [work.scratch / f"impressions-{number}.arrow"])
+        write_impressions(
+            work.description, database, part := Part(work.folder(), ranges), part.read("events"), rule, None
+        )
+    return part.index["impressions"]
+
+
+def finish(work: Work, splits: dict[str, list[int]], found: Findings) -> dict[str, Any]:
+    _clear(work, "training.")
+    return build.finish(work.description, work.folder(), work.longest, splits, found, None)
+
+
+def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> dict[str, Any]:
+    """Writes the lifelong counts of some impressions, and returns the array's entry."""
+    part = Part(work.folder(), [rows])
+    impressions = {name: column[rows.start : rows.stop] for name, column in part.read("impressions").items()}
+    log = Log(work.description, impressions, part.read("events"), read_pools(part, work.longest, {}))
+    part.append("counts", {"values": LogCounts(log, fitted, max_ids)[np.arange(len(rows))]})
+    return part.index["counts"]
+
+
+def _staging() -> AbstractContextManager[Staging]:
+    """Sorts spill to the executor's own disk."""
+    return staging(Path(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]))
+
+
+def _clear(work: Work, *prefixes: str) -> None:
+    """Removes what a failed attempt has appended, since Spark tries a task again."""
+    for path in (path for prefix in prefixes for path in work.path.glob(f"{prefix}*.bin")):
+        path.unlink()
+
+
+def _save(database: Staging, query: str, path: Path) -> None:
+    batches = database.batches(query)
+    with files.atomic(path) as partial_file, pa.ipc.new_stream(str(partial_file), batches.schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def _load(database: Staging, table: str, paths: Iterable[Path]) -> None:
+    for path in paths:
+        with pa.ipc.open_stream(pa.memory_map(str(path))) as batches:
+            for batch in batches:
+                database.insert(table, dict(zip(batch.schema.names, batch.columns, strict=True)))
