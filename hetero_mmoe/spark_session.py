@@ -51,7 +51,7 @@ def reporting_input_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := re.search(r"errors\.InputError: (.*)", str(error)):
+        if found := re.search(r"hetero_mmoe\.errors\.\w+: (.*)", str(error)):
             raise InputError(found[1]) from None
         if "No module named" in str(error):
             raise InputError(f"Install hetero_mmoe on Spark's executors. They say: {cause(error)}") from None
