@@ -34,6 +34,7 @@ RANKING = {
 }
 NEXT_ITEM = RANKING | {
     "impressions": None,
+    "item": "item",
     "features": {"item": "id", "tags": "ids"},
     "history": {"events": "events*.csv", "engagement": "action"},
     "tasks": {"next": {"kind": "next_item", "engagement": ["buy"]}},
@@ -95,7 +96,7 @@ def content(store):
         RANKING,
         NEXT_ITEM,
         pytest.param(RANKING | {"split": {"valid": 0.2, "test": 0.2, "per_user": True}}, marks=pytest.mark.slow),
-        pytest.param(NEXT_ITEM | {"split": "leave_one_out"}, marks=pytest.mark.slow),
+        pytest.param(NEXT_ITEM | {"split": "leave_one_out", "tables": []}, marks=pytest.mark.slow),
         pytest.param(PLAIN, marks=pytest.mark.slow),
         pytest.param(
             PLAIN | {"request": "tags", "split": {"valid": "shown1.csv", "test": "shown2.csv"}}, marks=pytest.mark.slow
