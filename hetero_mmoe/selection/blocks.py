@@ -12,6 +12,7 @@ from hetero_mmoe.tables.amounts import distinct_units
 
 TARGET = -1  # as a column's number
 _LARGEST = 1e38
+_FIRST_ROWS, _FEW_VALUES = 256, 16
 _TILE_CELLS, _FEWEST_TILE_ROWS = 1 << 17, 64
 Result = TypeVar("Result")
 Counts = tuple[Float[np.ndarray, " distinct"], Int64[np.ndarray, " distinct"]]
@@ -132,6 +133,17 @@ def is_present(values: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"
 
 
 def value_counts(values: Float[np.ndarray, " rows"]) -> Counts:
+    """Where the first rows have few values, counting each is faster than sorting. Only the other rows are sorted."""
+    if len(values) > 16 * _FIRST_ROWS and len(common := np.unique(values[:_FIRST_ROWS])) <= _FEW_VALUES:
+        rest, found = np.ones(len(values), bool), []
+        for value in (common := common[is_present(common)]):
+            found.append(np.count_nonzero(same := values == value))
+            rest ^= same
+        return merged_counts([(common.astype(float), np.array(found, np.int64)), _sorted_counts(values[rest])])
+    return _sorted_counts(values)
+
+
+def _sorted_counts(values: Float[np.ndarray, " rows"]) -> Counts:
     distinct, counts = np.unique(values, return_counts=True)
     present = is_present(distinct)
     return distinct[present].astype(float), counts[present]

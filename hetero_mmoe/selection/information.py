@@ -37,7 +37,7 @@ class Information:
 def _coded(levels: list[Levels], block: Block) -> Block:
     codes = np.empty((len(levels), len(block.ids)), np.uint8)
     for start in range(0, len(block.values), 16):  # a matrix that is stored by rows is read a cache line at a time
-        for i, values in enumerate(block.values[start : start + 16].astype(float, order="C"), start):
+        for i, values in enumerate(np.ascontiguousarray(block.values[start : start + 16]), start):
             codes[i] = levels[i].codes(values)
     codes[-1] = levels[-1].codes(block.target)
     return block._replace(values=codes)
@@ -63,9 +63,10 @@ def _counted(codes: np.ndarray, columns: list[np.ndarray], shape: tuple[int, ...
     size = max(_CELLS_AT_A_TIME // max(codes.shape[1], cells), 1)  # so that 16 bits hold every index
     numbers, counts = np.arange(size, dtype=np.uint16)[:, None], []
     for start in range(0, len(columns[0]), size):
-        index = numbers[: len(columns[0]) - start]
-        for chosen, levels in zip(columns, shape, strict=True):
-            index = index * np.uint16(levels) + codes[chosen[start : start + size]]
+        index = codes[columns[0][start : start + size]] + numbers[: len(columns[0]) - start] * np.uint16(shape[0])
+        for chosen, levels in zip(columns[1:], shape[1:], strict=True):
+            index *= np.uint16(levels)
+            index += codes[chosen[start : start + size]]
         counts.append(np.bincount(index.ravel(), minlength=len(index) * cells))
     return np.concatenate(counts).reshape(-1, *shape)
 

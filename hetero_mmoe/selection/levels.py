@@ -23,12 +23,13 @@ class Levels(NamedTuple):
 
     def codes(self, values: Float[np.ndarray, " rows"]) -> UInt8[np.ndarray, " rows"]:
         """Returns each value's level. Comparing with every mark is several times faster than a binary search."""
-        values, count = np.ascontiguousarray(values, float), len(self.marks)
+        marks = narrow if ((narrow := self.marks.astype(values.dtype)) == self.marks).all() else self.marks
+        values, count = np.ascontiguousarray(values, marks.dtype), len(marks)
         if self.binned:
-            codes = (values[None] > self.marks[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)
+            codes = (values[None] > marks[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)
         else:
             from_end = np.arange(count, 0, -1, dtype=np.uint8)[:, None]
-            codes = count - ((values[None] == self.marks[:, None]) * from_end).sum(axis=0, dtype=np.uint8)
+            codes = count - ((values[None] == marks[:, None]) * from_end).sum(axis=0, dtype=np.uint8)
         codes[~is_present(values)] = count + 1
         return codes
 

@@ -8,6 +8,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import inputs, local, select
+from hetero_mmoe.selection.blocks import value_counts
+from hetero_mmoe.selection.levels import Levels
 from hetero_mmoe.selection.settings import METHODS, PARTS
 from tests.selection import naive
 
@@ -125,3 +127,15 @@ def test_the_floor_can_change_the_picks():
     a, b, c = np.linalg.qr(np.c_[np.ones(99), np.random.default_rng(0).normal(size=(99, 3))])[0].T[1:]
     x, y = np.c_[a, b + 0.05 * a, c], 3 * a + 2 * b + c
     assert [select(x, y, 2, floor=floor).features for floor in (0.001, 0.1)] == [[0, 2], [0, 1]]
+
+
+@pytest.mark.parametrize("first", [[0, -0.0, 1, np.nan, np.inf], [np.nan]])
+def test_values_that_the_first_rows_lack_are_counted(first):
+    random = np.random.default_rng(0)
+    values = np.r_[random.choice(first, 5000), random.integers(-2, 40, 300)].astype(np.float32)
+    np.testing.assert_equal(value_counts(values), np.unique(values[np.isfinite(values)], return_counts=True))
+
+
+def test_an_edge_between_two_32_bit_floats_keeps_them_apart():
+    values = np.array([1, np.nextafter(np.float32(1), np.float32(2))], np.float32)
+    assert Levels(np.array([float(values[1]) - 1e-12]), binned=True).codes(values).tolist() == [0, 1]
