@@ -2,24 +2,28 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-_CPU_OPTIONS: dict[str, Any] = {
-    # XLA's CPU library is faster than its own code at matrix products, and slower at the reductions here.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_use_fusion_emitters": False,  # the older ones take a third less time to compile
+Use = Literal["once", "briefly", "long"]
+
+# XLA's CPU library is faster than its own code at matrix products, and slower at the reductions here.
+_LONG = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# The older emitters take a third less time to compile, and their code runs about a tenth slower.
+_BRIEFLY = _LONG | {"xla_cpu_use_fusion_emitters": False}
+_CPU_OPTIONS: dict[Use, dict[str, Any]] = {
+    "long": _LONG,
+    "briefly": _BRIEFLY,
+    "once": _BRIEFLY | {"xla_backend_optimization_level": 0},
 }
 
 
-@functools.cache
-def options(runs_once: bool = False) -> dict[str, Any] | None:
-    """Optimising a small program that runs once takes longer than it saves."""
+def options(use: Use = "long") -> dict[str, Any] | None:
+    """Optimising a program that runs only for a short while takes longer than it saves."""
     if jax.default_backend() != "cpu":
         return None
-    known = {key: value for key, value in _CPU_OPTIONS.items() if _is_known(key, value)}
-    return known | ({"xla_backend_optimization_level": 0} if runs_once else {})
+    return {key: value for key, value in _CPU_OPTIONS[use].items() if _is_known(key, value)}
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
     batches = [_examples(trainer.model, workload, layout, cutoffs, seed) for seed in range(w.DISTINCT_BATCHES)]
 
     state = placement.placed(trainer.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
-    step = placement.training_step(trainer.step, state, placement.put(batches[:1]))
+    step = placement.training_step(trainer.step, state, placement.put(batches[:1]), trainer.total_steps)
     upcoming = itertools.cycle(batches)
 
     def steps(count: int) -> None:

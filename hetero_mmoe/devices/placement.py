@@ -16,6 +16,7 @@ from hetero_mmoe.model.fields import FieldModel
 
 AXIS = "devices"
 SMALL_ARRAY = 2**16
+_LONG_RUN = 1000  # steps, in which faster code makes up for its longer compiling
 
 
 class Placement:
@@ -60,7 +61,7 @@ class Placement:
             result = function(*arguments)
             return jax.lax.with_sharding_constraint(result, self.shardings(result))
 
-        return jax.jit(constrained, compiler_options=compiling.options(runs_once=True))(*arguments)
+        return jax.jit(constrained, compiler_options=compiling.options("once"))(*arguments)
 
     def from_host(self, tree: Any) -> Any:
         """Returns copies on the devices. A step overwrites its state, so no two arrays may share memory."""
@@ -73,16 +74,16 @@ class Placement:
         return jax.tree.map(placed, tree, self.shardings(tree))
 
     @doing("Compiling the training step")
-    def training_step(self, step: Callable[..., Any], state: Any, inputs: PackedInputs) -> Any:
-        """Spreads and compiles `step(state, inputs) -> (state, report)`. The state is updated in place."""
+    def training_step(self, step: Callable[..., Any], state: Any, inputs: PackedInputs, steps: int) -> Any:
+        """Spreads and compiles `step(state, inputs) -> (state, report)` for so many `steps`, in place."""
         spread = self._spread(step, state, lambda specs: (specs, P()), donated=(0,))
-        return spread.lower(state, inputs).compile(compiling.options())
+        return spread.lower(state, inputs).compile(compiling.options("long" if steps >= _LONG_RUN else "briefly"))
 
     @doing("Compiling the model for scoring")
     def forward(self, function: Callable[..., Any], params: Any, inputs: PackedInputs) -> Any:
         """Likewise for `function(params, inputs)`, whose result must be the same on all devices."""
         spread = self._spread(compiling.exact(function), params, lambda _: P(), donated=())
-        return spread.lower(params, inputs).compile(compiling.options())
+        return spread.lower(params, inputs).compile(compiling.options("briefly"))
 
     def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
         def on_device(first: Any, inputs: PackedInputs) -> Any:

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hetero_mmoe.model.cpu_layers import product
 from hetero_mmoe.registry import register_expert
 
 # Tables may start at zero. With zero biases too, no gradient would pass a ReLU or a norm.
@@ -94,9 +95,19 @@ class Cin(Expert):
         for depth, size in enumerate(self.maps):
             pairs = (x.shape[1], fields.shape[1])
             initial = nn.initializers.normal((pairs[0] * pairs[1]) ** -0.5)
-            kernel = self.param(f"kernel_{depth}", initial, (size, *pairs)).astype(x.dtype)
+            kernel = jnp.asarray(self.param(f"kernel_{depth}", initial, (size, *pairs)), x.dtype)
             # Summing over the width first needs only inner products, so the last maps are never formed.
             sums.append(jnp.einsum("bij,hij->bh", jnp.einsum("bid,bjd->bij", x, fields), kernel))
             if depth + 1 < len(self.maps):
-                x = (jnp.einsum("hij,bid->bhjd", kernel, x) * fields[:, None]).sum(axis=2)
+                x = _next_maps(kernel, x, fields)
         return jnp.concatenate(sums, axis=-1)
+
+
+def _next_maps(
+    kernel: Float[Array, "H I F"], maps: Float[Array, "B I D"], fields: Float[Array, "B F D"]
+) -> Float[Array, "B H D"]:
+    """Returns a CIN layer's maps. With the batch and the width as the last axis, no large array is transposed."""
+    (size, inputs, count), (rows, _, width) = kernel.shape, fields.shape
+    mixed = product(kernel.transpose(2, 0, 1).reshape(-1, inputs), maps.swapaxes(0, 1).reshape(inputs, -1))
+    summed = (mixed.reshape(count, size, -1) * fields.swapaxes(0, 1).reshape(count, 1, -1)).sum(axis=0)
+    return summed.reshape(size, rows, width).swapaxes(0, 1)

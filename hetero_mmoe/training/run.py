@@ -73,7 +73,7 @@ class Run:
         if self._init_from and not progress.step:
             self._validate(state, log)
         batches = prefetched(lambda step: self._placement.put(self._feed.load(step)), steps)
-        step = self._placement.training_step(self._trainer.step, state, first := next(batches))
+        step = self._placement.training_step(self._trainer.step, state, first := next(batches), step_schedule.last)
         batches = itertools.chain([first], batches)
         restart = jax.jit(self._trainer.restarted, out_shardings=self._placement.shardings(state))
         while not progress.finished:
@@ -113,7 +113,7 @@ class Run:
 
             def initial() -> State:
                 return jax.device_get(
-                    jax.jit(self._trainer.initial, compiler_options=compiling.options(True))(*arguments)
+                    jax.jit(self._trainer.initial, compiler_options=compiling.options("once"))(*arguments)
                 ).by_path()
 
             state = self._trainer.resumable(carry_over.carried_over(self._init_from, self._workdir, initial, like))

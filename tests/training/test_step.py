@@ -64,7 +64,7 @@ def first_state(trainer):
 def placed(trainer, state):
     placement = Placement(trainer.config, trainer.model)
     state = jax.device_put(state, placement.shardings(state))
-    step = placement.training_step(trainer.step, state, placement.put(spread(example(0))))
+    step = placement.training_step(trainer.step, state, placement.put(spread(example(0))), trainer.total_steps)
     return state, lambda state, groups: step(state, placement.put(groups))
 
 
@@ -146,7 +146,7 @@ def test_like_fields_and_tasks_learn_together_as_they_would_one_by_one(monkeypat
     placement, found = Placement(trainer.config, trainer.model), []
     for start in (first := bundled_state(trainer, batch), first.by_path()):
         state, inputs = placement.from_host(start), placement.put(groups)
-        step = placement.training_step(trainer.step, state, inputs)
+        step = placement.training_step(trainer.step, state, inputs, trainer.total_steps)
         for _ in range(3):
             state, _ = step(state, inputs)
         found.append(jax.device_get(state).by_path())
