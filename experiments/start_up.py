@@ -3,7 +3,7 @@
     git worktree add /tmp/first 2eb9594 && make -C /tmp/first install
     python experiments/start_up.py /tmp/first
 
-The two take turns. A run has an empty cache, and Python's own bytecode is compiled beforehand.
+The two take three turns each, and figures are medians. A run has an empty cache, and Python's own bytecode is compiled beforehand.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-ROWS = 5000
+ROWS, TURNS = 5000, 3
 REQUESTS = ["--lengths=1024", "--candidates=1,500", "--seconds=1.5"]
 
 
@@ -65,11 +65,13 @@ def main(other: Path) -> None:
             "A request": ["bench", "serve", "--output={}", *REQUESTS],
         }
         for name, arguments in works.items():
-            theirs = measured(f"{other.absolute()}/.venv/bin/python", other, Path(folder), *arguments)
-            arguments += ["--requests=0"] * (arguments[0] == "bench")
-            ours = measured(sys.executable, Path(__file__).parents[1], Path(folder), *arguments)
-            for key, value in theirs.items():
-                print(f"| {name} | {key} | {value:.1f} | {ours[key]:.1f} | {ours[key] / value:.2f} |", flush=True)
+            theirs, ours, no_http = [], [], ["--requests=0"] * (arguments[0] == "bench")
+            for _ in range(TURNS):
+                theirs.append(measured(f"{other.absolute()}/.venv/bin/python", other, Path(folder), *arguments))
+                ours.append(measured(sys.executable, Path(__file__).parents[1], Path(folder), *arguments, *no_http))
+            for key in theirs[0]:
+                before, now = (np.median([turn[key] for turn in side]) for side in (theirs, ours))
+                print(f"| {name} | {key} | {before:.1f} | {now:.1f} | {now / before:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

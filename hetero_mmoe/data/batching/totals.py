@@ -84,6 +84,8 @@ def _oldest_held(keys: UInt64[np.ndarray, " entries"], capacity: int) -> Int64[n
     """Returns, before each entry and after the last, the position from which on every key is still held."""
     order, count = np.argsort(keys, kind="stable"), len(keys)
     repeats = keys[order[1:]] == keys[order[:-1]]
+    if count - repeats.sum() <= capacity:
+        return np.zeros(count + 1, np.int64)
     earlier, later = np.full(count, -1), np.full(count, count)
     earlier[order[1:][repeats]], later[order[:-1][repeats]] = order[:-1][repeats], order[1:][repeats]
     found, oldest, held, next_entry = [0], 0, 0, later.tolist()
