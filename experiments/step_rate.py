@@ -1,0 +1,61 @@
+"""The share of the machine's matrix-product rate that the default ranker's step reaches on the simulator.
+
+    python experiments/step_rate.py
+
+The step's work is that of its matrix products. The machine's rate is that of one large product, timed in turns with it.
+"""
+
+import math
+import time
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from hetero_mmoe import datasets
+from hetero_mmoe.config import resolve
+from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.devices import runtime
+from hetero_mmoe.devices.packed_inputs import unpack
+from hetero_mmoe.devices.placement import AXIS
+from hetero_mmoe.training.ranking import RankingJob
+from hetero_mmoe.workdir import Workdir
+
+STEPS, TURNS, SIDE = 10, 20, 2048
+
+
+def flops(jaxpr: Jaxpr) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        total += equation.params.get("length", 1) * sum(map(flops, jaxprs_in_params(equation.params)))
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            total += 2 * equation.outvars[0].aval.size * math.prod(equation.invars[0].aval.shape[i] for i in summed)
+    return total
+
+
+def main() -> None:
+    runtime.set_up()
+    config = resolve({})
+    store = datasets.load("simulator", None, config.simulator)
+    job = RankingJob(Workdir(store.path, config, fit(store, config), store))
+    trainer, inputs = job.trainer(10**6), job.placement.put(job.feed.load(0))
+    state = job.placement.placed(trainer.initial, np.uint32(0), job.feed.example())
+    traced = jax.make_jaxpr(lambda state, x: trainer.step(state, unpack(x)), axis_env=[(AXIS, jax.device_count())])
+    work = jax.device_count() * flops(traced(state, jax.tree.map(lambda x: np.asarray(x)[0], inputs)).jaxpr)
+    step, square = job.placement.training_step(trainer.step, state, inputs, 10**6), jax.numpy.ones((SIDE, SIDE))
+    rates = []
+    for _ in range(TURNS):
+        started = time.perf_counter()
+        for _ in range(STEPS):
+            state, _ = step(state, inputs)
+        jax.block_until_ready(state)
+        stepped = time.perf_counter()
+        (square @ square).block_until_ready()
+        rates.append([STEPS * work / (stepped - started), 2 * SIDE**3 / (time.perf_counter() - stepped)])
+    ours, peak = np.median(rates, axis=0) / 1e9
+    print(f"A step has {work / 1e9:.2f} GFLOP, and runs at {ours:.0f} of {peak:.0f} GFLOP/s: {ours / peak:.0%}.")
+
+
+if __name__ == "__main__":
+    main()
