@@ -3,7 +3,8 @@
     git worktree add /tmp/first 2eb9594 && make -C /tmp/first install
     python experiments/start_up.py /tmp/first
 
-The two take three turns each, and figures are medians. A run has an empty cache, and Python's own bytecode is compiled beforehand.
+The two take three turns each, and figures are medians. A run has an empty cache.
+Python's own bytecode is compiled beforehand.
 """
 
 import argparse
