@@ -2,7 +2,7 @@
 
     git clone https://github.com/reczoo/FuxiCTR /tmp/FuxiCTR && git -C /tmp/FuxiCTR checkout 0245987
     python -m venv /tmp/FuxiCTR/.venv && /tmp/FuxiCTR/.venv/bin/pip install torch 'polars<2' /tmp/FuxiCTR
-    python experiments/fuxictr_run.py /tmp/FuxiCTR --data_dir=FOLDER
+    python experiments/fuxictr_films.py /tmp/FuxiCTR --data_dir=FOLDER
 
 Both read the same three CSV files, with empty caches. Each first runs until it stops by itself. Then each runs for the
 fewest epochs that reach the lower of the two validation AUCs.
