@@ -1,9 +1,11 @@
 """Starts Spark, and turns its errors into ours."""
 
 import contextlib
+import logging
 import os
 import re
 import shutil
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -34,15 +36,25 @@ def session(master: str | None) -> Iterator[Any]:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         builder = builder.config("spark.ui.enabled", "false")
+    usual = signal.getsignal(signal.SIGINT)
     try:
         with without_pandas_warning():
             spark = builder.config("spark.log.level", "OFF").getOrCreate()
     except Exception as error:  # from Python, Py4J or the JVM
         raise InputError(f"Spark did not start with the master {master!r}: {cause(error)}") from None
+    if signal.getsignal(signal.SIGINT) is not usual:  # PySpark's handler fails if it interrupts a call to the JVM
+        signal.signal(signal.SIGINT, usual)
+    logging.root.addFilter(_is_not_py4j)
     try:
         yield spark
     finally:
         spark.stop()
+        logging.root.removeFilter(_is_not_py4j)
+
+
+def _is_not_py4j(record: logging.LogRecord) -> bool:
+    """Py4J logs a traceback for each error that it raises anyway."""
+    return "py4j" not in record.pathname
 
 
 @contextlib.contextmanager
@@ -59,6 +71,10 @@ def reporting_input_errors() -> Iterator[None]:
             r".*(CSV header does not conform.*|\[MALFORMED.*|\[FAILED_READ_FILE.*)", str(error), re.S
         ):
             raise InputError(f"Spark cannot read the table: {found[1].splitlines()[0][:300]}") from None
+        if found := re.search(r"^(?:OS|Permission|FileNotFound)Error: (.*)", str(error), re.M):
+            raise OSError(f"An executor says: {found[1]}") from None
+        if re.search(r"^[\w.]*MemoryError", str(error), re.M):
+            raise InputError("An executor ran out of memory. Give each more, or fewer cores.") from None
         if "Cannot reduce empty RDD" in str(error):
             raise InputError("The table has no rows.") from None
         raise

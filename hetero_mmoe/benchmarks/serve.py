@@ -40,6 +40,7 @@ def run(
     """Yields the content of serve.json after each round."""
     joint_calls = 4 * 3.5e-7 * sum(lengths) * sum(counts)  # the longest outlast `seconds`
     say(measure.estimate(40 + len(lengths) * (3 * len(counts) + 1) * (seconds + 1) + joint_calls + requests / 80))
+    say("Making two models")
     store = datasets.load("simulator", None, SimulatorConfig(users=300))
     models = [_model(store, encoder, max(lengths)) for encoder in ("joint", "streaming")]
     joint, streaming = (Server(*model) for model in models)

@@ -10,7 +10,12 @@ from hetero_mmoe.errors import InputError
 
 EXAMPLE = "cache --clear"
 REQUIRED = ()
-_PARTS = {"stores": "Prepared data", "compiled": "Compiled programs", "downloads": "Downloaded datasets"}
+_PARTS = {
+    "stores": "Prepared data",
+    "compiled": "Compiled programs",
+    "downloads": "Downloaded datasets",
+    "scratch": "Temporary files",
+}
 
 
 def define(values: flags.FlagValues) -> None:

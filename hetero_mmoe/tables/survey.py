@@ -53,7 +53,7 @@ class Survey:
         self._whole, self._columns = whole, set[str]()
         self._shown: dict[tuple[Place, str], tuple[str, str]] = {}  # the way of a setting, and a cell that showed it
         self._ways: dict[tuple[str, str], set[str]] = {}  # in the whole table, by setting and column
-        self._units: dict[str, set[str]] = {}  # by column
+        self.units: dict[str, set[str]] = {}  # of the declared numbers, by column
 
     @property
     def met_decimal_commas(self) -> bool:
@@ -105,7 +105,7 @@ class Survey:
             is_whole = parts.digits.null_count == text.null_count and all(map(amounts.is_known, units))
             if not (is_whole and (units or pc.any(pc.match_substring_regex(text, r"^[(\x{2212}]")).as_py())):
                 raise
-        values, seen = self.amount_values(parts, place), self._units.setdefault(place.column, set())
+        values, seen = self.amount_values(parts, place), self.units.setdefault(place.column, set())
         seen.update(parts.units.filter(values != 0).unique().drop_null().to_pylist())
         if len(mixed := amounts.distinct_units(seen)) > 1:
             rarest = min(units, key=lambda unit: pc.sum(pc.equal(parts.units, unit)).as_py())
@@ -143,7 +143,7 @@ class Survey:
             return given or self._shown[place, setting][0]
         if not pc.any(doubtful := pc.and_(either, matters)).as_py():
             return None
-        if len(ways := self._in_whole_table(setting, place.column)) == 1:
+        if len(ways := self._in_whole_table(setting, place)) == 1:
             return next(iter(ways))
         if usual and not ways:
             return usual
@@ -156,12 +156,13 @@ class Survey:
         problem = f"{_DOUBTS[setting]}, and no other value shows which. Set `{setting}` to {choices}."
         raise BadCell(pc.index(doubtful, True).as_py(), problem)
 
-    def _in_whole_table(self, setting: str, column: str) -> set[str]:
+    def _in_whole_table(self, setting: str, place: Place) -> set[str]:
+        column, missing = place.column, (*MISSING, *(place.notation.missing or ()))
         if (setting, column) not in self._ways:
             found: dict[str, set[str]] = {name: set() for name in (column, *self._columns)}
             for cells in self._whole(list(found)):
                 for name in (name for name in cells if is_text(cells[name])):
-                    first, pattern = as_text(cells[name][:8], MISSING), ANY_NUMBER if setting == "decimal" else ANY_DATE
+                    first, pattern = as_text(cells[name][:8], missing), ANY_NUMBER if setting == "decimal" else ANY_DATE
                     if _all_fit(first, pattern) or name == column:
                         found[name].update(_evidence(as_text(cells[name]), setting)[0])
                     if setting == "decimal" and not _all_fit(first, pattern) and _all_fit(first, amounts.AMOUNT):

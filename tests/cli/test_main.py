@@ -90,7 +90,7 @@ def test_prepare_prints_what_it_found(tmp_path, capsys):
 
 def test_the_cache_is_shown_and_cleared_but_for_what_is_in_use_or_not_ours(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HETERO_MMOE_CACHE", str(tmp_path))
-    for name in ("stores/old/a", "stores/busy/a", "compiled/a", "notes/a"):
+    for name in ("stores/old/a", "stores/busy/a", "compiled/a", "scratch/left/a", "notes/a"):
         files.write_text(tmp_path / name, "x" * 10**6)
     main(["cache"])
     assert "2.0 MB" in capsys.readouterr().out

@@ -127,18 +127,29 @@ def test_a_bad_cell_is_named_and_leaves_no_store(session, tmp_path):
     assert not list((tmp_path / "spark").rglob("*.bin"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
         ({}, {"time": [START // 10 + i for i in range(20)]}, "other times are near"),
         ({"photo": ["[1, 2]"] * 20}, {"photo": ["[1, 2, 3]"] * 20}, "2 numbers in one file"),
+        ({"price": ["$12"] * 20}, {"price": ["¥1800"] * 20}, r"'price' in \$ and ¥"),
+        ({"price": ["-", "1,5"] * 10}, {"km": ["1.234"] * 20}, "decimals or thousands"),
     ],
 )
 def test_files_that_disagree_are_refused(session, tmp_path, first, second, message):
-    files, features = {"shown0": shown(**first), "shown1": shown(**second)}, dict.fromkeys(first, "vector")
+    files = {"shown0": shown(**first), "shown1": shown(**second)}
+    features = {name: "vector" if name == "photo" else "number" for name in first | second if name != "time"}
+    path = describe(tmp_path, files, impressions="shown*.csv", features=features | {"item": "id"}, missing=["-"])
     with pytest.raises(InputError, match=message):
-        by_spark(session, describe(tmp_path, files, impressions="shown*.csv", features=features | {"item": "id"}))
+        by_spark(session, path)
+
+
+def test_an_executors_full_disk_is_reported(session):
+    def write(_):
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(OSError, match=r"executor says.*No space"), spark_session.reporting_input_errors():
+        session.sparkContext.parallelize([0], 1).map(write).collect()
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from hetero_mmoe.data.labels import read_labels
 from hetero_mmoe.data.prepare.rows import POOLED, LabelTimes, RowReader, blank
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import Times
 from hetero_mmoe.tasks import conditions
 
@@ -42,7 +42,7 @@ class EventReader:
         history = self._history
         fields = [*history.features, *history.outcomes]
         keys = [name for table in self._description.tables for name in table.key if name != self._description.user]
-        if history.features and not (reader := Reader(source)).present([*history.features, *keys]):
+        if history.features and not (reader := self._row_reader.reader(source)).present([*history.features, *keys]):
             raise reader.lacks(history.features[0], ", and none of the other `history.features`")
         required, optional = ([], fields) if history.from_impressions else (fields, [])
         for chunk, columns, times in self._row_reader.read(source, required, [history.engagement], optional):

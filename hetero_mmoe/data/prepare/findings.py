@@ -15,6 +15,7 @@ from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.splits import impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.amounts import distinct_units
 
 
 class Span(NamedTuple):
@@ -30,6 +31,7 @@ class Findings(NamedTuple):
     untimed_labels: int
     repeated_hours: int
     decimal_commas: bool
+    units: dict[tuple[str, str], set[str]]  # by table and column
     rounding: dict[str, Any]
     spans: list[Span]  # of the rows to learn from
     periods: list[tuple[int, int]]  # of all times
@@ -49,6 +51,7 @@ def stage_log(row_reader: RowReader, database: Staging, gatherer: EventReader | 
         untimed_labels=gatherer.untimed if gatherer else 0,
         repeated_hours=row_reader.repeated_hours,
         decimal_commas=row_reader.met_decimal_commas,
+        units=row_reader.units,
         rounding=row_reader.rounding,
         spans=_spans(database, "events" if description.next_item else "impressions") if description.time else [],
         periods=[row_reader.period.ends] if row_reader.period.ends else [],
@@ -76,6 +79,7 @@ def merged(shares: Sequence[Findings]) -> Findings:
         untimed_labels=sum(x.untimed_labels for x in shares),
         repeated_hours=sum(x.repeated_hours for x in shares),
         decimal_commas=any(x.decimal_commas for x in shares),
+        units={key: set().union(*(x.units.get(key, ()) for x in shares)) for own in shares for key in own.units},
         rounding={role: grids for x in reversed(shares) for role, grids in x.rounding.items()},
         spans=[span for x in shares for span in x.spans],
         periods=sorted(period for x in shares for period in x.periods),
@@ -87,6 +91,9 @@ def checked_clock(description: Description, found: Findings) -> clock.Clock | No
     for source, rows in zip(impression_sources(description), found.impressions.rows, strict=False):
         if not rows:
             raise InputError(f"{source.path} has no rows.")
+    for (path, column), units in found.units.items():
+        if len(mixed := distinct_units(units)) > 1:
+            raise InputError(f"The files of {path} have {column!r} in {' and '.join(mixed)}. Use one unit.")
     if not description.time:
         return None
     if not found.spans:

@@ -22,7 +22,6 @@ from hetero_mmoe.data.store import SPLITS
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tables.reader import Reader
 
 
 class Staged(NamedTuple):
@@ -38,7 +37,7 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
     own, optional = ([], outcomes) if history and history.events else (outcomes, [])
     window = max(label.window for label in description.labels)
     is_early = history and outcomes and max(history.delay, history.outcome_wait) < window
-    if is_early and (names := Reader(description.impressions).present(outcomes)):
+    if is_early and (names := row_reader.reader(description.impressions).present(outcomes)):
         raise InputError(
             f"{names[0]!r} of an earlier impression could give away a label whose `window` is still open. "
             "Set `history.delay` to at least the window, or leave the column out of `history`."

@@ -1,7 +1,7 @@
 """Raw rows to stored columns. Training and prediction both go through here, and nothing here is fitted."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,8 @@ class RowReader:
 
     `unmatched` counts the rows that find nothing in a side table, and `repeated_hours` the times that a change of
     the clocks leaves open. `on_names` is given the fingerprints and the text of the ids that events can hold.
-    With a `share` (i, n), it reads the i-th of n runs of each table's files.
+    With a `share` (i, n), it reads the i-th of n runs of each table's files. `opened` has readers that were made
+    beforehand, since making one opens every file.
     """
 
     def __init__(
@@ -51,11 +52,13 @@ class RowReader:
         pools: PoolWriter,
         on_names: Callable[[UInt64[np.ndarray, " ids"], pa.Array], object] | None = None,
         share: tuple[int, int] = (0, 1),
+        opened: Mapping[Source, Reader] | None = None,
     ) -> None:
         self.description, self.sides, self._pools, self._on_names = description, sides, pools, on_names
-        self._share = share
+        self._share, self._opened = share, opened or {}
         self.unmatched: Counter[int] = Counter()
         self.met_decimal_commas, self.repeated_hours = False, 0
+        self.units: dict[tuple[str, str], set[str]] = {}  # by table and column
         self.rounding: dict[str, list[rounding.Grid]] = {}
         self._reader: Reader | None = None  # of the table that is being read
         self._sampled: dict[str, list[rounding.Grid]] = {}
@@ -67,12 +70,15 @@ class RowReader:
         self, source: Source, fields: Sequence[str], required: Sequence[str | None], optional: Sequence[str] = ()
     ) -> Iterator[tuple[Chunk, Columns, Times]]:
         """Yields each chunk, its columns of user, time and `fields`, and its times. `optional` fields may be absent."""
-        description, reader = self.description, Reader(source)
+        description, reader = self.description, self.reader(source)
         always = [description.time, description.user if description.history else None, *required]
         wanted = [*fields, *optional, *(name for table in description.tables for name in table.key), description.user]
         for chunk in self.chunks(reader, [name for name in always if name], [name for name in wanted if name]):
             columns, times = self._fields(reader, chunk, fields, optional)
             yield chunk, columns, times
+
+    def reader(self, source: Source) -> Reader:
+        return self._opened.get(source) or Reader(source)
 
     def chunks(self, reader: Reader, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
         description, labels = self.description, self.description.labels
@@ -88,6 +94,7 @@ class RowReader:
             for chunk in reader.read(required, optional, numbers, only=file):
                 yield chunk
                 self.met_decimal_commas |= chunk.survey.met_decimal_commas
+                self.units |= {(reader.source.path, name): own for name, own in chunk.survey.units.items()}
 
     def _fields(
         self, reader: Reader, chunk: Chunk, fields: Sequence[str], optional: Sequence[str]

@@ -43,7 +43,8 @@ def build_store(spark: Any, config: Config, description: Description, path: Path
     sources = [*impression_sources(description), *([events] if events else [])]
     if any(source.path.startswith(tfds.PREFIX) for source in sources):
         raise InputError("Spark reads files, and no TFDS dataset. Leave out --engine.")
-    tables = [Reader(source).parts for source in dict.fromkeys(sources)]
+    readers = {source: Reader(source) for source in dict.fromkeys(sources)}
+    tables = [reader.parts for reader in readers.values()]
     size = sum(file.path.stat().st_size for table in tables for file in table)
     parts = max(size // _BYTES_IN_A_PART + 1, context.defaultParallelism)
     with tempfile.TemporaryDirectory(dir=path, ignore_cleanup_errors=True) as scratch, reporting_input_errors():
@@ -53,7 +54,7 @@ def build_store(spark: Any, config: Config, description: Description, path: Path
         with doing("Spark is reading and joining the files"):
             work = _once(context, tasks.write_side_tables, work)
             count = min(max(map(len, tables)), parts)
-            read = context.parallelize(range(count), count).flatMap(partial(tasks.read_files, work, count))
+            read = context.parallelize(range(count), count).flatMap(partial(tasks.read_files, work, readers, count))
             shuffled = read.partitionBy(parts + 1, int).values()  # Spark keeps what it has shuffled for a second job
             shares = sorted(context.runJob(shuffled, list, [parts]), key=lambda share: share.number)
         found = merged([share.found for share in shares])

@@ -28,6 +28,7 @@ from hetero_mmoe.data.prepare.splits import SplitRule
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.targets import stage_targets
 from hetero_mmoe.data.store import SPLITS, Log
+from hetero_mmoe.tables.reader import Reader, Source
 
 Index = dict[str, dict[str, Any]]
 Sizes = Int64[np.ndarray, " parts"]
@@ -84,13 +85,15 @@ def write_side_tables(work: Work) -> Work:
     return work._replace(arrays=folder.index, longest=pools.longest)
 
 
-def read_files(work: Work, shares: int, number: int) -> Iterator[tuple[int, Rows | Share]]:
+def read_files(
+    work: Work, readers: dict[Source, Reader], shares: int, number: int
+) -> Iterator[tuple[int, Rows | Share]]:
     """Yields joined rows for the parts of their users, and then its `Share` for one further part."""
     description, history, events = work.description, work.description.history, np.zeros(work.parts, np.int64)
     (own := work.scratch / f"pools-{number}-{os.urandom(4).hex()}").mkdir()
     pools = pool_writer(description, folder := ArrayFolder(own), read_pools(work.folder(), work.longest, {}))
     with _staging() as database:
-        row_reader = RowReader(description, work.sides(), pools, build.name_keeper(database), (number, shares))
+        row_reader = RowReader(description, work.sides(), pools, build.name_keeper(database), (number, shares), readers)
         gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events")) if history else None
         found = stage_log(row_reader, database, gatherer)
         _save(database, "SELECT DISTINCT * FROM names", work.scratch / f"names-{number}.arrow")
