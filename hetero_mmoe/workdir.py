@@ -9,8 +9,8 @@ from typing import Any
 
 from hetero_mmoe import __version__, files, imports, outputs
 from hetero_mmoe.config import Config, as_dict, filled, flatten
+from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.data.prepare.cache import meaning
 from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store, open_store

@@ -13,8 +13,8 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, filled, resolve
 from hetero_mmoe.data import ids, own_items
 from hetero_mmoe.data.catalogue import training_events
+from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.data.transitions import transitions_of
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.losses import sampled_softmax_loss

@@ -15,9 +15,9 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, built_in_part, filled, flatten, resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import training_events
+from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.next_item_defaults import chosen
 from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.summary import split_summary
 from hetero_mmoe.data.prepare.targets import all_items

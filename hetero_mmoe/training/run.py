@@ -14,8 +14,8 @@ import numpy as np
 from hetero_mmoe import compiling, files
 from hetero_mmoe.activity import doing
 from hetero_mmoe.cores import prefetched
+from hetero_mmoe.data.chosen_settings import in_force
 from hetero_mmoe.data.decisions import decisions, in_words
-from hetero_mmoe.data.next_item_defaults import in_force
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.devices.placement import on_host
 from hetero_mmoe.devices.runtime import stop_requests

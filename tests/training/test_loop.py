@@ -9,6 +9,8 @@ import pytest
 from experiments.earlier_event import write_log
 from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.config import filled, resolve
+from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.saved_model import read_arrays
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.training import sparse
@@ -79,6 +81,17 @@ def test_a_terminated_run_saves_and_resumes_on_any_number_of_devices(trained, ex
     smaller = ["--config.train.micro_batch_tokens=160"] * (devices == 4)
     assert "Resuming at step 15 " in run([*arguments, *smaller], devices=devices)
     assert_close(final_state(tmp_path), final_state(trained))
+
+
+def test_a_long_epoch_lowers_the_rate_unless_it_is_set(tmp_path):
+    store = datasets.load(str(describe(tmp_path, {"shown": shown(6000)})))  # 4,800 training rows
+
+    def rate(**train):
+        config = resolve({"train": train})
+        return filled(config, chosen(store, config)).train.learning_rate
+
+    assert [rate(batch_size=size) for size in (512, 4, 2, 1)] == [0.003, 0.003, 0.0015, 0.001]
+    assert rate(batch_size=1, learning_rate=0.003) == 0.003
 
 
 def test_tables_restart_with_each_epoch(trained, example):

@@ -1,4 +1,4 @@
-"""The settings that a `next_item` task takes in place of the ranker's defaults. Some follow from the log."""
+"""The settings that follow from the log: a ranker's learning rate, and most of a `next_item` task's."""
 
 import math
 from typing import Any
@@ -11,12 +11,13 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 
 _VALIDATIONS, _FEWEST_STEPS = 6, 400
+_STEPS_AT_FULL_RATE, _FULL_RATE, _LOWEST_RATE = 1200, 0.003, 0.001
 
 
 def chosen(store: Store, config: Config) -> dict[str, Any]:
     """Returns a value for each key that the data decides. One that the user has set stays as it is."""
     if not store.description.next_item:
-        return {"model.embedding.vocabulary": False}
+        return {"model.embedding.vocabulary": False, "train.learning_rate": _rankers_rate(store, config)}
     events, summary = len(training_events(store)), store.manifest["summary"]["splits"]["train"]
     per_item = summary["rows"] / len(store.training_items)
     window = int(np.clip(2 ** math.ceil(math.log2(summary["history"]["p90"] + 1)), 16, 64))
@@ -50,6 +51,12 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
     choices["train.eval_every"] = epoch * math.ceil(epochs / _VALIDATIONS)
     _check(config, filled(config, choices))
     return choices
+
+
+def _rankers_rate(store: Store, config: Config) -> float:
+    """A long epoch gets a lower rate. Otherwise the layers drift until they misread the rare ids that came early."""
+    steps = store.rows("train").stop / config.train.batch_size
+    return round(float(np.clip(_FULL_RATE * _STEPS_AT_FULL_RATE / steps, _LOWEST_RATE, _FULL_RATE)), 4)
 
 
 def in_force(config: Config) -> dict[str, Any]:
