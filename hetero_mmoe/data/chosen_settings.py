@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hetero_mmoe.config import Config, Unset, as_dict, filled, flatten
+from hetero_mmoe.config import Config, TrainConfig, Unset, as_dict, filled, flatten
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 
 _VALIDATIONS, _FEWEST_STEPS = 6, 400
-_STEPS_AT_FULL_RATE, _FULL_RATE, _LOWEST_RATE = 1200, 0.003, 0.001
+_STEPS_AT_FULL_RATE, _FULL_RATE, _LOWEST_RATE = 1200, TrainConfig.learning_rate, 0.001
 
 
 def chosen(store: Store, config: Config) -> dict[str, Any]:

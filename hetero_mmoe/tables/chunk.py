@@ -53,12 +53,12 @@ class Chunk:
     def classes(self, name: str) -> pa.Array:
         """A label's values, as ids. Every usual spelling of a missing value is one here."""
         with self._column(name) as column:
-            return cells.as_id(column, self._missing)
+            return cells.as_id(column, self.notation.gaps)
 
     def numbers(self, name: str) -> Float64[np.ndarray, " rows"]:
         with self._column(name) as column:
             if cells.is_text(column):
-                return self.survey.declared_numbers(cells.as_text(column, self._missing), self._place(name))
+                return self.survey.declared_numbers(cells.as_text(column, self.notation.gaps), self._place(name))
             return cells.as_number(column)
 
     def labels(self, name: str, positive: Sequence[str], at_least: float | None) -> Float64[np.ndarray, " rows"]:
@@ -69,7 +69,7 @@ class Chunk:
             is_positive = pc.is_in(text := self.classes(name), cells.as_id(pa.array(positive)))
             return cells.as_number(pc.if_else(text.is_null(), None, is_positive))
         with self._column(name, classes := ("0", "1")) as column:  # `missing: [0]` is meant for other columns
-            return cells.as_label(column, [x for x in self._missing if x not in classes])
+            return cells.as_label(column, [x for x in self.notation.gaps if x not in classes])
 
     def id_lists(self, name: str) -> lists.Lists:
         with self._column(name) as column:
@@ -77,14 +77,14 @@ class Chunk:
 
     def vectors(self, name: str) -> lists.Lists:
         with self._column(name) as column:
-            return lists.as_vectors(column, self._missing)
+            return lists.as_vectors(column, self.notation.gaps)
 
     def times(self, name: str, required: bool | np.ndarray = True, time_format: str | None = None) -> times.Times:
         """Returns a column's times. `required` says which rows must have one. `time_format` replaces the table's."""
         time_format = time_format or self.notation.time_format
         with self._column(name) as column:
             if cells.is_text(column):
-                column = cells.as_text(column, self._missing)
+                column = cells.as_text(column, self.notation.gaps)
                 column = column if times.is_pattern(time_format) else self.survey.dates(column, self._place(name))
             found = times.as_times(column, self.notation.timezone or "UTC", time_format)
             cells.refuse(required & (found.span == 0), "is not a time. Every row needs one.")
@@ -93,19 +93,19 @@ class Chunk:
     def iso_dates(self, name: str) -> pa.Array:
         """Returns a column's text, with each date as year, month and day."""
         with self._column(name) as column:
-            return self.survey.dates(cells.as_text(column, self._missing), self._place(name))
+            return self.survey.dates(cells.as_text(column, self.notation.gaps), self._place(name))
 
     def inferred(self, name: str, categorical: bool, is_target: bool = False) -> Inferred:
         """Returns the values and the kind of a column whose kind nobody has declared."""
         categorical |= pa.types.is_dictionary(self.cells[name].type)
         with self._column(name) as column:
-            missing = self._missing, self._missing if is_target else self._missing_ids(False)
+            missing = self.notation.gaps, self.notation.gaps if is_target else self._missing_ids(False)
             return infer(column, categorical, is_target, *missing, self.survey, self._place(name))
 
     def tolerantly(self, name: str, are_dates: bool) -> Inferred:
         """Returns a column that is known to be numbers or dates. Any other cell is a gap, and is counted."""
         with self._column(name) as column:
-            return tolerantly(cells.as_text(column, self._missing), are_dates, self.survey, self._place(name))
+            return tolerantly(cells.as_text(column, self.notation.gaps), are_dates, self.survey, self._place(name))
 
     def as_written(self, name: str) -> pa.Array:
         with self._column(name) as column:
@@ -120,10 +120,6 @@ class Chunk:
         error = CellError(f"{self.origin}, row {self.offset + row + 1}, column {name!r}: {shown} {problem}")
         error.row, error.column = int(self.offset + row + 1), name
         return error
-
-    @property
-    def _missing(self) -> tuple[str, ...]:
-        return (*MISSING, *(self.notation.missing or ()))
 
     def _missing_ids(self, is_user: bool) -> Sequence[str]:
         usual = tuple(x for x in MISSING if is_user or x != "NA") if self.storage in ("text", "sheet") else ()

@@ -47,6 +47,11 @@ class Notation:
         except (LookupError, ValueError):
             raise BadSetting("encoding", f"cannot be {self.encoding!r}. It takes a name such as cp1252.") from None
 
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        """The spellings of a missing number, date or label: the usual ones, and those under `missing`."""
+        return (*MISSING, *(self.missing or ()))
+
     def over(self, other: "Notation") -> "Notation":
         """Returns these settings, and those of `other` wherever these have none."""
         return dataclasses.replace(other, **{key: x for key, x in vars(self).items() if x not in (None, False)})

@@ -15,7 +15,7 @@ from jaxtyping import Float64
 
 from hetero_mmoe.tables import amounts
 from hetero_mmoe.tables.cells import BadCell, as_number, as_text, each_distinct, has_any, is_text, refuse
-from hetero_mmoe.tables.notation import MISSING, WAYS, Notation
+from hetero_mmoe.tables.notation import WAYS, Notation
 
 _GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _NUMBER = r"^[-+]?((\d+|[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}})([{1}]\d*)?|[{1}]\d+)([eE][-+]?\d+)?$"
@@ -157,7 +157,7 @@ class Survey:
         raise BadCell(pc.index(doubtful, True).as_py(), problem)
 
     def _in_whole_table(self, setting: str, place: Place) -> set[str]:
-        column, missing = place.column, (*MISSING, *(place.notation.missing or ()))
+        column, missing = place.column, place.notation.gaps
         if (setting, column) not in self._ways:
             found: dict[str, set[str]] = {name: set() for name in (column, *self._columns)}
             for cells in self._whole(list(found)):
