@@ -42,7 +42,7 @@ class Engine:
     blank: MemoryArrays  # () unless the model is streaming
     no_events: Cells  # one blank cell for each field of an event, with `ids` at their widest
     history_length: int  # 0 if the model is streaming, or reads no history
-    widths: dict[str, int]  # of the `ids` fields in training
+    ids_fields: tuple[str, ...]
     max_ids: int
     user_vector: Callable[..., Any] | None = None  # this and the next three, if it recommends
     item_vectors: Callable[..., Any] | None = None
@@ -74,15 +74,12 @@ class Engine:
         return tuple(map(np.asarray, memory))
 
     def logits(self, memory: MemoryArrays, fields: Cells, time: int) -> Float[np.ndarray, "candidates tasks"]:
-        """Candidates go in parts of a few sizes. Cells of `ids` are as wide as in training, or all at the limit."""
+        """Candidates go in parts of a few sizes. Cells of `ids` are padded to the limit, so any cell fits a shape."""
         assert self.score is not None
         events = dict(zip(self.no_events, memory[1:], strict=True)) if self.history_length else {}
-        is_wide = any(
-            x[name][:, usual:].any() for x in (fields, events) for name, usual in self.widths.items() if name in x
-        )
+        shapes = dict.fromkeys(self.ids_fields, (self.max_ids, 2))
 
         def padded(cells: Cells, start: int, size: int) -> Cells:
-            shapes = {name: (self.max_ids if is_wide else usual, 2) for name, usual in self.widths.items()}
             return {
                 name: filled_to(x[start : start + size], (size, *shapes.get(name, x.shape[1:])))
                 for name, x in cells.items()
@@ -94,7 +91,7 @@ class Engine:
             length = next(length for length in self._lengths if length >= len(memory[0]))
             times = split_time(filled_to(memory[0], (length,)))
             past = jax.device_put((padded(events, 0, length), times, np.int32(len(memory[0]))))
-        sizes, when = self._sizes(length, is_wide), split_time(np.array(time))
+        sizes, when = self._sizes(length), split_time(np.array(time))
         size = next((size for size in sizes if count <= 2 * size), sizes[-1])
         parts = [self.score(self.params, past, padded(fields, start, size), when) for start in range(0, count, size)]
         return np.concatenate(parts)[:count]
@@ -109,12 +106,8 @@ class Engine:
             return
         for length in self._lengths or [0]:
             memory = self._remembered(length) if length else self.blank
-            for size in self._sizes(length, False):
+            for size in self._sizes(length):
                 self.logits(memory, {name: x.repeat(size, axis=0) for name, x in candidate.items()}, 0)
-            full = {name: np.ones((1, self.max_ids, 2), np.uint32) for name in self.widths}
-            memory = self.advanced(memory, self.no_events | full, np.zeros(1, np.int64)) if length else memory
-            memory = tuple(x[-length:] for x in memory) if length else memory
-            self.logits(memory, {name: full.get(name, x) for name, x in candidate.items()}, 0)
 
     def _remembered(self, count: int) -> MemoryArrays:
         """Returns the memory of so many blank events."""
@@ -125,9 +118,9 @@ class Engine:
     def _lengths(self) -> list[int]:
         return [x for x in history_lengths(self.history_length) if x >= min(_SHORTEST, self.history_length)]
 
-    def _sizes(self, length: int, is_wide: bool) -> list[int]:
+    def _sizes(self, length: int) -> list[int]:
         most = _power_of_two(_TOKENS_AT_A_TIME.get(jax.default_backend(), 2**20) // length) if length else _SIZES[-1]
-        return sorted({min(size, most) for size in (_SIZES[1:2] if is_wide else _SIZES)})
+        return sorted({min(size, most) for size in _SIZES})
 
 
 def _power_of_two(at_least: int) -> int:

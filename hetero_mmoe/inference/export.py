@@ -28,7 +28,7 @@ from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.data.transitions import Transitions
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.engine import COUNTS, PIECES, Engine, history_lengths
-from hetero_mmoe.inference.requests import DTYPES, Featuriser, usual_widths
+from hetero_mmoe.inference.requests import DTYPES, Featuriser, ids_fields
 from hetero_mmoe.inference.top_items import Items
 
 FORMAT_VERSION = 3
@@ -151,7 +151,7 @@ def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
             blank=tuple(blank),
             no_events=dict(zip(about["event_fields"], no_events, strict=True)),
             history_length=about["history_length"],
-            widths=usual_widths(fitted, manifest["max_ids"]),
+            ids_fields=ids_fields(fitted),
             max_ids=manifest["max_ids"],
             user_vector=functions.get(f"{prefix}user_vector"),
             item_vectors=functions.get(f"{prefix}item_vectors"),

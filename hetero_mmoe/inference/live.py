@@ -23,7 +23,7 @@ from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.inference.engine import COUNTS, Cells, Engine
 from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.log_encoder import recommender
-from hetero_mmoe.inference.requests import Featuriser, usual_widths
+from hetero_mmoe.inference.requests import Featuriser, ids_fields
 from hetero_mmoe.inference.scoring import ranker
 from hetero_mmoe.model import quadratic
 from hetero_mmoe.model.recommender import next_item_scores
@@ -54,7 +54,7 @@ class _Functions:
         self, workdir: Workdir, model: Any, fitted: Fitted, params: Params, length: int, streams: bool
     ) -> None:
         store, self._model, self._paths, self._params = workdir.store, model, sorted(params), params
-        self._max_ids, self._widths = workdir.config.data.max_ids, usual_widths(fitted, workdir.config.data.max_ids)
+        self._max_ids, self._ids_fields = workdir.config.data.max_ids, ids_fields(fitted)
         self._no_events = {
             field.name: device_cells(
                 store, fitted, field, store.events[slot(store, field)][:1], workdir.config.data.max_ids
@@ -84,7 +84,7 @@ class _Functions:
             blank=tuple(map(np.asarray, self._blank)),
             no_events=self._no_events,
             history_length=history_length,
-            widths=self._widths,
+            ids_fields=self._ids_fields,
             max_ids=self._max_ids,
         )
 

@@ -54,8 +54,8 @@ def in_time_order(parts: Sequence[Featurised | None]) -> Featurised | None:
     return (whole := jax.tree.map(joined, *filled)).where(np.argsort(whole.time, stable=True))
 
 
-def usual_widths(fitted: Fitted, max_ids: int) -> dict[str, int]:
-    return {field.name: min(fitted.widths[field.name], max_ids) for field in fitted.fields if field.kind == "ids"}
+def ids_fields(fitted: Fitted) -> tuple[str, ...]:
+    return tuple(field.name for field in fitted.fields if field.kind == "ids")
 
 
 def blank_candidates(fitted: Fitted) -> dict[str, np.ndarray]:

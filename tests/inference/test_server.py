@@ -129,6 +129,20 @@ def test_any_number_of_candidates_takes_one_of_a_few_compilations(streaming, cap
     assert sum("Compiling" in message for message in caplog.messages) <= 1
 
 
+@pytest.mark.parametrize("model", ["joint", "streaming"])
+def test_a_cell_with_more_ids_than_training_saw_compiles_nothing_new(model, request, caplog):
+    server = Server(*live.open_live(request.getfixturevalue(model)[0]))
+
+    def scores(tags):
+        cell = {"tags": list(range(tags))}
+        return server.score([ADS[0] | cell], NOW, events=[event(0) | cell], impressions=[])
+
+    usual = scores(1)
+    with jax.log_compiles():
+        assert scores(15) != usual
+    assert not any("Compiling" in message for message in caplog.messages)
+
+
 @pytest.mark.parametrize("size", [1e8, 3e38])
 def test_a_huge_vector_has_finite_scores(joint, size):
     ads, events = [ADS[0] | {"photo": [size, -size, 0]}], [event(0, photo=[size] * 3)]
