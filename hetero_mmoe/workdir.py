@@ -11,7 +11,7 @@ from hetero_mmoe import __version__, files, imports, outputs
 from hetero_mmoe.config import Config, as_dict, filled, flatten
 from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.prepare.cache import meaning
+from hetero_mmoe.data.prepare.cache import fingerprint_of, meaning
 from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
@@ -51,12 +51,12 @@ class Workdir:
         return Workdir(self.path / NEXT_ITEM, own.config, own.fitted, as_next_item(self.store, own.until))
 
 
-def open_workdir(path: Path) -> Workdir:
+def open_workdir(path: Path, verify: bool = True) -> Workdir:
     run = _read_run(path)
     config = saved_config(run, imports.load_saved(run.get("imports", ()), path / _CODE))
     if edited := _code_changes(run, config):  # a kind that a script or a config file has registered
         raise InputError(f"{path} was trained with other code: {edited[0]}. Undo that edit, or train again.")
-    return Workdir(path, config, saved_fitted(run), open_store(path / _DATA))
+    return Workdir(path, config, saved_fitted(run), open_store(path / _DATA, verify))
 
 
 def saved_form(config: Config) -> dict[str, Any]:
@@ -144,14 +144,17 @@ def start_or_resume(
                 _link_or_copy(file, partial / file.name)
 
 
-def reopen(path: Path, config: Config, store: Store) -> Workdir | None:
-    """The workdir with today's free settings. None if this process sees no run of `config` and `store` there."""
+def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:
+    """The workdir with today's free settings. None if this process sees no run of `config` and that data there.
+
+    `start_or_resume` has verified its store, in this process or in the leader.
+    """
     if not (path / _RUN).exists():
         return None
     run = _read_run(path)
-    if config_changes(run, as_meant(config, run)) or meaning(run["data"]) != meaning(store.manifest["identity"]):
+    if config_changes(run, as_meant(config, run)) or fingerprint_of(run["data"]) != fingerprint:
         return None
-    return Workdir(path, as_meant(config, run), saved_fitted(run), open_store(path / _DATA))
+    return Workdir(path, as_meant(config, run), saved_fitted(run), open_store(path / _DATA, verify=False))
 
 
 def _read_run(path: Path) -> dict[str, Any]:

@@ -41,15 +41,21 @@ def run(values: flags.FlagValues) -> None:
     check_usable(workdir, config)
     if kept := ", ".join(f"{key}={value}" for key, value in kept_settings(workdir, config).items()):
         print(f"This run began in an earlier release, and keeps {kept}. For today's defaults, use a new --workdir.")
-    earlier = start.earlier if start else None
-    store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
-    display.summary(store, config)
+    store = None
 
-    from hetero_mmoe.training.loop import train
+    def load() -> None:
+        nonlocal store
+        earlier = start.earlier if start else None
+        store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
+        display.summary(store, config)
 
     runtime.set_up()
     if values.coordinator:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
+    cluster.by_leader(load)
+
+    from hetero_mmoe.training.loop import train
+
     results = train(config, store, workdir, start)
     display.metrics(results)
     for warning in results["warnings"]:

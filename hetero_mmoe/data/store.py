@@ -92,9 +92,11 @@ class Store(Log):
 
 
 @doing("Checking the prepared data")
-def open_store(path: Path) -> Store:
+def open_store(path: Path, verify: bool = True) -> Store:
+    """Maps the store. Only `verify` reads all of it: without that, a page is loaded when it is first used."""
     manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
-    checksums.verify(path, manifest.get("checksums", {}), "Run `train` again to prepare the data anew.")
+    if verify:
+        checksums.verify(path, manifest.get("checksums", {}), "Run `train` again to prepare the data anew.")
     try:
         pq.read_metadata(path / NAMES)
     except (OSError, ValueError):

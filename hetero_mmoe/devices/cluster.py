@@ -1,6 +1,7 @@
 """Several processes as one run. They share a workdir, and process 0, the leader, does the writing."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 
 SILENCE_SECONDS = 30  # after which a process counts as dead, and the others stop
-_MESSAGE_BYTES = 2048
+_MESSAGE_BYTES, _SECONDS_BETWEEN_SIGNS = 2048, 10
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -45,17 +46,37 @@ def by_leader(action: Callable[[], object]) -> str:
     """The leader acts while the others wait. All get the text that it returns, or its InputError."""
     message = b"+"
     if is_leader():
-        try:
-            result = action()
-            message += result.encode() if isinstance(result, str) else b""
-        except InputError as error:
-            message = b"-" + str(error).encode()
+        with _signs_of_work():
+            try:
+                result = action()
+                message += result.encode() if isinstance(result, str) else b""
+            except InputError as error:
+                message = b"-" + str(error).encode()
     if jax.process_count() > 1:
+        while anyone(False):  # the leader is still at work
+            pass
         sent = np.frombuffer(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
         message = np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8).tobytes().rstrip(b"\0")
     if message.startswith(b"-"):
         raise InputError(message[1:].decode(errors="replace"))
     return message[1:].decode()
+
+
+@contextlib.contextmanager
+def _signs_of_work() -> Iterator[None]:
+    """Meets the waiting processes now and then. One long wait for the leader would time out."""
+    done = threading.Event()
+
+    def signal() -> None:
+        while not done.wait(_SECONDS_BETWEEN_SIGNS):
+            anyone(True)
+
+    (thread := threading.Thread(target=signal, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def anyone(wants: bool) -> bool:

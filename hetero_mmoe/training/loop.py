@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,43 +31,62 @@ from hetero_mmoe.workdir import NEXT_ITEM, Workdir, reopen, start_or_resume
 __all__ = ["train"]
 
 
-def train(config: Config, store: Store, workdir: Path, start: WarmStart | None = None) -> dict[str, Any]:
+def train(config: Config, store: Store | None, workdir: Path, start: WarmStart | None = None) -> dict[str, Any]:
     """Trains, or goes on from the last checkpoint, and returns what it writes to metrics.json.
 
     With a `start`, the config is its `config(...)`, and the store was loaded with its `earlier`.
+    Of several processes, only process 0 needs the `store`: the others map its copy in the workdir.
     """
     return train_and_score(config, store, workdir, start)[0]
 
 
 def train_and_score(
-    config: Config, store: Store, workdir: Path, start: WarmStart | None = None
+    config: Config, store: Store | None, workdir: Path, start: WarmStart | None = None
 ) -> tuple[dict[str, Any], dict[str, Scores]]:
     """Trains as `train` does, and also returns the scores of the validation and the test rows."""
-    _check_tasks(config.train, store)
-    if jax.process_count() > 1 and config.train.parallel != "mesh":
-        raise InputError("Several processes need --config.train.parallel=mesh.")
-    _check_shards(config)
-    check_shapes(config.model)
-    fitted, choices = functools.partial(_fitted, workdir, store), None
-    if start:
-        start.check_apart(workdir)
-        fitted, choices = functools.partial(start.fitted, store), start.choices(store, config)
-    with contextlib.ExitStack() as lock:
-        cluster.by_leader(lambda: lock.enter_context(files.locked(workdir, wait=False)))
-        cluster.by_leader(lambda: start_or_resume(workdir, config, store, fitted, choices))
-        if start:
-            cluster.by_leader(lambda: start.copy_next_item(workdir))
-        opened = reopen(workdir, config, store)
-        if cluster.anyone(opened is None) or opened is None:
-            raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
-        if opened.fitted.pretraining and not (workdir / NEXT_ITEM / "metrics.json").exists():
-            _pretrain(opened.next_item_run())
-        job = (NextItemJob if store.description.next_item else RankingJob)(opened)
-        run = Run(opened, job, start.workdir if start else None)
+    with started(config, store, workdir, start) as run:
         run.finish()
         results, scores = run.results()
         cluster.by_leader(lambda: files.write_json(workdir / "metrics.json", results))
     return results, scores
+
+
+@contextlib.contextmanager
+def started(config: Config, store: Store | None, workdir: Path, start: WarmStart | None = None) -> Iterator[Run]:
+    """Makes or resumes the workdir, holds its lock, and yields the run with its steps still to take."""
+    if jax.process_count() > 1 and config.train.parallel != "mesh":
+        raise InputError("Several processes need --config.train.parallel=mesh.")
+    _check_shards(config)
+    check_shapes(config.model)
+    with contextlib.ExitStack() as lock:
+        fingerprint = cluster.by_leader(lambda: _set_up(config, store, workdir, start, lock))
+        opened = reopen(workdir, config, fingerprint)
+        if store is not None and store.manifest["fingerprint"] != fingerprint:
+            opened = None
+        if cluster.anyone(opened is None) or opened is None:
+            raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
+        if opened.fitted.pretraining and not (workdir / NEXT_ITEM / "metrics.json").exists():
+            _pretrain(opened.next_item_run())
+        job = (NextItemJob if opened.store.description.next_item else RankingJob)(opened)
+        yield Run(opened, job, start.workdir if start else None)
+
+
+def _set_up(
+    config: Config, store: Store | None, workdir: Path, start: WarmStart | None, lock: contextlib.ExitStack
+) -> str:
+    """Does the leader's part of a start, and returns the fingerprint of the data."""
+    if store is None:
+        raise InputError("Process 0 needs the store.")
+    _check_tasks(config.train, store)
+    fitted, choices = functools.partial(_fitted, workdir, store), None
+    if start:
+        start.check_apart(workdir)
+        fitted, choices = functools.partial(start.fitted, store), start.choices(store, config)
+    lock.enter_context(files.locked(workdir, wait=False))
+    start_or_resume(workdir, config, store, fitted, choices)
+    if start:
+        start.copy_next_item(workdir)
+    return store.manifest["fingerprint"]
 
 
 def _pretrain(workdir: Workdir) -> None:

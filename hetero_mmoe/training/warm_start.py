@@ -1,6 +1,7 @@
 """A run that starts from a trained model: its settings, its data, and whether the two go together."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -39,15 +40,15 @@ def earlier_of(workdir: Workdir, all_rows: bool = False) -> Earlier:
 
 
 class WarmStart:
-    """The model in the workdir at `path`, which is only ever read.
-
-    Attributes:
-        earlier: For `datasets.load`, which then adds the model's events to the new data's.
-    """
+    """The model in the workdir at `path`, which is only ever read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.workdir = open_workdir(files.expanded(path))
-        self.earlier = earlier_of(self.workdir)
+        self.workdir = open_workdir(files.expanded(path), verify=False)
+
+    @functools.cached_property
+    def earlier(self) -> Earlier:
+        """For `datasets.load`, which then adds the model's events to the new data's. Those are verified here."""
+        return earlier_of(open_workdir(self.workdir.path))
 
     def config(self, settings: Mapping[str, Any] | None = None) -> Config:
         """Returns the model's own config with `settings`, by dotted key. Those that would reshape it are refused."""

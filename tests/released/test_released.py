@@ -41,7 +41,7 @@ def test_a_workdir_with_its_store_predicts(stored):
 def test_its_config_and_data_count_as_unchanged_and_its_checkpoint_fits(stored):
     folder, expected = stored
     config, store = resolve(expected["config"]), datasets.load(str(folder / "dataset.yaml"))
-    run = reopen(folder / "joint", config, store)
+    run = reopen(folder / "joint", config, store.manifest["fingerprint"])
     assert Run(run, RankingJob(run))._first_state().step == config.train.steps
 
 
@@ -99,7 +99,8 @@ def test_the_steps_of_an_upgrade_leave_a_runs_data_the_same(stored):
     folder, expected = stored
     (path := folder / "dataset.yaml").write_text(f"{path.read_text()}encoding: cp1252\n")
     config, store = resolve(expected["config"]), datasets.load(str(path))
-    assert reopen(folder / "joint", config, store).store.manifest["fingerprint"] == store.manifest["fingerprint"]
+    fingerprint = store.manifest["fingerprint"]
+    assert reopen(folder / "joint", config, fingerprint).store.manifest["fingerprint"] == fingerprint
 
 
 def test_a_campaign_scores_people_and_is_not_fitted_again(stored, capsys):

@@ -19,6 +19,14 @@ def say_and_save(self, state, progress):
     save(self, state, progress)
 Checkpoints.save = say_and_save
 """
+A_SLOW_LEADER = "from hetero_mmoe.devices import cluster; cluster._SECONDS_BETWEEN_SIGNS = 0.01"
+NO_LOG_AND_NO_WHOLE_STORE = """
+import sys
+from hetero_mmoe import checksums
+sys.argv.append("--data=not/on/this/host.yaml")
+read = checksums._of_file
+checksums._of_file = lambda path: sys.exit(f"read all of {path}") if path.suffix == ".bin" else read(path)
+"""
 
 
 def assert_same_run(workdir, trained):
@@ -29,8 +37,9 @@ def assert_same_run(workdir, trained):
 
 
 @pytest.mark.slow
-def test_two_processes_train_as_one_does_under_pmap(trained, example, tmp_path):
-    for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **MESH))):
+def test_two_processes_train_as_one_does_under_pmap_and_only_the_first_reads_all_the_data(trained, example, tmp_path):
+    preludes = A_SLOW_LEADER, NO_LOG_AND_NO_WHOLE_STORE
+    for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **MESH), preludes)):
         assert status == 0, output
     assert_same_run(tmp_path, trained)
 
@@ -55,6 +64,12 @@ def test_a_checkpoint_moves_between_pmap_and_meshes_and_survives_a_killed_proces
     run(train_arguments(example, tmp_path, **MESH), status=130, prelude=MID_EPOCH.format(signal=15, step=35))
     assert "Resuming at step 35 " in run(train_arguments(example, tmp_path))
     assert_same_run(tmp_path, trained)
+
+
+@pytest.mark.slow
+def test_all_processes_hear_what_is_wrong_with_the_data(tmp_path):
+    for output, status in outcomes(two_processes(train_arguments(tmp_path / "none.yaml", tmp_path / "w", **MESH))):
+        assert (status, "neither a description file" in output) == (2, True), output
 
 
 def test_processes_with_different_settings_are_refused(example, tmp_path):

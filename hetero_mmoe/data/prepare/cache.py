@@ -41,7 +41,6 @@ def prepare(
             "Remove it from `features`."
         )
     identity = _identity(description, earlier)
-    fingerprint = _hash([1, meaning(identity)])  # runs and user states have stored it, so it outlasts format versions
     slot = (cache_dir or files.cache_root() / "stores") / _hash([FORMAT_VERSION, identity])
     with files.locked(slot, wait=True):
         files.sweep(slot)
@@ -51,7 +50,7 @@ def prepare(
             files.remove(slot / "store")
         with files.atomic(slot / "store") as partial:
             partial.mkdir()
-            manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "identity": identity}
+            manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint_of(identity), "identity": identity}
             built = engine(description, partial) if engine else build_store(description, partial, earlier)
             manifest |= {"description": description.written} | built
             if _identity(description, earlier) != identity:
@@ -65,6 +64,10 @@ def meaning(identity: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in identity.items() if not key.endswith(("notation.encoding", "notation.separator"))
     }
+
+
+def fingerprint_of(identity: dict[str, Any]) -> str:
+    return _hash([1, meaning(identity)])  # runs and user states have stored it, so it outlasts format versions
 
 
 def _hash(content: Any) -> str:
