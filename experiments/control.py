@@ -1,29 +1,27 @@
-"""The headline variants where labels depend only on the candidate and the context. A gain from history is a leak.
+"""Labels that depend only on the candidate and the context. A gain from the user's history would be a leak.
 
 python run.py ablate --config=experiments/control.py --workdir=runs/control_simulator
+
+There are no next-item scores: other users' events tell which stores are good, so those could gain honestly.
 """
 
 import bases
-import headline
 from ml_collections import ConfigDict
+
+_BLIND = "no history"
 
 
 def get_config(data: str = "simulator") -> ConfigDict:
-    experiment = bases.on(data, "Control", ("simulator",))
-    for effect in ("lasting_taste", "recency", "reordering", "habit", "temperament"):
+    experiment = bases.on(data, "Control", ())
+    # `crosses` has nothing to do with the history. But a run finds it at a random moment, which widens the intervals.
+    for effect in ("lasting_taste", "recency", "reordering", "habit", "temperament", "crosses"):
         experiment.base.simulator[effect] = False
-    blind = {"model.encoder": "none", "model.aggregates": False}
+    if data == "simulator":
+        experiment.base.simulator.users, experiment.base.train.epochs = 12_000, 1
     experiment.variants = {
-        "MMoE, no history": headline.VARIANTS[headline.OLD] | blind,
-        "the mix, no history": blind,
-        "LightGBM, no history": {"lightgbm": {}, "data.history_length": 0, "model.aggregates": False},
-        **headline.VARIANTS,
+        _BLIND: {"model.encoder": "none", "model.aggregates": False},
+        "joint, with counts": {},
+        "streaming, with counts": {"model.encoder": "streaming"},
     }
-    mixed = (name for name, changes in headline.VARIANTS.items() if "model.experts" not in changes)
-    experiment.against = dict.fromkeys(mixed, "the mix, no history") | {"LightGBM": "LightGBM, no history"}
-    experiment.primary = [
-        (headline.OLD, "MMoE, no history", "click"),
-        ("+ sequence", "MMoE, no history", "click"),
-        (headline.FULL, "the mix, no history", "click"),
-    ]
+    experiment.primary = [(name, _BLIND, "click") for name in experiment.variants if name != _BLIND]
     return experiment

@@ -1,30 +1,32 @@
-"""From the system that Uber replaced to the full model, a part at a time, with LightGBM beside them.
+"""What each of Uber's two changes brings to the system that they replaced, with LightGBM beside them.
 
-python run.py ablate --config=experiments/headline.py:simulator --workdir=runs/headline_simulator
 python run.py ablate --config=experiments/headline.py:kuairand --data_dir=FOLDER --workdir=runs/headline_kuairand
+
+After the colon comes complete_journey, kuairand, simulator or quick.
 """
 
 import bases
+import published
 from ml_collections import ConfigDict
 
-OLD, FULL = "aggregates + MMoE", "both"
-_MLPS = {"model.experts": ("mlp", "mlp", "mlp")}
-VARIANTS = {
-    OLD: {"model.aggregates": True, "model.encoder": "none", **_MLPS},
-    "+ sequence": {"model.aggregates": True, **_MLPS},
-    "+ heterogeneous experts": {"model.aggregates": True, "model.encoder": "none"},
-    FULL: {"model.aggregates": True},
-    "both, streaming": {"model.aggregates": True, "model.encoder": "streaming"},
-    "both, without aggregates": {"model.aggregates": False},
-    "LightGBM": {"lightgbm": {}},
-}
+_OLD, _FULL, _DEFAULT = "counts + MMoE", "both", "our default"
+_MLPS, _NO_SEQUENCE = {"model.experts": "mlp,mlp,mlp"}, {"model.encoder": "none"}
+_UBER = {"auc_gain": 0.0093, "logloss_gain": 0.007}, {"auc_gain": 0.0066, "logloss_gain": 0.02}  # clicks, orders
 
 
 def get_config(data: str = "simulator") -> ConfigDict:
-    experiment, (click, order) = bases.on(data, "Headline"), bases.tasks(data)
-    experiment.variants = VARIANTS
-    experiment.primary = [(FULL, OLD, click), (FULL, OLD, order)]
-    experiment.published_by = "Uber"
-    gains = {click: {"auc_gain": 0.0093, "logloss_gain": 0.007}, order: {"auc_gain": 0.0066, "logloss_gain": 0.02}}
-    experiment.published = {FULL: gains}
-    return bases.tuned(experiment, f"headline_{data}")
+    experiment, tasks = bases.on(data, "Uber's two changes", ("complete_journey", "kuairand")), bases.LOGS[data].tasks
+    experiment.variants = {
+        _OLD: _NO_SEQUENCE | _MLPS,
+        "+ sequence": _MLPS,
+        "+ mixed experts": _NO_SEQUENCE,
+        _FULL: {},
+        "as published": published.CHANGES,
+        _DEFAULT: {"model.next_item_score": "auto"},
+        "LightGBM": {"lightgbm": {}},
+    }
+    if data != "quick":
+        experiment.search, experiment.untuned = bases.RANKER_SEARCH | bases.TREES_SEARCH, [_DEFAULT]
+    experiment.primary = [(_FULL, _OLD, task) for task in tasks]
+    experiment.published_by, experiment.published = "Uber", {_FULL: dict(zip(tasks, _UBER, strict=False))}
+    return experiment

@@ -7,9 +7,11 @@ from ml_collections import ConfigDict
 
 from hetero_mmoe.config import default_config
 
+_SWITCHES = ("aggregates", "match_flags", "null_slot", "fm", "next_item_score")
+CHANGES = {f"model.{switch}": False for switch in _SWITCHES} | {"model.exact_values": 0}
+
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.model.update(aggregates=False, match_flags=False, null_slot=False, exact_values=0, fm=False)
-    config.model.next_item_score = False
+    config.update_from_flattened_dict(CHANGES)
     return config

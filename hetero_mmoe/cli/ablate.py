@@ -16,9 +16,11 @@ from hetero_mmoe.errors import InputError, check_choice
 if TYPE_CHECKING:
     from hetero_mmoe.studies.experiment import Experiment
     from hetero_mmoe.studies.runs import Run
+    from hetero_mmoe.studies.trials import Tuning
 
 EXAMPLE = "ablate --config=experiments/attention.py:quick --workdir=runs/attention"
 REQUIRED = ("workdir",)
+_PRINTED = ("primary", "auc", "rmse", "ndcg@10", "tuning")
 
 
 def define(values: flags.FlagValues) -> None:
@@ -29,7 +31,8 @@ def define(values: flags.FlagValues) -> None:
     values["data"].help += " Default: the experiment's."
     flags.DEFINE_multi_string("variants", None, "Runs only these: A,B, or the flag again.", flag_values=values)
     flags.DEFINE_integer("seeds", None, "How many, for every variant. --config.seed is the first.", flag_values=values)
-    flags.DEFINE_string("split", None, "The rows to judge by: test, or valid for tuning.", flag_values=values)
+    flags.DEFINE_integer("trials", None, "How many, for every variant that is tuned.", flag_values=values)
+    flags.DEFINE_string("split", None, "The rows to judge by: test or valid.", flag_values=values)
     flags.DEFINE_string("shard", None, "I/N: does every Nth run, from number I. The first is 0.", flag_values=values)
     flags.DEFINE_bool("dry_run", False, "Lists the runs and their state, and does nothing.", flag_values=values)
 
@@ -46,27 +49,50 @@ def run(values: flags.FlagValues) -> None:
         return
 
     from hetero_mmoe.studies import outputs, results, runner
-    from hetero_mmoe.studies.runs import runs_of
+    from hetero_mmoe.studies.trials import tunings_of
 
-    experiment = runner.as_started(_experiment(values), workdir)
-    runs = list(runs_of(experiment, workdir))
-    chosen = _chosen(values, experiment, runs)
+    written, say = _experiment(values), functools.partial(print, flush=True)
+    tunings = tunings_of(written, workdir)
+    for tuning in tunings:
+        tuning.check()
+    experiment, runs = _planned(written, tunings, workdir)
+    begun = [*runs, *(trial for tuning in tunings for trial in tuning.trials)]
+    chosen = _chosen(values, experiment, runs, tunings)
     results.check_replaceable(workdir)
     outputs.check_outputs(workdir)
-    runner.check_settings(runs)
+    runner.check_settings(begun)
     if values.dry_run:
-        _list(chosen)
+        _list(chosen, experiment.trials)
         return
 
     store = runner.load_data(experiment, config_file.file_of(values.config).parent, settings.path(values.data_dir))
-    runner.check(experiment, runs, store)
-    runner.do(chosen, store, values.config, functools.partial(print, flush=True))
+    runner.check(experiment, begun, store)
+    if own := [tuning for tuning in tunings if any(run.variant.name == tuning.variant.name for run in chosen)]:
+        from hetero_mmoe.studies.tuning import tune
+
+        for tuning in own:
+            tune(tuning, store, values.config, say)
+    experiment, runs = _planned(written, tunings, workdir)
+    chosen = [run for run in _chosen(values, experiment, runs, tunings) if not run.variant.search]
+    runner.do(chosen, store, values.config, say)
     with files.locked(workdir / "runs", wait=True):
         files.sweep(workdir)
-        _show(workdir, results.collect(experiment, runs))
-    if failed := [run for run in chosen if run.status == "failed"]:
+        _show(workdir, results.collect(*_planned(written, tunings, workdir), tunings))
+    failed = [run for run in chosen if run.status == "failed"]
+    failed += [tuning.trials[0] for tuning in own if tuning.is_over and not tuning.winner]
+    if failed:
         lines = (f"Failed: {run}. {run.failure} See {run.log}." for run in failed)
         sys.exit("\n".join([*lines, "The same command tries those again."]))
+
+
+def _planned(written: "Experiment", tunings: list["Tuning"], workdir: Path) -> tuple["Experiment", list["Run"]]:
+    """Returns the experiment with what the workdir has settled, and its runs."""
+    from hetero_mmoe.studies import runner
+    from hetero_mmoe.studies.runs import runs_of
+    from hetero_mmoe.studies.trials import with_winners
+
+    experiment = runner.as_started(with_winners(written, tunings), workdir)
+    return experiment, list(runs_of(experiment, workdir))
 
 
 def _experiment(values: flags.FlagValues) -> "Experiment":
@@ -74,6 +100,8 @@ def _experiment(values: flags.FlagValues) -> "Experiment":
     from hetero_mmoe.studies.experiment import parse
 
     replaced = {"split": values.split} if values.split else {}
+    if values.trials is not None:
+        replaced |= {"trials": values.trials}
     if values.seeds is not None:
         replaced |= {"seeds": values.seeds, "primary_seeds": 0}
     if values.data:  # its words and others' figures are about the experiment's own data
@@ -83,17 +111,23 @@ def _experiment(values: flags.FlagValues) -> "Experiment":
     return parse(config_file.read(values.config), settings.overrides(values), **replaced)
 
 
-def _chosen(values: flags.FlagValues, experiment: "Experiment", runs: list["Run"]) -> list["Run"]:
+def _chosen(
+    values: flags.FlagValues, experiment: "Experiment", runs: list["Run"], tunings: list["Tuning"]
+) -> list["Run"]:
+    """Returns the runs that the flags ask for. With tuning, a shard has whole variants, so each is tuned once."""
     known = {spelling: name for name, variant in experiment.variants.items() for spelling in (variant.folder, name)}
     asked = [part.strip() for text in values.variants or () for part in ([text] if text in known else text.split(","))]
     names = {known.get(name) or check_choice("--variants", name, experiment.variants) for name in asked}
     shard = re.fullmatch(r"(\d+)/(\d+)", values.shard or "0/1")
     if not shard or int(shard[1]) >= int(shard[2]):
         raise InputError(f"--shard={values.shard} must be I/N with I below N, such as 0/4 to 3/4.")
-    return [run for run in runs if run.variant.name in names or not names][int(shard[1]) :: int(shard[2])]
+    own, wanted = slice(int(shard[1]), None, int(shard[2])), [x for x in experiment.variants if x in names or not names]
+    if tunings:
+        return [run for run in runs if run.variant.name in wanted[own]]
+    return [run for run in runs if run.variant.name in wanted][own]
 
 
-def _list(runs: list["Run"]) -> None:
+def _list(runs: list["Run"], trials: int) -> None:
     from hetero_mmoe.cli import display
 
     rows = [
@@ -102,6 +136,8 @@ def _list(runs: list["Run"]) -> None:
     ]
     display.print_table(["variant", "seed", "state", "changes"], rows, labels=4)
     print(f"{len(runs)} runs, of which {sum(run.status == 'finished' for run in runs)} are finished.")
+    if waiting := dict.fromkeys(run.variant.name for run in runs if run.variant.search):
+        print(f"First, {trials} trials tune each of: {'; '.join(waiting)}.")
     print("The names of tasks, features and options are checked when the data is read.")
 
 
@@ -110,7 +146,7 @@ def _show(workdir: Path, new: dict[str, Any] | None = None) -> None:
     from hetero_mmoe.studies.formats import Marked
     from hetero_mmoe.studies.outputs import write_outputs
 
-    for table in (table for table in write_outputs(workdir, new) if table.name in ("primary", "auc", "rmse")):
+    for table in (table for table in write_outputs(workdir, new) if table.name in _PRINTED):
         header, *rows = ([f"* {cell}" if isinstance(cell, Marked) else cell for cell in row] for row in table.cells())
         print(f"\n{table.caption}")
         display.print_table(header, rows, table.labels, width=170)

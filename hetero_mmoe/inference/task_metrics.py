@@ -1,5 +1,6 @@
 """The metrics of a model's scores on the rows of a log."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,9 @@ def constant_warnings(store: Store, validation: dict[str, dict[str, Any]], task_
                 + luck
             )
     return warnings
+
+
+def combined_loss(store: Store, rows: slice, found: dict[str, Any], weights: Mapping[str, float]) -> float:
+    """Returns the loss for each row, from `metrics_by_task`. A task counts by its rows and its weight."""
+    own = [(weights.get(task.name, 1), found[task.name], task.loss_metric) for task in store.description.tasks]
+    return sum(weight * x["rows"] * (x[metric] or 0) for weight, x, metric in own) / (rows.stop - rows.start)

@@ -1,5 +1,6 @@
 """An experiment: a base config, variants of it, and what to compare. docs/experiments.md has the keys."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -12,9 +13,10 @@ import xxhash
 from ml_collections import ConfigDict
 from pydantic import Field
 
-from hetero_mmoe.config import Config, default_config, flatten, resolve
+from hetero_mmoe.config import Config, as_dict, default_config, flatten, resolve
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.schema import Schema
+from hetero_mmoe.studies.search_space import Space, checked_space, extremes
 
 # Each metric's place among those that its kind of task is compared by.
 METRICS = {"auc": 0, "logloss": 1, "rmse": 0, "mae": 1, "ndcg@10": 0, "hr@10": 1, "mrr": 2}
@@ -46,6 +48,9 @@ class _Keys(Schema):
     base: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
     grid: dict[str, Any] = {}
+    search: dict[str, Any] = {}
+    trials: Annotated[int, Field(ge=1, le=1000)] = 20
+    untuned: tuple[str, ...] = ()
     reference: str = ""
     against: dict[str, str] = {}
     seeds: Annotated[_Seeds, Field(ge=1)] = 3
@@ -79,6 +84,7 @@ class Variant:
     learner: str
     options: dict[str, Any]  # of a learner other than the ranker
     seeds: tuple[int, ...]
+    search: Space  # the keys that are still to be tuned
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -92,6 +98,7 @@ class Experiment:
     note: str
     data: Any  # as for --data; or a description; or a function that fills a folder and returns one
     variants: dict[str, Variant]
+    trials: int  # for each variant that is tuned
     reference: str
     against: dict[str, str]  # other references, for some variants
     primary: tuple[Contrast, ...]
@@ -113,10 +120,12 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     for name, delta in deltas.items():
         count = max(keys.seeds, keys.primary_seeds * any(name in contrast[:2] for contrast in primary))
         variants[name] = _variant(name, folders[name], base, delta, tuple(range(first_seed, first_seed + count)))
+    variants |= _searching(variants, keys, flatten(as_dict(resolve(base))))
     for one, other in itertools.combinations(variants.values(), 2):
         if one.folder == other.folder:
             raise InputError(f"The variants {one.name!r} and {other.name!r} would share a folder. Rename one.")
-    for key, names in {"against": [*keys.against, *keys.against.values()], "published": [*keys.published]}.items():
+    against = [*keys.against, *keys.against.values()]
+    for key, names in {"against": against, "published": [*keys.published], "untuned": [*keys.untuned]}.items():
         for name in names:
             check_choice(f"A variant in `{key}`", name, variants)
     if keys.along:
@@ -155,8 +164,8 @@ def _deltas(keys: _Keys) -> dict[str, dict[str, Any]]:
             raise InputError(f"`grid` has keys of {learner}, and {name!r} is no {learner} variant.")
         words = [f"{key.rpartition('.')[2]}={value}" for key, value in changes.items()]
         deltas[", ".join(filter(None, [str(name), *words]))] = delta | changes
-    if len(deltas) < 2:
-        raise InputError("An experiment needs two variants at least. Fill `variants` or `grid`.")
+    if not deltas or not (named or grid):
+        raise InputError("An experiment needs a variant. Fill `variants` or `grid`.")
     return deltas
 
 
@@ -172,17 +181,50 @@ def _variant(name: str, folder: str, base: dict[str, Any], delta: dict[str, Any]
     learner = _learner(delta)
     if not isinstance(delta.get(learner, {}), dict):
         raise InputError(f"`{learner}` of variant {name!r} must be a dict, and is {delta[learner]!r}.")
-    options = {key.partition(".")[2]: value for key, value in changes.items() if key.startswith(f"{learner}.")}
-    settings = {key: value for key, value in changes.items() if not key.startswith(f"{learner}.")}
+    options, settings = _options_and_settings(learner, changes)
     if key := next((key for key in settings if key == "seed" or key.startswith("simulator.")), None):
         raise InputError(f"Variant {name!r} sets {key}, but variants share their seeds and rows. Set it in `base`.")
     try:
-        variant = Variant(name, folder, changes, resolve(base | settings), learner, options, seeds)
+        variant = Variant(name, folder, changes, resolve(base | settings), learner, options, seeds, {})
     except InputError as error:
         raise InputError(f"Variant {name!r}: {error}") from None
     if not variant.folder:
         raise InputError(f"The name of variant {name!r} needs a letter or a digit.")
     return variant
+
+
+def _options_and_settings(learner: str, changes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the changes that are the learner's own, without its name, and those of the config."""
+    options = {key.partition(".")[2]: value for key, value in changes.items() if key.startswith(f"{learner}.")}
+    return options, {key: value for key, value in changes.items() if not key.startswith(f"{learner}.")}
+
+
+def with_settings(variant: Variant, more: dict[str, Any]) -> Variant:
+    options, settings = _options_and_settings(variant.learner, more)
+    config = resolve(flatten(as_dict(variant.config)) | settings)
+    return dataclasses.replace(
+        variant, changes=variant.changes | more, config=config, options=variant.options | options
+    )
+
+
+def _searching(variants: dict[str, Variant], keys: _Keys, usual: dict[str, Any]) -> dict[str, Variant]:
+    """Returns the variants to tune, each with the keys of its learner that it does not set itself."""
+    space, tuned = checked_space(keys.search, usual), {}
+    for name, variant in variants.items():
+        own = {
+            key: x for key, x in space.items() if _learner({key: x}) == variant.learner and key not in variant.changes
+        }
+        if own and name not in keys.untuned:
+            tuned[name] = dataclasses.replace(variant, search=own)
+    for key, values in space.items():
+        if not (takers := [variant for variant in tuned.values() if key in variant.search]):
+            raise InputError(f"No variant would be tuned on {key}: each sets it, is `untuned`, or has another learner.")
+        for variant, value in itertools.product(takers, extremes(values)):
+            try:
+                with_settings(variant, {key: value})
+            except InputError as error:
+                raise InputError(f"`search[{key!r}]`, for variant {variant.name!r}: {error}") from None
+    return tuned
 
 
 def _contrast(item: Any, variants: Iterable[str]) -> Contrast:

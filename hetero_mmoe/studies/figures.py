@@ -34,12 +34,17 @@ def figures(results: _Results) -> Iterator[tuple[str, Figure]]:
 def _compared(results: _Results, metric: str, rows: list[Row]) -> list[Row]:
     """Returns the rows to draw: each variant against its reference, then the other primary contrasts."""
     shown = [(row["task"], {row["variant"], row["against"]}) for row in rows]
+    named = [row if row["against"] == results["reference"] else row | {"variant": _label(row)} for row in rows]
     others = [
-        pair | summary.comparison(results, pair, metric) | {"variant": f"{pair['variant']}\nagainst {pair['against']}"}
+        pair | summary.comparison(results, pair, metric) | {"variant": _label(pair)}
         for pair in results["primary"]
         if pair["metric"] == metric and (pair["task"], {pair["variant"], pair["against"]}) not in shown
     ]
-    return [row for row in rows + others if row["difference"] is not None]
+    return [row for row in named + others if row["difference"] is not None]
+
+
+def _label(pair: Row) -> str:
+    return f"{pair['variant']}\nagainst {pair['against']}"
 
 
 def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
@@ -69,7 +74,8 @@ def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
     has_intervals = any(row["low"] is not None for row in drawn)
     marks = "Filled: the interval excludes zero" if has_intervals else "No intervals: they take two seeds"
     primary = "; orange: primary" * any(row["primary"] for row in drawn)
-    against = "the tables' references" if results["against"] else results["reference"]
+    others = any("\n" in name for name in names)
+    against = results["reference"] + ", unless a row says otherwise" * others
     legend = f"Against {against}; right is better. {marks}{primary}."
     figure.supxlabel(legend, fontsize="medium")
     return figure

@@ -14,7 +14,7 @@ from hetero_mmoe.studies.results import FORMAT_VERSION, NAME
 from hetero_mmoe.studies.tables import tables
 
 _PREAMBLE = "% Needs \\usepackage{booktabs,adjustbox}\n"
-_OUTPUTS = [f"{name}.csv" for name in ("primary", *METRICS, "selections", "experts", "items")]
+_OUTPUTS = [f"{name}.csv" for name in ("primary", *METRICS, "selections", "tuning", "experts", "items")]
 _OUTPUTS += [f"{name}.{suffix}" for name in ("differences", "cost", "curves") for suffix in ("png", "pdf")]
 
 

@@ -10,7 +10,8 @@ from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies.experiment import HIGHER_IS_BETTER, METRICS, SPLITS, Contrast, Experiment, Variant, folders_of
 from hetero_mmoe.studies.intervals import Measured, interval
-from hetero_mmoe.studies.runs import Run, run_folder
+from hetero_mmoe.studies.runs import Run, run_folder, variant_folder
+from hetero_mmoe.studies.trials import Tuning
 
 FORMAT_VERSION = 1
 NAME = "results.json"
@@ -26,7 +27,8 @@ def check_replaceable(workdir: Path) -> None:
     try:
         variants = files.read_versioned(path, FORMAT_VERSION)["variants"]
         named = folders_of(own["name"] for own in variants)
-        folders = [run_folder(workdir, named[own["name"]], run["seed"]) for own in variants for run in own["runs"]]
+        runs = [(variant_folder(workdir, named[own["name"]]), run["seed"]) for own in variants for run in own["runs"]]
+        folders = [run_folder(*run) for run in runs]
     except (KeyError, TypeError, AttributeError):
         raise InputError(
             f"{path} is damaged, or not that of `ablate`. Remove it with its tables, or choose a new --workdir."
@@ -37,8 +39,8 @@ def check_replaceable(workdir: Path) -> None:
         )
 
 
-def collect(experiment: Experiment, runs: Sequence[Run]) -> dict[str, Any]:
-    """Returns the content of results.json, for the experiment's split only: tuning shows nothing of test rows."""
+def collect(experiment: Experiment, runs: Sequence[Run], tunings: Sequence[Tuning]) -> dict[str, Any]:
+    """Returns the content of results.json. With the split `valid`, it has nothing of the test rows."""
     variants, measures = [], _Measures()
     for variant in experiment.variants.values():
         own = [run for run in runs if run.variant.name == variant.name]
@@ -53,7 +55,15 @@ def collect(experiment: Experiment, runs: Sequence[Run]) -> dict[str, Any]:
         "primary": [contrast._asdict() for contrast in experiment.primary],
         "comparisons": list(_comparisons(experiment, measures)),
         "variants": variants,
+        "tuning": [_tuning(tuning) for tuning in tunings],
     }
+
+
+def _tuning(tuning: Tuning) -> dict[str, Any]:
+    winner = tuning.winner
+    trials = [{"settings": x.settings, "outcome": x.outcome, "loss": x.loss} for x in tuning.trials]
+    about = {"variant": tuning.variant.name, "search": tuning.variant.search, "budget": tuning.budget}
+    return about | {"winner": winner and winner.number, "trials": trials}
 
 
 def _variant(variant: Variant, runs: list[Run], records: list[dict[str, Any]], split: str) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.migrations import as_meant
 from hetero_mmoe.studies import learners, worker
-from hetero_mmoe.studies.experiment import Experiment
+from hetero_mmoe.studies.experiment import Experiment, with_settings
 from hetero_mmoe.studies.runs import Run, runs_of
+from hetero_mmoe.studies.search_space import extremes
 from hetero_mmoe.workdir import check_same_data, check_usable, config_changes, refuse_changes
 
 
@@ -34,6 +35,10 @@ def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
     others = [name for name, variant in experiment.variants.items() if variant.learner != "ranker"]
     if others and store.description.next_item:
         raise InputError(f"Variant {others[0]!r} needs impressions, and a `next_item` task has none.")
+    for variant in experiment.variants.values():
+        for key, values in variant.search.items():
+            for value in extremes(values):
+                learners.named(variant.learner).tasks(with_settings(variant, {key: value}), store)
     tasks = {name: learners.named(v.learner).tasks(v, store) for name, v in experiment.variants.items()}
     for contrast in experiment.primary:
         for name in contrast[:2]:

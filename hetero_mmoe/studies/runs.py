@@ -61,8 +61,9 @@ class Run:
         files.remove(self.folder / "failure.txt")
 
     def finish(self, record: dict[str, Any], resampled: dict[str, Resampled]) -> None:
-        with files.atomic(self.folder / "resampled.npz") as partial:
-            np.savez(partial, allow_pickle=False, **resampled)
+        if resampled:
+            with files.atomic(self.folder / "resampled.npz") as partial:
+                np.savez(partial, allow_pickle=False, **resampled)
         learner = {"learner": self.variant.learner, "options": self.variant.options}
         settings = {"format_version": FORMAT_VERSION, **saved_form(self.config), **learner}
         files.write_versioned(self.folder / "record.json", settings | record)
@@ -87,8 +88,12 @@ def runs_of(experiment: Experiment, workdir: Path) -> Iterator[Run]:
     variants = experiment.variants.values()
     for seed in max((variant.seeds for variant in variants), key=len):
         for variant in (variant for variant in variants if seed in variant.seeds):
-            yield Run(variant, seed, run_folder(workdir, variant.folder, seed))
+            yield Run(variant, seed, run_folder(variant_folder(workdir, variant.folder), seed))
 
 
-def run_folder(workdir: Path, variant_folder: str, seed: int) -> Path:
-    return workdir / "runs" / variant_folder / f"seed-{seed}"
+def variant_folder(workdir: Path, name: str) -> Path:
+    return workdir / "runs" / name
+
+
+def run_folder(of_variant: Path, seed: int) -> Path:
+    return of_variant / f"seed-{seed}"

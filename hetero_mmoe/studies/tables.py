@@ -15,6 +15,7 @@ _BOLD = "Bold marks an interval that excludes zero."
 
 def tables(results: _Results) -> list[ResultTable]:
     found = [_primary(results), *(_of_metric(results, metric) for metric in TITLES), _selections(results)]
+    found += [_tuning(results)]
     found += [{"experts": _experts, "items": _items}[detail](results) for detail in results["details"]]
     return [table for table in found if table.rows]
 
@@ -72,11 +73,13 @@ def _of_metric(results: _Results, metric: str) -> ResultTable:
     }
     against = "" if results["against"] else f" against {results['reference']},"
     kinds = "† marks a primary contrast, whose interval is adjusted; the rest" * any(row["primary"] for row in rows)
+    compares = len(results["variants"]) > 1
     note = [
-        f"Mean ± standard deviation over seeds. Gain and difference are{against} on the seeds that both have.",
+        "Mean ± standard deviation over seeds.",
+        f"Gain and difference are{against} on the seeds that both have." * compares,
         f"The 95% intervals cover the noise of seeds and of the users drawn. {_BOLD} {kinds or 'All'} are exploratory."
         * any(row["low"] is not None for row in rows),
-        _detectable(rows, metric),
+        _detectable(rows, metric) * compares,
         "Parameters are the dense ones, and those of the id tables." * any(row["table_parameters"] for row in rows),
         results["note"],
         *warnings(results),
@@ -95,6 +98,31 @@ def _detectable(rows: list[Row], metric: str) -> str:
     spans = {task: dict.fromkeys(f"{x:{_precision(x)}}" for x in (min(own), max(own))) for task, own in sizes.items()}
     listed = "; ".join(f"{' to '.join(span)} for {task}" for task, span in spans.items())
     return f"The smallest difference that would be detected 4 times in 5 is {listed}."
+
+
+def _tuning(results: _Results) -> ResultTable:
+    def row(tuning: dict[str, Any]) -> Row:
+        trials = tuning["trials"]
+        best = {} if tuning["winner"] is None else trials[tuning["winner"]]
+        flags = " ".join(f"{key}={_as_flag(value)}" for key, value in best.get("settings", {}).items())
+        outcomes = [trial["outcome"] for trial in trials]
+        return (
+            {"variant": tuning["variant"], "settings": flags or ("its own" if best else "none yet")}
+            | {"trials": len(trials), "stopped_early": outcomes.count("stopped early")}
+            | {"failed": outcomes.count("failed") or None}
+            | {"own_loss": trials[0]["loss"] if trials else None, "loss": best.get("loss")}
+        )
+
+    columns = {"Variant": _text("variant"), "Best settings": _text("settings"), "Trials": _number("trials", "d")}
+    columns |= {"Stopped early": _number("stopped_early", "d"), "Failed": _number("failed", "d")}
+    columns |= {"Loss, untuned": _number("own_loss", ".5f"), "Loss, best": _number("loss", ".5f")}
+    note = "The best of several losses on the same rows flatters its settings. The test rows do not."
+    rows = [row(tuning) for tuning in results.get("tuning", ())]
+    return ResultTable("tuning", caption(results, "tuning on validation rows"), rows, columns, 2, note)
+
+
+def _as_flag(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _experts(results: _Results) -> ResultTable:

@@ -20,7 +20,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
-from hetero_mmoe.inference.task_metrics import counted_rows
+from hetero_mmoe.inference.task_metrics import combined_loss, counted_rows, metrics_by_task
 from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
@@ -28,6 +28,7 @@ from hetero_mmoe.studies.provenance import provenance
 from hetero_mmoe.studies.resampling import resampled, resampled_errors, resampled_means
 from hetero_mmoe.studies.runs import Resampled, Run
 from hetero_mmoe.studies.summary import NEW_ITEMS
+from hetero_mmoe.studies.trials import Trial
 
 
 def in_new_process(run: Run, store: Store, location: str) -> str | None:
@@ -86,6 +87,10 @@ def perform(run: Run, store: Store) -> None:
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
     record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]}
     record |= provenance(run.config.model.outside)
+    if isinstance(run, Trial):
+        record["stopped_early"] = _tried(run, store)
+        run.finish(record | {"seconds": round(time.perf_counter() - started, 1)}, {})
+        return
     learned = learners.named(run.variant.learner).learn(run, store)
     seconds = learned.earlier_seconds + time.perf_counter() - started
     record |= {"started": began.isoformat(timespec="seconds"), "seconds": round(seconds, 1)}
@@ -93,6 +98,23 @@ def perform(run: Run, store: Store) -> None:
     for split in SPLITS:
         record[split], drawn[split] = _judged(store, store.rows(split), learned.scores[split])
     run.finish(record | learned.facts, drawn)
+
+
+def _tried(trial: Trial, store: Store) -> bool:
+    """Reports the trial's validation loss, and returns whether it was stopped early, as only a ranker can be."""
+    if trial.variant.learner == "ranker":
+        from hetero_mmoe.studies.learners.ranker import tried  # the others do without Flax
+
+        return tried(trial, store)
+    rows, splits = store.rows("valid"), store.manifest["splits"]
+    without_test = dataclasses.replace(store, manifest=store.manifest | {"splits": splits | {"test": [0, 0]}})
+    scores = learners.named(trial.variant.learner).learn(trial, without_test).scores["valid"]
+    table = np.full((rows.stop - rows.start, len(store.description.tasks)), 0.5)
+    for task, own in scores.values():
+        table[:, task] = own
+    found = metrics_by_task(store, rows, table)
+    trial.report(100, combined_loss(store, rows, found, trial.config.train.task_weights))
+    return False
 
 
 def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:

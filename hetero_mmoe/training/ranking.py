@@ -7,7 +7,7 @@ import numpy as np
 
 from hetero_mmoe.inference.item_ranks import with_next_item_task
 from hetero_mmoe.inference.scoring import ranker, scorer
-from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, metrics_by_task
+from hetero_mmoe.inference.task_metrics import Scores, combined_loss, constant_warnings, metrics_by_task
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.training.calibration import calibrated
@@ -34,17 +34,16 @@ class RankingJob:
         return Trainer(ranker(self._workdir), self._config, steps, rows, LOSSES[self._config.loss], shares)
 
     def validated(self, params: Params) -> Validated:
-        """Judges by the tasks' losses, in which each counts by its rows and its weight."""
         rows, tasks = self._store.rows("valid"), self._workdir.tasks
         params = calibrated(params, self._workdir, self._scorer)
         if not np.isfinite(logits := self._scorer.logits(params, rows)).all():
             return Validated(params, {}, np.nan, "")
         found = metrics_by_task(self._store, rows, scores_of(tasks, logits))
-        weights = {task.name: self._config.task_weights.get(task.name, 1) for task in tasks}
-        terms = [weights[x.name] * found[x.name]["rows"] * (found[x.name][x.loss_metric] or 0) for x in tasks]
-        trained = {name: task.get("auc") for name, task in found.items() if weights[name]}
+        weights = self._config.task_weights
+        loss = combined_loss(self._store, rows, found, weights)
+        trained = {name: task.get("auc") for name, task in found.items() if weights.get(name, 1)}
         aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)
-        return Validated(params, found, loss := sum(terms) / len(logits), f"validation loss {loss:.4f}{aucs}")
+        return Validated(params, found, loss, f"validation loss {loss:.4f}{aucs}")
 
     def judged(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
         store = self._store

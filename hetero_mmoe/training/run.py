@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -45,8 +45,8 @@ class Run:
         )
         self._parameters = jax.jit(self._trainer.parameters)
 
-    def finish(self, *announced: str) -> None:
-        """Takes the steps that are left, if any."""
+    def finish(self, *announced: str, goes_on: Callable[[], bool] = lambda: True) -> None:
+        """Takes the steps that are left, if any. After each validation, `goes_on` may end it where it is."""
         if not self.progress.finished:
             with (
                 journal(self._workdir.path, self.progress.step, self.step_schedule.last) as log,
@@ -54,9 +54,9 @@ class Run:
             ):
                 for line in announced:
                     log.say(line)
-                self._fit(log, stop)
+                self._fit(log, stop, goes_on)
 
-    def _fit(self, log: Journal, stop: threading.Event) -> None:
+    def _fit(self, log: Journal, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         progress, step_schedule = self.progress, self.step_schedule
         decided = decisions(self._workdir.fitted, self._workdir.config)
         if self._store.description.next_item:
@@ -84,6 +84,8 @@ class Run:
             stops = cluster.anyone(stop.is_set())
             if step_schedule.validates(progress.step):
                 self._validate(state, log)
+                if not goes_on():
+                    return
             if step_schedule.saves(progress.step) or stops:
                 self._save(state)
             if stops and not progress.finished:

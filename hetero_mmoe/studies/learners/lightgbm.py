@@ -54,7 +54,7 @@ def learn(run: Run, store: Store) -> Learned:
     (inputs, categories), counted = design(store, run.config), counted_rows(store, slice(None))
     settings = DEFAULTS | {"objective": "binary", "seed": run.seed, "num_threads": usable_cores(), "verbose": -1}
     labels, weights = store.outcomes(slice(None)), store.impressions["weight"]
-    scores, trees = {split: Named() for split in SPLITS[1:]}, {}
+    scores, trees = {split: Named() for split in store.judged}, {}
     for name, task in trained_tasks(run.config, store).items():
         sets = []
         for split in SPLITS[:2]:

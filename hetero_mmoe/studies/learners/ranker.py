@@ -22,8 +22,9 @@ from hetero_mmoe.saved_model import Params, best_model
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, trained_tasks
 from hetero_mmoe.studies.runs import Run
+from hetero_mmoe.studies.trials import Trial
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.loop import train_and_score
+from hetero_mmoe.training.loop import started, train_and_score
 from hetero_mmoe.workdir import Workdir, open_workdir
 
 _PROBED_ROWS, _PROBED_EVENTS = 2048, 2**18
@@ -48,6 +49,23 @@ def learn(run: Run, store: Store) -> Learned:
         facts | {"collisions": _collisions(workdir)},
         earlier_seconds,
     )
+
+
+def tried(trial: Trial, store: Store) -> bool:
+    """Trains until the trial ends or falls behind, and returns whether it was stopped early. It judges no test row."""
+    from hetero_mmoe.studies.search import is_poor  # a plain run does without Optuna
+
+    runtime.set_up()
+    with started(trial.config, store, trial.folder) as run:
+
+        def goes_on() -> bool:
+            progress = run.progress
+            percent = 100 if progress.finished else 100 * progress.step // run.step_schedule.last
+            trial.report(percent, progress.best_loss or 0)
+            return progress.finished or not is_poor(trial)
+
+        run.finish(goes_on=goes_on)
+        return not run.progress.finished
 
 
 def sizes(params: Params) -> dict[str, int]:

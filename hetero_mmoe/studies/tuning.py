@@ -1,0 +1,52 @@
+"""Spends each variant's budget of trials, and hands the winner's model to the variant's first run."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from hetero_mmoe import files
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.studies import search, worker
+from hetero_mmoe.studies.runs import run_folder
+from hetero_mmoe.studies.trials import Trial, Tuning
+
+_NOT_OF_THE_MODEL = ("record.json", "losses.json", "data")  # a run links its own copy of the data
+
+
+def tune(tuning: Tuning, store: Store, location: str, say: Callable[[str], object]) -> None:
+    """Does the trials that are left, one after another, unless another process is at them."""
+    with contextlib.ExitStack() as claim:
+        try:
+            claim.enter_context(files.locked(tuning.folder / ".claim-tuning", wait=False))
+        except InputError:
+            say(f"{tuning.variant.name}: another process is tuning it.")
+            return
+        if tuning.has_only_failures:  # their cause may have been mended
+            tuning.forget()
+        while not tuning.is_over:
+            if trial := next((trial for trial in tuning.trials if not trial.is_over), None):
+                _attempt(trial, tuning, store, location, say)
+            else:
+                tuning.add(search.proposed(tuning.variant, tuning.trials))
+        if (winner := tuning.winner) and winner.variant.learner == "ranker":
+            _hand_over(winner, run_folder(tuning.folder, winner.seed))
+
+
+def _attempt(trial: Trial, tuning: Tuning, store: Store, location: str, say: Callable[[str], object]) -> None:
+    settings = " ".join(f"{key}={value}" for key, value in trial.settings.items())
+    say(f"[{trial.number + 1}/{tuning.budget}] {trial}: {settings or 'its own settings'}")
+    trial.folder.mkdir(exist_ok=True)
+    if reason := worker.in_new_process(trial, store, location):
+        trial.fail(reason)
+        say(f"    Failed: {reason}")
+    else:
+        say(f"    Validation loss {trial.loss:.5f}, {trial.outcome} after {trial.record()['seconds']:,.0f} s.")
+
+
+def _hand_over(winner: Trial, folder: Path) -> None:
+    """The first seed would train the very same model again. With a copy, it only has to be judged."""
+    if not folder.exists():
+        with files.atomic(folder) as partial:
+            shutil.copytree(winner.folder, partial, ignore=lambda at, _: _NOT_OF_THE_MODEL * (at == str(winner.folder)))
