@@ -1,28 +1,45 @@
-"""What reads the history: pooling, DIN, three kinds of attention, and MLA less one ingredient at a time.
+"""What reads the history, and what that costs: a mean, DIN, full attention, latent attention and its streaming form.
 
-python run.py ablate --config=experiments/attention.py:simulator --workdir=runs/attention_simulator
-python run.py ablate --config=experiments/attention.py:kuairand --data_dir=FOLDER --workdir=runs/attention_kuairand
+python run.py ablate --config=experiments/attention.py:complete_journey --data_dir=FOLDER --workdir=runs/attention
+
+After the colon comes complete_journey, at three lengths; movielens_1m_next, for the next item; or kuairand, simulator
+or quick, at one length.
 """
 
 import bases
 from ml_collections import ConfigDict
 
+_ENCODERS = {
+    "MLA": {},
+    "MHA": {"model.attention": "mha"},
+    "streaming": {"model.encoder": "streaming"},
+    "DIN": {"model.encoder": "din"},
+    "mean": {"model.encoder": "mean"},
+}
+_LENGTHS, _WINDOWS = (16, 128, 1024), (16, 128)
+
 
 def get_config(data: str = "simulator") -> ConfigDict:
-    experiment, (click, _) = bases.on(data, "Attention"), bases.tasks(data)
+    experiment = bases.on(data, "Attention", ("complete_journey", "movielens_1m_next", "kuairand"))
+    task = bases.LOGS[data].tasks[0]
     experiment.base.model.aggregates = False  # or the counts would do the encoder's work
-    experiment.variants = {
-        "mean": {"model.encoder": "mean"},
-        "DIN": {"model.encoder": "din"},
-        "MHA": {"model.attention": "mha"},
-        "low-rank MHA": {"model.attention": "mha_lowrank"},
-        "MLA, 2 latents": {"model.latents": 2},
-        "MLA": {"model.latents": 8},
-        "MLA, 32 latents": {"model.latents": 32},
-        "MLA without the candidate": {"model.target_aware": False},
-        "MLA without order": {"model.recency": False},
-        "MLA as published": {"model.match_flags": False, "model.null_slot": False},
-    }
-    experiment.reference = "MLA"
-    experiment.primary = [(name, "MLA", click) for name in ("DIN", "MHA", "MLA as published")]
-    return bases.tuned(experiment, f"attention_{data}")
+    if data == "movielens_1m_next":
+        experiment.base.train.epochs = 2
+        experiment.variants = {"causal MHA": _ENCODERS["MHA"], "streaming": _ENCODERS["streaming"]}
+        _at_each(experiment, "model.window", _WINDOWS)
+        experiment.primary = [(*(f"{x}, window={_WINDOWS[-1]}" for x in ("streaming", "causal MHA")), task, "ndcg@10")]
+    elif data == "complete_journey":
+        experiment.base.train.update(epochs=1, batch_size=256)
+        experiment.variants = _ENCODERS
+        _at_each(experiment, "data.history_length", _LENGTHS)
+        experiment.primary = [(*(f"{x}, history_length={_LENGTHS[1]}" for x in ("MHA", "MLA")), task)]
+    else:
+        experiment.variants, experiment.primary = _ENCODERS, [("MHA", "MLA", task)]
+    return experiment
+
+
+def _at_each(experiment: ConfigDict, key: str, values: tuple[int, ...]) -> None:
+    """Compares each variant with the first at the same value, and the first with itself at the first value."""
+    experiment.grid, experiment.along = {key: values}, key
+    (first, *others), points = experiment.variants, [f"{key.rpartition('.')[2]}={value}" for value in values]
+    experiment.against = {f"{name}, {point}": f"{first}, {point}" for name in others for point in points}

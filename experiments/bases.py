@@ -27,6 +27,7 @@ LOGS = {
         "A long view after a click stands in for an order.",
     ),
     "movielens_1m": Log("movielens_1m", " on MovieLens-1M", ("liked",)),
+    "movielens_1m_next": Log("movielens_1m_next", " for the next item on MovieLens-1M", ("next",)),
     "census": Log("census", " on Census-Income", ("income", "never_married")),
     "beauty": Log("amazon_beauty", " on Amazon Beauty", ("next",)),
 }

@@ -1,24 +1,51 @@
-"""Mixtures and kinds of expert, sized so that their dense parameters are within 10% of each other.
+"""Kinds of expert and their mix, sized so that their dense parameters are within a few percent of each other.
 
-python run.py ablate --config=experiments/experts.py:simulator --workdir=runs/experts_simulator
-python run.py ablate --config=experiments/experts.py:kuairand --data_dir=FOLDER --workdir=runs/experts_kuairand
+python run.py ablate --config=experiments/experts.py:census --data_dir=FOLDER --workdir=runs/experts_census
+
+After the colon comes movielens_1m, census, simulator or quick.
 """
+
+from typing import NamedTuple
 
 import bases
 from ml_collections import ConfigDict
 
 
+class _Sizes(NamedTuple):
+    """What gives each variant the parameters of the default mix."""
+
+    hidden: int
+    rank: int
+    maps: int
+    hidden_with_own_tables: int  # such an expert reads a third of the columns
+
+
+_SIZES = {"movielens_1m": _Sizes(93, 15, 51, 309), "census": _Sizes(108, 14, 28, 414)}
+_SIMULATED = _Sizes(102, 13, 50, 380)
+
+
 def get_config(data: str = "simulator") -> ConfigDict:
-    experiment, tasks = bases.on(data, "Experts"), bases.tasks(data)
-    experiment.base.model.update(aggregates=False, fm=False)  # both cross fields, which is the experts' work here
+    experiment, sizes = bases.on(data, "Experts", tuple(_SIZES)), _SIZES.get(data, _SIMULATED)
+    own_tables = {"model.tables": "expert", "model.mlp.hidden": sizes.hidden_with_own_tables, "model.dcn.rank": 96}
     experiment.variants = {
-        "shared-bottom": {"model.mixture": "shared_bottom", "model.experts": "mlp", "model.mlp.hidden": 306},
-        "MMoE": {"model.experts": "mlp,mlp,mlp", "model.mlp.hidden": 102},
-        "PLE": {"model.mixture": "ple", "model.experts": "mlp", "model.mlp.hidden": 80},
-        "DCN only": {"model.experts": "dcn,dcn,dcn", "model.dcn.rank": 13},
-        "CIN only": {"model.experts": "cin,cin,cin", "model.cin.maps": "50,50"},
-        "the mix": {"model.experts": "mlp,dcn,cin"},
+        "MMoE": {"model.experts": "mlp,mlp,mlp", "model.mlp.hidden": sizes.hidden},
+        "DCN only": {"model.experts": "dcn,dcn,dcn", "model.dcn.rank": sizes.rank},
+        "CIN only": {"model.experts": "cin,cin,cin", "model.cin.maps": (sizes.maps, sizes.maps)},
+        "the mix": {},
+        "the mix, own tables": own_tables,
     }
-    experiment.reference, experiment.details = "MMoE", ["experts"]
-    experiment.primary = [("the mix", "MMoE", task) for task in tasks]
-    return bases.tuned(experiment, f"experts_{data}")
+    experiment.details, experiment.primary = ["experts"], [("the mix", "MMoE", bases.LOGS[data].tasks[0])]
+    if data == "movielens_1m":  # the paper's plain network, xDeepFM and DCN-V2
+        figures = {"MMoE": (0.8929, 0.3201), "CIN only": (0.8923, 0.3251), "DCN only": (0.8950, 0.3170)}
+        experiment.published = {name: {"liked": {"auc": a, "logloss": b}} for name, (a, b) in figures.items()}
+        experiment.published_by = "DCN-V2 paper"
+    elif data == "census":
+        experiment.base.model.width, experiment.base.train.task_weights["degree"] = 16, 0
+        bottom = {"model.mixture": "shared_bottom", "model.experts": "mlp", "model.mlp.hidden": 3 * sizes.hidden}
+        experiment.variants["shared-bottom"] = bottom
+        figures = {"MMoE": (0.9359, 0.9927), "shared-bottom": (0.9295, 0.9921)}
+        experiment.published = {x: {"income": {"auc": a}, "never_married": {"auc": b}} for x, (a, b) in figures.items()}
+        experiment.published_by = "MMoE paper"
+    else:
+        experiment.base.model.update(aggregates=False, fm=False)  # both cross fields, which is the experts' work here
+    return experiment
