@@ -29,7 +29,11 @@ WEIGHTS |= {f"{name}.bias": RANDOM.normal(size=shape[0]) / 9 for name, shape in 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("encoder")).joinpath("pool").mkdir()
+    return tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+def tiny_encoder(folder):
+    (folder / "pool").mkdir(parents=True)
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}}
     tokenizer["model"] = {"type": "WordLevel", "vocab": {x: i for i, x in enumerate(WORDS)}, "unk_token": "[UNK]"}
     settings = {

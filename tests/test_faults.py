@@ -13,16 +13,18 @@ import pytest
 
 from hetero_mmoe import datasets, files
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.saved_model import read_arrays
-from tests.logs import read_csv
+from hetero_mmoe.saved_model import best_model, read_arrays
+from tests.logs import START, read_csv, write_csv
 from tests.runs import TINY, contents, refusal, run, start, train_arguments
+from tests.test_embed import tiny_encoder
+from tests.test_next_item import columns, trained_on
 
 READY = "import hetero_mmoe.datasets, hetero_mmoe.{}; print(flush=True)"  # a kill while importing shows nothing
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))"
 
 
 def prepare(example, trained, folder):
-    """Like the three below, it returns the command, a module that is slow to import, and how to read its result."""
+    """Like those below, it returns the command, a module that is slow to import, and how to read its result."""
     shutil.copytree(example.parent, folder)
     with (folder / "users.csv").open("a") as file:  # so that the cache lacks it
         file.write("\n" * random.Random(str(folder)).randrange(10**4))
@@ -49,12 +51,40 @@ def predict(example, trained, folder):
 
 def ablate(example, trained, folder):
     experiment = {"base": TINY, "seeds": 1, "variants": {"a": {}, "b": {"selection": {"k": 2}}}}
+    experiment |= {"search": {"train.learning_rate": [0.01, 0.02]}, "trials": 2}
     (file := folder.with_suffix(".py")).write_text(f"def get_config(): return {experiment}")
 
     def result():
         return [own["runs"][0]["tasks"] for own in json.loads((folder / "results.json").read_text())["variants"]]
 
     return ["ablate", f"--config={file}", f"--data={example}", f"--workdir={folder}"], "studies.runner", result
+
+
+def warm_start(example, trained, folder):
+    def result():
+        return json.loads((folder / "metrics.json").read_text())["test"], best_model(folder)
+
+    flags = [f"--data={example}", f"--workdir={folder}", f"--init_from={trained}", "--config.train.epochs=2"]
+    return ["train", *flags], "training.loop", result
+
+
+def recommend(example, trained, folder):
+    if not (shop := folder.with_name("shop")).exists():
+        rows = [(f"u{i % 500}", START + i, i * i % 97) for i in range(3000)]
+        trained_on(shop, {"events": columns(rows)}, {"train.steps": 10})
+    arguments = ["recommend", f"--workdir={shop}/run", "--k=20", f"--output={folder}/p.csv"]
+    return arguments, "inference.recommend", lambda: read_csv(folder / "p.csv")
+
+
+def embed(example, trained, folder):
+    if not (model := folder.with_name("encoder")).exists():
+        tiny_encoder(model)
+        write_csv(model / "menus.csv", {"item": range(20_000), "menu": ["hot soup", "red pizza"] * 10_000})
+    flags = [f"--input={model}/menus.csv", "--column=menu", f"--output={folder}/p.csv", f"--model={model}"]
+    return ["embed", *flags], "text.embed", lambda: read_csv(folder / "p.csv")
+
+
+KILLED = [prepare, predict, train, ablate, warm_start, recommend, embed]
 
 
 def seconds_until_it_ends(arguments, module, kill_after=None):
@@ -72,12 +102,10 @@ def seconds_until_it_ends(arguments, module, kill_after=None):
     return time.monotonic() - started
 
 
-@pytest.mark.parametrize(
-    "command", [prepare, *(pytest.param(x, marks=pytest.mark.slow) for x in (predict, train)), ablate]
-)
+@pytest.mark.parametrize("command", [prepare, *(pytest.param(x, marks=pytest.mark.slow) for x in KILLED[1:])])
 def test_kills_at_random_moments(command, example, trained, tmp_path, request):
     total = request.config.getoption("kills")
-    if not (kills := len(range([prepare, predict, train, ablate].index(command), total, 4))):
+    if not (kills := len(range(KILLED.index(command), total, len(KILLED)))):
         pytest.skip("--kills leaves none for this command, which has a kill at a fixed moment in its own tests")
     arguments, module, result = command(example, trained, tmp_path / "whole")
     seconds, expected = seconds_until_it_ends(arguments, module), result()
@@ -86,7 +114,7 @@ def test_kills_at_random_moments(command, example, trained, tmp_path, request):
         arguments, module, result = command(example, trained, folder := tmp_path / str(attempt := attempt + 1))
         while not (ended := seconds_until_it_ends(arguments, module, chance.uniform(0, seconds) if kills else None)):
             kills -= 1
-            for lock in folder.glob("runs/*/seed-*"):  # an ablation's run saves before it follows its parent
+            for lock in folder.glob("runs/*/[st]*-[0-9]"):  # an ablation's run saves before it follows its parent
                 with files.locked(lock, wait=True):
                     pass
             if any((folder / name).exists() for name in ("metrics.json", "p.csv", "results.json")):

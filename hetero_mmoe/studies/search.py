@@ -3,19 +3,20 @@
 Its study is built anew from the trials' files whenever it is asked, so an interrupted search goes on as it would have.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
+from scipy.stats import qmc
 
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies.experiment import Variant, with_settings
 from hetero_mmoe.studies.search_space import Space
 from hetero_mmoe.studies.trials import Trial
 
-_RANDOM_TRIALS, _TRIALS_BEFORE_STOPPING, _PERCENT_BEFORE_STOPPING = 5, 2, 25
+_SPREAD_TRIALS, _TRIALS_BEFORE_STOPPING, _PERCENT_BEFORE_STOPPING = 4, 2, 25
 _DRAWS = 100
 
 
@@ -23,14 +24,9 @@ def proposed(variant: Variant, earlier: Sequence[Trial]) -> dict[str, Any] | Non
     """Returns settings that go together and have not been tried, or None if it finds no more."""
     if not earlier:
         return {}
-    space, tried = _distributions(variant.search), [(x.variant.config, x.variant.options) for x in earlier]
-    study = _study(variant.search, earlier)
-    for draw in range(_DRAWS):
-        seed = (variant.seeds[0] * 10**6 + len(earlier) * _DRAWS + draw) % 2**32
-        study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed, multivariate=False)
-        if draw:  # TPE would keep to what it has just proposed
-            study.sampler = optuna.samplers.RandomSampler(seed)
-        settings = {key: _setting(variant.search[key], x) for key, x in study.ask(space).params.items()}
+    tried = [(trial.variant.config, trial.variant.options) for trial in earlier]
+    for parameters in _candidates(variant, earlier):
+        settings = {key: _setting(variant.search[key], x) for key, x in parameters.items()}
         try:
             candidate = with_settings(variant, settings)
         except InputError:  # such as heads that do not divide the width
@@ -38,6 +34,32 @@ def proposed(variant: Variant, earlier: Sequence[Trial]) -> dict[str, Any] | Non
         if (candidate.config, candidate.options) not in tried:
             return settings
     return None
+
+
+def _candidates(variant: Variant, earlier: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+    """Yields the best guess, and then random draws in case that cannot be used.
+
+    The first guesses are Sobol points, one in each quarter of every range: a few random ones can all fall together.
+    """
+    space, study = _distributions(variant.search), _study(variant.search, earlier)
+    seed = (variant.seeds[0] * 10**4 + len(earlier)) % 2**32
+    if len(earlier) <= _SPREAD_TRIALS:
+        point = qmc.Sobol(len(space), seed=variant.seeds[0]).random(_SPREAD_TRIALS)[len(earlier) - 1]
+        yield {key: _at(share, variant.search[key]) for key, share in zip(space, point.tolist(), strict=True)}
+    else:
+        study.sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed, multivariate=False)
+        yield study.ask(space).params
+    study.sampler = optuna.samplers.RandomSampler(seed)
+    yield from (study.ask(space).params for _ in range(_DRAWS))
+
+
+def _at(share: float, values: Any) -> float:
+    """Returns the parameter that lies so far along a key's list or range."""
+    if isinstance(values, list):
+        return int(share * len(values))
+    low, high = values["low"], values["high"]
+    found = low * (high / low) ** share if values["log"] else low + (high - low) * share
+    return round(found) if isinstance(low, int) else found
 
 
 def is_poor(trial: Trial) -> bool:

@@ -94,7 +94,7 @@ class Tuning:
 
     @property
     def _has_runs(self) -> bool:
-        return any(self.folder.glob("seed-*/output.log"))
+        return any(self.folder.glob("seed-*/*"))
 
     def forget(self) -> None:
         for path in [*self.folder.glob("trial-*"), self.folder / _PLAN]:

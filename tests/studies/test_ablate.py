@@ -223,7 +223,7 @@ def test_a_quick_experiment_is_killed_and_resumed(tmp_path):
 
     main(arguments)
     assert "Resuming at step" in (folder / "output.log").read_text()
-    (run,) = results_of(tmp_path)["variants"][1]["runs"]
+    (run,) = results_of(tmp_path)["variants"][0]["runs"]
     assert run["tasks"]["click"]["auc"] == json.loads((folder / "metrics.json").read_text())["test"]["click"]["auc"]
     assert run["seconds"] > 1e6
     assert np.sum(list(run["gates"]["order"].values())) == pytest.approx(1)

@@ -60,7 +60,7 @@ def test_the_hash_of_the_source_covers_a_users_kinds():
     [
         ({"refrence": "a"}, "Did you mean 'reference'"),
         ({"reference": "c"}, "`reference` cannot be 'c'"),
-        ({"variants": {"a": {}}}, "two variants"),
+        ({"variants": {}}, "needs a variant"),
         ({"variants": ["a", "b"]}, "`variants` must be a mapping"),
         ({"variants": {"a": {}, "b": {"model.widht": 8}}}, "Variant 'b': .*Did you mean 'model.width'"),
         ({"variants": {"a": {}, "b": {"simulator.users": 50}}}, "share their seeds and rows"),
