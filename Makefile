@@ -6,21 +6,20 @@ INSTALLED := .venv/installed
 
 # `make tables DATA=FOLDER` needs the folders below in FOLDER, and some tests use them. Set EXPERIMENTS to run only some.
 DATA ?= data
+FOLDER_complete_journey := complete_journey
 FOLDER_kuairand := kuairand_pure
-FOLDER_movielens := ml_latest_small
-FOLDER_income := census_income_kdd
-FOLDER_education := census_income_kdd
+FOLDER_movielens_1m := ml-1m
+FOLDER_movielens_1m_next := ml-1m
+FOLDER_census := census_income_kdd
+FOLDER_beauty := amazon_5core
+FOLDER_sports := amazon_5core
+FOLDER_toys := amazon_5core
 FOLDER_churn := kdd2009_balanced
 FOLDER_appetency := kdd2009_balanced
 FOLDER_upselling := kdd2009_balanced
 FOLDER_bank := bank_marketing
-TUNING := headline_kuairand headline_simulator attention_kuairand attention_simulator \
-	experts_kuairand experts_simulator census_income census_education
-EXPERIMENTS := $(addprefix tuning:,$(TUNING)) headline:kuairand headline:simulator \
-	streaming:kuairand streaming:simulator dropout:simulator dropout:movielens \
-	attention:kuairand attention:simulator experts:kuairand experts:simulator capacity:kuairand \
-	hashing:simulator history_length:movielens history_length:simulator control:simulator \
-	census:income census:education amounts:income \
+EXPERIMENTS := headline:complete_journey headline:kuairand hashing:beauty control:simulator \
+	next_item:beauty next_item:sports next_item:toys next_item:movielens_1m \
 	mrmr:synthetic mrmr:churn mrmr:appetency mrmr:upselling mrmr:bank
 
 install: $(INSTALLED)
@@ -61,10 +60,10 @@ peers: $(INSTALLED)
 tables: $(addprefix table-,$(subst :,.,$(EXPERIMENTS)))
 
 table-%: size = $(subst .,,$(suffix $*))
-table-%: folder = $(FOLDER_$(lastword $(subst _, ,$(size))))
+table-%: folder = $(FOLDER_$(size))
 table-%: name = $(subst .,_,$*)
 table-%: $(INSTALLED)
 	$(BIN)/python run.py ablate --config=experiments/$(basename $*).py:$(size) --workdir=runs/$(name) \
 		$(if $(folder),--data_dir="$(DATA)/$(folder)")
 	mkdir -p experiments/results/$(name)
-	cp runs/$(name)/results.json runs/$(name)/tables.* runs/$(name)/*.csv runs/$(name)/*.png experiments/results/$(name)
+	cp runs/$(name)/results.json experiments/results/$(name)

@@ -17,7 +17,8 @@ def get_config(data: str = "simulator") -> ConfigDict:
     for effect in ("lasting_taste", "recency", "reordering", "habit", "temperament", "crosses"):
         experiment.base.simulator[effect] = False
     if data == "simulator":
-        experiment.base.simulator.users, experiment.base.train.epochs = 12_000, 1
+        experiment.base.simulator.users, experiment.base.train.epochs = 40_000, 1
+        experiment.base.data.history_length = experiment.base.model.window = 16  # a leak would be in the latest events
     experiment.variants = {
         _BLIND: {"model.encoder": "none", "model.aggregates": False},
         "joint, with counts": {},

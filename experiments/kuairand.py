@@ -1,4 +1,4 @@
-"""The base of the experiments on the KuaiRand slice.
+"""A config for the KuaiRand slice, as an example of a config file.
 
 python run.py train --config=experiments/kuairand.py --data=experiments/datasets/kuairand_slice.yaml \
     --data_dir=FOLDER --workdir=runs/kuairand

@@ -14,14 +14,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hetero_mmoe import config_file
+from hetero_mmoe import config_file, datasets
 from hetero_mmoe.campaign import pipeline
 from hetero_mmoe.cli import settings
 from hetero_mmoe.cli.main import COMMANDS, _parse, main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import description
 from hetero_mmoe.studies import experiment
-from tests.logs import read_csv
+from tests.logs import history, read_csv, write_csv
 from tests.runs import ROOT, TINY
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]}
@@ -67,14 +67,37 @@ def test_commands_have_real_flags_and_keys_and_links_have_targets(page, here):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+def write_files_of(page):
+    for name, content in re.findall(r"^cat > (\S+) <<'END'\n(.*?)^END", PAGES[page].read_text(), re.S | re.M):
+        Path(name).write_text(content)
+
+
 @pytest.mark.slow
-def test_the_readme_from_files_to_scores_and_picks(here, monkeypatch):
+def test_the_readmes_four_ways_to_start(here, monkeypatch):
     monkeypatch.setattr("hetero_mmoe.campaign.simulated._ROWS", 1500)
+    write_files_of("README")
     for arguments in commands("README"):
-        if arguments[0] != "ablate":  # tests/studies runs a quick experiment
-            run_small(arguments)
+        run_small([*arguments, *["--seeds=1", "--config.train.steps=10"] * (arguments[0] == "ablate")])
     assert len(read_csv(here / "scores.csv")["p_click"]) == len(read_csv(here / "example/impressions.csv")["clicked"])
-    assert all((here / name).exists() for name in ("runs/first/report.html", "runs/churn/report.html", "picks.json"))
+    made = "runs/first/report.html", "top.csv", "runs/churn/churn/scores.csv", "runs/idea/tables.tex"
+    assert all((here / name).exists() for name in made)
+
+
+def test_the_drawn_timeline_is_what_the_ad_sees(here):
+    def at(*clock):
+        return [f"2024-03-10T{time}:00.001" if time else "" for time in clock]
+
+    times = at("12:00", "12:30", "14:00", "15:00")
+    ads = {"user": ["ann"] * 4, "at": times, "store": list("ABCD"), "ordered": [1, 0, 0, 0]}
+    write_csv(here / "ads.csv", ads | {"ordered_at": at("12:40", "", "", "")})
+    events = {"user": ["ann"] * 3, "at": at("11:40", "12:10", "12:27"), "store": list("xyz"), "action": list("vcv")}
+    write_csv(here / "events.csv", events)
+    write_csv(here / "ratings.csv", {"store": ["B", "B"], "since": at("09:00", "13:00"), "rating": [4.2, 4.6]})
+    (here / "d.yaml").write_text(blocks("time", "yaml")[0] + "split: {valid: 0.25, test: 0.25}")
+    store = datasets.load("d.yaml")
+    assert history(store, 1) == ["x", "A", "y"]
+    assert store.impressions[store.description.slot("rating")][1] == pytest.approx(4.2)
+    assert history(store, 2) == ["x", "A", "y", "z", "B", "A"]
 
 
 def test_training_and_predicting_from_python(here, example, trained):
@@ -95,9 +118,9 @@ def test_the_layers_in_a_model_of_ones_own():
 
 @pytest.mark.slow
 def test_serving(here):
-    for arguments in commands("serving")[:2]:
+    for arguments in [commands("data")[0], commands("training")[0], commands("serving")[1]]:
         run_small([*arguments, *["--config.model.experts=mlp"] * (arguments[0] == "train")])
-    names = executed(blocks("serving", "python")[0])
+    names = executed("".join(blocks("serving", "python")))
     assert names["server"].load_state(names["saved"]).events == 1
 
 
@@ -132,8 +155,10 @@ def test_files_that_users_write(here):
     (here / "d.yaml").write_text(blocks("data", "yaml")[0])
     (here / "p.yaml").write_text(blocks("campaign", "yaml")[-1])
     (here / "c.py").write_text(blocks("configuration", "python")[0])
-    (here / "e.py").write_text(blocks("experiments", "python")[0])
+    for name, code in zip(("idea.py", "tune.py"), blocks("experiments", "python"), strict=True):
+        (here / name).write_text(code)
     assert [task.name for task in description.load(here / "d.yaml").tasks] == ["click", "order"]
     assert [campaign.name for campaign in pipeline.load(here / "p.yaml")] == ["churn", "up_sell"]
     assert resolve(config_file.read("c.py")).model.blocks == 2
-    assert list(experiment.parse(config_file.read("e.py"), {}).variants) == ["MLA", "DIN", "trees"]
+    assert len(experiment.parse(config_file.read("idea.py"), {}).variants) == 3
+    assert len(experiment.parse(config_file.read("tune.py"), {}).variants["mine"].search) == 3
