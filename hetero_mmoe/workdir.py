@@ -142,6 +142,7 @@ def start_or_resume(
             partial.mkdir()
             for file in store.path.iterdir():
                 _link_or_copy(file, partial / file.name)
+        open_store(path / _DATA)  # which verifies the copy
 
 
 def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:

@@ -127,6 +127,7 @@ def as_next_item(store: Store, until: int) -> Store:
         impressions=columns | {"event": rows, "weight": np.ones(len(rows), np.float32)},
         training_items=np.unique(events[ranker.slot(item)][parts[0]]),
         catalogue=all_items(description, events, store.sides),
+        counts={},
     )
     splits = {name: [end - len(part), end] for name, part, end in zip(SPLITS, parts, ends, strict=True)}
     summary = {"splits": {"train": split_summary(view, slice(ends[0]))} if ends[0] else {}}

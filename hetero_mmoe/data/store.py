@@ -64,6 +64,7 @@ class Store(Log):
     training_items: UInt64[np.ndarray, " items"]
     catalogue: UInt64[np.ndarray, " items"]  # of a `next_item` task, sorted
     delisted: UInt64[np.ndarray, " items"]  # those that an earlier model's side table listed, and this one's does not
+    counts: dict[str, np.ndarray]  # the impressions' lifelong counts, by their signature, if they are on disk
 
     @property
     def recommended(self) -> UInt64[np.ndarray, " items"]:
@@ -116,5 +117,6 @@ def mapped_store(path: Path, manifest: dict[str, Any], description: Description)
         sides=[folder.read(f"side{i}") for i in range(len(description.tables))],
         training_items=folder.read("training")["items"],
         catalogue=folder.read("catalogue").get("items", np.zeros(0, np.uint64)),
+        counts={manifest["counted"]: folder.read("counts")["values"]} if "counted" in manifest else {},
         delisted=folder.read("delisted").get("items", np.zeros(0, np.uint64)),
     )

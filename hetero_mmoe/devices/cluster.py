@@ -1,6 +1,7 @@
 """Several processes as one run. They share a workdir, and process 0, the leader, does the writing."""
 
 import contextlib
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     """
     # JAX would listen on every interface, though only this machine can reach a coordinator on loopback.
     bind = coordinator if coordinator and coordinator.startswith(("127.", "localhost:", "[::1]")) else None
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         jax.distributed.initialize(
             coordinator,
@@ -36,6 +38,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         raise InputError(
             f"No cluster was found ({error}). Pass --coordinator=HOST:PORT, --processes and --process_id."
         ) from None
+    signal.signal(signal.SIGTERM, on_sigterm)  # JAX has taken it over, and would only note it
 
 
 def is_leader() -> bool:
@@ -43,23 +46,31 @@ def is_leader() -> bool:
 
 
 def by_leader(action: Callable[[], object]) -> str:
-    """The leader acts while the others wait. All get the text that it returns, or its InputError."""
-    message = b"+"
-    if is_leader():
+    """The leader acts while the others wait. All get the text that it returns. If it fails, all fail."""
+    if not is_leader():
+        message = _broadcast("")
+        if message.startswith("-"):
+            raise InputError(message[1:])
+        return message[1:]
+    try:
         with _signs_of_work():
-            try:
-                result = action()
-                message += result.encode() if isinstance(result, str) else b""
-            except InputError as error:
-                message = b"-" + str(error).encode()
-    if jax.process_count() > 1:
-        while anyone(False):  # the leader is still at work
-            pass
-        sent = np.frombuffer(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
-        message = np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8).tobytes().rstrip(b"\0")
-    if message.startswith(b"-"):
-        raise InputError(message[1:].decode(errors="replace"))
-    return message[1:].decode()
+            result = action()
+    except BaseException as error:
+        with contextlib.suppress(RuntimeError, ValueError):  # the others may have been stopped too
+            _broadcast(f"-{error}" if isinstance(error, InputError) else f"-Process 0 has stopped: {error!r}")
+        raise
+    return _broadcast(f"+{result if isinstance(result, str) else ''}")[1:]
+
+
+def _broadcast(text: str) -> str:
+    """Returns the leader's text, once it has stopped giving signs of work."""
+    if jax.process_count() == 1:
+        return text
+    while anyone(False):
+        pass
+    sent = np.frombuffer(text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
+    received = np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8)
+    return received.tobytes().rstrip(b"\0").decode(errors="replace")
 
 
 @contextlib.contextmanager
@@ -67,11 +78,11 @@ def _signs_of_work() -> Iterator[None]:
     """Meets the waiting processes now and then. One long wait for the leader would time out."""
     done = threading.Event()
 
-    def signal() -> None:
+    def give_signs() -> None:
         while not done.wait(_SECONDS_BETWEEN_SIGNS):
             anyone(True)
 
-    (thread := threading.Thread(target=signal, daemon=True)).start()
+    (thread := threading.Thread(target=give_signs, daemon=True)).start()
     try:
         yield
     finally:

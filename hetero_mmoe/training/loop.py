@@ -24,6 +24,7 @@ from hetero_mmoe.training.next_item import NextItemJob
 from hetero_mmoe.training.pretraining import PretrainingJob
 from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
+from hetero_mmoe.training.shared_counts import with_shared_counts
 from hetero_mmoe.training.step_schedule import StepSchedule
 from hetero_mmoe.training.warm_start import WarmStart
 from hetero_mmoe.workdir import NEXT_ITEM, Workdir, reopen, start_or_resume
@@ -67,6 +68,7 @@ def started(config: Config, store: Store | None, workdir: Path, start: WarmStart
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
         if opened.fitted.pretraining and not (workdir / NEXT_ITEM / "metrics.json").exists():
             _pretrain(opened.next_item_run())
+        opened = lock.enter_context(with_shared_counts(opened))
         job = (NextItemJob if opened.store.description.next_item else RankingJob)(opened)
         yield Run(opened, job, start.workdir if start else None)
 

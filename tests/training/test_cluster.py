@@ -23,6 +23,8 @@ A_SLOW_LEADER = "from hetero_mmoe.devices import cluster; cluster._SECONDS_BETWE
 NO_LOG_AND_NO_WHOLE_STORE = """
 import sys
 from hetero_mmoe import checksums
+from hetero_mmoe.data.batching.log_counts import LogCounts
+LogCounts._parts = lambda _: sys.exit("counted the whole log")
 sys.argv.append("--data=not/on/this/host.yaml")
 read = checksums._of_file
 checksums._of_file = lambda path: sys.exit(f"read all of {path}") if path.suffix == ".bin" else read(path)
@@ -42,6 +44,14 @@ def test_two_processes_train_as_one_does_under_pmap_and_only_the_first_reads_all
     for output, status in outcomes(two_processes(train_arguments(example, tmp_path, **MESH), preludes)):
         assert status == 0, output
     assert_same_run(tmp_path, trained)
+    assert not list(tmp_path.glob(".partial-*"))
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_leader_while_it_prepares_the_data_stops_all(example, tmp_path):
+    stop = "import signal; from hetero_mmoe import datasets; datasets.load = lambda *_, **__: signal.raise_signal(15)"
+    leader, other = outcomes(two_processes(train_arguments(example, tmp_path, **MESH), (stop, "")))
+    assert (leader[1], other[1], "Process 0 has stopped" in other[0]) == (130, 2, True), (leader, other)
 
 
 @pytest.mark.slow

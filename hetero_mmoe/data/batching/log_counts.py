@@ -4,6 +4,8 @@ import functools
 import json
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -39,9 +41,15 @@ class LogCounts:
     @functools.cached_property
     def _stored(self) -> Counts | None:
         log = self._log
-        if isinstance(log, Store) and log.manifest.get("counted") == signature(self._fitted, self._max_ids):
-            return ArrayFolder(log.path, log.manifest["arrays"]).read("counts")["values"]
-        return None
+        return log.counts.get(signature(self._fitted, self._max_ids)) if isinstance(log, Store) else None
+
+    def save(self, path: Path) -> dict[str, Any]:
+        """Writes all rows' counts into a folder, for other processes to map, and returns its index."""
+        counts, places = self._computed
+        folder = ArrayFolder(path)
+        for start in range(0, len(places), _PART):
+            folder.append("counts", {"values": counts[places[start : start + _PART]]})
+        return folder.index
 
     @functools.cached_property
     @doing("Counting what each user has met")
