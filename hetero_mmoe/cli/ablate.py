@@ -53,16 +53,18 @@ def run(values: flags.FlagValues) -> None:
 
     written, say = _experiment(values), functools.partial(print, flush=True)
     tunings = tunings_of(written, workdir)
+    if values.trials and not tunings:
+        raise InputError("--trials needs an experiment with a `search`. docs/experiments.md shows one.")
     for tuning in tunings:
         tuning.check()
     experiment, runs = _planned(written, tunings, workdir)
-    begun = [*runs, *(trial for tuning in tunings for trial in tuning.trials)]
+    begun = [*runs, *(trial for tuning in tunings if not tuning.has_only_failures for trial in tuning.trials)]
     chosen = _chosen(values, experiment, runs, tunings)
     results.check_replaceable(workdir)
     outputs.check_outputs(workdir)
     runner.check_settings(begun)
     if values.dry_run:
-        _list(chosen, experiment.trials)
+        _list(chosen, tunings)
         return
 
     store = runner.load_data(experiment, config_file.file_of(values.config).parent, settings.path(values.data_dir))
@@ -78,10 +80,10 @@ def run(values: flags.FlagValues) -> None:
     with files.locked(workdir / "runs", wait=True):
         files.sweep(workdir)
         _show(workdir, results.collect(*_planned(written, tunings, workdir), tunings))
-    failed = [run for run in chosen if run.status == "failed"]
-    failed += [tuning.trials[0] for tuning in own if tuning.is_over and not tuning.winner]
+    failed = [(run, run.failure) for run in chosen if run.status == "failed"]
+    failed += [(last, last.error) for x in own if not x.winner for last in x.trials[-1:] if last.error]
     if failed:
-        lines = (f"Failed: {run}. {run.failure} See {run.log}." for run in failed)
+        lines = (f"Failed: {run}. {reason} See {run.log}." for run, reason in failed)
         sys.exit("\n".join([*lines, "The same command tries those again."]))
 
 
@@ -127,7 +129,7 @@ def _chosen(
     return [run for run in runs if run.variant.name in wanted][own]
 
 
-def _list(runs: list["Run"], trials: int) -> None:
+def _list(runs: list["Run"], tunings: list["Tuning"]) -> None:
     from hetero_mmoe.cli import display
 
     rows = [
@@ -136,8 +138,9 @@ def _list(runs: list["Run"], trials: int) -> None:
     ]
     display.print_table(["variant", "seed", "state", "changes"], rows, labels=4)
     print(f"{len(runs)} runs, of which {sum(run.status == 'finished' for run in runs)} are finished.")
-    if waiting := dict.fromkeys(run.variant.name for run in runs if run.variant.search):
-        print(f"First, {trials} trials tune each of: {'; '.join(waiting)}.")
+    for tuning in (x for x in tunings if not x.is_over and any(run.variant.name == x.variant.name for run in runs)):
+        done = sum(trial.is_over for trial in tuning.trials)
+        print(f"{tuning.variant.name} is tuned first: {done} of {tuning.budget} trials are done.")
     print("The names of tasks, features and options are checked when the data is read.")
 
 

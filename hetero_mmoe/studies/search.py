@@ -3,6 +3,7 @@
 Its study is built anew from the trials' files whenever it is asked, so an interrupted search goes on as it would have.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 from scipy.stats import qmc
 
+from hetero_mmoe.config import as_dict, flatten
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies.experiment import Variant, with_settings
 from hetero_mmoe.studies.search_space import Space
@@ -24,16 +26,22 @@ def proposed(variant: Variant, earlier: Sequence[Trial]) -> dict[str, Any] | Non
     """Returns settings that go together and have not been tried, or None if it finds no more."""
     if not earlier:
         return {}
-    tried = [(trial.variant.config, trial.variant.options) for trial in earlier]
+    tried = [_searched(trial.variant, trial.config_in_force) for trial in earlier]
     for parameters in _candidates(variant, earlier):
         settings = {key: _setting(variant.search[key], x) for key, x in parameters.items()}
         try:
             candidate = with_settings(variant, settings)
         except InputError:  # such as heads that do not divide the width
             continue
-        if (candidate.config, candidate.options) not in tried:
+        if _searched(candidate, as_dict(candidate.config)) not in tried:
             return settings
     return None
+
+
+def _searched(variant: Variant, config: dict[str, Any]) -> str:
+    """Returns the values of the searched keys, in a form that can be compared."""
+    values = flatten(config) | flatten({variant.learner: variant.options})
+    return json.dumps([values.get(key) for key in variant.search])
 
 
 def _candidates(variant: Variant, earlier: Sequence[Trial]) -> Iterator[dict[str, Any]]:
@@ -64,16 +72,20 @@ def _at(share: float, values: Any) -> float:
 
 def is_poor(trial: Trial) -> bool:
     """Returns whether the trial is behind the median of the complete ones at the same point of their runs."""
-    asked = _study({}, trial.earlier).ask()
-    for percent, loss in sorted(trial.losses.items()):
-        asked.report(loss, percent)
+    percent, loss = max(trial.losses.items())
+    study = _study({}, [])
+    for other in (other for other in trial.earlier if other.outcome == "complete"):
+        # It may have validated at other steps, or have ended sooner.
+        if so_far := [own for at, own in other.losses.items() if at <= percent]:
+            study.add_trial(optuna.trial.create_trial(value=other.loss, intermediate_values={percent: min(so_far)}))
+    (asked := study.ask()).report(loss, percent)
     return asked.should_prune()
 
 
 def _study(space: Space, trials: Sequence[Trial]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_STOPPING, _PERCENT_BEFORE_STOPPING))
-    for trial in (trial for trial in trials if trial.status == "finished"):
+    for trial in (trial for trial in trials if trial.outcome in ("complete", "stopped early")):
         own = {key: values for key, values in space.items() if key in trial.settings}
         is_complete = trial.outcome == "complete"
         study.add_trial(

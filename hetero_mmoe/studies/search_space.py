@@ -1,6 +1,7 @@
 """What tuning may try for a key: a list of values, or a range of numbers."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import FiniteFloat
@@ -27,7 +28,7 @@ def checked_space(written: Mapping[str, Any], usual: Mapping[str, Any]) -> Space
         if key.startswith(_FIXED):
             raise InputError(f"`search` cannot tune {key}. Give it one value, or compare several with `variants`.")
         if isinstance(values, list | tuple | range) and len(values) > 1:
-            space[key] = [list(value) if isinstance(value, tuple) else value for value in values]
+            space[key] = _as_saved(key, values)
             continue
         if not (isinstance(values, Mapping) and {"low", "high"} & set(values)):
             raise InputError(
@@ -37,10 +38,18 @@ def checked_space(written: Mapping[str, Any], usual: Mapping[str, Any]) -> Space
         ends = _Range.checked(dict(values), f"`search[{key!r}]`")
         if ends.low >= ends.high or (ends.log and ends.low <= 0):
             raise InputError(f"`search[{key!r}]` needs `low` below `high`, and with `log` above 0.")
-        is_whole = all(isinstance(number, int) for number in (ends.low, ends.high, usual.get(key, 0)))
+        like = usual.get(key, 0 if ends.high > 1 else 0.0)  # another learner's range up to 1 is a share
+        is_whole = all(isinstance(number, int) for number in (ends.low, ends.high, like))
         number = int if is_whole else float
         space[key] = {"low": number(ends.low), "high": number(ends.high), "log": ends.log}
     return space
+
+
+def _as_saved(key: str, values: Iterable[Any]) -> list[Any]:
+    try:
+        return json.loads(json.dumps(list(values), allow_nan=False, default=lambda number: number.item()))
+    except (AttributeError, ValueError):
+        raise InputError(f"`search[{key!r}]` must hold only text, finite numbers and lists of them.") from None
 
 
 def extremes(values: Any) -> list[Any]:

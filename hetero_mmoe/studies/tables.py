@@ -31,6 +31,8 @@ def warnings(results: _Results) -> Iterator[str]:
     if missing := [variant["name"] for variant in results["variants"] if variant["unfinished"]]:
         count = sum(len(variant["unfinished"]) for variant in results["variants"])
         yield f"Incomplete: {count} of {count + len(runs)} runs are not finished, of {'; '.join(missing)}."
+    if results["split"] == "valid" and results.get("tuning"):
+        yield "Tuning chose on these very rows, which favours the variants that were tuned."
     if len({run["code"]["source"] for run in runs}) > 1:
         yield "The runs were made with several versions of the code."
     machines = {(run["machine"]["processor"], run["machine"]["cores"]) for run in runs}
@@ -116,7 +118,7 @@ def _tuning(results: _Results) -> ResultTable:
     columns = {"Variant": _text("variant"), "Best settings": _text("settings"), "Trials": _number("trials", "d")}
     columns |= {"Stopped early": _number("stopped_early", "d"), "Failed": _number("failed", "d")}
     columns |= {"Loss, untuned": _number("own_loss", ".5f"), "Loss, best": _number("loss", ".5f")}
-    note = "The best of several losses on the same rows flatters its settings. The test rows do not."
+    note = "The winners were chosen on the validation rows, so their results there are too good. Judge by test rows."
     rows = [row(tuning) for tuning in results.get("tuning", ())]
     return ResultTable("tuning", caption(results, "tuning on validation rows"), rows, columns, 2, note)
 

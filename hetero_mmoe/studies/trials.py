@@ -6,11 +6,13 @@ trial-N/losses.json     the best validation loss so far, by the percent of the s
 """
 
 import dataclasses
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hetero_mmoe import files
+from hetero_mmoe.config import as_dict
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.runs import Run, variant_folder
 from hetero_mmoe.workdir import refuse_changes
@@ -30,14 +32,24 @@ class Trial(Run):
 
     @property
     def is_over(self) -> bool:
-        """A trial that failed is spent too: its settings may be the cause."""
-        return self.status in ("finished", "failed")
+        return self.status == "finished"
 
     @property
     def outcome(self) -> str:
-        if self.status != "finished":
-            return self.status
-        return "stopped early" if self.record()["stopped_early"] else "complete"
+        """One that `failed` met an error in learning, which its settings may have caused. That trial is spent."""
+        if not self.is_over:
+            return "unfinished"
+        return "failed" if self.error else "stopped early" if self.record()["stopped_early"] else "complete"
+
+    @property
+    def error(self) -> str | None:
+        return self.record().get("error") if self.is_over else self.failure
+
+    @property
+    def config_in_force(self) -> dict[str, Any]:
+        """The config with the defaults that a ranker chose from the data."""
+        path = self.folder / "config.json"
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else as_dict(self.config)
 
     @property
     def losses(self) -> dict[int, float]:
@@ -84,13 +96,15 @@ class Tuning:
         """Refuses another search than the one begun, and more trials once the winner's runs may have read test rows."""
         if (before := self._plan()["search"]) != self.variant.search and not self.has_only_failures:
             refuse_changes(self.folder, "another search", [f"it was {before} and is now {self.variant.search}"])
-        if not self.is_over and self._has_runs:
-            done = len(self.trials)
+        done = len(self._plan()["settings"])
+        if self._has_runs and not done:
+            refuse_changes(self.folder, "no tuning", ["the variant would now be tuned, unless `untuned` lists it"])
+        if self._has_runs and (done > self.budget or not self.is_over):
             refuse_changes(self.folder, "another budget", [f"it was chosen from {done} trials, and not {self.budget}"])
 
     @property
     def has_only_failures(self) -> bool:
-        return not self._has_runs and all(trial.status == "failed" for trial in self.trials)
+        return not self._has_runs and all(trial.error for trial in self.trials)
 
     @property
     def _has_runs(self) -> bool:

@@ -28,6 +28,8 @@ def tune(tuning: Tuning, store: Store, location: str, say: Callable[[str], objec
         while not tuning.is_over:
             if trial := next((trial for trial in tuning.trials if not trial.is_over), None):
                 _attempt(trial, tuning, store, location, say)
+                if not trial.is_over:  # a crash or a full disk, which must not use up the budget
+                    return
             else:
                 tuning.add(search.proposed(tuning.variant, tuning.trials))
         if (winner := tuning.winner) and winner.variant.learner == "ranker":
@@ -38,9 +40,11 @@ def _attempt(trial: Trial, tuning: Tuning, store: Store, location: str, say: Cal
     settings = " ".join(f"{key}={value}" for key, value in trial.settings.items())
     say(f"[{trial.number + 1}/{tuning.budget}] {trial}: {settings or 'its own settings'}")
     trial.folder.mkdir(exist_ok=True)
+    trial.begin()
     if reason := worker.in_new_process(trial, store, location):
         trial.fail(reason)
-        say(f"    Failed: {reason}")
+    if trial.error:
+        say(f"    Failed: {trial.error}")
     else:
         say(f"    Validation loss {trial.loss:.5f}, {trial.outcome} after {trial.record()['seconds']:,.0f} s.")
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,13 @@ def perform(run: Run, store: Store) -> None:
     record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]}
     record |= provenance(run.config.model.outside)
     if isinstance(run, Trial):
-        record["stopped_early"] = _tried(run, store)
+        try:
+            record["stopped_early"] = _tried(run, store)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # such as a loss that is not finite, or a value that LightGBM refuses
+            traceback.print_exc()
+            record["error"] = str(users_error(error) or error).strip() or repr(error)
         run.finish(record | {"seconds": round(time.perf_counter() - started, 1)}, {})
         return
     learned = learners.named(run.variant.learner).learn(run, store)

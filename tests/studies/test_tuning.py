@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 
 from hetero_mmoe import files
@@ -14,7 +15,7 @@ from hetero_mmoe.studies.trials import tunings_of
 from tests.runs import TINY, contents, refusal
 from tests.studies.test_ablate import ablate, results_of
 
-FEW = {"num_iterations": 15, "learning_rate": 0.1}
+FEW = {"num_iterations": 15, "learning_rate": 0.1, "num_threads": 1}
 TREES = {
     "variants": {"plain": {"lightgbm": FEW}, "a": {"lightgbm": FEW}, "b": {"lightgbm": FEW | {"num_leaves": 4}}},
     "search": {"lightgbm.num_leaves": {"low": 2, "high": 20}, "lightgbm.lambda_l2": {"low": 0.5, "high": 50}},
@@ -76,6 +77,8 @@ def test_an_interrupted_search_ends_as_a_whole_one_does(tuned, example, tmp_path
     ("keys", "message"),
     [
         ({"trials": 8}, "chosen from 7 trials"),
+        ({"trials": 6}, "chosen from 7 trials"),
+        ({"untuned": []}, "would now be tuned"),
         ({"search": {"lightgbm.lambda_l2": [1, 2]}}, "another search"),
         ({"base": {"data.history_length": 9}}, "history_length was 64"),
     ],
@@ -86,19 +89,28 @@ def test_once_the_test_rows_are_read_the_search_cannot_change(tuned, example, tm
     assert contents(tmp_path / "w") == before
 
 
-def test_a_failed_trial_is_spent_and_if_all_fail_they_are_tried_again(example, tmp_path, monkeypatch):
-    arguments = command(tmp_path, example, TREES, "--variants=a", "--trials=2", "--seeds=1")
-    monkeypatch.setattr(worker, "in_new_process", lambda *_: "No memory.")
-    with pytest.raises(SystemExit, match=r"a, trial 0\. No memory"):
-        main(arguments)
+def test_a_crash_does_not_use_up_the_budget(tuned, example, tmp_path, monkeypatch):
+    def second_crashes(run, store, _):
+        return "No memory." if run.number == 1 else worker.perform(run, store)
 
-    def only_the_first_fails(run, store, _):
-        return "No memory." if getattr(run, "number", None) == 0 else worker.perform(run, store)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"a, trial 1\. No memory"):
+        patch.setattr(worker, "in_new_process", second_crashes)
+        main(command(tmp_path, example, TREES, "--variants=a"))
+    main(command(tmp_path, example, TREES, "--variants=a"))
+    assert results_of(tmp_path / "w")["tuning"][0] == results_of(tuned / "w")["tuning"][0]
 
-    monkeypatch.setattr(worker, "in_new_process", only_the_first_fails)
-    main(arguments)
-    tuning = results_of(tmp_path / "w")["tuning"][0]
-    assert ([trial["outcome"] for trial in tuning["trials"]], tuning["winner"]) == (["failed", "complete"], 1)
+
+def test_a_trial_with_impossible_settings_is_spent_and_if_all_are_the_search_may_change(example, tmp_path):
+    def searching(own):
+        variants = {"a": {"lightgbm": FEW | {"num_leaves": own}}}
+        return command(tmp_path, example, {"variants": variants, "search": {"lightgbm.max_bin": [0, 15]}, "seeds": 1})
+
+    with pytest.raises(SystemExit, match="num_leaves"):
+        main(searching(1))
+    main(searching(4))
+    trials = results_of(tmp_path / "w")["tuning"][0]["trials"]
+    assert [trial["settings"] for trial in trials if trial["outcome"] == "failed"] == [{"lightgbm.max_bin": 0}]
+    assert len(trials) == 3
 
 
 def test_a_variant_that_another_process_is_tuning_gets_no_run(example, tmp_path, capsys):
@@ -135,6 +147,30 @@ def test_settings_that_do_not_go_together_or_were_tried_are_passed_over(tmp_path
         tuning.add(settings)
     tried = [(trial.config.model.width, trial.config.model.heads) for trial in tuning.trials]
     assert sorted(tried) == [(6, 2), (32, 2), (32, 4)]
+
+
+def test_a_default_that_the_data_replaced_is_still_tried(tmp_path):
+    (tuning,) = tunings_of(parse({"variants": {"a": {}}, "search": {"model.width": [32, 64]}}, {}), tmp_path)
+    tuning.add({})
+    files.write_json(tuning.trials[0].folder / "config.json", {"model": {"width": 64}})
+    assert search.proposed(tuning.variant, tuning.trials) == {"model.width": 32}
+
+
+def test_a_trial_is_compared_with_those_that_validated_at_other_steps(tmp_path):
+    (tuning,) = tunings_of(
+        parse({"variants": {"a": {}}, "search": {"model.width": list(np.arange(8, 40, 8))}}, {}), tmp_path
+    )
+    for losses in ({20: 0.5, 40: 0.3}, {25: 0.4, 100: 0.1}, {}):
+        tuning.add({})
+        for reported in losses.items():
+            tuning.trials[-1].report(*reported)
+        if losses:
+            tuning.trials[-1].finish({"stopped_early": False}, {})
+    verdicts = []
+    for reported in {22: 9, 33: 0.44, 66: 0.36}.items():
+        tuning.trials[-1].report(*reported)
+        verdicts.append(search.is_poor(tuning.trials[-1]))
+    assert verdicts == [False, False, True]
 
 
 def test_the_first_trials_cover_every_quarter_of_each_range(tmp_path):
