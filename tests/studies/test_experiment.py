@@ -21,6 +21,7 @@ from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
 
 TWO = {"variants": {"a": {}, "b": {"model.width": 8}}}
+OTHERS = "attention:complete_journey", "attention:movielens_1m_next", "experts:census", "experts:movielens_1m"
 
 
 def test_a_grid_multiplies_the_variants_and_a_delta_beats_a_flag_which_beats_the_base(tmp_path):
@@ -81,16 +82,14 @@ def test_mistakes_are_named(keys, message):
         parse(TWO | keys, {})
 
 
-@pytest.mark.parametrize("location", SHIPPED)
+@pytest.mark.parametrize("location", [*SHIPPED, *OTHERS])
 def test_every_shipped_experiment_builds_with_enough_seeds(location):
     experiment = shipped(*location.split(":"))
-    if experiment.split == "test":
-        assert min(len(variant.seeds) for variant in experiment.variants.values()) >= 3
-        seeds = {len(experiment.variants[name].seeds) for pair in experiment.primary for name in pair[:2]}
-        assert seeds == (set() if location.startswith("streaming:") else {5})  # that one has no primary contrast
+    assert min(len(variant.seeds) for variant in experiment.variants.values()) >= 3
+    assert all(len(experiment.variants[name].seeds) == 5 for pair in experiment.primary for name in pair[:2])
 
 
-@pytest.mark.parametrize("name", sorted({location.split(":")[0] for location in SHIPPED}))
+@pytest.mark.parametrize("name", ["attention", "control", "experts", "hashing", "headline", "mrmr", "tuning"])
 def test_every_quick_size_fits_its_own_data(name, tmp_path):
     experiment = shipped(name, "quick")
     store = runner.load_data(experiment, ROOT / "experiments", None)
@@ -112,7 +111,7 @@ def test_the_experts_experiment_compares_models_of_one_size():
 
 def test_an_experiment_of_the_first_release_goes_on_with_its_defaults(tmp_path):
     experiment = parse(TWO, {})
-    released = json.loads((ROOT / "experiments/results/streaming_simulator/results.json").read_text())
+    released = json.loads((ROOT / "experiments/results/mrmr_bank/results.json").read_text())
     first, second, *_ = runs_of(experiment, tmp_path)
     for run in (first, second):
         with (
