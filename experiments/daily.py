@@ -37,7 +37,8 @@ def simulator(folder: Path, _: Path | None) -> tuple[dict, pa.Table, pa.Table]:
 
 def complete_journey(folder: Path, data_dir: Path) -> tuple[dict, pa.Table, pa.Table]:
     """As the built-in set, but every purchase of weeks 41 to 50 is paired with a drawn one, so a day has enough."""
-    source = next(data_dir.rglob("transactions.parquet"))
+    if not (source := next(data_dir.rglob("transactions.parquet"), None)):
+        raise SystemExit(f"There is no transactions.parquet in {data_dir}. docs/datasets.md says how to get it.")
     folder.mkdir()
     pq.write_table(pq.read_table(source.with_name("products.parquet")), folder / "products.parquet")
     purchases = pq.read_table(source)

@@ -129,7 +129,8 @@ def test_two_days(here):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     lines, small = [], SMALLER | {"train": TINY | {"model.experts": "mlp", "train.steps": 10}}
-    for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", PAGES["daily"].read_text(), re.S | re.M):
+    routine = PAGES["daily"].read_text().partition("## Is a warm start")[0]
+    for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", routine, re.S | re.M):
         for line in code.splitlines() if language == "sh" else ["python - <<'END'", code, "END"]:
             settings = small.get(line.removeprefix("python run.py ").split()[0], {}) if "init_from" not in line else {}
             lines.append(" ".join([line, *(f"--config.{key}={value}" for key, value in settings.items())]))

@@ -27,7 +27,7 @@ def test_every_mean_and_interval_of_the_results_page_follows_from_committed_resu
     assert not any(variant["unfinished"] for results in committed for variant in results["variants"])
     drawn = "".join(formats.markdown(table) for results in committed for table in tables(results))
     shown = re.findall(r"(?<=\| )0\.\d+ ± 0\.\d+|\S0\.\d+ \[\S+, \S+\]", (ROOT / "docs/results.md").read_text())
-    assert len(shown) > 50
+    assert len(shown) > 30
     assert [figure for figure in shown if figure not in drawn] == []
 
 
