@@ -4,7 +4,7 @@
     python experiments/daily.py complete_journey runs/daily_groceries --data_dir=FOLDER
 
 All have default settings, and hold out the last fifth of the latest day. The first three days after the frozen model
-served to choose the warm start's rate, and are not judged. Run again, it resumes. docs/results.md has the results.
+served to choose the warm start's rate, and are not judged. Run again, it resumes. docs/daily.md has the results.
 """
 
 import argparse

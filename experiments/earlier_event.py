@@ -5,7 +5,7 @@
     python run.py evaluate --workdir=runs/earlier/work
 
 `evaluate` shows the best attainable AUC beside the model's. With --rule=none, clicks ignore the past, and
-both must be at chance. docs/results.md has the scores.
+both must be at chance. tests/training uses it as a floor.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Test AUCs of runs on the simulator, without the luck of the labels.
 
-    python experiments/expected_auc.py runs/streaming_simulator/runs/*/seed-*
+    python experiments/expected_auc.py runs/attention_simulator/runs/*/seed-*
 
 Every test impression counts as a positive and as a negative, each weighted by its true probability. So orders are
 judged on all impressions, and not only on the few that happened to be clicked.
