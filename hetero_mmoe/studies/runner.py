@@ -1,6 +1,5 @@
 """Prepares an experiment's data once, and does the runs that are not finished."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.migrations import as_meant
 from hetero_mmoe.studies import learners, worker
 from hetero_mmoe.studies.experiment import Experiment, with_settings
-from hetero_mmoe.studies.runs import Run, runs_of
+from hetero_mmoe.studies.runs import Run, claimed, runs_of
 from hetero_mmoe.studies.search_space import extremes
 from hetero_mmoe.workdir import check_same_data, check_usable, config_changes, refuse_changes
 
@@ -91,10 +90,8 @@ def do(runs: Sequence[Run], store: Store, location: str, say: Callable[[str], ob
     waiting = [run for run in runs if run.status != "finished"]
     say(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
     for number, run in enumerate(waiting, 1):
-        with contextlib.ExitStack() as claim:
-            try:
-                claim.enter_context(files.locked(run.folder.with_name(f".claim-{run.seed}"), wait=False))
-            except InputError:
+        with claimed(run.folder.with_name(f".claim-{run.seed}")) as is_ours:
+            if not is_ours:
                 say(f"[{number}/{len(waiting)}] {run}: another process has it.")
                 continue
             if run.status != "finished":

@@ -6,6 +6,7 @@ output.log      what it printed
 failure.txt     why its last attempt failed
 """
 
+import contextlib
 import dataclasses
 import zipfile
 from collections.abc import Iterator
@@ -89,6 +90,18 @@ def runs_of(experiment: Experiment, workdir: Path) -> Iterator[Run]:
     for seed in max((variant.seeds for variant in variants), key=len):
         for variant in (variant for variant in variants if seed in variant.seeds):
             yield Run(variant, seed, run_folder(variant_folder(workdir, variant.folder), seed))
+
+
+@contextlib.contextmanager
+def claimed(lock: Path) -> Iterator[bool]:
+    """Yields whether this process got the work that `lock` stands for. It keeps it until the block ends."""
+    with contextlib.ExitStack() as claim:
+        try:
+            claim.enter_context(files.locked(lock, wait=False))
+            is_ours = True
+        except InputError:
+            is_ours = False
+        yield is_ours
 
 
 def variant_folder(workdir: Path, name: str) -> Path:

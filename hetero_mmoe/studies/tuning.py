@@ -1,15 +1,13 @@
 """Spends each variant's budget of trials, and hands the winner's model to the variant's first run."""
 
-import contextlib
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from hetero_mmoe import files
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies import search, worker
-from hetero_mmoe.studies.runs import run_folder
+from hetero_mmoe.studies.runs import claimed, run_folder
 from hetero_mmoe.studies.trials import Trial, Tuning
 
 _NOT_OF_THE_MODEL = ("record.json", "losses.json", "data")  # a run links its own copy of the data
@@ -17,10 +15,8 @@ _NOT_OF_THE_MODEL = ("record.json", "losses.json", "data")  # a run links its ow
 
 def tune(tuning: Tuning, store: Store, location: str, say: Callable[[str], object]) -> None:
     """Does the trials that are left, one after another, unless another process is at them."""
-    with contextlib.ExitStack() as claim:
-        try:
-            claim.enter_context(files.locked(tuning.folder / ".claim-tuning", wait=False))
-        except InputError:
+    with claimed(tuning.folder / ".claim-tuning") as is_ours:
+        if not is_ours:
             say(f"{tuning.variant.name}: another process is tuning it.")
             return
         if tuning.has_only_failures:  # their cause may have been mended
