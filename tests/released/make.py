@@ -25,6 +25,13 @@ STREAMING = JOINT | {
     "model.window_aggregates": True,
 }
 PIPELINE = "{table: shown.csv, exclude: [user, time], resamples: 0, targets: {click: {label: click}}}"
+TUNED = {
+    "data": "dataset.yaml",
+    "variants": {"trees": {"lightgbm": {"num_iterations": 5, "num_threads": 1}}},
+    "search": {"lightgbm.min_data_in_leaf": {"low": 5, "high": 50}},
+    "trials": 2,
+    "seeds": 1,
+}
 
 
 def make(folder):
@@ -48,6 +55,7 @@ def make(folder):
     (folder / "pipeline.yaml").write_text(PIPELINE)
     main(["campaign", f"--pipeline={folder}/pipeline.yaml", f"--workdir={folder}/campaign"])
     (folder / "campaign/report.html").unlink()
+    experiment(folder)
 
     server = serving.load(folder / "streaming")
     state = server.update(server.new_state(), impressions={name: cells[:20:2] for name, cells in ads.items()})
@@ -66,6 +74,14 @@ def make(folder):
     for marker in folder.rglob("commit_success.txt"):  # Orbax writes the folder's path there, and never reads it
         marker.write_text("")
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+def experiment(folder):
+    (folder / "experiment.py").write_text(f"def get_config(): return {TUNED}\n")
+    main(["ablate", f"--config={folder}/experiment.py", f"--workdir={folder}/experiment"])
+    for path in (folder / "experiment").iterdir():
+        if path.is_file() and path.name != "results.json":  # the tables and figures follow from it
+            path.unlink()
 
 
 def recommender(folder, ads):

@@ -126,3 +126,14 @@ def test_a_service_has_the_events_that_were_posted(stored):
         found = client("/score", expected["body"])
     assert found["history"] == expected["answer"]["history"]
     assert found["rows"][0] == pytest.approx(expected["answer"]["rows"][0], abs=1e-5)
+
+
+@releases_with("experiment")
+def test_a_tuned_experiment_takes_another_seed_without_tuning_again(stored, capsys):
+    folder, _ = stored
+    before = json.loads((path := folder / "experiment/results.json").read_text())
+    main(["ablate", f"--config={folder}/experiment.py", f"--workdir={folder}/experiment", "--seeds=2"])
+    after, said = json.loads(path.read_text()), capsys.readouterr().out
+    assert "1 of 2 runs are finished already" in said and "trees, trial" not in said
+    assert after["tuning"] == before["tuning"]
+    assert after["variants"][0]["runs"][0] == before["variants"][0]["runs"][0]
