@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from hetero_mmoe.studies import summary
@@ -82,14 +83,19 @@ def _differences(results: _Results, compared: dict[str, list[Row]]) -> Figure:
 
 
 def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) -> Figure:
-    """Draws quality against training time, for what has steps. A line joins variants that differ only in `along`."""
+    """Draws quality against training time, for what has steps.
+
+    A line joins variants that differ only in `along`, and a marker's size tells that key's value.
+    """
     changes, along = {variant["name"]: variant["changes"] for variant in results["variants"]}, results["along"]
+    points = {name: f"{along.rpartition('.')[2]}={own[along]}" for name, own in changes.items()} if along else {}
+    values = list(dict.fromkeys(points.values()))
+    sizes = dict(zip(values, np.linspace(4, 10, len(values)), strict=True))
     series: dict[str, list[str]] = {}
     for name in _distinct(rows, "variant"):
-        own = f"{along.rpartition('.')[2]}={changes[name][along]}" if along else None
-        series.setdefault(", ".join(part for part in name.split(", ") if part != own), []).append(name)
+        series.setdefault(", ".join(part for part in name.split(", ") if part != points.get(name)), []).append(name)
     tasks, levels = _distinct(rows, "task"), _distinct(untimed, "variant")
-    labels, width = [*series, *(f"{name} (not timed)" for name in levels)], max(4.2 * len(tasks), 8)
+    labels, width = [*series, *(f"{name} (not timed)" for name in levels), *sizes], max(4.2 * len(tasks), 8)
     columns = int(np.clip(width * _LETTERS_PER_INCH // (max(map(len, labels)) + 8), 1, 3))  # 8 for a marker and gaps
     figure = Figure(figsize=(width, 3.8 + 0.3 * len(labels) / columns), layout="constrained")
     measure = title + " ± standard deviation" * any(row["sd"] is not None for row in rows)
@@ -98,11 +104,11 @@ def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) ->
         for i, names in enumerate(series.values()):
             own_rows = [row for row in rows if row["task"] == task and row["variant"] in names]
             cost, auc = [1e6 / row["rows_per_s"] for row in own_rows], [row["mean"] for row in own_rows]
-            style: Any = {"color": f"C{i}", "marker": _marker(i), "elinewidth": 0.8}
-            handles.append(panel.errorbar(cost, auc, [row["sd"] or 0 for row in own_rows], **style)[0])
-            for row, *point in zip(own_rows, cost, auc, strict=True) if along else ():
-                label = str(changes[row["variant"]][along])
-                panel.annotate(label, tuple(point), (4, 4), textcoords="offset points", color=f"C{i}", size="small")
+            style: Any = {"color": f"C{i}", "marker": _marker(i)}
+            panel.errorbar(cost, auc, [row["sd"] or 0 for row in own_rows], color=style["color"], elinewidth=0.8)
+            areas = [sizes[points[row["variant"]]] ** 2 for row in own_rows] if along else None
+            panel.scatter(cost, auc, areas, **style, zorder=3)
+            handles.append(Line2D([], [], **style))
         means = {row["variant"]: row["mean"] for row in untimed if row["task"] == task}
         for i, name in enumerate(levels, len(series)):
             handles.append(panel.axhline(means.get(name, np.nan), color=f"C{i}", linestyle="--", linewidth=1))
@@ -111,6 +117,7 @@ def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) ->
         narrow = np.ptp(np.log10(panel.get_xlim())) < 0.7
         panel.xaxis.set_major_locator(MaxNLocator(5) if narrow else LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_locator=NullLocator())
+    handles += [Line2D([], [], color="grey", marker="o", markersize=size, linestyle="") for size in sizes.values()]
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(caption(results, "quality on {rows} rows against cost"))
     return figure

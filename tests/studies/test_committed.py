@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from matplotlib.collections import PathCollection
 from matplotlib.colors import to_hex
 
 from hetero_mmoe.migrations import as_meant
@@ -22,11 +23,12 @@ def results_of(name):
     return json.loads((RESULTS / name / "results.json").read_text())
 
 
-def test_every_mean_and_interval_of_the_results_page_follows_from_committed_results():
+def test_every_mean_and_interval_in_the_manual_follows_from_committed_results():
     committed = [results_of(path.parent.name) for path in RESULTS.glob("*/results.json")]
     assert not any(variant["unfinished"] for results in committed for variant in results["variants"])
     drawn = "".join(formats.markdown(table) for results in committed for table in tables(results))
-    shown = re.findall(r"(?<=\| )0\.\d+ ± 0\.\d+|\S0\.\d+ \[\S+, \S+\]", (ROOT / "docs/results.md").read_text())
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("results", "contributing"))
+    shown = re.findall(r"(?<=\| )0\.\d+ ± 0\.\d+|\S0\.\d+ \[\S+, \S+\]", pages)
     assert len(shown) > 30
     assert [figure for figure in shown if figure not in drawn] == []
 
@@ -97,3 +99,11 @@ def test_a_figure_of_one_seed_promises_no_interval():
     drawn = dict(figures(results))
     assert "No intervals" in drawn["differences"].get_supxlabel()
     assert drawn["cost"].axes[0].get_ylabel() == "AUC"
+
+
+def test_a_line_joins_an_encoders_lengths_and_a_longer_history_has_a_larger_marker():
+    cost = dict(figures(results_of("attention_complete_journey")))["cost"]
+    labels = [text.get_text() for text in cost.legends[0].get_texts()]
+    assert labels == ["MLA", "MHA", "streaming", "DIN", "mean", *(f"history_length={n}" for n in (16, 128, 1024))]
+    markers = [drawn for drawn in cost.axes[0].collections if isinstance(drawn, PathCollection)]
+    assert [list(drawn.get_sizes()) for drawn in markers] == [[16, 49, 100]] * 5

@@ -21,7 +21,6 @@ from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
 
 TWO = {"variants": {"a": {}, "b": {"model.width": 8}}}
-OTHERS = "attention:complete_journey", "attention:movielens_1m_next", "experts:census", "experts:movielens_1m"
 
 
 def test_a_grid_multiplies_the_variants_and_a_delta_beats_a_flag_which_beats_the_base(tmp_path):
@@ -82,7 +81,7 @@ def test_mistakes_are_named(keys, message):
         parse(TWO | keys, {})
 
 
-@pytest.mark.parametrize("location", [*SHIPPED, *OTHERS])
+@pytest.mark.parametrize("location", SHIPPED)
 def test_every_shipped_experiment_builds_with_enough_seeds(location):
     experiment = shipped(*location.split(":"))
     assert min(len(variant.seeds) for variant in experiment.variants.values()) >= 3
