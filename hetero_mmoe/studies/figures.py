@@ -1,5 +1,6 @@
 """The figures of an experiment, from its results.json."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,13 +88,14 @@ def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) ->
 
     A line joins variants that differ only in `along`, and a marker's size tells that key's value.
     """
-    changes, along = {variant["name"]: variant["changes"] for variant in results["variants"]}, results["along"]
-    points = {name: f"{along.rpartition('.')[2]}={own[along]}" for name, own in changes.items()} if along else {}
+    points = _points(results)
     values = list(dict.fromkeys(points.values()))
     sizes = dict(zip(values, np.linspace(4, 10, len(values)), strict=True))
-    series: dict[str, list[str]] = {}
-    for name in _distinct(rows, "variant"):
-        series.setdefault(", ".join(part for part in name.split(", ") if part != points.get(name)), []).append(name)
+    series: dict[str, list[Row]] = {}
+    for row in rows:
+        point = points.get(row["variant"])
+        label = f", {row['variant']}".replace(f", {point}", "", 1)[2:] if point else row["variant"]
+        series.setdefault(label or "ranker", []).append(row)
     tasks, levels = _distinct(rows, "task"), _distinct(untimed, "variant")
     labels, width = [*series, *(f"{name} (not timed)" for name in levels), *sizes], max(4.2 * len(tasks), 8)
     columns = int(np.clip(width * _LETTERS_PER_INCH // (max(map(len, labels)) + 8), 1, 3))  # 8 for a marker and gaps
@@ -101,12 +103,14 @@ def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) ->
     measure = title + " ± standard deviation" * any(row["sd"] is not None for row in rows)
     for task, panel in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         handles = []
-        for i, names in enumerate(series.values()):
-            own_rows = [row for row in rows if row["task"] == task and row["variant"] in names]
+        for i, line in enumerate(series.values()):
+            own_rows = [row for row in line if row["task"] == task]
+            if points:
+                own_rows.sort(key=lambda row: sizes[points[row["variant"]]])
             cost, auc = [1e6 / row["rows_per_s"] for row in own_rows], [row["mean"] for row in own_rows]
             style: Any = {"color": f"C{i}", "marker": _marker(i)}
             panel.errorbar(cost, auc, [row["sd"] or 0 for row in own_rows], color=style["color"], elinewidth=0.8)
-            areas = [sizes[points[row["variant"]]] ** 2 for row in own_rows] if along else None
+            areas = [sizes[points[row["variant"]]] ** 2 for row in own_rows] if points else None
             panel.scatter(cost, auc, areas, **style, zorder=3)
             handles.append(Line2D([], [], **style))
         means = {row["variant"]: row["mean"] for row in untimed if row["task"] == task}
@@ -121,6 +125,17 @@ def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) ->
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.suptitle(caption(results, "quality on {rows} rows against cost"))
     return figure
+
+
+def _points(results: _Results) -> dict[str, str]:
+    """Returns the part of each variant's name that `along` gave it, such as `latents=8`. Numbers come in order."""
+    if not (along := results["along"]):
+        return {}
+    values = {variant["name"]: variant["changes"][along] for variant in results["variants"]}
+    are_numbers = all(isinstance(value, int | float) for value in values.values())
+    part = re.compile(rf"(?:^|, )({re.escape(along.rpartition('.')[2])}=.*?)(?=, \w+=|$)")
+    names = sorted(values, key=values.__getitem__) if are_numbers else list(values)
+    return {name: part.findall(name)[-1] for name in names}
 
 
 def _curves(results: _Results, variants: list[dict[str, Any]]) -> Figure:

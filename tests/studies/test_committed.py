@@ -107,3 +107,23 @@ def test_a_line_joins_an_encoders_lengths_and_a_longer_history_has_a_larger_mark
     assert labels == ["MLA", "MHA", "streaming", "DIN", "mean", *(f"history_length={n}" for n in (16, 128, 1024))]
     markers = [drawn for drawn in cost.axes[0].collections if isinstance(drawn, PathCollection)]
     assert [list(drawn.get_sizes()) for drawn in markers] == [[16, 49, 100]] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "labels", "areas"),
+    [
+        ("size={}", [32, 2, 8], ["ranker", "size=2", "size=8", "size=32"], [16, 49, 100]),
+        ("a, size={}, b=1", [(16, 8), (4,)], ["a, b=1", "size=(16, 8)", "size=(4,)"], [16, 100]),
+    ],
+)
+def test_a_line_follows_numbers_in_order_and_joins_lists_too(name, values, labels, areas):
+    results = results_of("attention_complete_journey")
+    results["variants"] = [
+        variant | {"name": name.format(value), "changes": {"model.size": value}}
+        for variant, value in zip(results["variants"], values, strict=False)
+    ]
+    results |= {"along": "model.size", "reference": name.format(values[0]), "against": {}, "primary": []}
+    results["comparisons"] = []
+    cost = dict(figures(results))["cost"]
+    assert [text.get_text() for text in cost.legends[0].get_texts()] == labels
+    assert list(cost.axes[0].collections[-1].get_sizes()) == areas
