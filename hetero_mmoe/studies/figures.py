@@ -1,6 +1,5 @@
 """The figures of an experiment, from its results.json."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,8 +92,8 @@ def _cost(results: _Results, title: str, rows: list[Row], untimed: list[Row]) ->
     sizes = dict(zip(values, np.linspace(4, 10, len(values)), strict=True))
     series: dict[str, list[Row]] = {}
     for row in rows:
-        point = points.get(row["variant"])
-        label = f", {row['variant']}".replace(f", {point}", "", 1)[2:] if point else row["variant"]
+        name = row["variant"]
+        label = f", {name}, ".replace(f", {points[name]}, ", ", ", 1)[2:-2] if points else name
         series.setdefault(label or "ranker", []).append(row)
     tasks, levels = _distinct(rows, "task"), _distinct(untimed, "variant")
     labels, width = [*series, *(f"{name} (not timed)" for name in levels), *sizes], max(4.2 * len(tasks), 8)
@@ -133,9 +132,13 @@ def _points(results: _Results) -> dict[str, str]:
         return {}
     values = {variant["name"]: variant["changes"][along] for variant in results["variants"]}
     are_numbers = all(isinstance(value, int | float) for value in values.values())
-    part = re.compile(rf"(?:^|, )({re.escape(along.rpartition('.')[2])}=.*?)(?=, \w+=|$)")
-    names = sorted(values, key=values.__getitem__) if are_numbers else list(values)
-    return {name: part.findall(name)[-1] for name in names}
+    points = {}
+    for name in sorted(values, key=values.__getitem__) if are_numbers else values:
+        value = values[name]
+        spellings = [value, tuple(value)] if isinstance(value, list) else [value]  # JSON makes a tuple a list
+        parts = [f"{along.rpartition('.')[2]}={spelling}" for spelling in spellings]
+        points[name] = parts[0] if parts[0] in name else parts[-1]
+    return points
 
 
 def _curves(results: _Results, variants: list[dict[str, Any]]) -> Figure:

@@ -114,6 +114,7 @@ def test_a_line_joins_an_encoders_lengths_and_a_longer_history_has_a_larger_mark
     [
         ("size={}", [32, 2, 8], ["ranker", "size=2", "size=8", "size=32"], [16, 49, 100]),
         ("a, size={}, b=1", [(16, 8), (4,)], ["a, b=1", "size=(16, 8)", "size=(4,)"], [16, 100]),
+        ("size={}, size=16", [1, 2], ["size=16", "size=1", "size=2"], [16, 100]),  # two keys that end alike
     ],
 )
 def test_a_line_follows_numbers_in_order_and_joins_lists_too(name, values, labels, areas):
