@@ -10,12 +10,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import redis
 
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
-from tests.logs import START, describe, read_csv, shown
+from tests.logs import START, describe, read_csv, shown, write_csv
 from tests.runs import TINY, train_arguments
-from tests.services import in_a_thread
+from tests.services import in_a_thread, redis_url
 
 JOINT = TINY | {"model.width": 4, "model.embedding.buckets": 64, "train.steps": 10, "train.batch_size": 40}
 STREAMING = JOINT | {
@@ -32,6 +33,21 @@ TUNED = {
     "trials": 2,
     "seeds": 1,
 }
+ABLATION = {"data": "dataset.yaml", "base": JOINT, "variants": {"mlp": {"model.experts": "mlp"}}, "seeds": 1}
+SMALL_RECOMMENDER = [f"--config.{key}" for key in ("model.width=4", "model.ffn=4", "model.window=4", "train.steps=10")]
+EXPERT = """import flax.linen as nn
+
+from hetero_mmoe.model import Expert, register_expert
+
+
+@register_expert("stored")
+class Stored(Expert):
+    units: int = 4
+
+    @nn.compact
+    def __call__(self, fields):
+        return nn.tanh(nn.Dense(self.units)(fields.reshape(len(fields), -1)))
+"""
 
 
 def make(folder):
@@ -71,6 +87,9 @@ def make(folder):
     served = server.score(**request, state=state)["p_click"].to_pylist()
     expected = {"config": JOINT, "request": request, "served": served, "predicted": predicted, "listed": listed}
     expected |= recommender(folder, ads) | service(folder, request)
+    expected |= {"shop": shop(folder / "shop"), "mine": own_expert(folder, request)}
+    expected |= {"recommenders": recommenders(folder / "next"), "customers": customers(folder / "customers")}
+    ablation(folder)
     for marker in folder.rglob("commit_success.txt"):  # Orbax writes the folder's path there, and never reads it
         marker.write_text("")
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
@@ -79,9 +98,7 @@ def make(folder):
 def experiment(folder):
     (folder / "experiment.py").write_text(f"def get_config(): return {TUNED}\n")
     main(["ablate", f"--config={folder}/experiment.py", f"--workdir={folder}/experiment"])
-    for path in (folder / "experiment").iterdir():
-        if path.is_file() and path.name != "results.json":  # the tables and figures follow from it
-            path.unlink()
+    keep_only_results(folder / "experiment")
 
 
 def recommender(folder, ads):
@@ -93,10 +110,8 @@ def recommender(folder, ads):
     }
     keys = {"impressions": None, "features": None, "item": "item", "history": {"events": "events.csv"}}
     data = describe(folder / "next", {"events": events}, **keys, tasks={"next": {"kind": "next_item"}})
-    flags = [f"--config.{key}" for key in ("model.width=4", "model.ffn=4", "model.window=4", "train.steps=10")]
-    main(["train", f"--data={data}", f"--workdir={folder}/next/run", *flags])
-    for part in ("tensorboard", "checkpoints"):
-        shutil.rmtree(folder / "next/run" / part)
+    main(["train", f"--data={data}", f"--workdir={folder}/next/run", *SMALL_RECOMMENDER])
+    keep_only_models(folder / "next/run")
     asked = [{"user": "u0", "time": START + i, "item": item} for i, item in enumerate((4, 9))]
     return {"asked": asked, "recommended": serving.load(folder / "next/run").recommend(5, events=asked).to_pydict()}
 
@@ -108,6 +123,153 @@ def service(folder, request):
             "/events", {"impressions": [{"user": "ann", "time": START + 9000, "item": "i2", "price": 1, "click": 1}]}
         )
         return {"body": body, "answer": client("/score", body)}
+
+
+def keep_only_models(folder):
+    for part in [*folder.rglob("tensorboard"), *folder.rglob("checkpoints")]:
+        shutil.rmtree(part)
+
+
+def recommenders(folder):
+    """One with full attention in two reads, a warm start, and exports."""
+    data = f"--data={folder}/dataset.yaml"
+    main(["train", data, f"--workdir={folder}/mha", *SMALL_RECOMMENDER, "--config.model.attention=mha"])
+    later = {"user": [f"u{i // 5}" for i in range(200)], "time": [START + 90_000 + 60 * i for i in range(200)]}
+    write_csv(folder / "later.csv", later | {"item": [i * i % 29 for i in range(200)]})
+    (folder / "later.yaml").write_text((folder / "dataset.yaml").read_text().replace("events.csv", "later.csv"))
+    main(["train", f"--data={folder}/later.yaml", f"--workdir={folder}/warm", f"--init_from={folder}/run"])
+    keep_only_models(folder)
+    for name in ("run", "mha"):
+        main(["export", f"--workdir={folder}/{name}", f"--output={folder}/{name}_export"])
+    events = [{"user": "u0", "time": START + i, "item": i * i % 23} for i in range(11)]
+    top = {name: serving.load(folder / name).recommend(5, events=events).to_pydict() for name in ("run", "mha", "warm")}
+    return {"events": events, "top": top}
+
+
+def shop(folder):
+    """A ranker with a table of users, an amount and next-item scores: its export, a warm start and two databases."""
+    random = np.random.default_rng(1)
+    users = [f"{i:04}" for i in range(20)]
+    items = [f"{i:03}" for i in range(12)]
+
+    def rows(count, start):
+        times = [start + 61 * i for i in range(count)]
+        return {"user": random.choice(users, count), "time": times, "item": random.choice(items, count)}
+
+    def impressions(start):
+        clicks = 1 * (random.random(400) < 0.4)
+        spend = (clicks * random.random(400) * 20).round(2)
+        return rows(400, start) | {"position": random.integers(3, size=400), "click": clicks, "spend": spend}
+
+    files = {
+        "shown": impressions(START + 30_000),
+        "later": impressions(START + 60_000),
+        "events": rows(400, START) | {"action": random.choice(["view", "order"], 400)},
+        "users": {"user": users, "age": range(20, 40), "likes": ["soup|rice", "cake"] * 10},
+        "items": {"item": items, "cuisine": ["thai", "greek", "swiss"] * 4},
+    }
+    keys = {
+        "features": {"user": "id", "item": "id", "age": "number", "likes": "ids", "cuisine": "id"},
+        "tables": [{"path": "users.csv", "key": "user"}, {"path": "items.csv", "key": "item"}],
+        "training_only": ["position"],
+        "history": {"events": "events.csv", "engagement": "action", "from_impressions": True, "delay": "1s"},
+        "tasks": {"click": {"label": "click"}, "spend": {"kind": "number", "label": "spend"}},
+    }
+    keys["history"]["features"] = ["item", "cuisine"]
+    data = describe(folder, files, **keys)
+    main(train_arguments(data, folder / "run", **JOINT, **{"model.next_item_score": "true"}))
+    (folder / "later.yaml").write_text(data.read_text().replace("shown.csv", "later.csv"))
+    main(["train", f"--data={folder}/later.yaml", f"--workdir={folder}/warm", f"--init_from={folder}/run"])
+    keep_only_models(folder)
+    main(["export", f"--workdir={folder}/run", f"--output={folder}/export"])
+
+    context = {"user": "0003", "time": START + 200_000}
+    events = [{"user": "0003", "time": START + 100_000 + i, "item": items[i], "action": "order"} for i in range(6)]
+    request = {"candidates": [{"item": "002"}, {"item": "new"}], "context": context}
+    scores = {
+        name: serving.load(folder / name).score(**request, events=events, impressions=[]).to_pydict()
+        for name in ("run", "warm")
+    }
+    ad = {"user": "0003", "time": START + 110_000, "item": "004", "click": 0, "spend": 0}
+    posts = [
+        {"events": [event | {"event_id": i, "email": "ann@example.com"} for i, event in enumerate(events)]},
+        {"events": [events[0] | {"event_id": 99}]},
+        {"impressions": [ad]},
+        {"impressions": [ad | {"click": 1, "spend": 4}]},
+    ]
+
+    def answer(states):
+        with in_a_thread(folder / "run", states) as client:
+            for post in posts:
+                client("/events", post)
+            return client("/score", request)
+
+    with tempfile.TemporaryDirectory() as scratch, redis_url(scratch) as url, redis.Redis.from_url(url) as client:
+        answer(url)
+        commands = [[part.hex() for part in restoring(client, key)] for key in sorted(client.keys())]
+    (folder / "redis.json").write_text(json.dumps(commands, indent=1) + "\n")
+    return {"request": request, "events": events, "scores": scores, "answer": answer(folder / "states.sqlite")}
+
+
+def restoring(client, key):
+    """The command that writes a key of Redis again. A dump would open only in later versions of the same server."""
+    match client.type(key):
+        case b"string":
+            return [b"SET", key, client.get(key)]
+        case b"set":
+            return [b"SADD", key, *sorted(client.smembers(key))]
+        case b"hash":
+            return [b"HSET", key, *(part for pair in client.hgetall(key).items() for part in pair)]
+    members = client.zrange(key, 0, -1, withscores=True)
+    return [b"ZADD", key, *(part for member, score in members for part in (b"%d" % score, member))]
+
+
+def own_expert(folder, request):
+    (folder / "mine").mkdir()
+    (folder / "mine/stored.py").write_text(EXPERT)
+    config = JOINT | {"imports": folder / "mine/stored.py", "model.experts": "mlp,stored"}
+    main(train_arguments(folder / "dataset.yaml", folder / "mine/run", **config))
+    keep_only_models(folder / "mine")
+    main(["export", f"--workdir={folder}/mine/run", f"--output={folder}/mine/export"])
+    return serving.load(folder / "mine/run").score(**request, impressions=[])["p_click"].to_pylist()
+
+
+def customers(folder):
+    """A campaign of boosted trees, with an id, dates in two spellings, postcodes and a category."""
+    random = np.random.default_rng(2)
+    days, visits, place, plan = (random.integers(high, size=1200) for high in (200, 200, 12, 3))
+    chance = 0.05 + days / 700 + visits / 700 + 0.2 * (place < 4) + 0.15 * (plan == 0)
+    table = {
+        "id": [f"c{i}" for i in range(1200)],
+        "ordered": [str(np.datetime64("2024-09-30") - day).replace("-", "") for day in days],
+        "visited": [str(np.datetime64("2024-09-30") - day) for day in visits],
+        "postcode": [f"{2500 * i + 1067:05}" for i in place],
+        "plan": np.array(["free", "plus", "family"])[plan],
+        "left": 1 * (random.random(1200) < chance),
+    }
+    folder.mkdir()
+    write_csv(folder / "table.csv", table)
+    keys = "id: id, resamples: 0, tolerance: 0, models: [gradient_boosting], targets: {churn: {label: left}}"
+    (folder / "pipeline.yaml").write_text(f"{{table: table.csv, {keys}}}")
+    main(["campaign", f"--pipeline={folder}/pipeline.yaml", f"--workdir={folder}/campaign"])
+    (folder / "campaign/report.html").unlink()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(["campaign", f"--workdir={folder}/campaign", f"--score={folder}/table.csv", f"--output={scratch}"])
+        listed = read_csv(Path(scratch) / "churn.csv")
+    return dict(zip(listed["id"][::60], map(float, listed["p_churn"][::60]), strict=True))
+
+
+def ablation(folder):
+    (folder / "ablation.py").write_text(f"def get_config(): return {ABLATION}\n")
+    main(["ablate", f"--config={folder}/ablation.py", f"--workdir={folder}/ablation"])
+    keep_only_results(folder / "ablation")
+    keep_only_models(folder / "ablation")
+
+
+def keep_only_results(folder):
+    for path in folder.iterdir():
+        if path.is_file() and path.name != "results.json":  # the tables and figures follow from it
+            path.unlink()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import redis
 
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
@@ -14,13 +15,14 @@ from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
-from tests.services import in_a_thread
+from tests.services import in_a_thread, redis_url
 
 RELEASES = sorted(Path(__file__).parent.glob("*/expected.json"))
 
 
 def releases_with(name):
-    return pytest.mark.parametrize("stored", [x for x in RELEASES if (x.parent / name).exists()], indirect=True)
+    releases = [path for path in RELEASES if (path.parent / name).exists()]
+    return pytest.mark.parametrize("stored", releases, indirect=True, ids=lambda path: path.parent.name)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
@@ -137,3 +139,77 @@ def test_a_tuned_experiment_takes_another_seed_without_tuning_again(stored, caps
     assert "1 of 2 runs are finished already" in said and "trees, trial" not in said
     assert after["tuning"] == before["tuning"]
     assert after["variants"][0]["runs"][0] == before["variants"][0]["runs"][0]
+
+
+@releases_with("shop")
+@pytest.mark.parametrize(("model", "like"), [("run", "run"), ("warm", "warm"), ("export", "run")])
+def test_a_ranker_with_a_table_of_users_and_next_item_scores_is_served(stored, model, like):
+    folder, expected = stored
+    shop = expected["shop"]
+    found = serving.load(folder / "shop" / model).score(**shop["request"], events=shop["events"], impressions=[])
+    for column, scores in shop["scores"][like].items():
+        np.testing.assert_allclose(found[column], scores, rtol=1e-4)
+
+
+@releases_with("next/mha")
+@pytest.mark.parametrize("model", ["mha", "warm", "run_export", "mha_export"])
+def test_recommenders_of_each_kind_and_their_exports_recommend(stored, model):
+    folder, expected = stored
+    recommenders = expected["recommenders"]
+    top = recommenders["top"][model.removesuffix("_export")]
+    found = serving.load(folder / "next" / model).recommend(5, events=recommenders["events"]).to_pydict()
+    assert found["item"] == top["item"]
+    np.testing.assert_allclose(found["score"], top["score"], atol=1e-5)
+
+
+@releases_with("mine")
+@pytest.mark.parametrize("model", ["run", "export"])
+def test_a_model_with_the_users_own_expert_is_served(stored, model):
+    folder, expected = stored
+    found = serving.load(folder / "mine" / model).score(**expected["request"], impressions=[])
+    np.testing.assert_allclose(found["p_click"], expected["mine"], atol=1e-5)
+
+
+def assert_shop_is_served(folder, expected, states):
+    with in_a_thread(folder / "shop/run", states) as client:
+        found = client("/score", expected["shop"]["request"])
+    answer = expected["shop"]["answer"]
+    assert found["history"] == answer["history"]
+    assert found["rows"][0] == pytest.approx(answer["rows"][0], rel=1e-4)
+
+
+@releases_with("shop/states.sqlite")
+def test_a_database_has_rows_that_were_posted_again_or_with_other_columns(stored):
+    folder, expected = stored
+    assert_shop_is_served(folder, expected, folder / "shop/states.sqlite")
+
+
+@releases_with("shop/redis.json")
+def test_a_redis_has_them_too(stored, tmp_path):
+    folder, expected = stored
+    with redis_url(tmp_path) as url, redis.Redis.from_url(url) as client:
+        for command in json.loads((folder / "shop/redis.json").read_text()):
+            client.execute_command(*map(bytes.fromhex, command))
+        assert_shop_is_served(folder, expected, url)
+
+
+@releases_with("customers")
+def test_a_campaign_reads_dates_and_postcodes_as_it_was_fitted_to(stored, capsys):
+    folder, expected = stored
+    workdir = f"--workdir={folder}/customers/campaign"
+    main(["campaign", f"--pipeline={folder}/customers/pipeline.yaml", workdir])
+    assert "fitting" not in capsys.readouterr().out
+    main(["campaign", workdir, f"--score={folder}/customers/table.csv", f"--output={folder}"])
+    listed = read_csv(folder / "churn.csv")
+    scores = dict(zip(listed["id"], map(float, listed["p_churn"]), strict=True))
+    assert {person: scores[person] for person in expected["customers"]} == pytest.approx(expected["customers"])
+
+
+@releases_with("ablation")
+def test_an_experiment_keeps_its_rankers_runs(stored, capsys):
+    folder, _ = stored
+    path = folder / "ablation/results.json"
+    before = json.loads(path.read_text())
+    main(["ablate", f"--config={folder}/ablation.py", f"--workdir={folder}/ablation"])
+    assert "1 of 1 runs are finished already" in capsys.readouterr().out
+    assert json.loads(path.read_text())["variants"][0]["runs"] == before["variants"][0]["runs"]
