@@ -8,14 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt64
-from scipy.special import pdtr
 
 from hetero_mmoe import metrics
-from hetero_mmoe.data.ids import scramble
+from hetero_mmoe.clusters import times_drawn
 
 RESAMPLES = 1000
 _CELLS_AT_A_TIME = 2**20
-_POISSON = (pdtr(np.arange(12), 1) * 2.0**64).astype(np.uint64)
 
 
 def resampled(
@@ -61,8 +59,3 @@ def resampled_means(
     mass, *totals = np.concatenate(parts).T
     with np.errstate(invalid="ignore"):
         return np.stack(totals) / mass
-
-
-def times_drawn(users: UInt64[np.ndarray, " users"], resamples: np.ndarray) -> np.ndarray:
-    """Returns how often each resample draws each user."""
-    return np.searchsorted(_POISSON, scramble(scramble(users)[None] ^ scramble(resamples)[:, None]))
