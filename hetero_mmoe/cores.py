@@ -15,7 +15,24 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Counts the cores that the process's affinity and its container's CPU quota leave it."""
+    import joblib  # slow to import
+
+    return joblib.cpu_count()
+
+
+def limit_thread_pools() -> None:
+    """Sizes the thread pools of libraries that would count the host's cores. Settings that the user has made are kept.
+
+    It acts on the whole process and its children, and must come before those libraries are imported.
+    """
+    from threadpoolctl import ThreadpoolController
+
+    cores = usable_cores()
+    os.environ.setdefault("OMP_NUM_THREADS", str(cores))  # OpenMP, OpenBLAS and Arrow
+    os.environ.setdefault("PJRT_NPROC", str(cores))  # XLA
+    for library in ThreadpoolController().lib_controllers:  # joblib has already imported NumPy, with its BLAS
+        library.set_num_threads(min(library.num_threads, cores))
 
 
 def machine() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from absl import flags
 
-from hetero_mmoe import __version__, activity
+from hetero_mmoe import __version__, activity, cores
 from hetero_mmoe.cli import (
     ablate,
     bench,
@@ -112,6 +112,7 @@ def _run(arguments: list[str]) -> None:
     command = COMMANDS[arguments[0]]
     values, subjects = _parse(command, arguments)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax and TFDS talk a lot, and also log what they raise
+    cores.limit_thread_pools()
     command.run(values, *subjects)
 
 
