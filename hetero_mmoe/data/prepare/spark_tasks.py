@@ -191,8 +191,8 @@ def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> dict[str, An
 
 
 def _staging() -> AbstractContextManager[Staging]:
-    """Sorts spill to the executor's own disk."""
-    return staging(Path(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]))
+    """Sorts spill to the executor's own disk. They use one core, since Spark runs a task on each."""
+    return staging(Path(os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]), cores=1)
 
 
 def _clear(work: Work, *prefixes: str) -> None:

@@ -1,6 +1,7 @@
 """A scratch DuckDB database, where rows wait to be sorted without having to fit in memory."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,19 +10,37 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.data.arrays import Columns
 
-_MEMORY_LIMIT = "1GB"
-_ROWS_AT_A_TIME, _FEWEST_TO_INSERT = 1 << 17, 1 << 15
+_MEMORY_BYTES = 1_000_000_000
+_ROWS_AT_A_TIME = 1 << 17
+_CELLS_AT_A_TIME = 1 << 24
+_FEWEST_TO_INSERT = 1 << 15
+
+
+def _bytes_for_a_thread(columns: int, staged_bytes: int) -> int:
+    """Returns the memory that each of DuckDB's threads needs for a sort, however much is spilled to disk.
+
+    A thread holds row groups of the widest table. In the merge it also holds a few blocks of every sorted run, and
+    the less memory it has, the more runs there are: hence the square root.
+    """
+    for_row_groups = 4_000_000 * columns
+    for_the_merge = math.isqrt(8_000_000 * staged_bytes)
+    return max(_MEMORY_BYTES // 4, for_row_groups, for_the_merge)
 
 
 class Staging:
     """Table and column names are the package's own, never a user's."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, cores: int) -> None:
         self._connection = connection
+        self._cores = cores
+        self._most_columns = 1
+        self._staged_bytes = 0
         self._tables: set[str] = set()
         self._waiting: dict[str, list[pa.Table]] = {}
+        self._share_memory()
 
     def __contains__(self, table: str) -> bool:
         return table in self._tables or table in self._waiting
@@ -35,11 +54,21 @@ class Staging:
     def _flush(self) -> None:
         while self._waiting:
             table, parts = self._waiting.popitem()
-            self._connection.register("incoming", pa.concat_tables(parts, promote_options="permissive"))
+            incoming = pa.concat_tables(parts, promote_options="permissive")
+            self._most_columns = max(self._most_columns, incoming.num_columns)
+            self._staged_bytes += incoming.nbytes
+            self._share_memory()
+            self._connection.register("incoming", incoming)
             verb = f"INSERT INTO {table} BY NAME" if table in self._tables else f"CREATE TABLE {table} AS"
             self._connection.execute(f"{verb} SELECT * FROM incoming")
             self._connection.unregister("incoming")
             self._tables.add(table)
+
+    def _share_memory(self) -> None:
+        """Allows as many threads as the memory has room for. The limit rises only if a single one needs more."""
+        needed = _bytes_for_a_thread(self._most_columns, self._staged_bytes)
+        limit = max(_MEMORY_BYTES, needed)
+        self._connection.execute(f"SET threads = {min(self._cores, limit // needed)}; SET memory_limit = '{limit}B'")
 
     def row(self, query: str) -> tuple[Any, ...]:
         """The first row of the result, or () if it has none."""
@@ -48,7 +77,8 @@ class Staging:
 
     def batches(self, query: str) -> pa.RecordBatchReader:
         self._flush()
-        return self._connection.sql(query).to_arrow_reader(_ROWS_AT_A_TIME)
+        rows = min(_ROWS_AT_A_TIME, _CELLS_AT_A_TIME // self._most_columns)
+        return self._connection.sql(query).to_arrow_reader(rows)
 
     def columns(self, query: str) -> Iterator[Columns]:
         for batch in self.batches(query):
@@ -56,15 +86,18 @@ class Staging:
 
 
 @contextlib.contextmanager
-def staging(parent: Path) -> Iterator[Staging]:
+def staging(parent: Path, cores: int | None = None) -> Iterator[Staging]:
+    """Yields an empty database under `parent`. It may use `cores`, or else all of the process's."""
     with tempfile.TemporaryDirectory(dir=parent) as scratch:
-        settings: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, "preserve_insertion_order": False}
+        settings: dict[str, Any] = {"threads": 1, "preserve_insertion_order": False}
         try:
             with contextlib.closing(
                 duckdb.connect(str(Path(scratch) / "staging.duckdb"), config=settings)
             ) as connection:
                 connection.execute("SET enable_progress_bar = false")
-                yield Staging(connection)
+                yield Staging(connection, cores or usable_cores())
+        except duckdb.OutOfMemoryException:
+            raise MemoryError from None
         except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
             raise OSError(f"sorting in {parent} failed: {str(error).splitlines()[0]}") from None
         except (duckdb.InterruptException, RuntimeError) as error:
