@@ -20,6 +20,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
+    from hetero_mmoe.data.known_ids import known_to
+    from hetero_mmoe.data.unknown_ids import describe_log
     from hetero_mmoe.errors import InputError
     from hetero_mmoe.training.warm_start import earlier_of
     from hetero_mmoe.workdir import open_workdir
@@ -32,6 +34,10 @@ def run(values: flags.FlagValues) -> None:
     if values.data:
         earlier = earlier_of(workdir, all_rows=True) if values.all_rows else None
         store = datasets.load(values.data, settings.path(values.data_dir), workdir.config.simulator, store, earlier)
+        # With --all_rows, the store has counted its unknown ids itself.
+        unknown = [] if earlier else describe_log(store, known_to(store.description, workdir.store))
+        for notice in [*store.manifest.get("id_notices", ()), *unknown]:
+            print(notice)
 
     from hetero_mmoe.devices import runtime
     from hetero_mmoe.evaluation.report import write_report

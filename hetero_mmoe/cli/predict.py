@@ -18,6 +18,12 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("events", [], text, flag_values=values)
     settings.define_tables(values)
     settings.define_notation(values)
+    define_exact_ids(values)
+
+
+def define_exact_ids(values: flags.FlagValues) -> None:
+    text = "Columns whose ids are taken as written, and never matched to another spelling in training."
+    flags.DEFINE_list("exact_ids", None, text, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -34,6 +40,7 @@ def run(values: flags.FlagValues) -> None:
         values.events,
         print,
         tables=settings.tables(values),
+        exact_ids=values.exact_ids,
         **notation,
     )
     print(f"Wrote the scores of {scored.rows:,} rows to {output}.")

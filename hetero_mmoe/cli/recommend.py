@@ -4,6 +4,7 @@ from absl import flags
 
 from hetero_mmoe import files
 from hetero_mmoe.cli import settings
+from hetero_mmoe.cli.predict import define_exact_ids
 from hetero_mmoe.tables.notation import Notation
 
 EXAMPLE = "recommend --workdir=runs/next --k=10 --output=top.csv"
@@ -22,6 +23,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("events", [], text, flag_values=values)
     settings.define_tables(values)
     settings.define_notation(values)
+    define_exact_ids(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -37,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
         values.users,
         values.events,
         print,
-        Notation(**settings.notation(values)),
+        Notation(**settings.notation(values), exact_ids=values.exact_ids),
         settings.tables(values),
     )
     print(f"Wrote up to {values.k:,} items for each of {done.rows:,} users to {output}.")

@@ -1,12 +1,13 @@
-"""Stable 64-bit fingerprints of ids, and of whole rows."""
+"""Stable 64-bit fingerprints of ids."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import xxhash
-from jaxtyping import Int64, Shaped, UInt32, UInt64
+from jaxtyping import Int64, UInt32, UInt64
 
+from hetero_mmoe.hashing import scramble as scramble
 from hetero_mmoe.tables.cells import as_id
 
 MISSING = 0
@@ -38,13 +39,3 @@ def positions(known: UInt64[np.ndarray, " ids"], wanted: UInt64[np.ndarray, "*sh
 def halves(fingerprints: UInt64[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape 2"]:
     """The low and the high half, because devices have no 64-bit integers."""
     return np.ascontiguousarray(fingerprints, "<u8")[..., None].view("<u4")
-
-
-def scramble(values: Shaped[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
-    """The SplitMix64 finaliser of the values' bits."""
-    if values.dtype.kind == "f":
-        values = np.nan_to_num(values.astype(np.float64) + 0.0, nan=np.pi).view(np.uint64)
-    x = values.astype(np.uint64) + 0x9E3779B97F4A7C15
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return x ^ (x >> 31)

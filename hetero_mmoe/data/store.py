@@ -6,6 +6,7 @@ impressions   user, time, hour, weekday, fields, start, end, labels, final, weig
               and after a warm start usable: whether a row that it brought along had the task's label
 side<i>       key (sorted), known (in a dated table), fields
 counts        values: the impressions' lifelong counts, if Spark made the store. The manifest's `counted` says of what
+known         for each column of ids, the distinct ones of this log and of those before it, sorted
 learned       keys: of the rows that the model before a warm start was trained on
 delisted      items: that a warm start's side tables no longer list
 catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows

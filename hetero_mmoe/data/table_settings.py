@@ -39,6 +39,7 @@ class LogNotation(CommonNotation):
     list_separator: str | None = None
     time_format: str | None = None
     timezone: str | None = None
+    exact_ids: Texts | None = None
 
     @pydantic.field_validator("timezone")
     @classmethod

@@ -1,16 +1,17 @@
 """Batch prediction: a table of candidates in, a table of probabilities out."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.activity import doing
-from hetero_mmoe.data.prepare.build import build_for_scoring
+from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
+from hetero_mmoe.data.prepare.scoring_log import build_for_scoring
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.scoring import scorer
 from hetero_mmoe.saved_model import best_model
@@ -27,10 +28,10 @@ class Scored(NamedTuple):
 
 @doing("Scoring")
 def predict(
-    workdir: Path,
-    candidates: str,
-    output: Path,
-    events: Sequence[str] = (),
+    workdir: str | os.PathLike[str],
+    candidates: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    events: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     notify: Callable[[str], object] | None = None,
     *,
     tables: TableFiles | None = None,
@@ -39,13 +40,18 @@ def predict(
     encoding: str | None = None,
     separator: str | None = None,
     missing: Sequence[str] | None = None,
+    exact_ids: Sequence[str] | None = None,
 ) -> Scored:
     """Writes a column of scores for each task, in the order of the input. `notify` hears of doubtful input.
 
     `tables` are newer copies of side tables. The other settings say how the files are written, and replace those
     of the description.
     """
-    notation = Notation(decimal, dates, encoding, separator, missing)
+    notation = Notation(decimal, dates, encoding, separator, missing, exact_ids=exact_ids)
+    workdir = files.expanded(workdir)
+    output = files.expanded(output)
+    if isinstance(events, str | os.PathLike):
+        events = [events]
     check_name(output)
     for table in (candidates, *events, *(tables or {}).values()):
         outputs.check_not_input(output, str(table))
@@ -57,9 +63,10 @@ def predict(
     outputs.check_table(output, schema.names, schema.names)
     with files.scratch() as scratch:
         rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
-        newer = newer_tables(run.store, tables or {}, notation)
+        known = known_ids(run.store)
+        newer = newer_tables(run.store, tables or {}, notation, known)
         base = dataclasses.replace(run.store, sides=newer.sides, pools=newer.pools)
-        log, notices = build_for_scoring(base, rows, others, notation, scratch)
+        log, notices, _ = build_for_scoring(base, known, rows, others, notation, scratch)
         if notify:
             for notice in newer.notices + notices:
                 notify(notice)

@@ -6,14 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from jaxtyping import UInt64
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.prepare.build import as_trained, build_for_scoring
+from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
+from hetero_mmoe.data.prepare.scoring_log import as_trained, build_for_scoring
+from hetero_mmoe.data.prepare.table_ids import Respeller
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.data.unknown_ids import describe_unknown
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.predict import Scored
@@ -22,7 +26,7 @@ from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.table_writer import check_name, table_writer, without_formula
 from hetero_mmoe.tables.cells import each_distinct
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Reader
+from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.workdir import open_workdir
 
 _SCHEMA = pa.schema({"user": pa.string(), "rank": pa.int64(), "item": pa.string(), "score": pa.float32()})
@@ -54,17 +58,22 @@ def recommend(
     outputs.check_table(output, _SCHEMA.names, ("rank", "score"))
     own = run.next_item_run()
     params, events = best_model(own.path), [str(files.expanded(table)) for table in events]
-    newer = newer_tables(run.store, tables or {}, notation)
+    known = known_ids(run.store)
+    newer = newer_tables(run.store, tables or {}, notation, known)
     catalogue, names = newer.catalogue(own.store.recommended, run.store.texts(own.store.recommended))
     base, listed = (
         dataclasses.replace(x.store, sides=newer.sides, pools=newer.pools, catalogue=catalogue) for x in (run, own)
     )
     with files.scratch() as scratch, table_writer(output, _SCHEMA) as write:
-        log, notices = build_for_scoring(base, None, events, notation, scratch)
+        asked = _table_of_users(run.store, str(files.expanded(users)), notation) if users else None
+        log, notices, respeller = build_for_scoring(base, known, None, events, notation, scratch, asked)
+        sources = [asked] if asked else [_table_of_users(run.store, table, notation) for table in events]
+        who, fingerprints = _users(run.store, sources, respeller)
+        if asked:
+            notices += describe_unknown(run.store.description, known, {"user": fingerprints}, {}, "users")
         for notice in newer.notices + notices:
             notify(notice)
-        who = _users(run.store, [str(files.expanded(users))] if users else events, notation)
-        start, end = visible_range(log.events, ids.fingerprint(who), np.full(len(who), LATEST)).values()
+        start, end = visible_range(log.events, fingerprints, np.full(len(who), LATEST)).values()
         scorer = CatalogueScorer(own, listed, log)
         items, as_text = scorer.items(params, LATEST), output.suffix.lower() != ".parquet"
         for first in range(0, len(who), _USERS_AT_A_TIME):
@@ -78,13 +87,30 @@ def recommend(
     return Scored(len(who), int((start == end).sum()))
 
 
-def _users(store: Store, tables: Sequence[str], notation: Notation) -> pa.Array:
-    """Returns the distinct users of `tables` in their order. With no table, those of the store, sorted."""
+def _table_of_users(store: Store, table: str, notation: Notation) -> Source:
+    history = store.description.history
+    return as_trained(store, (history and history.events) or store.description.impressions, table, notation)
+
+
+def _users(
+    store: Store, tables: Sequence[Source], respeller: Respeller
+) -> tuple[pa.Array, UInt64[np.ndarray, " users"]]:
+    """Returns the distinct users of `tables`, in their order and as they are written there, and their fingerprints.
+
+    With no table, they are those of the store, sorted.
+    """
     if not tables:
         users = store.events["user"]
-        return store.texts(users[1:][users[1:] != users[:-1]]).sort()
-    column, history, found = str(store.description.user), store.description.history, [pa.array([], pa.string())]
+        names = store.texts(users[1:][users[1:] != users[:-1]]).sort()
+        return names, ids.fingerprint(names)
+    column = str(store.description.user)
+    written = [pa.array([], pa.string())]
+    fingerprints = [np.zeros(0, np.uint64)]
     for table in tables:
-        source = as_trained(store, (history and history.events) or store.description.impressions, table, notation)
-        found += [chunk.ids(column, is_user=True).unique().cast(pa.string()) for chunk in Reader(source).read([column])]
-    return pa.chunked_array(found).unique().drop_null()
+        for chunk in Reader(table).read([column]):
+            names = chunk.ids(column, is_user=True).unique().drop_null().cast(pa.string())
+            written.append(names)
+            fingerprints.append(ids.fingerprint(respeller(chunk, column, names)))
+    users = np.concatenate(fingerprints)
+    first = np.sort(np.unique(users, return_index=True)[1])
+    return pa.concat_arrays(written).take(first), users[first]

@@ -2,28 +2,35 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
+import pyarrow as pa
 from jaxtyping import Int64, UInt64
 
-from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
 from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import EventKeys, event_keys
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, slot
+from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
 from hetero_mmoe.data.own_items import IS_TARGET, ITEM, is_target
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.table_ids import log_sources
 from hetero_mmoe.data.pretraining import Pretraining, pretraining_of
-from hetero_mmoe.data.store import Log
+from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.data.unknown_ids import count_unknown
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.engine import COUNTS, filled_to
+from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.objects import ObjectTable, Rows
 from hetero_mmoe.tables.reader import Source
 
@@ -75,6 +82,16 @@ class Featuriser:
     pools: dict[str, Pool]  # the cells of the side tables
     max_ids: int
     log: Log | None = None  # the model's own, which an export lacks
+    exported_ids: KnownIds = dataclasses.field(default_factory=dict)  # what an export has in place of the log's
+
+    @functools.cached_property
+    def known_ids(self) -> KnownIds:
+        """The ids that training met."""
+        return known_ids(self.log) if isinstance(self.log, Store) else self.exported_ids
+
+    def user_fingerprints(self, texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
+        """Returns the fingerprints of users' ids as candidates and events get them, in the spelling of training."""
+        return ids.fingerprint(self._respell(str(self.description.user), texts))
 
     @functools.cached_property
     def pretraining(self) -> Pretraining | None:
@@ -85,17 +102,23 @@ class Featuriser:
         """What is fitted for the next-item model, if there is one."""
         return self.fitted if self.description.next_item else self.pretraining and self.pretraining.fitted
 
-    def candidates(self, table: ObjectTable) -> Featurised:
-        """Returns the model's inputs for a table with at least one row."""
+    def candidates(self, table: ObjectTable, unknown: Counter[str] | None = None) -> Featurised:
+        """Returns the model's inputs for a table with at least one row. Its unknown ids are added to `unknown`."""
         pools = pool_writer(self.description, ArraysInMemory(), self.pools)
         source, features = (
             dataclasses.replace(self.description.impressions, path="candidates", table=table),
             list(self.description.features),
         )
-        ((_, columns, _),) = RowReader(self.description, self.sides, pools).read(source, features, [])
-        return self._finished(columns, pools.pools(), "on_candidate")
+        ((_, columns, _),) = self._row_reader(pools).read(source, features, [])
+        return self._finished(columns, pools.pools(), "on_candidate", unknown)
 
-    def events(self, events: Rows | None, impressions: Rows | None, latest: int | None = None) -> Featurised | None:
+    def events(
+        self,
+        events: Rows | None,
+        impressions: Rows | None,
+        latest: int | None = None,
+        unknown: Counter[str] | None = None,
+    ) -> Featurised | None:
         """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
         description, history = self.description, self.description.history
         sources = {}
@@ -111,7 +134,7 @@ class Featuriser:
             raise InputError("The model's histories have no impressions. Pass `events` alone.")
 
         pools, parts = pool_writer(description, ArraysInMemory(), self.pools), list[Columns]()
-        reader = EventReader(RowReader(description, self.sides, pools), history, pools, parts.append)
+        reader = EventReader(self._row_reader(pools), history, pools, parts.append)
         for name, source in sources.items():
             (reader.add_table if name == "events" and history.events else reader.add_log)(source)
         if reader.anonymous:
@@ -125,7 +148,8 @@ class Featuriser:
         if description.clock:
             columns["time"] = description.clock.last_tick(columns["time"], columns["until"])
         order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
-        return self._finished({name: column[order] for name, column in columns.items()}, pools.pools(), "on_event")
+        in_order = {name: column[order] for name, column in columns.items()}
+        return self._finished(in_order, pools.pools(), "on_event", unknown)
 
     def logged_events(self, user: int) -> Featurised | None:
         assert self.log is not None
@@ -144,8 +168,27 @@ class Featuriser:
     def _event_keys(self) -> EventKeys:
         return event_keys((self.description, self.sides))
 
-    def _finished(self, columns: Columns, pools: dict[str, Pool], side: str) -> Featurised:
+    @functools.cached_property
+    def _matched_columns(self) -> KnownIds:
+        """The columns whose ids are respelled, by folded name."""
+        known = with_side_keys(self.known_ids, self.description, self.sides)
+        sources = log_sources(self.description)
+        exact = [name for name in known if any(source.notation.has_exact_ids(name) for source in sources)]
+        return {folded(name): column for name, column in known.items() if name not in exact}
+
+    def _respell(self, column: str, texts: pa.Array) -> pa.Array:
+        known = self._matched_columns.get(folded(column))
+        return known.respell(texts) if known else texts
+
+    def _row_reader(self, pools: PoolWriter) -> RowReader:
+        return RowReader(self.description, self.sides, pools, respell=lambda _, name, texts: self._respell(name, texts))
+
+    def _finished(
+        self, columns: Columns, pools: dict[str, Pool], side: str, unknown: Counter[str] | None = None
+    ) -> Featurised:
         """Returns stored columns as the model takes them. `ids` are as wide as in training, if that will do."""
+        if unknown is not None:
+            unknown.update(count_unknown(self.description, self.known_ids, columns, pools))
         hour, weekday = hour_and_weekday(columns["time"], self.description.timezone)
         stored, log = columns | {"hour": hour, "weekday": weekday}, Log(self.description, {}, {}, pools)
 

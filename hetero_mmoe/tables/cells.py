@@ -15,6 +15,7 @@ _WORDS = {"1": ["true", "yes"], "0": ["false", "no"]}
 _FEW = 1000  # cells, as in a request. Arrow takes longer to set up its patterns than Python takes to look at them
 _CANONICAL = re.compile(r"(?!(?i:true|false)$)[-\w:/@]+", re.ASCII)
 _LOST_DIGITS = "is a float too large to be an exact id. Export the column as integers or text."
+_ROUNDED = "was rounded by a spreadsheet. Export the column again, as text or with all its digits."
 
 
 class BadCell(Exception):
@@ -78,8 +79,7 @@ def as_text(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
 def refuse_rounded(text: pa.Array) -> None:
     """Refuses what Excel makes of a number of twelve digits or more: it keeps only the first six."""
     if has_any(text, "+"):
-        problem = "was rounded by a spreadsheet. Export the column again, as text or with all its digits."
-        refuse(pc.match_substring_regex(text, r"^-?\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"), problem)
+        refuse(pc.match_substring_regex(text, r"^-?\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"), _ROUNDED)
 
 
 def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
@@ -108,7 +108,21 @@ def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
         return text
     canonical = each_distinct(pc.if_else(written_as_float, text, None), _whole_number)
     refuse(pc.and_(written_as_float, canonical.is_null()), _LOST_DIGITS)
+    _refuse_rounded_ids(text)
     return pc.coalesce(canonical, text)
+
+
+def _refuse_rounded_ids(text: pa.Array) -> None:
+    """Refuses an id with fewer digits than its exponent calls for, as a spreadsheet or printf's %g writes it.
+
+    R writes a round number as 1.2e+07, with nothing lost, so a small e counts only with five decimals or more.
+    """
+    pattern = r"^-?\d\.(?P<decimals>\d+)(?P<letter>[eE])\+(?P<exponent>\d\d)$"
+    decimals, letter, exponent = pc.extract_regex(text, pattern).flatten()
+    digits = pc.binary_length(decimals)
+    lacks_digits = pc.less(digits, exponent.cast(pa.int32()))
+    is_cut = pc.or_(pc.equal(letter, "E"), pc.greater_equal(digits, 5))
+    refuse(pc.and_(lacks_digits, is_cut), _ROUNDED)
 
 
 def _whole_number(spelling: str) -> str | None:

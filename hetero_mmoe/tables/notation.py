@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.tables.header import folded
 
 WAYS = {"decimal": ("point", "comma"), "dates": ("day_first", "month_first")}
 SETTINGS = (*WAYS, "encoding", "separator", "missing")  # those that every command takes
@@ -30,6 +31,7 @@ class Notation:
     list_separator: str | None = None
     time_format: str | None = None
     timezone: str | None = None
+    exact_ids: Sequence[str] | None = None  # the columns whose ids are never matched to another spelling
     doubt_points: bool = False  # the file has semicolons, or the model's training table had decimal commas
 
     def __post_init__(self) -> None:
@@ -40,6 +42,9 @@ class Notation:
         if self.missing is not None:
             spellings = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
             object.__setattr__(self, "missing", tuple(str(spelling).strip() for spelling in spellings))
+        if self.exact_ids is not None:
+            columns = [self.exact_ids] if isinstance(self.exact_ids, str) else self.exact_ids
+            object.__setattr__(self, "exact_ids", tuple(columns))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):
             raise BadSetting("separator", f"cannot be {self.separator!r}. It takes one character, `tab` or `space`.")
         try:
@@ -51,6 +56,9 @@ class Notation:
     def gaps(self) -> tuple[str, ...]:
         """The spellings of a missing number, date or label: the usual ones, and those under `missing`."""
         return (*MISSING, *(self.missing or ()))
+
+    def has_exact_ids(self, column: str) -> bool:
+        return folded(column) in map(folded, self.exact_ids or ())
 
     def over(self, other: "Notation") -> "Notation":
         """Returns these settings, and those of `other` wherever these have none."""

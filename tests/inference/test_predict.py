@@ -93,7 +93,7 @@ def test_id_zero_a_missing_id_and_an_unseen_id_get_finite_scores(trained, ads, t
 def test_keys_that_a_side_table_lacks_are_counted(trained, ads, tmp_path):
     table = write_csv(tmp_path / "in.csv", some(ads, [0] * 3) | {"store_id": [ads["store_id"][0], "a", "b"]})
     predict(trained, str(table), tmp_path / "out.csv", notify=(notices := []).append)
-    assert [notice[:24] for notice in notices] == ["2 rows have a 'store_id'"]
+    assert [notice[:24] for notice in notices] == ["2 rows have a 'store_id'", "Unknown ids in the rows,"]
 
 
 def test_rows_in_several_classes_of_length_and_several_parts_keep_their_scores(

@@ -1,7 +1,7 @@
-"""Builds a log in a folder, out of core: a whole store for training, or rows to be scored."""
+"""Builds a store in a folder, out of core."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,36 +11,52 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import UInt64
 
-from hetero_mmoe.activity import doing
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
-from hetero_mmoe.data.description import Description, History
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.known_ids import known_to, write_known_ids
 from hetero_mmoe.data.prepare.earlier import Carrier, Earlier
 from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.findings import Findings, checked_clock, stage_log
-from hetero_mmoe.data.prepare.impressions import derived, split_ranges, write_impressions
+from hetero_mmoe.data.prepare.impressions import split_ranges, write_impressions
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, write_sides
 from hetero_mmoe.data.prepare.splits import split_rule, staged_timeline
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
+from hetero_mmoe.data.prepare.table_ids import (
+    Place,
+    Renames,
+    Respeller,
+    Spellings,
+    build_with_matched_ids,
+)
 from hetero_mmoe.data.prepare.targets import all_items, check_engagements, delisted, stage_targets
 from hetero_mmoe.data.store import NAMES, Log, Store
-from hetero_mmoe.errors import InputError
-from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Reader, Source
-
-_EVEN_WITH_NO_ROWS = {"user": np.uint64, "start": np.int64, "end": np.int64}
+from hetero_mmoe.data.unknown_ids import describe_log
 
 
-def build_store(description: Description, path: Path, earlier: Earlier | None) -> dict[str, Any]:
-    """Fills the empty folder `path`, and returns what the manifest has to say about it."""
+def build_store(
+    description: Description, path: Path, earlier: Earlier | None, trained: Store | None = None
+) -> dict[str, Any]:
+    """Fills the empty folder `path`, and returns what the manifest has to say about it.
+
+    Ids are spelled as in the `earlier` store, or else as in the `trained` one.
+    """
+    build = partial(_build_store, description, path, earlier)
+    return build_with_matched_ids(build, description, path, earlier.store if earlier else trained)
+
+
+def _build_store(
+    description: Description, path: Path, earlier: Earlier | None, renames: Mapping[Place, Renames]
+) -> tuple[dict[str, Any], Spellings]:
     folder = ArrayFolder(path)
+    respeller = Respeller(renames)
     pools = pool_writer(description, folder, {})
     description = dataclasses.replace(description, clock=earlier.store.description.clock if earlier else None)
     with staging(path) as database:
         keep_names = name_keeper(database)
-        sides = write_sides(RowReader(description, [], pools, keep_names), database, folder)
-        row_reader = RowReader(description, sides, pools, keep_names)
+        sides = write_sides(RowReader(description, [], pools, keep_names, respell=respeller), database, folder)
+        row_reader = RowReader(description, sides, pools, keep_names, respell=respeller)
         history = description.history
         carrier = Carrier(earlier, description, sides, pools, database) if earlier else None
         keep = carrier.keep_new if carrier else partial(database.insert, "events")
@@ -65,7 +81,8 @@ def build_store(description: Description, path: Path, earlier: Earlier | None) -
         sizes = write_impressions(description, database, folder, events, rule, carrier)
     splits = split_ranges(description, sizes, rule, carrier.counts["learned_rows"] if carrier else 0)
     manifest = finish(description, folder, pools.longest, splits, found, earlier.store if earlier else None)
-    return manifest | {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
+    manifest |= {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
+    return manifest, respeller.spellings
 
 
 def name_keeper(database: Staging) -> Callable[[UInt64[np.ndarray, " ids"], pa.Array], None]:
@@ -95,8 +112,10 @@ def finish(
     found: Findings,
     earlier: Store | None,
 ) -> dict[str, Any]:
-    """Notes the training items of a folder that has all its rows, and returns what the manifest says of the log."""
+    """Notes the ids of a folder that has all its rows, and returns what the manifest says of the log."""
     log = Log(description, folder.read("impressions"), folder.read("events"), read_pools(folder, longest, {}))
+    known = known_to(description, earlier) if earlier else {}
+    write_known_ids(log, folder, known)
     doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
     return {
         "arrays": folder.index,
@@ -108,75 +127,10 @@ def finish(
         "repeated_hours": found.repeated_hours,
         "untimed_labels": found.untimed_labels,
         "summary": summarise(log, splits, found.unmatched, found.anonymous_events),
+        "id_notices": describe_log(log, known),
         "carried": None,
         "earlier_model": None,
     } | ({} if description.next_item else doubts)
-
-
-@doing("Reading the rows to score")
-def build_for_scoring(
-    base: Store, candidates: str | None, events: Sequence[str], notation: Notation, path: Path
-) -> tuple[Log, list[str]]:
-    """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
-
-    Also returns what the user should be told about them.
-    """
-    description, like = base.description, partial(as_trained, base, notation=notation)
-    history, folder = description.history, ArrayFolder(path)
-    pools = pool_writer(description, folder, base.pools)
-    row_reader = RowReader(description, base.sides, pools)
-    timeline, notices = base.events, list[str]()
-    if events:
-        if history is None:
-            raise InputError("The model was trained without `history`, so it has no use for --events.")
-        with staging(path) as database:
-            gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events"))
-            are_logs = []
-            for location in events:
-                table = like(history.events or description.impressions, location)
-                are_logs.append(_is_impression_log(description, history, table))
-                if are_logs[-1]:
-                    gatherer.add_log(like(description.impressions, location))
-                else:
-                    gatherer.add_table(table)
-            timeline = write_events(description, database, folder)
-        if history.events and history.from_impressions and len(set(are_logs)) == 1:
-            lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
-            notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
-        notices += _unmatched(row_reader, "events")
-    folder.append("impressions", {name: np.zeros(0, kind) for name, kind in _EVEN_WITH_NO_ROWS.items()})
-    if candidates:
-        source = dataclasses.replace(like(description.impressions, candidates), blank_rows=description.time is None)
-        for _, columns, _ in row_reader.read(source, list(description.features), []):
-            folder.append("impressions", columns | derived(description, columns, timeline))
-    notices += _unmatched(row_reader, "rows")
-    return Log(description, folder.read("impressions"), timeline, pools.pools()), notices
-
-
-def as_trained(base: Store, trained: Source, location: str, notation: Notation) -> Source:
-    """Returns a new table that is written like one that was `trained` on, but for the settings of `notation`."""
-    doubt = Notation(doubt_points=base.manifest.get("decimal_commas", False))
-    return Source(location, (), notation.over(doubt).over(trained.notation), trained.expected)
-
-
-def _unmatched(row_reader: RowReader, what: str) -> list[str]:
-    """Returns notices about the rows that found nothing in a side table since the last call."""
-    counts, tables = +row_reader.unmatched, row_reader.description.tables
-    row_reader.unmatched.clear()
-    return [
-        f"{count:,} {what} have a {' and '.join(map(repr, tables[table].key))} that its side table lacks"
-        f"{' at their time' * bool(tables[table].time)}, so that table adds nothing to them."
-        for table, count in counts.items()
-    ]
-
-
-def _is_impression_log(description: Description, history: History, source: Source) -> bool:
-    if history.events is None or not history.from_impressions:
-        return history.from_impressions
-    reader = Reader(source)
-    if history.engagement and reader.present([history.engagement]):
-        return False
-    return all(reader.present([label.column]) for label in description.labels)
 
 
 def _write_training_items(log: Log, folder: ArrayFolder, training: slice, earlier: Store | None) -> str | None:

@@ -48,7 +48,7 @@ class EventReader:
         for chunk, columns, times in self._row_reader.read(source, required, [history.engagement], optional):
             engagement = blank("id", len(chunk))
             if history.engagement:
-                engagement = self._row_reader.named(chunk.ids(history.engagement))
+                engagement = self._row_reader.named(self._row_reader.id_texts(chunk, history.engagement))
             self._name_users(chunk)
             self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
 
@@ -119,7 +119,7 @@ class EventReader:
 
     def _name_users(self, chunk: Chunk) -> None:
         if self._description.recommends:  # recommendations name their users
-            self._row_reader.named(chunk.ids(str(self._description.user), is_user=True))
+            self._row_reader.named(self._row_reader.id_texts(chunk, str(self._description.user)))
 
     def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
         has_user = columns["user"] != ids.MISSING

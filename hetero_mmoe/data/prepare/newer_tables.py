@@ -15,9 +15,11 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool
 from hetero_mmoe.data.catalogue import Tables
 from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.known_ids import KnownIds, with_side_keys
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, later_keys, write_side
 from hetero_mmoe.data.prepare.staging import staging
+from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, match_tables
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
@@ -43,10 +45,13 @@ class NewerTables(NamedTuple):
         return items[stays], names.take(first[stays])
 
 
-def newer_tables(model: Tables, newer: TableFiles, notation: Notation | None = None) -> NewerTables:
+def newer_tables(
+    model: Tables, newer: TableFiles, notation: Notation | None = None, known: KnownIds | None = None
+) -> NewerTables:
+    """Their ids are matched to the `known` ones, and to the keys of the model's copies."""
     tables, sides, numbers = list(model.description.tables), list(model.sides), {}
     for name, path in newer.items():
-        numbers[number := _number(model.description, name)] = name
+        numbers[number := table_number(model.description, name)] = name
         source = dataclasses.replace(tables[number].source, path=str(files.expanded(path)))
         source = dataclasses.replace(source, notation=(notation or Notation()).over(source.notation))
         tables[number] = dataclasses.replace(tables[number], source=source)
@@ -57,7 +62,14 @@ def newer_tables(model: Tables, newer: TableFiles, notation: Notation | None = N
 
     description, folder = dataclasses.replace(model.description, tables=tuple(tables)), ArraysInMemory()
     pools = pool_writer(description, folder, model.pools)
-    listed, gone, notices = [], [np.zeros(0, np.uint64)], []
+    sources = [tables[number].source for number in numbers]
+    overrule = AS_A_FLAG if notation else "train with `exact_ids: [{}]` in the description"
+    renames, notices = match_tables(
+        description, sources, with_side_keys(known or {}, description, model.sides), overrule
+    )
+    row_reader = RowReader(description, [], pools, respell=Respeller(renames))
+    listed = []
+    gone = [np.zeros(0, np.uint64)]
     with files.scratch() as scratch, staging(scratch) as database:
         for number, name in numbers.items():
             table, old, reader = tables[number], sides[number], Reader(tables[number].source)
@@ -65,19 +77,19 @@ def newer_tables(model: Tables, newer: TableFiles, notation: Notation | None = N
             wanted = [*fields, *(key for slot, key in later_keys(description, number).items() if slot in old)]
             if absent := [column for column in wanted if not reader.present([column])]:
                 raise reader.lacks(absent[0], f", which the model's copy of {name} has")
-            sides[number] = write_side(RowReader(description, [], pools), reader, database, folder, number, fields)
+            sides[number] = write_side(row_reader, reader, database, folder, number, fields)
             if description.clock:
                 check_period(table, sides[number], description.clock.first)
             before, now = np.unique(old["key"]), np.unique(sides[number]["key"])
             lost, added = np.setdiff1d(before, now, assume_unique=True), np.count_nonzero(~np.isin(now, before))
             notices.append(f"The newer {name} has {len(now):,} keys: {added:,} are new, and {len(lost):,} are gone.")
             if description.lists_items(table):
-                listed += [chunk.ids(table.key[0]) for chunk in reader.read(table.key)]
+                listed += [row_reader.id_texts(chunk, table.key[0]) for chunk in reader.read(table.key)]
                 gone.append(lost)
     return NewerTables(sides, pools.pools(), listed, np.concatenate(gone), notices)
 
 
-def _number(description: Description, name: str) -> int:
+def table_number(description: Description, name: str) -> int:
     files_named = [Path(table.source.path.rstrip("*")).name for table in description.tables]
     stems = [file.partition(".")[0] for file in files_named]
     for names in (files_named, stems):

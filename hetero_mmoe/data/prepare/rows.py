@@ -42,7 +42,7 @@ class RowReader:
     `unmatched` counts the rows that find nothing in a side table, and `repeated_hours` the times that a change of
     the clocks leaves open. `on_names` is given the fingerprints and the text of the ids that events can hold.
     With a `share` (i, n), it reads the i-th of n runs of each table's files. `opened` has readers that were made
-    beforehand, since making one opens every file.
+    beforehand, since making one opens every file. `respell` gives a column's ids the spelling of training.
     """
 
     def __init__(
@@ -53,9 +53,11 @@ class RowReader:
         on_names: Callable[[UInt64[np.ndarray, " ids"], pa.Array], object] | None = None,
         share: tuple[int, int] = (0, 1),
         opened: Mapping[Source, Reader] | None = None,
+        respell: Callable[[Chunk, str, pa.Array], pa.Array] = lambda chunk, column, texts: texts,
     ) -> None:
         self.description, self.sides, self._pools, self._on_names = description, sides, pools, on_names
         self._share, self._opened = share, opened or {}
+        self._respell = respell
         self.unmatched: Counter[int] = Counter()
         self.met_decimal_commas, self.repeated_hours = False, 0
         self.units: dict[tuple[str, str], set[str]] = {}  # by table and column
@@ -64,6 +66,7 @@ class RowReader:
         self._sampled: dict[str, list[rounding.Grid]] = {}
         self.period = clock.Period((trained.first, trained.last) if (trained := description.clock) else None)
         self._keyed: Chunk | None = None
+        self._texts: dict[str, pa.Array] = {}
         self._keys: Columns = {}
 
     def read(
@@ -153,15 +156,24 @@ class RowReader:
                 found[task] = LabelTimes(written, until)
         return found
 
-    def key(self, chunk: Chunk, column: str) -> UInt64[np.ndarray, " rows"]:
-        """Returns a column's fingerprints.
+    def id_texts(self, chunk: Chunk, column: str) -> pa.Array:
+        """Returns a column's ids as they are stored.
 
         They are kept for the chunk, as a column may be the user, a field and a key.
         """
         if chunk is not self._keyed:
-            self._keyed, self._keys = chunk, {}
+            self._keyed = chunk
+            self._texts = {}
+            self._keys = {}
+        if column not in self._texts:
+            self._texts[column] = self._respell(chunk, column, chunk.ids(column, column == self.description.user))
+        return self._texts[column]
+
+    def key(self, chunk: Chunk, column: str) -> UInt64[np.ndarray, " rows"]:
+        """Returns the fingerprints of `id_texts`."""
+        texts = self.id_texts(chunk, column)
         if column not in self._keys:
-            self._keys[column] = ids.fingerprint(chunk.ids(column, column == self.description.user))
+            self._keys[column] = ids.fingerprint(texts)
         return self._keys[column]
 
     def named(self, texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
@@ -177,12 +189,13 @@ class RowReader:
         is_named = on_events and self._on_names is not None
         match self.description.kinds[name]:
             case "id":
-                keys = self.named(chunk.ids(name, name == self.description.user)) if is_named else self.key(chunk, name)
+                keys = self.named(self.id_texts(chunk, name)) if is_named else self.key(chunk, name)
                 return keys, keys != ids.MISSING
             case "number":
                 return (numbers := chunk.numbers(name)), ~np.isnan(numbers)
             case "ids":
                 texts, counts, is_given = chunk.id_lists(name)
+                texts = self._respell(chunk, name, texts)
                 return self._pools.add(
                     slot, self.named(texts) if is_named else ids.fingerprint(texts), counts
                 ), is_given

@@ -64,7 +64,7 @@ def _stage(row_reader: RowReader, reader: Reader, database: Staging, number: int
     for chunk in row_reader.chunks(reader, [*identifying, *fields, *carried]):
         columns = _identity(row_reader, table, chunk)
         if description.lists_items(table):
-            row_reader.named(chunk.ids(table.key[0]))
+            row_reader.named(row_reader.id_texts(chunk, table.key[0]))
         columns |= {description.slot(name): row_reader.field(chunk, name)[0] for name in fields}
         columns |= {slot: row_reader.key(chunk, name) for slot, name in later.items() if name in carried}
         database.insert(f"side{number}", columns)

@@ -1,0 +1,156 @@
+"""The ids that a model's data has in each column, and how it spells them: in a store, and in an export."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+from jaxtyping import UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool
+from hetero_mmoe.data.description import Description, same_column
+from hetero_mmoe.data.id_matching import KnownColumn
+from hetero_mmoe.data.spelling import Spelling
+from hetero_mmoe.data.store import NAMES, Log, Store
+from hetero_mmoe.data.tally import tally
+from hetero_mmoe.tables.header import folded
+
+KnownIds = Mapping[str, KnownColumn]
+"""By the name that `id_columns` gives a column."""
+_TABLE = "known"
+_CELLS_AT_A_TIME = 1 << 20
+_USERS_OF_A_SHARED_ID = 1.5  # on average. An id with fewer, such as a device's, identifies a person
+
+
+def id_columns(description: Description) -> dict[str, str | None]:
+    """Returns all columns of ids, each with the name under which rows store it. A mere key is not stored."""
+    engagement = description.history.engagement if description.history else None
+    columns: dict[str, str | None] = {}
+    named: list[tuple[str | None, str | None]] = [(description.user, "user"), (engagement, "engagement")]
+    named += [(name, description.slot(name)) for name, kind in description.kinds.items() if kind in ("id", "ids")]
+    named += [(name, None) for table in description.tables for name in table.key]
+    for name, slot in named:
+        if name and folded(name) not in map(folded, columns):
+            columns[name] = slot
+    return columns
+
+
+def stored_ids(table: Columns, slot: str | None, pools: Mapping[str, Pool]) -> Iterator[UInt64[np.ndarray, " ids"]]:
+    """Yields the ids of a stored column, a part at a time, without the missing ones. Lists are flattened."""
+    if slot is None or slot not in table:
+        return
+    pool = pools.get(slot)
+    width = max(pool.longest, 1) if pool else 1
+    step = _CELLS_AT_A_TIME // width + 1
+    for start in range(0, len(table[slot]), step):
+        cells = table[slot][start : start + step]
+        cells = pool.take(cells, width) if pool else cells
+        yield cells[cells != ids.MISSING]
+
+
+def write_known_ids(log: Log, folder: ArrayFolder, earlier: KnownIds) -> None:
+    """Stores each column's distinct ids, with those of the `earlier` model of a warm start."""
+    for name, slot in id_columns(log.description).items():
+        if slot:
+            before = earlier[name].ids if name in earlier else None
+            met = _distinct_ids(log, slot)
+            folder.append(_TABLE, {slot: met if before is None else np.union1d(met, before)})
+
+
+def known_ids(store: Store) -> KnownIds:
+    """Returns the ids of a store's rows and events. For an older store, they are gathered from those."""
+    description = store.description
+    stored = ArrayFolder(store.path, store.manifest["arrays"]).read(_TABLE)
+    known = {}
+    for name, slot in id_columns(description).items():
+        met = None
+        if slot:
+            met = stored[slot] if slot in stored else _distinct_ids(store, slot)
+        names = functools.partial(_names, store, met)
+        spelling = None
+        if name in store.manifest.get("spellings", ()):
+            spelling = Spelling.from_json(store.manifest["spellings"][name])
+        elif met is not None and len(texts := names()) == len(met):
+            spelling = Spelling.of(texts)
+        known[name] = KnownColumn(met, spelling, name == description.user, names)
+    return known
+
+
+def with_side_keys(known: KnownIds, description: Description, sides: list[Columns]) -> KnownIds:
+    """Returns the ids that input is matched to: also the keys of side tables, which training need not have met."""
+    known = dict(known)
+    for table, side in zip(description.tables, sides, strict=True):
+        name = same_column(table.key[0], dict.fromkeys(known, ""))
+        if name and len(table.key) == 1:
+            column = known[name]
+            if column.ids is not None:
+                known[name] = dataclasses.replace(column, ids=np.union1d(column.ids, side["key"]))
+            elif id_columns(description)[name] is None:
+                known[name] = dataclasses.replace(column, ids=side["key"])
+    return known
+
+
+def known_to(description: Description, trained: Store) -> KnownIds:
+    """Returns a model's ids under the names of another description, whose user or engagement may be renamed."""
+    known = dict(known_ids(trained))
+    trained_names = {slot: name for name, slot in id_columns(trained.description).items()}
+    for name, slot in id_columns(description).items():
+        if slot in ("user", "engagement") and slot in trained_names:
+            known[name] = known[trained_names[slot]]
+    return known
+
+
+def export_known_ids(store: Store, folder: ArrayFolder) -> dict[str, Any]:
+    """Writes the ids that identify no person into an export, and returns the entry for `import_known_ids`."""
+    slots = id_columns(store.description)
+    spellings = {}
+    for name, column in known_ids(store).items():
+        slot = slots[name]
+        if slot and column.ids is not None and not _is_personal(store, name, slot):
+            folder.append(_TABLE, {slot: column.ids})
+        if column.spelling:
+            spellings[name] = dataclasses.asdict(column.spelling)
+    return spellings
+
+
+def import_known_ids(description: Description, folder: ArrayFolder, spellings: Mapping[str, Any]) -> KnownIds:
+    stored = folder.read(_TABLE)
+    known = {}
+    for name, slot in id_columns(description).items():
+        spelling = Spelling.from_json(spellings[name]) if name in spellings else None
+        known[name] = KnownColumn(stored.get(slot or ""), spelling, name == description.user)
+    return known
+
+
+def _distinct_ids(log: Log, slot: str) -> UInt64[np.ndarray, " ids"]:
+    return tally(part for table in (log.impressions, log.events) for part in stored_ids(table, slot, log.pools)).ids
+
+
+def _names(store: Store, met: UInt64[np.ndarray, " ids"] | None) -> list[str]:
+    if met is None:
+        return []
+    names = pq.read_table(store.path / NAMES)
+    return names["text"].filter(np.isin(names["id"].to_numpy(), met)).to_pylist()
+
+
+def _is_personal(store: Store, name: str, slot: str) -> bool:
+    """Returns whether a column is the user, comes from a table of users, or has ids that users seldom share."""
+    description = store.description
+    if name == description.user:
+        return True
+    if slot == "engagement" or description.is_item(name):
+        return False
+    for table, side in zip(description.tables, store.sides, strict=True):
+        if slot in side and same_column(description.user, dict.fromkeys(table.key, "")):
+            return True
+    rows = store.impressions if slot in store.impressions else store.events
+    users = rows["user"][:_CELLS_AT_A_TIME]
+    cells = rows[slot][:_CELLS_AT_A_TIME]
+    if slot in store.pools:
+        cells = store.pools[slot].take(cells, 1)[:, 0]
+    if not description.user:  # then any row may be another person's
+        users = np.arange(len(cells), dtype=np.uint64)
+    return len(np.unique(ids.scramble(users) ^ cells)) < _USERS_OF_A_SHARED_ID * len(np.unique(cells))

@@ -1,0 +1,128 @@
+"""Builds the log that a trained model is to score, from new rows, events and side tables."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hetero_mmoe.activity import doing
+from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.data.description import Description, History
+from hetero_mmoe.data.known_ids import KnownIds, with_side_keys
+from hetero_mmoe.data.prepare.events import EventReader, write_events
+from hetero_mmoe.data.prepare.impressions import derived
+from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.staging import staging
+from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, match_tables
+from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.data.unknown_ids import describe_unknown
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.reader import Reader, Source
+
+_EVEN_WITH_NO_ROWS = {"user": np.uint64, "start": np.int64, "end": np.int64}
+
+
+class ScoringLog(NamedTuple):
+    log: Log
+    notices: list[str]
+    respeller: Respeller  # of the tables that were read, and of the table of users
+
+
+@doing("Reading the rows to score")
+def build_for_scoring(
+    base: Store,
+    known: KnownIds,
+    candidates: str | None,
+    events: Sequence[str],
+    notation: Notation,
+    path: Path,
+    users: Source | None = None,
+) -> ScoringLog:
+    """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
+
+    The tables' ids are matched to the `known` ones and to each other, as are those of a table of `users`.
+    """
+    description = base.description
+    history = description.history
+    event_tables = _event_tables(base, events, notation)
+    rows = None
+    if candidates:
+        rows = as_trained(base, description.impressions, candidates, notation)
+        rows = dataclasses.replace(rows, blank_rows=description.time is None)
+    sources = [*(source for source, _ in event_tables), *filter(None, (rows, users))]
+    renames, notices = match_tables(description, sources, with_side_keys(known, description, base.sides), AS_A_FLAG)
+    respeller = Respeller(renames)
+
+    folder = ArrayFolder(path)
+    pools = pool_writer(description, folder, base.pools)
+    row_reader = RowReader(description, base.sides, pools, respell=respeller)
+    timeline = base.events
+    if history and event_tables:
+        with staging(path) as database:
+            gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events"))
+            for source, is_log in event_tables:
+                if is_log:
+                    gatherer.add_log(source)
+                else:
+                    gatherer.add_table(source)
+            timeline = write_events(description, database, folder)
+        are_logs = [is_log for _, is_log in event_tables]
+        if history.events and history.from_impressions and len(set(are_logs)) == 1:
+            lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
+            notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
+        notices += _unmatched(row_reader, "events")
+        notices += describe_unknown(description, known, timeline, pools.pools(), "events")
+    folder.append("impressions", {name: np.zeros(0, kind) for name, kind in _EVEN_WITH_NO_ROWS.items()})
+    if rows:
+        for _, columns, _ in row_reader.read(rows, list(description.features), []):
+            folder.append("impressions", columns | derived(description, columns, timeline))
+    log = Log(description, folder.read("impressions"), timeline, pools.pools())
+    notices += _unmatched(row_reader, "rows")
+    notices += describe_unknown(description, known, log.impressions, log.pools, "rows")
+    return ScoringLog(log, notices, respeller)
+
+
+def _event_tables(base: Store, locations: Sequence[str], notation: Notation) -> list[tuple[Source, bool]]:
+    """Returns each table of --events, and whether it is a log of labelled impressions."""
+    description = base.description
+    history = description.history
+    tables = []
+    for location in locations:
+        if history is None:
+            raise InputError("The model was trained without `history`, so it has no use for --events.")
+        source = as_trained(base, history.events or description.impressions, location, notation)
+        is_log = _is_impression_log(description, history, source)
+        if is_log:
+            source = as_trained(base, description.impressions, location, notation)
+        tables.append((source, is_log))
+    return tables
+
+
+def as_trained(base: Store, trained: Source, location: str, notation: Notation) -> Source:
+    """Returns a new table that is written like one that was `trained` on, but for the settings of `notation`."""
+    doubt = Notation(doubt_points=base.manifest.get("decimal_commas", False))
+    return Source(location, (), notation.over(doubt).over(trained.notation), trained.expected)
+
+
+def _unmatched(row_reader: RowReader, what: str) -> list[str]:
+    """Returns notices about the rows that found nothing in a side table since the last call."""
+    counts, tables = +row_reader.unmatched, row_reader.description.tables
+    row_reader.unmatched.clear()
+    return [
+        f"{count:,} {what} have a {' and '.join(map(repr, tables[table].key))} that its side table lacks"
+        f"{' at their time' * bool(tables[table].time)}, so that table adds nothing to them."
+        for table, count in counts.items()
+    ]
+
+
+def _is_impression_log(description: Description, history: History, source: Source) -> bool:
+    if history.events is None or not history.from_impressions:
+        return history.from_impressions
+    reader = Reader(source)
+    if history.engagement and reader.present([history.engagement]):
+        return False
+    return all(reader.present([label.column]) for label in description.labels)

@@ -1,0 +1,216 @@
+"""Gives the ids of several tables one spelling: that of the trained model, or else that of the best-kept table.
+
+Reading notes each file's `Spelling`, which costs little. Only where those differ are the ids themselves compared.
+"""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hetero_mmoe import files
+from hetero_mmoe.activity import doing
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.id_matching import KnownColumn, match_ids
+from hetero_mmoe.data.known_ids import KnownIds, id_columns, known_to, with_side_keys
+from hetero_mmoe.data.prepare.splits import impression_sources
+from hetero_mmoe.data.spelling import Spelling, are_alike, merge_spellings
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.header import folded
+from hetero_mmoe.tables.reader import Reader, Source
+
+IN_THE_DESCRIPTION = "write `exact_ids: [{}]` in the description"
+AS_A_FLAG = "pass --exact_ids={}"
+
+
+class Place(NamedTuple):
+    file: str
+    column: str  # folded
+
+
+class Renames(NamedTuple):
+    old: np.ndarray  # sorted fingerprints
+    new: pa.Array
+
+    @classmethod
+    def of(cls, renames: dict[str, str]) -> "Renames":
+        old = ids.fingerprint(pa.array(list(renames), pa.string()))
+        order = np.argsort(old)
+        return cls(old[order], pa.array(list(renames.values()), pa.string()).take(order))
+
+    def apply(self, texts: pa.Array) -> pa.Array:
+        at = ids.positions(self.old, ids.fingerprint(texts))
+        return pc.coalesce(self.new.take(pa.array(at, mask=at < 0)), texts.cast(pa.string()))
+
+
+class Matched(NamedTuple):
+    renames: dict[Place, Renames]
+    notices: list[str]
+
+
+Spellings = dict[Place, Spelling]
+Build = Callable[[Mapping[Place, Renames]], tuple[dict[str, Any], Spellings]]
+"""Fills a store's folder, and returns its manifest and its `Respeller`'s spellings."""
+
+
+class Respeller:
+    """For a `RowReader`. It applies the renames, and notes the `spellings` that result."""
+
+    def __init__(self, renames: Mapping[Place, Renames]) -> None:
+        self._renames = renames
+        self.spellings: Spellings = {}
+
+    def __call__(self, chunk: Chunk, column: str, texts: pa.Array) -> pa.Array:
+        place = Place(chunk.origin, folded(column))
+        if place in self._renames:
+            texts = self._renames[place].apply(texts)
+        self.spellings[place] = self.spellings.get(place, Spelling()) | Spelling.of(texts)
+        return texts
+
+
+def build_with_matched_ids(
+    build: Build, description: Description, path: Path, trained: Store | None = None
+) -> dict[str, Any]:
+    """Builds a store whose ids are spelled as those of the `trained` one, and alike in all its tables.
+
+    Without a trained store, the tables are first taken to agree, as they mostly do, and read again if they do not.
+    """
+    known = known_to(description, trained) if trained else {}
+    matched = match_log(description, trained) if trained else Matched({}, [])
+    manifest, spellings = build(matched.renames)
+    if not trained:
+        matched = match_tables(description, log_sources(description), {}, IN_THE_DESCRIPTION, spellings)
+        if matched.renames:
+            for entry in path.iterdir():
+                files.remove(entry)
+            manifest, spellings = build(matched.renames)
+    recorded = {}
+    for name in id_columns(description):
+        before = known[name].spelling if name in known else Spelling()
+        if before:
+            parts = [spelling for place, spelling in spellings.items() if place.column == folded(name)]
+            recorded[name] = dataclasses.asdict(merge_spellings([before, *parts]))
+    return manifest | {"spellings": recorded, "id_notices": matched.notices + manifest["id_notices"]}
+
+
+def match_log(description: Description, trained: Store) -> Matched:
+    """Compares all the tables of a description with a model's store."""
+    known = with_side_keys(known_to(description, trained), trained.description, trained.sides)
+    return match_tables(description, log_sources(description), known, IN_THE_DESCRIPTION)
+
+
+@doing("Comparing the ids")
+def match_tables(
+    description: Description,
+    sources: Sequence[Source],
+    known: KnownIds,
+    overrule: str,
+    spellings: Spellings | None = None,
+) -> Matched:
+    """Compares tables with the `known` ids and with each other. Their `spellings` are read unless they are given."""
+    columns = list(id_columns(description))
+    if spellings is None:
+        respeller = Respeller({})
+        for source in sources:
+            for chunk, name, texts in _read_ids(description, source, columns):
+                respeller(chunk, name, texts)
+        spellings = respeller.spellings
+    matched = Matched({}, [])
+    for name in columns:
+        by_file = {place.file: spelling for place, spelling in spellings.items() if place.column == folded(name)}
+        if _may_differ(known.get(name), list(by_file.values())):
+            groups = _group_files(description, sources, name, by_file)
+            _match_column(name, name == description.user, groups, known.get(name), overrule.format(name), matched)
+    return matched
+
+
+def _may_differ(known: KnownColumn | None, spellings: list[Spelling]) -> bool:
+    if known is None:
+        return not are_alike(spellings)
+    return known.spelling is None or not are_alike([known.spelling, *spellings])
+
+
+@dataclasses.dataclass
+class _Group:
+    """The files of one table that spell a column alike."""
+
+    files: set[str] = dataclasses.field(default_factory=set)
+    texts: set[str] = dataclasses.field(default_factory=set)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        return Spelling.of(list(self.texts))
+
+    @property
+    def name(self) -> str:
+        first = Path(min(self.files)).name
+        return first if len(self.files) == 1 else f"{first} and {len(self.files) - 1:,} more files"
+
+    def damage(self) -> tuple[bool, ...]:
+        """Sorts first the files that have kept what a conversion loses, and then those that follow one rule."""
+        spelling = self.spelling
+        has_no_rule = not (spelling.width or spelling.case)
+        return spelling.has_formatted, not spelling.padded_ids, not spelling.has_mixed_case, has_no_rule
+
+
+def _group_files(
+    description: Description, sources: Sequence[Source], column: str, spellings: dict[str, Spelling]
+) -> list[_Group]:
+    groups: dict[tuple[Any, ...], _Group] = defaultdict(_Group)
+    for source in sources:
+        if not source.notation.has_exact_ids(column):
+            for chunk, _, texts in _read_ids(description, source, [column]):
+                if spelling := spellings.get(chunk.origin):
+                    group = groups[source.path, spelling.width, spelling.case]
+                    group.files.add(chunk.origin)
+                    group.texts.update(texts.unique().drop_null().to_pylist())
+    return [group for group in groups.values() if group.texts]
+
+
+def _match_column(
+    column: str, is_user: bool, groups: list[_Group], known: KnownColumn | None, overrule: str, matched: Matched
+) -> None:
+    """Adds to `matched`. Each group is compared with the known ids and with those of the groups before it."""
+    reference = "training"
+    if known is None and groups:
+        first, *groups = sorted(groups, key=_Group.damage)
+        reference = first.name
+        known = _with_ids(KnownColumn(np.zeros(0, np.uint64), first.spelling, is_user), list(first.texts))
+    for group in groups:
+        assert known is not None
+        texts = sorted(group.texts)
+        renames, notices = match_ids(texts, known, f"{group.name}, column {column!r}", reference, overrule)
+        matched.notices.extend(notices)
+        if renames:
+            places = (Place(file, folded(column)) for file in group.files)
+            matched.renames.update(dict.fromkeys(places, Renames.of(renames)))
+        known = _with_ids(known, [renames.get(text, text) for text in texts])
+
+
+def _with_ids(known: KnownColumn, texts: list[str]) -> KnownColumn:
+    if known.ids is None:
+        return known
+    added = ids.fingerprint(pa.array(texts, pa.string()))
+    return dataclasses.replace(known, ids=np.union1d(known.ids, added), names=lambda: [*known.names(), *texts])
+
+
+def _read_ids(description: Description, source: Source, columns: list[str]) -> Iterator[tuple[Chunk, str, pa.Array]]:
+    reader = Reader(source)
+    present = reader.present(columns)
+    for chunk in reader.read(present) if present else ():
+        for name in present:
+            is_list = description.kinds.get(name) == "ids"
+            yield chunk, name, chunk.id_lists(name).items if is_list else chunk.ids(name, name == description.user)
+
+
+def log_sources(description: Description) -> list[Source]:
+    events = [description.history.events] if description.history and description.history.events else []
+    return list(dict.fromkeys([*impression_sources(description), *events, *(x.source for x in description.tables)]))
