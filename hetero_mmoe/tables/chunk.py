@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Float64
+from jaxtyping import Bool, Float64
 
 from hetero_mmoe import limits
 from hetero_mmoe.errors import CellError, InputError
@@ -33,12 +33,18 @@ class Chunk:
     notation: Notation = dataclasses.field(default_factory=Notation)
     storage: Storage = "objects"
     survey: Survey = dataclasses.field(default_factory=Survey)
+    kept: np.ndarray | None = None  # after `where`, each row's place among those that were read
 
     def __len__(self) -> int:
         return len(next(iter(self.cells.values())))
 
     def __contains__(self, name: object) -> bool:
         return name in self.cells
+
+    def where(self, chosen: Bool[np.ndarray, " rows"]) -> "Chunk":
+        """Returns only those rows. Messages still give their numbers in the file."""
+        kept = np.flatnonzero(chosen) if self.kept is None else self.kept[chosen]
+        return dataclasses.replace(self, cells={name: x.filter(chosen) for name, x in self.cells.items()}, kept=kept)
 
     def ids(self, name: str, is_user: bool = False) -> pa.Array:
         """Canonical text. `NA` is a region or a country, but as a user it would pool all strangers' histories."""
@@ -117,8 +123,9 @@ class Chunk:
     def refuse(self, name: str, row: int, problem: str) -> InputError:
         value = self.cells[name][row].as_py()
         shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
-        error = CellError(f"{self.origin}, row {self.offset + row + 1}, column {name!r}: {shown} {problem}")
-        error.row, error.column = int(self.offset + row + 1), name
+        number = int(self.offset + (row if self.kept is None else self.kept[row]) + 1)
+        error = CellError(f"{self.origin}, row {number}, column {name!r}: {shown} {problem}")
+        error.row, error.column = number, name
         return error
 
     def _missing_ids(self, is_user: bool) -> Sequence[str]:

@@ -43,6 +43,7 @@ class RowReader:
     the clocks leaves open. `on_names` is given the fingerprints and the text of the ids that events can hold.
     With a `share` (i, n), it reads the i-th of n runs of each table's files. `opened` has readers that were made
     beforehand, since making one opens every file. `respell` gives a column's ids the spelling of training.
+    `drops` says which of a chunk's rows to leave out.
     """
 
     def __init__(
@@ -54,10 +55,12 @@ class RowReader:
         share: tuple[int, int] = (0, 1),
         opened: Mapping[Source, Reader] | None = None,
         respell: Callable[[Chunk, str, pa.Array], pa.Array] = lambda chunk, column, texts: texts,
+        drops: Callable[["RowReader", Source, Chunk], Bool[np.ndarray, " rows"]] | None = None,
     ) -> None:
         self.description, self.sides, self._pools, self._on_names = description, sides, pools, on_names
         self._share, self._opened = share, opened or {}
         self._respell = respell
+        self._drops = drops
         self.unmatched: Counter[int] = Counter()
         self.met_decimal_commas, self.repeated_hours = False, 0
         self.units: dict[tuple[str, str], set[str]] = {}  # by table and column
@@ -95,7 +98,11 @@ class RowReader:
         self._reader, self._sampled = reader, {}
         for file in np.array_split(np.arange(len(reader.parts)), self._share[1])[self._share[0]].tolist():
             for chunk in reader.read(required, optional, numbers, only=file):
-                yield chunk
+                is_dropped = self._drops(self, reader.source, chunk) if self._drops else np.zeros(len(chunk), bool)
+                if not is_dropped.any():
+                    yield chunk
+                elif not is_dropped.all():
+                    yield chunk.where(~is_dropped)
                 self.met_decimal_commas |= chunk.survey.met_decimal_commas
                 self.units |= {(reader.source.path, name): own for name, own in chunk.survey.units.items()}
 
