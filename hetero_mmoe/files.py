@@ -1,9 +1,11 @@
 """Files and folders that appear whole or not at all, and say which format they are in."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -16,14 +18,34 @@ import xxhash
 from hetero_mmoe.errors import InputError
 
 PARTIAL = ".partial-"
+_LOCK = ".hetero_mmoe.lock"
+_LOCK_ATTEMPTS = 10_000
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+:-]+):/")  # with one slash, since a Path drops the second
 
 
 class LaterFormatError(InputError):
     """A file is from a later release. It is not damaged, so nothing may replace it."""
 
 
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return _URL.match(os.fspath(path)) is not None
+
+
+def check_not_url(path: str | os.PathLike[str]) -> None:
+    """Refuses an address such as s3://bucket/key, which would otherwise be taken for a local folder called `s3:`."""
+    url = _URL.match(os.fspath(path))
+    if url is None:
+        return
+    rest = re.sub(r"^/?([^/]*@)?|\?.*", "", os.fspath(path)[url.end() :])  # a password or a signature is not shown
+    advice = "Copy the files to or from a folder here, or mount the store, and name that path."
+    if url[1] == "file":
+        advice = "Leave out file://."
+    raise InputError(f"{url[1]}://{rest} is a URL, and only local files and folders can be used here. {advice}")
+
+
 def expanded(path: str | os.PathLike[str]) -> Path:
     """Returns the path with `~` as the home folder. Pathlib would raise for a name such as `~$book.xlsx`."""
+    check_not_url(path)
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -36,7 +58,7 @@ def stamp(path: Path) -> tuple[int, int]:
 def cache_root() -> Path:
     """The private folder for everything that can be made again: stores, downloads, compiled steps."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero_mmoe"
-    root = Path(os.environ.get("HETERO_MMOE_CACHE") or default).absolute()
+    root = expanded(os.environ.get("HETERO_MMOE_CACHE") or default).absolute()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     return root
 
@@ -44,6 +66,7 @@ def cache_root() -> Path:
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a free name beside `path`. The file or folder made there becomes `path` on success."""
+    check_not_url(path)
     if path.parent == Path("/dev") or (path.exists() and not (path.is_file() or path.is_dir())):
         raise InputError(f"{path} is a device or a pipe, which writing would replace. Name an ordinary file.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -83,51 +106,89 @@ def is_leftover(path: Path) -> bool:
     return path.name.startswith(PARTIAL)
 
 
+def is_lock(path: Path) -> bool:
+    return path.name == _LOCK
+
+
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     """Keeps other writers out of `folder`. The lock ends with the process, however that ends.
 
-    If the block fails, the folders that were made for it and are still empty are removed.
+    The lock is on a file in the folder, since NFS shares no other kind among hosts. The file is removed afterwards,
+    and if the block fails, so are the folders that were made for it and are still empty.
     """
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    while (descriptor := _lock(folder, wait)) is None:
-        pass
-    try:
+    check_not_url(folder)
+    if folder.is_dir() and not os.access(folder, os.W_OK, effective_ids=True):  # this process can only read there
         yield
+        return
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        with _locked_file(folder / _LOCK, wait):
+            yield
     except BaseException:
         with contextlib.suppress(OSError):
             for path in made:
                 path.rmdir()
         raise
+
+
+@contextlib.contextmanager
+def _locked_file(path: Path, wait: bool) -> Iterator[None]:
+    attempts = (_try_to_lock(path, wait) for _ in range(_LOCK_ATTEMPTS))
+    descriptor = next((attempt for attempt in attempts if attempt is not None), None)
+    if descriptor is None:
+        raise OSError(f"no file can be made in {path.parent}")
+    try:
+        yield
     finally:
+        with contextlib.suppress(OSError):  # a file that stays does no harm
+            path.unlink()
         os.close(descriptor)
 
 
-def _lock(folder: Path, wait: bool) -> int | None:
-    """The locked folder's descriptor, or None if the lock's last holder has removed the folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_locked:
-        unless_locked.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+def _try_to_lock(path: Path, wait: bool) -> int | None:
+    """Returns the locked file's descriptor, or None if the lock's last holder has just removed the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as unless_locked:
         try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks only a file that is open for writing
+            unless_locked.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                unless_locked.pop_all()
+                return descriptor
         except BlockingIOError:
-            raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
-        if os.path.samestat(os.fstat(descriptor), folder.stat()):
-            unless_locked.pop_all()
-            return descriptor
+            raise InputError(f"Another run is using {path.parent}. Wait for it, or choose another folder.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
     return None
+
+
+def remove_unless_locked(folder: Path) -> None:
+    with contextlib.suppress(InputError):
+        with locked(folder, wait=False):
+            for entry in folder.iterdir():
+                if not is_lock(entry):
+                    remove(entry)
+        with contextlib.suppress(OSError):  # another process has just taken it
+            folder.rmdir()
 
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """An empty folder in the cache for the length of the block. Those of killed processes are removed first."""
-    with contextlib.ExitStack() as own:
-        with locked(root := cache_root() / "scratch", wait=True):
-            for other in root.iterdir():
-                with contextlib.suppress(InputError, OSError), locked(other, wait=False):
-                    remove(other)
-            own.enter_context(locked(folder := Path(tempfile.mkdtemp(dir=root)), wait=False))
-            own.callback(shutil.rmtree, folder, ignore_errors=True)
+    root = cache_root() / "scratch"
+    with contextlib.ExitStack() as cleanup:
+        with locked(root, wait=True):
+            for other in filter(Path.is_dir, root.iterdir()):
+                with contextlib.suppress(OSError):
+                    remove_unless_locked(other)
+            holder = Path(tempfile.mkdtemp(dir=root))
+            cleanup.callback(shutil.rmtree, holder, ignore_errors=True)
+            cleanup.enter_context(locked(holder, wait=False))
+        folder = holder / "files"  # apart from the lock's file
+        folder.mkdir()
         yield folder
 
 

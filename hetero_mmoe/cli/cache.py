@@ -1,12 +1,10 @@
 """Shows what the cache holds, or clears it. All of it can be made or fetched again."""
 
-import contextlib
 from pathlib import Path
 
 from absl import flags
 
 from hetero_mmoe import files
-from hetero_mmoe.errors import InputError
 
 EXAMPLE = "cache --clear"
 REQUIRED = ()
@@ -28,10 +26,9 @@ def run(values: flags.FlagValues) -> None:
     for name, what in _PARTS.items():
         before = _megabytes(root / name)
         for entry in (root / name).glob("*") if values.clear else ():
-            with (
-                contextlib.suppress(InputError),
-                files.locked(entry, wait=False) if entry.is_dir() else contextlib.nullcontext(),
-            ):
+            if entry.is_dir():
+                files.remove_unless_locked(entry)
+            elif not files.is_lock(entry):
                 files.remove(entry)
         was = f", from {before:,.1f} MB" * values.clear
         print(f"  {what + ':':<21}{_megabytes(root / name):>10,.1f} MB{was}")

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from absl import flags
 
-from hetero_mmoe import __version__, activity, cores
+from hetero_mmoe import __version__, activity, cores, files
 from hetero_mmoe.cli import (
     ablate,
     bench,
@@ -53,6 +53,19 @@ COMMANDS = {
     "bench": bench,
     "cache": cache,
 }
+_PATHS = (
+    "data",
+    "data_dir",
+    "config",
+    "workdir",
+    "init_from",
+    "input",
+    "output",
+    "events",
+    "users",
+    "pipeline",
+    "score",
+)
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
 
@@ -143,7 +156,22 @@ def _parse(command: ModuleType, arguments: list[str]) -> tuple[flags.FlagValues,
     for name in command.REQUIRED:
         if not values[name].value:
             raise InputError(f"`{arguments[0]}` needs --{name}. For example: {command.EXAMPLE}")
+    _check_paths(values)
     return values, extra
+
+
+def _check_paths(values: flags.FlagValues) -> None:
+    """Refuses a URL before any work is done. Spark has its own readers for the table that it selects from."""
+    is_on_spark = "engine" in values and values.engine == "spark"
+    for name in _PATHS:
+        if name not in values or (name == "input" and is_on_spark):
+            continue
+        given = values[name].value or []
+        for path in given if isinstance(given, list) else [given]:
+            try:
+                files.check_not_url(path)
+            except InputError as error:
+                raise InputError(f"--{name}: {error}") from None
 
 
 def _help(name: str, command: ModuleType) -> str:

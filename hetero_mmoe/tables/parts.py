@@ -31,6 +31,7 @@ def located(path: str, folder: Path) -> str:
 
 
 def find_parts(location: str) -> list[Part]:
+    files.check_not_url(location)
     if Path(location).is_file():
         return [Part(Path(location), {})]
     steps = (*Path(glob.escape(location)).parts, "**", "*") if Path(location).is_dir() else Path(location).parts
