@@ -8,6 +8,7 @@ import fnmatch
 import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
@@ -19,16 +20,19 @@ def check_table(path: Path, columns: Sequence[str], numbers: Collection[str] = (
     import pyarrow.csv
     import pyarrow.parquet as pq
 
+    from hetero_mmoe.tables.formulas import FormulaGuard
+
     if not _holds_something(path):
         return
-    types = {name: pa.float64() if name in numbers else pa.string() for name in columns}
+    header = FormulaGuard().disarm(columns)
+    types = {name: pa.float64() if name in numbers else pa.string() for name in header}
     options = pyarrow.csv.ParseOptions(newlines_in_values=True), pyarrow.csv.ConvertOptions(column_types=types)
     try:
         if path.suffix.lower() == ".parquet":
             is_own = pq.read_schema(path).names == list(columns)
         else:
             with pyarrow.csv.open_csv(path, None, *options) as rows:
-                is_own = rows.schema.names == list(columns) and all(batch.num_columns for batch in rows)
+                is_own = rows.schema.names in (header, list(columns)) and all(batch.num_columns for batch in rows)
     except (OSError, ValueError):
         is_own = False
     _refuse_unless(is_own, path, "has other columns or rows than")
@@ -56,6 +60,10 @@ def check_folder(path: Path) -> None:
 
 def check_not_input(output: Path, table: str) -> None:
     """An output inside an input's folder, or that its glob would find, would be read as rows next time."""
+    if files.is_url(table):  # which `select` on Spark can read
+        if not table.startswith("file:"):
+            return
+        table = unquote(urlsplit(table).path)
     location, path = files.expanded(table).resolve(), output.resolve()
     if location == path or location in path.parents or _fits(path.parts, location.parts):
         raise InputError(f"The output {output} would overwrite or join the input {table}. Choose another name.")

@@ -20,7 +20,8 @@ from tests.test_embed import tiny_encoder
 from tests.test_next_item import columns, trained_on
 
 READY = "import hetero_mmoe.datasets, hetero_mmoe.{}; print(flush=True)"  # a kill while importing shows nothing
-FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))"
+# Python would keep the bytecode that the limit has cut short, and later processes would fail on it.
+FULL_DISK = "import resource as r, sys; sys.dont_write_bytecode = True; r.setrlimit(r.RLIMIT_FSIZE, ({0}, {0}))"
 
 
 def prepare(example, trained, folder):

@@ -1,16 +1,19 @@
 """A ranked list of people as CSV or as a workbook. It replaces an earlier list, and no other file."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import fastexcel
 import pyarrow as pa
 import xlsxwriter
+from xlsxwriter.exceptions import FileCreateError
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.campaign.pipeline import Listing
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.table_writer import table_writer, without_formula
+from hetero_mmoe.table_writer import csv_writer
+from hetero_mmoe.tables.formulas import FormulaGuard
 from hetero_mmoe.tables.reader import Reader, Source
 
 _MOST_SHEET_ROWS, _WIDEST = 2**20 - 1, 60
@@ -33,7 +36,7 @@ def check(path: Path, names: Sequence[str], people: str) -> None:
     outputs.check_not_input(path, people)
     if path.is_file() and path.stat().st_size:
         found = _header(path)
-        own = {*names, *map(without_formula, names), *(f"reason_{i + 1}" for i in range(len(found)))}
+        own = {*names, *FormulaGuard().disarm(names), *(f"reason_{i + 1}" for i in range(len(found)))}
         if not (found[1:4] == list(names[1:4]) and own.issuperset(found)):
             raise outputs.would_be_lost(path, "has other columns or rows than")
         names = found
@@ -56,37 +59,45 @@ def _header(path: Path) -> list[str]:
         return []
 
 
-def write(path: Path, table: pa.Table) -> None:
+def write(path: Path, table: pa.Table, notify: Callable[[str], object] = print) -> None:
     if path.suffix == ".xlsx":
         _write_workbook(path, table)
         return
-    guarded = [
-        pa.array([x and without_formula(x) for x in own.to_pylist()], pa.string()) if own.type == pa.string() else own
-        for own in table.columns
-    ]
-    table = pa.table(guarded, names=list(map(without_formula, table.column_names)))
-    with files.atomic(path) as partial, table_writer(partial, table.schema) as write_batch:
+    remedy = "A workbook keeps them as they are: write `format: xlsx`, or with --score pass --format=xlsx."
+    with csv_writer(path, table.schema, remedy, notify) as write_batch:
         for batch in table.to_batches():
             write_batch(batch)
 
 
 def _write_workbook(path: Path, table: pa.Table) -> None:
-    """Text is stored as text, so an id keeps its zeros and nothing becomes a formula or a link."""
+    """XlsxWriter leaves its files open when a write fails. So it zips into memory, from a folder that is removed."""
     if len(table) > _MOST_SHEET_ROWS:
         raise InputError(f"A sheet holds {_MOST_SHEET_ROWS:,} people, and the list has {len(table):,}. Use CSV.")
-    with files.atomic(path) as partial, xlsxwriter.Workbook(partial, {"constant_memory": True}) as book:
-        sheet, bold, percent = (
-            book.add_worksheet(_SHEET),
-            book.add_format({"bold": True}),
-            book.add_format({"num_format": "0.0%"}),
-        )
-        for at, (name, own) in enumerate(zip(table.column_names, table.columns, strict=True)):
-            widest = max((len(x or "") for x in own[:1000].to_pylist()), default=0) if own.type == pa.string() else 7
-            sheet.set_column(at, at, min(max(widest, len(name) + 3), _WIDEST) + 1, percent if at == 3 else None)
-            sheet.write_string(0, at, name, bold)
-        sheet.freeze_panes(1, 1)
-        sheet.autofilter(0, 0, len(table), table.num_columns - 1)
-        for row, cells in enumerate(zip(*(own.to_pylist() for own in table.columns), strict=True), 1):
-            for at, cell in enumerate(cells):
-                if cell is not None:
-                    (sheet.write_string if isinstance(cell, str) else sheet.write_number)(row, at, cell)
+    zipped = io.BytesIO()
+    with files.scratch() as scratch:
+        book = xlsxwriter.Workbook(zipped, {"constant_memory": True, "tmpdir": scratch})
+        try:
+            _fill_sheet(book, table)
+            book.close()
+        except (OSError, FileCreateError) as error:
+            raise OSError(f"putting {path} together in {scratch.parent} failed: {error}") from None
+    with files.atomic(path) as partial:
+        partial.write_bytes(zipped.getvalue())
+
+
+def _fill_sheet(book: xlsxwriter.Workbook, table: pa.Table) -> None:
+    """Text is stored as text, so an id keeps its zeros and nothing becomes a formula or a link."""
+    sheet = book.add_worksheet(_SHEET)
+    bold = book.add_format({"bold": True})
+    percent = book.add_format({"num_format": "0.0%"})
+    for at, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        is_text = column.type == pa.string()
+        widest = max((len(cell or "") for cell in column[:1000].to_pylist()), default=0) if is_text else 7
+        sheet.set_column(at, at, min(max(widest, len(name) + 3), _WIDEST) + 1, percent if at == 3 else None)
+        sheet.write_string(0, at, name, bold)
+    sheet.freeze_panes(1, 1)
+    sheet.autofilter(0, 0, len(table), table.num_columns - 1)
+    for row, cells in enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True), 1):
+        for at, cell in enumerate(cells):
+            if cell is not None:
+                (sheet.write_string if isinstance(cell, str) else sheet.write_number)(row, at, cell)

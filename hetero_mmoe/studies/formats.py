@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hetero_mmoe.studies.summary import Row
-from hetero_mmoe.table_writer import without_formula
+from hetero_mmoe.tables.formulas import FormulaGuard
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -91,13 +91,16 @@ def spreadsheet_columns(table: ResultTable) -> list[str]:
     return list(dict.fromkeys(key for row in table.rows for key in row))
 
 
-def spreadsheet(table: ResultTable) -> str:
+def spreadsheet(table: ResultTable, notify: Callable[[str], object] = print) -> str:
     """Returns the table as CSV, with the numbers in full."""
+    guard = FormulaGuard()
 
-    def plain(value: Any) -> Any:
-        return without_formula(value) if isinstance(value, str) else value
+    def as_cell(value: Any) -> Any:
+        return guard.disarm([value])[0] if isinstance(value, str) else value
 
     keys = spreadsheet_columns(table)
     rows: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in table.rows)]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(plain, row) for row in rows)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(as_cell, row) for row in rows)
+    guard.report(f"{table.name}.csv", "results.json has them as they are.", notify)
     return text.getvalue()

@@ -1,6 +1,5 @@
 """Copies a table with one more column: the vectors of its text. Those of distinct texts wait on disk, not in memory."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +14,12 @@ from rich.progress import Progress
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.table_writer import check_name, table_writer, without_formula
-from hetero_mmoe.tables import cells
+from hetero_mmoe.table_writer import check_name, table_writer
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.text.encoder import SentenceEncoder
 
 _ROWS_AT_A_TIME = 4096
-_ID_OR_NUMBERS = re.compile(r"[-+@][\w.-]*|[-+\d\s.,;|eE%]+")
 
 
 class Embedded(NamedTuple):
@@ -45,9 +42,9 @@ def embed(
     schema, encoder = schema.append(pa.field(name, pa.list_(pa.float32()))), SentenceEncoder(model)
     notify(f"Encoding {len(distinct) - 1:,} distinct texts into {encoder.width} numbers each. {encoder.summary}")
 
-    rows, empty, is_done, is_csv = 0, 0, distinct == ids.MISSING, output.suffix.lower() != ".parquet"
+    rows, empty, is_done = 0, 0, distinct == ids.MISSING
     progress = Progress(console=Console(stderr=True))
-    with files.scratch() as scratch, table_writer(output, schema) as write, progress:
+    with files.scratch() as scratch, table_writer(output, schema, notify) as write, progress:
         vectors = np.memmap(scratch / "vectors", np.float32, "w+", shape=(len(distinct), encoder.width))
         task = progress.add_task("Texts", total=len(distinct) - 1)
         for own, texts in _parts(reader, columns):
@@ -58,8 +55,7 @@ def embed(
             vectors[numbers[new]], is_done[numbers] = encoder(texts.take(first[new]).to_pylist()), True
             offsets = np.r_[0, (at > 0).cumsum() * encoder.width].astype(np.int32)
             column = pa.ListArray.from_arrays(offsets, vectors[at[at > 0]].ravel(), mask=texts.is_null())
-            copies = (cells.each_distinct(x, _as_text) if is_csv and cells.is_text(x) else x for x in own)
-            write(pa.record_batch([*copies, column], names=schema.names).cast(schema))
+            write(pa.record_batch([*own, column], names=schema.names).cast(schema))
             rows, empty = rows + len(texts), empty + texts.null_count
             progress.advance(task, int(new.sum()))
     return Embedded(name, rows, empty)
@@ -88,8 +84,3 @@ def _parts(reader: Reader, columns: Sequence[str]) -> Iterator[tuple[list[pa.Arr
             part = slice(start, start + _ROWS_AT_A_TIME)
             own = [chunk.cells[name][part] for name in reader.columns]
             yield [x if x.null_count < len(x) else pa.nulls(len(x)) for x in own], texts[part]
-
-
-def _as_text(cell: str) -> str:
-    """An id such as -a7 must still join, and numbers must stay numbers. Neither can do harm in a spreadsheet."""
-    return cell if _ID_OR_NUMBERS.fullmatch(cell) else without_formula(cell)
