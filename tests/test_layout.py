@@ -6,8 +6,8 @@ from tests.runs import ROOT
 
 PACKAGE = ROOT / "hetero_mmoe"
 FLOORS = [  # each may import those before it
-    "__init__ activity errors schema limits files checksums cores registry imports config config_file",
-    "metrics tasks batch page compiling spark_session",
+    "__init__ activity errors schema limits files checksums cores hashing clusters registry imports config config_file",
+    "metrics leaks tasks batch page compiling spark_session",
     "tables outputs table_writer",
     "data",
     "datasets",

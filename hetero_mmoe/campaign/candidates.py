@@ -9,11 +9,11 @@ import numpy as np
 from hetero_mmoe.campaign import as_of
 from hetero_mmoe.campaign.effects import effects_of
 from hetero_mmoe.campaign.features import Cells, Examples, Values, fitted_feature
-from hetero_mmoe.campaign.leaks import leak
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.rows import Rows
 from hetero_mmoe.campaign.table import Chosen, Table
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.leaks.columns import Column, find_leaks
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.mrmr import NOISY, noisy_columns, unusable
 from hetero_mmoe.selection.survey import survey
@@ -43,9 +43,8 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     # A copy of a leak is one too, and an id such as a cancellation's number can be one by its gaps.
     looked_at = [i for i in range(len(names)) if i not in found.empty and i not in loaded.left_out]
     values, responds, folds = table.values(looked_at, training), rows.labels[training] == 1, rows.folds[training]
-    tested = {
-        i: leak(own, responds, folds, table.kind(i) == "categories") for i, own in zip(looked_at, values, strict=True)
-    }
+    cells = [Column(column, table.kind(i) == "categories") for i, column in zip(looked_at, values, strict=True)]
+    tested = {looked_at[at]: leak for at, leak in find_leaks(cells, responds, folds).items()}
     leaks = {i: own.how for i, own in tested.items() if own and own.is_sure}
     notices = [
         f"Warning: {names[i]!r} is kept, but gives away the outcome. {leaks[i]}" for i in loaded.kept if i in leaks
@@ -60,7 +59,7 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     dates = {names[i]: -own for i, own in zip(looked_at, values, strict=True) if i in table.dates and i not in leaks}
     timing, in_words = _settled(campaign, rows, table, dates) if table.dates or rows.as_of_column else (None, None)
     in_words = in_words if set(table.dates) - held_out.keys() else None
-    del values
+    del values, cells
 
     skipped |= {i: f"It gives away the outcome. {why}" for i, why in held_out.items()}
     columns = [i for i in range(len(names)) if i not in skipped]

@@ -2,14 +2,18 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from hetero_mmoe.campaign.leaks import leak
+from hetero_mmoe.leaks.columns import Column, find_leaks
 
 ROWS = 4000
 FOLDS = np.arange(ROWS) % 6
 
 
+def leak(values, y, is_category):
+    return find_leaks([Column(values, is_category)], y, FOLDS).get(0)
+
+
 def is_sure(values, y, is_category):
-    found = leak(values, y, FOLDS, is_category)
+    found = leak(values, y, is_category)
     return bool(found and found.is_sure)
 
 
@@ -65,6 +69,30 @@ def test_a_reason_is_found_among_few_responders_and_beside_customers_who_came_ba
 
 def test_long_contracts_that_nobody_leaves_are_only_suspect():
     _, _, lot, noise = drawn(0)
-    assert not leak(
-        np.digitize(noise, [-0.6, 0.5]) * 1.0, lot < np.where(noise < -0.6, 0.35, 0.001), FOLDS, True
-    ).is_sure
+    assert not leak(np.digitize(noise, [-0.6, 0.5]) * 1.0, lot < np.where(noise < -0.6, 0.35, 0.001), True).is_sure
+
+
+def test_a_group_of_one_class_that_follows_from_an_honest_column_is_honest():
+    random, _, lot, noise = drawn(0)
+    age = random.integers(80, size=ROWS) * 1.0
+    single = lot < np.where(age < 18, 1, 0.1 + 0.8 * np.exp((18 - age) / 8))
+    is_child = Column(1.0 * (age < 18), True)
+    wedding = Column(np.where(~single & (noise < 1), noise, np.nan), False)
+    assert find_leaks([is_child], single, FOLDS)[0].is_sure
+    assert list(find_leaks([Column(age, False), is_child, wedding], single, FOLDS)) == [2]
+
+
+def test_leaks_do_not_explain_each_other():
+    _, y, lot, noise = drawn(0.15)
+    refund = np.where(y & (lot < 0.5), np.exp(noise), 0)
+    assert list(find_leaks([Column(refund, False), Column(refund / 5, False)], y, FOLDS)) == [0, 1]
+
+
+def test_a_rate_of_these_rows_by_any_other_column_is_a_leak_and_the_true_rate_is_not():
+    random, _, lot, _ = drawn(0)
+    postcode = random.integers(200, size=ROWS)
+    truth = random.beta(4, 8, 200)[postcode]
+    y = lot < truth
+    observed = (np.bincount(postcode, y) / np.bincount(postcode))[postcode]
+    assert is_sure((100 * observed).round(1), y, False)
+    assert not leak(truth, y, False)

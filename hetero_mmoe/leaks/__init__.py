@@ -1,0 +1,1 @@
+"""Tests for leaks, on plain arrays. The ranker and campaigns share them."""
