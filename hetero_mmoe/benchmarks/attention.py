@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from hetero_mmoe import compiling
 from hetero_mmoe.benchmarks import measure
@@ -42,7 +43,8 @@ def run(
     say(measure.estimate((len(latents) + 2) * len(lengths) * 2 * (seconds + 1) + 2e-7 * sum(n**2 for n in lengths)))
     device = jax.local_devices()[0]
     dtype, events = (jnp.float32, 4096) if device.platform == "cpu" else (jnp.bfloat16, 2**18)
-    square = jnp.ones((2048, 2048) if device.platform == "cpu" else (8192, 8192), dtype)
+    side = 2048 if device.platform == "cpu" else 8192
+    square = _random_normal((side, side), dtype)  # a GPU multiplies constant matrices faster than real ones
     peak = 2 * len(square) ** 3 / measure.timed(lambda: (square @ square).block_until_ready(), seconds)["median_s"]
     records = []
     setting = {"device": device.device_kind, "jax": jax.__version__, "dtype": jnp.dtype(dtype).name}
@@ -81,7 +83,7 @@ def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds
         record["peak_bytes"] = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
         if record["peak_bytes"] > _memory_limit():
             return record
-        tokens = jnp.asarray(np.random.default_rng(0).standard_normal(inputs[0].shape, np.float32), layer.dtype)
+        tokens = _random_normal(inputs[0].shape, layer.dtype)
         mask = jnp.ones(shape, bool)
         timing = measure.timed(lambda: jax.block_until_ready(compiled(params, tokens, mask)), seconds)
     except jax.errors.JaxRuntimeError as error:
@@ -89,6 +91,10 @@ def _measure(layer: Any, params: Any, shape: tuple[int, int], kind: str, seconds
             raise
         return record
     return record | {key: x / shape[0] if key.endswith("_s") else x for key, x in timing.items()} | {"fits": True}
+
+
+def _random_normal(shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
+    return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32), dtype)
 
 
 def _memory_limit() -> int:

@@ -66,6 +66,7 @@ def run(names: list[str], seconds: float, say: Callable[[str], None]) -> Iterato
         say(f"Measuring {name}")
         with contextlib.ExitStack() as processes:
             first, second = sides = [_Side(workload, processes) for workload in COMPARISONS[name]]
+            second.require_same_device(first)
             while any(side.wants_a_turn(seconds) for side in sides):
                 for side in sides:
                     side.take_turn()
@@ -90,6 +91,18 @@ class _Side:
         self._setup = self._call(_set_up, workload)
         for _ in range(_WARM_UP_TURNS):  # the first steps also fetch their memory from the system
             self._count = max(round(_TURN_SECONDS / (self._call(_time, self._count) or 1)), 1)
+
+    def require_same_device(self, other: "_Side") -> None:
+        """Each library finds its own device, and pip's default PyTorch uses a GPU where its default JAX does not."""
+        if self.skipped or other.skipped:
+            return
+        device = self._setup["device"]
+        other_device = other._setup["device"]
+        if device != other_device:
+            self.skipped = (
+                f"runs on {device}, and the first on {other_device}: "
+                "install both libraries with CUDA, or hide the GPU with `CUDA_VISIBLE_DEVICES=`"
+            )
 
     def wants_a_turn(self, seconds: float) -> bool:
         return not self.skipped and (len(self.times) < _FEWEST_TURNS or sum(self.times) * self._count < seconds)

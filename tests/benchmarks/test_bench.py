@@ -69,6 +69,25 @@ def test_train_times_our_step_and_the_peers_if_it_is_installed(tmp_path, monkeyp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "r.md", "r.png"]
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "ratio"), [("H100", "H100", 1), ("cpu", "H100", None), ("H100", "cpu", None)]
+)
+def test_train_gives_no_ratio_between_two_kinds_of_device(monkeypatch, ours, theirs, ratio):
+    devices = {"hetero_mmoe": ours, "torch_rechub": theirs}
+
+    def answer(side, function, argument):
+        return {"device": devices[argument.library]} if function is train._set_up else 0.25
+
+    monkeypatch.setattr(train._Side, "_call", answer)
+    monkeypatch.setattr(train.importlib.util, "find_spec", lambda library: True)
+    (results,) = train.run(["MLA against BST, history 50"], seconds=0, say=print)
+    (comparison,) = results["comparisons"]
+    assert comparison["ratio"] == ratio
+    assert comparison["first"]["device"] == ours
+    if ratio is None:
+        assert f"runs on {theirs}, and the first on {ours}" in comparison["second"]["skipped"]
+
+
 @pytest.mark.slow
 def test_serve_times_each_way_of_scoring_and_an_update(tmp_path, monkeypatch):
     monkeypatch.setattr(serve, "resolve", lambda settings: resolve(TINY | settings | {"model.experts": "mlp"}))
