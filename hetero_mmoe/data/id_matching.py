@@ -6,16 +6,17 @@ must mean the same in every request, so `KnownColumn.respell` judges each id by 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from jaxtyping import Bool
 
 from hetero_mmoe.data.ids import fingerprint, positions
-from hetero_mmoe.data.spelling import Spelling, in_case, plain_number, variants
+from hetero_mmoe.data.spelling import Spelling, are_numbers, as_array, in_case, plain_number, variants
 from hetero_mmoe.errors import InputError
 
 _ENOUGH_IDS = 3  # to show a rule. Fewer may be a coincidence
@@ -31,14 +32,13 @@ class KnownColumn:
     ids: np.ndarray | None  # sorted, as `encode` gives them. None if they were not kept, as an export's users
     spelling: Spelling | None = None  # None if an older release did not record it
     is_user: bool = False
-    names: Callable[[], Sequence[str]] = tuple  # gives the text of those ids whose text was kept
+    names: Callable[[], pa.Array | Sequence[str]] = tuple  # gives the text of those ids whose text was kept
     encode: Callable[[pa.Array], np.ndarray] = fingerprint
 
     def has(self, texts: pa.Array | Sequence[str]) -> Bool[np.ndarray, " ids"]:
         if self.ids is None or not len(self.ids):
             return np.zeros(len(texts), bool)
-        texts = texts if isinstance(texts, pa.Array) else pa.array(texts, pa.string())
-        return positions(self.ids, self.encode(texts)) >= 0
+        return positions(self.ids, self.encode(as_array(texts))) >= 0
 
     def respell(self, texts: pa.Array) -> pa.Array:
         """Returns a request's ids, with those that break the rule of all known ids spelled by that rule."""
@@ -67,16 +67,17 @@ class KnownColumn:
             number = plain_number(text)
             if number is not None:
                 renames[text] = number.zfill(width) if width else text
-            elif case and self.may_change_case(text):
+            elif case and len(text) >= self.shortest_word:
                 renames[text] = in_case(text, case)
         changed = [old for old, new in renames.items() if old != new]
         if not changed:
             return {}
         return {old: renames[old] for old, is_known in zip(changed, self.has(changed), strict=True) if not is_known}
 
-    def may_change_case(self, text: str) -> bool:
-        """A user of one letter keeps its case, since a counter in base 62 goes on from z to A."""
-        return text.lower() != text.upper() and (len(text) > 1 or not self.is_user)
+    @property
+    def shortest_word(self) -> int:
+        """The length from which on an id may change case. A counter of users in base 62 goes on from z to A."""
+        return 2 if self.is_user else 1
 
     def is_safe(self, text: str) -> bool:
         """Returns whether to respell an id although no known id confirms it, so that a new user has one history."""
@@ -94,16 +95,17 @@ class Match(NamedTuple):
     notices: list[str]
 
 
-def match_ids(texts: Sequence[str], known: KnownColumn, place: str, reference: str, overrule: str) -> Match:
+def match_ids(texts: pa.Array | Sequence[str], known: KnownColumn, place: str, reference: str, overrule: str) -> Match:
     """Matches the distinct ids of a table's column to the known ones, or refuses them if that would be a guess.
 
     For the messages, `place` names the column and its file, and `reference` where the known ids are from.
     `overrule` says what to write to have the ids taken as they are.
     """
-    numbers = [text for text in texts if plain_number(text) is not None]
-    words = [text for text in texts if known.may_change_case(text)]
+    texts = as_array(texts)
+    has_letters = pc.not_equal(pc.utf8_lower(texts), pc.utf8_upper(texts))
+    words = texts.filter(pc.and_(has_letters, pc.greater_equal(pc.utf8_length(texts), known.shortest_word)))
     match = Match({}, [])
-    for kind in filter(None, (numbers, words)):
+    for kind in filter(len, (texts.filter(are_numbers(texts)), words)):
         comparison = _Comparison(kind, known, reference)
         try:
             renames = comparison.renames()
@@ -122,108 +124,109 @@ class _Ambiguous(Exception):
 
 
 class _Comparison:
-    """A table's distinct ids of one kind, numbers or words, beside the known ones."""
+    """A table's distinct ids of one kind, numbers or words, beside the known ones.
 
-    def __init__(self, texts: list[str], known: KnownColumn, reference: str) -> None:
-        self._texts = texts
+    An unknown id's readings are the known ids that differ from it only in spelling.
+    """
+
+    def __init__(self, texts: pa.Array, known: KnownColumn, reference: str) -> None:
         self._known = known
         self._reference = reference
-        self._are_numbers = plain_number(texts[0]) is not None
-        is_known = known.has(texts)
-        self._met = [text for text, met in zip(texts, is_known, strict=True) if met]
-        self._new = [text for text, met in zip(texts, is_known, strict=True) if not met]
-        self._readings = self._known_variants(self._new)
+        self._are_numbers = plain_number(texts[0].as_py()) is not None
+        spelling = Spelling.of(texts)
+        self._is_uniform = bool(spelling.width if self._are_numbers else spelling.case)
+        is_known = np.concatenate([known.has(batch) for batch in _batches(texts)])
+        self._texts = texts
+        self._met = texts.filter(is_known)
+        self._new = texts.filter(~is_known)
+        self._readings = self._find_readings(self._new)
 
     def renames(self) -> dict[str, str]:
-        spelling = self._known.spelling or self._inferred_spelling()
-        by_rule = self._known.renames_by_rule(self._new, spelling) if spelling else {}
+        spelling = self._known.spelling or self._infer_spelling()
+        by_rule = {}
+        for batch in _batches(self._new):
+            by_rule |= self._known.renames_by_rule(batch.to_pylist(), spelling)
         renames = self._follow_rule(by_rule) if by_rule else self._follow_evidence()
-        with_points = [old for old in renames if _has_points(old)]
+        with_points = {old: new for old, new in renames.items() if _has_points(old)}
         if with_points:
-            raise _Ambiguous(f"{self._change(renames, with_points)}, and with points 1.000 cannot be told from 1.")
+            raise _Ambiguous(f"{self._name_change(with_points)}, and with points 1.000 cannot be told from 1.")
         return renames
 
     def notices(self, renames: dict[str, str]) -> list[str]:
+        """A store keeps these, so they quote no user."""
         notices = []
         if renames:
-            notices.append(f"{self._change(renames, list(renames), stored=True)}, and are read as they are there.")
-        left = {old: readings[0] for old, readings in self._readings.items() if old not in renames}
+            change = self._name_change(renames, with_example=not self._known.is_user)
+            notices.append(f"{change}. They are matched to that spelling.")
+        left = len(self._readings.keys() - renames.keys())
         if left:
             respect = "leading zeros" if self._are_numbers else "letter case"
-            notices.append(f"{len(left):,} ids count as new, though {self._reference} has them but for {respect}.")
+            notices.append(
+                f"ids that differ only in {respect} from those of {self._reference} count as new ({left:,} distinct), "
+                "since the column as a whole shows no such change."
+            )
         return notices
 
     def _follow_rule(self, renames: dict[str, str]) -> dict[str, str]:
         """Decides on the ids that break a rule which all known ids follow."""
-        if not any(new in self._readings.get(old, ()) for old, new in renames.items()):
+        if renames.keys().isdisjoint(self._readings):
             renames = {old: new for old, new in renames.items() if self._known.is_safe(old)}
-        doubtful = [old for old in renames if not self._is_no_coincidence(old)]
-        if not self._is_uniform():
-            if len(doubtful) < _ENOUGH_IDS:
-                return {old: new for old, new in renames.items() if old not in doubtful}
-            present = set(self._texts)
-            twins = [old for old in doubtful if renames[old] in present]
-            if twins:
-                raise _Ambiguous(f"{self._change(renames, twins)}, but the column has them in both spellings.")
+        if self._is_uniform:
+            return renames
+        doubtful = {old: new for old, new in renames.items() if self._may_be_coincidence(old)}
+        if len(doubtful) < _ENOUGH_IDS:
+            return {old: new for old, new in renames.items() if old not in doubtful}
+        if pc.any(pc.is_in(self._texts, as_array(list(doubtful.values())))).as_py():
+            raise _Ambiguous(f"{self._name_change(doubtful)}, but the column also has some in both spellings.")
         return renames
 
     def _follow_evidence(self) -> dict[str, str]:
         """Decides where the known ids follow no rule. A conversion leaves a column in one spelling, and hits many."""
         is_formatted = self._are_numbers and not all(map(str.isdecimal, self._readings))
-        if not (self._is_uniform() or is_formatted):
+        if not (self._is_uniform or is_formatted):
             return {}
         renames = {old: readings[0] for old, readings in self._readings.items()}
         several = {old: readings for old, readings in self._readings.items() if len(readings) > 1}
         if not several and len(renames) < _ENOUGH_IDS:
             return {}
-        several |= {text: [text, *others] for text, others in self._known_variants(self._met).items()}
+        several |= {text: [text, *others] for text, others in self._find_readings(self._met).items()}
         if several:
             text, readings = next(iter(several.items()))
-            raise _Ambiguous(
-                f"{self._change(renames, list(renames))}, and {text!r} could be {' or '.join(map(repr, readings))}."
-            )
+            raise _Ambiguous(f"{self._name_change(renames)}, and {text!r} could be {' or '.join(map(repr, readings))}.")
         if self._known.is_user and len(renames) <= len(self._met) and not is_formatted:
-            raise _Ambiguous(f"{self._change(renames, list(renames))}, or else they are new users.")
+            raise _Ambiguous(f"{self._name_change(renames)}, or else they are new users.")
         return renames
 
-    def _known_variants(self, texts: list[str]) -> dict[str, list[str]]:
-        """Returns the ids that differ from known ones only in spelling, each with those."""
-        named = defaultdict(set)
-        if texts and not self._are_numbers:  # a mix of cases cannot be guessed
-            for name in self._known.names():
-                named[name.lower()].add(name)
-        found = defaultdict(list)
-        for start in range(0, len(texts), _IDS_AT_A_TIME):
-            pairs = [
-                (text, variant)
-                for text in texts[start : start + _IDS_AT_A_TIME]
-                for variant in sorted(variants(text, self._known.spelling) | (named[text.lower()] - {text}))
-            ]
-            for pair in np.flatnonzero(self._known.has([variant for _, variant in pairs])):
-                text, variant = pairs[pair]
-                found[text].append(variant)
-        return dict(found)
+    def _find_readings(self, texts: pa.Array) -> dict[str, list[str]]:
+        """Looks up each id's variants by their fingerprints. A mix of cases can be found only among the names."""
+        by_lower_case = defaultdict(set)
+        if len(texts) and not self._are_numbers:
+            names = as_array(self._known.names())
+            for name in names.filter(pc.is_in(pc.utf8_lower(names), pc.utf8_lower(texts))).to_pylist():
+                by_lower_case[name.lower()].add(name)
+        readings = defaultdict(list)
+        for batch in _batches(texts):
+            pairs = []
+            for text in batch.to_pylist():
+                others = variants(text, self._known.spelling) | by_lower_case.get(text.lower(), set())
+                pairs += [(text, other) for other in sorted(others - {text})]
+            for found in np.flatnonzero(self._known.has([other for _, other in pairs])):
+                text, reading = pairs[found]
+                readings[text].append(reading)
+        return dict(readings)
 
-    def _inferred_spelling(self) -> Spelling | None:
-        """Returns the spelling of the known ids that the table's lead to, if those are enough to go by."""
+    def _infer_spelling(self) -> Spelling:
+        """Returns the spelling of the known ids that the table's lead to. It has no rule if those are too few."""
         if len(self._readings) < _ENOUGH_IDS:
-            return None
-        return Spelling.of([*self._met, *(text for readings in self._readings.values() for text in readings)])
+            return Spelling()
+        return Spelling.of(self._met) | Spelling.of([text for texts in self._readings.values() for text in texts])
 
-    def _is_uniform(self) -> bool:
-        spelling = Spelling.of(self._texts)
-        return bool(spelling.width if self._are_numbers else spelling.case)
+    def _may_be_coincidence(self, text: str) -> bool:
+        means_the_same = not text.isdecimal() if self._are_numbers else _HEXADECIMAL.fullmatch(text)
+        return not means_the_same and (self._known.is_user or len(plain_number(text) or text) < _LONG_ID)
 
-    def _is_no_coincidence(self, text: str) -> bool:
-        if self._are_numbers and not text.isdecimal():
-            return True
-        if not self._are_numbers and _HEXADECIMAL.fullmatch(text):
-            return True
-        return not self._known.is_user and len(plain_number(text) or text) >= _LONG_ID
-
-    def _change(self, renames: dict[str, str], among: list[str], stored: bool = False) -> str:
-        """Names the change of spelling. A notice may be `stored`, so it quotes no user."""
-        old = next((text for text in among if text in self._readings), among[0])
+    def _name_change(self, renames: dict[str, str], with_example: bool = True) -> str:
+        old = min(renames.keys() & self._readings.keys() or renames)
         new = renames[old]
         if not self._are_numbers:
             change = "have another letter case than in"
@@ -233,8 +236,12 @@ class _Comparison:
             change = "have lost the leading zeros that they have in"
         else:
             change = "have leading zeros that they lack in"
-        example = "" if stored and self._known.is_user else f" ({old!r} for {new!r})"
-        return f"{len(among):,} ids {change} {self._reference}{example}"
+        example = f", such as {old!r} for {new!r}" if with_example else ""
+        return f"ids {change} {self._reference} ({len(renames):,} distinct{example})"
+
+
+def _batches(texts: pa.Array) -> Iterator[pa.Array]:
+    return (texts[start : start + _IDS_AT_A_TIME] for start in range(0, len(texts), _IDS_AT_A_TIME))
 
 
 def _has_points(text: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import UInt64
 
@@ -73,8 +74,9 @@ def known_ids(store: Store) -> KnownIds:
         spelling = None
         if name in store.manifest.get("spellings", ()):
             spelling = Spelling.from_json(store.manifest["spellings"][name])
-        elif met is not None and len(texts := names()) == len(met):
-            spelling = Spelling.of(texts)
+        elif met is not None:
+            texts = names()
+            spelling = Spelling.of(texts) if len(texts) == len(met) else None
         known[name] = KnownColumn(met, spelling, name == description.user, names)
     return known
 
@@ -129,11 +131,11 @@ def _distinct_ids(log: Log, slot: str) -> UInt64[np.ndarray, " ids"]:
     return tally(part for table in (log.impressions, log.events) for part in stored_ids(table, slot, log.pools)).ids
 
 
-def _names(store: Store, met: UInt64[np.ndarray, " ids"] | None) -> list[str]:
+def _names(store: Store, met: UInt64[np.ndarray, " ids"] | None) -> pa.Array:
     if met is None:
-        return []
+        return pa.array([], pa.string())
     names = pq.read_table(store.path / NAMES)
-    return names["text"].filter(np.isin(names["id"].to_numpy(), met)).to_pylist()
+    return names["text"].filter(np.isin(names["id"].to_numpy(), met)).combine_chunks()
 
 
 def _is_personal(store: Store, name: str, slot: str) -> bool:

@@ -35,7 +35,7 @@ class Spelling:
 
     @classmethod
     def of(cls, texts: pa.Array | Sequence[str]) -> Self:
-        texts = texts.drop_null() if isinstance(texts, pa.Array) else pa.array(texts, pa.string())
+        texts = as_array(texts).drop_null()
         is_number = pc.ascii_is_decimal(texts)
         numbers = texts.filter(is_number)
         numbers = numbers.filter(pc.not_equal(pc.ascii_ltrim(numbers, "0"), ""))
@@ -82,6 +82,10 @@ class Spelling:
         return self.cases[0] if self.has_letters and self.cases else None
 
 
+def as_array(texts: pa.Array | Sequence[str]) -> pa.Array:
+    return texts if isinstance(texts, pa.Array) else pa.array(texts, pa.string())
+
+
 def merge_spellings(spellings: Iterable[Spelling]) -> Spelling:
     return functools.reduce(Spelling.__or__, spellings, Spelling())
 
@@ -93,6 +97,10 @@ def are_alike(spellings: Sequence[Spelling]) -> bool:
     differ_in_case = merged.case is None and any(spelling.case for spelling in spellings)
     differ_in_format = merged.has_formatted and not all(spelling.has_formatted for spelling in spellings)
     return not (differ_in_zeros or differ_in_case or differ_in_format)
+
+
+def are_numbers(texts: pa.Array) -> pa.Array:
+    return pc.match_substring_regex(texts, f"^({_NUMBER.pattern})$")
 
 
 def plain_number(text: str) -> str | None:

@@ -24,7 +24,7 @@ from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
 from hetero_mmoe.data.own_items import IS_TARGET, ITEM, is_target
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
-from hetero_mmoe.data.prepare.table_ids import log_sources
+from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.pretraining import Pretraining, pretraining_of
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import count_unknown
@@ -172,7 +172,7 @@ class Featuriser:
     def _matched_columns(self) -> KnownIds:
         """The columns whose ids are respelled, by folded name."""
         known = with_side_keys(self.known_ids, self.description, self.sides)
-        sources = log_sources(self.description)
+        sources = log_tables(self.description)
         exact = [name for name in known if any(source.notation.has_exact_ids(name) for source in sources)]
         return {folded(name): column for name, column in known.items() if name not in exact}
 

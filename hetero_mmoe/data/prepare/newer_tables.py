@@ -15,7 +15,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool
 from hetero_mmoe.data.catalogue import Tables
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.known_ids import KnownIds, with_side_keys
+from hetero_mmoe.data.known_ids import KnownIds, id_columns, with_side_keys
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, later_keys, write_side
 from hetero_mmoe.data.prepare.staging import staging
@@ -62,7 +62,7 @@ def newer_tables(
 
     description, folder = dataclasses.replace(model.description, tables=tuple(tables)), ArraysInMemory()
     pools = pool_writer(description, folder, model.pools)
-    sources = [tables[number].source for number in numbers]
+    sources = {tables[number].source: list(id_columns(description)) for number in numbers}
     overrule = AS_A_FLAG if notation else "train with `exact_ids: [{}]` in the description"
     renames, notices = match_tables(
         description, sources, with_side_keys(known or {}, description, model.sides), overrule

@@ -16,7 +16,7 @@ from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.impressions import derived
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.staging import staging
-from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, match_tables
+from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, candidate_columns, event_columns, match_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import describe_unknown
 from hetero_mmoe.errors import InputError
@@ -49,12 +49,15 @@ def build_for_scoring(
     description = base.description
     history = description.history
     event_tables = _event_tables(base, events, notation)
+    tables = {source: event_columns(description) for source, _ in event_tables}
     rows = None
     if candidates:
         rows = as_trained(base, description.impressions, candidates, notation)
         rows = dataclasses.replace(rows, blank_rows=description.time is None)
-    sources = [*(source for source, _ in event_tables), *filter(None, (rows, users))]
-    renames, notices = match_tables(description, sources, with_side_keys(known, description, base.sides), AS_A_FLAG)
+        tables[rows] = sorted({*tables.get(rows, ()), *candidate_columns(description)})
+    if users:
+        tables.setdefault(users, [str(description.user)])
+    renames, notices = match_tables(description, tables, with_side_keys(known, description, base.sides), AS_A_FLAG)
     respeller = Respeller(renames)
 
     folder = ArrayFolder(path)

@@ -4,9 +4,8 @@ Reading notes each file's `Spelling`, which costs little. Only where those diffe
 """
 
 import dataclasses
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.id_matching import KnownColumn, match_ids
 from hetero_mmoe.data.known_ids import KnownIds, id_columns, known_to, with_side_keys
 from hetero_mmoe.data.prepare.splits import impression_sources
-from hetero_mmoe.data.spelling import Spelling, are_alike, merge_spellings
+from hetero_mmoe.data.spelling import Spelling, are_alike, as_array, merge_spellings
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded
@@ -48,7 +47,7 @@ class Renames(NamedTuple):
 
     def apply(self, texts: pa.Array) -> pa.Array:
         at = ids.positions(self.old, ids.fingerprint(texts))
-        return pc.coalesce(self.new.take(pa.array(at, mask=at < 0)), texts.cast(pa.string()))
+        return pc.coalesce(self.new.take(pa.array(at, mask=at < 0)).cast(texts.type), texts)
 
 
 class Matched(NamedTuple):
@@ -56,6 +55,8 @@ class Matched(NamedTuple):
     notices: list[str]
 
 
+Tables = Mapping[Source, list[str]]
+"""Each with the columns of ids that are read from it."""
 Spellings = dict[Place, Spelling]
 Build = Callable[[Mapping[Place, Renames]], tuple[dict[str, Any], Spellings]]
 """Fills a store's folder, and returns its manifest and its `Respeller`'s spellings."""
@@ -87,7 +88,7 @@ def build_with_matched_ids(
     matched = match_log(description, trained) if trained else Matched({}, [])
     manifest, spellings = build(matched.renames)
     if not trained:
-        matched = match_tables(description, log_sources(description), {}, IN_THE_DESCRIPTION, spellings)
+        matched = match_tables(description, log_tables(description), {}, IN_THE_DESCRIPTION, spellings)
         if matched.renames:
             for entry in path.iterdir():
                 files.remove(entry)
@@ -104,32 +105,52 @@ def build_with_matched_ids(
 def match_log(description: Description, trained: Store) -> Matched:
     """Compares all the tables of a description with a model's store."""
     known = with_side_keys(known_to(description, trained), trained.description, trained.sides)
-    return match_tables(description, log_sources(description), known, IN_THE_DESCRIPTION)
+    return match_tables(description, log_tables(description), known, IN_THE_DESCRIPTION)
 
 
 @doing("Comparing the ids")
 def match_tables(
-    description: Description,
-    sources: Sequence[Source],
-    known: KnownIds,
-    overrule: str,
-    spellings: Spellings | None = None,
+    description: Description, tables: Tables, known: KnownIds, overrule: str, spellings: Spellings | None = None
 ) -> Matched:
     """Compares tables with the `known` ids and with each other. Their `spellings` are read unless they are given."""
-    columns = list(id_columns(description))
     if spellings is None:
         respeller = Respeller({})
-        for source in sources:
+        for source, columns in tables.items():
             for chunk, name, texts in _read_ids(description, source, columns):
                 respeller(chunk, name, texts)
         spellings = respeller.spellings
     matched = Matched({}, [])
-    for name in columns:
+    for name in id_columns(description):
         by_file = {place.file: spelling for place, spelling in spellings.items() if place.column == folded(name)}
         if _may_differ(known.get(name), list(by_file.values())):
-            groups = _group_files(description, sources, name, by_file)
+            groups = _group_files(description, tables, name, by_file)
             _match_column(name, name == description.user, groups, known.get(name), overrule.format(name), matched)
     return matched
+
+
+def log_tables(description: Description) -> Tables:
+    """Returns all the tables of a description."""
+    columns = list(id_columns(description))
+    tables = dict.fromkeys(impression_sources(description), columns)
+    if description.history and description.history.events:
+        tables.setdefault(description.history.events, event_columns(description))
+    return tables | {table.source: columns for table in description.tables}
+
+
+def event_columns(description: Description) -> list[str]:
+    """Returns the columns of ids that are read from events."""
+    history = description.history
+    fields = [history.engagement, *history.features, *history.outcomes] if history else []
+    return _with_keys(description, fields)
+
+
+def candidate_columns(description: Description) -> list[str]:
+    return _with_keys(description, description.features)
+
+
+def _with_keys(description: Description, fields: Iterable[str | None]) -> list[str]:
+    wanted = [description.user, *fields, *(name for table in description.tables for name in table.key)]
+    return [name for name in id_columns(description) if name in wanted]
 
 
 def _may_differ(known: KnownColumn | None, spellings: list[Spelling]) -> bool:
@@ -138,68 +159,86 @@ def _may_differ(known: KnownColumn | None, spellings: list[Spelling]) -> bool:
     return known.spelling is None or not are_alike([known.spelling, *spellings])
 
 
-@dataclasses.dataclass
-class _Group:
+class _Group(NamedTuple):
     """The files of one table that spell a column alike."""
 
-    files: set[str] = dataclasses.field(default_factory=set)
-    texts: set[str] = dataclasses.field(default_factory=set)
-
-    @functools.cached_property
-    def spelling(self) -> Spelling:
-        return Spelling.of(list(self.texts))
+    files: list[str]
+    texts: pa.Array  # distinct
+    spelling: Spelling
 
     @property
     def name(self) -> str:
-        first = Path(min(self.files)).name
-        return first if len(self.files) == 1 else f"{first} and {len(self.files) - 1:,} more files"
+        first = Path(self.files[0]).name
+        return first if len(self.files) == 1 else f"{first} and {len(self.files) - 1:,} more"
 
-    def damage(self) -> tuple[bool, ...]:
-        """Sorts first the files that have kept what a conversion loses, and then those that follow one rule."""
+    def damage(self) -> tuple[int, ...]:
+        """Sorts first the files that have kept what a conversion loses, then those of one rule, then the most."""
         spelling = self.spelling
-        has_no_rule = not (spelling.width or spelling.case)
-        return spelling.has_formatted, not spelling.padded_ids, not spelling.has_mixed_case, has_no_rule
+        has_rule = spelling.width or spelling.case
+        return (
+            spelling.has_formatted,
+            not spelling.padded_ids,
+            not spelling.has_mixed_case,
+            not has_rule,
+            -len(self.files),
+        )
 
 
-def _group_files(
-    description: Description, sources: Sequence[Source], column: str, spellings: dict[str, Spelling]
-) -> list[_Group]:
-    groups: dict[tuple[Any, ...], _Group] = defaultdict(_Group)
-    for source in sources:
-        if not source.notation.has_exact_ids(column):
-            for chunk, _, texts in _read_ids(description, source, [column]):
-                if spelling := spellings.get(chunk.origin):
-                    group = groups[source.path, spelling.width, spelling.case]
-                    group.files.add(chunk.origin)
-                    group.texts.update(texts.unique().drop_null().to_pylist())
-    return [group for group in groups.values() if group.texts]
+def _group_files(description: Description, tables: Tables, column: str, spellings: dict[str, Spelling]) -> list[_Group]:
+    groups = []
+    for source, columns in tables.items():
+        if column not in columns or source.notation.has_exact_ids(column):
+            continue
+        paths = defaultdict(set)
+        parts = defaultdict(list)
+        for chunk, _, texts in _read_ids(description, source, [column]):
+            if chunk.origin in spellings:
+                rules = spellings[chunk.origin].width, spellings[chunk.origin].case
+                paths[rules].add(chunk.origin)
+                _add_distinct(parts[rules], texts)
+        for rules, texts in parts.items():
+            spelling = merge_spellings(spellings[path] for path in paths[rules])
+            groups.append(_Group(sorted(paths[rules]), pa.chunked_array(texts).unique(), spelling))
+    return [group for group in groups if len(group.texts)]
+
+
+def _add_distinct(parts: list[pa.Array], texts: pa.Array) -> None:
+    """Merges the parts whenever the later ones outgrow the first, so that memory follows the distinct ids."""
+    parts.append(texts.unique().drop_null().cast(pa.large_string()))
+    if sum(map(len, parts[1:])) > len(parts[0]):
+        parts[:] = [pa.chunked_array(parts).unique()]
 
 
 def _match_column(
     column: str, is_user: bool, groups: list[_Group], known: KnownColumn | None, overrule: str, matched: Matched
 ) -> None:
     """Adds to `matched`. Each group is compared with the known ids and with those of the groups before it."""
+    if not groups:
+        return
     reference = "training"
-    if known is None and groups:
+    if known is None:
         first, *groups = sorted(groups, key=_Group.damage)
         reference = first.name
-        known = _with_ids(KnownColumn(np.zeros(0, np.uint64), first.spelling, is_user), list(first.texts))
+        known = _with_ids(KnownColumn(np.zeros(0, np.uint64), first.spelling, is_user), first.texts)
     for group in groups:
-        assert known is not None
-        texts = sorted(group.texts)
-        renames, notices = match_ids(texts, known, f"{group.name}, column {column!r}", reference, overrule)
-        matched.notices.extend(notices)
-        if renames:
-            places = (Place(file, folded(column)) for file in group.files)
-            matched.renames.update(dict.fromkeys(places, Renames.of(renames)))
-        known = _with_ids(known, [renames.get(text, text) for text in texts])
+        match = match_ids(group.texts, known, f"{group.name}, column {column!r}", reference, overrule)
+        matched.notices.extend(match.notices)
+        texts = group.texts
+        if match.renames:
+            renames = Renames.of(match.renames)
+            matched.renames.update({Place(file, folded(column)): renames for file in group.files})
+            texts = renames.apply(texts)
+        known = _with_ids(known, texts)
 
 
-def _with_ids(known: KnownColumn, texts: list[str]) -> KnownColumn:
+def _with_ids(known: KnownColumn, texts: pa.Array) -> KnownColumn:
     if known.ids is None:
         return known
-    added = ids.fingerprint(pa.array(texts, pa.string()))
-    return dataclasses.replace(known, ids=np.union1d(known.ids, added), names=lambda: [*known.names(), *texts])
+
+    def names() -> pa.Array:
+        return pa.concat_arrays([as_array(known.names()).cast(texts.type), texts])
+
+    return dataclasses.replace(known, ids=np.union1d(known.ids, ids.fingerprint(texts)), names=names)
 
 
 def _read_ids(description: Description, source: Source, columns: list[str]) -> Iterator[tuple[Chunk, str, pa.Array]]:
@@ -209,8 +248,3 @@ def _read_ids(description: Description, source: Source, columns: list[str]) -> I
         for name in present:
             is_list = description.kinds.get(name) == "ids"
             yield chunk, name, chunk.id_lists(name).items if is_list else chunk.ids(name, name == description.user)
-
-
-def log_sources(description: Description) -> list[Source]:
-    events = [description.history.events] if description.history and description.history.events else []
-    return list(dict.fromkeys([*impression_sources(description), *events, *(x.source for x in description.tables)]))
