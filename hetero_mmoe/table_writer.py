@@ -16,10 +16,6 @@ from hetero_mmoe.tables.formulas import FormulaGuard
 WriteBatch = Callable[[pa.RecordBatch], None]
 
 
-def without_formula(text: str) -> str:
-    return FormulaGuard().disarm([text])[0]
-
-
 def check_name(path: Path) -> None:
     if not path.name.lower().endswith((".csv", ".csv.gz", ".parquet")) or path.is_dir():
         raise InputError(f"Cannot write a table to {path}. Name a file that ends in .csv, .csv.gz or .parquet.")

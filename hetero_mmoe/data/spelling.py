@@ -107,7 +107,8 @@ def plain_number(text: str) -> str | None:
     """Returns the digits of a number without leading zeros or formatting, and None for any other id."""
     if not _NUMBER.fullmatch(text):
         return None
-    return re.sub("[^0-9]", "", text).lstrip("0") or "0"
+    digits = text if text.isdecimal() else re.sub("[^0-9]", "", text)
+    return digits.lstrip("0") or "0"
 
 
 def in_case(text: str, case: str) -> str:

@@ -23,8 +23,7 @@ from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.predict import Scored
 from hetero_mmoe.inference.top_items import check_k, top_k
 from hetero_mmoe.saved_model import best_model
-from hetero_mmoe.table_writer import check_name, table_writer, without_formula
-from hetero_mmoe.tables.cells import each_distinct
+from hetero_mmoe.table_writer import check_name, table_writer
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.workdir import open_workdir
@@ -64,7 +63,7 @@ def recommend(
     base, listed = (
         dataclasses.replace(x.store, sides=newer.sides, pools=newer.pools, catalogue=catalogue) for x in (run, own)
     )
-    with files.scratch() as scratch, table_writer(output, _SCHEMA) as write:
+    with files.scratch() as scratch, table_writer(output, _SCHEMA, notify) as write:
         asked = _table_of_users(run.store, str(files.expanded(users)), notation) if users else None
         log, notices, respeller = build_for_scoring(base, known, None, events, notation, scratch, asked)
         sources = [asked] if asked else [_table_of_users(run.store, table, notation) for table in events]
@@ -75,14 +74,14 @@ def recommend(
             notify(notice)
         start, end = visible_range(log.events, fingerprints, np.full(len(who), LATEST)).values()
         scorer = CatalogueScorer(own, listed, log)
-        items, as_text = scorer.items(params, LATEST), output.suffix.lower() != ".parquet"
+        items = scorer.items(params, LATEST)
         for first in range(0, len(who), _USERS_AT_A_TIME):
             part = start[first : first + _USERS_AT_A_TIME], end[first : first + _USERS_AT_A_TIME]
             vectors = scorer.users(params, *part)
             for group in scorer.groups(*part):
                 user, rank, item, score = top_k(items.scores(vectors[group], scorer.own(*(x[group] for x in part))), k)
-                texts = (x.cast(pa.string()) for x in (who.take(first + group[user]), names.take(item)))
-                whose, which = (each_distinct(x, without_formula) if as_text else x for x in texts)
+                whose = who.take(first + group[user]).cast(pa.string())
+                which = names.take(item).cast(pa.string())
                 write(pa.record_batch([whose, rank, which, score], _SCHEMA))
     return Scored(len(who), int((start == end).sum()))
 

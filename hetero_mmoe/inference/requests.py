@@ -89,9 +89,14 @@ class Featuriser:
         """The ids that training met."""
         return known_ids(self.log) if isinstance(self.log, Store) else self.exported_ids
 
+    def respell(self, column: str, texts: pa.Array) -> pa.Array:
+        """Returns a column's ids in the spelling of training. Each is judged by itself."""
+        known = self._matched_columns.get(folded(column))
+        return known.respell(texts) if known else texts
+
     def user_fingerprints(self, texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
-        """Returns the fingerprints of users' ids as candidates and events get them, in the spelling of training."""
-        return ids.fingerprint(self._respell(str(self.description.user), texts))
+        """Returns the fingerprints of users' ids as candidates and events get them."""
+        return ids.fingerprint(self.respell(str(self.description.user), texts))
 
     @functools.cached_property
     def pretraining(self) -> Pretraining | None:
@@ -176,12 +181,8 @@ class Featuriser:
         exact = [name for name in known if any(source.notation.has_exact_ids(name) for source in sources)]
         return {folded(name): column for name, column in known.items() if name not in exact}
 
-    def _respell(self, column: str, texts: pa.Array) -> pa.Array:
-        known = self._matched_columns.get(folded(column))
-        return known.respell(texts) if known else texts
-
     def _row_reader(self, pools: PoolWriter) -> RowReader:
-        return RowReader(self.description, self.sides, pools, respell=lambda _, name, texts: self._respell(name, texts))
+        return RowReader(self.description, self.sides, pools, respell=lambda _, name, texts: self.respell(name, texts))
 
     def _finished(
         self, columns: Columns, pools: dict[str, Pool], side: str, unknown: Counter[str] | None = None
