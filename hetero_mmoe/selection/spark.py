@@ -12,6 +12,7 @@ import pyarrow as pa
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import Block, Counts, Reading, Result, add, merged_counts, value_counts
 from hetero_mmoe.selection.cells import as_block
+from hetero_mmoe.selection.stale_files import StaleFileCheck
 from hetero_mmoe.spark_session import cause, reporting_input_errors, without_pandas_warning
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
@@ -21,14 +22,24 @@ from hetero_mmoe.tables.text import has_backslash_escapes
 def open_uri(spark: Any, uri: str, notation: Notation) -> Any:
     """A DataFrame, through Spark's own readers. CSV cells stay text, as in ours."""
     try:
-        if re.search(r"\.(csv|tsv)\b", uri):
-            strict = {"header": True, "enforceSchema": False, "multiLine": True, "mode": "FAILFAST"}
-            separator = notation.separator or ("\t" if ".tsv" in uri else ",")
-            escape = _escape(spark.read.text(uri), separator)
-            return spark.read.csv(uri, sep=separator, encoding=notation.encoding, escape=escape, **strict)
-        return spark.read.parquet(uri)
+        check = StaleFileCheck(spark, uri)
+        check.above_the_uri()  # first, since Spark fails to read some such tables, and with another cause
+        frame = _read(spark, uri, notation)
+        check.above_files(frame.inputFiles())
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"Spark cannot read {uri}: {cause(error)}") from None
+    return frame
+
+
+def _read(spark: Any, uri: str, notation: Notation) -> Any:
+    if not re.search(r"\.(csv|tsv)\b", uri):
+        return spark.read.parquet(uri)
+    strict = {"header": True, "enforceSchema": False, "multiLine": True, "mode": "FAILFAST"}
+    separator = notation.separator or ("\t" if ".tsv" in uri else ",")
+    escape = _escape(spark.read.text(uri), separator)
+    return spark.read.csv(uri, sep=separator, encoding=notation.encoding, escape=escape, **strict)
 
 
 def _escape(lines: Any, separator: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds the files that hold a table's rows: one file, a glob, a folder of parts, or a Delta table."""
+"""Finds the files that hold a table's rows: one file, a glob, a folder of parts, or a table with a log."""
 
 import glob
 import itertools
@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables import table_logs
 from hetero_mmoe.tables.text import first_bytes
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -18,9 +19,12 @@ _NOT_DATA = re.compile(
 )
 
 
+Partitions = dict[Path, table_logs.Partition]
+
+
 class Part(NamedTuple):
     path: Path
-    partition: dict[str, str | None]  # from its `key=value` folders
+    partition: table_logs.Partition  # from its `key=value` folders, or its table's log
 
 
 def located(path: str, folder: Path) -> str:
@@ -44,9 +48,10 @@ def find_parts(location: str) -> list[Part]:
         return path.is_file() and (named or not any(map(_NOT_DATA.fullmatch, names))) and not _is_manifest(path)
 
     inside = (inner for path in matches if "**" not in steps for inner in path.rglob("*"))
-    if not (found := _current(sorted(filter(is_data, {*matches, *inside}), key=str))):
+    found = _current({path: _partition(path, depth) for path in filter(is_data, {*matches, *inside})}, Path(location))
+    if not found:
         raise InputError(f"There is no file of data at {location}. Check the path, and --data_dir if you use it.")
-    return [Part(path, _partition(path, depth)) for path in found]
+    return [Part(path, found[path]) for path in sorted(found, key=str)]
 
 
 def _is_manifest(path: Path) -> bool:
@@ -54,40 +59,41 @@ def _is_manifest(path: Path) -> bool:
     return "manifest" in path.name and bool(re.match(rb'\s*(\{\s*"entries"|s3://)', first_bytes(path)))
 
 
-def _partition(path: Path, depth: int) -> dict[str, str | None]:
+def _partition(path: Path, depth: int) -> table_logs.Partition:
     """Returns a part's `key=value` folders: those below the first `depth`, and those just above them."""
     above = list(itertools.takewhile(lambda name: "=" in name, reversed(path.parts[:depth])))
     pairs = (map(unquote, name.split("=", 1)) for name in (*above[::-1], *path.parts[depth:-1]) if "=" in name)
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
-def _current(paths: list[Path]) -> list[Path]:
-    """Leaves out the files that a table's log has replaced."""
-    for folder in sorted({folder for path in paths for folder in path.absolute().parents}):
-        if (folder / ".hoodie").is_dir() or any(folder.glob("metadata/*.metadata.json")):
-            raise InputError(f"{folder} is an Iceberg or Hudi table, with stale files. Export its rows as Parquet.")
-        if (folder / "_delta_log").is_dir():
-            live = _delta_files(folder)
-            paths = [path for path in paths if path.resolve() in live or folder not in path.absolute().parents]
-        for commit in folder.glob("_committed_[0-9]*"):  # Databricks' record of a write
-            removed = re.search(r'"removed"\s*:\s*\[(.*?)]', commit.read_text(errors="replace"), re.S)
-            stale = {folder / name for name in re.findall('"(.*?)"', removed[1] if removed else "")}
-            paths = [path for path in paths if path.absolute() not in stale]
-    return paths
+def _current(found: Partitions, location: Path) -> Partitions:
+    """Corrects the files that were found at `location` by the logs of the tables that they are in."""
+    folders = {folder for path in found for folder in path.absolute().parents}
+    if location.is_dir():
+        folders |= {location.absolute(), *location.absolute().parents}
+    for folder in sorted(folders):
+        listed = table_logs.listed_files(folder)
+        if listed is not None:
+            found = _as_listed(found, listed, folder, location)
+        for commit in folder.glob(table_logs.DATABRICKS_COMMITS):
+            stale = {folder / name for name in table_logs.removed_names(commit.read_text(errors="replace"))}
+            found = {path: partition for path, partition in found.items() if path.absolute() not in stale}
+    return found
 
 
-def _delta_files(folder: Path) -> set[Path]:
-    try:
-        import deltalake
-    except ImportError:
-        raise InputError(f"{folder} has a _delta_log, which needs: pip install 'hetero-mmoe[delta]'.") from None
-    try:
-        table = deltalake.DeltaTable(folder.resolve())
-        live, masks = {Path(uri) for uri in table.file_uris()}, table.deletion_vectors().read_all().num_rows
-    except (deltalake.exceptions.DeltaError, OSError) as error:
-        raise InputError(f"{folder / '_delta_log'} cannot be read ({str(error)[:200]}). Is it whole?") from None
-    if masks or table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
-        raise InputError(f"{folder / '_delta_log'} has deletion vectors or mapped columns. Export the rows as Parquet.")
-    if absent := sorted(path for path in live if not path.is_file()):
-        raise InputError(f"{absent[0]} is missing, though _delta_log lists it. Copy the whole table.")
-    return live
+def _as_listed(found: Partitions, listed: Partitions, table: Path, location: Path) -> Partitions:
+    """Keeps those of the table's files that its log lists. A folder also gets those that the log keeps elsewhere."""
+    unmet = {path.resolve(): values for path, values in listed.items()}
+    kept = {}
+    for path, partition in found.items():
+        if table not in path.absolute().parents:
+            kept[path] = partition
+        elif path.resolve() in unmet:
+            kept[path] = partition | unmet.pop(path.resolve())
+    if not location.is_dir():
+        return kept
+    below = location.absolute().parts[len(table.parts) :]
+    if all("=" in name for name in below):  # the whole table, or one of its partitions
+        wanted = _partition(Path(*below, "file"), 0)
+        kept |= {path: values for path, values in unmet.items() if wanted.items() <= values.items()}
+    return kept

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
 from hetero_mmoe import spark_session
@@ -85,3 +87,41 @@ def test_csv_behind_a_uri_may_have_either_escape_for_a_quote(session, tmp_path, 
     found = select(f"{tmp_path.as_uri()}/t/*.csv", "y", spark=session)
     assert found.relevance == pytest.approx(select(tmp_path / "t", "y").relevance)
     assert sorted(set(ids_in(tmp_path / "t", "crust"))) == ['12", thin', "C:,\\"]
+
+
+def test_a_delta_table_behind_a_uri_is_refused_and_its_plain_path_has_the_current_rows(session, tmp_path):
+    table = tmp_path / "lake/t"
+    rows = TABLE.select(["f", "kind", "y"])
+    deltalake.write_deltalake(table, rows, partition_by="kind")
+    deltalake.write_deltalake(table, rows[:100], mode="overwrite")
+    for uri in (table.as_uri(), f"{table.as_uri()}/kind=p", f"{tmp_path.as_uri()}/*/*/*/*.parquet"):
+        with pytest.raises(InputError, match=r"reads from a Delta table.*plain path"):
+            select(uri, "y", spark=session)
+    assert select(table, "y", spark=session).rows == 100
+
+
+def test_files_that_databricks_has_replaced_are_not_read_behind_a_uri(session, tmp_path):
+    for name in ("old.parquet", "new.parquet"):
+        pq.write_table(TABLE.select(["f", "y"]), tmp_path / name)
+    (tmp_path / "_committed_2").write_text('{"added":["new.parquet"],"removed":["old.parquet"]}')
+    with pytest.raises(InputError, match="Databricks has replaced"):
+        select(tmp_path.as_uri(), "y", spark=session)
+    assert select(f"{tmp_path.as_uri()}/new*", "y", spark=session).rows == 900
+
+
+@pytest.mark.slow
+def test_a_real_streaming_sink_with_a_compacted_log_has_its_committed_rows_in_both_engines(session, tmp_path):
+    (tmp_path / "in").mkdir()
+    for start in (0, 100, 200):
+        pq.write_table(TABLE.select(["f", "kind", "y"])[start : start + 100], tmp_path / f"in/{start}.parquet")
+    session.conf.set("spark.sql.streaming.fileSink.log.compactInterval", 2)
+    sink = tmp_path / "sink"
+    source = session.readStream.schema("f double, kind string, y string").option("maxFilesPerTrigger", 1)
+    writer = source.parquet(str(tmp_path / "in")).writeStream.partitionBy("kind").trigger(availableNow=True)
+    writer.start(str(sink), "parquet", checkpointLocation=str(tmp_path / "checkpoint")).awaitTermination()
+    assert (sink / "_spark_metadata/1.compact").exists()
+    shutil.copy(next(sink.glob("kind=p/*.parquet")), sink / "kind=p/retried.parquet")
+    assert select(sink, "y").rows == select(sink, "y", spark=session).rows == 300
+    assert select(sink.as_uri(), "y", spark=session).rows == 300
+    with pytest.raises(InputError, match="a streaming query's output"):
+        select(f"{sink.as_uri()}/*/*.parquet", "y", spark=session)
