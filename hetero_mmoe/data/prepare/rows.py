@@ -184,12 +184,10 @@ class RowReader:
         return self._keys[column]
 
     def named(self, texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
-        if not self._on_names:
-            return ids.fingerprint(texts)
-        coded = texts.dictionary_encode()
-        distinct = ids.fingerprint(coded.dictionary)
-        self._on_names(distinct, coded.dictionary)
-        return np.append(distinct, np.uint64(ids.MISSING))[coded.indices.fill_null(len(distinct)).to_numpy()]
+        if self._on_names:
+            distinct = texts.unique().drop_null()
+            self._on_names(ids.fingerprint(distinct), distinct)
+        return ids.fingerprint(texts)
 
     def field(self, chunk: Chunk, name: str) -> tuple[np.ndarray, Bool[np.ndarray, " rows"]]:
         """Returns one of the chunk's columns as it is stored, and where it has a value. An empty list counts as one."""
