@@ -1,12 +1,14 @@
-"""Which past events one candidate attended to, in the words of the user's own tables."""
+"""Which past events one candidate attended to, in the words of the user's own tables, but with no user named."""
 
 from typing import Any
 
 import numpy as np
+from jaxtyping import UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.fitted import slot
+from hetero_mmoe.data.fitted import DERIVED, slot
+from hetero_mmoe.data.personal import personal_columns
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.inference.scoring import Scorer
 from hetero_mmoe.inference.task_metrics import Scores
@@ -15,6 +17,9 @@ from hetero_mmoe.tables.times import SECOND
 from hetero_mmoe.workdir import Workdir
 
 _LONG_ENOUGH = 16
+_IDS_OF_A_CELL = 4
+_SAMPLED_EVENTS = 2**20
+_HIDDEN = "(hidden)"
 
 
 def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, scores: Scores) -> dict[str, Any] | None:
@@ -28,11 +33,22 @@ def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, sco
         return None
     events, by_head = found
     weights = by_head.mean(axis=0)
-    shown = [field for field in workdir.fitted.fields if field.on_event and field.kind in ("id", "ids", "number")]
-    cells = {field.name: _texts(store, store.events, field, events) for field in shown}
+    personal = personal_columns(store)
+    shown = [
+        field
+        for field in workdir.fitted.fields
+        if field.on_event and field.kind in ("id", "ids", "number") and field.name not in personal
+    ]
+    user = store.impressions["user"][row]
+    cells = {field.name: _texts(store, store.events, field, events, user) for field in shown}
+    candidate = {
+        field.name: _texts(store, store.impressions, field, np.array([row]), user)[0]
+        for field in shown
+        if field.on_candidate
+    }
     ages = (store.impressions["time"][row] - store.events["time"][events]) / SECOND
     return {
-        "candidate": {f.name: _texts(store, store.impressions, f, np.array([row]))[0] for f in shown if f.on_candidate},
+        "candidate": candidate,
         "scores": dict(zip([t.name for t in store.description.tasks], scores[row - test.start].tolist(), strict=True)),
         "null_slot": max(1 - float(weights.sum()), 0),
         "events": [
@@ -42,11 +58,32 @@ def attended(workdir: Workdir, store: Store, scorer: Scorer, params: Params, sco
     }
 
 
-def _texts(store: Store, table: Columns, field: Field, rows: np.ndarray) -> list[str]:
-    name = slot(store, field)
-    values = table[name][rows]
+def _texts(store: Store, table: Columns, field: Field, rows: np.ndarray, user: np.uint64) -> list[str]:
+    """Returns the cells of one user's rows. An id that only this user has, such as a device's, would name them."""
+    values = table[slot(store, field)][rows]
     if field.kind == "number":
         return ["" if np.isnan(value) else f"{value:g}" for value in values]
-    cells = store.pools[name].take(values, 4) if field.kind == "ids" else values[:, None]
+    cells = _ids_in(store, field, values)
     names = store.names(cells.ravel())
+    if _may_name_a_user(store, field):
+        shared = set(np.intersect1d(cells, _ids_of_others(store, field, user)).tolist())
+        names = {key: name if key in shared else _HIDDEN for key, name in names.items()}
     return [" | ".join(names[item] for item in cell if item in names) for cell in cells.tolist()]
+
+
+def _may_name_a_user(store: Store, field: Field) -> bool:
+    """Returns False for the engagement, and for a column that the description calls the `item`."""
+    return field.name not in DERIVED and not store.description.is_item(field.name)
+
+
+def _ids_of_others(store: Store, field: Field, user: np.uint64) -> UInt64[np.ndarray, "events ids"]:
+    """Returns the field's ids in a sample of the other users' events."""
+    sample = slice(None, None, len(store.events["user"]) // _SAMPLED_EVENTS + 1)
+    is_other = store.events["user"][sample] != user
+    return _ids_in(store, field, store.events[slot(store, field)][sample][is_other])
+
+
+def _ids_in(store: Store, field: Field, values: np.ndarray) -> UInt64[np.ndarray, "rows ids"]:
+    if field.kind == "ids":
+        return store.pools[slot(store, field)].take(values, _IDS_OF_A_CELL)
+    return values[:, None]

@@ -83,7 +83,8 @@ def _attention(example: dict[str, Any]) -> Iterator[str]:
     yield page.heading("What one candidate attended to")
     yield page.text(
         f"A top-scored test row ({scores}), and its final attention to {len(events)} events, as a mean of the heads. "
-        f"The null slot takes {example['null_slot']:.0%}. The table has the events with the most weight."
+        f"The null slot takes {example['null_slot']:.0%}. The table has the events with the most weight. "
+        "It leaves out the user's columns, and hides ids that no other user has."
     )
     yield page.image(figures.attention(example), "Attention to each past event")
     names = list(events[0]["cells"])

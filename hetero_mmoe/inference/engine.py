@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float, Int64
 
+from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.batches import split_time
 from hetero_mmoe.inference.top_items import Items
 
@@ -49,6 +50,8 @@ class Engine:
     items: Items | None = None
     item_names: pa.Array | None = None
     next_item: "Engine | None" = None  # of a ranker that has such a model
+    config: Config | None = None  # this and the weights' `paths` let an export rebuild its functions
+    paths: tuple[str, ...] = ()
 
     @property
     def no_past(self) -> MemoryArrays:

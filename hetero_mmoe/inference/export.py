@@ -1,10 +1,12 @@
 """A model as a folder of `jax.export` functions, weights and side tables, which runs without Flax.
 
-export.json     the format version, the description, what was fitted, and an index of the arrays
+export.json     the format version, the description, the config, what was fitted, and an index of the arrays
 *.jax           `score` for each length of history, and `advance` for each size of piece
-*.bin           the weights, a blank memory, and the side tables; for a next-item model, the items' vectors
+*.bin           the weights, a blank memory, known ids and the side tables; for a next-item model, the items' vectors
+                a table that describes users has its columns, and no rows
 items.parquet   those items' ids
 next_item_*     the functions and weights of a ranker's next-item model
+imports/        the user's own Python files, which are run only if the functions have to be rebuilt
 """
 
 import dataclasses
@@ -17,25 +19,30 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hetero_mmoe import __version__, checksums, compiling, files, outputs
+from hetero_mmoe import __version__, checksums, files, imports, outputs, workdir
 from hetero_mmoe.activity import doing
+from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
-from hetero_mmoe.data.batching.counts import UserCounter
-from hetero_mmoe.data.description import saved
+from hetero_mmoe.data.description import Description, saved
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.known_ids import export_known_ids, import_known_ids
+from hetero_mmoe.data.personal import personal_tables
 from hetero_mmoe.data.prepare.rows import pool_writer
 from hetero_mmoe.data.pretraining import pretraining_of
+from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.transitions import Transitions
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.engine import COUNTS, PIECES, Engine, history_lengths
-from hetero_mmoe.inference.requests import DTYPES, Featuriser, ids_fields
+from hetero_mmoe.inference.engine import PIECES, Engine, history_lengths
+from hetero_mmoe.inference.export_functions import ExportFunctions
+from hetero_mmoe.inference.exported_model import CODE, PLATFORMS, ExportedModel
+from hetero_mmoe.inference.requests import Featuriser, ids_fields
+from hetero_mmoe.inference.signatures import arguments_of
 from hetero_mmoe.inference.top_items import Items
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "export.json"
 _ITEM_NAMES, _NEXT_ITEM = "items.parquet", "next_item_"
 _ITEM_ARRAYS = "ids", "vectors", "weights", "is_known", "transition_weights"
-PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 @doing("Exporting")
@@ -48,6 +55,8 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
         about = _write_engine(engine, featuriser.fitted, folder, partial, "")
         if engine.next_item and featuriser.next_item:
             about["next_item"] = _write_engine(engine.next_item, featuriser.next_item, folder, partial, _NEXT_ITEM)
+        assert isinstance(featuriser.log, Store)
+        spellings = export_known_ids(featuriser.log, folder)
         manifest = {
             "format_version": FORMAT_VERSION,
             "release": __version__,
@@ -55,9 +64,10 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
             "model": engine.identity.hex(),
             **about,
             "max_ids": featuriser.max_ids,
-            "description": featuriser.description.written,
+            "description": _without_folders(featuriser.description.written),
             "clock": (clock := featuriser.description.clock) and dataclasses.asdict(clock),
-            "fitted": featuriser.fitted.to_json(),
+            "fitted": dataclasses.replace(featuriser.fitted, training_only={}).to_json(),  # it lists common ids
+            "spellings": spellings,
             "arrays": folder.index,
             "longest_cells": {slot: pool.longest for slot, pool in featuriser.pools.items()},
             "checksums": checksums.of_folder(partial),
@@ -78,117 +88,157 @@ def _write_engine(engine: Engine, fitted: Fitted, folder: ArrayFolder, path: Pat
         if engine.items.transitions:
             folder.append("transitions", vars(engine.items.transitions))
         pq.write_table(pa.table({"item": engine.item_names}), path / _ITEM_NAMES)
-    return {"history_length": engine.history_length, "event_fields": list(engine.no_events)}
+    assert engine.config is not None
+    config = dataclasses.replace(engine.config, imports=())
+    run = {
+        "format_version": workdir.FORMAT_VERSION,
+        **workdir.saved_form(config),
+        "imports": imports.save(config.model.outside, path / CODE),
+    }
+    return {
+        "history_length": engine.history_length,
+        "event_fields": list(engine.no_events),
+        "run": run,
+        "paths": engine.paths,
+    }
 
 
 def _functions(engine: Engine, fitted: Fitted) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
-    """Yields the functions to export. The numbers of candidates, and of ids outside a memory, are symbolic."""
-    scope = jax.export.SymbolicScope()
-
-    def cells(side: str, count: int | str) -> dict[str, jax.ShapeDtypeStruct]:
-        specs = {}
-        for i, field in enumerate(fitted.fields):
-            if getattr(field, side):
-                axes = {"id": "2", "ids": f"ids_{side}_{i}, 2", "vector": str(field.size)}.get(field.kind, "")
-                specs[field.name] = jax.ShapeDtypeStruct(
-                    jax.export.symbolic_shape(f"{count}, {axes}", scope=scope), DTYPES[field.kind]
-                )
-        return specs
-
-    candidates = cells("on_candidate", "candidates")
-    if fitted.has_counts:
-        (rows,) = jax.export.symbolic_shape("candidates", scope=scope)
-        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(fitted).shape), np.float32)
-    request, count = (candidates, np.zeros(2, np.int32)), np.int32(0)
-    if engine.user_vector:
-        yield "user_vector", engine.user_vector, (engine.blank,)
-        yield "item_vectors", engine.item_vectors, (candidates,)
-    if engine.score and not engine.history_length:
-        yield "score", engine.score, (engine.blank, *request)
-    for length in history_lengths(engine.history_length):
-        past = cells("on_event", length), np.zeros((length, 2), np.int32), count
-        yield f"score_{length}", engine.score, (past, *request)
-    for size in PIECES if engine.advance else ():
-        piece = {name: blank.repeat(size, axis=0) for name, blank in engine.no_events.items()}
-        yield f"advance_{size}", engine.advance, (engine.blank, piece, np.zeros((size, 2), np.int32), count)
+    """Yields the functions to export, with their names and their arguments after the weights."""
+    functions = {"user_vector": engine.user_vector, "item_vectors": engine.item_vectors}
+    functions |= {f"advance_{size}": engine.advance for size in PIECES}
+    if engine.history_length:
+        functions |= {f"score_{length}": engine.score for length in history_lengths(engine.history_length)}
+    else:
+        functions["score"] = engine.score
+    for name, function in functions.items():
+        if function:
+            yield name, function, arguments_of(name, fitted, engine.blank, engine.no_events)
 
 
 def _write_sides(featuriser: Featuriser, folder: ArrayFolder) -> None:
-    """Writes the side tables, and of the pools only their cells."""
+    """Writes the side tables, and of the pools only their cells. Those that describe users get no rows."""
     pools = pool_writer(featuriser.description, folder, {})
+    personal = personal_tables(featuriser)
     for number, side in enumerate(featuriser.sides):
-        cells = {slot: pools.copy(slot, pool, side[slot]) for slot, pool in featuriser.pools.items() if slot in side}
-        folder.append(f"side{number}", side | cells)
+        if number in personal:
+            columns = {slot: column[:0] for slot, column in side.items()}
+        else:
+            pooled = {slot: pool for slot, pool in featuriser.pools.items() if slot in side}
+            columns = side | {slot: pools.copy(slot, pool, side[slot]) for slot, pool in pooled.items()}
+        folder.append(f"side{number}", columns)
 
 
-def open_export(path: Path) -> tuple[Engine, Featuriser]:
+def _without_folders(written: dict[str, Any]) -> dict[str, Any]:
+    """Returns a description with its files' names alone, since folders name people and machines, and with no split."""
+
+    def shorten(table: Any) -> Any:
+        if isinstance(table, list):
+            return [shorten(each) for each in table]
+        if isinstance(table, dict):
+            return table | {"path": shorten(table["path"])}
+        return table and f"./{Path(table.rstrip('*')).name}"
+
+    kept = {key: value for key, value in written.items() if key != "split"}
+    kept |= {key: shorten(kept[key]) for key in ("impressions", "tables") if key in kept}
+    history = kept.get("history")
+    if isinstance(history, dict) and "events" in history:
+        kept["history"] = history | {"events": shorten(history["events"])}
+    return kept
+
+
+def open_export(path: Path, notify: Callable[[str], object]) -> tuple[Engine, Featuriser]:
+    """`notify` hears of it if the installed JAX refuses the functions, which may be as late as their first call."""
     manifest = files.read_versioned(path / MANIFEST, FORMAT_VERSION)
     try:
         checksums.verify(path, manifest["checksums"], "Copy the export again.")
-        return _opened(path, manifest)
+        return _read_export(path, manifest, notify)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path / MANIFEST} is damaged ({error!r}). Copy the export again.") from None
 
 
-def _opened(path: Path, manifest: dict[str, Any]) -> tuple[Engine, Featuriser]:
-    folder, description = ArrayFolder(path, manifest["arrays"]), saved(manifest, path / MANIFEST)
-    functions = {name[:-4]: _function(path / name, manifest) for name in manifest["checksums"] if name.endswith(".jax")}
+def _read_export(path: Path, manifest: dict[str, Any], notify: Callable[[str], object]) -> tuple[Engine, Featuriser]:
+    folder = ArrayFolder(path, manifest["arrays"])
+    description = saved(manifest, path / MANIFEST)
+    fitted = Fitted.from_json(manifest["fitted"])
 
-    def read_engine(about: dict[str, Any], prefix: str, fitted: Fitted) -> Engine:
+    def read_engine(about: dict[str, Any], prefix: str, model_fitted: Fitted, config: Config | None) -> Engine:
+        is_ranker = not (prefix or description.next_item)
+        weights = _in_order(folder.read(f"{prefix}params"))
+        model = ExportedModel(
+            path=path,
+            jax_version=manifest["jax"],
+            programs=_read_programs(path, manifest, prefix),
+            fitted=model_fitted,
+            tasks=fitted.tasks(description) if is_ranker else (),
+            shapes=[array.shape for array in weights],
+            blank=tuple(_in_order(folder.read(f"{prefix}blank"))),
+            no_events=dict(zip(about["event_fields"], _in_order(folder.read(f"{prefix}no_events")), strict=True)),
+            items=_read_items(folder, description) if not is_ranker else None,
+            run=about.get("run"),
+            paths=about.get("paths"),
+            config=config,
+        )
+        functions = ExportFunctions(model, notify)
+
         def score(params: Any, past: Any, *request: Any) -> Any:
             name = f"score_{len(past[1])}" if about["history_length"] else "score"
-            return functions[prefix + name](params, past, *request)
+            return functions.call(name, params, past, *request)
 
         def advance(params: Any, memory: Any, fields: Any, times: Any, count: Any) -> Any:
-            return functions[f"{prefix}advance_{len(times)}"](params, memory, fields, times, count)
+            return functions.call(f"advance_{len(times)}", params, memory, fields, times, count)
 
-        params, blank, no_events = (_in_order(folder.read(prefix + x)) for x in ("params", "blank", "no_events"))
-        engine = Engine(
+        return Engine(
             identity=bytes.fromhex(manifest["model"]),
-            params=jax.device_put(params),
+            params=jax.device_put(weights),
             score=score,
-            advance=advance if blank else None,
-            blank=tuple(blank),
-            no_events=dict(zip(about["event_fields"], no_events, strict=True)),
+            advance=advance if model.blank else None,
+            blank=model.blank,
+            no_events=model.no_events,
             history_length=about["history_length"],
-            ids_fields=ids_fields(fitted),
+            ids_fields=ids_fields(model_fitted),
             max_ids=manifest["max_ids"],
-            user_vector=functions.get(f"{prefix}user_vector"),
-            item_vectors=functions.get(f"{prefix}item_vectors"),
-            next_item=read_engine(about["next_item"], _NEXT_ITEM, own.fitted)
-            if (own := pretraining_of(fitted))
-            else None,
+            user_vector=functions.get("user_vector"),
+            item_vectors=functions.get("item_vectors"),
+            items=model.items,
+            item_names=pq.read_table(path / _ITEM_NAMES)["item"].combine_chunks() if model.items else None,
         )
-        if not (engine.user_vector and description.recommends):
-            return engine
-        arrays, names = folder.read("items"), pq.read_table(path / _ITEM_NAMES)["item"].combine_chunks()
-        items = Items(
-            arrays["ids"],
-            arrays["vectors"],
-            arrays.get("weights"),
-            description.recommends.repeats,
-            arrays.get("is_known"),
-            Transitions(**pairs) if (pairs := folder.read("transitions")) else None,
-            arrays.get("transition_weights"),
-        )
-        return dataclasses.replace(engine, items=items, item_names=names)
 
-    engine = read_engine(manifest, "", fitted := Fitted.from_json(manifest["fitted"]))
+    engine = read_engine(manifest, "", fitted, None)
+    pretraining = pretraining_of(fitted)
+    if pretraining:
+        next_item = read_engine(manifest["next_item"], _NEXT_ITEM, pretraining.fitted, pretraining.config)
+        engine = dataclasses.replace(engine, next_item=next_item)
     sides = [folder.read(f"side{number}") for number in range(len(description.tables))]
     pools = read_pools(folder, manifest["longest_cells"], {})
-    return engine, Featuriser(description, fitted, sides, pools, manifest["max_ids"])
+    known_ids = import_known_ids(description, folder, manifest.get("spellings", {}))
+    return engine, Featuriser(description, fitted, sides, pools, manifest["max_ids"], exported_ids=known_ids)
 
 
-def _function(path: Path, manifest: dict[str, Any]) -> Callable[..., Any]:
-    try:
-        exported = jax.export.deserialize(bytearray(path.read_bytes()))
-        exported.mlir_module()
-    except Exception as error:  # what JAX raises depends on how far apart the versions are
-        raise InputError(
-            f"jax {jax.__version__} cannot read {path}, which jax {manifest['jax']} wrote ({str(error)[:120]}). "
-            "Install that version, or export the workdir again."
-        ) from None
-    return compiling.jit(exported.call)
+def _read_programs(path: Path, manifest: dict[str, Any], prefix: str) -> dict[str, bytes]:
+    """Returns the serialised functions of the model whose files start with `prefix`, by the rest of their names."""
+    names = [name for name in manifest["checksums"] if name.endswith(".jax")]
+    return {
+        name.removeprefix(prefix).removesuffix(".jax"): (path / name).read_bytes()
+        for name in names
+        if name.startswith(_NEXT_ITEM) == bool(prefix)
+    }
+
+
+def _read_items(folder: ArrayFolder, description: Description) -> Items | None:
+    if not description.recommends:
+        return None
+    arrays = folder.read("items")
+    pairs = folder.read("transitions")
+    return Items(
+        arrays["ids"],
+        arrays["vectors"],
+        arrays.get("weights"),
+        description.recommends.repeats,
+        arrays.get("is_known"),
+        Transitions(**pairs) if pairs else None,
+        arrays.get("transition_weights"),
+    )
 
 
 def _in_order(columns: Columns) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Answers one user's request from what is kept of their events, for `Server` and for the HTTP service."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ import pyarrow as pa
 from jaxtyping import Float
 
 from hetero_mmoe.activity import doing
-from hetero_mmoe.data import own_items
+from hetero_mmoe.data import ids, own_items
 from hetero_mmoe.data.batching.counts import Held, UserCounter
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES
+from hetero_mmoe.data.unknown_ids import count_unknown
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.inference.engine import COUNTS, Cells, Engine, MemoryArrays
 from hetero_mmoe.inference.requests import Featurised, Featuriser, blank_candidates
@@ -31,6 +33,8 @@ class Kept(NamedTuple):
 
 History = Callable[[int, int], Kept]
 """Gives what is kept of a user's events before a time."""
+UnknownIds = Counter[str] | None
+"""If given, it gains each column's number of ids that training never met."""
 
 
 class Predictor:
@@ -51,6 +55,7 @@ class Predictor:
     @doing("Compiling every shape of request")
     def compile(self) -> None:
         """Compiles every shape that a request can have."""
+        self.featuriser.user_fingerprints(pa.array([], pa.string()))  # which gathers the known ids
         fitted, next_item = self.featuriser.fitted, self.featuriser.next_item
         if self.ranker:
             self.ranker.compile(blank_candidates(fitted))
@@ -73,32 +78,57 @@ class Predictor:
             kept = kept._replace(own_items=own)
         return kept
 
-    def from_rows(self, events: Rows | None, impressions: Rows | None) -> History:
+    def from_rows(self, events: Rows | None, impressions: Rows | None, unknown_ids: UnknownIds = None) -> History:
         """Returns the history that a request brings along."""
         self._check_both(events, impressions)
 
         def kept(user: int, cutoff: int) -> Kept:
-            found = self.featuriser.events(events, impressions)
+            found = self.featuriser.events(events, impressions, unknown=unknown_ids)
             return self.after(
                 self.blank, found and found.where((found.user == np.uint64(user)) & (found.time < cutoff))
             )
 
         return kept
 
-    def of_one_user(self, events: Rows | None, impressions: Rows | None) -> Kept:
+    def from_log(self, user: int, cutoff: int) -> Kept:
+        """The `History` of a request that brings none: that in the model's own log, which `predict` reads too."""
+        if user == ids.MISSING or not any(self.blank):
+            return self.blank
+        if self.featuriser.log is None:
+            arguments = "`events` and `impressions`" if self._has_two_sources else "`events`"
+            empty = "events=[], impressions=[]" if self._has_two_sources else "events=[]"
+            raise InputError(
+                f"An export has no log, so it does not know this user's history. Pass {arguments}, "
+                f"or `{empty}` for a user who has none."
+            )
+        logged = self.featuriser.logged_events(user)
+        return self.after(self.blank, logged and logged.where(logged.time < cutoff))
+
+    def of_one_user(self, events: Rows | None, impressions: Rows | None, unknown_ids: UnknownIds = None) -> Kept:
         self._check_both(events, impressions)
-        if (found := self.featuriser.events(events, impressions)) and np.ptp(found.user):
+        found = self.featuriser.events(events, impressions, unknown=unknown_ids)
+        if found and np.ptp(found.user):
             raise InputError(f"The events have several of {self.description.user!r}. Pass one user's.")
         return self.after(self.blank, found)
 
-    def scored(self, candidates: ObjectTable, history: History) -> pa.Table:
-        return self._table(self._scores(candidates, history))
+    def user_key(self, user: object, unknown_ids: UnknownIds = None) -> int:
+        """Returns the fingerprint of a user's id, which is read like a cell of the log."""
+        chunk = column_of(ObjectTable([{"user": user}], "the request"), "user", self.description.notation)
+        keys = self.featuriser.user_fingerprints(chunk.ids("user", is_user=True))
+        if unknown_ids is not None:
+            unknown_ids.update(count_unknown(self.description, self.featuriser.known_ids, {"user": keys}, {}))
+        return int(keys[0])
 
-    def ranked(self, candidates: ObjectTable, history: History, by: str | None, bid: str | None) -> pa.Table:
+    def scored(self, candidates: ObjectTable, history: History, unknown_ids: UnknownIds = None) -> pa.Table:
+        return self._table(self._scores(candidates, history, unknown_ids))
+
+    def ranked(
+        self, candidates: ObjectTable, history: History, by: str | None, bid: str | None, unknown_ids: UnknownIds = None
+    ) -> pa.Table:
         names = [task.name for task in self._tasks]
         last = ([task.name for task in self._tasks if task.is_binary] or names)[-1]
         by = (last if bid else names[0]) if by is None else check_choice("`by`", by, names)
-        scores = self._scores(candidates, history)
+        scores = self._scores(candidates, history, unknown_ids)
         value = scores[:, names.index(by)]
         if bid and candidates.length:
             given = scores[:, conditions(self.description.tasks, by)].prod(axis=1)
@@ -115,12 +145,15 @@ class Predictor:
         _, rank, item, score = top_k(engine.items.scores(user, own_items.held_items(own.own_items)), k)
         return pa.table({"rank": rank, "item": engine.item_names.take(item), "score": score})
 
-    def _scores(self, table: ObjectTable, history: History) -> Float[np.ndarray, "candidates tasks"]:
+    def _scores(
+        self, table: ObjectTable, history: History, unknown_ids: UnknownIds
+    ) -> Float[np.ndarray, "candidates tasks"]:
         if not self.ranker:
             raise InputError("The model has a `next_item` task, and scores no candidates. Use `recommend`.")
         if not table.length:
             return np.zeros((0, len(self._tasks)))
-        request, rules = self.featuriser.candidates(table), self.description.history
+        request = self.featuriser.candidates(table, unknown_ids)
+        rules = self.description.history
         if rules and (np.ptp(request.user) or np.ptp(request.time)):
             raise InputError("The candidates of a request have one user and one time. `predict` scores a whole log.")
         time = int(request.time[0])
@@ -138,9 +171,13 @@ class Predictor:
         columns = dict(zip(NEXT_ITEM_SCORES, np.where(time >= pretraining.until, scores, np.nan).T, strict=True))
         return {x.name: fitted.scale(x, columns[x.name]) for x in fitted.fields if x.name in columns}
 
-    def _check_both(self, events: Rows | None, impressions: Rows | None) -> None:
+    @property
+    def _has_two_sources(self) -> bool:
         history = self.description.history
-        if history and history.events and history.from_impressions and (events is None) != (impressions is None):
+        return bool(history and history.events and history.from_impressions)
+
+    def _check_both(self, events: Rows | None, impressions: Rows | None) -> None:
+        if self._has_two_sources and (events is None) != (impressions is None):
             raise InputError("The model's histories have both `events` and `impressions`. Pass [] if one has none.")
 
     def _table(self, scores: Float[np.ndarray, "candidates tasks"], **first: np.ndarray) -> pa.Table:

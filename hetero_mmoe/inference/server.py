@@ -7,9 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.engine import Engine
-from hetero_mmoe.inference.predictor import History, Kept, Predictor
+from hetero_mmoe.inference.predictor import History, Kept, Predictor, UnknownIds
 from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.inference.state import UserState, check_model, from_bytes
 from hetero_mmoe.tables.objects import ObjectTable, Rows
@@ -27,7 +28,10 @@ class Server:
     """Get one from `load`. It changes nothing of its own, so threads may share it.
 
     `events` are rows like those of `history.events`, and `impressions` are earlier ones with their labels.
+    With neither of those and no `state`, a workdir reads the user's history from its own log, as `predict` does.
+    An export has no log and refuses that: `events=[]` says that a user has no history.
     `context` has the cells that all candidates share, such as the user and the time.
+    A `collections.Counter` that is passed as `unknown_ids` gains each column's number of ids that training never met.
     """
 
     def __init__(self, engine: Engine, featuriser: Featuriser) -> None:
@@ -46,10 +50,11 @@ class Server:
         events: Rows | None = None,
         impressions: Rows | None = None,
         state: UserState | None = None,
+        unknown_ids: UnknownIds = None,
     ) -> pa.Table:
         """Returns what `predict` writes: a column of scores for each task, in the candidates' order."""
         table = ObjectTable(candidates, "candidates", context)
-        return self._predictor.scored(table, self._history(events, impressions, state))
+        return self._predictor.scored(table, self._history(events, impressions, state, unknown_ids), unknown_ids)
 
     def rank(
         self,
@@ -61,6 +66,7 @@ class Server:
         state: UserState | None = None,
         by: str | None = None,
         bid: str | None = None,
+        unknown_ids: UnknownIds = None,
     ) -> pa.Table:
         """The best first: each candidate's `row` in the input, its `value`, and its scores. Ties keep their order.
 
@@ -69,22 +75,29 @@ class Server:
         binary task.
         """
         table = ObjectTable(candidates, "candidates", context)
-        return self._predictor.ranked(table, self._history(events, impressions, state), by, bid)
+        history = self._history(events, impressions, state, unknown_ids)
+        return self._predictor.ranked(table, history, by, bid, unknown_ids)
 
     def recommend(
         self,
         k: int = 10,
         *,
+        user: Any = None,
         events: Rows | None = None,
         impressions: Rows | None = None,
         state: UserState | None = None,
+        unknown_ids: UnknownIds = None,
     ) -> pa.Table:
         """Returns one user's `k` best items of the whole catalogue, as `rank`, `item` and `score`.
 
-        The score is the probability that the item is the next. With no events, the items are those for a new user.
+        The score is the probability that the item is the next. `user` is an id, as in the log. Without a user or
+        events, the items are those for a new user.
         """
+        if user is not None:
+            history = self._history(events, impressions, state, unknown_ids)
+            return self._predictor.recommended(k, lambda: history(self._predictor.user_key(user, unknown_ids), LATEST))
         if state is None:
-            return self._predictor.recommended(k, lambda: self._predictor.of_one_user(events, impressions))
+            return self._predictor.recommended(k, lambda: self._predictor.of_one_user(events, impressions, unknown_ids))
         self._check(state, events, impressions)
         return self._predictor.recommended(k, lambda: self._kept(state))
 
@@ -106,6 +119,7 @@ class Server:
         impressions: Rows | None = None,
         before: Any = None,
         late: Literal["refuse", "skip"] = "refuse",
+        unknown_ids: UnknownIds = None,
     ) -> UserState:
         """The state after more of its user's events, in any order. Give all the events of an instant at once.
 
@@ -117,7 +131,8 @@ class Server:
         if late not in ("refuse", "skip"):
             raise InputError(f"`late` cannot be {late!r}. It takes 'refuse' or 'skip'.")
         latest = wall_clock.time_ns() // 1000 + DAY if before is None else None
-        if (found := self._predictor.featuriser.events(events, impressions, latest)) is None:
+        found = self._predictor.featuriser.events(events, impressions, latest, unknown_ids)
+        if found is None:
             return state
         user = state.user if state.events else int(found.user[0])
         if (found.user != np.uint64(user)).any():
@@ -134,9 +149,13 @@ class Server:
         kept = self._predictor.after(self._kept(state), taken, fixed_size=True)
         return self._state(user, int(taken.time[-1]), state.events + len(taken.time), kept)
 
-    def _history(self, events: Rows | None, impressions: Rows | None, state: UserState | None) -> History:
+    def _history(
+        self, events: Rows | None, impressions: Rows | None, state: UserState | None, unknown_ids: UnknownIds
+    ) -> History:
+        if state is None and events is None and impressions is None:
+            return self._predictor.from_log
         if state is None:
-            return self._predictor.from_rows(events, impressions)
+            return self._predictor.from_rows(events, impressions, unknown_ids)
         self._check(state, events, impressions)
 
         def kept(user: int, cutoff: int) -> Kept:
@@ -155,7 +174,7 @@ class Server:
 
     def _check_moment(self, state: UserState, user: int, cutoff: int) -> None:
         if state.events and state.user != user:
-            raise InputError(f"The state is that of another {self._description.user!r} than the candidates'.")
+            raise InputError(f"The state is that of another {self._description.user!r} than the request's.")
         if state.events and state.time >= cutoff:
             raise OutOfOrderError(
                 f"The request may see only events before {self._shown(cutoff)}, its time less `delay`, and the state "

@@ -12,8 +12,9 @@ __all__ = ["OutOfOrderError", "Server", "UserState", "load"]
 
 
 def load(path: str | os.PathLike[str], tables: TableFiles | None = None) -> Server:
-    """Opens a workdir or an export. An export needs neither Flax nor the training code.
+    """Opens a workdir or an export. An export imports Flax only if the installed JAX refuses its functions.
 
-    `tables` are newer copies of side tables, such as {"stores": "today/stores.csv"}.
+    `tables` are newer copies of side tables, such as {"stores": "today/stores.csv"}. An export needs those that
+    describe users, since it does not hold them.
     """
     return Server(*opened(files.expanded(path), tables))

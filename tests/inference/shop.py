@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 DELAY = 120
+NO_PAST = {"events": [], "impressions": []}
 
 
 class Shop(NamedTuple):

@@ -9,7 +9,7 @@ import pytest
 
 from hetero_mmoe import serving
 from hetero_mmoe.errors import InputError
-from tests.inference.shop import DELAY, numbers
+from tests.inference.shop import DELAY, NO_PAST, numbers
 from tests.runs import ROOT, contents, run
 
 WITHOUT_TRAINING_CODE = """
@@ -51,8 +51,15 @@ def test_a_process_without_flax_gives_the_scores_of_predict_from_raw_rows(shop, 
 
 def test_a_short_history_and_more_ids_than_training_saw(shop, joint, exports):
     ad, context = {"item": "new", "price": 1, "tags": list(range(20))}, shop.request(0)[2]
-    found, expected = (numbers(server.score(ad, context)) for server in (serving.load(exports / "joint"), joint[1]))
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    found = serving.load(exports / "joint").score(ad, context, **NO_PAST)
+    np.testing.assert_allclose(numbers(found), numbers(joint[1].score(ad, context, **NO_PAST)), atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["score", "rank"])
+def test_an_export_asks_for_the_history_that_it_does_not_have(shop, exports, method):
+    _, ads, context = shop.request(0)
+    with pytest.raises(InputError, match=r"An export has no log.* `events=\[\], impressions=\[\]` for a user"):
+        getattr(serving.load(exports / "streaming"), method)(ads, context)
 
 
 def test_the_artifact_is_for_three_platforms_and_any_number_of_candidates(exports):

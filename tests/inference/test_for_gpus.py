@@ -15,6 +15,7 @@ from hetero_mmoe.model import SelfAttention, quadratic
 from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.workdir import open_workdir
 from tests.batches import random_parameters
+from tests.inference.shop import NO_PAST
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_self_attention_in_bfloat16_is_served_and_exported(ampere, shop, joint, 
     config = dataclasses.replace(run.config, model=dataclasses.replace(run.config.model, dtype="bfloat16"))
     write_export(*live(dataclasses.replace(run, config=config), best_model(joint[0])), tmp_path / "export")
     _, candidates, context = shop.request(0)
-    assert len(serving.load(tmp_path / "export").score(candidates, context)) == len(candidates)
+    assert len(serving.load(tmp_path / "export").score(candidates, context, **NO_PAST)) == len(candidates)
 
 
 def test_no_product_behind_a_score_is_rounded(streaming):

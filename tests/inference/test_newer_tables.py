@@ -5,7 +5,7 @@ import pytest
 
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
-from tests.inference.shop import numbers
+from tests.inference.shop import NO_PAST, numbers
 from tests.logs import START, read_csv, write_csv
 from tests.runs import refusal
 
@@ -22,7 +22,7 @@ def test_a_new_item_is_scored_by_its_attributes_in_predict_python_and_an_export(
     np.testing.assert_allclose(np.array([*read_csv(tmp_path / "scores.csv").values()], float).T, expected, atol=1e-6)
     main(["export", *flags, f"--output={tmp_path}/export"])
     for server in (serving.load(counting[0], {"items.csv": table}), serving.load(tmp_path / "export")):
-        np.testing.assert_allclose(numbers(server.score(ads)), expected, atol=1e-6)
+        np.testing.assert_allclose(numbers(server.score(ads, **NO_PAST)), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

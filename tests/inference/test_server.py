@@ -15,7 +15,7 @@ from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.serving import OutOfOrderError, Server
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.workdir import open_workdir
-from tests.inference.shop import DELAY, numbers
+from tests.inference.shop import DELAY, NO_PAST, numbers
 from tests.logs import START, read_csv
 
 NOW = {"user": "ann", "time": START + 10**5}
@@ -27,7 +27,7 @@ def event(seconds, **cells):
 
 
 @pytest.mark.parametrize("encoder", ["joint", "streaming", "counting"])
-def test_raw_events_give_the_scores_of_predict(shop, request, encoder):
+def test_raw_events_or_the_workdirs_log_give_the_scores_of_predict(shop, request, encoder):
     _, server, expected = request.getfixturevalue(encoder)
     earliest = min(range(400), key=lambda row: shop.ads[row]["time"])
     gaps_without_history = []
@@ -35,7 +35,10 @@ def test_raw_events_give_the_scores_of_predict(shop, request, encoder):
         rows, ads, context = shop.request(row)
         found = server.score(ads, context, events=shop.events, impressions=shop.ads)
         np.testing.assert_allclose(numbers(found), expected[rows], atol=1e-5)
-        gaps_without_history.append(np.abs(numbers(server.score(ads, context)) - expected[rows]).max())
+        np.testing.assert_allclose(numbers(server.score(ads, context)), expected[rows], atol=1e-5)
+        ranked = server.rank(ads, context)
+        np.testing.assert_allclose(numbers(ranked), expected[rows][ranked["row"]], atol=1e-5)
+        gaps_without_history.append(np.abs(numbers(server.score(ads, context, **NO_PAST)) - expected[rows]).max())
     assert np.median(gaps_without_history) > 1e-3
 
 
@@ -117,7 +120,14 @@ def test_polars_lists_and_datetimes_read_as_pythons_do(streaming):
 
 def test_a_pandas_row_is_a_row_and_a_user_with_none_of_the_events_has_no_history(streaming):
     server, other = streaming[1], event(0, user="bob")
-    assert server.score(pd.Series(ADS[1]), pd.Series(NOW), events=other, impressions=[]) == server.score(ADS[1], NOW)
+    expected = server.score(ADS[1], NOW, **NO_PAST)
+    assert server.score(pd.Series(ADS[1]), pd.Series(NOW), events=other, impressions=[]) == expected
+
+
+@pytest.mark.parametrize("user", ["a stranger", None])
+def test_a_user_who_is_not_in_the_log_has_no_history(streaming, user):
+    context = NOW | {"user": user}
+    assert streaming[1].score(ADS, context) == streaming[1].score(ADS, context, **NO_PAST)
 
 
 def test_any_number_of_candidates_takes_one_of_a_few_compilations(streaming, caplog):

@@ -11,10 +11,13 @@ import redis
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.inference import rebuilding
 from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
+from tests.other_jax import refuse
 from tests.services import in_a_thread, redis_url
 
 RELEASES = sorted(Path(__file__).parent.glob("*/expected.json"))
@@ -47,8 +50,21 @@ def test_its_config_and_data_count_as_unchanged_and_its_checkpoint_fits(stored):
     assert Run(run, RankingJob(run))._first_state().step == config.train.steps
 
 
-@pytest.mark.parametrize("model", ["streaming", "export"])
-def test_a_user_state_is_served(stored, model):
+def and_refused(*exports):
+    """Each export as it is, where JAX reads only its StableHLO, and where it has to be rebuilt from its weights."""
+    return [(export, refused) for export in exports for refused in (None, "its file", "its first call")]
+
+
+@pytest.fixture
+def refused(request, monkeypatch):
+    if request.param:
+        refuse(monkeypatch, request.param)
+    if request.param == "its file":
+        monkeypatch.delattr(rebuilding, "rebuild_functions")  # or it would hide that the StableHLO does not run
+
+
+@pytest.mark.parametrize(("model", "refused"), [("streaming", None), *and_refused("export")], indirect=["refused"])
+def test_a_user_state_is_served(stored, model, refused):
     folder, expected = stored
     server = serving.load(folder / model)
     scores = server.score(**expected["request"], state=server.load_state((folder / "state.bin").read_bytes()))
@@ -71,7 +87,7 @@ def test_a_stored_description_may_have_its_weight_among_the_features(stored):
     manifest["description"]["weight"] = "price"
     manifest.pop("checksum", None)
     path.write_text(json.dumps(manifest))
-    assert len(serving.load(folder / "export").score(**expected["request"])) == 2
+    assert len(serving.load(folder / "export").score(**expected["request"], impressions=[])) == 2
 
 
 def test_a_model_of_the_first_release_keeps_its_defaults(tmp_path):
@@ -121,6 +137,19 @@ def test_a_next_item_model_recommends(stored):
     np.testing.assert_allclose(found["score"], expected["recommended"]["score"], atol=1e-5)
 
 
+@releases_with("next/run_export")
+def test_a_user_is_recommended_to_from_a_workdirs_log_and_an_export_asks_for_the_events(stored):
+    folder, _ = stored
+    events = read_csv(folder / "next/events.csv")
+    server = serving.load(folder / "next/run")
+    assert server.recommend(5, user="u3") == server.recommend(5, user="u3", events=events) != server.recommend(5)
+    assert server.recommend(5, user="u3") == server.recommend(5, events={name: x[30:40] for name, x in events.items()})
+    export = serving.load(folder / "next/run_export")
+    with pytest.raises(InputError, match=r"Pass `events`, or `events=\[\]`"):
+        export.recommend(5, user="u3")
+    assert export.recommend(5, user="u3", events=[]) == export.recommend(5)
+
+
 @releases_with("states.sqlite")
 def test_a_service_has_the_events_that_were_posted(stored):
     folder, expected = stored
@@ -142,18 +171,26 @@ def test_a_tuned_experiment_takes_another_seed_without_tuning_again(stored, caps
 
 
 @releases_with("shop")
-@pytest.mark.parametrize(("model", "like"), [("run", "run"), ("warm", "warm"), ("export", "run")])
-def test_a_ranker_with_a_table_of_users_and_next_item_scores_is_served(stored, model, like):
+@pytest.mark.parametrize(
+    ("model", "refused"), [("run", None), ("warm", None), *and_refused("export")], indirect=["refused"]
+)
+def test_a_ranker_with_a_table_of_users_and_next_item_scores_is_served(stored, model, refused):
     folder, expected = stored
     shop = expected["shop"]
-    found = serving.load(folder / "shop" / model).score(**shop["request"], events=shop["events"], impressions=[])
-    for column, scores in shop["scores"][like].items():
+    holds_users = json.loads((folder / "shop/export/export.json").read_text())["format_version"] < 4
+    server = serving.load(folder / "shop" / model, {} if holds_users else {"users": folder / "shop/users.csv"})
+    found = server.score(**shop["request"], events=shop["events"], impressions=[])
+    for column, scores in shop["scores"][model.replace("export", "run")].items():
         np.testing.assert_allclose(found[column], scores, rtol=1e-4)
 
 
 @releases_with("next/mha")
-@pytest.mark.parametrize("model", ["mha", "warm", "run_export", "mha_export"])
-def test_recommenders_of_each_kind_and_their_exports_recommend(stored, model):
+@pytest.mark.parametrize(
+    ("model", "refused"),
+    [("mha", None), ("warm", None), *and_refused("run_export", "mha_export")],
+    indirect=["refused"],
+)
+def test_recommenders_of_each_kind_and_their_exports_recommend(stored, model, refused):
     folder, expected = stored
     recommenders = expected["recommenders"]
     top = recommenders["top"][model.removesuffix("_export")]
@@ -163,10 +200,23 @@ def test_recommenders_of_each_kind_and_their_exports_recommend(stored, model):
 
 
 @releases_with("mine")
-@pytest.mark.parametrize("model", ["run", "export"])
-def test_a_model_with_the_users_own_expert_is_served(stored, model):
+@pytest.mark.parametrize(
+    ("model", "refused"), [("run", None), ("export", None), ("export", "its file")], indirect=["refused"]
+)
+def test_a_model_with_the_users_own_expert_is_served(stored, model, refused):
     folder, expected = stored
     found = serving.load(folder / "mine" / model).score(**expected["request"], impressions=[])
+    np.testing.assert_allclose(found["p_click"], expected["mine"], atol=1e-5)
+
+
+@releases_with("mine")
+def test_where_even_its_stablehlo_is_refused_such_a_model_is_exported_again(stored, monkeypatch):
+    folder, expected = stored
+    refuse(monkeypatch, "its StableHLO")
+    with pytest.raises(InputError, match="Export its workdir again"):
+        serving.load(folder / "mine/export")
+    main(["export", f"--workdir={folder}/mine/run", f"--output={folder}/again"])
+    found = serving.load(folder / "again").score(**expected["request"], impressions=[])
     np.testing.assert_allclose(found["p_click"], expected["mine"], atol=1e-5)
 
 
