@@ -75,6 +75,7 @@ def run(values: flags.FlagValues) -> None:
 
     rows = [[str(i), name, *(f"{x:,.4f}" for x in scores)] for i, (name, *scores) in enumerate(selection.selected, 1)]
     print_table(["", "feature", "relevance", "redundancy", "score"], rows, labels=2)
+    print(selection.target)
     for name, reason in list(selection.skipped.items())[:_SKIPPED_SHOWN]:
         print(f"Skipped {name!r}. {reason}")
     for notice in selection.notices:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from jaxtyping import Bool, Float, Int64, UInt64
 
-from hetero_mmoe.data.ids import scramble
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.tables.amounts import distinct_units
 
 TARGET = -1  # as a column's number
+ROW_BITS = 40  # of a row's id. The higher ones number its file or partition
 _LARGEST = 1e38
 _FIRST_ROWS, _FEW_VALUES = 256, 16
 _TILE_CELLS, _FEWEST_TILE_ROWS = 1 << 17, 64
@@ -29,6 +30,10 @@ class Reading(NamedTuple):
     amounts: frozenset[int] = frozenset()  # numbers that are not all 1 and 0
     blanks: frozenset[int] = frozenset()  # gaps in a column of numbers, but ids such as NA among categories
     times: frozenset[int] = frozenset()
+    quantities: frozenset[int] = frozenset()  # `amounts` that are no times
+    codes: frozenset[int] = frozenset()  # categories of digits with leading zeros
+    totals: frozenset[int] = frozenset()  # not columns, but the `Block.ids` of the rows of totals that were left out
+    date_orders: frozenset[str] = frozenset()
     units: frozenset[tuple[int, str]] = frozenset()
     strays: tuple[tuple[int, int, str], ...] = ()  # how many cells among numbers were read as gaps, and the commonest
     words: tuple[tuple[int, str], ...] = ()  # for each column that might have been numbers, a cell that is none
@@ -37,8 +42,8 @@ class Reading(NamedTuple):
 
     @property
     def mixed(self) -> frozenset[int]:
-        """Numbers in one block and words in another. Only 1 and 0 go with true and false."""
-        return self.numbers & self.categories | self.amounts & self.flags
+        """Numbers in one block and words or dates in another. Only 1 and 0 go with true and false."""
+        return self.numbers & self.categories | self.amounts & self.flags | self.quantities & self.times
 
     @property
     def units_by_column(self) -> dict[int, list[str]]:
@@ -59,6 +64,10 @@ class Reading(NamedTuple):
             self.amounts | other.amounts,
             self.blanks | other.blanks,
             self.times | other.times,
+            self.quantities | other.quantities,
+            self.codes | other.codes,
+            self.totals | other.totals,
+            self.date_orders | other.date_orders,
             self.units | other.units,
             tuple(strays.values()),
             tuple((dict(other.words) | dict(self.words)).items()),
@@ -111,11 +120,16 @@ class Blocks(Protocol):
         """A summary of each column's `value_counts` over all rows. Those are exact, whatever the blocks."""
 
 
-def labelled(values: np.ndarray, target: np.ndarray, part: int, offset: int, reading: Reading) -> Block:
-    """The block of those rows that have a target."""
-    ids, known = np.arange(offset, offset + len(target), dtype=np.uint64) + np.uint64(part << 40), is_present(target)
-    block = Block(values, target.astype(float), ids, reading._replace(unlabelled=int((~known).sum())))
-    return block if known.all() else block.rows(known)
+def labelled(
+    values: np.ndarray, target: np.ndarray, part: int, offset: int, reading: Reading, is_total: np.ndarray | None = None
+) -> Block:
+    """The block of those rows that have a target, and are no totals."""
+    ids = np.arange(offset, offset + len(target), dtype=np.uint64) + np.uint64(part << ROW_BITS)
+    is_total = np.zeros(len(target), bool) if is_total is None else is_total
+    is_used = is_present(target) & ~is_total
+    reading = reading._replace(unlabelled=int((~is_used & ~is_total).sum()), totals=frozenset(ids[is_total].tolist()))
+    block = Block(values, target.astype(float), ids, reading)
+    return block if is_used.all() else block.rows(is_used)
 
 
 def summed_over_tiles(statistic: Callable[[Block], Result], width: int, block: Block) -> Result:

@@ -10,6 +10,7 @@ from hetero_mmoe.data.ids import MISSING, fingerprint
 from hetero_mmoe.selection.blocks import TARGET, Block, Reading, is_binary, labelled
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.inferred import Inferred
+from hetero_mmoe.tables.totals import blank_rows, find_totals
 
 
 def as_floats(chunk: Chunk, name: str, categorical: bool, is_target: bool = False) -> Inferred:
@@ -37,15 +38,19 @@ def read_columns(
         if (row := column.word) is not None
     )
     numbers = having("numbers", "times")
+    amounts = frozenset(i for i in numbers if not is_binary(columns[i].values))
     return columns, Reading(
         numbers=numbers,
         categories=having("categories", "doubtful"),
         nested=having("nested"),
         doubtful=having("doubtful"),
         flags=having("flags"),
-        amounts=frozenset(i for i in numbers if not is_binary(columns[i].values)),
+        amounts=amounts,
         blanks=having("blank"),
         times=having("times"),
+        quantities=amounts - having("times"),
+        codes=frozenset(i for i in having("categories") if columns[i].is_digits),
+        date_orders=chunk.survey.date_orders,
         units=frozenset((i, unit) for i, column in columns.items() for unit in column.units),
         strays=tuple((i, *column.strays[:2]) for i, column in columns.items() if column.strays.cells),
         words=words,
@@ -60,10 +65,22 @@ def as_block(
     categorical: Collection[int],
     part: int,
 ) -> Block:
-    """Returns a chunk's columns as a block. `target` is one of its columns, or a number for each row of its file."""
-    wanted = dict(enumerate(names)) | ({TARGET: target} if isinstance(target, str) else {})
-    columns, reading = read_columns(chunk, wanted, categorical)
-    labels = columns.pop(TARGET).values if isinstance(target, str) else target[chunk.offset :][: len(chunk)]
+    """Returns a chunk's columns as a block.
+
+    `target` is one of its columns, or a number for each row of its file. Such numbers have NaN for any totals.
+    """
+    wanted = dict(enumerate(names))
+    if isinstance(target, str):
+        wanted = {TARGET: target} | wanted
+        columns, reading = read_columns(chunk, wanted, categorical)
+        is_total = find_totals(chunk, (column.values for column in columns.values() if column.kind == "numbers"))
+        if is_total.any():  # their captions and sums must have no say in the columns' kinds
+            columns, reading = read_columns(blank_rows(chunk, is_total), wanted, categorical)
+        labels = columns.pop(TARGET).values
+    else:
+        labels = target[chunk.offset :][: len(chunk)]
+        columns, reading = read_columns(blank_rows(chunk, np.isnan(labels)), wanted, categorical)
+        is_total = None
     dtype = np.result_type(np.float32, *{column.values.dtype for column in columns.values()})
     values = np.stack([column.values for column in columns.values()], dtype=dtype)
-    return labelled(values, labels.astype(float), part, chunk.offset, reading)
+    return labelled(values, labels.astype(float), part, chunk.offset, reading, is_total)

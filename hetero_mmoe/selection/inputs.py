@@ -1,6 +1,7 @@
 """Whatever holds a user's table, opened as column names and a way to load some of them as blocks."""
 
 import fnmatch
+import itertools
 import os
 import re
 from collections import Counter
@@ -24,6 +25,7 @@ from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import INDEX_NAME, Reader, Source
 from hetero_mmoe.tables.survey import Survey
+from hetero_mmoe.tables.totals import find_totals
 
 _BLOCK_CELLS, _FEWEST_CELLS_TO_SHARE = 1 << 23, 1 << 19
 
@@ -126,9 +128,11 @@ def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any) -
     def load(features: Sequence[int], categorical: Collection[int]) -> Blocks:
         wanted = [names[i] for i in features]
         numbers = {name for i, name in enumerate(wanted) if i not in categorical}
+        # The first column may be excluded, and still have the caption of a row of totals.
+        required = wanted if at is None else list(dict.fromkeys([names[0], *wanted, names[at]]))
 
         def read(part: int) -> Iterator[Block]:
-            for chunk in reader.read(wanted if at is None else [*wanted, names[at]], (), numbers, part):
+            for chunk in reader.read(required, (), numbers, part):
                 yield as_block(chunk, wanted, target[part] if at is None else names[at], categorical, part)
 
         if spark:
@@ -204,7 +208,10 @@ def _open_matrix(matrix: np.ndarray, target: Any, notation: Notation) -> OpenedT
 
         def block(rows: slice) -> Block:
             values = chosen[rows].T.astype(np.result_type(np.float32, dtype), copy=False)
-            return labelled(values, labels[TARGET].values[rows].astype(float), 0, rows.start, reading)
+            targets = labels[TARGET].values[rows].astype(float)
+            target_cells = Chunk({"y": chunk.cells["y"][rows]}, "y", rows.start)
+            is_total = find_totals(target_cells, itertools.chain([targets], values))
+            return labelled(values, targets, 0, rows.start, reading, is_total)
 
         return LocalBlocks(map(block, _cut(*chosen.shape)), spill=False)
 

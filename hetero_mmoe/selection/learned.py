@@ -10,6 +10,7 @@ from sklearn import ensemble, feature_selection, linear_model, model_selection, 
 from sklearn.base import is_classifier
 from threadpoolctl import threadpool_limits
 
+from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.levels import MOST_LEVELS
 from hetero_mmoe.selection.sampling import Sample
@@ -42,14 +43,14 @@ def estimator(name: str, has_classes: bool, rows: int, seed: int) -> Any:
 
 def threads_for(rows: int) -> Any:
     """Limits boosting to one thread on few rows, where more gain nothing and can stall on a busy machine."""
-    return threadpool_limits(1 if rows < _FEWEST_FOR_THREADS else None, "openmp")
+    return threadpool_limits(1 if rows < _FEWEST_FOR_THREADS else usable_cores(), "openmp")
 
 
 def fitted(name: str, has_classes: bool, values: np.ndarray, target: np.ndarray, seed: int) -> Any:
     """A forest grows on all cores. Its threads race on the warning filters, which are therefore put back."""
     model = estimator(name, has_classes, len(values), seed)
     with threads_for(len(values)), warnings.catch_warnings():
-        return model.set_params(**({"n_jobs": -1} if name == "random_forest" else {})).fit(values, target)
+        return model.set_params(**({"n_jobs": usable_cores()} if name == "random_forest" else {})).fit(values, target)
 
 
 def neighbours(sample: Sample, columns: Columns, seed: int) -> Scores:
@@ -93,7 +94,8 @@ def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> Scor
         values = sample.standard(column)[rows, None]
         if sample.categorical[column]:
             values = (values == np.unique(values)[None]).astype(float)
-        scores.append(model_selection.cross_val_score(model, values, sample.target[rows], **options).mean())
+        with threads_for(len(rows)):
+            scores.append(model_selection.cross_val_score(model, values, sample.target[rows], **options).mean())
     return np.nan_to_num(2 * np.array(scores) - 1 if sample.has_classes else np.array(scores))
 
 

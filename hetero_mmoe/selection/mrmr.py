@@ -11,7 +11,8 @@ import numpy as np
 from hetero_mmoe.activity import doing
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection import greedy
-from hetero_mmoe.selection.blocks import TARGET, Blocks, Reading
+from hetero_mmoe.selection.blocks import ROW_BITS, TARGET, Blocks, Reading
+from hetero_mmoe.selection.class_codes import settle_task
 from hetero_mmoe.selection.copies import find_copies
 from hetero_mmoe.selection.inputs import OpenedTable, open_table, positions
 from hetero_mmoe.selection.linear import Linear
@@ -19,6 +20,7 @@ from hetero_mmoe.selection.measures import Measures
 from hetero_mmoe.selection.sampling import down_sampled
 from hetero_mmoe.selection.settings import Settings
 from hetero_mmoe.selection.survey import Extent, Survey, extent_of, survey
+from hetero_mmoe.tables.totals import describe_totals
 
 FORMAT_VERSION = 1
 KEYS = ("format_version", "selected", "skipped", "notices", "rows")  # of a saved selection
@@ -42,6 +44,7 @@ class Selection:
     relevance: dict[Any, float]  # of every column that could, the highest first
     notices: list[str]
     rows: int
+    target: str = ""  # how it was read, as a sentence
 
     @property
     def features(self) -> list[Any]:
@@ -83,6 +86,10 @@ def select_from(table: OpenedTable, settings: Settings) -> Selection:
     loaded = load(table, settings)
     if unlabelled := loaded.extent.reading.unlabelled:
         loaded.notices.append(f"{unlabelled:,} rows have no value for the target, and are left out.")
+    if settings.task == "auto":
+        task, notice = settle_task(loaded.blocks, loaded.extent)
+        settings = dataclasses.replace(settings, task=task)
+        loaded.notices.extend(filter(None, [notice]))
     selection = choose(loaded, settings)
     if (count := len(selection.selected)) < settings.k:
         selection.notices.append(f"k is {settings.k}, but only {count} columns are usable. All of them are selected.")
@@ -112,7 +119,9 @@ def load(table: OpenedTable, settings: Settings) -> Loaded:
         what = "The target" if column == TARGET else f"{names[column]!r} cannot be kept: it"
         raise InputError(f"{what} mixes {' and '.join(mixed[column])}. Write it in one unit.")
     notices = [f"{names[i]!r} is left out, because it mixes {' and '.join(mixed[i])}." for i in sorted(mixed)]
-    notices += _reading_notices(reading, names, mixed.keys())
+    notices += _reading_notices(reading, names, mixed.keys() | reading.codes)
+    if reading.totals:
+        notices.append(describe_totals(len(reading.totals), min(reading.totals) % (1 << ROW_BITS)))
     plain_categories = (reading.flags | reading.blanks) & reading.categories  # so they need no notice
     if retyped := (reading.mixed | plain_categories) - mixed.keys():
         extent = extent_of(blocks := table.load(features, categorical | retyped))
@@ -163,7 +172,7 @@ def choose(loaded: Loaded, settings: Settings) -> Selection:
         notices.append(f"{names[column]!r} is integers or times that hardly ever repeat. If it is an id, exclude it.")
     sizes = sorted(found.target.counts[:-2])
     if found.has_classes and len(sizes) == 3 and sizes[0] == 1 and sizes[1] > _FEWEST_OF_TWO_CLASSES:
-        notices.append("Warning: one row has a third value for the target. Is it a row of totals, or a slip?")
+        notices.append("Warning: one row has a third value for the target. Is it a slip?")
     elif len(sizes) > 2 and TARGET in loaded.extent.reading.categories:
         notices.append(f"The target has {len(sizes)} classes, and the smallest has {sizes[0]:,.0f} rows.")
     if 0 < measures.sampled_rows < found.extent.rows:
@@ -175,6 +184,7 @@ def choose(loaded: Loaded, settings: Settings) -> Selection:
         dict(zip([names[column] for column in ranked.tolist()], relevance[ranked].tolist(), strict=True)),
         notices,
         found.extent.rows,
+        f"The target is read as {len(sizes)} classes." if found.has_classes else "The target is read as continuous.",
     )
 
 

@@ -11,7 +11,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, Counts, Reading, is_present
 from hetero_mmoe.selection.levels import MOST_LEVELS, Levels, categories, quantile_bins
 
-_MOST_CLASSES, _MOST_NUMBERED_CLASSES = 250, 20
+MOST_CLASSES, MOST_NUMBERED_CLASSES = 250, 20
 _FEWEST_IDS, _MOST_REPEATS, _CONVINCING_REPEATS = 30, 0.01, 7
 
 
@@ -140,10 +140,10 @@ def _target(found: Counts, task: str, bins: int, is_text: bool) -> Target | str:
         return "The target has one class only, so nothing can predict it. Check the column."
     if is_text and task == "regression":
         return "The target has text, so it cannot be continuous. Mend its cells, or choose classification."
-    few_numbers = len(values) == 2 or (len(values) <= _MOST_NUMBERED_CLASSES and not (values % 1).any())
+    few_numbers = len(values) == 2 or (len(values) <= MOST_NUMBERED_CLASSES and not (values % 1).any())
     has_classes = is_text or task == "classification" or (task == "auto" and few_numbers)
-    if has_classes and len(values) > _MOST_CLASSES:
-        return f"The target has {len(values):,} classes, and {_MOST_CLASSES} is the most. Is it the right column?"
+    if has_classes and len(values) > MOST_CLASSES:
+        return f"The target has {len(values):,} classes, and {MOST_CLASSES} is the most. Is it the right column?"
     levels = Levels(values, binned=False) if has_classes else quantile_bins(found, bins)
     mean = np.average(values, weights=counts)
     return Target(levels, levels.tally(found, counts.sum()), mean, counts @ (values - mean) ** 2)

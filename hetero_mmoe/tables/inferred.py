@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hetero_mmoe.tables import amounts, cells, times
+from hetero_mmoe.tables import amounts, cells, digits, times
 from hetero_mmoe.tables.survey import ANY_DATE, ANY_NUMBER, NoSuchDay, Place, Survey, is_day
 
 # It is not read, but is enough like a date to be worth a notice.
@@ -40,6 +40,7 @@ class Inferred(NamedTuple):
     word: int | None = None  # the row that showed text to be no numbers
     units: tuple[str, ...] = ()  # as `amounts` names them
     strays: Strays = Strays()
+    is_digits: bool = False  # dates or categories whose cells would also pass for numbers
 
 
 def infer(
@@ -61,6 +62,8 @@ def infer(
     if categorical:
         return Inferred(categories(), "categories")
     if cells.is_numeric(column):
+        if not is_target and digits.find_compact_format(column):
+            return _compact_dates(column, survey, place)
         return Inferred(column.to_numpy(zero_copy_only=False), "numbers")
     if pa.types.is_boolean(kind):
         return Inferred(cells.as_number(column), "flags")
@@ -70,6 +73,10 @@ def infer(
         return Inferred(cells.as_number(column.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6, "numbers")
     if (written := cells.as_text(column, missing)).null_count == len(written):
         return Inferred(gaps, "empty" if categories().null_count == len(written) else "blank")
+    if not is_target and digits.find_compact_format(written):
+        return _compact_dates(written, survey, place)
+    if not is_target and digits.are_codes(written):
+        return Inferred(categories(), "categories", is_digits=True)
     text, plain = written, not cells.is_text(column) or survey.is_plain(written, place)
     with contextlib.suppress(NoSuchDay):  # codes such as 40-50-6000 only look like dates
         text = survey.dates(text, place) if _all_match(text, ANY_DATE) else text
@@ -97,6 +104,10 @@ def infer(
     return Inferred(categories(), "doubtful", max(pc.index(fits, False).as_py(), 0))
 
 
+def _compact_dates(column: pa.Array, survey: Survey, place: Place) -> Inferred:
+    return tolerantly(digits.separate_dates(column), True, survey, place)._replace(is_digits=True)
+
+
 def _is_convincing(found: Inferred, distinct: int, filled: int) -> bool:
     """One word, such as `never`, may stand for any number of gaps. A few values, as in `1, 2, many`, are categories."""
     counts = [count for _, count in found.strays.words]
@@ -108,6 +119,7 @@ def _is_convincing(found: Inferred, distinct: int, filled: int) -> bool:
 def tolerantly(written: pa.Array, are_dates: bool, survey: Survey, place: Place) -> Inferred:
     text = _in_ascii_digits(written)
     if are_dates:
+        text = digits.separate_dates(text)
         date = pc.struct_field(pc.extract_regex(text, ANY_DATE), "date")
         days = pa.array([day for day in date.unique().drop_null().to_pylist() if is_day(day)], date.type)
         found = _seconds(survey.dates(pc.if_else(pc.is_in(date, days), text, None), place))

@@ -59,6 +59,11 @@ class Survey:
     def met_decimal_commas(self) -> bool:
         return any(way == "comma" for way, _ in self._shown.values())
 
+    @property
+    def date_orders(self) -> frozenset[str]:
+        """The ways, `day_first` or `month_first`, in which dates have proved to be written."""
+        return frozenset(way for (_, setting), (way, _) in self._shown.items() if setting == "dates")
+
     def expect(self, columns: Iterable[str]) -> None:
         """Notes columns that may be numbers or dates, so that one look at the whole table covers them all."""
         self._columns.update(columns)
