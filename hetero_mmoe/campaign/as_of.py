@@ -5,15 +5,16 @@ Times are in days since 1970.
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from jaxtyping import Float
 
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.tables import cells, times
-from hetero_mmoe.tables.chunk import one_time
+from hetero_mmoe.tables import cells, digits, times, totals
+from hetero_mmoe.tables.chunk import Chunk, one_time
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader
 
@@ -58,7 +59,12 @@ class AsOf:
             are_many = np.isfinite(dates[best.column]).sum() >= _FEWEST_TO_GO_BACK
             # Sign-ups may have stopped, while contracts go on running out.
             moved = [x for x in edges if x.is_ahead and edges[x] + x.lead > self.time + _CLOSE]
-            if are_many and moved and edges[best] + lead <= self.time and not _LATEST.search(_words(best.column)):
+            if (
+                are_many
+                and moved
+                and edges[best] + lead <= self.time
+                and not _LATEST.search(name_in_words(best.column))
+            ):
                 best, lead = moved[0], moved[0].lead
             if edges[best] + lead >= self.time or are_many:
                 return edges[best] + lead, worked_out(best)
@@ -79,7 +85,7 @@ def named(text: str, reader: Reader) -> str | float:
     if reader.present([text]):
         return text
     try:
-        time = one_time(text, Notation(dates=reader.source.notation.dates))
+        time = read_one_time(text, Notation(dates=reader.source.notation.dates))
     except cells.BadCell:
         time = 0
     if time < times.EARLIEST:
@@ -90,13 +96,33 @@ def named(text: str, reader: Reader) -> str | float:
     return time / times.DAY
 
 
+def read_times(chunk: Chunk, name: str, required: bool | np.ndarray, time_format: str | None = None) -> times.Times:
+    """Returns a column's times. Without a format, 20240426 is a date, as it is in a feature."""
+    if not time_format and digits.find_compact_format(chunk.cells[name]):
+        chunk = dataclasses.replace(chunk, cells={name: digits.separate_dates(chunk.cells[name])})
+    return chunk.times(name, required, time_format)
+
+
+def read_one_time(text: str, notation: Notation) -> int:
+    cell = pa.array([text])
+    if digits.find_compact_format(cell):
+        text = digits.separate_dates(cell)[0].as_py()
+    return one_time(text, notation)
+
+
 def snapshot_column(reader: Reader) -> str | None:
     """Returns a full column of dates whose name says that it has each row's as-of time."""
-    for name in (name for name in reader.columns if _SNAPSHOT.fullmatch(_words(name))):
-        columns = [chunk.inferred(name, False) for chunk in reader.read([name])]
+    for name in (name for name in reader.columns if _SNAPSHOT.fullmatch(name_in_words(name))):
+        columns = [chunk.inferred(name, False) for chunk in _read_without_totals(reader, name)]
         if all(column.kind == "times" and not np.isnan(column.values).any() for column in columns):
             return name
     return None
+
+
+def _read_without_totals(reader: Reader, name: str) -> Iterator[Chunk]:
+    for chunk in reader.read(totals.with_first_columns(reader.columns, [name])):
+        rows = np.flatnonzero(~totals.find_totals_in_cells(chunk))
+        yield dataclasses.replace(chunk, cells={name: chunk.cells[name].take(rows)})
 
 
 def anchors(dates: Mapping[str, Days], as_of: float | None) -> tuple[float, list[Anchor]]:
@@ -105,7 +131,7 @@ def anchors(dates: Mapping[str, Days], as_of: float | None) -> tuple[float, list
     ends = {name: own for name, own in ends.items() if not np.isnan(own).any()}
 
     def is_ahead(name: str) -> bool:
-        by_name = _FUTURE.search(_words(name)) and not _LATEST.search(_words(name))
+        by_name = _FUTURE.search(name_in_words(name)) and not _LATEST.search(name_in_words(name))
         return bool(by_name) if as_of is None else ends[name][1] > as_of + _CLOSE
 
     def merit(name: str) -> tuple[float, ...]:
@@ -114,8 +140,8 @@ def anchors(dates: Mapping[str, Days], as_of: float | None) -> tuple[float, list
         own = first if is_ahead(name) else last
         agreeing = sum(abs(time - own) <= _CLOSE for other in ends if other != name for time in ends[other])
         piles_up = last - np.nanmedian(dates[name]) < (last - first) / 4
-        is_birth = bool(_BIRTH.search(_words(name))) or last - first > 40 * 365
-        return not is_birth, not is_ahead(name), bool(_LATEST.search(_words(name))), agreeing, piles_up, -own
+        is_birth = bool(_BIRTH.search(name_in_words(name))) or last - first > 40 * 365
+        return not is_birth, not is_ahead(name), bool(_LATEST.search(name_in_words(name))), agreeing, piles_up, -own
 
     if as_of is None and ends:
         best = max(ends, key=merit)
@@ -148,5 +174,5 @@ def day_in_words(time: float) -> str:
     return str(np.datetime64(int(time // 1), "D"))
 
 
-def _words(name: str) -> str:
+def name_in_words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip()

@@ -57,7 +57,7 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     ]
     held_out = {i: why for i, why in leaks.items() if i not in loaded.kept}
     dates = {names[i]: -own for i, own in zip(looked_at, values, strict=True) if i in table.dates and i not in leaks}
-    timing, in_words = _settled(campaign, rows, table, dates) if table.dates or rows.as_of_column else (None, None)
+    timing, in_words = _settled(campaign, rows, table, dates) if table.dates or table.as_of_column else (None, None)
     in_words = in_words if set(table.dates) - held_out.keys() else None
     del values, cells
 
@@ -78,13 +78,13 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
 
 def _settled(campaign: Campaign, rows: Rows, table: Table, dates: dict[str, Values]) -> tuple[as_of.AsOf, str]:
     """`dates` are days after `table.as_of`."""
-    latest = float(rows.as_of[rows.fitted].max())
-    if rows.as_of_column:
-        time_format = campaign.split.time_format if rows.as_of_column == campaign.split.time else None
+    latest = float(table.as_of[rows.fitted].max())
+    if table.as_of_column:
+        time_format = campaign.split.time_format if table.as_of_column == campaign.split.time else None
         anchors = as_of.anchors({name: own + latest for name, own in dates.items()}, latest)[1]
-        return as_of.AsOf(latest, anchors, rows.as_of_column, time_format), f"each row's {rows.as_of_column!r}"
+        return as_of.AsOf(latest, anchors, table.as_of_column, time_format), f"each row's {table.as_of_column!r}"
     time, anchors = as_of.anchors({name: own + latest for name, own in dates.items()}, latest or None)
-    table.as_of = np.full(len(rows.as_of), time)
+    table.as_of = np.full(len(rows.part), time)
     how = "which `as_of` names" if latest else as_of.worked_out(anchors[0]) if anchors else "as no date shows another"
     return as_of.AsOf(time, anchors), f"{as_of.day_in_words(time)}, {how}"
 
@@ -92,14 +92,16 @@ def _settled(campaign: Campaign, rows: Rows, table: Table, dates: dict[str, Valu
 def examples_of(table: Table, rows: Rows, columns: Sequence[int], training: Chosen, validation: Chosen) -> Examples:
     values: Cells = table.values(columns, training)
     features, out_of_fold, labels, folds = [], {}, rows.labels[training], rows.folds[training]
+    clusters = rows.clusters[training]
     units, words = table.reading.units_by_column, {column: word for column, _, word in table.reading.strays}
     for column, own in zip(columns, values, strict=True):
         feature = fitted_feature(table.training.names[column], table.kind(column), own)
         feature = dataclasses.replace(feature, unit="".join(units.get(column, ())), gap_word=words.get(column, ""))
-        if feature.kind != "dates" and (found := effects_of(own, labels, folds, feature.is_category)):
+        if feature.kind != "dates" and (found := effects_of(own, labels, clusters, folds, feature.is_category)):
             feature = dataclasses.replace(
                 feature, values=found.values.tolist(), effects=found.effects.round(5).tolist()
             )
             out_of_fold[feature.name] = found.out_of_fold
         features.append(feature)
-    return Examples(features, values, labels, out_of_fold, table.values(columns, validation), rows.labels[validation])
+    held_out = table.values(columns, validation), rows.labels[validation]
+    return Examples(features, values, labels, out_of_fold, *held_out, clusters, rows.clusters[validation])

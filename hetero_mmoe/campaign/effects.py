@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from hetero_mmoe.clusters import Clusters
 from hetero_mmoe.selection.blocks import is_present
 from hetero_mmoe.selection.levels import MOST_LEVELS
 
@@ -21,30 +22,48 @@ class Effects(NamedTuple):
     out_of_fold: Values  # each row's effect, from the rows of other folds, so that none is told its own label
 
 
-def effects_of(values: Values, labels: Values, folds: Int[np.ndarray, " rows"], is_category: bool) -> Effects | None:
-    """Returns None unless the values differ beyond chance. Numbers must differ from their neighbours too."""
+def effects_of(
+    values: Values, labels: Values, clusters: Clusters, folds: Int[np.ndarray, " rows"], is_category: bool
+) -> Effects | None:
+    """Returns None unless the values differ beyond chance. Numbers must differ from their neighbours too.
+
+    The rows of one cluster with one value are one observation, and must be in one fold.
+    """
     known = is_present(values)
-    distinct, level, counts = np.unique(values[known], return_inverse=True, return_counts=True)
-    if len(distinct) <= MOST_LEVELS or len(distinct) > known.sum() / (1 if is_category else 3):
+    distinct, row_level = np.unique(values[known], return_inverse=True)
+    if len(distinct) <= MOST_LEVELS:
         return None
-    labels, folds = labels[known], folds[known]
-    overall = np.full(len(labels), (labels.sum() + 0.5) / (len(labels) + 1))
-    z, variance = _spread(level, labels, overall)
+    _, first_rows, observation = np.unique(
+        clusters[known] * len(distinct) + row_level, return_index=True, return_inverse=True
+    )
+    if len(distinct) > len(first_rows) / (1 if is_category else 3):
+        return None
+    level = row_level[first_rows]
+    folds = folds[known][first_rows]
+    rates = np.bincount(observation, labels[known]) / np.bincount(observation)
+    overall = (rates.sum() + 0.5) / (len(rates) + 1)
+    # The mean of several labels varies less than one label does.
+    dispersion = max(1 - (rates * (1 - rates)).mean() / (overall * (1 - overall)), 0.01)
+
+    z, variance = _spread(level, rates, np.full(len(rates), overall))
     if not is_category:
-        bins = ((counts.cumsum() - counts / 2) * MOST_LEVELS / len(labels)).astype(int)[level]
-        local = (np.bincount(bins, labels) + overall[0]) / (np.bincount(bins) + 1)
-        z = min(z, _spread(level, labels, local[bins])[0])
-    if z < _LEAST_Z:
+        counts = np.bincount(level)
+        bins = ((counts.cumsum() - counts / 2) * MOST_LEVELS / len(rates)).astype(int)[level]
+        local = (np.bincount(bins, rates) + overall) / (np.bincount(bins) + 1)
+        z = min(z, _spread(level, rates, local[bins])[0])
+    if z / dispersion < _LEAST_Z:
         return None
 
-    def fitted(rows: np.ndarray) -> np.ndarray:
-        surprise, sizes = (np.bincount(level[rows], x, len(distinct)) for x in ((labels - overall)[rows], None))
-        return surprise / (sizes * overall[0] * (1 - overall[0]) + 1 / variance)
+    def fitted(chosen: np.ndarray) -> np.ndarray:
+        surprise = np.bincount(level[chosen], rates[chosen] - overall, len(distinct))
+        sizes = np.bincount(level[chosen], minlength=len(distinct))
+        return surprise / (sizes * overall * (1 - overall) + dispersion / variance)
 
-    own, out_of_fold = np.zeros(len(labels)), np.zeros(len(values))
+    from_other_folds = np.zeros(len(rates))
     for fold in np.unique(folds):
-        own[folds == fold] = fitted(folds != fold)[level[folds == fold]]
-    out_of_fold[known] = own
+        from_other_folds[folds == fold] = fitted(folds != fold)[level[folds == fold]]
+    out_of_fold = np.zeros(len(values))
+    out_of_fold[known] = from_other_folds[observation]
     return Effects(distinct, fitted(folds >= 0), out_of_fold)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from hetero_mmoe.campaign.features import Examples
 from hetero_mmoe.campaign.trees import Trees
+from hetero_mmoe.clusters import deal_clusters
 
 _LEAVES, _RATE, _SHARE_KEPT = 8, 0.15, 0.7
 
@@ -30,16 +31,14 @@ def order(examples: Examples, kept: Sequence[int], count: int, seed: int) -> dic
 
 
 def stability(examples: Examples, count: int, resamples: int, most_rows: int, seed: int) -> dict[str, float]:
-    """Returns the share of random halves of the rows on which each column is among the `count` that gain most."""
+    """Returns the share of random halves of the clusters on which each column is among the `count` that gain most."""
     if not resamples:
         return {}
-    trees, random, rows, picked = (
-        Trees(examples, seed),
-        np.random.default_rng(seed),
-        len(examples.labels),
-        Counter[int](),
-    )
+    trees = Trees(examples, seed)
+    random = np.random.default_rng(seed)
+    picked = Counter[int]()
     for _ in range(resamples):
-        gains = trees.gains(trees.quickly_on(random.choice(rows, min(rows, most_rows) // 2, replace=False).tolist()))
+        half = np.flatnonzero(deal_clusters(examples.clusters, examples.labels == 1, [0.5, 0.5], random) == 0)
+        gains = trees.gains(trees.quickly_on(random.permutation(half)[: most_rows // 2].tolist()))
         picked.update(i for i in np.argsort(-gains)[:count].tolist() if gains[i])
     return {feature.name: picked[i] / resamples for i, feature in enumerate(examples.features)}

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Float32
 from scipy.special import ndtri
 
+from hetero_mmoe.clusters import Clusters
 from hetero_mmoe.selection.blocks import is_present, value_counts
 from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
 
@@ -112,6 +113,8 @@ class Examples(NamedTuple):
     out_of_fold: dict[str, Values]
     validation: Cells
     validation_labels: Values
+    clusters: Clusters
+    validation_clusters: Clusters
 
     def of(self, columns: Sequence[int]) -> "Examples":
         at = list(columns)

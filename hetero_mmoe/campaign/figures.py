@@ -24,14 +24,12 @@ def _panel(name: str, height: float = 3.2) -> tuple[Figure, Axes]:
 
 
 def rates(pick: dict[str, Any]) -> Figure:
-    """A bar for each group of a column's values, with Wilson's 95% interval, and a line for everybody."""
+    """A bar for each group of a column's values, with its 95% interval, and a line for everybody."""
     groups = pick["groups"]
     figure, panel = _panel(short(pick["feature"], 44), 0.75 + 0.2 * len(groups))
     rows, responders = (np.array([group[key] for group in groups]) for key in ("rows", "responders"))
-    centre = (responders + 1.92) / (rows + 3.84)
-    margin = 1.96 * np.sqrt(responders * (1 - responders / rows) + 0.96) / (rows + 3.84)
     panel.barh(places := range(len(groups)), responders / rows, color="#7fa8d4")
-    panel.hlines(places, centre - margin, centre + margin, color="#1c2430", linewidth=0.8)
+    panel.hlines(places, *np.transpose([group["rate_interval"] for group in groups]), color="#1c2430", linewidth=0.8)
     panel.axvline(responders.sum() / rows.sum(), color="grey", linestyle=":")
     panel.set_yticks(places, [short(group["words"], 32) for group in groups], fontsize=9)
     panel.set(ylim=(len(groups) - 0.4, -0.6), xlim=(0, None))
@@ -42,9 +40,11 @@ def rates(pick: dict[str, Any]) -> Figure:
 
 
 def lift(results: dict[str, Any]) -> Figure:
-    figure, bars = _panel("Lift by decile")
-    drawn = bars.bar(range(1, len(results["lift"]) + 1), [tenth["lift"] for tenth in results["lift"]])
-    bars.bar_label(drawn, fmt="{:.1f}", fontsize="small")
+    figure, bars = _panel("Lift by decile, with 95% intervals")
+    deciles = range(1, len(results["lift"]) + 1)
+    bars.bar(deciles, [tenth["lift"] for tenth in results["lift"]], color="#7fa8d4")
+    lows, highs = np.transpose([tenth["lift_interval"] for tenth in results["lift"]])
+    bars.vlines(deciles, lows, highs, color="#1c2430", linewidth=0.8)
     bars.axhline(1, color="grey", linestyle=":")
     bars.set(xlabel="decile of the list (1 is the top)", ylabel="times the average rate", xticks=range(1, 11))
     return figure

@@ -11,9 +11,10 @@ from sklearn.naive_bayes import CategoricalNB
 from threadpoolctl import threadpool_limits
 
 from hetero_mmoe.campaign.features import Examples, Values, design
-from hetero_mmoe.campaign.insights import auc_difference, auc_interval
+from hetero_mmoe.campaign.intervals import Z, auc_difference, auc_spread
 from hetero_mmoe.campaign.models import Model, level_codes
 from hetero_mmoe.campaign.trees import SHAPES, Trees
+from hetero_mmoe.clusters import design_effect
 from hetero_mmoe.metrics import auc
 
 _RATE, _CORNERS, _FARTHEST = 0.06, (0.25, 0.75, 0.95), 1e3
@@ -66,8 +67,10 @@ def best_model(
             curve.append(auc(labels, own, np.ones(len(labels))) or 0)
         leader = int(np.argmax([curve[-1] for curve in curves.values()]))
         leaders.append((models[leader], logits[leader]))
-    gains, lows, _ = np.transpose([auc_difference(labels, logits, leaders[-1][1]) for _, logits in leaders])
-    gains[gains - (gains - lows) / 1.96 < -tolerance] = -1
+    longest = leaders[-1][1]
+    differences = [auc_difference(labels, logits, longest, examples.validation_clusters) for _, logits in leaders]
+    gains, lows, _ = np.transpose(differences)
+    gains[gains - (gains - lows) / Z < -tolerance] = -1
     return leaders[int(np.argmax(gains >= gains.max() - tolerance))][0], curves
 
 
@@ -83,6 +86,7 @@ def calibrated(final: Model, model: Model, examples: Examples, kept_share: float
     Training rows count in that, unless they are from an earlier time. Down-sampling kept `kept_share` of their others.
     """
     logits, labels = model.logits(examples.validation), examples.validation_labels
+    rows_per_draw = design_effect((labels - labels.mean()) * (logits - logits.mean()), examples.validation_clusters)
     corners = np.unique([-_FARTHEST, *np.quantile(logits, _CORNERS), _FARTHEST])
 
     def pieces(x: Values) -> np.ndarray:
@@ -91,16 +95,16 @@ def calibrated(final: Model, model: Model, examples: Examples, kept_share: float
 
     def loss(weights: np.ndarray) -> float:
         """The priors say that the slopes are about 1, and above all alike."""
-        own, slopes = inputs @ weights, weights[:-1]
-        return (
-            np.logaddexp(0, own).sum() - labels @ own + 25 * np.var(slopes) * len(slopes) + 4 * (slopes.mean() - 1) ** 2
-        )
+        mapped = inputs @ weights
+        slopes = weights[:-1]
+        log_loss = (np.logaddexp(0, mapped).sum() - labels @ mapped) / rows_per_draw
+        return log_loss + 25 * np.var(slopes) * len(slopes) + 4 * (slopes.mean() - 1) ** 2
 
     inputs, start = pieces(logits), np.r_[np.ones(len(corners) - 1), np.log(kept_share)]
     weights = optimize.minimize(loss, start, bounds=[(0.05, None)] * (len(start) - 1) + [(None, None)]).x
     # The best of many models leads on validation rows by luck too. Where that is all they show, the line lies flat.
-    low, high = auc_interval(labels, logits)
-    z = max((low + high) / 2 - 0.5, 0) * 2 * 1.96 / max(high - low, 1e-9)
+    validation_auc, spread = auc_spread(labels, logits, examples.validation_clusters)
+    z = max(validation_auc - 0.5, 0) / max(np.sqrt(spread.variance), 1e-9)
     weights[:-1] *= max(-np.expm1(-((z / 3) ** 4)), 0.02)
     own, counts = pieces(final.logits(examples.validation)) @ weights, np.ones(len(labels))
     if not is_by_time:

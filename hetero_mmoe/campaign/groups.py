@@ -15,8 +15,12 @@ _MOST_GROUPS, _ROWS_OF_A_GROUP, _BY_EFFECT = 8, 60, 5
 
 class Group(NamedTuple):
     words: str
-    rows: int
+    members: Bool[np.ndarray, " rows"]
     responders: int
+
+    @property
+    def rows(self) -> int:
+        return int(self.members.sum())
 
     @property
     def rate(self) -> float:
@@ -29,7 +33,7 @@ def groups_of(feature: Feature, values: Values, labels: Values, texts: dict[floa
 
     def counted(parts: Parts) -> list[Group]:
         parts = [*((name, rows & known) for name, rows in parts), ("empty", ~known)]
-        return [Group(name, int(rows.sum()), int(labels[rows].sum())) for name, rows in parts if rows.any()]
+        return [Group(name, rows, int(labels[rows].sum())) for name, rows in parts if rows.any()]
 
     def spread(groups: list[Group]) -> float:
         return sum(group.rows * (group.rate - labels.mean()) ** 2 for group in groups)

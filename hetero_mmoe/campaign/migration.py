@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from hetero_mmoe.campaign.features import Feature
+from hetero_mmoe.campaign.intervals import wilson_interval
 
 Arrays = dict[str, np.ndarray]
 _ONE_OF, _GAPS_LEFT, _HAS_GAPS = 1, 2, 8  # the bits of LightGBM's `decision_type`
@@ -12,9 +13,30 @@ _ALL_NUMBERS = 1e30
 
 
 def results_of_today(results: dict[str, Any]) -> dict[str, Any]:
+    if results["format_version"] < 3:
+        results = _results_from_2(results)
+    if results["format_version"] < 4:
+        results = _results_from_3(results)
+    return results
+
+
+def _results_from_3(results: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 had no intervals for rates and lifts, and knew no clusters. Its rows count as independent."""
+    responders = results["parts"]["test"]["responders"]
+    for tenth in results["lift"]:
+        share_of_rows = tenth["rows"] / results["test"]["rows"]
+        held = wilson_interval(tenth["lift"] * share_of_rows, responders)
+        tenth["lift_interval"] = [end / share_of_rows for end in held]
+        tenth["rate_interval"] = wilson_interval(tenth["rate"], tenth["rows"])
+        tenth["design_effect"] = 1
+    for pick in results["picks"]:
+        for group in pick["groups"]:
+            group["rate_interval"] = wilson_interval(group["responders"] / group["rows"], group["rows"])
+    return results
+
+
+def _results_from_2(results: dict[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 knew nothing of leaks, of an as-of time, or of a model on all columns."""
-    if results["format_version"] >= 3:
-        return results
     added = {"leaks": {}, "as_of": None, "all_columns": None, "settings": results.get("settings", {}) | {"as_of": None}}
     added["score_quantiles"] = [tenth["predicted"] for tenth in results["lift"]]
     return results | added | {"picks": [pick | {"groups": [], "who": None} for pick in results["picks"]]}

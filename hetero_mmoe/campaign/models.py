@@ -19,7 +19,7 @@ from hetero_mmoe.campaign.features import Cells, Feature, Values, design
 from hetero_mmoe.campaign.trees import threads
 from hetero_mmoe.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ROWS_AT_A_TIME = 1 << 15
 
 
@@ -34,6 +34,7 @@ class Model:
     id: str | None = None  # the column to carry through to the scores
     as_of: AsOf | None = None
     gives_reasons: bool = True  # a model of format 1 does not know its training rows well enough
+    date_order: str | None = None  # `day_first` or `month_first`, if the training table's dates showed one
 
     def probabilities(self, values: Cells) -> Values:
         logits = self.logits(values)

@@ -1,5 +1,6 @@
 """A table of people to score, as a model's values. Its columns must be of the kinds that they were in training."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
@@ -8,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import UInt64
+from jaxtyping import Bool, UInt64
 
 from hetero_mmoe.campaign import as_of
 from hetero_mmoe.campaign.features import Cells, Feature, Values
 from hetero_mmoe.campaign.models import Model
-from hetero_mmoe.campaign.rows import person_keys
+from hetero_mmoe.campaign.records import person_keys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import is_present
 from hetero_mmoe.selection.cells import as_category, as_floats
-from hetero_mmoe.tables import amounts, cells, times
+from hetero_mmoe.tables import amounts, cells, times, totals
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.inferred import Inferred
 from hetero_mmoe.tables.notation import Notation
@@ -33,6 +34,7 @@ class People(NamedTuple):
     as_of: Values  # in days since 1970
     notes: list[str]  # on that time
     strays: Counter[str]  # cells among numbers or dates that were read as gaps
+    is_total: Bool[np.ndarray, " rows"]
 
 
 def open_people(path: str, notation: Notation, required: Sequence[str]) -> Reader:
@@ -44,6 +46,19 @@ def open_people(path: str, notation: Notation, required: Sequence[str]) -> Reade
 
 
 def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str], given_as_of: str | None) -> People:
+    """Where a table's dates do not show whether the day or the month is first, it is as in training."""
+    try:
+        return _read_people(model, path, notation, carry, given_as_of)
+    except InputError:
+        if model.date_order and not notation.dates:
+            with contextlib.suppress(InputError):  # then the order was not the trouble
+                return _read_people(
+                    model, path, dataclasses.replace(notation, dates=model.date_order), carry, given_as_of
+                )
+        raise
+
+
+def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[str], given_as_of: str | None) -> People:
     names, ids = [feature.name for feature in model.features], [model.id] if model.id else []
     shown = list(dict.fromkeys([*ids, *carry, *(x.name for x in model.features if x.is_category)]))
     reader = open_people(path, notation, required := list(dict.fromkeys([*names, *shown])))
@@ -59,17 +74,20 @@ def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str
 
     parts, strays, units = [], Counter[str](), {name: set[str]() for name in names}
     numbers = [feature.name for feature in model.features if not feature.is_category]
-    for chunk in reader.read(list(dict.fromkeys(required + dated + anchors)), numbers=numbers + anchors):
+    wanted = totals.with_first_columns(reader.columns, required + dated + anchors)
+    for chunk in reader.read(wanted, numbers=numbers + anchors):
+        is_total = totals.find_totals_in_cells(chunk)
+        chunk = totals.blank_rows(chunk, is_total)
         columns = [read_column(chunk, feature) for feature in model.features]
         for name, column in zip(names, columns, strict=True):
             strays[name] += column.strays.cells
             units[name].update(column.units)
         time_format = model.as_of.time_format if model.as_of and given == column_of_training else None
-        times_of = [chunk.times(name, True, time_format).earliest / times.DAY for name in dated]
+        times_of = [as_of.read_times(chunk, name, ~is_total, time_format).earliest / times.DAY for name in dated]
         times_of += [_dates(chunk, name).values / as_of.DAY for name in anchors]
         keys = person_keys(chunk, model.id) if model.id else np.zeros(len(chunk), np.uint64)
         written = pa.table({name: chunk.as_written(name) for name in shown})
-        parts.append((np.stack([column.values for column in columns] + times_of, dtype=float), keys, written))
+        parts.append((np.stack([column.values for column in columns] + times_of, dtype=float), keys, written, is_total))
     if not parts:
         raise InputError(f"{path} has no rows to score.")
     (values, days), keys = (
@@ -89,9 +107,10 @@ def read_people(model: Model, path: str, notation: Notation, carry: Sequence[str
             doubt = trained.doubt(day)
         time, words = np.full(len(keys), float(day)), f"{as_of.day_in_words(float(day))}, {how}"
     values[are_dates] = time[None] - values[are_dates] / as_of.DAY
-    keys = keys if model.id else np.arange(1, len(keys) + 1, dtype=np.uint64)
+    is_total = np.hstack([part[3] for part in parts])
+    keys = keys if model.id else np.where(is_total, 0, np.arange(1, len(keys) + 1)).astype(np.uint64)
     notes = [f"Their dates count back from {words}.", *filter(None, [doubt])] if trained else []
-    return People(values, keys, pa.concat_tables(part[2] for part in parts), time, notes, strays)
+    return People(values, keys, pa.concat_tables(part[2] for part in parts), time, notes, strays, is_total)
 
 
 def read_column(chunk: Chunk, feature: Feature) -> Inferred:
@@ -101,7 +120,9 @@ def read_column(chunk: Chunk, feature: Feature) -> Inferred:
     column = as_floats(chunk, name, feature.is_category)
     if feature.is_category or column.kind in ("empty", "blank"):
         return column
-    if column.kind in ("categories", "doubtful"):
+    if column.is_digits and not wants_dates:  # numbers in training, as all digits were before format 3
+        column = chunk.tolerantly(name, False)
+    elif column.kind in ("categories", "doubtful"):
         column = _flags(chunk, name) if feature.is_flag else chunk.tolerantly(name, wants_dates)
     known = is_present(column.values)
     words = [(word, count) for word, count in column.strays.words if word.lower() != feature.gap_word.lower()]

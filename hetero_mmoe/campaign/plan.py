@@ -5,20 +5,27 @@ from typing import Any
 import numpy as np
 
 from hetero_mmoe.campaign.features import Values
+from hetero_mmoe.campaign.intervals import Z
 from hetero_mmoe.campaign.pipeline import Listing
 
+NO_ADVICE = "There is no advice on how far to go, since the list may be no better than a random one."
 
-def expected(scores: Values, lift: list[dict[str, float]]) -> tuple[float, float, float]:
+
+def expected(scores: Values, lift: list[dict[str, Any]]) -> tuple[float, float, float]:
     """Returns the responders among these people, and a 95% interval.
 
-    It covers their own luck, and how far off the probabilities may be, by the test deciles that score as high.
+    It covers their own luck, and how far off the probabilities may be, by the test deciles that score as high. So
+    it lies around what those deciles' responders suggest, and is stretched to hold the sum of the probabilities.
     """
     tenths = [tenth for tenth in lift if tenth["predicted"] >= scores.min()] or lift[:1]
     rows, rates, predicted = (np.array([tenth[key] for tenth in tenths]) for key in ("rows", "rate", "predicted"))
-    off = max(rows @ (predicted * (1 - predicted)), (rows @ (rates - predicted)) ** 2) / (rows @ predicted) ** 2
     mean = float(scores.sum())
-    margin = 1.96 * np.sqrt(scores @ (1 - scores) + off * mean**2)
-    return mean, max(mean - margin, 0), min(mean + margin, len(scores))
+    scale = mean / (rows @ predicted)
+    likely_rates = (rates + predicted) / 2
+    test_variance = tenths[-1]["design_effect"] * rows @ (likely_rates * (1 - likely_rates))
+    centre = scale * (rows @ rates)
+    margin = Z * np.sqrt(scores @ (1 - scores) + scale**2 * test_variance)
+    return mean, float(np.clip(centre - margin, 0, mean)), float(np.clip(centre + margin, mean, len(scores)))
 
 
 def plan(scores: Values, results: dict[str, Any], listing: Listing) -> str | None:
@@ -27,7 +34,7 @@ def plan(scores: Values, results: dict[str, Any], listing: Listing) -> str | Non
     if not (value or budget):
         return None
     if results["auc_interval"][0] <= 0.5:
-        return "There is no advice on how far to go, since the list may be no better than a random one."
+        return NO_ADVICE
     worthwhile = int((scores * value >= cost).sum()) if cost and value else len(scores)
     count = min(worthwhile, int(budget / (cost or 1) + 1e-9)) if budget else worthwhile
     if not count:

@@ -7,10 +7,11 @@ from hetero_mmoe import page
 from hetero_mmoe.activity import doing
 from hetero_mmoe.campaign import figures
 from hetero_mmoe.campaign.pipeline import Listing
-from hetero_mmoe.campaign.plan import plan, scores_like_the_test_rows
+from hetero_mmoe.campaign.plan import NO_ADVICE, plan, scores_like_the_test_rows
 from hetero_mmoe.campaign.scoring import Scored
 
 _SKIPPED_LISTED, _NAMED_FIRST, _MARKS_TOLD = 50, 5, 4
+_GO_DOWN = "Go down the list while a response, at that rate, is worth more than the contacts cost."
 _NOT_UPLIFT = (
     "The list says who is likely to respond, not whom a contact would sway: some would have responded anyway. "
     "To measure that, leave a random group uncontacted."
@@ -30,22 +31,52 @@ def render(name: str, targets: Sequence[Target]) -> str:
 
 
 def summary(results: dict[str, Any]) -> str:
-    top, (low, high) = results["lift"][0], results["auc_interval"]
+    low, high = results["auc_interval"]
     said = (
-        f"The top tenth of the list responds at {top['rate']:.1%}, {top['lift']:.1f} times the average, and holds "
-        f"{top['reached']:.0%} of the responders. {figures.title(results['model'])} on {results['k']} of "
+        f"{_top_tenth(results)} {figures.title(results['model'])} on {results['k']} of "
         f"{len(results['relevance']):,} usable columns has a test AUC of {results['test']['auc']:.3f} "
         f"(95%: {low:.3f} to {high:.3f})."
     )
-    if whole := results["all_columns"]:
-        _, low, high = whole["difference"]
-        verdict = (
-            "costs a little" if high < 0 else "does better" if low > 0 else "costs nothing that the test rows show"
+    return f"{said} {_cost_of_few_columns(results['all_columns'])}" if results["all_columns"] else said
+
+
+def _top_tenth(results: dict[str, Any]) -> str:
+    """Claims a lift only if the test rows show one, and says so if the model itself promises less."""
+    top = results["lift"][0]
+    rate = "{:.1%} (95%: {:.1%} to {:.1%})".format(top["rate"], *top["rate_interval"])
+    if top["lift_interval"][0] <= 1 or results["auc_interval"][0] <= 0.5:
+        average = results["parts"]["test"]["responders"] / results["parts"]["test"]["rows"]
+        return (
+            "The test rows do not show that the top of the list responds more than the rest: "
+            f"its first tenth responded at {rate}, and everybody at {average:.1%}."
         )
-        verdict = "costs something" if high < -0.01 else verdict
-        verdict = "may cost something: the test rows are too few to tell" if low < -0.05 and high >= 0 else verdict
-        said += f" Boosted trees on all of them have {whole['auc']:.3f}, so the short list {verdict}."
-    return said
+    lift = "{:.1f} times the average ({:.1f} to {:.1f})".format(top["lift"], *top["lift_interval"])
+    if top["predicted"] < top["rate_interval"][0]:
+        return (
+            f"The top tenth of the test rows responded at {rate}, {lift}. "
+            f"The model gives them only {top['predicted']:.1%}, so some of that may be luck."
+        )
+    reached = "{:.0%} to {:.0%}".format(*(end * top["reached"] / top["lift"] for end in top["lift_interval"]))
+    return (
+        f"The top tenth of the list responds at {rate}, {lift}, "
+        f"and holds {top['reached']:.0%} of the responders ({reached})."
+    )
+
+
+def _cost_of_few_columns(all_columns: dict[str, Any]) -> str:
+    gain, low, high = all_columns["difference"]
+    if low > 0:
+        verdict = "does better"
+    elif high < 0:
+        verdict = "does worse"
+    elif low > -0.0005:
+        verdict = "does no worse"
+    else:
+        verdict = f"may cost up to {-low:.3f}"
+    return (
+        f"Boosted trees on all of them have {all_columns['auc']:.3f}. "
+        f"The short list differs by {gain:+.3f} ({low:+.3f} to {high:+.3f}), so it {verdict}."
+    )
 
 
 def cautions(results: dict[str, Any]) -> Iterator[str]:
@@ -80,7 +111,7 @@ def _opening(target: Target) -> Iterator[str]:
     yield page.text(said + " They are commonest where:" * bool(marks), "Who they are.") + page.bullets(marks)
     yield page.text(summary(results), "How well the list does.")
     advice = target.scored.plan if target.scored else plan(scores_like_the_test_rows(results), results, target.listing)
-    advice = advice or "Go down the list while a response, at that rate, is worth more than the contacts cost."
+    advice = advice or (_GO_DOWN if results["auc_interval"][0] > 0.5 else NO_ADVICE)
     yield page.text(f"{advice} {_NOT_UPLIFT}", "How far to go.")
     yield page.text(_left_out(results), "What was left out.")
     alarms = [note for note in target.scored.notes if note.startswith("Warning")] if target.scored else []
@@ -127,8 +158,9 @@ def _picks(results: dict[str, Any]) -> Iterator[str]:
     yield page.text(
         "These rates are from validation and test rows, and are not causes. Cohen's d is small at 0.2 and large at "
         "0.8; Cramér's V at 0.1 and 0.5. p is from Welch's, Fisher's or the chi-squared test, times the number of "
-        "picks: above 0.05, the difference may be chance. Stability is how often a selection on half of the training "
-        "rows makes the same pick. A real but unstable pick has near twins that would do as well."
+        "picks, and counts a person once: above 0.05, the difference may be chance. Stability is how often a selection "
+        "on half of the training people makes the same pick. A real but unstable pick has near twins that would do "
+        "as well."
     )
 
 
@@ -136,11 +168,18 @@ def _whom(results: dict[str, Any]) -> Iterator[str]:
     yield page.heading("Down the list", 3)
     drawn = {"Lift by decile": figures.lift, "The share of responders reached": figures.reached}
     yield page.grid(page.image(draw(results), words) for words, draw in drawn.items())
-    formats = {"rows": ",", "rate": ".1%", "predicted": ".1%", "lift": ".2f", "reached": ".0%"}
     rows = [
-        [str(i), *(format(tenth[key], x) for key, x in formats.items())] for i, tenth in enumerate(results["lift"], 1)
+        [
+            str(decile),
+            f"{tenth['rows']:,}",
+            "{:.1%} ({:.1%} to {:.1%})".format(tenth["rate"], *tenth["rate_interval"]),
+            f"{tenth['predicted']:.1%}",
+            "{:.2f} ({:.2f} to {:.2f})".format(tenth["lift"], *tenth["lift_interval"]),
+            f"{tenth['reached']:.0%}",
+        ]
+        for decile, tenth in enumerate(results["lift"], 1)
     ]
-    yield page.table(["decile", "test rows", "rate", "predicted", "lift", "reached"], rows, labels=1)
+    yield page.table(["decile", "test rows", "rate (95%)", "predicted", "lift (95%)", "reached"], rows, labels=1)
 
 
 def _people(scored: Scored) -> Iterator[str]:

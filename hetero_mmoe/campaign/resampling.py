@@ -1,12 +1,12 @@
 """How the picks relate to each other and how firm they are, on a bounded pool of the training rows."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
+from hetero_mmoe.clusters import Clusters, deal_clusters
 from hetero_mmoe.selection.blocks import Block, Reading
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.local import LocalBlocks
@@ -26,11 +26,18 @@ def pool(loaded: Loaded, names: Collection[str], settings: Settings) -> Loaded:
     return Loaded([loaded.names[i] for i in usable], blocks, extent_of(blocks), [*map(usable.index, loaded.kept)], [])
 
 
-def stability(rows: Loaded, settings: Settings, resamples: int) -> dict[str, float]:
-    """The share of random halves of the rows on which each column is among the picks."""
-    half = max(rows.extent.rows // 2, 2)
-    halves = (dataclasses.replace(settings, sample=half, seed=settings.seed + 1 + i) for i in range(resamples))
-    picked = Counter(name for own in halves for name in choose(rows, own).features)
+def stability(
+    rows: Loaded, clusters_of: Callable[[Block], Clusters], settings: Settings, resamples: int
+) -> dict[str, float]:
+    """Returns the share of random halves of a `pool`'s clusters on which each column is among the picks."""
+    (block,) = rows.blocks.reduce(lambda block: [block])
+    random = np.random.default_rng(settings.seed)
+    picked = Counter[str]()
+    for _ in range(resamples):
+        half = block.rows(deal_clusters(clusters_of(block), block.target == 1, [0.5, 0.5], random) == 0)
+        if len(np.unique(half.target)) > 1:
+            blocks = LocalBlocks([half], spill=False)
+            picked.update(choose(rows._replace(blocks=blocks, extent=extent_of(blocks)), settings).features)
     return {name: picked[name] / resamples for name in rows.names} if resamples else {}
 
 

@@ -1,37 +1,34 @@
-"""Each row's label and part: for training, validation or testing, and whether down-sampling keeps it."""
+"""Each row's part: for training, validation or testing; its cluster; and whether down-sampling keeps it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Int
 
-from hetero_mmoe.campaign.as_of import named, snapshot_column
+from hetero_mmoe.campaign.as_of import read_one_time
+from hetero_mmoe.campaign.identities import Identities, has_repeated_labels
 from hetero_mmoe.campaign.pipeline import Campaign, Split
-from hetero_mmoe.data import ids
-from hetero_mmoe.data.clock import Period
-from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.tables import cells, times
-from hetero_mmoe.tables.chunk import Chunk, one_time
+from hetero_mmoe.campaign.records import Records
+from hetero_mmoe.clusters import NO_KEY, Clusters, Keys, deal_clusters, join_clusters
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.hashing import scramble
+from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tables.reader import Reader
 
+Parts = Int[np.ndarray, " rows"]  # an index into PARTS, or LEFT_OUT
 PARTS = ("training", "validation", "test")
-_FEWEST_OF_A_CLASS, _FOLDS = 2, 6
+LEFT_OUT = -1
+_FEWEST_OF_A_CLASS, _FOLDS, _FEWEST_TEST_GROUPS = 2, 6, 10
 
 
 @dataclass(frozen=True)
 class Rows:
     labels: Float[np.ndarray, " rows"]
-    part: Int[np.ndarray, " rows"]  # an index into PARTS, or -1 for a row with no label
+    part: Parts
+    clusters: Clusters
     fitted: Bool[np.ndarray, " rows"]  # the training rows that down-sampling keeps
     kept_share: float  # of the training rows that did not respond
-    lots: Float[np.ndarray, " rows"]  # random, from 0 to 1, and the same for one person or group
-    as_of: Float[np.ndarray, " rows"]  # in days since 1970, or 0 where the dates must show it
-    as_of_column: str | None
-    file_ends: list[int]
+    lots: Float[np.ndarray, " rows"]  # random, from 0 to 1, and the same for one cluster
     notices: list[str]
 
     @property
@@ -52,128 +49,129 @@ class Rows:
         return found
 
 
-def read_rows(campaign: Campaign) -> Rows:
-    split, parts, file_ends, reader, period = campaign.split, [], [], Reader(campaign.source), Period()
-    given = _as_of(campaign, reader)
-    wanted = [x for x in (campaign.label, split.time, split.group, campaign.id, given) if isinstance(x, str)]
-    spellings: set[str] = set()
-    for number in range(len(reader.parts)):
-        for chunk in reader.read(wanted, only=number):
-            labels = _labels(chunk, campaign)
-            parts.append((labels, _people(chunk, campaign, labels), *_times(chunk, campaign, given, labels, period)))
-            if campaign.positive:
-                spellings.update(chunk.classes(campaign.label).unique().drop_null().to_pylist())
-        file_ends.append(sum(len(part[0]) for part in parts))
-    if not parts:
-        raise InputError(f"{campaign.table} has no rows.")
-    for value in campaign.positive:
-        if _folded([value])[0] not in _folded(sorted(spellings)):
-            advice = suggest(value, sorted(spellings))
-            raise InputError(f"{campaign.name}: no row's label is the `positive` {value!r}. {advice}")
-    labels, people, time, as_of = map(np.concatenate, zip(*parts, strict=True))
-    known, random, notices = ~np.isnan(labels), np.random.default_rng(campaign.selection.seed), []
-    if not known.all():
-        notices.append(f"{(~known).sum():,} rows have no {campaign.label!r}, and are left out.")
-    people = np.where(people == ids.MISSING, np.arange(len(people), dtype=np.uint64), people)
-    are_grouped = bool(split.group) or len(np.unique(people[known])) < known.sum()
-    if are_grouped and not (split.time or split.group):
-        notices.append(
-            f"Some {campaign.id!r} have several rows. Each one's rows stay together when the rows are split."
-        )
-    lots = (ids.scramble(people ^ random.integers(2**63, dtype=np.uint64)) >> np.uint64(11)) / 2.0**53
-    part, order = np.full(len(labels), -1), time if split.time else lots if are_grouped else None
-    part[known] = _parts(campaign, labels[known], None if order is None else order[known], random)
-    for i, name in enumerate(PARTS):
-        responders, rows = int(labels[part == i].sum()), int((part == i).sum())
-        if min(responders, rows - responders) < _FEWEST_OF_A_CLASS:
-            raise InputError(
-                f"{campaign.name}: {responders:,} of the {rows:,} {name} rows respond, and each part needs "
-                f"{_FEWEST_OF_A_CLASS} of both classes. Check `label`, `positive` and `split`."
-            )
+def split_rows(campaign: Campaign, records: Records, identities: Identities) -> Rows:
+    split = campaign.split
+    labels = records.labels
+    random = np.random.default_rng(campaign.selection.seed)
+    salt = random.integers(2**63, dtype=np.uint64)
+    notices = [*records.notices, *identities.notices]
+    is_used = records.is_labelled & ~_find_oversampled(labels, identities.is_repeat, notices)
 
-    fitted, others = part == 0, np.flatnonzero((part == 0) & (labels == 0))
+    part = np.full(len(labels), LEFT_OUT)
+    if split.time:
+        part[is_used] = _split_by_time(campaign, records.time[is_used])
+    else:
+        keys = [records.groups] if split.group else [identities.people, identities.copies]
+        shares = [1 - float(split.valid) - float(split.test), float(split.valid), float(split.test)]
+        part[is_used] = deal_clusters(join_clusters(*keys)[is_used], labels[is_used] == 1, shares, random)
+
+    keys = [identities.people, identities.copies]
+    if split.time or split.group:
+        people_repeat, copies_repeat = (has_repeated_labels(key, labels == 1, is_used, records.time) for key in keys)
+        keys = keys if copies_repeat else [identities.people]
+        if people_repeat or copies_repeat or split.group:
+            part = _confine_to_one_part(part, join_clusters(*keys), random, notices)
+    _check_classes(campaign, labels, part, notices)
+    if split.group:
+        keys += _groups_to_resample(split.group, records.groups, part, keys, notices)
+    clusters = join_clusters(*(np.where(part == LEFT_OUT, np.uint64(NO_KEY), key) for key in keys))
+
+    fitted = part == 0
+    others = np.flatnonzero(fitted & (labels == 0))
     count = max(round(campaign.downsample * labels[fitted].sum()), 1) if campaign.downsample else len(others)
     fitted[random.permutation(others)[count:]] = False
-    if given == split.time and not campaign.as_of and time[known].min() < times.EARLIEST:  # they only give an order
-        given, as_of = None, np.zeros(len(labels))
-    column = given if isinstance(given, str) else None
-    return Rows(labels, part, fitted, min(count / len(others), 1), lots, as_of, column, file_ends, notices)
+    return Rows(
+        labels, part, clusters, fitted, min(count / len(others), 1), _draw_lots(records, clusters, salt), notices
+    )
 
 
-def _as_of(campaign: Campaign, reader: Reader) -> str | float | None:
-    """Returns the column with each row's as-of time, or the time of all."""
-    if campaign.as_of or campaign.split.time:
-        return named(campaign.as_of, reader) if campaign.as_of else campaign.split.time
-    return snapshot_column(reader)
+def _find_oversampled(
+    labels: np.ndarray, is_extra: Bool[np.ndarray, " rows"], notices: list[str]
+) -> Bool[np.ndarray, " rows"]:
+    """Returns the extra copies, if one class was copied and the other was not. They would inflate its probability."""
+    classes = [labels == label for label in (0, 1)]
+    rarer, commoner = sorted(classes, key=lambda rows: (rows & ~is_extra).sum())
+    if is_extra[rarer].sum() >= 10 and is_extra[rarer].mean() > 0.1 + 3 * is_extra[commoner].mean():
+        notices.append(
+            f"{is_extra[rarer].sum():,} rows are copies of others of the rarer class, as oversampling makes them. "
+            "They are left out, so that rates and probabilities are those of the real people."
+        )
+        return is_extra & rarer
+    if is_extra.any():
+        notices.append(f"{is_extra.sum():,} rows equal an earlier one. The split and the intervals take them as one.")
+    return np.zeros_like(is_extra)
 
 
-def _labels(chunk: Chunk, campaign: Campaign) -> Float[np.ndarray, " rows"]:
-    if not campaign.positive:
-        return chunk.labels(campaign.label, (), campaign.at_least)
-    classes = cells.folded_categories(chunk.classes(campaign.label))
-    return cells.as_number(pc.if_else(classes.is_null(), None, pc.is_in(classes, _folded(campaign.positive))))
-
-
-def _folded(values: Sequence[str]) -> pa.Array:
-    return cells.folded_categories(cells.as_id(pa.array(values, pa.string())))
-
-
-def _people(chunk: Chunk, campaign: Campaign, labels: np.ndarray) -> UInt64[np.ndarray, " rows"]:
-    """Returns the fingerprints of the groups, or else of the ids."""
-    group = campaign.split.group
-    found = person_keys(chunk, name) if (name := group or campaign.id) else np.zeros(len(chunk), np.uint64)
-    if group and len(empty := np.flatnonzero((found == ids.MISSING) & ~np.isnan(labels))):
-        raise chunk.refuse(group, empty[0], "is no group. Every labelled row needs one.")
-    return found
-
-
-def person_keys(chunk: Chunk, name: str) -> UInt64[np.ndarray, " rows"]:
-    """Returns the ids' fingerprints. Letter case counts in an id, but not in an e-mail address.
-
-    A spreadsheet's row of totals is nobody.
-    """
-    written = chunk.ids(name, is_user=True)
-    written = pc.if_else(pc.match_substring_regex(written, r"(?i)^(grand |sub)?totals?:?$"), None, written)
-    return ids.fingerprint(pc.if_else(pc.match_substring(written, "@"), pc.utf8_lower(written), written))
-
-
-def _times(
-    chunk: Chunk, campaign: Campaign, as_of: str | float | None, labels: np.ndarray, period: Period
-) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-    """Returns the times of the split, and the as-of days. A row with no label needs neither."""
-    split, known, time = campaign.split, ~np.isnan(labels), np.zeros(len(chunk), np.int64)
-    if split.time:
-        found = chunk.times(split.time, known, split.time_format)
-        period.add(chunk, split.time, found._replace(span=found.span * known))
-        time = found.earliest
-    if not isinstance(as_of, str):
-        return time, np.full(len(chunk), as_of or 0.0)
-    return time, (time if as_of == split.time else chunk.times(as_of, known).earliest) / times.DAY
-
-
-def _parts(
-    campaign: Campaign, labels: np.ndarray, order: np.ndarray | None, random: np.random.Generator
-) -> Int[np.ndarray, " rows"]:
-    """Returns each row's split. Rows that tie in `order` stay together. Without one, the split is stratified."""
+def _split_by_time(campaign: Campaign, time: Int[np.ndarray, " rows"]) -> Parts:
+    """Rows of one time stay together."""
     split = campaign.split
     if isinstance(split.valid, str) or isinstance(split.test, str):
-        return np.searchsorted(_starts(split, campaign.selection.notation), np.asarray(order), "right")
-    if order is not None:
-        earlier = np.searchsorted(np.sort(order), order) / len(order)
-    else:
-        earlier = np.zeros(len(labels))
-        for own in (labels == 0, labels == 1):
-            earlier[own] = random.permutation(own.sum()) / max(own.sum(), 1)
+        return np.searchsorted(_read_starts(split, campaign.selection.notation), time, "right")
+    earlier = np.searchsorted(np.sort(time), time) / len(time)
     return np.searchsorted([1 - split.valid - split.test, 1 - split.test], earlier + 1e-12, "right")
 
 
-def _starts(split: Split, notation: Notation) -> list[int]:
+def _read_starts(split: Split, notation: Notation) -> list[int]:
     starts = []
     for key in ("valid", "test"):
         try:
-            starts.append(one_time(getattr(split, key), Notation(time_format=split.time_format).over(notation)))
+            starts.append(read_one_time(getattr(split, key), Notation(time_format=split.time_format).over(notation)))
         except cells.BadCell as bad:
             raise InputError(f"`split.{key}`: {getattr(split, key)!r} {bad.problem}") from None
     if starts[0] >= starts[1]:
         raise InputError("`split.valid` must be earlier than `split.test`.")
     return starts
+
+
+def _confine_to_one_part(part: Parts, clusters: Clusters, random: np.random.Generator, notices: list[str]) -> Parts:
+    """Gives each cluster one of the parts that it has rows in, and leaves out its rows in the others.
+
+    Leaving out only the later rows would leave no test rows where everybody has a row in every month.
+    """
+    rows = np.flatnonzero(part != LEFT_OUT)
+    sizes = np.bincount(part[rows], minlength=len(PARTS))
+    # The first of some exponential clocks to ring is chosen in proportion to its rate.
+    clocks = random.exponential(size=(clusters.max() + 1, len(PARTS)))[clusters[rows], part[rows]] / sizes[part[rows]]
+    earliest = np.full(clusters.max() + 1, np.inf)
+    np.minimum.at(earliest, clusters[rows], clocks)
+    dropped = rows[clocks > earliest[clusters[rows]]]
+    if len(dropped):
+        notices.append(
+            f"{len(np.unique(clusters[dropped])):,} people have rows in more than one part of the split, and a model "
+            f"could recall their labels. Each now counts in one part only, which leaves out {len(dropped):,} rows."
+        )
+    confined = part.copy()
+    confined[dropped] = LEFT_OUT
+    return confined
+
+
+def _groups_to_resample(name: str, groups: Keys, part: Parts, keys: list[Keys], notices: list[str]) -> list[Keys]:
+    """Returns the groups, unless they are too few for an interval."""
+    is_test = part == 2
+    count = len(np.unique(join_clusters(*(key[is_test] for key in [groups, *keys]))))
+    if count >= _FEWEST_TEST_GROUPS:
+        return [groups]
+    notices.append(
+        f"The test rows are too few separate groups of {name!r} to resample: {count}. "
+        "The intervals hold for new people of those groups, and do not cover how other groups may differ."
+    )
+    return []
+
+
+def _check_classes(campaign: Campaign, labels: np.ndarray, part: Parts, notices: list[str]) -> None:
+    for i, name in enumerate(PARTS):
+        responders = int(labels[part == i].sum())
+        rows = int((part == i).sum())
+        if min(responders, rows - responders) < _FEWEST_OF_A_CLASS:
+            problem = (
+                f"{campaign.name}: {responders:,} of the {rows:,} {name} rows respond, and each part needs "
+                f"{_FEWEST_OF_A_CLASS} of both classes. Check `label`, `positive` and `split`."
+            )
+            raise InputError(" ".join([problem, *notices]))
+
+
+def _draw_lots(records: Records, clusters: Clusters, salt: np.uint64) -> Float[np.ndarray, " rows"]:
+    """Returns a random number for each cluster, from the id or the number of its first row."""
+    names = np.where(records.ids == NO_KEY, np.arange(len(clusters), dtype=np.uint64), records.ids)
+    first_rows = np.unique(clusters, return_index=True)[1]
+    return (scramble(names[first_rows][clusters] ^ salt) >> np.uint64(11)) / 2.0**53

@@ -19,7 +19,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import MISSING, SETTINGS, Notation
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _RESULTS, _MODEL, _LISTING, _REPORT = "results.json", "model.npz", "list.json", "report.html"
 _FREE_TO_CHANGE = ("people", "people_as_of", "listing", "engine", "master", "other_labels")
 Say = Callable[[str], object]

@@ -22,6 +22,7 @@ from hetero_mmoe.campaign.reasons import reasons
 from hetero_mmoe.data.ids import MISSING
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.totals import describe_totals
 
 
 class Scoring(NamedTuple):
@@ -85,8 +86,11 @@ def _ranked(people: People, scores: Values) -> Int64[np.ndarray, " people"]:
 
 
 def _left_off(people: People, scores: Values, order: Int64[np.ndarray, " people"], id_column: str) -> Iterator[str]:
-    if len(blank := np.flatnonzero(people.keys == MISSING)):
+    total_rows = np.flatnonzero(people.is_total)
+    if len(total_rows):
+        yield describe_totals(len(total_rows), total_rows[0])
+    if len(blank := np.flatnonzero((people.keys == MISSING) & ~people.is_total)):
         yield f"Rows with no {id_column!r} are left off: {len(blank):,}, the first of them row {blank[0] + 1:,}."
-    if repeats := len(scores) - len(blank) - len(order):
+    if repeats := len(scores) - len(total_rows) - len(blank) - len(order):
         rule = "the latest counts, and then the likeliest" if np.ptp(people.as_of) else "the likeliest counts"
         yield f"Rows with a repeated {id_column!r} are left off: {repeats:,}. Where a person's rows differ, {rule}."

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetero_mmoe.campaign import elimination, fitting, insights, resampling
+from hetero_mmoe.campaign import elimination, fitting, insights, intervals, resampling
 from hetero_mmoe.campaign.candidates import Candidates, candidates, examples_of
+from hetero_mmoe.campaign.identities import find_identities
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.pipeline import Campaign
-from hetero_mmoe.campaign.rows import PARTS, Rows, read_rows
+from hetero_mmoe.campaign.records import read_records
+from hetero_mmoe.campaign.rows import PARTS, Rows, split_rows
 from hetero_mmoe.campaign.table import Table
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.metrics import auc, task_metrics
@@ -26,9 +28,18 @@ class Study(NamedTuple):
     results: dict[str, Any]
 
 
+def read_and_split(campaign: Campaign, spark: Any = None) -> tuple[Table, Rows]:
+    records = read_records(campaign)
+    table = Table(campaign, records, spark)
+    identities = find_identities(campaign, records, table)
+    rows = split_rows(campaign, records, identities)
+    table.choose_training(rows.fitted, identities.person_columns)
+    return table, rows
+
+
 def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study:
-    rows, settings = read_rows(campaign), campaign.selection
-    table = Table(campaign, rows, spark)
+    settings = campaign.selection
+    table, rows = read_and_split(campaign, spark)
     names, kept = table.training.names, len(table.training.kept)
     say(f"{campaign.name}: selecting from {len(names):,} columns on {rows.fitted.sum():,} training rows")
     found = candidates(campaign, rows, table)
@@ -44,7 +55,7 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
     count = len(model.features)
     final = _final(model, columns[:count], table, rows, len(rows.part), leaves, settings.seed)
     model = fitting.calibrated(final, model, examples, rows.kept_share, bool(campaign.split.time))
-    model = dataclasses.replace(model, id=campaign.id, as_of=found.as_of)
+    model = dataclasses.replace(model, id=campaign.id, as_of=found.as_of, date_order=table.date_order)
 
     say(f"{campaign.name}: judging the {count} picks, and a model on all {len(found.columns):,} usable columns")
     results = {
@@ -56,7 +67,7 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
         "model": model.kind,
         "k": count,
         "validation_auc": {"k": sizes, "models": curves},
-        **(judged := _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows)),
+        **(judged := _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows, campaign)),
         "all_columns": _all_columns(model, columns[:count], found, table, rows, leaves, settings.seed),
         "relevance": list(selection.relevance.items()),
         **_picks(campaign, model, selection, found, table, rows),
@@ -100,13 +111,15 @@ def _final(model: Model, columns: list[int], table: Table, rows: Rows, most: int
     return fitting.refitted(model, examples_of(table, rows, columns, rows.refitted, rows.part == 1), leaves, seed)
 
 
-def _judged(scores: np.ndarray, rows: Rows) -> dict[str, Any]:
+def _judged(scores: np.ndarray, rows: Rows, campaign: Campaign) -> dict[str, Any]:
     labels = rows.labels[rows.part == 2]
+    clusters = rows.clusters[rows.part == 2]
+    test_share = 1 if campaign.split.time else float(campaign.split.test)
     judged = task_metrics(labels, scores, np.ones(len(labels)), np.zeros(len(labels)))
     return {
         "test": {name: judged[name] for name in ("rows", "auc", "logloss", "calibration", "ece")},
-        "auc_interval": insights.auc_interval(labels, scores),
-        "lift": insights.lift(labels, scores),
+        "auc_interval": intervals.auc_interval(labels, scores, clusters, test_share),
+        "lift": intervals.lift(labels, scores, clusters, test_share),
         "score_quantiles": np.quantile(scores, 1 - (np.arange(_QUANTILES) + 0.5) / _QUANTILES).tolist(),
     }
 
@@ -125,7 +138,7 @@ def _all_columns(
         "columns": len(found.columns),
         "training_rows": len(found.examples.labels),
         "auc": auc(labels, scores, np.ones(len(labels))),
-        "difference": insights.auc_difference(labels, own, scores),
+        "difference": intervals.auc_difference(labels, own, scores, rows.clusters[test]),
     }
 
 
@@ -142,14 +155,18 @@ def _picks(
         stability |= {loaded.names[column]: 1.0 for column in loaded.kept if stability}
     else:
         pool = resampling.pool(loaded, selection.relevance, settings)
-        stability = resampling.stability(pool, settings, campaign.resamples)
+        stability = resampling.stability(
+            pool, lambda block: rows.clusters[table.row_numbers(block)], settings, campaign.resamples
+        )
     texts = table.spellings([feature.name for feature in model.features if feature.is_category])
     values = table.values([*map(loaded.names.index, picks)], held_out)
     pool = resampling.pool(loaded, picks + top, settings)
     return {
         "picks": [
             {"feature": feature.name, "stability": stability.get(feature.name)}
-            | insights.difference(feature, own, rows.labels[held_out], texts.get(feature.name, {}))
+            | insights.difference(
+                feature, own, rows.labels[held_out], rows.clusters[held_out], texts.get(feature.name, {})
+            )
             for feature, own in zip(model.features, values, strict=True)
         ],
         "correlation": resampling.correlations(pool, {"picks": picks, "top": top}),

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int64
+from jaxtyping import Bool, Float, Int64, UInt64
 
 from hetero_mmoe.campaign.as_of import DAY
 from hetero_mmoe.campaign.features import Cells, Kind
 from hetero_mmoe.campaign.pipeline import Campaign
-from hetero_mmoe.campaign.rows import Rows
-from hetero_mmoe.selection.blocks import Block
+from hetero_mmoe.campaign.records import Records
+from hetero_mmoe.hashing import hash_rows
+from hetero_mmoe.selection.blocks import ROW_BITS, Block
 from hetero_mmoe.selection.cells import as_category
 from hetero_mmoe.selection.inputs import open_files, positions
-from hetero_mmoe.selection.mrmr import load
+from hetero_mmoe.selection.mrmr import Loaded, load
 from hetero_mmoe.selection.survey import extent_of
 from hetero_mmoe.tables.cells import folded_categories
 from hetero_mmoe.tables.reader import Reader
@@ -24,34 +25,63 @@ Chosen = Bool[np.ndarray, " all_rows"]
 
 
 class Table:
-    """Columns go by their place in `training.names`.
+    """Columns go by their place in `names`. Only labelled rows can be chosen.
 
     Attributes:
-        training: The rows to select on.
         as_of: Each row's, in days since 1970.
+        training: The rows to select on, once `choose_training` has been called.
     """
 
-    def __init__(self, campaign: Campaign, rows: Rows, spark: Any) -> None:
-        self._source, settings = campaign.source, campaign.selection
-        opened = open_files(self._source, np.split(rows.labels, rows.file_ends[:-1]), spark)
-        keys = {campaign.id, campaign.split.time, campaign.split.group, rows.as_of_column, *campaign.other_labels}
+    training: Loaded
+
+    def __init__(self, campaign: Campaign, records: Records, spark: Any) -> None:
+        self._source = campaign.source
+        opened = open_files(self._source, np.split(records.labels, records.file_ends[:-1]), spark)
+        keys = {campaign.id, campaign.split.time, campaign.split.group, records.as_of_column, *campaign.other_labels}
         present = Reader(self._source).present(sorted(map(str, keys - {None})))
-        left_out = [*settings.exclude, *(opened.names[at] for at in positions(opened.names, present, "A target"))]
-        whole = load(opened, dataclasses.replace(settings, exclude=left_out))
-        self._blocks, self._starts = whole.blocks, np.array([0, *rows.file_ends])
-        self.reading, self.as_of = whole.extent.reading, rows.as_of
+        left_out = [opened.names[at] for at in positions(opened.names, present, "A target")]
+        settings = dataclasses.replace(campaign.selection, exclude=[*campaign.selection.exclude, *left_out])
+        self._whole = load(opened, settings)
+        self._blocks = self._whole.blocks
+        self._starts = np.array([0, *records.file_ends])
+        self.names = self._whole.names
+        self.kept = self._whole.kept
+        self.reading = self._whole.extent.reading
         self.dates = sorted(self.reading.times - self.reading.categories)
-        blocks = self._blocks.map(functools.partial(_rows, self._starts, rows.fitted, self.dates, self.as_of))
-        self.training = whole._replace(blocks=blocks, extent=extent_of(blocks))
+        orders = self.reading.date_orders | records.date_orders
+        self.date_order = next(iter(orders)) if len(orders) == 1 else None
+        self.as_of = records.as_of
+        self.as_of_column = records.as_of_column
+
+    def choose_training(self, chosen: Chosen, person_columns: Sequence[str]) -> None:
+        blocks = self._blocks.map(functools.partial(_rows, self._starts, chosen, self.dates, self.as_of))
+        left_out = {i: "It names a person." for i, name in enumerate(self.names) if name in person_columns}
+        left_out |= self._whole.left_out
+        self.training = self._whole._replace(blocks=blocks, extent=extent_of(blocks), left_out=left_out)
+
+    def row_numbers(self, block: Block) -> Int64[np.ndarray, " rows"]:
+        return _numbers(self._starts, block)
+
+    def row_hashes(self, columns: Sequence[int]) -> UInt64[np.ndarray, " all_rows"]:
+        hashes = np.zeros(self._starts[-1], np.uint64)
+        for rows, found in self._blocks.reduce(functools.partial(_hashes, self._starts, list(columns))):
+            hashes[rows] = found
+        return hashes
 
     def kind(self, column: int) -> Kind:
         return "categories" if column in self.reading.categories else "dates" if column in self.dates else "numbers"
 
-    def values(self, columns: Sequence[int], chosen: Chosen) -> Cells:
-        """Brings these cells to this machine."""
-        found, places = np.empty((len(columns), chosen.sum())), chosen.cumsum() - 1
+    def cells(self, columns: Sequence[int], chosen: Chosen) -> Cells:
+        """Brings these cells to this machine. Dates are in seconds since 1970."""
+        found = np.empty((len(columns), chosen.sum()))
+        places = chosen.cumsum() - 1
         for rows, cells in self._blocks.reduce(functools.partial(_cells, self._starts, chosen, list(columns))):
             found[:, places[rows]] = cells
+        return found
+
+    def values(self, columns: Sequence[int], chosen: Chosen) -> Cells:
+        """Returns the cells as a model takes them."""
+        found = self.cells(columns, chosen)
         dates = np.isin(columns, self.dates)
         found[dates] = self.as_of[chosen][None] - found[dates] / DAY
         return found
@@ -69,7 +99,7 @@ class Table:
 
 
 def _numbers(starts: Int64[np.ndarray, " files"], block: Block) -> Int64[np.ndarray, " rows"]:
-    file, row = np.divmod(block.ids.astype(np.int64), 1 << 40)
+    file, row = np.divmod(block.ids.astype(np.int64), 1 << ROW_BITS)
     return starts[file] + row
 
 
@@ -83,6 +113,12 @@ def _rows(
     block = block.rows(chosen[_numbers(starts, block)])
     block.values[dates] = as_of[_numbers(starts, block)][None] - block.values[dates] / DAY
     return block
+
+
+def _hashes(
+    starts: Int64[np.ndarray, " files"], columns: list[int], block: Block
+) -> list[tuple[Int64[np.ndarray, " rows"], UInt64[np.ndarray, " rows"]]]:
+    return [(_numbers(starts, block), hash_rows(block.values[column] for column in columns))]
 
 
 def _cells(

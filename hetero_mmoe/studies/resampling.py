@@ -1,4 +1,4 @@
-"""A run's metrics on resamples of the users.
+"""A run's metrics on resamples of the users. Where rows have no user, a row with its copies stands for one.
 
 In each resample, a user counts a Poisson(1) number of times. That number is a hash of the user and the
 resample, so every run on every machine meets the same resamples, and differences can be paired.
@@ -10,10 +10,27 @@ import numpy as np
 from jaxtyping import Bool, Float, UInt64
 
 from hetero_mmoe import metrics
-from hetero_mmoe.clusters import times_drawn
+from hetero_mmoe.clusters import NO_KEY, find_copies, times_drawn
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.hashing import hash_rows
 
 RESAMPLES = 1000
 _CELLS_AT_A_TIME = 2**20
+
+
+def cluster_keys(store: Store, rows: slice) -> UInt64[np.ndarray, " rows"]:
+    """Returns each row's user. A row with none gets a key that only its copies share."""
+    keys = np.array(store.impressions["user"][rows])
+    anonymous = np.flatnonzero(keys == NO_KEY)
+    if not len(anonymous):
+        return keys
+    description = store.description
+    slots = [description.slot(name) for name, kind in description.kinds.items() if kind in ("id", "number")]
+    columns = [store.impressions[slot][rows][anonymous] for slot in ("time", *slots) if slot in store.impressions]
+    labels = store.impressions["labels"][rows][anonymous, 0] > 0
+    copies = find_copies(hash_rows(columns), labels, lambda chosen: [column[chosen] for column in columns])
+    keys[anonymous] = np.where(copies == NO_KEY, anonymous.astype(np.uint64), copies)
+    return keys
 
 
 def resampled(

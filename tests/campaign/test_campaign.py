@@ -8,11 +8,11 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from hetero_mmoe.campaign import insights, pipeline, simulated
+from hetero_mmoe.campaign import insights, intervals, pipeline, simulated
 from hetero_mmoe.campaign.features import fitted_feature
 from hetero_mmoe.campaign.models import load_model
 from hetero_mmoe.campaign.people import read_column
-from hetero_mmoe.campaign.rows import read_rows
+from hetero_mmoe.campaign.study import read_and_split
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.chunk import Chunk
@@ -92,7 +92,7 @@ def test_a_label_is_positive_in_any_case(tmp_path):
     table = people(1000, 0)
     table.loc[:5, "left"] = "YES"
     write(tmp_path, table, targets={"churn": {"label": "left", "positive": ["yes"]}})
-    assert read_rows(pipeline.load(tmp_path / "p.yaml")[0]).labels.tolist() == (table.left != "no").tolist()
+    assert read_and_split(pipeline.load(tmp_path / "p.yaml")[0])[1].labels.tolist() == (table.left != "no").tolist()
 
 
 def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
@@ -101,9 +101,9 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
     table["joined"] = pd.Timestamp("2020-06-01") + pd.to_timedelta((20 * table[ODD]).round(), "D")
     main(write(tmp_path, table, keep="joined", split={"time": "day"}, resamples=0))
     assert re.match(r".*% respond where it is 3.\d( to 3.\d)? years ago", results(tmp_path)["picks"][0]["difference"])
-    table.assign(joined=20200314).to_csv(tmp_path / "x.csv")
+    table.assign(joined=43904).to_csv(tmp_path / "x.csv")
     arguments = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/x.csv", f"--output={tmp_path}/out"]
-    assert "'20200314' is not a date" in refusal(arguments, capsys)
+    assert "'43904' is not a date" in refusal(arguments, capsys)
     table.assign(joined=["2020-03-14", "45387"] * 500).to_csv(tmp_path / "x.csv")
     assert "row 2, column 'joined': '45387' is not a date" in refusal(arguments, capsys)
 
@@ -119,13 +119,13 @@ def test_stored_booleans_may_come_back_as_words():
 
 def test_a_flag_is_described_by_its_rates():
     x, labels = np.arange(400) % 2.0, 1.0 * (np.arange(400) % 4 > 0)
-    said = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})["difference"]
+    said = insights.difference(fitted_feature("x", "numbers", x), x, labels, np.arange(len(labels)), {})["difference"]
     assert said == "100.0% respond where it is yes, and 50.0% where it is no"
 
 
 def test_a_flag_that_few_people_have_gets_an_exact_test():
     x, labels = 1.0 * (np.arange(2000) < 13), 1.0 * (np.arange(2000) % 50 == 0)
-    found = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})
+    found = insights.difference(fitted_feature("x", "numbers", x), x, labels, np.arange(len(labels)), {})
     assert found["p"] == pytest.approx(stats.fisher_exact([[1, 12], [39, 1948]]).pvalue)
     assert [group["words"] for group in found["groups"]] == ["no", "yes"]
 
@@ -157,7 +157,7 @@ def test_test_rows_have_no_say_in_the_selection_or_the_model(tmp_path):
 @pytest.mark.parametrize("split", [{}, {"time": "day"}, {"group": "home"}])
 def test_splits_have_their_shares_and_keep_times_and_groups_together(tmp_path, split):
     write(tmp_path, table := people(4000, 0), split=split)
-    part = read_rows(pipeline.load(tmp_path / "p.yaml")[0]).part
+    part = read_and_split(pipeline.load(tmp_path / "p.yaml")[0])[1].part
     assert np.bincount(part) / 4000 == pytest.approx([0.6, 0.2, 0.2], abs=0.025)
     if split:
         by_key = table.assign(part=part).groupby(*split.values()).part
@@ -168,27 +168,32 @@ def test_splits_have_their_shares_and_keep_times_and_groups_together(tmp_path, s
 def test_a_persons_rows_stay_in_one_part(tmp_path):
     write(tmp_path, table := people(1000, 0), id="home")
     assert (
-        table.assign(part=read_rows(pipeline.load(tmp_path / "p.yaml")[0]).part).groupby("home").part.nunique().max()
+        table.assign(part=read_and_split(pipeline.load(tmp_path / "p.yaml")[0])[1].part)
+        .groupby("home")
+        .part.nunique()
+        .max()
         == 1
     )
 
 
 def test_lift_effect_sizes_and_the_interval_on_known_values():
     labels = np.r_[np.ones(10), np.zeros(90)]
-    assert [tenth["lift"] for tenth in insights.lift(labels, labels)] == [10] + [0] * 9
-    assert [tenth["lift"] for tenth in insights.lift(labels, np.ones(100))] == pytest.approx([1] * 10)
+    assert [tenth["lift"] for tenth in intervals.lift(labels, labels, np.arange(100))] == [10] + [0] * 9
+    assert [tenth["lift"] for tenth in intervals.lift(labels, np.ones(100), np.arange(100))] == pytest.approx([1] * 10)
     random = np.random.default_rng(0)
     labels = 1.0 * (np.arange(2000) < 400)
     x = labels + random.normal(size=2000)
-    found = insights.difference(fitted_feature("x", "numbers", x), x, labels, {})
+    found = insights.difference(fitted_feature("x", "numbers", x), x, labels, np.arange(len(labels)), {})
     assert found["effect"] == pytest.approx(1, abs=0.15)
     assert found["p"] == pytest.approx(2 * stats.ttest_ind(x[:400], x[400:], equal_var=False).pvalue, rel=1e-6, abs=0)
     gaps = np.where(labels == 1, x, np.nan)
     assert (
         "0.0% where it is empty"
-        in insights.difference(fitted_feature("x", "numbers", gaps), gaps, labels, {})["difference"]
+        in insights.difference(fitted_feature("x", "numbers", gaps), gaps, labels, np.arange(len(labels)), {})[
+            "difference"
+        ]
     )
-    low, high = insights.auc_interval(labels, x)
+    low, high = intervals.auc_interval(labels, x, np.arange(2000))
     spread = np.std([roc_auc_score(labels, labels + random.normal(size=2000)) for _ in range(100)])
     assert ((low + high) / 2, (high - low) / 3.92) == (
         pytest.approx(roc_auc_score(labels, x)),

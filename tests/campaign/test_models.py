@@ -32,7 +32,9 @@ def features_of(values):
 def test_each_model_is_calibrated_after_down_sampling_explains_itself_and_is_saved(kind, tmp_path):
     (values, labels, _), validation, (new, _, truth) = drawn(12_000, 0), drawn(4000, 1), drawn(4000, 2)
     kept = (labels == 1) | (np.arange(len(labels)) % 4 == 0)
-    examples = Examples(features_of(values), values[:, kept], labels[kept], {}, *validation[:2])
+    examples = Examples(
+        features_of(values), values[:, kept], labels[kept], {}, *validation[:2], np.flatnonzero(kept), np.arange(4000)
+    )
     model = fitting.fitted(kind, examples)
     fitting.calibrated(model, model, examples, 0.25, False).save(tmp_path / "m.npz")
     scores = load_model(tmp_path / "m.npz").probabilities(new)
@@ -77,10 +79,13 @@ def test_a_model_of_format_1_keeps_its_scores(kind, rows, tmp_path):
 
 def test_no_row_has_a_say_in_its_own_effect_and_noise_has_none():
     random, folds = np.random.default_rng(0), np.arange(6000) % 6
+    rows = np.arange(6000)
     level = random.integers(300, size=6000)
     labels = 1.0 * (random.random(6000) < expit(random.normal(size=300))[level])
-    first, second = (effects_of(level * 1.0, x, folds, True) for x in (labels, np.r_[1 - labels[0], labels[1:]]))
+    first, second = (effects_of(level * 1.0, x, rows, folds, True) for x in (labels, np.r_[1 - labels[0], labels[1:]]))
     assert abs(first.out_of_fold[0] - second.out_of_fold[0]) < 0.01 < abs(first.effects - second.effects)[level[0]] / 5
-    assert not any(effects_of(random.integers(1000, size=6000) * 1.0, labels, folds, True) for _ in range(50))
+    assert not any(effects_of(random.integers(1000, size=6000) * 1.0, labels, rows, folds, True) for _ in range(50))
     sloping = 1.0 * (random.random(6000) < level / 300)
-    assert effects_of(level * 1.0, sloping, folds, True) and not effects_of(level * 1.0, sloping, folds, False)
+    assert effects_of(level * 1.0, sloping, rows, folds, True) and not effects_of(
+        level * 1.0, sloping, rows, folds, False
+    )

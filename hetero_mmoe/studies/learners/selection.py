@@ -1,6 +1,6 @@
 """mRMR, and three classifiers on its first K picks, as in the mRMR paper. A variant's options are `select`'s.
 
-The first task is the target. A seed draws four fifths of the training rows, and seeds the forests.
+The first task is the target. A seed draws four fifths of the training rows, in whole clusters, and seeds the forests.
 """
 
 import time
@@ -24,6 +24,7 @@ from hetero_mmoe.selection.mrmr import choose
 from hetero_mmoe.selection.settings import MODELS, Settings
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named
+from hetero_mmoe.studies.resampling import cluster_keys
 from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.training.field_selection import SELECTABLE, field_values, loaded_fields
 
@@ -48,7 +49,8 @@ def learn(run: Run, store: Store) -> Learned:
     settings, fields = Settings(**run.variant.options, seed=run.seed), _fields(run.variant, store)
     counted, labels = counted_rows(store, slice(None))[:, 0], store.impressions["labels"][:, 0]
     training = counted[store.rows("train")]
-    training = training & (np.random.default_rng(run.seed).random(len(training)) < _SHARE)
+    _, first_rows, cluster = np.unique(cluster_keys(store, store.rows("train")), return_index=True, return_inverse=True)
+    training = training & (np.random.default_rng(run.seed).random(len(training))[first_rows[cluster]] < _SHARE)
     loaded, started = loaded_fields(store, fields, 0, training, run.config.data.max_ids), time.perf_counter()
     selection = choose(loaded, settings)
     seconds = time.perf_counter() - started
@@ -86,7 +88,9 @@ def _classifier(
 ) -> Callable[[Cells], metrics.Values]:
     """The forest is scikit-learn's, as in the paper. The other two are a campaign's, which need no validation rows."""
     if kind != "random_forest":
-        return fitted(kind, Examples(features, values, labels, {}, values[:, :0], labels[:0])).probabilities
+        rows = np.arange(len(labels))
+        examples = Examples(features, values, labels, {}, values[:, :0], labels[:0], rows, rows[:0])
+        return fitted(kind, examples).probabilities
     forest = learned.fitted(kind, True, design(features, values, False).inputs, labels, seed).set_params(n_jobs=1)
     return lambda cells: forest.predict_proba(design(features, cells, False).inputs)[:, 1]
 

@@ -1,0 +1,185 @@
+"""What a campaign's table says of each row besides its features: its label, person, group and time."""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Float, Int
+
+from hetero_mmoe.campaign.as_of import name_in_words, named, read_times, snapshot_column
+from hetero_mmoe.campaign.pipeline import Campaign
+from hetero_mmoe.clusters import NO_KEY, Keys
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.clock import Period
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.selection.inputs import positions
+from hetero_mmoe.tables import cells, times, totals
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader
+
+_PERSON = (
+    "customer|cust|client|user|member|subscriber|account|acct|person|individual|patient|donor|student|employee|guest"
+    "|visitor|player|shopper|buyer|contact|lead|prospect|applicant|borrower|policy ?holder|kunden?|klant|cliente"
+)
+_ID = "id|no|nr|num|number|nummer|key|code|ref|uuid|guid|hash|name"
+_NAMES_A_PERSON = re.compile(
+    rf"({_PERSON})( ?({_ID}))?|({_ID}) ({_PERSON})|id|uid|uuid|msisdn"
+    rf"|(({_PERSON}) )?(e ?mail( address| hash)?|phone number)"
+)
+
+
+@dataclass(frozen=True)
+class Records:
+    labels: Float[np.ndarray, " rows"]  # NaN for a row that is left out
+    ids: Keys  # of the pipeline's `id`
+    groups: Keys
+    id_like: dict[str, Keys]  # the other columns whose names say that they hold a person
+    time: Int[np.ndarray, " rows"]  # of the split
+    as_of: Float[np.ndarray, " rows"]  # in days since 1970, or 0 where the dates must show it
+    as_of_column: str | None
+    date_orders: frozenset[str]
+    file_ends: list[int]
+    notices: list[str]
+
+    @property
+    def is_labelled(self) -> Bool[np.ndarray, " rows"]:
+        return ~np.isnan(self.labels)
+
+
+def read_records(campaign: Campaign) -> Records:
+    split = campaign.split
+    reader = Reader(campaign.source)
+    as_of = _find_as_of(campaign, reader)
+    id_like = _find_id_like_names(campaign, reader)
+    required = [x for x in (campaign.label, split.time, split.group, campaign.id, as_of) if isinstance(x, str)]
+    wanted = totals.with_first_columns(reader.columns, [*required, *id_like])
+
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    id_like_keys: dict[str, list[Keys]] = defaultdict(list)
+    file_ends = []
+    spellings: set[str] = set()
+    period = Period()
+    for number in range(len(reader.parts)):
+        for chunk in reader.read(wanted, only=number):
+            is_total = totals.find_totals_in_cells(chunk)
+            chunk = totals.blank_rows(chunk, is_total)
+            labels = _read_labels(chunk, campaign)
+            for key, values in _read_keys(chunk, campaign, as_of, ~np.isnan(labels), period).items():
+                found[key].append(values)
+            found["labels"].append(labels)
+            found["is_total"].append(is_total)
+            for name in id_like:
+                id_like_keys[name].append(_try_person_keys(chunk, name))
+            if campaign.positive:
+                spellings.update(chunk.classes(campaign.label).unique().drop_null().to_pylist())
+        file_ends.append(sum(map(len, found["labels"])))
+    if not file_ends[-1]:
+        raise InputError(f"{campaign.table} has no rows.")
+    _check_positive(campaign, sorted(spellings))
+
+    columns = {key: np.concatenate(parts) for key, parts in found.items()}
+    is_total = columns.pop("is_total")
+    is_labelled = ~np.isnan(columns["labels"])
+    if not is_labelled.any():
+        raise InputError(f"{campaign.name}: no row of {campaign.table} has a {campaign.label!r}. Check `label`.")
+    notices = []
+    if is_total.any():
+        notices.append(totals.describe_totals(is_total.sum(), int(is_total.argmax())))
+    unlabelled = (~is_labelled & ~is_total).sum()
+    if unlabelled:
+        notices.append(f"{unlabelled:,} rows have no {campaign.label!r}, and are left out.")
+    if as_of == split.time and not campaign.as_of and columns["time"][is_labelled].min() < times.EARLIEST:
+        as_of = None  # such times only give an order
+        columns["as_of"] = np.zeros(len(is_labelled))
+    return Records(
+        **columns,
+        id_like={name: np.concatenate(parts) for name, parts in id_like_keys.items()},
+        as_of_column=as_of if isinstance(as_of, str) else None,
+        date_orders=chunk.survey.date_orders,
+        file_ends=file_ends,
+        notices=notices,
+    )
+
+
+def person_keys(chunk: Chunk, name: str) -> Keys:
+    """Returns the ids' fingerprints. Letter case counts in an id, but not in an e-mail address.
+
+    A spreadsheet's row of totals is nobody.
+    """
+    written = chunk.ids(name, is_user=True)
+    written = pc.if_else(pc.match_substring_regex(written, r"(?i)^(grand |sub)?totals?:?$"), None, written)
+    return ids.fingerprint(pc.if_else(pc.match_substring(written, "@"), pc.utf8_lower(written), written))
+
+
+def _try_person_keys(chunk: Chunk, name: str) -> Keys:
+    """The pipeline does not name this column, so cells that are no ids are no mistake."""
+    with contextlib.suppress(InputError):
+        return person_keys(chunk, name)
+    return np.full(len(chunk), NO_KEY, np.uint64)
+
+
+def _find_as_of(campaign: Campaign, reader: Reader) -> str | float | None:
+    """Returns the column with each row's as-of time, or the time of all."""
+    if campaign.as_of:
+        return named(campaign.as_of, reader)
+    return campaign.split.time or snapshot_column(reader)
+
+
+def _find_id_like_names(campaign: Campaign, reader: Reader) -> list[str]:
+    declared = reader.present(filter(None, [campaign.id, campaign.split.group, *campaign.other_labels]))
+    taken = positions(reader.columns, [*declared, *campaign.selection.keep], "`keep`")
+    return [
+        name
+        for at, name in enumerate(reader.columns)
+        if at not in taken and _NAMES_A_PERSON.fullmatch(name_in_words(name))
+    ]
+
+
+def _read_labels(chunk: Chunk, campaign: Campaign) -> Float[np.ndarray, " rows"]:
+    if not campaign.positive:
+        return chunk.labels(campaign.label, (), campaign.at_least)
+    classes = cells.folded_categories(chunk.classes(campaign.label))
+    return cells.as_number(pc.if_else(classes.is_null(), None, pc.is_in(classes, _fold(campaign.positive))))
+
+
+def _check_positive(campaign: Campaign, spellings: list[str]) -> None:
+    for value in campaign.positive:
+        if _fold([value])[0] not in _fold(spellings):
+            advice = suggest(value, spellings)
+            raise InputError(f"{campaign.name}: no row's label is the `positive` {value!r}. {advice}")
+
+
+def _fold(values: Sequence[str]) -> pa.Array:
+    return cells.folded_categories(cells.as_id(pa.array(values, pa.string())))
+
+
+def _read_keys(
+    chunk: Chunk, campaign: Campaign, as_of: str | float | None, is_labelled: Bool[np.ndarray, " rows"], period: Period
+) -> dict[str, np.ndarray]:
+    """Returns the ids, groups and times. A row with no label needs none."""
+    split = campaign.split
+    no_keys = np.full(len(chunk), NO_KEY, np.uint64)
+    groups = no_keys
+    if split.group:
+        groups = person_keys(chunk, split.group)
+        lacks_group = (groups == NO_KEY) & is_labelled
+        if lacks_group.any():
+            raise chunk.refuse(split.group, int(lacks_group.argmax()), "is no group. Every labelled row needs one.")
+    time = np.zeros(len(chunk), np.int64)
+    if split.time:
+        found = read_times(chunk, split.time, is_labelled, split.time_format)
+        period.add(chunk, split.time, found._replace(span=found.span * is_labelled))
+        time = found.earliest
+    if not isinstance(as_of, str):
+        days = np.full(len(chunk), as_of or 0.0)
+    elif as_of == split.time:
+        days = time / times.DAY
+    else:
+        days = read_times(chunk, as_of, is_labelled).earliest / times.DAY
+    people = person_keys(chunk, campaign.id) if campaign.id else no_keys
+    return {"ids": people, "groups": groups, "time": time, "as_of": days}

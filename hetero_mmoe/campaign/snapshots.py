@@ -1,0 +1,133 @@
+"""Finds, from the cells alone, the columns that mark one person's rows in a table of snapshots.
+
+A postcode or a store repeats too. But its rows differ in their labels, and it has any number of them in a month.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+from scipy.special import bdtrc
+
+Codes = Int[np.ndarray, " rows"]  # each row's place among a column's sorted distinct values
+Flags = Bool[np.ndarray, " rows"]
+
+FEWEST_PEOPLE = 20
+_MOST_PERIODS, _PAIRS_TRIED, _FEWEST_CLASHES = 60, 1000, 30
+_MOST_COLUMNS, _SHORTLIST = 8, 24
+_CONVINCING, _ENOUGH, _BEYOND_NEIGHBOURS = 0.8, 0.95, 0.3  # as Cohen's kappa
+
+
+def encode(values: np.ndarray) -> Codes:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def find_panel_column(candidates: dict[int, Codes], others: Sequence[Codes], times: Sequence[Codes]) -> int | None:
+    """Returns a column whose values repeat, but never within a period: one of the `times`, or of the `others`."""
+    periods = [codes for codes in others if 1 <= codes.max() < _MOST_PERIODS]
+    periods += [codes for codes in times if codes.max() >= 1]
+    clash_chances = [((np.bincount(period) / len(period)) ** 2).sum() for period in periods]
+    for column, codes in candidates.items():
+        sizes = np.bincount(codes)
+        if np.count_nonzero(sizes > 1) < FEWEST_PEOPLE:
+            continue
+        order = np.argsort(codes, kind="stable")
+        repeats = np.flatnonzero(np.diff(codes[order]) == 0)[:_PAIRS_TRIED]
+        earlier = order[repeats]
+        later = order[repeats + 1]
+        for period, chance in zip(periods, clash_chances, strict=True):
+            expected = _count_pairs(sizes) * chance
+            if expected < _FEWEST_CLASHES or period.max() >= codes.max():
+                continue
+            if (period[earlier] == period[later]).mean() > chance / 10:  # most pairs of columns end here
+                continue
+            if _count_pairs(np.bincount(_combine([codes, period]))) < expected / 50:
+                return column
+    return None
+
+
+def find_identifying_columns(columns: dict[int, Codes], labels: Flags, sampled_share: float) -> list[int]:
+    """Returns a few columns such that rows which are equal in them share their label, though similar rows do not."""
+    for in_class in (labels, ~labels):
+        if 0 < in_class.mean() <= 0.6:  # rows of a common class agree by chance
+            found = _search(columns, in_class, sampled_share)
+            if found:
+                return found
+    return []
+
+
+class _Agreement(NamedTuple):
+    """How far the rows that equal a row of one class are of that class too. 0 is chance, and 1 is always."""
+
+    kappa: float
+    of_neighbours: float  # the same, for the rows with the next values
+    rows: int  # of the class, that equal another row
+    is_significant: bool
+
+    @property
+    def lower_bound(self) -> float:
+        return self.kappa - 2 / np.sqrt(max(self.rows, 1))
+
+    @property
+    def identifies(self) -> bool:
+        return self.is_significant and self.kappa >= max(_CONVINCING, self.of_neighbours + _BEYOND_NEIGHBOURS)
+
+
+def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float) -> list[int]:
+    """Adds the column that raises the agreement most, again and again. Then drops those that prove needless."""
+    fewest_rows = 0.2 * sampled_share * in_class.sum()
+
+    def measure(chosen: Sequence[int]) -> _Agreement:
+        return _measure_agreement(_combine([columns[column] for column in chosen]), in_class)
+
+    chosen: list[int] = []
+    best = _Agreement(0, 0, len(in_class), False)
+    shortlist = list(columns)
+    while best.kappa < _ENOUGH and len(chosen) < _MOST_COLUMNS:
+        tried = {column: measure([*chosen, column]) for column in shortlist}
+        # A column that tells the label by its broad values is a predictor or a leak, and names nobody.
+        tried = {i: x for i, x in tried.items() if x.rows >= fewest_rows and (x.kappa < _CONVINCING or x.identifies)}
+        ranked = sorted(tried, key=lambda column: -tried[column].lower_bound)
+        if not ranked or tried[ranked[0]].lower_bound <= best.lower_bound:
+            break
+        chosen.append(ranked[0])
+        best = tried[ranked[0]]
+        shortlist = ranked[1 : _SHORTLIST + 1]
+    if not best.identifies:
+        return []
+    for column in list(chosen):
+        rest = [other for other in chosen if other != column]
+        if rest and measure(rest).kappa >= best.kappa - 0.05:
+            chosen = rest
+    return chosen
+
+
+def _measure_agreement(codes: Codes, in_class: Flags) -> _Agreement:
+    sizes = np.bincount(codes)
+    hits = np.bincount(codes, in_class)
+    sets = np.flatnonzero((sizes > 1) & (hits > 0))
+    if not len(sets):
+        return _Agreement(0, 0, 0, False)
+    chance = in_class.mean()
+    among_equals = np.average((hits[sets] - 1) / (sizes[sets] - 1), weights=hits[sets])
+    among_neighbours = np.average(np.roll(hits / sizes, -1)[sets], weights=hits[sets])
+    p_value = bdtrc(int(among_equals * len(sets) + 1e-9) - 1, len(sets), chance)
+    return _Agreement(
+        (among_equals - chance) / (1 - chance),
+        (among_neighbours - chance) / (1 - chance),
+        int(hits[sets].sum()),
+        bool(p_value < 1e-6 and len(sizes) >= 2 * FEWEST_PEOPLE),
+    )
+
+
+def _combine(columns: Sequence[Codes]) -> Codes:
+    """Returns the codes of the columns' combinations, sorted by the first column, then by the second, and so on."""
+    codes = columns[0]
+    for column in columns[1:]:
+        codes = encode(codes * (column.max() + 1) + column)
+    return codes
+
+
+def _count_pairs(sizes: Int[np.ndarray, " sets"]) -> float:
+    return float(sizes @ (sizes - 1) / 2)

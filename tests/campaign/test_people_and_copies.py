@@ -1,0 +1,157 @@
+"""Tables whose rows are not independent. Where the labels are coin flips, the test AUC must be within noise of 0.5."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from scipy.special import expit
+
+from hetero_mmoe.campaign import pipeline, report
+from hetero_mmoe.campaign.effects import effects_of
+from hetero_mmoe.campaign.study import read_and_split, study
+from tests.runs import ROOT
+
+sys.path.append(str(ROOT / "experiments"))
+import campaign_coverage
+
+
+def load(folder, table, **keys):
+    table.to_csv(folder / "t.csv", index=False)
+    keys = {"table": "t.csv", "resamples": 0, "models": "random_forest", "targets": {"t": {"label": "y"}}} | keys
+    (folder / "p.yaml").write_text(yaml.safe_dump(keys))
+    return pipeline.load(folder / "p.yaml")[0]
+
+
+def split(folder, table, **keys):
+    return read_and_split(load(folder, table, **keys))[1]
+
+
+def is_anybody_in_two_parts(rows, person):
+    return pd.Series(rows.part)[rows.part >= 0].groupby(person[rows.part >= 0]).nunique().max() > 1
+
+
+def draw_people(count, rate=0.3):
+    random = np.random.default_rng(0)
+    columns = {"age": random.integers(18, 80, count), "spend": random.integers(900, size=count)}
+    columns |= {"tenure": random.integers(70, size=count), "y": 1 * (random.random(count) < rate)}
+    return pd.DataFrame(columns | {"who": [f"p{i}" for i in random.permutation(count)]})
+
+
+def draw_snapshots(count=300, months=12):
+    """Returns each person in each month, with one label and with a balance that moves."""
+    random = np.random.default_rng(1)
+    table = draw_people(count).merge(pd.DataFrame({"month": [f"2024-{i + 1:02}-01" for i in range(months)]}), "cross")
+    table = table.assign(balance=random.normal(size=len(table)).round(3), store=random.integers(60, size=len(table)))
+    return table.sample(frac=1, random_state=0).reset_index(drop=True)
+
+
+def oversample(table):
+    extra = table[table.y == 1].sample(600, replace=True, random_state=0)
+    return pd.concat([table, extra]).sample(frac=1, random_state=0).reset_index(drop=True)
+
+
+@pytest.mark.parametrize("change", ["nothing", "row numbers", "new ids", "another label", "noise in a column"])
+def test_copies_stay_in_one_part_whatever_else_differs(change, tmp_path):
+    copied = oversample(draw_people(800, 0.1))
+    table = copied.drop(columns="who")
+    keys = {}
+    if change == "row numbers":
+        table.insert(0, "n", table.index + 1)
+    if change == "new ids":
+        table["ref"] = [f"r{i}" for i in table.index]
+        keys = {"id": "ref"}
+    if change == "another label":
+        table["z"] = table.index % 2
+        keys = {"targets": {"t": {"label": "y"}, "u": {"label": "z"}}}
+    if change == "noise in a column":
+        table["tenure"] += np.random.default_rng(0).normal(size=len(table))
+    rows = split(tmp_path, table, **keys)
+    assert not is_anybody_in_two_parts(rows, copied.who.to_numpy())
+    if change != "noise in a column":  # exact copies count once, so the rate is the real one
+        assert (rows.part >= 0).sum() == 800
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "has_monthly_labels"),
+    [
+        ("CustomerID", {"exclude": "CustomerID"}, True),
+        ("x17", {}, True),
+        ("x17", {"exclude": "month"}, False),
+        ("x17", {"exclude": "x17"}, False),
+    ],
+)
+def test_snapshots_are_grouped_with_no_id(name, keys, has_monthly_labels, tmp_path):
+    table = draw_snapshots().rename(columns={"who": name})
+    if has_monthly_labels:
+        table["y"] = 1 * (np.random.default_rng(2).random(len(table)) < 0.3)
+    rows = split(tmp_path, table, **keys)
+    assert not is_anybody_in_two_parts(rows, table[name].to_numpy())
+    assert len(np.unique(rows.clusters)) > 280 and "as one person" in rows.notices[0]
+
+
+def test_a_column_that_is_kept_is_not_taken_for_a_person_by_its_name(tmp_path):
+    table = draw_people(1000).drop(columns="who").assign(account=np.random.default_rng(3).integers(100, size=1000))
+    assert "list it under `keep`" in split(tmp_path, table).notices[0]
+    assert len(np.unique(split(tmp_path, table, keep="account").clusters)) == 1000
+
+
+@pytest.mark.parametrize("columns", [["postcode", "store_id", "amount"], ["plan", "region"], ["postcode", "plan"]])
+def test_postcodes_stores_and_coarse_columns_are_no_people(columns, tmp_path):
+    random = np.random.default_rng(0)
+    levels = {"postcode": 200, "store_id": 60, "plan": 3, "region": 4, "amount": 10_000}
+    table = pd.DataFrame({name: random.integers(count, size=5000) for name, count in levels.items()})
+    logits = random.normal(0, 1.5, 200)[table.postcode] + table.plan - 2
+    rows = split(tmp_path, table[columns].assign(y=1 * (random.random(5000) < expit(logits))))
+    assert len(np.unique(rows.clusters)) == 5000 and not rows.notices
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"id": "who", "split": {"time": "month"}},
+        {"id": "who", "split": {"group": "store"}},
+        {"split": {"time": "month"}},
+    ],
+)
+def test_the_headline_does_not_rest_on_people_whose_label_training_saw(keys, tmp_path):
+    table = draw_snapshots()
+    campaign = load(tmp_path, table, selection={"k": 3}, **keys)
+    assert not is_anybody_in_two_parts(read_and_split(campaign)[1], table.who.to_numpy())
+    results = study(campaign, None, print).results
+    low, high = results["auc_interval"]
+    assert low < 0.5 < high and report.summary(results).startswith("The test rows do not show")
+
+
+def test_people_with_a_new_label_each_month_stay_in_a_split_by_time(tmp_path):
+    table = draw_snapshots()
+    table["y"] = 1 * (np.random.default_rng(2).random(len(table)) < expit(table.age / 20 - 3))
+    rows = split(tmp_path, table, id="who", split={"time": "month"})
+    assert (rows.part >= 0).all() and len(np.unique(rows.clusters)) == 300
+
+
+def test_a_persons_own_rows_give_a_value_no_effect():
+    random = np.random.default_rng(0)
+    people = np.arange(600).repeat(12)
+    postcodes = random.integers(200, size=600)[people] * 1.0
+    labels = 1.0 * (random.random(600) < 0.3)[people]
+    assert effects_of(postcodes, labels, np.arange(7200), people % 6, True)
+    assert not effects_of(postcodes, labels, people, people % 6, True)
+
+
+def test_a_headline_claims_no_more_than_its_interval_shows():
+    top = {"rate": 0.033, "rate_interval": [0.018, 0.06], "lift": 2.6, "lift_interval": [1.4, 4.1], "reached": 0.26}
+    results = {"lift": [top | {"predicted": 0.0145}], "model": "random_forest", "k": 1, "relevance": [0, 0]}
+    results |= {"test": {"auc": 0.57}, "parts": {"test": {"rows": 3000, "responders": 39}}}
+    results |= {"all_columns": {"auc": 0.592, "difference": [-0.022, -0.05, 0.006]}}
+    unshown = report.summary(results | {"auc_interval": [0.47, 0.67]})
+    assert "times the average" not in unshown and "3.3% (95%: 1.8% to 6.0%)" in unshown
+    assert "-0.022 (-0.050 to +0.006), so it may cost up to 0.050" in unshown
+    assert "gives them only 1.5%" in report.summary(results | {"auc_interval": [0.51, 0.63]})
+
+
+@pytest.mark.parametrize("design", ["1 row", "12 rows, one label"])
+def test_intervals_cover_the_truth_between_92_and_98_times_in_100(design):
+    coverage = campaign_coverage.measure_coverage(campaign_coverage.DESIGNS[design], 400)
+    assert {name: share for name, share in coverage.items() if not 0.92 <= share <= 0.98} == {}
