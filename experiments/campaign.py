@@ -23,8 +23,7 @@ from sklearn.metrics import roc_auc_score
 
 from hetero_mmoe import files
 from hetero_mmoe.campaign import pipeline
-from hetero_mmoe.campaign.rows import read_rows
-from hetero_mmoe.campaign.study import study
+from hetero_mmoe.campaign.study import read_and_split, study
 from hetero_mmoe.cli.main import main as command
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 from hetero_mmoe.selection.cells import as_floats
@@ -80,7 +79,7 @@ def trees(campaign: pipeline.Campaign, labels: np.ndarray, part: np.ndarray) -> 
 def compared(name: str, folder: Path, data_dir: Path, split: int) -> dict[str, float]:
     if not (record := folder / f"{name}{split}.json").exists():
         (campaign,) = pipeline.load(written(table := table_of(name, data_dir, split), folder / name, split))
-        rows, results = read_rows(campaign), study(campaign, None, lambda _: None).results
+        rows, results = read_and_split(campaign)[1], study(campaign, None, lambda _: None).results
         found = {"campaign": results["test"]["auc"], "LightGBM": trees(campaign, rows.labels, rows.part)}
         truth = roc_auc_score(rows.labels[rows.part == 2], table.truth[rows.part == 2]) if "truth" in table else None
         files.write_json(record, found | {"truth": truth, "columns": results["k"]})

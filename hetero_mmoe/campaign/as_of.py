@@ -121,8 +121,7 @@ def snapshot_column(reader: Reader) -> str | None:
 
 def _read_without_totals(reader: Reader, name: str) -> Iterator[Chunk]:
     for chunk in reader.read(totals.with_first_columns(reader.columns, [name])):
-        rows = np.flatnonzero(~totals.find_totals_in_cells(chunk))
-        yield dataclasses.replace(chunk, cells={name: chunk.cells[name].take(rows)})
+        yield chunk.where(~totals.find_totals_in_cells(chunk))
 
 
 def anchors(dates: Mapping[str, Days], as_of: float | None) -> tuple[float, list[Anchor]]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hetero_mmoe.campaign.categories import count_unseen
 from hetero_mmoe.campaign.features import Feature, Values
 from hetero_mmoe.selection.blocks import is_present
 
@@ -25,8 +26,7 @@ def drift(feature: Feature, values: Values, strays: int) -> Drift:
         "empty, where training had none": tally[-1] * (not feature.shares[-1]),
     }
     if feature.is_category:
-        unseen = (~np.isin(known, feature.values)).sum() if feature.values else tally[-2] * (not feature.shares[-2])
-        counts["with a value that training never saw"] = unseen
+        counts["with a value that training never saw"] = count_unseen(feature, values)
     else:
         counts["outside the range of training"] = ((known < feature.knots[0]) | (known > feature.knots[-1])).sum()
         counts["with text that was read as a gap"] = strays

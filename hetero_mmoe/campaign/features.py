@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Float32
@@ -32,6 +32,8 @@ class Feature:
     gap_word: str = ""  # the commonest of the cells among its numbers that were read as gaps
     values: Sequence[float] = ()  # sorted, if there are many and they have effects
     effects: Sequence[float] = ()
+    known: Sequence[float] = ()  # all of a category's values in training
+    spelling: dict[str, Any] | None = None  # theirs, as the fields of a `Spelling`
 
     @property
     def is_category(self) -> bool:

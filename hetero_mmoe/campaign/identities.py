@@ -19,7 +19,7 @@ _LEAST_KAPPA = 0.4
 class Identities(NamedTuple):
     people: Keys  # `NO_KEY` for a row that is its person's only one
     copies: Keys
-    is_repeat: Chosen  # the row has the features, label and times of an earlier row of its person or its copies
+    twins: Keys  # shared by the rows of one person or set of copies that are equal in features, label and times
     person_columns: list[str]  # that stand in for the `id`, and are therefore no features
     notices: list[str]
 
@@ -33,8 +33,8 @@ def find_identities(campaign: Campaign, records: Records, table: Table) -> Ident
     if not people.any():
         people, notices = _find_unnamed_people(records, table, copies)
     clusters = _join_keys([people, copies], records.is_labelled)
-    is_repeat = ~_is_first(clusters, hashes, labels, records.time, records.as_of)
-    return Identities(people, copies, is_repeat, [] if campaign.id else person_columns, notices)
+    twins = _keep_repeated(hash_rows([clusters, hashes, labels, records.time, records.as_of]), clusters != NO_KEY)
+    return Identities(people, copies, twins, [] if campaign.id else person_columns, notices)
 
 
 def has_repeated_labels(
@@ -89,8 +89,9 @@ def _find_copied_rows(records: Records, table: Table, people: Keys, columns: lis
         return list(table.cells(columns, np.isin(np.arange(len(labels)), rows[chosen])))
 
     keys[rows] = find_copies(hashes[rows], labels[rows], read_cells)
-    if people.any() and not has_repeated_labels(keys, labels, among):
-        keys[:] = NO_KEY  # rows that are equal by chance would chain all people into one cluster
+    # Rows with different ids are mostly equal by chance, and those could chain all people into one cluster.
+    if (people.any() or records.ids.any()) and not has_repeated_labels(keys, labels, among):
+        keys[:] = NO_KEY
     return keys
 
 
@@ -107,10 +108,9 @@ def _find_compared_columns(table: Table, among: Chosen) -> list[int]:
 
 
 def _find_unnamed_people(records: Records, table: Table, copies: Keys) -> tuple[Keys, list[str]]:
-    """Returns the people that the cells show, and a notice. Copies count once here, or any column would show them."""
+    """Returns the people that the cells show, and a notice."""
     labels = records.labels == 1
-    among = records.is_labelled & _is_first(copies, hash_rows([records.time, records.as_of]))
-    sample = _draw_sample(among, len(table.names))
+    sample = _draw_sample(records.is_labelled, len(table.names))
     cells = table.cells(range(len(table.names)), sample)
     codes = {column: snapshots.encode(values) for column, values in enumerate(cells)}
     may_be_ids = {
@@ -123,7 +123,10 @@ def _find_unnamed_people(records: Records, table: Table, copies: Keys) -> tuple[
 
     panel_column = snapshots.find_panel_column(may_be_ids, list(codes.values()), times)
     if panel_column is None:
-        columns = snapshots.find_identifying_columns(codes, labels[sample], sample.sum() / among.sum())
+        is_original = _is_first(copies, records.time, records.as_of)[sample]  # or any column would show the copies
+        originals = {column: snapshots.encode(found[is_original]) for column, found in codes.items()}
+        sampled_share = sample.sum() / records.is_labelled.sum()
+        columns = snapshots.find_identifying_columns(originals, labels[sample][is_original], sampled_share)
         evidence = "also share their label"
     else:
         columns = [panel_column]

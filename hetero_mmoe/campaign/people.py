@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, UInt64
 
 from hetero_mmoe.campaign import as_of
+from hetero_mmoe.campaign.categories import match_categories
 from hetero_mmoe.campaign.features import Cells, Feature, Values
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.records import person_keys
@@ -32,7 +33,7 @@ class People(NamedTuple):
     keys: UInt64[np.ndarray, " rows"]  # the same for one person's rows, and `ids.MISSING` for a blank id
     written: pa.Table  # the id, the carried columns and the categories, as text
     as_of: Values  # in days since 1970
-    notes: list[str]  # on that time
+    notes: list[str]  # on that time, and on categories that were respelled
     strays: Counter[str]  # cells among numbers or dates that were read as gaps
     is_total: Bool[np.ndarray, " rows"]
 
@@ -74,6 +75,7 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
 
     parts, strays, units = [], Counter[str](), {name: set[str]() for name in names}
     numbers = [feature.name for feature in model.features if not feature.is_category]
+    categories = {feature.name: set[str]() for feature in model.features if feature.is_category}
     wanted = totals.with_first_columns(reader.columns, required + dated + anchors)
     for chunk in reader.read(wanted, numbers=numbers + anchors):
         is_total = totals.find_totals_in_cells(chunk)
@@ -82,6 +84,9 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
         for name, column in zip(names, columns, strict=True):
             strays[name] += column.strays.cells
             units[name].update(column.units)
+        for feature in model.features:
+            if feature.is_category:
+                categories[feature.name].update(_category_texts(chunk, feature).unique().drop_null().to_pylist())
         time_format = model.as_of.time_format if model.as_of and given == column_of_training else None
         times_of = [as_of.read_times(chunk, name, ~is_total, time_format).earliest / times.DAY for name in dated]
         times_of += [_dates(chunk, name).values / as_of.DAY for name in anchors]
@@ -94,8 +99,12 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
         np.split(np.hstack([part[0] for part in parts]), [len(names)]),
         np.hstack([x[1] for x in parts]),
     )
-    for feature, own in zip(model.features, values, strict=True):
-        own *= _scale(feature, own, units[feature.name], path)
+    notes = []
+    for feature, column_values in zip(model.features, values, strict=True):
+        column_values *= _scale(feature, column_values, units[feature.name], path)
+        if feature.is_category and not notation.has_exact_ids(feature.name):
+            column_values[:], notices = match_categories(feature, column_values, categories[feature.name], path)
+            notes += notices
 
     doubt = None
     if dated:
@@ -109,16 +118,17 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
     values[are_dates] = time[None] - values[are_dates] / as_of.DAY
     is_total = np.hstack([part[3] for part in parts])
     keys = keys if model.id else np.where(is_total, 0, np.arange(1, len(keys) + 1)).astype(np.uint64)
-    notes = [f"Their dates count back from {words}.", *filter(None, [doubt])] if trained else []
+    if trained:
+        notes += [f"Their dates count back from {words}.", *filter(None, [doubt])]
     return People(values, keys, pa.concat_tables(part[2] for part in parts), time, notes, strays, is_total)
 
 
 def read_column(chunk: Chunk, feature: Feature) -> Inferred:
     name, wants_dates = feature.name, feature.kind in ("dates", "times")
-    if feature.kind == "ids":
-        return Inferred(as_category(chunk.ids(name)), "categories")
-    column = as_floats(chunk, name, feature.is_category)
-    if feature.is_category or column.kind in ("empty", "blank"):
+    if feature.is_category:
+        return Inferred(as_category(_category_texts(chunk, feature)), "categories")
+    column = as_floats(chunk, name, False)
+    if column.kind in ("empty", "blank"):
         return column
     if column.is_digits and not wants_dates:  # numbers in training, as all digits were before format 3
         column = chunk.tolerantly(name, False)
@@ -134,6 +144,11 @@ def read_column(chunk: Chunk, feature: Feature) -> Inferred:
         return column
     wanted = "a date such as 2024-03-10" if wants_dates else "a number"
     raise chunk.refuse(name, row, f"is not {wanted}, as the column's cells were in training. Mend it.")
+
+
+def _category_texts(chunk: Chunk, feature: Feature) -> pa.Array:
+    written = chunk.ids(feature.name)
+    return written if feature.kind == "ids" else cells.folded_categories(written)
 
 
 def _flags(chunk: Chunk, name: str) -> Inferred:

@@ -52,6 +52,7 @@ class Campaign:
     table: str
     people: str | None
     people_as_of: str | None
+    exact_ids: tuple[str, ...]
     listing: Listing
     id: str | None
     as_of: str | None

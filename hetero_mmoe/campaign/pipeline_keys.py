@@ -39,6 +39,7 @@ class _SharedKeys(CommonNotation):
     id: str | None = None
     as_of: str | None = None
     people_as_of: str | None = None
+    exact_ids: Texts = ()
     carry: Texts = ()
     reasons: Annotated[int, Field(ge=0, le=10)] = 3
     format: Literal["csv", "xlsx"] = "csv"

@@ -55,7 +55,7 @@ def split_rows(campaign: Campaign, records: Records, identities: Identities) -> 
     random = np.random.default_rng(campaign.selection.seed)
     salt = random.integers(2**63, dtype=np.uint64)
     notices = [*records.notices, *identities.notices]
-    is_used = records.is_labelled & ~_find_oversampled(labels, identities.is_repeat, notices)
+    is_used = records.is_labelled & ~_find_oversampled(labels, identities.twins, notices)
 
     part = np.full(len(labels), LEFT_OUT)
     if split.time:
@@ -85,13 +85,18 @@ def split_rows(campaign: Campaign, records: Records, identities: Identities) -> 
     )
 
 
-def _find_oversampled(
-    labels: np.ndarray, is_extra: Bool[np.ndarray, " rows"], notices: list[str]
-) -> Bool[np.ndarray, " rows"]:
-    """Returns the extra copies, if one class was copied and the other was not. They would inflate its probability."""
+def _find_oversampled(labels: np.ndarray, twins: Keys, notices: list[str]) -> Bool[np.ndarray, " rows"]:
+    """Returns the extra copies, if one class was copied and the other was not. They would inflate its probability.
+
+    Oversampling copies many of a class's rows. Inactive people repeat only a few, and are real.
+    """
+    has_twin = twins != NO_KEY
+    is_extra = has_twin.copy()
+    is_extra[np.unique(twins, return_index=True)[1]] = False
     classes = [labels == label for label in (0, 1)]
     rarer, commoner = sorted(classes, key=lambda rows: (rows & ~is_extra).sum())
-    if is_extra[rarer].sum() >= 10 and is_extra[rarer].mean() > 0.1 + 3 * is_extra[commoner].mean():
+    are_many_copied = is_extra[rarer].sum() >= 10 and has_twin[rarer & ~is_extra].mean() > 1 / 3
+    if are_many_copied and is_extra[rarer].mean() > 0.1 + 3 * is_extra[commoner].mean():
         notices.append(
             f"{is_extra[rarer].sum():,} rows are copies of others of the rarer class, as oversampling makes them. "
             "They are left out, so that rates and probabilities are those of the real people."

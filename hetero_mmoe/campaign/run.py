@@ -21,7 +21,7 @@ from hetero_mmoe.tables.notation import MISSING, SETTINGS, Notation
 
 FORMAT_VERSION = 4
 _RESULTS, _MODEL, _LISTING, _REPORT = "results.json", "model.npz", "list.json", "report.html"
-_FREE_TO_CHANGE = ("people", "people_as_of", "listing", "engine", "master", "other_labels")
+_FREE_TO_CHANGE = ("people", "people_as_of", "exact_ids", "listing", "engine", "master", "other_labels")
 Say = Callable[[str], object]
 
 
@@ -75,7 +75,8 @@ def _scoring(campaign: Campaign, folder: Path) -> Scoring | None:
     if not campaign.people:
         return None
     output = folder / f"scores.{campaign.listing.format}"
-    return Scoring(campaign.people, campaign.selection.notation, campaign.people_as_of, campaign.listing, output)
+    notation = dataclasses.replace(campaign.selection.notation, exact_ids=campaign.exact_ids)
+    return Scoring(campaign.people, notation, campaign.people_as_of, campaign.listing, output)
 
 
 def _results(folder: Path) -> dict[str, Any]:
@@ -140,7 +141,7 @@ def _score(folder: Path, scoring: Scoring, say: Say) -> Scored:
     saved = {key: results["settings"].get(f"selection.{key}") for key in SETTINGS}
     saved |= {"missing": MISSING} if results["format_version"] == 1 else {}  # which took NA for a gap in any column
     trained = Notation(**saved, doubt_points=results.get("decimal_commas", False))
-    scored = score(_model(folder), results, folder.name, scoring._replace(notation=scoring.notation.over(trained)))
+    scored = score(_model(folder), results, folder.name, scoring._replace(notation=scoring.notation.over(trained)), say)
     for line in scored.lines():
         say(line)
     return scored

@@ -1,7 +1,7 @@
 """Scores a table of people with a saved model, into a list with each person once and the likeliest first."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from jaxtyping import Int64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.campaign import list_file
+from hetero_mmoe.campaign.categories import count_unseen
 from hetero_mmoe.campaign.drift import Drift, drift
-from hetero_mmoe.campaign.features import Values
+from hetero_mmoe.campaign.features import Cells, Values
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.people import People, read_people
 from hetero_mmoe.campaign.pipeline import Listing
@@ -46,7 +47,7 @@ class Scored(NamedTuple):
 
 
 @doing("Scoring the people")
-def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) -> Scored:
+def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring, say: Callable[[str], object]) -> Scored:
     """Without an id column, people are named by their row, from 1."""
     listing = dataclasses.replace(scoring.listing, reasons=scoring.listing.reasons * model.gives_reasons)
     people = read_people(model, scoring.people, scoring.notation, listing.carry, scoring.as_of)
@@ -58,7 +59,7 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) 
     columns = [written[model.id] if model.id else order + 1, places + 1, places * 10 // len(order) + 1, scores[order]]
     columns += [pc.utf8_trim_whitespace(written[name]) for name in listing.carry]
     columns += reasons(model, values, written, listing.reasons) if listing.reasons else []
-    list_file.write(scoring.output, pa.table(columns, names=list_file.columns(target, model.id, listing)))
+    list_file.write(scoring.output, pa.table(columns, names=list_file.columns(target, model.id, listing)), say)
 
     notes = [
         f"{target}: wrote {len(order):,} people to {scoring.output}, the likeliest first.",
@@ -67,6 +68,7 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) 
         ),
         *_left_off(people, scores, order, str(model.id)),
         *people.notes,
+        *_count_unseen(model, values),
     ]
     drifts = [drift(x, own, people.strays[x.name]) for x, own in zip(model.features, values, strict=True)]
     notes += [
@@ -75,6 +77,13 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring) 
         if own.is_alarming
     ]
     return Scored(notes, plan(scores[order], results, listing), drifts)
+
+
+def _count_unseen(model: Model, values: Cells) -> Iterator[str]:
+    columns = zip(model.features, values, strict=True)
+    counts = [f"{feature.name} {count_unseen(feature, cells):,}" for feature, cells in columns if feature.is_category]
+    if counts:
+        yield f"People with a category that training never met: {', '.join(counts)}."
 
 
 def _ranked(people: People, scores: Values) -> Int64[np.ndarray, " people"]:

@@ -8,12 +8,13 @@ import numpy as np
 
 from hetero_mmoe.campaign import elimination, fitting, insights, intervals, resampling
 from hetero_mmoe.campaign.candidates import Candidates, candidates, examples_of
+from hetero_mmoe.campaign.categories import record_categories
 from hetero_mmoe.campaign.identities import find_identities
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.records import read_records
 from hetero_mmoe.campaign.rows import PARTS, Rows, split_rows
-from hetero_mmoe.campaign.table import Table
+from hetero_mmoe.campaign.table import Table, Texts
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.metrics import auc, task_metrics
 from hetero_mmoe.selection.mrmr import Pick, Selection, choose
@@ -55,6 +56,8 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
     count = len(model.features)
     final = _final(model, columns[:count], table, rows, len(rows.part), leaves, settings.seed)
     model = fitting.calibrated(final, model, examples, rows.kept_share, bool(campaign.split.time))
+    texts = table.spellings([feature.name for feature in model.features if feature.is_category])
+    model = _with_categories(model, table, rows, texts)
     model = dataclasses.replace(model, id=campaign.id, as_of=found.as_of, date_order=table.date_order)
 
     say(f"{campaign.name}: judging the {count} picks, and a model on all {len(found.columns):,} usable columns")
@@ -70,7 +73,7 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
         **(judged := _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows, campaign)),
         "all_columns": _all_columns(model, columns[:count], found, table, rows, leaves, settings.seed),
         "relevance": list(selection.relevance.items()),
-        **_picks(campaign, model, selection, found, table, rows),
+        **_picks(campaign, model, selection, found, table, rows, texts),
         "leaks": {names[column]: why for column, why in found.leaks.items()},
         "skipped": selection.skipped,
         "notices": [*rows.notices, *selection.notices, *found.notices, *_doubts(judged["test"])],
@@ -111,6 +114,16 @@ def _final(model: Model, columns: list[int], table: Table, rows: Rows, most: int
     return fitting.refitted(model, examples_of(table, rows, columns, rows.refitted, rows.part == 1), leaves, seed)
 
 
+def _with_categories(model: Model, table: Table, rows: Rows, texts: Texts) -> Model:
+    features = []
+    for feature in model.features:
+        if feature.is_category:
+            (values,) = table.cells([table.names.index(feature.name)], np.isin(rows.part, (0, 1)))
+            feature = record_categories(feature, values, list(texts[feature.name].values()))
+        features.append(feature)
+    return dataclasses.replace(model, features=features)
+
+
 def _judged(scores: np.ndarray, rows: Rows, campaign: Campaign) -> dict[str, Any]:
     labels = rows.labels[rows.part == 2]
     clusters = rows.clusters[rows.part == 2]
@@ -143,7 +156,7 @@ def _all_columns(
 
 
 def _picks(
-    campaign: Campaign, model: Model, selection: Selection, found: Candidates, table: Table, rows: Rows
+    campaign: Campaign, model: Model, selection: Selection, found: Candidates, table: Table, rows: Rows, texts: Texts
 ) -> dict[str, Any]:
     """Returns what the held-out rows say of each pick, how firm it is, and how far the picks repeat each other."""
     loaded, picks, held_out = table.training, [feature.name for feature in model.features], rows.part > 0
@@ -158,7 +171,6 @@ def _picks(
         stability = resampling.stability(
             pool, lambda block: rows.clusters[table.row_numbers(block)], settings, campaign.resamples
         )
-    texts = table.spellings([feature.name for feature in model.features if feature.is_category])
     values = table.values([*map(loaded.names.index, picks)], held_out)
     pool = resampling.pool(loaded, picks + top, settings)
     return {

@@ -22,6 +22,7 @@ from hetero_mmoe.tables.cells import folded_categories
 from hetero_mmoe.tables.reader import Reader
 
 Chosen = Bool[np.ndarray, " all_rows"]
+Texts = dict[str, dict[float, str]]  # by column and by category
 
 
 class Table:
@@ -86,7 +87,7 @@ class Table:
         found[dates] = self.as_of[chosen][None] - found[dates] / DAY
         return found
 
-    def spellings(self, names: Sequence[str]) -> dict[str, dict[float, str]]:
+    def spellings(self, names: Sequence[str]) -> Texts:
         """Returns the commonest spelling of each category of these columns."""
         found = {name: dict[float, str]() for name in names}
         for chunk in Reader(self._source).read(names) if names else ():

@@ -4,6 +4,7 @@ from absl import flags
 
 from hetero_mmoe import files
 from hetero_mmoe.cli import settings
+from hetero_mmoe.cli.predict import define_exact_ids
 from hetero_mmoe.errors import InputError
 
 EXAMPLE = "campaign --pipeline=experiments/campaigns/churn.yaml --workdir=runs/churn"
@@ -24,6 +25,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("format", None, ["csv", "xlsx"], "with --score: the list's format.", flag_values=values)
     text = "With --score: the money to spend at `contact_cost`, or else the number of contacts."
     flags.DEFINE_float("budget", None, text, lower_bound=1e-9, upper_bound=1e15, flag_values=values)
+    define_exact_ids(values)
     settings.define_notation(values)
 
 
@@ -31,7 +33,8 @@ def run(values: flags.FlagValues) -> None:
     if bool(values.pipeline) == bool(values.score) or bool(values.score) != bool(values.output):
         raise InputError(f"`campaign` needs either --pipeline, or --score and --output. For example: {EXAMPLE}")
     listing = {key: values[key].value for key in ("carry", "format", "budget") if values[key].value is not None}
-    if values.pipeline and (given := [*settings.notation(values), *listing, *["as_of"] * bool(values.as_of)]):
+    given = [*settings.notation(values), *listing, *(key for key in ("as_of", "exact_ids") if values[key].value)]
+    if values.pipeline and given:
         raise InputError(f"--{given[0]} goes with --score. A pipeline has a key of that name.")
 
     from hetero_mmoe.campaign.run import run_pipeline, score_people
@@ -41,5 +44,6 @@ def run(values: flags.FlagValues) -> None:
     if values.pipeline:
         run_pipeline(files.expanded(values.pipeline), workdir, print)
     else:
-        people, notation = str(files.expanded(values.score)), Notation(**settings.notation(values))
+        people = str(files.expanded(values.score))
+        notation = Notation(**settings.notation(values), exact_ids=values.exact_ids)
         score_people(workdir, people, notation, values.as_of, listing, files.expanded(values.output), print)

@@ -91,6 +91,18 @@ def test_snapshots_are_grouped_with_no_id(name, keys, has_monthly_labels, tmp_pa
     assert len(np.unique(rows.clusters)) > 280 and "as one person" in rows.notices[0]
 
 
+def test_rows_that_are_equal_by_chance_make_no_column_a_person(tmp_path):
+    table = draw_people(1200).assign(tenure=lambda people: people.tenure % 40).drop(columns="spend")
+    assert len(np.unique(split(tmp_path, table, id="who").clusters)) == 1200
+    assert len(np.unique(split(tmp_path, table.drop(columns="who")).clusters)) > 900
+
+
+def test_inactive_responders_with_equal_rows_are_not_taken_for_oversampling(tmp_path):
+    table = draw_people(2000, 0.2).drop(columns="who")
+    table.loc[table.index[table.y == 1][:120], ["age", "spend", "tenure"]] = 0
+    assert (split(tmp_path, table).part >= 0).all()
+
+
 def test_a_column_that_is_kept_is_not_taken_for_a_person_by_its_name(tmp_path):
     table = draw_people(1000).drop(columns="who").assign(account=np.random.default_rng(3).integers(100, size=1000))
     assert "list it under `keep`" in split(tmp_path, table).notices[0]
@@ -155,3 +167,10 @@ def test_a_headline_claims_no_more_than_its_interval_shows():
 def test_intervals_cover_the_truth_between_92_and_98_times_in_100(design):
     coverage = campaign_coverage.measure_coverage(campaign_coverage.DESIGNS[design], 400)
     assert {name: share for name, share in coverage.items() if not 0.92 <= share <= 0.98} == {}
+
+
+def test_ablate_resamples_the_copies_of_a_row_with_no_user_together(tmp_path):
+    table = draw_people(200).drop(columns="who")
+    pd.concat([table] * 3).to_csv(tmp_path / "t.csv", index=False)
+    description = {"impressions": "t.csv", "features": {"age": "number", "spend": "id"}, "tasks": {"y": {"label": "y"}}}
+    (tmp_path / "d.yaml").write_text(yaml.safe_dump(description))
