@@ -45,15 +45,15 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     values, responds, folds = table.values(looked_at, training), rows.labels[training] == 1, rows.folds[training]
     cells = [Column(column, table.kind(i) == "categories") for i, column in zip(looked_at, values, strict=True)]
     tested = {looked_at[at]: leak for at, leak in find_leaks(cells, responds, folds).items()}
-    leaks = {i: own.how for i, own in tested.items() if own and own.is_sure}
+    leaks = {i: leak.how for i, leak in tested.items() if leak.is_sure}
     notices = [
         f"Warning: {names[i]!r} is kept, but gives away the outcome. {leaks[i]}" for i in loaded.kept if i in leaks
     ]
     notices += [
-        f"Warning: {names[i]!r} comes close to giving away the outcome. {own.how} "
+        f"Warning: {names[i]!r} comes close to giving away the outcome. {leak.how} "
         "Unless it is known before the outcome, name it under `exclude`."
-        for i, own in tested.items()
-        if own and not own.is_sure and i not in (*loaded.kept, *skipped)
+        for i, leak in tested.items()
+        if not leak.is_sure and i not in (*loaded.kept, *skipped)
     ]
     held_out = {i: why for i, why in leaks.items() if i not in loaded.kept}
     dates = {names[i]: -own for i, own in zip(looked_at, values, strict=True) if i in table.dates and i not in leaks}

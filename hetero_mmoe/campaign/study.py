@@ -1,7 +1,7 @@
 """One target: select on training rows, choose the model and K on validation rows, and judge on test rows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,12 @@ from hetero_mmoe.campaign.records import read_records
 from hetero_mmoe.campaign.rows import PARTS, Rows, split_rows
 from hetero_mmoe.campaign.table import Table, Texts
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.leaks.results import Suspect, doubt_result
 from hetero_mmoe.metrics import auc, task_metrics
 from hetero_mmoe.selection.mrmr import Pick, Selection, choose
 
 _SIZES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500)
-_TOO_GOOD, _QUANTILES, _PLENTY = 0.98, 200, 50_000
+_QUANTILES, _PLENTY = 200, 50_000
 
 
 class Study(NamedTuple):
@@ -61,6 +62,8 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
     model = dataclasses.replace(model, id=campaign.id, as_of=found.as_of, date_order=table.date_order)
 
     say(f"{campaign.name}: judging the {count} picks, and a model on all {len(found.columns):,} usable columns")
+    judged = _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows, campaign)
+    doubts = _doubts(judged["test"], columns[:count], table, rows, found.most_rows)
     results = {
         "label": campaign.label,
         "decimal_commas": table.reading.decimal_commas,
@@ -70,13 +73,13 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
         "model": model.kind,
         "k": count,
         "validation_auc": {"k": sizes, "models": curves},
-        **(judged := _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows, campaign)),
+        **judged,
         "all_columns": _all_columns(model, columns[:count], found, table, rows, leaves, settings.seed),
         "relevance": list(selection.relevance.items()),
         **_picks(campaign, model, selection, found, table, rows, texts),
         "leaks": {names[column]: why for column, why in found.leaks.items()},
         "skipped": selection.skipped,
-        "notices": [*rows.notices, *selection.notices, *found.notices, *_doubts(judged["test"])],
+        "notices": [*rows.notices, *selection.notices, *found.notices, *doubts],
     }
     return Study(dataclasses.replace(selection, selected=selection.selected[:count]), model, results)
 
@@ -189,10 +192,19 @@ def _size(labels: np.ndarray) -> dict[str, int]:
     return {"rows": len(labels), "responders": int(labels.sum())}
 
 
-def _doubts(judged: dict[str, Any]) -> list[str]:
-    doubts = []
-    if judged["auc"] > _TOO_GOOD:
-        doubts.append("Warning: the model is almost perfect. Is every pick known before the outcome?")
+def _doubts(judged: dict[str, Any], picks: list[int], table: Table, rows: Rows, most_rows: int) -> list[str]:
+    training = rows.sampled(rows.fitted, most_rows)
+    test = rows.part == 2
+
+    def list_suspects() -> Iterator[Suspect]:
+        advice = "Unless it is known before the outcome, name it under `exclude`."
+        for column, seen, unseen in zip(picks, table.values(picks, training), table.values(picks, test), strict=True):
+            yield Suspect(repr(table.names[column]), advice, seen, unseen, table.kind(column) == "categories")
+        advice = "Split at random and with an `id`, so that no person is in two parts."
+        yield Suspect("who the person is", advice, rows.clusters[training], rows.clusters[test], True)
+
+    too_good = doubt_result(judged["auc"], rows.labels[training] == 1, rows.labels[test] == 1, list_suspects)
+    doubts = [f"Warning: {too_good}"] if too_good else []
     if not 0.8 < judged["calibration"] < 1.25:
         doubts.append(
             f"Warning: the probabilities add up to {judged['calibration']:.2f} times the test rows' responders. "

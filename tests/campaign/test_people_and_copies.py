@@ -8,9 +8,11 @@ import pytest
 import yaml
 from scipy.special import expit
 
+from hetero_mmoe import datasets
 from hetero_mmoe.campaign import pipeline, report
 from hetero_mmoe.campaign.effects import effects_of
 from hetero_mmoe.campaign.study import read_and_split, study
+from hetero_mmoe.studies.resampling import cluster_keys
 from tests.runs import ROOT
 
 sys.path.append(str(ROOT / "experiments"))
@@ -169,8 +171,16 @@ def test_intervals_cover_the_truth_between_92_and_98_times_in_100(design):
     assert {name: share for name, share in coverage.items() if not 0.92 <= share <= 0.98} == {}
 
 
+def test_a_result_that_is_too_good_names_its_cause(tmp_path):
+    table = draw_people(600).assign(refund=lambda people: people.y * people.spend)
+    notices = study(load(tmp_path, table, id="who", keep="refund", selection={"k": 2}), None, print).results["notices"]
+    assert any("The likeliest cause is 'refund'" in notice for notice in notices)
+
+
 def test_ablate_resamples_the_copies_of_a_row_with_no_user_together(tmp_path):
-    table = draw_people(200).drop(columns="who")
-    pd.concat([table] * 3).to_csv(tmp_path / "t.csv", index=False)
-    description = {"impressions": "t.csv", "features": {"age": "number", "spend": "id"}, "tasks": {"y": {"label": "y"}}}
+    table = pd.concat([draw_people(200)] * 3)
+    table.to_csv(tmp_path / "t.csv", index=False)
+    description = {"impressions": "t.csv", "features": {"age": "number", "who": "id"}, "tasks": {"y": {"label": "y"}}}
     (tmp_path / "d.yaml").write_text(yaml.safe_dump(description))
+    keys = cluster_keys(datasets.load(str(tmp_path / "d.yaml")), slice(None))
+    assert np.unique(keys, return_counts=True)[1].tolist() == [3] * 200
