@@ -1,7 +1,7 @@
 """A folder of flat arrays that are appended to once and memory-mapped from then on."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,17 +28,12 @@ class ArrayFolder:
     def append(self, table: str, columns: Mapping[str, np.ndarray]) -> None:
         for name, array in columns.items():
             entry = self._entry(table, name, array)
-            with (self.path / f"{table}.{name}.bin").open("ab") as file:
+            with self.file(table, name).open("ab") as file:
                 file.write(np.ascontiguousarray(array, entry["dtype"]).data)
             entry["shape"][0] += len(array)
 
-    def reserve(self, table: str, name: str, rows: int) -> int:
-        """Makes room for rows that a `Part` will write, and returns where it starts."""
-        entry = self.index[table][name]
-        entry["shape"][0] += rows
-        with (self.path / f"{table}.{name}.bin").open("ab") as file:
-            file.truncate(_bytes(entry))
-        return entry["shape"][0] - rows
+    def file(self, table: str, name: str) -> Path:
+        return self.path / f"{table}.{name}.bin"
 
     def _entry(self, table: str, name: str, array: np.ndarray) -> dict[str, Any]:
         empty = {"dtype": array.dtype.newbyteorder("<").str, "shape": [0, *array.shape[1:]]}
@@ -48,39 +43,21 @@ class ArrayFolder:
         return self.index[table][name]["shape"][0]
 
     def read(self, table: str) -> Columns:
-        columns = {}
-        for name, entry in self.index.get(table, {}).items():
-            path, shape = self.path / f"{table}.{name}.bin", tuple(entry["shape"])
-            if not path.is_file() or path.stat().st_size != (size := _bytes(entry)):
+        return {name: _mapped(self.file(table, name), entry) for name, entry in self.index.get(table, {}).items()}
+
+
+def _mapped(path: Path, entry: dict[str, Any]) -> np.ndarray:
+    shape = tuple(entry["shape"])
+    size = np.dtype(entry["dtype"]).itemsize * int(np.prod(shape))
+    try:
+        with path.open("rb") as file:  # on NFS, only opening it shows what another machine has just written
+            if os.fstat(file.fileno()).st_size != size:
                 raise cut_short(path)
-            mapped = np.memmap(path, entry["dtype"], "r", shape=shape) if size else np.empty(shape, entry["dtype"])
-            columns[name] = np.asarray(mapped)
-        return columns
-
-
-def _bytes(entry: dict[str, Any]) -> int:
-    return np.dtype(entry["dtype"]).itemsize * int(np.prod(entry["shape"]))
-
-
-class Part(ArrayFolder):
-    """Fills some ranges of a table's rows, in order, while other processes fill the rest. A retry is harmless."""
-
-    def __init__(self, folder: ArrayFolder, ranges: Sequence[range]) -> None:
-        super().__init__(folder.path, folder.index)
-        self._left = [rows for rows in ranges if rows]
-
-    def append(self, table: str, columns: Mapping[str, np.ndarray]) -> None:
-        done, rows = 0, len(next(iter(columns.values())))
-        while done < rows:
-            here, rest = self._left[0][: rows - done], self._left[0][rows - done :]
-            for name, array in columns.items():
-                piece = np.ascontiguousarray(array[done : done + len(here)], self._entry(table, name, array)["dtype"])
-                with os.fdopen(
-                    os.open(self.path / f"{table}.{name}.bin", os.O_WRONLY | os.O_CREAT, 0o666), "wb"
-                ) as file:
-                    file.seek(here.start * piece[:1].nbytes)
-                    file.write(piece.data)
-            self._left[:1], done = [rest] if rest else [], done + len(here)
+            if not size:
+                return np.empty(shape, entry["dtype"])
+            return np.asarray(np.memmap(file, entry["dtype"], "r", shape=shape))
+    except (FileNotFoundError, IsADirectoryError):
+        raise cut_short(path) from None
 
 
 class ArraysInMemory:

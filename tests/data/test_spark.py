@@ -120,6 +120,15 @@ def test_the_store_equals_the_local_engines(session, tmp_path, monkeypatch, keys
         np.testing.assert_allclose(counts_of(theirs), expected, rtol=1e-5, atol=1e-6)
 
 
+def test_ids_that_lost_their_zeros_are_matched_as_by_the_local_engine(session, tmp_path):
+    items = {"item": [f"{number:05}" for number in range(20)], "price": range(20)}
+    keys = {"tables": [{"path": "items.csv", "key": "item"}], "features": {"item": "id", "price": "number"}}
+    path = describe(tmp_path, {"shown": shown(item=range(20)), "items": items}, **keys)
+    ours, theirs = prepare(description.load(path), tmp_path / "local"), by_spark(session, path)
+    np.testing.assert_equal(content(theirs), content(ours))
+    assert sorted(theirs.impressions[theirs.description.slot("price")]) == list(range(20))
+
+
 def test_a_bad_cell_is_named_and_leaves_no_store(session, tmp_path):
     path = describe(tmp_path, {"shown0": shown(), "shown1": shown(click=[0, "maybe"] * 10)}, impressions="shown*.csv")
     with pytest.raises(InputError, match=r"shown1\.csv.*'maybe'"):

@@ -1,4 +1,4 @@
-"""The Spark engine of `prepare`. Executors write their parts straight into the store's arrays, on a shared disk.
+"""The Spark engine of `prepare`. Executors write pieces of the store's arrays to a shared disk, and join them.
 
 The driver gets only sizes and findings, from which it tells each task where its rows go.
 """
@@ -7,7 +7,8 @@ import bisect
 import dataclasses
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,9 +24,11 @@ from hetero_mmoe.data.prepare import spark_tasks as tasks
 from hetero_mmoe.data.prepare.events import write_blank_event
 from hetero_mmoe.data.prepare.findings import checked_clock, merged
 from hetero_mmoe.data.prepare.impressions import split_ranges
+from hetero_mmoe.data.prepare.pieces import Piece, join_pieces
 from hetero_mmoe.data.prepare.sides import check_period
 from hetero_mmoe.data.prepare.spark_tasks import Share, Shift, Work
 from hetero_mmoe.data.prepare.splits import Timeline, impression_sources, split_rule
+from hetero_mmoe.data.prepare.table_ids import Place, Renames, Spellings, build_with_matched_ids
 from hetero_mmoe.data.store import mapped_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.spark_session import reporting_input_errors
@@ -39,6 +42,12 @@ _ALL_TIMES = range(-(2**61), 2**61)
 
 def build_store(spark: Any, config: Config, description: Description, path: Path) -> dict[str, Any]:
     """Builds what the local engine does, and adds the lifelong counts that `config` would train with."""
+    return build_with_matched_ids(partial(_build_store, spark, config, description, path), description, path)
+
+
+def _build_store(
+    spark: Any, config: Config, description: Description, path: Path, renames: Mapping[Place, Renames]
+) -> tuple[dict[str, Any], Spellings]:
     context, events = spark.sparkContext, description.history and description.history.events
     sources = [*impression_sources(description), *([events] if events else [])]
     if any(source.path.startswith(tfds.PREFIX) for source in sources):
@@ -48,15 +57,16 @@ def build_store(spark: Any, config: Config, description: Description, path: Path
     size = sum(file.path.stat().st_size for table in tables for file in table)
     parts = max(size // _BYTES_IN_A_PART + 1, context.defaultParallelism)
     with tempfile.TemporaryDirectory(dir=path, ignore_cleanup_errors=True) as scratch, reporting_input_errors():
-        work = Work(
-            dataclasses.replace(description, clock=None), path.absolute(), Path(scratch).absolute(), parts, {}, {}
-        )
+        without_clock = dataclasses.replace(description, clock=None)
+        work = Work(without_clock, path.absolute(), Path(scratch).absolute(), parts, {}, {}, renames, {})
         with doing("Spark is reading and joining the files"):
             work = _once(context, tasks.write_side_tables, work)
             count = min(max(map(len, tables)), parts)
             read = context.parallelize(range(count), count).flatMap(partial(tasks.read_files, work, readers, count))
             shuffled = read.partitionBy(parts + 1, int).values()  # Spark keeps what it has shuffled for a second job
             shares = sorted(context.runJob(shuffled, list, [parts]), key=lambda share: share.number)
+        spellings = {place: spelling for reader in (work, *shares) for place, spelling in reader.spellings.items()}
+        work = work._replace(renames={}, spellings={})  # they may be large, and would travel with every task
         found = merged([share.found for share in shares])
         if clock := checked_clock(description, found):
             work = work._replace(description=dataclasses.replace(description, clock=clock))
@@ -69,34 +79,50 @@ def build_store(spark: Any, config: Config, description: Description, path: Path
             work, splits = _write_impressions(context, work, rows)
             manifest = _once(context, tasks.finish, work, splits, found)
         with doing("Spark is counting what each user has met"):
-            return _with_counts(context, work._replace(arrays=manifest["arrays"]), manifest, config)
+            return _with_counts(context, work._replace(arrays=manifest["arrays"]), manifest, config), spellings
 
 
 def _sort(context: Any, work: Work, shares: list[Share], shuffled: Any) -> tuple[Work, list[int]]:
     """Writes the pools and the events. Also returns each part's number of impressions."""
-    work, shifts = _with_room_for_pools(work, shares)
+    shifts = _shifts(work, shares)
+    work = work._replace(longest=_longest_cells(work, shares))
     if work.longest:
-        _each(context, partial(tasks.place_pools, work), list(zip(shares, shifts, strict=True)))
-    folder, sizes = work.folder(), np.sum([share.events for share in shares], axis=0)
+        placed = _each(context, partial(tasks.place_pools, work), list(zip(shares, shifts, strict=True)))
+        work = _join(context, work, placed)
     if work.description.history:
+        folder = work.folder()
         write_blank_event(work.description, folder)
-        for name in folder.index["events"]:
-            folder.reserve("events", name, int(sizes.sum()))
-    work, events = work._replace(arrays=folder.index), _ranges(1, sizes)
-    sorting = shuffled.mapPartitionsWithIndex(lambda i, rows: [tasks.sort_users(work, shifts, events[i], i, rows)])
-    return work, context.runJob(sorting, list, list(range(work.parts)))
+        work = work._replace(arrays=folder.index)
+    events = _ranges(1, np.sum([share.events for share in shares], axis=0))
+    sort = partial(tasks.sort_users, work, shifts)
+    sorting = shuffled.mapPartitionsWithIndex(lambda part, rows: [sort(events[part], part, rows)])
+    pieces, impressions = zip(*context.runJob(sorting, list, list(range(work.parts))), strict=True)
+    work = _join(context, work, pieces)
+    if work.description.next_item:
+        return work, _each(context, partial(tasks.find_targets, work), list(enumerate(events)))
+    return work, list(impressions)
 
 
-def _with_room_for_pools(work: Work, shares: list[Share]) -> tuple[Work, list[Shift]]:
-    folder, shifts, longest = work.folder(), [], {}
+def _shifts(work: Work, shares: list[Share]) -> list[Shift]:
+    """Places each share's rows, lists and vectors after those of the side tables and of the shares before it."""
     rows = np.array([share.found.impressions.rows for share in shares], np.int64)
-    for share, earlier_rows in zip(shares, rows.cumsum(axis=0) - rows, strict=True):
-        shifts.append(shift := Shift(earlier_rows, {}, {}))
-        for slot in work.longest:  # a share's pool starts with a value and an empty cell, which the store has already
-            pool = f"pool_{slot}"
-            shift.values[slot] = folder.reserve(pool, "values", share.pools.length(pool, "values") - 1)
-            first = folder.reserve(pool, "offsets", share.pools.length(pool, "offsets") - 2) - 1
-            shift.cells[slot] = work.folder().length(pool, "offsets"), first
+    shifts = [Shift(earlier_rows, {}, {}) for earlier_rows in rows.cumsum(axis=0) - rows]
+    folder = work.folder()
+    for slot in work.longest:
+        pool = f"pool_{slot}"
+        next_value = folder.length(pool, "values")
+        next_cell = folder.length(pool, "offsets") - 1
+        for share, shift in zip(shares, shifts, strict=True):
+            shift.values[slot] = next_value
+            shift.cells[slot] = folder.length(pool, "offsets"), next_cell
+            # A share's pool starts with a value and an empty cell, which the store has already.
+            next_value += share.pools.length(pool, "values") - 1
+            next_cell += share.pools.length(pool, "offsets") - 2
+    return shifts
+
+
+def _longest_cells(work: Work, shares: list[Share]) -> dict[str, int]:
+    longest = {}
     for name, kind in work.description.kinds.items():
         if (slot := work.description.slot(name)) in work.longest:
             widths = sorted({share.longest[slot] for share in shares} - {0})
@@ -105,7 +131,7 @@ def _with_room_for_pools(work: Work, shares: list[Share]) -> tuple[Work, list[Sh
                     f"{name!r} has vectors of {widths[0]} numbers in one file, and of {widths[1]} in another."
                 )
             longest[slot] = max(widths, default=0)
-    return work._replace(arrays=folder.index, longest=longest), shifts
+    return longest
 
 
 def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work, dict[str, list[int]]]:
@@ -119,8 +145,7 @@ def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work,
     sizes = np.array(_each(context, partial(tasks.split_sizes, work, rule), [(i,) for i in parts]))
     splits, ranges = split_ranges(work.description, sizes.sum(axis=0), rule), _ranges(0, sizes.T.ravel())
     places = [(part, ranges[i :: len(parts)]) for i, part in enumerate(parts)]
-    entries = _each(context, partial(tasks.write_part, work, rule), places)
-    return work._replace(arrays=work.arrays | {"impressions": _whole(entries, sum(rows))}), splits
+    return _join(context, work, _each(context, partial(tasks.write_part, work, rule), places)), splits
 
 
 def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Config) -> dict[str, Any]:
@@ -129,16 +154,25 @@ def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Con
     fitted: Fitted = _once(context, lambda: fit(mapped_store(work.path, manifest, work.description), config))
     rows = range(work.folder().length("impressions", "user"))
     step = min(_ROWS_TO_COUNT, len(rows) // context.defaultParallelism + 1)
-    pieces = [(rows[start : start + step],) for start in rows[::step]]
-    entries = _each(context, partial(tasks.count, work, fitted, config.data.max_ids), pieces)
-    arrays = work.arrays | {"counts": _whole(entries, len(rows))}
-    return manifest | {"arrays": arrays, "counted": signature(fitted, config.data.max_ids)}
+    ranges = [(rows[start : start + step],) for start in rows[::step]]
+    work = _join(context, work, _each(context, partial(tasks.count, work, fitted, config.data.max_ids), ranges))
+    return manifest | {"arrays": work.arrays, "counted": signature(fitted, config.data.max_ids)}
 
 
-def _whole(entries: list[dict[str, Any]], rows: int) -> dict[str, Any]:
-    """Returns the index of a table that several tasks have written."""
-    assert all(own == entries[0] for own in entries), "The parts' columns differ."
-    return {name: entry | {"shape": [rows, *entry["shape"][1:]]} for name, entry in entries[0].items()}
+def _join(context: Any, work: Work, written: Iterable[list[Piece]]) -> Work:
+    """Adds the pieces that tasks have `written` to the store, with one task for each array."""
+    by_array = defaultdict(list)
+    for piece in itertools.chain.from_iterable(written):
+        by_array[piece.table, piece.column].append(piece)
+    if not by_array:
+        return work
+    folder = work.folder()
+    entries = _each(context, partial(join_pieces, folder), [(pieces,) for pieces in by_array.values()])
+    for ((table, column), pieces), entry in zip(by_array.items(), entries, strict=True):
+        folder.index.setdefault(table, {})[column] = entry
+        for piece in pieces:
+            piece.path.unlink()
+    return work._replace(arrays=folder.index)
 
 
 def _ranges(start: int, sizes: np.ndarray) -> list[range]:

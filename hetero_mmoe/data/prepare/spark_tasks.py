@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import pyarrow as pa
 from jaxtyping import Int64
 
 from hetero_mmoe import files
-from hetero_mmoe.data.arrays import ArrayFolder, Columns, Part, read_pools
+from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted
@@ -22,10 +22,12 @@ from hetero_mmoe.data.prepare import build
 from hetero_mmoe.data.prepare.events import EventReader, write_sorted_events
 from hetero_mmoe.data.prepare.findings import Findings, stage_log
 from hetero_mmoe.data.prepare.impressions import lots, write_impressions
+from hetero_mmoe.data.prepare.pieces import Piece, PieceWriter
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import write_sides
 from hetero_mmoe.data.prepare.splits import SplitRule
 from hetero_mmoe.data.prepare.staging import Staging, staging
+from hetero_mmoe.data.prepare.table_ids import Place, Renames, Respeller, Spellings
 from hetero_mmoe.data.prepare.targets import stage_targets
 from hetero_mmoe.data.store import SPLITS, Log
 from hetero_mmoe.tables.reader import Reader, Source
@@ -44,6 +46,11 @@ class Work(NamedTuple):
     parts: int
     arrays: Index
     longest: dict[str, int]
+    renames: Mapping[Place, Renames]
+    spellings: Spellings  # of the side tables
+
+    def piece_writer(self, ranges: list[range]) -> PieceWriter:
+        return PieceWriter(self.folder(), self.scratch, ranges)
 
     def folder(self) -> ArrayFolder:
         return ArrayFolder(self.path, copy.deepcopy(self.arrays))
@@ -60,6 +67,7 @@ class Share(NamedTuple):
     events: Sizes
     pools: ArrayFolder  # the lists and vectors of its rows, numbered on from those of the side tables
     longest: dict[str, int]
+    spellings: Spellings
 
 
 class Rows(NamedTuple):
@@ -79,10 +87,12 @@ class Shift(NamedTuple):
 def write_side_tables(work: Work) -> Work:
     _clear(work, "pool_", "side")
     pools = pool_writer(work.description, folder := work.folder(), {})
+    respeller = Respeller(work.renames)
     with _staging() as database:
-        write_sides(RowReader(work.description, [], pools, build.name_keeper(database)), database, folder)
+        row_reader = RowReader(work.description, [], pools, build.name_keeper(database), respell=respeller)
+        write_sides(row_reader, database, folder)
         _save(database, "SELECT DISTINCT * FROM names", work.scratch / "names-sides.arrow")
-    return work._replace(arrays=folder.index, longest=pools.longest)
+    return work._replace(arrays=folder.index, longest=pools.longest, spellings=respeller.spellings)
 
 
 def read_files(
@@ -92,8 +102,10 @@ def read_files(
     description, history, events = work.description, work.description.history, np.zeros(work.parts, np.int64)
     (own := work.scratch / f"pools-{number}-{os.urandom(4).hex()}").mkdir()
     pools = pool_writer(description, folder := ArrayFolder(own), read_pools(work.folder(), work.longest, {}))
+    respeller = Respeller(work.renames)
     with _staging() as database:
-        row_reader = RowReader(description, work.sides(), pools, build.name_keeper(database), (number, shares), readers)
+        keep_names = build.name_keeper(database)
+        row_reader = RowReader(description, work.sides(), pools, keep_names, (number, shares), readers, respeller)
         gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events")) if history else None
         found = stage_log(row_reader, database, gatherer)
         _save(database, "SELECT DISTINCT * FROM names", work.scratch / f"names-{number}.arrow")
@@ -103,36 +115,55 @@ def read_files(
                 for part, start, rows in np.transpose(np.unique(parts.astype(int), True, return_counts=True)).tolist():
                     events[part] += rows * (table == "events")
                     yield part, Rows(number, table, batch.take(np.arange(start, start + rows)))
-    yield work.parts, Share(number, found, events, folder, pools.longest)
+    yield work.parts, Share(number, found, events, folder, pools.longest, respeller.spellings)
 
 
-def place_pools(work: Work, share: Share, shift: Shift) -> None:
+def place_pools(work: Work, share: Share, shift: Shift) -> list[Piece]:
+    """Writes a share's lists and vectors with the store's numbers."""
+    pieces = []
     for slot, pool in read_pools(share.pools, share.longest, {}).items():
-        first_value, first_cell = shift.values[slot], shift.cells[slot][1]
-        for name, own, start in (
+        first_value = shift.values[slot]
+        first_cell = shift.cells[slot][1]
+        for name, array, start in (
             ("values", pool.values[1:], first_value),
             ("offsets", pool.offsets[2:], first_cell + 1),
         ):
-            part = Part(work.folder(), [range(start, start + len(own))])
-            for piece in np.array_split(own, len(own) // _VALUES_AT_A_TIME + 1):
-                part.append(f"pool_{slot}", {name: piece + first_value - 1 if name == "offsets" else piece})
+            writer = work.piece_writer([range(start, start + len(array))])
+            for some in np.array_split(array, len(array) // _VALUES_AT_A_TIME + 1):
+                writer.append(f"pool_{slot}", {name: some + first_value - 1 if name == "offsets" else some})
+            pieces += writer.pieces()
+    return pieces
 
 
-def sort_users(work: Work, shifts: list[Shift], events: range, number: int, shuffled: Iterable[Rows]) -> int:
-    """Writes a part's events, sets its impressions aside with their sorted times, and returns how many those are."""
+def sort_users(
+    work: Work, shifts: list[Shift], events: range, number: int, shuffled: Iterable[Rows]
+) -> tuple[list[Piece], int]:
+    """Writes a part's events, and sets its impressions aside. Returns the pieces, and the number of impressions."""
     with _staging() as database:
         for share, table, batch in shuffled:
             database.insert(table, _shifted(batch, shifts[share]))
-        write_sorted_events(work.description, database, Part(work.folder(), [events]))
-        if work.description.next_item and events:
-            stage_targets(work.description, database, work.folder().read("events"), events)
-        elif "impressions" not in database:
-            return 0
-        _save(database, "SELECT * FROM impressions", work.scratch / f"impressions-{number}.arrow")
-        with files.atomic(times_path(work, number)) as partial_file, partial_file.open("wb") as file:
-            for columns in database.columns("SELECT time FROM impressions ORDER BY time"):
-                file.write(columns["time"].data)
-        return database.row("SELECT count(*) FROM impressions")[0]
+        writer = work.piece_writer([events])
+        write_sorted_events(work.description, database, writer)
+        impressions = _set_impressions_aside(work, database, number) if "impressions" in database else 0
+    return writer.pieces(), impressions
+
+
+def find_targets(work: Work, number: int, events: range) -> int:
+    """Sets aside those of a part's events that a `next_item` task predicts, and returns how many they are."""
+    if not events:
+        return 0
+    with _staging() as database:
+        stage_targets(work.description, database, work.folder().read("events"), events)
+        return _set_impressions_aside(work, database, number)
+
+
+def _set_impressions_aside(work: Work, database: Staging, number: int) -> int:
+    """Saves a part's impressions, and their sorted times for the driver. Returns how many they are."""
+    _save(database, "SELECT * FROM impressions", work.scratch / f"impressions-{number}.arrow")
+    with files.atomic(times_path(work, number)) as partial_file, partial_file.open("wb") as file:
+        for columns in database.columns("SELECT time FROM impressions ORDER BY time"):
+            file.write(columns["time"].data)
+    return database.row("SELECT count(*) FROM impressions")[0]
 
 
 def times_path(work: Work, number: int) -> Path:
@@ -166,28 +197,27 @@ def split_sizes(work: Work, rule: SplitRule, number: int) -> list[int]:
         return list(database.row(f"SELECT {counts} FROM (SELECT {rule.expression} AS split FROM impressions)"))
 
 
-def write_part(work: Work, rule: SplitRule, number: int, ranges: list[range]) -> dict[str, Any]:
-    """Writes a part's impressions into its range of each split, and returns their columns' entries."""
+def write_part(work: Work, rule: SplitRule, number: int, ranges: list[range]) -> list[Piece]:
+    """Writes a part's impressions, which fill one of the `ranges` in each split."""
+    writer = work.piece_writer(ranges)
     with _staging() as database:
         _load(database, "impressions", [work.scratch / f"impressions-{number}.arrow"])
-        write_impressions(
-            work.description, database, part := Part(work.folder(), ranges), part.read("events"), rule, None
-        )
-    return part.index["impressions"]
+        write_impressions(work.description, database, writer, writer.read("events"), rule, None)
+    return writer.pieces()
 
 
 def finish(work: Work, splits: dict[str, list[int]], found: Findings) -> dict[str, Any]:
-    _clear(work, "training.")
+    _clear(work, "training.", "known.")
     return build.finish(work.description, work.folder(), work.longest, splits, found, None)
 
 
-def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> dict[str, Any]:
-    """Writes the lifelong counts of some impressions, and returns the array's entry."""
-    part = Part(work.folder(), [rows])
-    impressions = {name: column[rows.start : rows.stop] for name, column in part.read("impressions").items()}
-    log = Log(work.description, impressions, part.read("events"), read_pools(part, work.longest, {}))
-    part.append("counts", {"values": LogCounts(log, fitted, max_ids)[np.arange(len(rows))]})
-    return part.index["counts"]
+def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> list[Piece]:
+    """Writes the lifelong counts of some impressions."""
+    writer = work.piece_writer([rows])
+    impressions = {name: column[rows.start : rows.stop] for name, column in writer.read("impressions").items()}
+    log = Log(work.description, impressions, writer.read("events"), read_pools(writer, work.longest, {}))
+    writer.append("counts", {"values": LogCounts(log, fitted, max_ids)[np.arange(len(rows))]})
+    return writer.pieces()
 
 
 def _staging() -> AbstractContextManager[Staging]:
