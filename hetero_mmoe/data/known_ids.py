@@ -1,9 +1,8 @@
-"""The ids that a model's data has in each column, and how it spells them: in a store, and in an export."""
+"""The ids that a model's data has in each column, and how it spells them."""
 
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +20,8 @@ from hetero_mmoe.tables.header import folded
 
 KnownIds = Mapping[str, KnownColumn]
 """By the name that `id_columns` gives a column."""
-_TABLE = "known"
+KNOWN_TABLE = "known"
 _CELLS_AT_A_TIME = 1 << 20
-_USERS_OF_A_SHARED_ID = 1.5  # on average. An id with fewer, such as a device's, identifies a person
 
 
 def id_columns(description: Description) -> dict[str, str | None]:
@@ -58,13 +56,13 @@ def write_known_ids(log: Log, folder: ArrayFolder, earlier: KnownIds) -> None:
         if slot:
             before = earlier[name].ids if name in earlier else None
             met = _distinct_ids(log, slot)
-            folder.append(_TABLE, {slot: met if before is None else np.union1d(met, before)})
+            folder.append(KNOWN_TABLE, {slot: met if before is None else np.union1d(met, before)})
 
 
 def known_ids(store: Store) -> KnownIds:
     """Returns the ids of a store's rows and events. For an older store, they are gathered from those."""
     description = store.description
-    stored = ArrayFolder(store.path, store.manifest["arrays"]).read(_TABLE)
+    stored = ArrayFolder(store.path, store.manifest["arrays"]).read(KNOWN_TABLE)
     known = {}
     for name, slot in id_columns(description).items():
         met = None
@@ -86,11 +84,11 @@ def with_side_keys(known: KnownIds, description: Description, sides: list[Column
     known = dict(known)
     for table, side in zip(description.tables, sides, strict=True):
         name = same_column(table.key[0], dict.fromkeys(known, ""))
-        if name and len(table.key) == 1:
+        if name and len(table.key) == 1 and len(side["key"]):  # an export has no rows of a table of users
             column = known[name]
             if column.ids is not None:
                 known[name] = dataclasses.replace(column, ids=np.union1d(column.ids, side["key"]))
-            elif id_columns(description)[name] is None:
+            elif id_columns(description)[name] is None or column.spelling is None:  # a mere key, or an old export
                 known[name] = dataclasses.replace(column, ids=side["key"])
     return known
 
@@ -105,28 +103,6 @@ def known_to(description: Description, trained: Store) -> KnownIds:
     return known
 
 
-def export_known_ids(store: Store, folder: ArrayFolder) -> dict[str, Any]:
-    """Writes the ids that identify no person into an export, and returns the entry for `import_known_ids`."""
-    slots = id_columns(store.description)
-    spellings = {}
-    for name, column in known_ids(store).items():
-        slot = slots[name]
-        if slot and column.ids is not None and not _is_personal(store, name, slot):
-            folder.append(_TABLE, {slot: column.ids})
-        if column.spelling:
-            spellings[name] = dataclasses.asdict(column.spelling)
-    return spellings
-
-
-def import_known_ids(description: Description, folder: ArrayFolder, spellings: Mapping[str, Any]) -> KnownIds:
-    stored = folder.read(_TABLE)
-    known = {}
-    for name, slot in id_columns(description).items():
-        spelling = Spelling.from_json(spellings[name]) if name in spellings else None
-        known[name] = KnownColumn(stored.get(slot or ""), spelling, name == description.user)
-    return known
-
-
 def _distinct_ids(log: Log, slot: str) -> UInt64[np.ndarray, " ids"]:
     return tally(part for table in (log.impressions, log.events) for part in stored_ids(table, slot, log.pools)).ids
 
@@ -136,23 +112,3 @@ def _names(store: Store, met: UInt64[np.ndarray, " ids"] | None) -> pa.Array:
         return pa.array([], pa.string())
     names = pq.read_table(store.path / NAMES)
     return names["text"].filter(np.isin(names["id"].to_numpy(), met)).combine_chunks()
-
-
-def _is_personal(store: Store, name: str, slot: str) -> bool:
-    """Returns whether a column is the user, comes from a table of users, or has ids that users seldom share."""
-    description = store.description
-    if name == description.user:
-        return True
-    if slot == "engagement" or description.is_item(name):
-        return False
-    for table, side in zip(description.tables, store.sides, strict=True):
-        if slot in side and same_column(description.user, dict.fromkeys(table.key, "")):
-            return True
-    rows = store.impressions if slot in store.impressions else store.events
-    users = rows["user"][:_CELLS_AT_A_TIME]
-    cells = rows[slot][:_CELLS_AT_A_TIME]
-    if slot in store.pools:
-        cells = store.pools[slot].take(cells, 1)[:, 0]
-    if not description.user:  # then any row may be another person's
-        users = np.arange(len(cells), dtype=np.uint64)
-    return len(np.unique(ids.scramble(users) ^ cells)) < _USERS_OF_A_SHARED_ID * len(np.unique(cells))

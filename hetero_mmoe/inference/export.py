@@ -24,8 +24,8 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.description import Description, saved
+from hetero_mmoe.data.exported_ids import export_known_ids, import_known_ids
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.known_ids import export_known_ids, import_known_ids
 from hetero_mmoe.data.personal import personal_tables
 from hetero_mmoe.data.prepare.rows import pool_writer
 from hetero_mmoe.data.pretraining import pretraining_of

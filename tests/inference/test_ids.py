@@ -11,8 +11,10 @@ import pytest
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.data.arrays import ArrayFolder
-from hetero_mmoe.data.known_ids import export_known_ids, import_known_ids, known_ids
+from hetero_mmoe.data.exported_ids import export_known_ids, import_known_ids
+from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.earlier import Earlier
+from hetero_mmoe.data.prepare.newer_tables import newer_tables
 from hetero_mmoe.data.prepare.scoring_log import build_for_scoring
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.loading import opened
@@ -258,3 +260,34 @@ def test_an_export_gets_no_id_of_a_person(tmp_path):
     assert {name for name, column in known.items() if column.ids is None} == {"user", "zip", "device"}
     assert not any(user in spellings for user in USERS)
     assert known["user"].respell(pa.array(["7"])).to_pylist() == ["0007"]
+
+
+def test_an_export_gets_no_column_that_names_other_users(tmp_path):
+    shown = log()["shown"]
+    shown["user"] = [f"person {user}" for user in shown["user"]]
+    shown["author"] = [shown["user"][row % 7] for row in range(300)]
+    store = prepared(tmp_path, {"shown": shown}, features={"item": "id", "author": "id"})
+    (tmp_path / "export").mkdir()
+    folder = ArrayFolder(tmp_path / "export")
+    known = import_known_ids(store.description, folder, export_known_ids(store, folder))
+    assert {name for name, column in known.items() if column.ids is None} == {"user", "author"}
+
+
+def test_an_export_matches_a_request_and_its_table_of_users(ranker, tmp_path):
+    files = log()
+    events = {name: cells[::20] for name, cells in files["events"].items()}
+    rows = {"user": USERS[:1] * 2, "time": [START + 86400] * 2, "item": [ITEMS[0], "00005"], "tags": ["01", ""]}
+    expected = serving.load(ranker).score(rows, events=events)
+    main(["export", f"--workdir={ranker}", f"--output={tmp_path}/export"])
+    server = serving.load(tmp_path / "export", {"people": write_csv(tmp_path / "p.csv", damaged(files["people"]))})
+    unknown = Counter()
+    found = server.score(damaged(rows) | {"item": [990, "00005"]}, events=damaged(events), unknown_ids=unknown)
+    np.testing.assert_allclose(found["p_click"], expected["p_click"], atol=1e-6)
+    assert unknown == {"item": 1}
+
+
+def test_a_newer_table_is_matched_to_the_keys_of_an_export_that_recorded_no_ids(tmp_path):
+    store = prepared(tmp_path, log(), **RANKER)
+    known = import_known_ids(store.description, ArrayFolder(tmp_path), {})
+    newer = newer_tables(store, {"items": write_csv(tmp_path / "today.csv", damaged(log()["items"]))}, known=known)
+    np.testing.assert_equal(newer.sides[0]["key"], store.sides[0]["key"])

@@ -82,7 +82,12 @@ def newer_tables(
                 check_period(table, sides[number], description.clock.first)
             before, now = np.unique(old["key"]), np.unique(sides[number]["key"])
             lost, added = np.setdiff1d(before, now, assume_unique=True), np.count_nonzero(~np.isin(now, before))
-            notices.append(f"The newer {name} has {len(now):,} keys: {added:,} are new, and {len(lost):,} are gone.")
+            if len(before):
+                notices.append(
+                    f"The newer {name} has {len(now):,} keys: {added:,} are new, and {len(lost):,} are gone."
+                )
+            else:  # an export has no rows of a table of users
+                notices.append(f"The table {name} has {len(now):,} keys.")
             if description.lists_items(table):
                 listed += [row_reader.id_texts(chunk, table.key[0]) for chunk in reader.read(table.key)]
                 gone.append(lost)
