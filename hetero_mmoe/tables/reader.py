@@ -68,7 +68,8 @@ class Reader:
                     f"{part.path} shares no column with {self.parts[0].path}. Is it a part, with a header?"
                 )
             spellings |= {key: own for key, own in alike.items() if len(own) > len(spellings.get(key, ()))}
-            self.index |= {x for i, x in enumerate(names) if not "".join(written[: i + 1]) or INDEX_NAME.fullmatch(x)}
+            unnamed = next((i for i, name in enumerate(written) if name), len(names))  # the blank ones at the start
+            self.index |= {name for i, name in enumerate(names) if i < unnamed or INDEX_NAME.fullmatch(name)}
         self.columns = [name for own in spellings.values() for name in own]
         if self.columns and (unused := [name for name in source.columns if folded(name) not in spellings]):
             raise InputError(f"No row of {source.path} has a cell for {unused[0]!r}. Check `columns` and `separator`.")
