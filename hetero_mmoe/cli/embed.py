@@ -16,7 +16,7 @@ def define(values: flags.FlagValues) -> None:
     text = "The column of text; may be repeated, to join several. The vectors are called COLUMN_vector."
     flags.DEFINE_multi_string("column", None, text, flag_values=values)
     flags.DEFINE_string("output", None, "A .parquet, .csv or .csv.gz file.", flag_values=values)
-    text = "A sentence encoder: its name on Hugging Face, or a folder. The default is for English."
+    text = "A sentence encoder: NAME or NAME@REVISION on Hugging Face, or a folder. The default is for English."
     flags.DEFINE_string("model", "sentence-transformers/all-MiniLM-L6-v2", text, flag_values=values)
     settings.define_notation(values)
 

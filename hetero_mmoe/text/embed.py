@@ -13,13 +13,19 @@ from rich.progress import Progress
 
 from hetero_mmoe import files, outputs
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.vector_models import EMBED_SUFFIX
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.table_writer import check_name, table_writer
+from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.text import earlier_output
 from hetero_mmoe.text.encoder import SentenceEncoder
 
 _ROWS_AT_A_TIME = 4096
+_TEXTS_COMPARED = 8
+_MOST_UNREAD = 0.1  # of the distinct texts
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Embedded(NamedTuple):
@@ -35,11 +41,19 @@ def embed(
     check_name(output)
     outputs.check_not_input(output, table)
     reader = Reader(Source(str(files.expanded(table)), notation=notation, expected=tuple(columns)))
-    if reader.present([name := "_".join([*columns, "vector"])]):
+    name = "_".join(columns) + EMBED_SUFFIX
+    if reader.present([name]):
         raise InputError(f"{table} has a column {name!r} already. Rename or remove it.")
     outputs.check_table(output, [*reader.columns, name])
+    record = earlier_output.read_record(output)
     schema, distinct = _surveyed(reader, columns)
-    schema, encoder = schema.append(pa.field(name, pa.list_(pa.float32()))), SentenceEncoder(model)
+    encoder = SentenceEncoder(model)
+    _check_legible(reader, columns, encoder, len(distinct) - 1, notify)
+    is_compared = earlier_output.has_content(output) and _compare_with_earlier(output, columns, name, encoder, record)
+    schema = earlier_output.with_record(schema.append(pa.field(name, pa.list_(pa.float32()))), encoder.identity)
+    notify(f"The model is {earlier_output.describe(encoder.identity)}.")
+    if is_compared and record and record != encoder.identity:
+        notify(f"It gives the same vectors as {earlier_output.describe(record)}, which made {output} last time.")
     notify(f"Encoding {len(distinct) - 1:,} distinct texts into {encoder.width} numbers each. {encoder.summary}")
 
     rows, empty, is_done = 0, 0, distinct == ids.MISSING
@@ -58,7 +72,52 @@ def embed(
             write(pa.record_batch([*own, column], names=schema.names).cast(schema))
             rows, empty = rows + len(texts), empty + texts.null_count
             progress.advance(task, int(new.sum()))
+    earlier_output.write_record_beside(output, encoder.identity)
     return Embedded(name, rows, empty)
+
+
+def _check_legible(
+    reader: Reader, columns: Sequence[str], encoder: SentenceEncoder, distinct: int, notify: Callable[[str], object]
+) -> None:
+    """Texts that the model cannot read all get much the same vector. A few of them are counted, and more refused."""
+    fingerprints = []
+    example = ""
+    for chunk in reader.read(columns):
+        texts = _joined(chunk, columns).drop_null().unique()
+        unread = texts.filter(encoder.is_unread(texts.to_pylist()))
+        fingerprints.append(ids.fingerprint(unread))
+        if len(unread) and not example:
+            example = unread[0].as_py()[:40]
+    count = len(np.unique(np.concatenate(fingerprints)))
+    if not count:
+        return
+    model = encoder.identity["model"]
+    finding = (
+        f"{model} cannot read half or more of the letters in {count:,} of the {distinct:,} texts, such as {example!r}"
+    )
+    advice = f"Pass --model={_MULTILINGUAL}, which reads about 50 languages."
+    if model == _MULTILINGUAL:
+        advice = "Pass a --model that was trained on their language."
+    if count > _MOST_UNREAD * distinct:
+        raise InputError(f"{finding}, so their vectors would not tell what they mean. {advice}")
+    notify(f"{finding}, so their vectors say little. {advice}")
+
+
+def _compare_with_earlier(
+    output: Path, columns: Sequence[str], name: str, encoder: SentenceEncoder, record: earlier_output.Identity | None
+) -> bool:
+    """Encodes the first texts of the earlier output again. Returns whether it had any."""
+    for chunk in Reader(Source(str(output), expected=(*columns, name))).read([*columns, name]):
+        texts = _joined(chunk, columns)
+        values, lengths, *_ = chunk.vectors(name)
+        # In CSV, a text that looks like a formula has got an apostrophe since it was encoded.
+        is_intact = pc.invert(pc.match_substring_regex(texts, r"(^|\. )'")).fill_null(False)
+        rows = np.flatnonzero(is_intact.to_numpy(zero_copy_only=False) & (lengths > 0))[:_TEXTS_COMPARED]
+        if len(rows):
+            stored = values.reshape(-1, lengths.max())[np.cumsum(lengths > 0)[rows] - 1]
+            earlier_output.check_same_vectors(output, record, stored, encoder(texts.take(rows).to_pylist()))
+            return True
+    return False
 
 
 def _surveyed(reader: Reader, columns: Sequence[str]) -> tuple[pa.Schema, UInt64[np.ndarray, " texts"]]:
@@ -77,10 +136,15 @@ def _surveyed(reader: Reader, columns: Sequence[str]) -> tuple[pa.Schema, UInt64
 def _parts(reader: Reader, columns: Sequence[str]) -> Iterator[tuple[list[pa.Array], pa.Array]]:
     """Yields all the cells of some rows, and those rows' texts."""
     for chunk in reader.read(columns, reader.columns):
-        texts, *others = (chunk.texts(name).cast(pa.string()) for name in columns)
-        for other in others:
-            texts = pc.coalesce(pc.binary_join_element_wise(texts, other, ". "), texts, other)
+        texts = _joined(chunk, columns)
         for start in range(0, len(chunk), _ROWS_AT_A_TIME):
             part = slice(start, start + _ROWS_AT_A_TIME)
             own = [chunk.cells[name][part] for name in reader.columns]
             yield [x if x.null_count < len(x) else pa.nulls(len(x)) for x in own], texts[part]
+
+
+def _joined(chunk: Chunk, columns: Sequence[str]) -> pa.Array:
+    texts, *others = (chunk.texts(name).cast(pa.string()) for name in columns)
+    for other in others:
+        texts = pc.coalesce(pc.binary_join_element_wise(texts, other, ". "), texts, other)
+    return texts

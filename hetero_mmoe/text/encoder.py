@@ -3,22 +3,21 @@
 No code of the model's own is run, and no pickle is read.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
 import numpy as np
 import onnxruntime
-from jaxtyping import Float32
+from jaxtyping import Bool, Float32
 from tokenizers import Tokenizer, Truncation
 
-from hetero_mmoe import files
+from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.text.bert import Network, bert
+from hetero_mmoe.text.legibility import Legibility
+from hetero_mmoe.text.model_files import ModelFiles, find_model
 
-_ONNX, _WEIGHTS = "onnx/model.onnx", "model.safetensors"
+_NO_VECTORS = "It gives scores, as a reranker or a classifier does, and no vectors. Leave out --model for the default."
 _TOKENS_AT_A_TIME, _LENGTHS = 2048, np.array([8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048])
 _POOLING = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 
@@ -27,8 +26,10 @@ class SentenceEncoder:
     """`model` is a folder, or a name on Hugging Face. `summary` says how its vectors are made."""
 
     def __init__(self, model: str) -> None:
+        model_files = find_model(model)
         try:
-            self._load(files.expanded(model) if files.expanded(model).is_dir() else _downloaded(model))
+            self._load(model_files)
+            self.identity = model_files.identity()
             self.width = self._pooled([self._tokenizer.encode("").ids], _LENGTHS[0]).shape[1]
         except Exception as error:  # the hub, the tokenizer and the runtimes share no class of error
             cause = " ".join(str(error).split())[:300]
@@ -36,7 +37,7 @@ class SentenceEncoder:
 
     def __call__(self, texts: Sequence[str]) -> Float32[np.ndarray, "texts width"]:
         """Texts of similar length go together, in a few fixed shapes."""
-        encoded = self._tokenizer.encode_batch([text.lower() if self._lowers else text for text in texts])
+        encoded = self._tokenizer.encode_batch(self._cased(texts))
         tokens, vectors = [own.ids for own in encoded], np.zeros((len(texts), self.width), np.float32)
         lengths = _LENGTHS[np.searchsorted(_LENGTHS, list(map(len, tokens)))]
         for length in np.unique(lengths):
@@ -45,11 +46,20 @@ class SentenceEncoder:
                 vectors[part] = self._pooled([tokens[row] for row in part], length)
         return vectors
 
-    def _load(self, folder: Path) -> None:
-        def settings(name: str) -> Any:
-            return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+    def is_unread(self, texts: Sequence[str]) -> Bool[np.ndarray, " texts"]:
+        return self._legibility.is_unread(self._cased(texts))
 
-        modules = {own["type"].rpartition(".")[2]: own["path"] for own in settings("modules.json")}
+    def _cased(self, texts: Sequence[str]) -> list[str]:
+        return [text.lower() if self._lowers else text for text in texts]
+
+    def _load(self, model_files: ModelFiles) -> None:
+        settings = model_files.settings
+        modules = {module["type"].rpartition(".")[2]: module["path"] for module in settings("modules.json")}
+        architectures = settings("config.json").get("architectures") or ()
+        has_a_head = any(name.endswith("ForSequenceClassification") for name in architectures)
+        is_reranker = settings("config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+        if is_reranker or (has_a_head and "Pooling" not in modules):
+            raise InputError(_NO_VECTORS)
         if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
             raise InputError(f"It has a {min(others)} module.")
         if settings("config_sentence_transformers.json").get("default_prompt_name"):
@@ -65,11 +75,13 @@ class SentenceEncoder:
         longest = int(
             min(filter(None, [_LENGTHS[-1], own.get("max_seq_length") or min(filter(None, limits), default=0)]))
         )
-        tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+        tokenizer = Tokenizer.from_file(model_files.folder / "tokenizer.json")
         tokenizer.padding, tokenizer.truncation = None, Truncation(longest)
         self._tokenizer = tokenizer.compile()
+        self._legibility = Legibility(self._tokenizer, settings("tokenizer.json")["model"])
         self._lowers, self._padding, self._longest = own.get("do_lower_case"), config.get("pad_token_id") or 0, longest
-        self._network = _onnx(folder / _ONNX) if (folder / _ONNX).exists() else bert(folder / _WEIGHTS, config)
+        network_file = model_files.network_file()
+        self._network = _onnx(network_file) if network_file.suffix == ".onnx" else bert(network_file, config)
         self.summary = (
             f"It reads up to {longest:,} tokens, and gives {'the first' if self._takes_first else 'their mean'}"
             f"{' at unit length' * self._is_unit}.{' That is assumed, as it has no modules.json.' * (not modules)}"
@@ -85,15 +97,12 @@ class SentenceEncoder:
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True).clip(min=1e-12) if self._is_unit else pooled
 
 
-def _downloaded(name: str) -> Path:
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", _ONNX, f"{_ONNX}_data"]))
-    if not (folder / _ONNX).exists():
-        huggingface_hub.hf_hub_download(name, _WEIGHTS, revision=folder.name)
-    return folder
-
-
 def _onnx(path: Path) -> Network:
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    if session.get_outputs()[0].name == "logits":
+        raise InputError(_NO_VECTORS)
 
     def network(tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
         given = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens * 0}

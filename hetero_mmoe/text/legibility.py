@@ -1,0 +1,50 @@
+"""Tells the texts that a model cannot read, from what its tokenizer makes of them.
+
+A model that never learned a script has only the unknown token for its words, or spells them letter by letter.
+"""
+
+import functools
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+_CHARACTERS_JUDGED = 500  # of each text
+
+
+class Legibility:
+    def __init__(self, tokenizer: Any, vocabulary: dict[str, Any]) -> None:
+        """`vocabulary` is the `model` of tokenizer.json, which names the unknown token by its text or its id."""
+        self._tokenizer = tokenizer
+        unknown = vocabulary.get("unk_token")
+        self._unknown_id = tokenizer.token_to_id(unknown) if unknown else vocabulary.get("unk_id")
+        self._letters_read_in = functools.cache(self._count_letters_read)
+
+    def is_unread(self, texts: Sequence[str]) -> Bool[np.ndarray, " texts"]:
+        """Returns whether the model reads at most half of each text's letters."""
+        starts = [text[:_CHARACTERS_JUDGED] for text in texts]
+        encodings = self._tokenizer.encode_batch(starts, add_special_tokens=False, truncation=None)
+        read = np.array([sum(map(self._letters_read_in, encoding.ids)) for encoding in encodings])
+        letters = np.array([len(_letters(text)) for text in starts])
+        return (letters > 0) & (2 * read <= letters)
+
+    def _count_letters_read(self, token_id: int) -> int:
+        if token_id == self._unknown_id:
+            return 0
+        token = self._tokenizer.decode([token_id]).removeprefix("##").strip()
+        letters = _letters(token)
+        is_spelled = len(unicodedata.normalize("NFKD", token)) == len(letters) == 1
+        return 0 if is_spelled and not _stands_alone(letters[0]) else len(letters)
+
+
+def _letters(text: str) -> list[str]:
+    """Emoji count as letters. Korean syllables are taken apart, since some tokenizers do that."""
+    decomposed = unicodedata.normalize("NFKD", text).replace("\N{REPLACEMENT CHARACTER}", "")
+    return [character for character in decomposed if character.isalpha() or unicodedata.category(character) == "So"]
+
+
+def _stands_alone(letter: str) -> bool:
+    """Whether a letter means something as a token of its own: in a code such as X7, as an ideograph or as an emoji."""
+    return letter.isascii() or not letter.isalpha() or unicodedata.name(letter, "").startswith("CJK")
