@@ -20,6 +20,7 @@ from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, later_keys, write_side
 from hetero_mmoe.data.prepare.staging import staging
 from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, match_tables
+from hetero_mmoe.data.vector_models import check_same_text_model
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
@@ -78,6 +79,7 @@ def newer_tables(
             if absent := [column for column in wanted if not reader.present([column])]:
                 raise reader.lacks(absent[0], f", which the model's copy of {name} has")
             sides[number] = write_side(row_reader, reader, database, folder, number, fields)
+            check_same_text_model(description, table.source.path, old, sides[number], pools.pools())
             if description.clock:
                 check_period(table, sides[number], description.clock.first)
             before, now = np.unique(old["key"]), np.unique(sides[number]["key"])
