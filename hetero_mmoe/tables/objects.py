@@ -1,8 +1,9 @@
 """Tables that a program hands over: dicts, DataFrames and Arrow. Only the columns that are asked for are converted."""
 
+import collections
 import datetime
-from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,49 +16,96 @@ Rows = Any
 _MISSING = ("<NA>", "NaT", "nan")  # as NumPy and pandas print them
 
 
+class _Column(NamedTuple):
+    """A column that is gathered only when it is read: records with many different keys have many sparse columns."""
+
+    source: Any
+    path: tuple[Any, ...] = ()  # the keys that lead from a cell of `source` to this column's cell
+
+    def cells(self) -> Any:
+        cells = self.source
+        for key in self.path:
+            cells = [_value(cell, key) for cell in cells]
+        return cells
+
+
 class ObjectTable:
     """Every row also has the cells of `common`."""
 
     storage = "objects"
 
     def __init__(self, rows: Rows, name: str, common: Mapping[str, Any] | None = None) -> None:
-        common, own = {} if common is None else dict(common), columns_of(rows, name)
-        lengths, taken = {len(cells) for _, cells in own}, {column for column, _ in own}
-        if len(lengths) > 1:
-            raise InputError(f"The columns of {name} have {min(lengths)} to {max(lengths)} cells. Make them equal.")
-        if both := common.keys() & taken:
+        common = {} if common is None else dict(common)
+        self.name = name
+        if _are_records(rows):
+            given = _cells_by_key(rows)
+            names = set(given)
+            self.length = len(rows)
+            fields = [x for key, cells in given.items() for x in _record_fields(str(key), _Column(rows, (key,)), cells)]
+        else:
+            columns = columns_of(rows, name)
+            names = {column for column, _ in columns}
+            lengths = {len(cells) for _, cells in columns}
+            if len(lengths) > 1:
+                raise InputError(f"The columns of {name} have {min(lengths)} to {max(lengths)} cells. Make them equal.")
+            self.length = lengths.pop() if lengths else len(rows)
+            if hasattr(rows, "itertuples"):
+                levels = [level for level in rows.index.names if level not in {None, *names, *common}]
+                columns += [(level, rows.index.get_level_values(level)) for level in levels]
+            fields = [field for column, cells in columns for field in _fields(column, cells)]
+        if both := common.keys() & names:
             raise InputError(f"Both {name} and `context` have {both.pop()!r}. Remove it from one.")
-        levels = (
-            [x for x in rows.index.names if x not in {None, *taken, *common}] if hasattr(rows, "itertuples") else []
-        )
-        own += [(level, rows.index.get_level_values(level)) for level in levels]
-        self.name, self.length = name, lengths.pop() if lengths else len(rows)
-        named = [
-            x for column, cells in [*own, *((key, [x]) for key, x in common.items())] for x in _fields(column, cells)
-        ]
-        self.columns, self._cells = [column for column, _ in named], [cells for _, cells in named]
+        fields += [field for column, cell in common.items() for field in _fields(column, [cell])]
+        self.columns = [column for column, _ in fields]
+        self._columns = [column for _, column in fields]
 
-    def cells(self) -> dict[str, Any]:
-        """Returns the columns as they were given, with one for each field of a record."""
-        return dict(zip(self.columns, self._cells, strict=True))
+    def cells(self, position: int) -> Any:
+        """Returns one of the `columns`, with its cells as they were given."""
+        return self._columns[position].cells()
 
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
-        arrays = (as_array(self._cells[at]) for at in positions)
+        arrays = (as_array(self.cells(at)) for at in positions)
         yield [x if len(x) == self.length else x.take(np.zeros(self.length, np.int32)) for x in arrays]
 
 
-def _fields(name: Any, cells: Any) -> list[tuple[str, Any]]:
+def _fields(name: Any, cells: Any) -> list[tuple[str, _Column]]:
     """A column of records, or of lists of them, as a column for each field. Any other stays as it is."""
     if isinstance(cells, pa.ChunkedArray) and cells.type.num_fields:
         column = cells.combine_chunks()
-        return [(".".join([str(name), *path]), nested.field(column, path)) for path in nested.fields(column.type)]
-    filled = (cell for cell in cells if cell is not None and not (isinstance(cell, list) and not cell))
-    first = next(filled, None) if _holds_objects(cells) and not isinstance(cells, pa.Array | pa.ChunkedArray) else None
-    if not isinstance(first[0] if isinstance(first, list) else first, Mapping):
-        return [(str(name), cells)]
-    records = [record for cell in cells for record in (cell if isinstance(cell, list) else [cell])]
-    keys = {key: 0 for record in records if isinstance(record, Mapping) for key in record}
-    return [field for key in keys for field in _fields(f"{name}.{key}", [_value(cell, key) for cell in cells])]
+        paths = nested.fields(column.type)
+        return [(".".join([str(name), *path]), _Column(nested.field(column, path))) for path in paths]
+    if isinstance(cells, pa.Array | pa.ChunkedArray) or not _holds_objects(cells):
+        return [(str(name), _Column(cells))]
+    return _record_fields(str(name), _Column(cells), cells)
+
+
+def _record_fields(name: str, column: _Column, given: Iterable[Any]) -> list[tuple[str, _Column]]:
+    """Returns the fields of a column of Python objects. `given` are its cells, of which empty ones may be left out."""
+    first = next((item for item in _items(given) if item is not None), None)
+    if not isinstance(first, Mapping):
+        return [(name, column)]
+    fields = []
+    for key, cells in _cells_by_key(item for item in _items(given) if isinstance(item, Mapping)).items():
+        fields += _record_fields(f"{name}.{key}", _Column(column.source, (*column.path, key)), cells)
+    return fields
+
+
+def _items(cells: Iterable[Any]) -> Iterator[Any]:
+    for cell in cells:
+        yield from cell if isinstance(cell, list) else [cell]
+
+
+def _cells_by_key(records: Iterable[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """Returns only the cells that the records have, so that the cost does not grow with records times keys."""
+    cells = collections.defaultdict(list)
+    for record in records:
+        for key, cell in record.items():
+            cells[key].append(cell)
+    return cells
+
+
+def _are_records(rows: Rows) -> bool:
+    return isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows)
 
 
 def _value(cell: Any, key: Any) -> Any:
@@ -80,7 +128,7 @@ def columns_of(rows: Rows, name: str) -> list[tuple[Any, Any]]:
         if all(hasattr(cells, "__len__") and not isinstance(cells, str | bytes | Mapping) for cells in rows.values()):
             return list(rows.items())
         rows = [rows]
-    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+    if _are_records(rows):
         return [(column, [row.get(column) for row in rows]) for column in {key: 0 for row in rows for key in row}]
     if hasattr(rows, "__arrow_c_stream__"):
         table = pa.table(rows)
