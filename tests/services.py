@@ -10,19 +10,39 @@ import subprocess
 import threading
 import time
 
+import numpy as np
 import pytest
 import redis
 import uvicorn
 
-from hetero_mmoe.service.app import Service, application
+from hetero_mmoe.service.app import application
+from hetero_mmoe.service.connections import server_config
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.served import Served
+from hetero_mmoe.service.service import Service
+from tests.logs import START
 from tests.runs import start
+
+LATER = START + 60 * 300
+ADS = [{"item": item, "price": 0.5} for item in (1, 2, "new")]
+
+
+def scores(answer):
+    return np.array([[row["p_click"], row["p_order"]] for row in answer["rows"]])
+
+
+def request_of(user, time=LATER):
+    return {"candidates": ADS, "context": {"user": user, "time": time}}
+
+
+def event(user, minute, item=1):
+    return {"user": user, "time": START + 60 * minute, "item": item, "action": "buy"}
 
 
 class Client:
-    def __init__(self, port):
+    def __init__(self, port, database=None):
         self.port = port
+        self.database = database
 
     def send(self, path, body=None, headers=None):
         """The status, and the answer's JSON or text. With no body, it is a GET."""
@@ -43,14 +63,14 @@ class Client:
 
 
 @contextlib.contextmanager
-def in_a_thread(path, states, tables=None, token=""):
+def in_a_thread(path, states, tables=None, token="", without_log=False):
     with contextlib.closing(open_database(str(states))) as database:
-        app = application(Service(lambda: Served(path, tables or {}, database), database), token)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+        app = application(Service(lambda: Served(path, tables or {}, database, without_log), database), token)
+        server = uvicorn.Server(server_config(app))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             (thread := threading.Thread(target=server.run, args=[[listener]])).start()
             try:
-                yield Client(listener.getsockname()[1])
+                yield Client(listener.getsockname()[1], database)
             finally:
                 server.should_exit = True
                 thread.join()
@@ -71,12 +91,19 @@ def in_a_process(arguments):
 
 
 @contextlib.contextmanager
-def redis_url(folder):
+def new_database(kind, folder):
+    """Yields a value for --states, whose files are in `folder`."""
+    with redis_url(folder) if kind == "redis" else contextlib.nullcontext(folder / "s.sqlite") as location:
+        yield str(location)
+
+
+@contextlib.contextmanager
+def redis_url(folder, *settings):
     if not (program := shutil.which("valkey-server") or shutil.which("redis-server")):
         pytest.skip("neither valkey-server nor redis-server is on the PATH")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = ["--bind", "127.0.0.1", "--port", str(port), "--dir", folder, "--appendonly", "yes"]
+    flags = ["--bind", "127.0.0.1", "--port", str(port), "--dir", folder, "--appendonly", "yes", *settings]
     with subprocess.Popen([program, *flags], stdout=subprocess.DEVNULL) as process:
         try:
             with redis.Redis("127.0.0.1", port) as client:

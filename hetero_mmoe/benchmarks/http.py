@@ -78,7 +78,7 @@ def _under_load(port: int, body: bytes, requests: int) -> dict[str, Any]:
 @contextlib.contextmanager
 def _service(export: Path) -> Iterator[int]:
     """Yields the port of a `serve` command."""
-    flags = [f"--workdir={export}", f"--states={export.with_name('states.sqlite')}", "--port=0"]
+    flags = [f"--workdir={export}", f"--states={export.with_name('states.sqlite')}", "--port=0", "--without_log"]
     command = [sys.executable, "-c", "from hetero_mmoe.cli.main import main; main()", "serve", *flags]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"HETERO_MMOE_TOKEN": ""}

@@ -11,6 +11,8 @@ REQUIRED = ("workdir", "states")
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
+    text = "Tells the database that the workdir's log is its own, where it has refused the model."
+    flags.DEFINE_bool("same_log", False, text, flag_values=values)
     settings.define_states(values)
     settings.define_tables(values)
 
@@ -20,5 +22,5 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.service.rebuild import rebuild
 
     runtime.set_up()
-    users = rebuild(files.expanded(values.workdir), values.states, settings.tables(values), print)
+    users = rebuild(files.expanded(values.workdir), values.states, settings.tables(values), print, values.same_log)
     print(f"Built the states of {users:,} users, from the log and the events that were posted.")

@@ -18,6 +18,8 @@ def define(values: flags.FlagValues) -> None:
     text = "An address that other machines reach needs a token in HETERO_MMOE_TOKEN."
     flags.DEFINE_string("host", "127.0.0.1", text, flag_values=values)
     flags.DEFINE_integer("port", 8000, "0 takes a free one.", 0, 65535, flag_values=values)
+    text = "Serves an export that `rebuild` has not given its log: users then have only the events that are posted."
+    flags.DEFINE_bool("without_log", False, text, flag_values=values)
     settings.define_states(values)
     settings.define_tables(values)
 
@@ -30,4 +32,5 @@ def run(values: flags.FlagValues) -> None:
 
     runtime.set_up()
     path, tables = files.expanded(values.workdir), settings.tables(values)
-    serve(path, tables, values.states, values.host, values.port, functools.partial(print, flush=True))
+    say = functools.partial(print, flush=True)
+    serve(path, tables, values.states, values.host, values.port, values.without_log, say)

@@ -7,37 +7,44 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import to_json
 
 MOST_BYTES, MOST_ROWS, MOST_COLUMNS = 4 << 20, 10_000, 1024
-_MOST_REPEATED_BYTES = 64 << 20  # of the context, once every candidate has a copy
+_MOST_EXPANDED_BYTES = 64 << 20  # of the context once every candidate has a copy, and of the columns' dotted names
 Rows = Annotated[list[dict[str, Any]], Field(max_length=MOST_ROWS)]
+User = str | int | float
+UnknownIds = Annotated[dict[str, int], Field(description="By column, how many of its ids training never met.")]
 _OWN = "With `events` or `impressions`, the history is these alone, and none is stored."
 
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    events: Rows | None = Field(None, description=f"Rows like those of `history.events`. {_OWN}")
-    impressions: Rows | None = Field(None, description="Earlier impressions, with their labels.")
-
     @model_validator(mode="after")
-    def _few_columns(self) -> Self:
+    def _short_names(self) -> Self:
         for name, value in self:
-            if isinstance(value, list | dict) and len(set(_columns(value))) > MOST_COLUMNS:
-                raise ValueError(f"`{name}` has over {MOST_COLUMNS:,} columns, which is the limit")
+            if isinstance(value, list | dict) and _name_lengths(value) > _MOST_EXPANDED_BYTES:
+                raise ValueError(f"the columns' names in `{name}` are over {_MOST_EXPANDED_BYTES >> 20} MB, the limit")
         return self
 
 
-class Events(Body):
+class WithHistory(Body):
+    events: Rows | None = Field(None, description=f"Rows like those of `history.events`. {_OWN}")
+    impressions: Rows | None = Field(None, description="Earlier impressions, with their labels.")
+
+
+class Events(WithHistory):
     events: Rows | None = Field(None, description="Rows like those of `history.events`, of any users, in any order.")
 
 
-class Score(Body):
+class Score(WithHistory):
     candidates: Rows = Field(description="Rows like the impressions. Side tables fill in the columns that they lack.")
     context: dict[str, Any] = Field({}, description="The cells that all candidates share: the user and the time.")
 
     @model_validator(mode="after")
-    def _small_context(self) -> Self:
-        if len(to_json(self.context)) * len(self.candidates) > _MOST_REPEATED_BYTES:
-            raise ValueError(f"`context` times the candidates is over {_MOST_REPEATED_BYTES >> 20} MB, the limit")
+    def _small_candidates(self) -> Self:
+        for name in ("candidates", "context"):
+            if len(set(_columns(getattr(self, name)))) > MOST_COLUMNS:
+                raise ValueError(f"`{name}` has over {MOST_COLUMNS:,} columns, which is the limit")
+        if len(to_json(self.context)) * len(self.candidates) > _MOST_EXPANDED_BYTES:
+            raise ValueError(f"`context` times the candidates is over {_MOST_EXPANDED_BYTES >> 20} MB, the limit")
         return self
 
 
@@ -46,20 +53,41 @@ class Rank(Score):
     bid: str | None = Field(None, description="A column of bids, by which the value is multiplied.")
 
 
-class Recommend(Body):
-    user: str | int | None = Field(None, description="Left out, the items are those for a new user.")
+class Recommend(WithHistory):
+    user: User | None = Field(None, description="Left out, the items are those for a new user.")
     k: int = Field(10, ge=1, le=MOST_ROWS)
+
+
+class Forget(Body):
+    users: list[User] = Field(min_length=1, max_length=MOST_ROWS)
+
+
+class Reload(Body):
+    force: bool = Field(False, description="Takes a --table that has far fewer rows than the one in use.")
 
 
 class Answer(BaseModel):
     model: str = Field(description="The identity of the model that answered.")
     history: int | None = Field(description="How many of the user's stored events it saw.")
+    unknown_ids: UnknownIds
     rows: list[dict[str, Any]]
 
 
 class Added(BaseModel):
     added: int
     repeated: int = Field(description="The rows that had been posted before.")
+    unknown_ids: UnknownIds
+
+
+class Forgotten(BaseModel):
+    forgotten: int = Field(description="The users who had a history.")
+    not_found: int = Field(description="Those who had none. Their events so far will not count in any later log.")
+    notices: list[str]
+
+
+class Reloaded(BaseModel):
+    model: str
+    notices: list[str]
 
 
 class Refusal(BaseModel):
@@ -75,3 +103,14 @@ def _columns(value: list[Any] | dict[str, Any], path: str = "") -> Iterator[str]
             yield path + key
             if isinstance(cell, list | dict):
                 yield from _columns(cell, f"{path}{key}.")
+
+
+def _name_lengths(value: list[Any] | dict[str, Any], prefix_length: int = 0) -> int:
+    """Returns the total length of what `_columns` yields, without building it."""
+    total = 0
+    for record in value if isinstance(value, list) else [value]:
+        for key, cell in record.items() if isinstance(record, dict) else ():
+            total += prefix_length + len(key)
+            if isinstance(cell, list | dict):
+                total += _name_lengths(cell, prefix_length + len(key) + 1)
+    return total

@@ -1,17 +1,19 @@
 """Where the service keeps its users: SQLite for one machine, and Redis or Valkey for several.
 
-A user's journal has the rows that were posted, and only ever grows. It serves every model. All else is derived, and
-belongs to one model: a "state" for each user and, for an export, which has no log, the user's events of the "log".
+A user's journal has the rows that were posted. It serves every model, and so does the tombstone of a user who was
+erased. All else is derived, and belongs to one model: a "state" for each user and, for an export, which has no log,
+the user's events of the "log".
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError, needing_extra
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODELS_KEPT = 3  # the one in use, the next one, and one to go back to
+OLD_JOURNALS_AT_A_TIME = 128
 Kind = Literal["state", "log"]
 
 
@@ -19,26 +21,72 @@ class UnavailableError(InputError):
     """The database does not answer, or lacks what the model needs. The request itself may be sound."""
 
 
+class Entry(NamedTuple):
+    key: str  # a hash that all posts of one event share
+    outcomes: str  # a hash of an impression's outcomes, which a later post may correct
+    row: str  # JSON: the table's name and the cells
+
+
+class Revision(NamedTuple):
+    """Changes whenever a user's history changes in any other way than by growing."""
+
+    erased_until: int  # the tombstone: logged events up to this time are not the user's any more. 0 if there is none
+    corrections: int  # how often an entry of the journal was replaced
+
+
+class Derived(NamedTuple):
+    value: bytes
+    erased_until: int  # the user's tombstone when the value was computed
+
+
+Entries = Mapping[int, Sequence[Entry]]
+
+
 class Database(Protocol):
-    """Users are fingerprints. Threads may share it, and processes may share what it opens."""
+    """Users are fingerprints. Threads may share it, and processes what it opens. No read waits for a write."""
 
-    notices: list[str]
+    def append(self, entries: Entries) -> int:
+        """Adds entries to users' journals, all or none, and returns how many changed a journal.
 
-    def append(self, entries: Mapping[int, Sequence[str]]) -> int:
-        """Adds to users' journals the entries that they lack, all or none, and returns how many those were."""
+        An entry whose key the journal has replaces the earlier one if its outcomes differ, and is ignored otherwise.
+        """
 
-    def entries(self, user: int, start: int) -> list[str]:
-        """Returns a journal without its first `start` entries."""
+    def rows(self, user: int, start: int) -> list[str]:
+        """Returns the rows of a journal, without the first `start`."""
+
+    def revision(self, user: int) -> Revision: ...
 
     def get(self, model: str, kind: Kind, user: int) -> bytes | None: ...
 
-    def put(self, model: str, kind: Kind, values: Mapping[int, bytes]) -> None: ...
+    def put(self, model: str, kind: Kind, values: Mapping[int, Derived]) -> None:
+        """Leaves out the users who were erased since their values were computed."""
+
+    def erase(self, until: Mapping[int, int]) -> dict[int, int]:
+        """Replaces all that users have by tombstones with these times. Returns how many entries each one had."""
+
+    def scrub(self) -> list[str]:
+        """Rewrites the database's files, where deleted data lingers. Returns notices of what it may not do."""
 
     def use(self, model: str) -> None:
         """Makes a model the latest, and deletes what belongs to all but the latest `MODELS_KEPT`."""
 
     def logged(self, *times: int) -> list[int]:
         """Notes the times at which a log begins and ends, and returns all that were ever noted."""
+
+    def signature(self) -> str:
+        """Returns what the database knows of its log, which is empty until a model has used it."""
+
+    def replace_signature(self, old: str, new: str) -> bool:
+        """Returns False, and changes nothing, unless the signature is still `old`."""
+
+    def old_journals(self) -> Iterator[dict[int, list[str]]]:
+        """Yields the journals of format version 1, some users at a time. The caller converts each lot."""
+
+    def replace_old_journals(self, entries: Entries, owners: Mapping[int, int]) -> None:
+        """Moves journals of format version 1 to their `owners`, unless another replica has moved or erased them."""
+
+    def probe(self, size: int) -> bool:
+        """Raises unless `size` bytes can be written. Returns False, without trying, if another write is under way."""
 
     def close(self) -> None: ...
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.event_keys import NO_OUTCOME
 from hetero_mmoe.data.prepare.join import key_slot
 from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.tables.notation import Notation
@@ -32,14 +33,22 @@ def examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
         event = _context(description, source.notation, last)
         event |= _cells(featuriser, [*history.features, *history.outcomes], "a")
         if history.engagement:
-            event[history.engagement] = next(
-                iter(description.recommends.engagement if description.recommends else ()), "a"
-            )
+            event[history.engagement] = _engagement(featuriser, history.engagement)
         for label in () if history.events else description.labels:
             event[label.column] = next(iter(label.positive), 1 if label.at_least is None else label.at_least)
             event |= {label.time: None} if label.time else {}
         found["/events"] = {"events": [event]}
-    return found
+    return found | {"/forget": {"users": [_USER]}, "/reload": {}}
+
+
+def _engagement(featuriser: Featuriser, column: str) -> str | None:
+    """An event with a made-up engagement would be left out of the history. An export has no names, and gives None."""
+    task = featuriser.description.recommends
+    if task and task.engagement:
+        return task.engagement[0]
+    known = featuriser.known_ids.get(column)
+    names = map(str, known.names() if known else ())
+    return min((name for name in names if "+" not in name and name != NO_OUTCOME), default=None)
 
 
 def _context(description: Description, notation: Notation, time: int) -> dict[str, Any]:

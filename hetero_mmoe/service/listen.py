@@ -11,27 +11,27 @@ import uvicorn
 
 from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.service.app import Service, application
+from hetero_mmoe.service.app import application
+from hetero_mmoe.service.connections import server_config
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.guard import TOKEN
 from hetero_mmoe.service.served import Served
+from hetero_mmoe.service.service import Service
 
 
-def serve(path: Path, tables: TableFiles, states: str, host: str, port: int, say: Callable[[str], object]) -> None:
+def serve(
+    path: Path, tables: TableFiles, states: str, host: str, port: int, without_log: bool, say: Callable[[str], object]
+) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests under way are answered."""
     token = os.environ.get(TOKEN, "").strip()
     with _bound(host, port, token) as listener, contextlib.closing(open_database(states)) as database:
 
         def load() -> Served:
             say(f"Loading and compiling {path.resolve()}.")
-            for notice in (served := Served(path, tables, database)).notices:
-                say(notice)
-            return served
+            return Served(path, tables, database, without_log)
 
-        for notice in database.notices:
-            say(notice)
-        app = application(service := Service(load, database), token)
-        config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=30)
+        service = Service(load, database, say)
+        config = server_config(application(service, token))
         listener.listen(config.backlog)
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"

@@ -1,7 +1,7 @@
 """What the service tells Prometheus."""
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -20,7 +20,13 @@ class Metrics:
             f"{_PREFIX}_request_seconds", "The time to answer.", ["route"], registry=registry, buckets=_SECONDS
         )
         self.events = Counter(f"{_PREFIX}_events", "Rows added to users' journals.", registry=registry)
+        self.forgotten = Counter(f"{_PREFIX}_users_forgotten", "Users who were erased.", registry=registry)
         self.rebuilt = Counter(f"{_PREFIX}_states_rebuilt", "Requests that read a whole history.", registry=registry)
+        self._unknown = Counter(f"{_PREFIX}_unknown_ids", "Ids that training never met.", ["field"], registry=registry)
+
+    def count_unknown(self, counts: Mapping[str, int]) -> None:
+        for field, count in counts.items():
+            self._unknown.labels(field).inc(count)
 
 
 class Measured:

@@ -16,7 +16,9 @@ from hetero_mmoe.service.histories import Histories
 _USERS_AT_A_TIME = 128
 
 
-def rebuild(workdir: Path, states: str, tables: TableFiles, notify: Callable[[str], object]) -> int:
+def rebuild(
+    workdir: Path, states: str, tables: TableFiles, notify: Callable[[str], object], is_same_log: bool = False
+) -> int:
     """Returns the number of users. A service may go on using the database meanwhile."""
     if is_export(workdir):
         raise InputError(f"{workdir} is an export, which has no log. Name the workdir that it was made from.")
@@ -26,8 +28,7 @@ def rebuild(workdir: Path, states: str, tables: TableFiles, notify: Callable[[st
     users = (owners := log.events["user"])[1:][owners[1:] != owners[:-1]]
     with contextlib.closing(open_database(states)) as database:
         histories = Histories(predictor, database)
-        database.use(predictor.identity.hex())
-        for notice in database.notices + histories.notices:
+        for notice in histories.join_database(is_same_log=is_same_log):
             notify(notice)
         for start in track(range(0, len(users), _USERS_AT_A_TIME), "Building states", transient=True):
             histories.rebuild(users[start : start + _USERS_AT_A_TIME].tolist())

@@ -3,78 +3,127 @@
 import contextlib
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-import xxhash
 
 from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.service.database import FORMAT_VERSION, MODELS_KEPT, Kind, UnavailableError
+from hetero_mmoe.service.database import (
+    FORMAT_VERSION,
+    MODELS_KEPT,
+    OLD_JOURNALS_AT_A_TIME,
+    Derived,
+    Entries,
+    Kind,
+    Revision,
+    UnavailableError,
+)
 
 _APPLICATION = int.from_bytes(b"HMUS")
-_SCHEMA = (
-    """CREATE TABLE journal (
-        user BLOB, number INTEGER, digest BLOB, entry TEXT, PRIMARY KEY (user, number), UNIQUE (user, digest)
-    )""",
-    "CREATE TABLE derived (model TEXT, kind TEXT, user BLOB, value BLOB, PRIMARY KEY (model, kind, user))",
-    "CREATE TABLE models (number INTEGER PRIMARY KEY, model TEXT UNIQUE)",
-    "CREATE TABLE logs (time INTEGER PRIMARY KEY)",
-    f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
-_APPEND = """INSERT OR IGNORE INTO journal
-    SELECT :user, coalesce(max(number) + 1, 0), :digest, :entry FROM journal WHERE user = :user"""
+_WAIT_SECONDS = 30  # for another process's write
+_DELETED_AT_A_TIME = 256
+_SCHEMA = {  # the statements that each format version adds
+    1: (
+        # Only a file that began as version 1 has rows in `journal`, and only until a model is loaded.
+        """CREATE TABLE journal (
+            user BLOB, number INTEGER, digest BLOB, entry TEXT, PRIMARY KEY (user, number), UNIQUE (user, digest)
+        )""",
+        "CREATE TABLE derived (model TEXT, kind TEXT, user BLOB, value BLOB, PRIMARY KEY (model, kind, user))",
+        "CREATE TABLE models (number INTEGER PRIMARY KEY, model TEXT UNIQUE)",
+        "CREATE TABLE logs (time INTEGER PRIMARY KEY)",
+        f"PRAGMA application_id = {_APPLICATION}",
+    ),
+    2: (
+        # A service of version 1 that is still running then fails, and does not answer with empty histories.
+        "ALTER TABLE journal RENAME TO old_journals",
+        """CREATE TABLE entries (
+            user BLOB, number INTEGER, key TEXT, outcomes TEXT, row TEXT, PRIMARY KEY (user, number), UNIQUE (user, key)
+        )""",
+        "CREATE TABLE revisions (user BLOB PRIMARY KEY, erased_until INTEGER, corrections INTEGER)",
+        """CREATE TRIGGER count_corrections AFTER UPDATE ON entries BEGIN
+            INSERT INTO revisions VALUES (new.user, 0, 1)
+            ON CONFLICT (user) DO UPDATE SET corrections = corrections + 1;
+        END""",
+        "CREATE TABLE signature AS SELECT '' AS value",
+        "CREATE TABLE probe (value BLOB)",
+    ),
+}
+_APPEND = """INSERT INTO entries
+    SELECT :user, coalesce(max(number) + 1, 0), :key, :outcomes, :row FROM entries WHERE user = :user
+    ON CONFLICT (user, key) DO UPDATE SET outcomes = :outcomes, row = :row WHERE outcomes != :outcomes"""
+_PUT = """INSERT OR REPLACE INTO derived SELECT :model, :kind, :user, :value
+    WHERE :erased_until = coalesce((SELECT erased_until FROM revisions WHERE user = :user), 0)"""
+_TOMBSTONE = """INSERT INTO revisions VALUES (:user, :until, 0)
+    ON CONFLICT (user) DO UPDATE SET erased_until = max(erased_until + 1, :until), corrections = 0"""
 
 
 class SqliteDatabase:
     """Reads have a connection of their own, so that they never wait for a write to reach the disk."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self.notices = path, list[str]()
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._path = path
+        self._reading = threading.Lock()
+        self._writing = threading.Lock()
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(mode=0o600)
+        self._inode = path.stat().st_ino
         with self._reported(), contextlib.ExitStack() as unless_usable:
             self._reader, self._writer = (
-                sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False) for _ in range(2)
+                sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+                for _ in range(2)
             )
             unless_usable.callback(self.close)
-            self._create_or_check()
+            self._create_or_migrate()
             self._writer.execute("PRAGMA journal_mode = WAL")
             unless_usable.pop_all()
 
-    def append(self, entries: Mapping[int, Sequence[str]]) -> int:
-        rows = (
-            {"user": _key(user), "digest": xxhash.xxh3_128_digest(entry.encode()), "entry": entry}
-            for user, own in entries.items()
-            for entry in own
-        )
+    def append(self, entries: Entries) -> int:
         with self._transaction() as writer:
-            return writer.executemany(_APPEND, rows).rowcount
+            return _append(writer, entries)
 
-    def entries(self, user: int, start: int) -> list[str]:
-        return self._column(
-            "SELECT entry FROM journal WHERE user = ? AND number >= ? ORDER BY number", _key(user), start
-        )
+    def rows(self, user: int, start: int) -> list[str]:
+        return self._column("SELECT row FROM entries WHERE user = ? AND number >= ? ORDER BY number", _key(user), start)
+
+    def revision(self, user: int) -> Revision:
+        found = self._read("SELECT erased_until, corrections FROM revisions WHERE user = ?", _key(user))
+        return Revision(*found[0]) if found else Revision(0, 0)
 
     def get(self, model: str, kind: Kind, user: int) -> bytes | None:
         query = "SELECT value FROM derived WHERE model = ? AND kind = ? AND user = ?"
         return next(iter(self._column(query, model, kind, _key(user))), None)
 
-    def put(self, model: str, kind: Kind, values: Mapping[int, bytes]) -> None:
-        rows = ((model, kind, _key(user), value) for user, value in values.items())
+    def put(self, model: str, kind: Kind, values: Mapping[int, Derived]) -> None:
+        rows = ({"model": model, "kind": kind, "user": _key(user), **x._asdict()} for user, x in values.items())
         with self._transaction(durable=kind != "state") as writer:
-            writer.executemany("INSERT OR REPLACE INTO derived VALUES (?, ?, ?, ?)", rows)
+            writer.executemany(_PUT, rows)
+
+    def erase(self, until: Mapping[int, int]) -> dict[int, int]:
+        counts = {}
+        with self._transaction() as writer:
+            for user, time in until.items():
+                writer.execute(_TOMBSTONE, {"user": _key(user), "until": time})
+                counts[user] = writer.execute("DELETE FROM entries WHERE user = ?", [_key(user)]).rowcount
+                counts[user] += writer.execute("DELETE FROM old_journals WHERE user = ?", [_key(user)]).rowcount
+            places = ", ".join("?" for _ in until)
+            writer.execute(f"DELETE FROM derived WHERE user IN ({places})", [_key(user) for user in until])
+        return counts
+
+    def scrub(self) -> list[str]:
+        """`secure_delete` would miss the copies that a row left behind when it moved between pages."""
+        with self._reported(), self._writing:
+            self._writer.execute("PRAGMA synchronous = FULL")
+            self._writer.execute("VACUUM")
+            is_blocked, _, _ = self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_blocked:
+            raise UnavailableError(f"Another program is reading {self._path}, so its -wal file cannot be emptied.")
+        return []
 
     def use(self, model: str) -> None:
         with self._transaction() as writer:
             writer.execute("INSERT OR REPLACE INTO models (model) VALUES (?)", [model])
-            query = "SELECT model FROM models ORDER BY number DESC LIMIT -1 OFFSET ?"
-            older = writer.execute(query, [MODELS_KEPT]).fetchall()
-            writer.executemany("DELETE FROM derived WHERE model = ?", older)
-            writer.executemany("DELETE FROM models WHERE model = ?", older)
+        for older in self._column("SELECT model FROM models ORDER BY number DESC LIMIT -1 OFFSET ?", MODELS_KEPT):
+            self._drop(older)
 
     def logged(self, *times: int) -> list[int]:
         if times:
@@ -82,27 +131,91 @@ class SqliteDatabase:
                 writer.executemany("INSERT OR IGNORE INTO logs VALUES (?)", [[time] for time in times])
         return self._column("SELECT * FROM logs")
 
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
+    def signature(self) -> str:
+        return self._column("SELECT value FROM signature")[0]
 
-    def _create_or_check(self) -> None:
+    def replace_signature(self, old: str, new: str) -> bool:
+        with self._transaction() as writer:
+            return writer.execute("UPDATE signature SET value = ? WHERE value = ?", [new, old]).rowcount == 1
+
+    def old_journals(self) -> Iterator[dict[int, list[str]]]:
+        query = "SELECT entry FROM old_journals WHERE user = ? ORDER BY number"
+        while users := self._column("SELECT DISTINCT user FROM old_journals LIMIT ?", OLD_JOURNALS_AT_A_TIME):
+            yield {int.from_bytes(user): self._column(query, user) for user in users}
+
+    def replace_old_journals(self, entries: Entries, owners: Mapping[int, int]) -> None:
+        with self._transaction() as writer:
+            for user, journal in entries.items():
+                if writer.execute("DELETE FROM old_journals WHERE user = ?", [_key(user)]).rowcount:
+                    _append(writer, {owners[user]: journal})
+
+    def probe(self, size: int) -> bool:
+        self._check_in_place()
+        if not self._writing.acquire(blocking=False):
+            return False
+        try:
+            with self._reported():
+                return self._write_without_waiting(size)
+        finally:
+            self._writing.release()
+
+    def close(self) -> None:
+        with self._reading, self._writing:
+            self._reader.close()
+            self._writer.close()
+
+    def _create_or_migrate(self) -> None:
         with self._transaction() as writer:
             query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
             application, version, tables = writer.execute(query).fetchone()
             if tables and application != _APPLICATION:
                 raise InputError(f"{self._path} is another program's database. Give --states a new file.")
             files.check_version(str(self._path), version, FORMAT_VERSION)
-            for statement in () if tables else _SCHEMA:
-                writer.execute(statement)
+            for later in range(version + 1 if tables else 1, FORMAT_VERSION + 1):
+                for statement in _SCHEMA[later]:
+                    writer.execute(statement)
+                writer.execute(f"PRAGMA user_version = {later}")
+
+    def _drop(self, model: str) -> None:
+        """Deletes in short transactions, so that posted events get their turn in between."""
+        statement = "DELETE FROM derived WHERE rowid IN (SELECT rowid FROM derived WHERE model = ? LIMIT ?)"
+        while True:
+            with self._transaction(durable=False) as writer:
+                # The index has "log" before "state", and first of all the mark that says that the log is whole.
+                if not writer.execute(statement, [model, _DELETED_AT_A_TIME]).rowcount:
+                    writer.execute("DELETE FROM models WHERE model = ?", [model])
+                    return
+
+    def _write_without_waiting(self, size: int) -> bool:
+        self._writer.execute("PRAGMA busy_timeout = 0")
+        self._writer.execute("PRAGMA synchronous = NORMAL")
+        try:
+            self._writer.execute("INSERT INTO probe VALUES (randomblob(?))", [size])
+            self._writer.execute("DELETE FROM probe")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                return False
+            raise
+        finally:
+            self._writer.execute(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
+        return True
+
+    def _check_in_place(self) -> None:
+        """SQLite would go on writing to a file that was deleted, and all that would be lost at the next start."""
+        if not self._path.exists() or self._path.stat().st_ino != self._inode:
+            raise UnavailableError(f"--states={self._path} was deleted or replaced. Start the service again.")
+
+    def _read(self, query: str, *values: object) -> list[tuple]:
+        with self._reported(), self._reading:
+            return self._reader.execute(query, values).fetchall()
 
     def _column(self, query: str, *values: object) -> list:
-        with self._reported(), self._reading:
-            return [cell for (cell,) in self._reader.execute(query, values)]
+        return [cell for (cell,) in self._read(query, *values)]
 
     @contextlib.contextmanager
     def _transaction(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
         """One that is `durable` is on the disk when the block ends."""
+        self._check_in_place()
         with self._reported(), self._writing, self._writer as writer:
             writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             writer.execute("BEGIN IMMEDIATE")
@@ -114,6 +227,11 @@ class SqliteDatabase:
             yield
         except sqlite3.Error as error:
             raise UnavailableError(f"--states={self._path} cannot be used: {error}.") from None
+
+
+def _append(writer: sqlite3.Connection, entries: Entries) -> int:
+    rows = ({"user": _key(user), **entry._asdict()} for user, journal in entries.items() for entry in journal)
+    return writer.executemany(_APPEND, rows).rowcount
 
 
 def _key(user: int) -> bytes:

@@ -14,14 +14,11 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.service.database import open_database
+from hetero_mmoe.service.database import Derived, Entry, open_database
 from tests.inference.shop import numbers
 from tests.logs import START, read_csv, write_csv
 from tests.runs import refusal
-from tests.services import in_a_process, in_a_thread, redis_url
-
-LATER = START + 60 * 300
-ADS = [{"item": item, "price": 0.5} for item in (1, 2, "new")]
+from tests.services import ADS, event, in_a_process, in_a_thread, new_database, request_of, scores
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +29,8 @@ def client(streaming, tmp_path_factory):
 
 @pytest.fixture(params=["sqlite", "redis"])
 def states(request, tmp_path):
-    with redis_url(tmp_path) if request.param == "redis" else contextlib.nullcontext(tmp_path / "s.sqlite") as found:
-        yield str(found)
-
-
-def scores(answer):
-    return np.array([[row["p_click"], row["p_order"]] for row in answer["rows"]])
-
-
-def request_of(user, time=LATER):
-    return {"candidates": ADS, "context": {"user": user, "time": time}}
-
-
-def event(user, minute, item=1):
-    return {"user": user, "time": START + 60 * minute, "item": item, "action": "buy"}
+    with new_database(request.param, tmp_path) as found:
+        yield found
 
 
 def assert_as_predict(client, shop, predicted):
@@ -123,9 +108,12 @@ def test_a_state_goes_on_from_where_it_was_and_the_last_labels_of_an_impression_
     shown = {"user": "eve", "time": START, "item": 3, "price": 0.2, "click": 0, "order": 0}
     client("/events", {"impressions": [shown]})
     client("/score", request_of("eve"))
-    client("/events", {"impressions": [clicked := shown | {"click": 1}]})
-    client("/events", {"impressions": [shown]})  # a retry that comes late
-    client("/score", request_of("eve"))
+    clicked = shown | {"click": 1}
+    for row in (clicked, shown, clicked):
+        assert client("/events", {"impressions": [row]})["added"] == 1
+        expected = streaming[1].score(**request_of("eve"), events=[], impressions=[row])
+        np.testing.assert_allclose(scores(client("/score", request_of("eve"))), numbers(expected), atol=1e-5)
+    assert client("/events", {"impressions": [clicked | {"click": "true", "order": 0.0}]})["repeated"] == 1
     rebuilt, events = client.metric("states_rebuilt_total"), [event("eve", 5), event("eve", 5), event("eve", 6)]
     client("/events", {"events": events[:2]})
     client("/events", {"events": [{"USER": "eve", "Time": "2023-11-14T22:19:20Z", "item": "1", "action": "buy"}]})
@@ -138,12 +126,13 @@ def test_a_state_goes_on_from_where_it_was_and_the_last_labels_of_an_impression_
 def test_concurrent_writers_of_one_user_lose_nothing_and_count_a_retry_once(states):
     replicas = [open_database(states) for _ in range(2)]
     with ThreadPoolExecutor(8) as pool:
-        added = list(pool.map(lambda i: replicas[i % 2].append({2**63 + 1: [f"{i // 3}"]}), range(300)))
-    assert sum(added) == 100 and sorted(map(int, replicas[0].entries(2**63 + 1, 0))) == list(range(100))
-    assert len(replicas[1].entries(2**63 + 1, 98)) == 2
+        entries = [Entry(f"{i // 3}", "", f"{i // 3}") for i in range(300)]
+        added = list(pool.map(lambda i: replicas[i % 2].append({2**63 + 1: [entries[i]]}), range(300)))
+    assert sum(added) == 100 and sorted(map(int, replicas[0].rows(2**63 + 1, 0))) == list(range(100))
+    assert len(replicas[1].rows(2**63 + 1, 98)) == 2
     for model in "abcd":
         replicas[0].use(model)
-        replicas[0].put(model, "state", {1: model.encode()})
+        replicas[0].put(model, "state", {1: Derived(model.encode(), 0)})
     assert [replicas[1].get(model, "state", 1) for model in "abcd"] == [None, b"b", b"c", b"d"]
     assert [sorted(replicas[0].logged(*times)) for times in ((), (7, 9), (7,), ())] == [[], *[[7, 9]] * 3]
     for replica in replicas:
@@ -203,10 +192,14 @@ def test_a_model_and_a_table_are_swapped_under_load_and_users_keep_their_events(
 
 def test_an_export_is_refused_until_rebuild_has_given_it_the_log(shop, counting, states, tmp_path):
     main(["export", f"--workdir={counting[0]}", f"--output={tmp_path}/export"])
-    with in_a_thread(counting[0], states) as client:
+    with pytest.raises(InputError, match=r"Run `rebuild`.*--without_log"), in_a_thread(tmp_path / "export", states):
+        pass
+    with in_a_thread(tmp_path / "export", states, without_log=True) as client:
         client("/events", {"events": [event("ann", 250)]})
+        assert client("/score", request_of("ann"))["history"] == 1
+    with in_a_thread(counting[0], states) as client:
         before = client("/score", request_of("ann"))
-    with pytest.raises(InputError, match="Run `rebuild`"), in_a_thread(tmp_path / "export", states):
+    with pytest.raises(InputError, match="`rebuild`"), in_a_thread(tmp_path / "export", states, without_log=True):
         pass
     main(["rebuild", f"--workdir={counting[0]}", f"--states={states}"])
     with in_a_thread(tmp_path / "export", states) as client:
@@ -217,13 +210,13 @@ def test_an_export_is_refused_until_rebuild_has_given_it_the_log(shop, counting,
         with contextlib.closing(open_database(states)) as database:
             for model in "abc":
                 database.use(model)
-        assert client.send("/score", request_of("ann"))[0] == 503
+        assert client.send("/score", request_of("ann"))[0] == client.send("/health")[0] == 503
 
 
 def test_the_examples_of_the_docs_work(client):
     paths = client("/openapi.json")["paths"]
-    assert set(paths) == {"/score", "/rank", "/events", "/reload", "/health", "/metrics"}
-    for path in ("/events", "/score", "/rank"):
+    assert set(paths) == {"/score", "/rank", "/events", "/forget", "/reload", "/health", "/metrics"}
+    for path in ("/forget", "/events", "/score", "/rank"):
         answer = client(path, paths[path]["post"]["requestBody"]["content"]["application/json"]["example"])
     assert answer["history"] == 1 and [*answer["rows"][0]] == ["row", "value", "p_click", "p_order"]
     assert client("/health") == {"status": "ready", "model": answer["model"]} and "swagger" in client("/docs")
@@ -247,10 +240,14 @@ def test_a_bad_cell_is_named_and_none_of_its_request_is_kept(client, path, body,
 
 
 def test_what_is_too_large_is_refused(client):
-    assert client.send("/score", "", {"Content-Length": str(10**9)})[0] == 413  # no such body is ever sent
+    status, answer = client.send("/score", "", {"Content-Length": str(10**9)})  # no such body is ever sent
+    assert status == 413 and "4 MB" in answer["error"]
+    status, answer = client.send("/events", iter([b" " * 2**20] * 5))  # in chunks, with no length
+    assert status == 413 and "4 MB" in answer["error"]
     assert client.send("/score", request_of("a") | {"candidates": [{}] * 10_001})[0] == 413
     for body in (
         request_of("a") | {"candidates": [{"x": {str(i): 1}} for i in range(2000)]},
+        request_of("a") | {"events": [{"x" * 10**5: dict.fromkeys(map(str, range(1000)), 1)}]},
         {"candidates": [{}] * 9000, "context": {"item": "x" * 10**5}},
     ):
         status, answer = client.send("/score", body)
@@ -268,6 +265,7 @@ def test_no_malformed_request_is_a_server_error(client):
             bodies += [("/rank", {"candidates": [shown | {name: cell}] * 2, "bid": "price"})]
         bodies += [("/rank", request_of("fuzz") | {key: cell}) for key in ("by", "bid", "context", "events")]
         bodies += [("/recommend", {"user": cell})]
+        bodies += [("/events", {"events": [shown | {"note": cell}]}), ("/forget", {"users": [cell]})]
     assert not [(body, answer) for path, body in bodies if (answer := client.send(path, body))[0] not in (200, 422)]
     assert client("/score", request_of("fuzz"))["history"] > 20  # all that was taken can be read
 

@@ -1,0 +1,34 @@
+"""A small model of a shop, which is quick to compile, and databases for it."""
+
+import pytest
+
+from hetero_mmoe.cli.main import main
+from tests.runs import train_arguments
+from tests.service.shop import SMALL, describe_shop
+from tests.services import in_a_thread, new_database
+
+
+@pytest.fixture(scope="session")
+def workdir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    main(train_arguments(describe_shop(folder), folder / "run", **SMALL))
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def database_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("states") / "states.sqlite"
+
+
+@pytest.fixture(scope="session")
+def client(workdir, database_file):
+    with in_a_thread(workdir, database_file) as client:
+        yield client
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def states(request, tmp_path):
+    """Its files are in the folder `states`."""
+    (tmp_path / "states").mkdir()
+    with new_database(request.param, tmp_path / "states") as location:
+        yield location
