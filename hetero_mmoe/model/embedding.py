@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, Integer, UInt32
 
 from hetero_mmoe.config import Combiner, EmbeddingConfig
 
@@ -23,6 +24,9 @@ class MultiHashEmbed(nn.Module):
     The weights are the id's own: w - 1 is the sum of k extra columns of its rows. Two ids share an
     embedding only if all their rows coincide, and an id that was never seen has one at once.
 
+    Ids are integers of any shape. JAX has no 64-bit integers by default, so `uint32` is reserved for 64-bit ids in
+    halves: its last axis has the low and the high one. The id 7 and the pair [7, 0] are the same.
+
     Attributes:
         buckets: The table's number of rows.
         width: That of an embedding.
@@ -30,8 +34,10 @@ class MultiHashEmbed(nn.Module):
         combiner: One of the three above.
 
     Example:
-        >>> ids = jnp.array([[7, 0], [8, 0], [2**31, 5]], jnp.uint32)
-        >>> MultiHashEmbed(buckets=1024, width=16).init_with_output(jax.random.key(0), ids)[0].shape
+        >>> embed, ids = MultiHashEmbed(buckets=1024, width=16), jnp.array([[7, 0], [8, 0], [9, 5]])
+        >>> embed.init_with_output(jax.random.key(0), ids)[0].shape
+        (3, 2, 16)
+        >>> embed.init_with_output(jax.random.key(0), ids.astype(jnp.uint32))[0].shape
         (3, 16)
     """
 
@@ -40,13 +46,13 @@ class MultiHashEmbed(nn.Module):
     hashes: int = 2
     combiner: Combiner = "sum"
 
-    def __call__(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape width"]:
-        """Returns the embeddings of `ids`, which are the halves of 64-bit fingerprints."""
+    def __call__(self, ids: Integer[ArrayLike, "..."]) -> Float[Array, "... width"]:
+        """Returns an embedding for each integer, or for each pair of `uint32`."""
         return self.combine(self.look_up(ids))
 
-    def look_up(self, ids: UInt32[ArrayLike, "*shape 2"]) -> Float[Array, "*shape k columns"]:
+    def look_up(self, ids: Integer[ArrayLike, "..."]) -> Float[Array, "... k columns"]:
         """Returns the table's rows that each id picks."""
-        return jnp.take(self.all_rows(), hash_buckets(ids, self.buckets, self.hashes), axis=0, mode="clip")
+        return jnp.take(self.all_rows(), hash_buckets(_split_ids(ids), self.buckets, self.hashes), axis=0, mode="clip")
 
     @nn.compact
     def all_rows(self) -> Float[Any, "buckets columns"]:
@@ -62,6 +68,22 @@ class MultiHashEmbed(nn.Module):
             weights = 1 + rows[..., self.width :].sum(axis=-2)
             rows = weights[..., None] * rows[..., : self.width]
         return rows.sum(axis=-2)
+
+
+def _split_ids(given: Integer[ArrayLike, "..."]) -> UInt32[Array, "... 2"]:
+    """Returns each id's low and high half. An id is the same in every integer type that holds it."""
+    ids = given if isinstance(given, jax.Array) else np.asarray(given)  # JAX would cut NumPy's integers to 32 bits
+    if not np.issubdtype(ids.dtype, np.integer):
+        raise TypeError(f"Ids must be integers, and these are {ids.dtype}.")
+    if ids.dtype == np.uint32:
+        if ids.shape[-1:] != (2,):
+            raise ValueError(
+                f"Ids of type uint32 are pairs of halves, and these have the shape {ids.shape}. "
+                "For plain ids, pass `ids.astype('int32')`."
+            )
+        return jnp.asarray(ids)
+    high = ids >> 32 if ids.dtype.itemsize == 8 else -(ids < 0).astype(np.int32)
+    return jnp.stack([ids.astype(np.uint32), high.astype(np.uint32)], axis=-1)
 
 
 class VocabularyEmbed(nn.Module):

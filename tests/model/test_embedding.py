@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -105,3 +106,25 @@ def test_match_flags(kind, events, candidate, flags):
     dtype = jnp.uint32 if kind in ("id", "ids") else None
     found = match_flag(kind, jnp.array([events], dtype), jnp.array([candidate], dtype))
     np.testing.assert_allclose(found[0], flags, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.int64])
+@pytest.mark.parametrize("shape", [(2,), (3, 2), (2, 3)])
+def test_each_plain_integer_is_one_id_and_the_same_as_its_pair(dtype, shape):
+    layer = MultiHashEmbed(buckets=1009, width=4)
+    variables = random_parameters(layer, IDS)
+    ids = np.arange(-1, np.prod(shape) - 1).reshape(shape)
+    expected = layer.apply(variables, ids.astype("<i8")[..., None].view("<u4"))
+    assert expected.shape == (*shape, 4)
+    np.testing.assert_array_equal(layer.apply(variables, ids.astype(dtype)), expected)
+    np.testing.assert_allclose(jax.jit(layer.apply)(variables, ids.astype(dtype)), expected, atol=1e-6)
+
+
+def test_long_ids_keep_their_high_half_and_what_could_be_misread_is_refused():
+    layer = MultiHashEmbed(buckets=1009, width=4)
+    variables = random_parameters(layer, IDS)
+    np.testing.assert_array_equal(layer.apply(variables, IDS.view("<u8")[:, 0]), layer.apply(variables, IDS))
+    with pytest.raises(ValueError, match="astype"):
+        layer.apply(variables, np.zeros((4, 3), np.uint32))
+    with pytest.raises(TypeError, match=r"f(loat)?32"):
+        layer.apply(variables, np.zeros((4, 2), np.float32))
