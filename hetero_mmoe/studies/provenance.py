@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,18 @@ import xxhash
 
 import hetero_mmoe
 from hetero_mmoe.cores import machine
-from hetero_mmoe.registry import Kind
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "scikit-learn", "lightgbm")
 
 
-def provenance(outside: Sequence[Kind]) -> dict[str, Any]:
-    """Returns what a run was made with. `source` hashes the package and the user's kinds, committed or not."""
+def provenance() -> dict[str, Any]:
+    """Returns what a run was made with. `source` hashes the package, committed or not.
+
+    The user's own kinds stay out of it, since variants use different ones. A record has their checksums as `kinds`.
+    """
     package, digest, libraries = Path(hetero_mmoe.__file__).resolve().parent, xxhash.xxh3_64(), {}
     for file in sorted(package.rglob("*.py")):
         digest.update(file.read_bytes())
-    digest.update("".join(kind.code for kind in outside).encode())
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             libraries[name] = importlib.metadata.version(name)

@@ -26,7 +26,7 @@ from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
 from hetero_mmoe.studies.provenance import provenance
-from hetero_mmoe.studies.resampling import resampled, resampled_errors, resampled_means
+from hetero_mmoe.studies.resampling import cluster_keys, resampled, resampled_errors, resampled_means
 from hetero_mmoe.studies.runs import Resampled, Run
 from hetero_mmoe.studies.summary import NEW_ITEMS
 from hetero_mmoe.studies.trials import Trial
@@ -87,7 +87,7 @@ def _stop_with_parent() -> None:
 def perform(run: Run, store: Store) -> None:
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
     record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]}
-    record |= provenance(run.config.model.outside)
+    record |= provenance()
     if isinstance(run, Trial):
         try:
             record["stopped_early"] = _tried(run, store)
@@ -127,7 +127,7 @@ def _tried(trial: Trial, store: Store) -> bool:
 def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:
     """Returns each task's metrics and resamples, on all its rows and on those whose item training never met."""
     labels, weights, users = store.outcomes(rows), store.impressions["weight"][rows], store.impressions["user"][rows]
-    drawn_as = np.where(users == ids.MISSING, np.arange(len(users), dtype=np.uint64), users)
+    drawn_as = cluster_keys(store, rows)
     slices = {"": np.ones(len(users), bool)}
     if item := store.manifest["item"]:
         items = store.impressions[store.description.slot(item)][rows]

@@ -11,11 +11,9 @@ from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Ranker
-from hetero_mmoe.registry import Kind
 from hetero_mmoe.studies import default_experiment, runner
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.learners.ranker import sizes
-from hetero_mmoe.studies.provenance import provenance
 from hetero_mmoe.studies.runs import runs_of
 from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
@@ -48,11 +46,6 @@ def test_long_names_are_cut_and_only_those_that_are_then_alike_get_a_hash():
     assert [variant.folder for variant in alone] == ["x" * 60, "y" * 60]
     crossed = parse({"variants": variants, "grid": {"model.latents": [2, 3]}}, {}).variants.values()
     assert len({variant.folder for variant in crossed}) == 4
-
-
-def test_the_hash_of_the_source_covers_a_users_kinds():
-    hashes = [provenance([Kind("expert", "mine", code)])["code"]["source"] for code in "aab"]
-    assert hashes[0] == hashes[1] != hashes[2]
 
 
 @pytest.mark.parametrize(
