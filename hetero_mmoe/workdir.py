@@ -18,7 +18,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.migrations import as_meant, saved_config, saved_fitted, saved_settings
 from hetero_mmoe.tasks import Task
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RUN, _CONFIG, _DATA, _CODE = "run.json", "config.json", "data", "imports"
 NEXT_ITEM = "next_item"  # the folder of a ranker's next-item model
 _FREE_TO_CHANGE = (

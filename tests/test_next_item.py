@@ -7,20 +7,25 @@ import math
 import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 
 from hetero_mmoe import serving
+from hetero_mmoe.batch import Passes
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, filled, resolve
 from hetero_mmoe.data import ids, own_items
+from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.transitions import transitions_of
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.inference.log_encoder import LogEncoder
 from hetero_mmoe.training.losses import sampled_softmax_loss
 from hetero_mmoe.training.next_item import NextItemJob
 from hetero_mmoe.training.next_item_feed import expected_draws
 from hetero_mmoe.workdir import Workdir
+from tests.batches import random_parameters
 from tests.logs import START, describe, prepared, read_csv, write_csv
 from tests.runs import refusal
 from tests.services import in_a_thread
@@ -280,3 +285,18 @@ def test_sampled_negatives_estimate_the_softmax_over_all_items():
         np.expm1(loss(np.searchsorted(draws.cumsum(), np.arange(20) + random.random(20)), draws)) for _ in range(400)
     ]
     np.testing.assert_allclose(np.mean(odds, axis=0), np.expm1(exact), rtol=0.1)
+
+
+@pytest.mark.parametrize(("attention", "reads"), [("mha", 1), ("mha", 2), ("mla", 2)])
+def test_scoring_gives_the_user_vectors_of_training(tmp_path, attention, reads):
+    rows = [("u", START + 60 * (i // 3), i % 7) for i in range(30)]  # baskets of three, which a window cuts
+    store = prepared(tmp_path, {"events": columns(rows)}, **NEXT)
+    config = resolve({"model": {"attention": attention, "reads": reads, "window": 4, "width": 4, "ffn": 4}})
+    config = filled(config, chosen(store, config))
+    fitted, events = fit(store, config), np.arange(1, 31)
+    encoder, batcher = LogEncoder(config, fitted, store), Batcher(store, fitted, config)
+    passes = Passes(batcher.packed(events[None]), events[None], batcher.item_cells({"f0": store.catalogue}))
+    variables = random_parameters(encoder.model, passes)
+    in_training = jax.jit(encoder.model.apply)(variables, passes)[0][0]
+    in_scoring = encoder.users(flatten_dict(variables["params"], sep="/"), np.ones(30, int), events + 1)
+    np.testing.assert_allclose(in_scoring, in_training, atol=1e-4)

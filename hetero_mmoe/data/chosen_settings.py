@@ -7,6 +7,7 @@ import numpy as np
 
 from hetero_mmoe.config import Config, TrainConfig, Unset, as_dict, filled, flatten
 from hetero_mmoe.data.catalogue import training_events
+from hetero_mmoe.data.heavy_users import cap_events, capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 
@@ -18,9 +19,11 @@ def chosen(store: Store, config: Config) -> dict[str, Any]:
     """Returns a value for each key that the data decides. One that the user has set stays as it is."""
     if not store.description.next_item:
         return {"model.embedding.vocabulary": False, "train.learning_rate": _rankers_rate(store, config)}
-    events, summary = len(training_events(store)), store.manifest["summary"]["splits"]["train"]
-    per_item = summary["rows"] / len(store.training_items)
-    window = int(np.clip(2 ** math.ceil(math.log2(summary["history"]["p90"] + 1)), 16, 64))
+    events = len(cap_events(store, training_events(store)))
+    rows = capped_rows(store, "train")
+    per_item = len(rows) / len(np.unique(store.impressions[store.description.slot(str(store.description.item))][rows]))
+    long_history = np.quantile(store.history_lengths(rows), 0.9, method="nearest")
+    window = int(np.clip(2 ** math.ceil(math.log2(long_history + 1)), 16, 64))
     window = filled(config, {"model.window": window}).model.window
     has_latents = config.model.attention == "mla"
 
@@ -72,6 +75,7 @@ def _check(given: Config, config: Config) -> None:
         "model.encoder": model.encoder == "streaming" or isinstance(given.model.encoder, Unset),
         "model.attention": model.attention in ("mla", "mha"),
         "model.null_slot": model.null_slot,
+        "model.recency": model.recency,
         "data.history_length": config.data.history_length > 1,
         "data.select.k": not config.data.select.k,
         "train.shard_tables": not config.train.shard_tables,

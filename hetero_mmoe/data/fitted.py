@@ -16,6 +16,7 @@ from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.catalogue import item_columns
 from hetero_mmoe.data.description import CALENDAR, Description
 from hetero_mmoe.data.exact_values import telling_values
+from hetero_mmoe.data.heavy_users import capped_rows, is_within_cap
 from hetero_mmoe.data.id_tables import Usage, with_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.tally import Tally, merged, tally
@@ -51,6 +52,7 @@ class Fitted:
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `levels_of`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `pretraining_of`
     warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fitted`
+    keeps_tokens_read: bool = False  # whether a next-item model's memory has every token that it reads in training
 
     def tasks(self, description: Description) -> tuple[Task, ...]:
         """The description's tasks as the model takes them."""
@@ -109,11 +111,12 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     training, config = store.rows("train"), config or Config()
     seen, fields = _events_seen(store, training), []
     knots, centres, scales, widths, tallies, usage = {}, {}, {}, {}, {}, {}
-    rates = store.impressions["labels"][training].mean(axis=0)
+    rows = _counted_rows(store)
+    rates = store.impressions["labels"][rows].mean(axis=0)
     rarer_share = float(np.minimum(rates, 1 - rates).max())
     for field in included(store, config.data.exclude):
         name, column = field.name, slot(store, field)
-        parts = _training_cells(store, field, seen)
+        parts = _training_cells(store, field, rows, seen)
         if field.kind == "number":
             knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
         elif field.kind == "vector":
@@ -149,21 +152,28 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     fitted = dataclasses.replace(fitted, fields=tuple(fields))
     if store.description.next_item:
         (item,) = (field for field in fields if field.name == store.description.item)
-        return dataclasses.replace(fitted, capacities={item.name: _capacity(store, item, config)})
+        capacities = {item.name: _capacity(store, item, seen, config)}
+        return dataclasses.replace(fitted, capacities=capacities, keeps_tokens_read=True)
     if not has_counts or not config.model.keeps_state:
         return fitted
-    return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, config) for f in fitted.shared})
+    return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, seen, config) for f in fitted.shared})
 
 
-def _training_cells(store: Store, field: Field, seen: np.ndarray) -> list[np.ndarray]:
-    """Returns a field's cells in the training rows, and in the events that are `seen`."""
-    parts = [store.impressions[slot(store, field)][store.rows("train")]] if field.on_candidate else []
+def _counted_rows(store: Store) -> slice | np.ndarray:
+    """Returns the training rows with heavy users capped. Where there are none, a slice saves copying the columns."""
+    rows = capped_rows(store, "train")
+    return store.rows("train") if len(rows) == store.rows("train").stop else rows
+
+
+def _training_cells(store: Store, field: Field, rows: slice | np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
+    """Returns a field's cells in those `rows`, and in the events that are `seen`."""
+    parts = [store.impressions[slot(store, field)][rows]] if field.on_candidate else []
     return parts + ([store.events[slot(store, field)][seen]] if field.on_event and field.kind != "index" else [])
 
 
 def id_tallies(store: Store, field: Field, width: int, parts: list[np.ndarray] | None = None) -> list[Tally]:
     """Returns how often the training rows have each id, and then their events. Of a cell, `width` ids count."""
-    parts = parts or _training_cells(store, field, _events_seen(store, store.rows("train")))
+    parts = parts or _training_cells(store, field, _counted_rows(store), _events_seen(store, store.rows("train")))
     pool = store.pools.get(slot(store, field))
     return [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
 
@@ -186,7 +196,7 @@ def _with_levels(store: Store, fields: list[Field], knots: dict[str, list[float]
     ]
 
 
-def _capacity(store: Store, field: Field, config: Config) -> int:
+def _capacity(store: Store, field: Field, seen: np.ndarray, config: Config) -> int:
     """Twice as many values as 99% of users have met by their last training row, so that a life can go on."""
     if field.kind in ("index", "number"):
         return field.size if field.kind == "index" else NUMBER_BINS
@@ -196,7 +206,7 @@ def _capacity(store: Store, field: Field, config: Config) -> int:
     last_rows = np.flatnonzero(np.r_[start[1:] != start[:-1], True])
     column, met = slot(store, field), []
     for row in _sample([last_rows], _SAMPLE_USERS):
-        cells = np.unique(store.events[column][start[row] : end[row]])
+        cells = np.unique(store.events[column][start[row] : end[row]][seen[start[row] : end[row]]])
         if field.kind == "ids":
             cells = np.unique(store.pools[column].take(cells, config.data.max_ids))
         met.append(len(cells))
@@ -233,11 +243,14 @@ def fields_of(store: Store) -> Iterator[Field]:
 
 
 def _events_seen(log: Log, rows: slice) -> np.ndarray:
-    """A mask of the events that are in the history of one of `rows`."""
+    """A mask of the events that are in the history of one of `rows`, with heavy users capped."""
     depth = np.zeros(len(log.events.get("user", ())) + 1, np.int32)
     np.add.at(depth, log.impressions["start"][rows], 1)
     np.add.at(depth, log.impressions["end"][rows], -1)
-    return np.cumsum(depth, out=depth)[:-1] > 0
+    seen = np.cumsum(depth, out=depth)[:-1] > 0
+    if log.events:
+        seen[seen] = is_within_cap(log.events["user"][seen])
+    return seen
 
 
 def _chunks(parts: list[np.ndarray]) -> Iterator[np.ndarray]:

@@ -17,6 +17,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
+from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.summary import split_summary
@@ -94,9 +95,9 @@ def _until(store: Store, config: Config) -> int | None:
     has_item = store.events[description.slot(item)] != ids.MISSING
     first, judged_from = int(time.min()), int(time[store.rows("valid").start :].min())
     if not is_asked_for:
-        return first if np.count_nonzero(has_item & (times < first)) >= _FEWEST_EVENTS else None
+        return first if len(cap_events(store, np.flatnonzero(has_item & (times < first)))) >= _FEWEST_EVENTS else None
     is_wanted = is_target(description.next_item_beside or ANY_EVENT, store.events["engagement"])
-    earlier = times[has_item & is_wanted & (times < judged_from)]
+    earlier = times[cap_events(store, np.flatnonzero(has_item & is_wanted & (times < judged_from)))]
     if wanted is False or not len(earlier):
         return judged_from
     return max(first, int(np.quantile(earlier, 0.5, method="lower")) + 1)
@@ -143,14 +144,18 @@ def _rows(store: Store, task: NextItemTask, until: int) -> list[Int64[np.ndarray
         if not task.repeats:
             rows = rows[np.sort(np.unique(ids.scramble(events["user"][rows]) ^ items[rows], return_index=True)[1])]
         time, starts = events["time"][rows], [store.impressions["time"][store.rows(x)].min() for x in store.judged]
-        valid, test = starts[0], starts[-1]
-        parts = [rows[time < until], rows[(time >= valid) & (time < test)], rows[time >= test]]
+        valid = max(starts[0], until)  # other data than the model's own may be judged from an earlier time
+        test = max(starts[-1], until)
+        is_test = time >= test
+        if len(starts) > 1 and valid == test:  # as on a day with dates only, whose users are dealt to the splits
+            is_test &= np.isin(events["user"][rows], store.impressions["user"][store.rows("test")])
+        parts = [rows[time < until], rows[(time >= valid) & ~is_test], rows[is_test]]
         if empty := [name for name, part in zip(SPLITS, parts, strict=True) if name in store.judged and not len(part)]:
             raise InputError(
                 f"The task {task.name!r} has no event to predict in the {empty[0]} period. Change `split`."
             )
         return parts
-    rows = np.flatnonzero(is_wanted & (events["time"] < until))
+    rows = cap_events(store, np.flatnonzero(is_wanted & (events["time"] < until)))
     if len(rows) > _MOST_EVENTS:  # then a random share of the users will do
         lots = ids.scramble(events["user"][rows])
         rows = rows[lots <= np.partition(lots, _MOST_EVENTS)[_MOST_EVENTS]]

@@ -1,6 +1,6 @@
 """Which items came shortly before and after each item in training. They recall what vectors blur: a rare pair.
 
-A workdir does not store them, but counts them again. So saved weights depend on this file, which must keep its results.
+Workdirs of format version 2 do not store them, and count them again. So `transitions_of` must keep its results.
 """
 
 from dataclasses import dataclass
@@ -47,10 +47,14 @@ class Transitions:
 
 
 @doing("Counting transitions")
-def transitions_of(store: Store) -> Transitions:
-    """Pairs each of the latest training targets with the last events that it could see. Nearer instants count more."""
-    slot, training = store.description.slot(str(store.description.item)), store.rows("train")
-    rows = np.sort(np.argsort(store.impressions["time"][training], stable=True)[-_MOST_TARGETS:])
+def transitions_of(store: Store, among: Int64[np.ndarray, " rows"] | None = None) -> Transitions:
+    """Pairs each of the latest targets with the last events that it could see. Nearer instants count more.
+
+    The targets are `among` those rows, by default all the training rows.
+    """
+    slot = store.description.slot(str(store.description.item))
+    among = np.arange(store.rows("train").stop) if among is None else among
+    rows = np.sort(among[np.argsort(store.impressions["time"][among], stable=True)[-_MOST_TARGETS:]])
     start, end, targets = (store.impressions[name][rows] for name in ("start", "end", slot))
     seen = end[None] - np.arange(1, min(_MOST_PAIRS // len(rows), _LONGEST_SPAN) + 1)[:, None]
     earlier = np.where(seen >= start[None], store.events[slot][seen.clip(min=0)], np.uint64(ids.MISSING))

@@ -10,7 +10,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.own_items import OwnItems
 from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.inference.item_scoring import CatalogueScorer
+from hetero_mmoe.inference.item_scoring import CatalogueScorer, ItemCounts
 from hetero_mmoe.inference.log_encoder import distinct_histories
 from hetero_mmoe.inference.task_metrics import Scores, metrics_by_task
 from hetero_mmoe.inference.top_items import best
@@ -35,14 +35,20 @@ class Chunk(NamedTuple):
 class Ranks:
     """The ranks of some rows of a store. The items of a basket are a row each, and share their history."""
 
-    def __init__(self, scorer: CatalogueScorer, params: Params, rows: Int64[np.ndarray, " rows"]) -> None:
+    def __init__(
+        self,
+        scorer: CatalogueScorer,
+        params: Params,
+        rows: Int64[np.ndarray, " rows"],
+        counts: ItemCounts | None = None,
+    ) -> None:
         store, self._scorer = scorer.store, scorer
         start, end = (store.impressions[name][rows] for name in ("start", "end"))
         self._start, self._end, self._history = distinct_histories(start, end)
         self.targets = ids.positions(
             store.catalogue, store.impressions[store.description.slot(str(store.description.item))][rows]
         )
-        self.items = scorer.items(params, int(store.impressions["time"][rows].min()))
+        self.items = scorer.items(params, int(store.impressions["time"][rows].min()), counts)
         self._users = scorer.users(params, self._start, self._end)
 
     def chunks(self, shuffled: bool = False) -> Iterator[Chunk]:

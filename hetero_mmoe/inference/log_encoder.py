@@ -19,6 +19,7 @@ from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.encoders.streaming import NEVER
+from hetero_mmoe.model.encoders.window import count_tokens_read
 from hetero_mmoe.model.recommender import Recommender
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.tasks import ANY_EVENT, NOT_A_NUMBER
@@ -29,7 +30,9 @@ Ends = Int64[np.ndarray, " histories"]
 
 
 def recommender(config: Config, fitted: Fitted) -> Recommender:
-    return Recommender(fitted.fields, (ANY_EVENT,), config.model)
+    # The models of earlier releases were validated on one window whatever they read, and keep those scores.
+    tokens_kept = count_tokens_read(config.model) if fitted.keeps_tokens_read else config.model.window
+    return Recommender(fitted.fields, (ANY_EVENT,), config.model, tokens_kept=tokens_kept)
 
 
 class LogEncoder:
@@ -38,7 +41,7 @@ class LogEncoder:
     def __init__(self, config: Config, fitted: Fitted, log: Log) -> None:
         self.model, self.log, self._batcher = recommender(config, fitted), log, Batcher(log, fitted, config)
         # With a window as long as a piece, a memory holds the tokens of the whole piece.
-        by_piece = dataclasses.replace(self.model, config=dataclasses.replace(self.model.config, window=_PIECE))
+        by_piece = dataclasses.replace(self.model, tokens_kept=_PIECE)
         self._blank = by_piece.blank_memory
         self._advance, self._items, self._users = (
             _compiled(model, method)
@@ -59,7 +62,7 @@ class LogEncoder:
 
     def users(self, params: Params, start: Ends, end: Ends) -> Float32[np.ndarray, "histories D"]:
         """Returns the user vector of each history. A user's events are encoded once for all of them."""
-        tree, window = jax.device_put(unflatten_dict(params, sep="/")), self.model.config.window
+        tree, window = jax.device_put(unflatten_dict(params, sep="/")), self.model.tokens_kept
         vectors = np.empty((len(end), self.model.config.width), np.float32)
         firsts, user = np.unique(start, return_inverse=True)
         np.maximum.at(lasts := firsts.copy(), user, end)

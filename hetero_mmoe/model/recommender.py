@@ -27,8 +27,10 @@ class Recommender(FieldModel):
         fields: Those that are `on_candidate` belong to the item.
         tasks: The one `NextItemTask`.
         config: The sizes.
+        tokens_kept: The length of a memory's window. With `count_tokens_read(config)`, `users` gives what training saw.
     """
 
+    tokens_kept: int = dataclasses.field(kw_only=True)
     sums_ids: ClassVar = True  # or an item's tags together would weigh no more than its id
 
     def setup(self) -> None:
@@ -82,7 +84,8 @@ class Recommender(FieldModel):
 
     @property
     def _encoder_config(self) -> ModelConfig:
-        return self.config if self.config.attention == "mla" else dataclasses.replace(self.config, blocks=0)
+        blocks = self.config.blocks if self.config.attention == "mla" else 0
+        return dataclasses.replace(self.config, blocks=blocks, window=self.tokens_kept)
 
 
 def next_item_scores(

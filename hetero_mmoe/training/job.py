@@ -3,9 +3,11 @@
 from typing import Any, NamedTuple, Protocol
 
 from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.inference.item_scoring import ItemCounts
 from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.training.step import Trainer
+from hetero_mmoe.workdir import Workdir
 
 
 class Validated(NamedTuple):
@@ -13,6 +15,7 @@ class Validated(NamedTuple):
     metrics: dict[str, dict[str, Any]]  # by task
     loss: float  # the model with the lowest is kept; NaN if a score is not finite
     summary: str
+    counts: ItemCounts | None = None  # of a next-item model
 
 
 class Job(Protocol):
@@ -22,6 +25,9 @@ class Job(Protocol):
     def trainer(self, steps: int) -> Trainer: ...
 
     def validated(self, params: Params) -> Validated: ...
+
+    def validate_start(self, params: Params, start: Workdir) -> Validated:
+        """Validates the model that a warm start has carried over from `start`, and fits no part of it anew."""
 
     def judged(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
         """Returns metrics.json but for its `train`, and the scores of the validation and the test rows."""

@@ -13,6 +13,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
 from hetero_mmoe.data.catalogue import Catalogue, as_known, item_columns, spans, training_events
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 
@@ -27,7 +28,8 @@ class NextItemFeed:
         self, store: Store, fitted: Fitted, config: Config, catalogue: Catalogue, placement: Placement
     ) -> None:
         self._store, self._catalogue, self._placement, self._seed = store, catalogue, placement, config.seed
-        self._batcher, self._events = Batcher(store, fitted, config, store.rows("train")), training_events(store)
+        self._batcher = Batcher(store, fitted, config, store.rows("train"))
+        self._events = cap_events(store, training_events(store))
         self._slot = store.description.slot(str(store.description.item))
         self._rows = {key: store.impressions[key][store.rows("train")] for key in ("event", "start", "end", self._slot)}
         self._repeats = bool(store.description.next_item and store.description.next_item.repeats)

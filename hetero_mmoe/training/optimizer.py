@@ -7,7 +7,7 @@ import optax
 from hetero_mmoe.config import TrainConfig
 
 
-def schedule(config: TrainConfig, total_steps: int) -> optax.Schedule:
+def schedule(config: TrainConfig, total_steps: int | jax.Array) -> optax.Schedule:
     """The share of the full learning rate at each step: a linear warm-up, then a cosine or a constant."""
     warmup = config.warmup * total_steps
 

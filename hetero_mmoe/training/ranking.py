@@ -34,8 +34,13 @@ class RankingJob:
         return Trainer(ranker(self._workdir), self._config, steps, rows, LOSSES[self._config.loss], shares)
 
     def validated(self, params: Params) -> Validated:
+        return self._measure(calibrated(params, self._workdir, self._scorer))
+
+    def validate_start(self, params: Params, start: Workdir) -> Validated:
+        return self._measure(params)
+
+    def _measure(self, params: Params) -> Validated:
         rows, tasks = self._store.rows("valid"), self._workdir.tasks
-        params = calibrated(params, self._workdir, self._scorer)
         if not np.isfinite(logits := self._scorer.logits(params, rows)).all():
             return Validated(params, {}, np.nan, "")
         found = metrics_by_task(self._store, rows, scores_of(tasks, logits))

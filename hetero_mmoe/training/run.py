@@ -16,6 +16,7 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.chosen_settings import in_force
 from hetero_mmoe.data.decisions import decisions, in_words
+from hetero_mmoe.data.heavy_users import describe_cap
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.devices.placement import on_host
 from hetero_mmoe.devices.runtime import stop_requests
@@ -63,7 +64,11 @@ class Run:
             decided["settings"] = in_force(self._workdir.config)
         cluster.by_leader(lambda: files.write_json(self._workdir.path / "decisions.json", decided))
         lines = carry_over.in_words(self._workdir, self._init_from) if self._init_from else in_words(decided)
-        for line in [*lines, *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage)]:
+        for line in [
+            *lines,
+            *describe_cap(self._store),
+            *(f"Passed over a checkpoint: {x}" for x in self._checkpoints.damage),
+        ]:
             log.say(line)
         log.say(
             f"{f'Resuming at step {progress.step:,} of' if progress.step else 'Training for up to'} "
@@ -119,6 +124,8 @@ class Run:
                 ).by_path()
 
             state = self._trainer.resumable(carry_over.carried_over(self._init_from, self._workdir, initial, like))
+        if self._init_from:
+            state = state._replace(total_steps=np.array(self.step_schedule.last, np.int32))
         return self._placement.from_host(state.bundled(bundled.bundles))
 
     def _advance(self, step: Any, state: State, batches: Iterator[Any], stop: threading.Event, log: Journal) -> State:
@@ -159,12 +166,16 @@ class Run:
         """Keeps the model if its loss is the lowest yet."""
         progress, config = self.progress, self._config
         params = self._placement.from_host(state.bundles.split(on_host(self._parameters(state))))
-        params, tasks, loss, summary = self._job.validated(params)
+        if self._init_from and not progress.step:
+            validated = self._job.validate_start(params, self._init_from)
+        else:
+            validated = self._job.validated(params)
+        params, tasks, loss, summary, counts = validated
         self._check_finite("validation score", loss)
         progress.evaluations_since_best += self.step_schedule.counts_for_patience(progress.step)
         # With no label to judge by, the loss stays 0, and the latest model is the best guess.
         if progress.best_loss is None or loss < progress.best_loss or loss == 0:
-            self._checkpoints.save_model(progress.step, on_host(params))
+            self._checkpoints.save_model(progress.step, on_host(params), counts)
             progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
         impatient = 0 < config.patience <= progress.evaluations_since_best
         progress.finished = progress.step == self.step_schedule.last or impatient
@@ -187,10 +198,10 @@ class Run:
 
 
 def _warm_trainer(workdir: Workdir, job: Job, steps: int) -> Trainer:
-    """Its numbers are rounded up, so that tomorrow's step is the same program and need not be compiled again."""
-    trainer = job.trainer(2 ** math.ceil(math.log2(steps)))
+    """Its number of rows is rounded, so that tomorrow's step is the same program and need not be compiled again."""
+    trainer = job.trainer(steps)
     rows = trainer.training_rows + workdir.fitted.warm_start["earlier_rows"]  # the pull on the tables fades with all
-    rows = round(2 ** (math.ceil(4 * math.log2(rows)) / 4))
+    rows = round(2 ** (round(4 * math.log2(rows)) / 4))
     return dataclasses.replace(trainer, training_rows=rows, fresh=carry_over.new_paths(workdir))
 
 

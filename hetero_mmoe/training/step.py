@@ -38,12 +38,14 @@ class State(NamedTuple):
     moments: optax.OptState
     tables: dict[str, sparse.TableState]  # by path
     bundles: Bundles = Bundles()  # on the devices. What is stored has an array for each path
+    # In place of the trainer's, so that days of any length share one compiled step. It is not stored.
+    total_steps: Int[Any, ""] | None = None
 
     def bundled(self, bundles: Bundles) -> "State":
         return self._each(bundles.joined)._replace(bundles=bundles)
 
     def by_path(self) -> "State":
-        return self._each(self.bundles.split)._replace(bundles=Bundles())
+        return self._each(self.bundles.split)._replace(bundles=Bundles(), total_steps=None)
 
     def _each(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> "State":
         def is_by_path(x: Any) -> bool:
@@ -80,14 +82,6 @@ class Trainer:
     def _keeps_tables(self) -> bool:
         return not all(field.restarts for field in self._fields.values())
 
-    @property
-    def _rate(self) -> optax.Schedule:
-        return optimizer.schedule(self.config, self.total_steps)
-
-    @property
-    def _dense(self) -> optax.GradientTransformation:
-        return optimizer.dense_optimizer(self.config, self._rate)
-
     def _rows(self, path: str) -> sparse.RowAdagrad:
         """Returns a table's optimizer. The pull is a prior, so its weight beside the mean loss falls as data grows."""
         rate, l2 = rate_and_l2(self._fields[path], self.config)
@@ -110,7 +104,8 @@ class Trainer:
         params |= offsets.initial(self.shares, len(self.model.tasks))
         now, dense = jnp.uint32(0), (bundles := self._bundles(params)).joined(params)
         tables = {path: self._rows(path).new(dense.pop(path), now) for path in self._fields if path in dense}
-        return self.restarted(State(jnp.int32(0), now, dense, dense, self._dense.init(dense), tables, bundles))
+        moments = optimizer.dense_optimizer(self.config, optimizer.schedule(self.config, self.total_steps)).init(dense)
+        return self.restarted(State(jnp.int32(0), now, dense, dense, moments, tables, bundles))
 
     def _bundles(self, params: Params) -> Bundles:
         """Bundles what has one rate and decay. The parameters of like fields or tasks lie as the model takes them."""
@@ -167,19 +162,21 @@ class Trainer:
             totals, _ = scan(add, totals, (places, examples))
         losses, gradient, row_gradient = sum_over_devices(totals)
 
-        rate = self._rate(state.step) if self._keeps_tables else 1.0
+        total_steps = self.total_steps if state.total_steps is None else state.total_steps
+        schedule = optimizer.schedule(self.config, total_steps)
+        rate = schedule(state.step) if self._keeps_tables else 1.0
         clock = state.clock + jnp.round(rate * sparse.TICKS).astype(jnp.uint32)
         later, tables = state._replace(step=state.step + 1, clock=clock), {}
         for path, own in gathered.items():
             ticks = self._clock(path, later) - self._clock(path, state)
             tables[path] = working_rows.scatter(own, self._rows(path).updated(working[path], row_gradient[path], ticks))
-        updates, moments = self._dense.update(gradient, state.moments, state.dense)
+        updates, moments = optimizer.dense_optimizer(self.config, schedule).update(gradient, state.moments, state.dense)
         dense = {path: x + self._share_of_rate(path) * updates[path] for path, x in state.dense.items()}
         # A young average forgets faster, or the initial weights would linger in it.
         keep = jnp.minimum(self.config.average, state.step / (state.step + 9))
         average = optax.incremental_update(dense, state.average, 1 - keep)
-        report = Report(losses, optax.tree.norm(gradient), self._rate(state.step) * self.config.learning_rate)
-        return State(later.step, later.clock, dense, average, moments, tables, state.bundles), report
+        report = Report(losses, optax.tree.norm(gradient), schedule(state.step) * self.config.learning_rate)
+        return later._replace(dense=dense, average=average, moments=moments, tables=tables), report
 
     def _add_gradients(
         self, state: State, tables: Params, totals: Any, micro_batch: tuple[Rows, Examples]

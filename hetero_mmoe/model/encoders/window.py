@@ -38,7 +38,10 @@ class WindowReader(nn.Module):
     ) -> Float[Array, "T last D"]:
         """Returns the user vectors after each of the `last` positions."""
         config, is_self_attention = self.config, self.config.attention == "mha"
-        visible, ages = _relations(time, config.window, tokens.shape[1] if is_self_attention else last)
+        # A layer is computed only at the positions that the layers above it read.
+        reach = config.window - 1 if is_self_attention else 0
+        positions = [min(last + above * reach, tokens.shape[1]) for above in range(config.reads, -1, -1)]
+        visible, ages = _relations(time, config.window, positions[0])
         latest = (visible & (ages[0] == 0)).astype(tokens.dtype)
         x = (latest / latest.sum(axis=2, keepdims=True)) @ tokens
 
@@ -46,13 +49,28 @@ class WindowReader(nn.Module):
             return x + (change if seeds is None else dropout(change, config.dropout, seeds + place))
 
         for depth in range(config.reads):
-            read = _Read(config.heads, name=f"read_{depth}")(x, x if is_self_attention else tokens, visible, ages)
+            source = x if is_self_attention else tokens
+            x = x[:, -positions[depth + 1] :]
+            pairs = np.s_[:, -x.shape[1] :, -source.shape[1] :]
+            read = _Read(config.heads, name=f"read_{depth}")(
+                x, source, visible[pairs], (ages[0][pairs], ages[1][pairs])
+            )
             x = added(read, 2 * depth + 1)
             hidden = nn.relu(Linear(config.ffn, name=f"up_{depth}")(*Norm(name=f"ffn_norm_{depth}")(x)))
             x = added(
                 Linear(config.width, kernel_init=nn.initializers.zeros, name=f"down_{depth}")(hidden), 2 * depth + 2
             )
-        return nn.RMSNorm(name="norm")(x[:, -last:].astype(jnp.float32))
+        return nn.RMSNorm(name="norm")(x.astype(jnp.float32))
+
+
+def count_tokens_read(config: ModelConfig) -> int:
+    """Returns how many of the latest tokens a user vector depends on.
+
+    With self-attention, a position's mean reaches back a window, and each layer reaches a window further.
+    """
+    if config.attention != "mha":
+        return config.window
+    return (config.reads + 1) * (config.window - 1) + 1
 
 
 def _relations(

@@ -1,0 +1,64 @@
+"""One user with most of the log decides nothing."""
+
+import numpy as np
+
+from hetero_mmoe.config import filled, resolve
+from hetero_mmoe.data import pretraining
+from hetero_mmoe.data.catalogue import catalogue_of
+from hetero_mmoe.data.chosen_settings import chosen
+from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.heavy_users import describe_cap, is_within_cap
+from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.inference.log_encoder import recommender
+from hetero_mmoe.training.next_item_feed import NextItemFeed
+from tests.logs import START, prepared, shown
+from tests.test_next_item import NEXT
+
+
+def events_with_a_crawler(crawled):
+    """300 users have 10 events each. The crawler has as many, and then `crawled` more."""
+    random = np.random.default_rng(0)
+    users = np.r_[np.arange(3010) // 10, np.full(crawled, 300)]
+    items = np.r_[random.integers(400, size=3010), np.arange(crawled) % 5000]
+    return {"user": users, "time": START - 10**6 + np.arange(len(users)), "item": items}
+
+
+def test_only_a_user_far_beyond_the_others_is_capped_and_rows_with_no_user_are_not():
+    def kept(sizes):
+        users = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
+        return np.bincount(users[is_within_cap(users)].astype(int)).tolist()
+
+    assert kept([5000, 20, 30, 5000]) == [5000, 20, 30, 30]
+    assert kept([0, 5, 900]) == [0, 5, 900]
+    assert kept([0, 600, 5000]) == [0, 600, 5000]
+    assert kept([0, 5000]) == [0, 5000]
+
+
+def test_a_crawler_does_not_turn_on_the_next_item_scores(tmp_path, monkeypatch):
+    keys = {"history": {"events": "events.csv"}}
+    store = prepared(tmp_path, {"shown": shown(), "events": events_with_a_crawler(20_000)}, **keys)
+    monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 4000)
+    assert pretraining._until(store, resolve({})) is None
+    monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 3000)
+    until = pretraining._until(store, resolve({}))
+    assert pretraining.as_next_item(store, until).rows("train").stop == 3010
+
+
+def test_a_crawler_changes_no_setting_of_a_recommender_and_not_its_cost(tmp_path):
+    def decided(crawled):
+        store = prepared(tmp_path / str(crawled), {"events": events_with_a_crawler(crawled)}, **NEXT)
+        config = filled(resolve({}), chosen(store, resolve({})))
+        fitted = fit(store, config)
+        placement = Placement(config.train, recommender(config, fitted))
+        feed = NextItemFeed(store, fitted, config, catalogue_of(store, store), placement)
+        assert bool(describe_cap(store)) == bool(crawled)
+        return config, fitted.fields[0].buckets, fitted.capacities, feed.steps_per_epoch
+
+    assert decided(60_000) == decided(0)
+
+
+def test_a_crawlers_impressions_do_not_make_a_sparse_table_look_dense(tmp_path):
+    users = np.r_[np.arange(3000) // 10, np.full(60_000, 300)]
+    log = {"user": users, "item": users % 7, "click": np.arange(len(users)) % 2}
+    store = prepared(tmp_path, {"shown": log}, time=None, features={"user": "id", "item": "id"})
+    assert fit(store).fields[0].restarts
