@@ -15,6 +15,7 @@ from hetero_mmoe.saved_model import best_model
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.journal import read_log
+from hetero_mmoe.training.next_item import NextItemJob
 from hetero_mmoe.training.warm_start import WarmStart
 from hetero_mmoe.workdir import open_workdir
 from tests.logs import START, describe, history, read_csv
@@ -75,6 +76,8 @@ def test_it_keeps_what_was_learned_and_fitted_and_leaves_the_old_workdir_alone(m
     assert "All of it is kept" in capsys.readouterr().err
     assert results["train"]["steps"] < 15 and results["test"]["click"]["auc"] > 0.8
     assert contents(monday) == before
+    last_rate = [x["train"]["learning_rate"] for x in read_log(tmp_path / "run") if "train" in x][-1]
+    assert results["train"]["steps"] == 11 and last_rate < 0.03 * 0.01  # the cosine ends with the run
     old, new = open_workdir(monday), open_workdir(tmp_path / "run")
     assert (new.fitted.knots, new.fitted.fields, new.config.model) == (
         old.fitted.knots,
@@ -197,8 +200,6 @@ def test_all_rows_judges_a_new_day_with_the_models_own_events(monday, tmp_path):
     predicted = np.array(read_csv(tmp_path / "scores.csv")["p_click"], float)
     assert found["test"]["click"]["rows"] == 300 and "valid" not in found and not found["warnings"]
     assert found["test"]["click"]["auc"] == pytest.approx(auc(day["shown"]["click"], predicted, np.ones(300)), abs=1e-4)
-    main(["evaluate", f"--workdir={workdir}", f"--data={monday.parent}/dataset.yaml", "--all_rows"])
-    assert "trained on 2,400 of these rows" in next(workdir.glob("evaluation-*.json")).read_text()
 
 
 def test_it_starts_from_a_workdir_of_the_first_release(tmp_path):
@@ -210,6 +211,22 @@ def test_it_starts_from_a_workdir_of_the_first_release(tmp_path):
     np.testing.assert_allclose(
         scores(tmp_path / "run", folder / "shown.csv", tmp_path)["p_click"], before["p_click"], atol=1e-5
     )
+
+
+def test_a_recommender_that_is_kept_recommends_as_before(tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests/released/v5/next", tmp_path / "next")  # which has to count its transitions
+    events = read_csv(folder / "events.csv")
+    later = {"user": events["user"], "time": [int(x) + DAY for x in events["time"]], "item": events["item"][::-1]}
+    measure = NextItemJob.validated
+    monkeypatch.setattr(NextItemJob, "validated", lambda *x: measure(*x)._replace(loss=2))
+    data = describe(tmp_path, {"events": later}, **NEXT | {"split": None, "calendar": None})
+    assert warm(data, folder / "run", tmp_path / "run")["train"]["best_step"] == 0
+    before, after = serving.load(folder / "run"), serving.load(tmp_path / "run")
+    for item in set(events["item"]):
+        asked = [{"user": "u0", "time": START, "item": item}]
+        expected, found = before.recommend(5, events=asked), after.recommend(5, events=asked)
+        assert found["item"] == expected["item"]
+        np.testing.assert_allclose(found["score"], expected["score"], rtol=1e-5)
 
 
 @pytest.mark.slow

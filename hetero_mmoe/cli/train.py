@@ -14,6 +14,10 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder for checkpoints, logs and metrics.json.", flag_values=values)
     text = "A workdir whose model, settings and users' events this run starts from. It is not changed."
     flags.DEFINE_string("init_from", None, text, flag_values=values)
+    text = "With --init_from: a table with the user column. Those users are erased from both logs."
+    flags.DEFINE_string("forget", None, text, flag_values=values)
+    text = "With --init_from: trains even on a day whose labels the starting model finds wildly unlikely."
+    flags.DEFINE_bool("insist", False, text, flag_values=values)
     settings.define_data(values, "simulator")
     settings.define_config(values)
     text = "For a run of several processes: HOST:PORT of process 0, or `auto` to let JAX detect the cluster."
@@ -29,7 +33,10 @@ def run(values: flags.FlagValues) -> None:
 
         if not values["data"].present:
             raise InputError("--init_from needs --data: the description of the new log.")
-        (start := WarmStart(values.init_from)).check_apart(workdir)
+        start = WarmStart(values.init_from, values.forget, values.insist)
+        start.check_apart(workdir)
+    elif values.forget is not None or values.insist:
+        raise InputError("--forget and --insist need --init_from. Without it, training reads only the log of --data.")
     config = start.config(settings.changes(values)) if start else settings.config(values)
     _check_cluster(values, config.train.parallel)
 
@@ -48,6 +55,8 @@ def run(values: flags.FlagValues) -> None:
         earlier = start.earlier if start else None
         store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
         display.summary(store, config)
+        if values.forget is not None:
+            _say_who_is_erased(store.manifest["carried"], values.init_from)
 
     runtime.set_up()
     if values.coordinator:
@@ -65,9 +74,22 @@ def run(values: flags.FlagValues) -> None:
     if config.data.select.k:
         print(f"The selected fields, with their scores, are in {workdir / 'selection.json'}.")
     if results["train"]["best_step"] == 0:
-        print("The starting weights validated best, and are kept. The next warm start gets these rows too.")
+        print("The starting model validated best, and is kept whole. Its histories and side tables are the new ones.")
+        if store is not None and store.description.time:
+            print("The next warm start gets these rows too.")
     speed, best = results["train"]["rows_per_s"], results["train"]["best_step"]
     print(f"Trained at {speed:,.0f} rows/s. The model of step {best:,} and metrics.json are in {workdir}.")
+
+
+def _say_who_is_erased(counts: dict[str, int], old_workdir: str) -> None:
+    print(f"Erased {counts['erased_users']:,} of the {counts['listed_users']:,} listed users.")
+    if counts["erased_users"] < counts["listed_users"]:
+        print("Warning: neither log has the others. If that is a surprise, check how the list spells their ids.")
+    print(
+        "The new workdir keeps what the weights and fitted statistics have learned from them, and a hash of each id, "
+        f"which keeps their old rows out of later warm starts. Their rows are still in {old_workdir} and older "
+        "workdirs, in the cache (`cache --clear`), in a service's database (POST /forget) and in your own files."
+    )
 
 
 def _is_address(text: str) -> bool:

@@ -1,9 +1,10 @@
 """What is fitted, for a model that meets other data: whether the data suits it, and what a warm start adds to it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from jaxtyping import UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
@@ -45,6 +46,16 @@ def extended(old: Fitted, new: list[str], store: Store, config: Config) -> Fitte
         for key in ("knots", "centres", "scales", "widths", "vocabularies", "training_only")
     }
     return dataclasses.replace(fitted, fields=(*fitted.fields, *added), means=fresh.means | old.means, **by_name)
+
+
+def without_ids(fitted: Fitted, erased: Mapping[str, UInt64[np.ndarray, " ids"]]) -> Fitted:
+    """Returns what is fitted without those ids in the vocabularies. A warm start then leaves their vectors behind."""
+    vocabularies = dict(fitted.vocabularies)
+    for field in fitted.fields:
+        if field.name in vocabularies and field.name in erased and not field.common:
+            known = np.array(vocabularies[field.name], np.uint64)
+            vocabularies[field.name] = np.setdiff1d(known, erased[field.name]).tolist()
+    return dataclasses.replace(fitted, vocabularies=vocabularies)
 
 
 def _new_amounts(old: Fitted, description: Description) -> bool:

@@ -37,7 +37,7 @@ def load(
     The events of an `earlier` store join those of the data.
     """
     prepared = functools.partial(prepare, earlier=earlier, engine=engine)
-    path = Path(data)
+    path = files.expanded(data)
     if engine:  # its executors work in other folders
         path, data_dir = path.absolute(), data_dir and data_dir.absolute()
     if data == "simulator":

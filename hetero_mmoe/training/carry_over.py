@@ -41,6 +41,10 @@ def in_words(run: Workdir, old: Workdir) -> Iterator[str]:
         yield f"Left behind: task {', '.join(gone)}."
     if not Checkpoints(old.path).steps():
         yield "That workdir has no checkpoint, so its tables' optimizer starts anew."
+    added = len(np.setdiff1d(run.store.recommended, old.store.recommended))
+    removed = len(np.setdiff1d(old.store.recommended, run.store.recommended))
+    if added or removed:
+        yield f"{added:,} items join the catalogue and {removed:,} leave it, whichever weights validate best."
     if run.fitted.pretraining:
         yield "Its next-item model stays frozen."
 

@@ -20,6 +20,7 @@ from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.model.contract import check_shapes
+from hetero_mmoe.saved_model import MODELS, saved_steps
 from hetero_mmoe.training.next_item import NextItemJob
 from hetero_mmoe.training.pretraining import PretrainingJob
 from hetero_mmoe.training.ranking import RankingJob
@@ -66,6 +67,8 @@ def started(config: Config, store: Store | None, workdir: Path, start: WarmStart
             opened = None
         if cluster.anyone(opened is None) or opened is None:
             raise InputError(f"Every process needs the same config and data, and must see the same {workdir}.")
+        if start and jax.process_count() > 1 and not saved_steps(workdir / MODELS):
+            start.check_labels(opened.store, config)  # only now do all processes have the data, and scoring takes all
         if opened.fitted.pretraining and not (workdir / NEXT_ITEM / "metrics.json").exists():
             _pretrain(opened.next_item_run())
         opened = lock.enter_context(with_shared_counts(opened))
@@ -84,6 +87,8 @@ def _set_up(
     if start:
         start.check_apart(workdir)
         fitted, choices = functools.partial(start.fitted, store), start.choices(store, config)
+        if jax.process_count() == 1 and not saved_steps(workdir / MODELS):
+            start.check_labels(store, config)
     lock.enter_context(files.locked(workdir, wait=False))
     start_or_resume(workdir, config, store, fitted, choices)
     if start:

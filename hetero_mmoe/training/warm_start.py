@@ -10,17 +10,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from hetero_mmoe import checksums, files
 from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.fitted import Fitted, fields_of
+from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.prepare.earlier import Earlier
-from hetero_mmoe.data.refit import extended, misfits
+from hetero_mmoe.data.prepare.erasure import UserList, read_users
+from hetero_mmoe.data.prepare.learned import in_parts
+from hetero_mmoe.data.refit import extended, misfits, without_ids
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.saved_model import MODELS, best_step
+from hetero_mmoe.training.broken_labels import refuse_broken_labels
 from hetero_mmoe.workdir import NEXT_ITEM, Workdir, open_workdir
 
 __all__ = ["WarmStart"]
@@ -31,24 +36,56 @@ _FREE = ("model.dropout", "model.dtype")
 _FIXED = ("model.", "data.select.", "data.max_ids", "train.restart_tables")
 
 
-def earlier_of(workdir: Workdir, all_rows: bool = False) -> Earlier:
+def earlier_of(workdir: Workdir, all_rows: bool = False, forget: UserList | None = None) -> Earlier:
     """Returns what preparing new data needs to know of a model."""
     step = best_step(workdir.path)
-    content = json.dumps(checksums.of_folder(workdir.path / MODELS / str(step)))
+    users = np.zeros(0, np.uint64) if forget is None else read_users(forget, workdir.store)
+    content = (
+        json.dumps(checksums.of_folder(workdir.path / MODELS / str(step))).encode() + users.astype("<u8").tobytes()
+    )
     has_transitions = bool(workdir.store.description.next_item and workdir.config.model.aggregates)  # of all its rows
-    return Earlier(workdir.store, xxhash.xxh3_128_hexdigest(content.encode()), step > 0 or has_transitions, all_rows)
+    features = tuple(field.name for field in workdir.fitted.fields)
+    has_learned = step > 0 or has_transitions
+    return Earlier(workdir.store, xxhash.xxh3_128_hexdigest(content), has_learned, all_rows, features, users)
+
+
+def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]:
+    """Returns other data without the labels that the model was trained on, and a line that says so if there are any."""
+    if store.manifest["fingerprint"] == workdir.store.manifest["fingerprint"]:
+        return store, []
+    learned = earlier_of(workdir).learned(store.description, store.sides)
+    is_hidden = learned.recognise(in_parts(store.impressions), store.pools).may_be_learned
+    is_hidden[store.rows("train")] = False
+    if is_hidden[store.rows("test")].all():
+        raise InputError(
+            f"The model in {workdir.path} was trained on all the test rows of --data, so they cannot judge it. "
+            "Give it newer rows."
+        )
+    if not is_hidden.any():
+        return store, []
+    impressions = store.impressions | {"final": store.impressions["final"] & ~is_hidden}
+    said = f"{is_hidden.any(axis=1).sum():,} rows are left out of the metrics, as the model was trained on them."
+    return dataclasses.replace(store, impressions=impressions), [said]
 
 
 class WarmStart:
-    """The model in the workdir at `path`, which is only ever read."""
+    """The model in the workdir at `path`, which is only ever read.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Args:
+        path: The workdir.
+        forget: The users to erase from both logs: a table with the user column, or a list of ids.
+        insist: Whether to train even on labels that the model finds wildly unlikely.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], forget: UserList | None = None, insist: bool = False) -> None:
         self.workdir = open_workdir(files.expanded(path), verify=False)
+        self._forget = forget
+        self._insists = insist
 
     @functools.cached_property
     def earlier(self) -> Earlier:
         """For `datasets.load`, which then adds the model's events to the new data's. Those are verified here."""
-        return earlier_of(open_workdir(self.workdir.path))
+        return earlier_of(open_workdir(self.workdir.path), forget=self._forget)
 
     def config(self, settings: Mapping[str, Any] | None = None) -> Config:
         """Returns the model's own config with `settings`, by dotted key. Those that would reshape it are refused."""
@@ -67,13 +104,25 @@ class WarmStart:
         if workdir.resolve().is_relative_to(self.workdir.path.resolve()):
             raise InputError(f"--workdir={workdir} is in --init_from, which stays as it is. Name a new folder.")
 
+    def check_labels(self, store: Store, config: Config) -> None:
+        """Refuses a day that the model finds wildly unlikely. It scores on the devices of the new `config`."""
+        if not self._insists:
+            model = dataclasses.replace(
+                self.workdir, config=dataclasses.replace(self.workdir.config, train=config.train)
+            )
+            weights = [*self.workdir.config.train.task_weights.items(), *config.train.task_weights.items()]
+            untrained = {name for name, weight in weights if not weight}
+            refuse_broken_labels(model, store, untrained)
+
     def choices(self, store: Store, config: Config) -> dict[str, Any]:
         """Returns the schedule: one epoch, or enough for new parts, with the rest slowed to move no further."""
         if self.earlier.model != store.manifest.get("earlier_model"):
             raise InputError("The data of a warm start must be loaded with `earlier=start.earlier`.")
         if difference := next(self._differences(store, config), None):
             raise self._refusal(difference)
-        rows = len(training_events(store)) if store.description.next_item else store.rows("train").stop
+        rows = (
+            len(cap_events(store, training_events(store))) if store.description.next_item else store.rows("train").stop
+        )
         epoch, has_new_parts = math.ceil(rows / config.train.batch_size), any(self._new_parts(store, config))
         wanted = min(math.ceil(_STEPS_FOR_NEW_PARTS / epoch), _MOST_EPOCHS) if has_new_parts else 1
         return {"train.epochs": wanted, "train.warm_rate": _RATE / (config.train.epochs or wanted)}
@@ -84,7 +133,8 @@ class WarmStart:
         before = 0 if store.description.next_item else old.fitted.warm_start.get("earlier_rows", 0)
         before += old.store.rows("train").stop * (self.earlier.has_learned and not store.description.next_item)
         record = {"earlier_rows": before, "new_features": features, "new_tasks": tasks}
-        return dataclasses.replace(extended(old.fitted, features, store, config), warm_start=record)
+        kept = without_ids(old.fitted, self.earlier.erased_ids)
+        return dataclasses.replace(extended(kept, features, store, config), warm_start=record)
 
     def copy_next_item(self, workdir: Path) -> None:
         """Copies the frozen next-item model, if the ranker has one."""

@@ -13,8 +13,9 @@ from jaxtyping import UInt64
 
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.known_ids import known_to, write_known_ids
+from hetero_mmoe.data.known_ids import KnownIds, known_to, write_known_ids
 from hetero_mmoe.data.prepare.earlier import Carrier, Earlier
+from hetero_mmoe.data.prepare.erasure import Eraser
 from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.findings import Findings, checked_clock, stage_log
 from hetero_mmoe.data.prepare.impressions import split_ranges, write_impressions
@@ -55,8 +56,11 @@ def _build_store(
     description = dataclasses.replace(description, clock=earlier.store.description.clock if earlier else None)
     with staging(path) as database:
         keep_names = name_keeper(database)
-        sides = write_sides(RowReader(description, [], pools, keep_names, respell=respeller), database, folder)
-        row_reader = RowReader(description, sides, pools, keep_names, respell=respeller)
+        eraser = Eraser(earlier.store, earlier.forget) if earlier else None
+        drops = eraser.drops if eraser else None
+        side_reader = RowReader(description, [], pools, keep_names, respell=respeller, drops=drops)
+        sides = write_sides(side_reader, database, folder)
+        row_reader = RowReader(description, sides, pools, keep_names, respell=respeller, drops=drops)
         history = description.history
         carrier = Carrier(earlier, description, sides, pools, database) if earlier else None
         keep = carrier.keep_new if carrier else partial(database.insert, "events")
@@ -74,14 +78,16 @@ def _build_store(
             folder.append("delisted", {"items": delisted(description, sides, earlier.store)})
         if description.next_item:
             stage_targets(description, database, events, range(1, len(events["user"])))
-        rule = split_rule(description, staged_timeline(database, carrier.until if carrier else None))
-        if carrier:
+        rule = split_rule(description, staged_timeline(database, carrier.shares_after if carrier else None))
+        if carrier and eraser:
+            carrier.counts |= eraser.write(folder, description)
             rule = carrier.stage_rows(rule, description.clock)
             carrier.write_learned(folder)
         sizes = write_impressions(description, database, folder, events, rule, carrier)
     splits = split_ranges(description, sizes, rule, carrier.counts["learned_rows"] if carrier else 0)
-    manifest = finish(description, folder, pools.longest, splits, found, earlier.store if earlier else None)
+    manifest = finish(description, folder, pools.longest, splits, found, earlier)
     manifest |= {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
+    manifest |= {"shares_after": carrier and carrier.shares_after}
     return manifest, respeller.spellings
 
 
@@ -110,18 +116,18 @@ def finish(
     longest: dict[str, int],
     splits: dict[str, list[int]],
     found: Findings,
-    earlier: Store | None,
+    earlier: Earlier | None,
 ) -> dict[str, Any]:
     """Notes the ids of a folder that has all its rows, and returns what the manifest says of the log."""
     log = Log(description, folder.read("impressions"), folder.read("events"), read_pools(folder, longest, {}))
-    known = known_to(description, earlier) if earlier else {}
+    known = _known_before(description, earlier) if earlier else {}
     write_known_ids(log, folder, known)
     doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
     return {
         "arrays": folder.index,
         "longest_cells": longest,
         "splits": splits,
-        "item": _write_training_items(log, folder, slice(*splits["train"]), earlier),
+        "item": _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None),
         "decimal_commas": found.decimal_commas,
         "clock": description.clock and dataclasses.asdict(description.clock),
         "repeated_hours": found.repeated_hours,
@@ -131,6 +137,16 @@ def finish(
         "carried": None,
         "earlier_model": None,
     } | ({} if description.next_item else doubts)
+
+
+def _known_before(description: Description, earlier: Earlier) -> KnownIds:
+    """Returns the ids of the earlier store, without those of the users to forget."""
+    erased = earlier.erased_ids | {str(description.user): earlier.forget}
+    known = dict(known_to(description, earlier.store))
+    for name, column in known.items():
+        if name in erased and column.ids is not None:
+            known[name] = dataclasses.replace(column, ids=column.ids[~np.isin(column.ids, erased[name])])
+    return known
 
 
 def _write_training_items(log: Log, folder: ArrayFolder, training: slice, earlier: Store | None) -> str | None:

@@ -4,37 +4,49 @@ A new log may overlap the earlier one by any amount. Where both have an event or
 """
 
 import dataclasses
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow.parquet as pq
-from jaxtyping import Bool, Int64
+from jaxtyping import Int64, UInt64
 
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
 from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.event_keys import Keys, event_keys, mixed, repeated
+from hetero_mmoe.data.event_keys import event_keys, repeated
+from hetero_mmoe.data.known_ids import id_columns, stored_ids
+from hetero_mmoe.data.prepare.erasure import Users, ids_only_of
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.join import Join
+from hetero_mmoe.data.prepare.learned import Learned, Recognised, in_parts
 from hetero_mmoe.data.prepare.rows import POOLED, blank
 from hetero_mmoe.data.prepare.splits import ALL_ROWS, SplitRule
 from hetero_mmoe.data.prepare.staging import Staging
-from hetero_mmoe.data.store import NAMES, Store
+from hetero_mmoe.data.store import NAMES, SPLITS, Store
+from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError
-
-_ROWS_AT_A_TIME = 1 << 18
-_Flags = Bool[np.ndarray, "rows tasks"]
+from hetero_mmoe.tables.times import DAY
 
 
 @dataclasses.dataclass(frozen=True)
 class Earlier:
     store: Store
-    model: str  # a hash of the model's files
+    model: str  # a hash of the model's files, and of the users to forget
     has_learned: bool  # from the store's training rows. Not so if a warm start kept its starting model
     all_rows: bool = False  # whether the new store is to judge that model, with every row as a test row
+    features: tuple[str, ...] = ()  # those that the model reads
+    forget: Users = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    @functools.cached_property
+    def erased_ids(self) -> dict[str, UInt64[np.ndarray, " ids"]]:
+        """By column, the ids that go with the users to forget."""
+        return ids_only_of(self.forget, self.store)
+
+    def learned(self, description: Description, sides: Sequence[Columns]) -> Learned:
+        return Learned(self.store, self.has_learned, self.features, description, sides)
 
 
 class Carrier:
@@ -47,11 +59,12 @@ class Carrier:
         self._sides, self._pools, self._database = sides, pools, database
         self._keys = event_keys((description, sides), (self._store.description, self._store.sides))
         self._new_events = [np.zeros(0, np.uint64)]
-        item = self._store.manifest["item"]
-        self.item = item if description.features.get(item) == "id" else None
-        self._learned, self._repeats_rows = self._learned_keys(), bool(description.next_item)
+        self._learned = earlier.learned(description, sides)
+        self._recognised: Recognised  # by the staged rows' `number`
+        self._repeats_rows = False
         self.counts = dict.fromkeys(("events", "repeated_events", "rows", "learned_rows", "open_rows"), 0)
-        self.until = self._store.description.clock.last if self._store.description.clock else None  # of the earlier log
+        clock = self._store.description.clock
+        self._until = clock.last if clock else None  # of the earlier log
 
     def keep_new(self, events: Columns) -> None:
         """Stages events of the new log."""
@@ -75,16 +88,25 @@ class Carrier:
             self._database.row('CREATE TABLE judged AS SELECT "user", time, until FROM events')
         if not (history and store.events):
             return
-        for batch in pq.ParquetFile(store.path / NAMES).iter_batches():
-            self._database.insert("names", {name: batch[name] for name in batch.schema.names})
-        old = np.concatenate([self._keys.of(store.description, part) for part in _parts(store.events, None)])
+        old = np.concatenate([self._keys.of(store.description, part) for part in in_parts(store.events)])
         rows = 1 + np.flatnonzero(~repeated(old[1:], np.concatenate(self._new_events)))
-        self.counts |= {"events": len(rows), "repeated_events": len(old) - 1 - len(rows)}
-        for part in _parts(store.events, rows):
+        self.counts["repeated_events"] = len(old) - 1 - len(rows)
+        rows = rows[~np.isin(store.events["user"][rows], self._earlier.forget)]
+        self.counts["events"] = len(rows)
+        self._stage_names(rows)
+        for part in in_parts(store.events, rows):
             own = {name: part[name] for name in ("user", "time", "engagement")} | {"until": part["time"] + 1}
             self._database.insert(
                 "events", gatherer.tied(own | self._fields(part, [*history.features, *history.outcomes]))
             )
+
+    @functools.cached_property
+    def shares_after(self) -> int | None:
+        """The time after which the shares of `split` apply. A log with no later row is cut as it was last time."""
+        for time in (self._until, self._store.manifest.get("shares_after")):
+            if time is not None and self._database.row(f"SELECT 1 FROM impressions WHERE time > {time} LIMIT 1"):
+                return time
+        return None
 
     def stage_rows(self, rule: SplitRule, clock: Clock | None) -> SplitRule:
         """Settles the new rows' splits, and adds to the training rows the earlier ones that are yet to be learned."""
@@ -95,51 +117,95 @@ class Carrier:
                 own = f'SELECT * FROM impressions SEMI JOIN ({known}) USING ("user", time)'
                 database.row(f"CREATE OR REPLACE TABLE impressions AS {own}")
             return ALL_ROWS
+        rule = self._split_within_instants(rule)
         usable = "".join(f", true AS usable{task}" for task in range(len(description.tasks)))
-        placed = f"SELECT * REPLACE (({rule.expression})::TINYINT AS source){usable} FROM impressions"
+        # Positions start again in each of up to three tables. Number 0 is left for the rows of the earlier log.
+        number = "1 + 3 * position + impressions.source AS number"
+        placed = f"SELECT * REPLACE (({rule.expression})::TINYINT AS source), {number}{usable} FROM impressions"
         database.row(f"CREATE OR REPLACE TABLE impressions AS {placed}")
-        if description.time and not description.next_item:
-            new, unlearned = [], 0
-            for part in database.columns("SELECT * FROM impressions"):
-                new.append(self._row_keys(description, part))
-                unlearned += int((~self._is_learned(new[-1]).all(axis=1) & (part["source"] == 0)).sum())
-            (judged_from,) = database.row("SELECT coalesce(min(time), 0) FROM impressions WHERE source > 0")
-            self._stage_unlearned(np.concatenate(new), judged_from)
-            # With nothing new in them, the training rows are there to be used again, as for a new feature.
-            self._repeats_rows = not unlearned
+        staged = database.columns('SELECT *, number AS "row" FROM impressions')
+        self._recognised = self._learned.recognise(staged, self._pools.pools())
+        training = database.columns("SELECT number FROM impressions WHERE source = 0")
+        new_labels = sum((~self._recognised.is_learned[part["number"]]).sum() for part in training)
+        # With nothing new in them, the training rows are there to be used again, as for a new feature.
+        self._repeats_rows = bool(description.next_item) or not new_labels
+        if not description.time:  # no earlier row comes along, and a new feature may have moved rows between splits
+            self._repeats_rows |= bool(description.features.keys() - self._store.description.features.keys())
+        elif self._store.description.time and not description.next_item:
+            self._stage_unlearned()
         return SplitRule("source", rule.training_end)
 
     def unlearned(self, rows: Columns) -> Columns:
         """Returns those of the sorted rows that have a task to learn or to judge. Only such tasks stay `final`."""
-        description = self._description
-        is_learned = self._is_learned(self._row_keys(description, rows))
         if self._earlier.all_rows:
-            self.counts["learned_rows"] += int(is_learned.any(axis=1).sum())
             return rows
-        is_learned &= ((rows["split"] > 0) | (not self._repeats_rows))[:, None]
-        usable = np.stack([rows.pop(f"usable{task}") for task in range(len(description.tasks))], axis=1)
+        number = rows.pop("number")
+        is_learned = np.where(
+            (rows["split"] > 0)[:, None],
+            self._recognised.may_be_learned[number],
+            self._recognised.is_learned[number] & (not self._repeats_rows),
+        )
+        usable = np.stack([rows.pop(f"usable{task}") for task in range(len(self._description.tasks))], axis=1)
         rows |= {"final": rows["final"] & usable & ~is_learned, "usable": usable}
-        self.counts["learned_rows"] += int((is_done := is_learned.all(axis=1)).sum())
+        is_done = is_learned.all(axis=1)
+        self.counts["learned_rows"] += int(is_done.sum())
         return {name: column[~is_done] for name, column in rows.items()}
 
     def write_learned(self, folder: ArrayFolder) -> None:
-        folder.append("learned", {"keys": self._learned})
+        self._learned.write(folder, self._earlier.forget)
 
-    def _stage_unlearned(self, new: Keys, judged_from: int) -> None:
+    def _split_within_instants(self, rule: SplitRule) -> SplitRule:
+        """Returns a rule for shares that no cut in time can give, as on a day with dates only.
+
+        It takes the users of an instant in a random order. So a user's rows of that instant stay in one split, and
+        no training row is later than one that is judged.
+        """
+        valid, test = self._description.split.valid, self._description.split.test
+        if rule.training_end is None or not (isinstance(valid, float) and isinstance(test, float)):
+            return rule
+        is_later = "true" if self.shares_after is None else f"time > {self.shares_after}"
+        rows, splits = self._database.row(
+            f"SELECT count(*), count(DISTINCT {rule.expression}) FROM impressions WHERE {is_later}"
+        )
+        if splits == len(SPLITS):
+            return rule
+        # The golden ratio moves each user's place from day to day, so that other users are held out.
+        place = f'CASE WHEN "user" = 0 THEN lot ELSE ("user" / 2 ** 64 + abs(time) / {DAY} * 0.618034) % 1 END'
+        at_that_time = "count(*) OVER (PARTITION BY time)"
+        from_then_on = "count(*) OVER (ORDER BY time DESC)"
+        share_after = f"({from_then_on} - ({place}) * {at_that_time}) / {rows}"
+        return SplitRule(
+            f"CASE WHEN {share_after} <= {test} THEN 2 WHEN {share_after} <= {valid + test} THEN 1 ELSE 0 END"
+        )
+
+    def _stage_names(self, events: Int64[np.ndarray, " rows"]) -> None:
+        """Adds the texts of the ids that those earlier events have, and so of none that only erased users had."""
+        store = self._store
+        slots = id_columns(store.description).values()
+        parts = in_parts(store.events, events)
+        used = tally(cells for part in parts for slot in slots for cells in stored_ids(part, slot, store.pools)).ids
+        for batch in pq.ParquetFile(store.path / NAMES).iter_batches():
+            is_used = np.isin(batch["id"].to_numpy(), used)
+            self._database.insert("names", {name: batch[name].filter(is_used) for name in batch.schema.names})
+
+    def _stage_unlearned(self) -> None:
         store, description = self._store, self._description
+        staged = self._database.columns("SELECT * FROM impressions")
+        new = np.concatenate([self._learned.time_keys(description, part) for part in staged])
+        (judged_from,) = self._database.row("SELECT coalesce(min(time), 0) FROM impressions WHERE source > 0")
         before = {task.name: i for i, task in enumerate(store.description.tasks)}
-        old = np.concatenate([self._row_keys(store.description, part) for part in _parts(store.impressions, None)])
+        old = np.concatenate([self._learned.time_keys(store.description, part) for part in in_parts(store.impressions)])
         time, (usable, is_open) = store.impressions["time"], np.zeros((2, len(old), len(description.tasks)), bool)
         for i, j in ((i, before[x.name]) for i, x in enumerate(description.tasks) if x.name in before):
             has_label = store.impressions["usable"][:, j] if "usable" in store.impressions else True
-            is_open[:, i] = has_label & (time + store.description.labels[j].window > (self.until or 0))
+            is_open[:, i] = has_label & (time + store.description.labels[j].window > (self._until or 0))
             usable[:, i] = has_label & ~is_open[:, i]
-        usable &= ~self._is_learned(old)
-        is_only_there = ~repeated(old, new)
+        usable &= ~self._learned.has_time_keys(old)
+        is_only_there = ~repeated(old, new) & ~np.isin(store.impressions["user"], self._earlier.forget)
         rows = np.flatnonzero(usable.any(axis=1) & (time < judged_from) & is_only_there)
         self.counts |= {"rows": len(rows), "open_rows": int((is_open.any(axis=1) & is_only_there).sum())}
         like = next(self._database.columns("SELECT * FROM impressions LIMIT 1"))
-        for part in _parts(store.impressions, rows):
+        for part in in_parts(store.impressions, rows):
             columns = {name: np.zeros(len(part["row"]), x.dtype) for name, x in like.items()}
             columns |= {
                 name: part[name] for name in ("user", "time", "weight", "request") if name in like.keys() & part
@@ -168,29 +234,3 @@ class Carrier:
                     raise InputError(f"The vectors of {name!r} have {width} numbers, and the model's {pool.longest}.")
                 found[slot] = self._pools.copy(slot, pool, stored[name])
         return found
-
-    def _row_keys(self, description: Description, rows: Columns) -> Keys:
-        return mixed([rows["user"], rows["time"], *([rows[description.slot(self.item)]] if self.item else [])])
-
-    def _learned_keys(self) -> Keys:
-        """Returns, sorted, a key for each row and task that the model or one before it was trained on."""
-        store, training = self._store, self._store.rows("train")
-        parts = [ArrayFolder(store.path, store.manifest["arrays"]).read("learned").get("keys", np.zeros(0, np.uint64))]
-        if self._earlier.has_learned and store.description.time:
-            for part in _parts(store.impressions, np.arange(training.stop)):
-                parts.append(_by_task(self._row_keys(store.description, part), store.description)[part["final"]])
-        return np.unique(np.concatenate([*parts, np.zeros(1, np.uint64)]))
-
-    def _is_learned(self, rows: Keys) -> _Flags:
-        return ids.positions(self._learned, _by_task(rows, self._description)) >= 0
-
-
-def _by_task(rows: Keys, description: Description) -> np.ndarray:
-    return rows[:, None] ^ ids.of_texts([task.name for task in description.tasks])[None]
-
-
-def _parts(table: Columns, rows: Int64[np.ndarray, " rows"] | None) -> Iterator[Columns]:
-    """Yields those rows, or all, a part at a time. Each has its number as `row`."""
-    rows = np.arange(len(table["user"])) if rows is None else rows
-    for at in (rows[start : start + _ROWS_AT_A_TIME] for start in range(0, len(rows), _ROWS_AT_A_TIME)):
-        yield {name: column[at] for name, column in table.items()} | {"row": at}

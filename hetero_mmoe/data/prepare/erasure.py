@@ -1,0 +1,120 @@
+"""Erases users from the log that a warm start carries on, and keeps their old rows out of later ones.
+
+A store remembers each erased user by a hash and the time of the erasure. Rows after that time are new, and stay.
+"""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Bool, UInt64
+
+from hetero_mmoe import files
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.data.description import Description, same_column
+from hetero_mmoe.data.id_matching import match_ids
+from hetero_mmoe.data.known_ids import id_columns, known_ids, stored_ids
+from hetero_mmoe.data.prepare.rows import RowReader
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.data.tally import tally
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.reader import Reader, Source
+
+Users = UInt64[np.ndarray, " users"]
+UserList = str | os.PathLike[str] | Iterable[str | int]  # a table with the user column, or the ids themselves
+_TABLE = "forgotten"
+
+
+def read_users(listed: UserList, store: Store) -> Users:
+    """Returns the sorted fingerprints of the listed users, spelled as the store spells them."""
+    column = store.description.user
+    if not column:
+        raise InputError(
+            "--forget needs a model whose description has `user`. Remove those people's rows from the log, and train "
+            "without --init_from."
+        )
+    if isinstance(listed, str | os.PathLike):
+        source = Source(str(files.expanded(listed)), (), store.description.notation, (column,))
+        texts = [text for chunk in Reader(source).read([column]) for text in chunk.ids(column, True).to_pylist()]
+    else:
+        texts = Chunk({column: pa.array(map(str, listed), pa.string())}, "forget").ids(column, True).to_pylist()
+    texts = sorted(set(texts) - {None})
+    known = known_ids(store)[column]
+    renames = match_ids(texts, known, "--forget", "training", "leave them out of the list").renames
+    respelled = known.respell(pa.array([renames.get(text, text) for text in texts], pa.string()))
+    return np.unique(ids.fingerprint(respelled))
+
+
+def ids_only_of(users: Users, store: Store) -> dict[str, UInt64[np.ndarray, " ids"]]:
+    """Returns, by column, the ids that those users' rows have and nobody else's do, such as their devices'."""
+    if not len(users):
+        return {}
+    tables = [(table, np.isin(table["user"], users)) for table in (store.impressions, store.events) if table]
+    found = {}
+    for name, slot in id_columns(store.description).items():
+        if slot:
+            theirs, others = [], []
+            for table, is_theirs in tables:
+                if slot in table:
+                    theirs.append(tally(stored_ids({slot: table[slot][is_theirs]}, slot, store.pools)).ids)
+                    others.append(tally(stored_ids({slot: table[slot][~is_theirs]}, slot, store.pools)).ids)
+            found[name] = np.setdiff1d(tally(theirs).ids, tally(others).ids)
+    return found | {str(store.description.user): users}
+
+
+class Eraser:
+    """Drops from a new log all rows of the `users`, and the old rows of those that the `earlier` store has erased."""
+
+    def __init__(self, earlier: Store, users: Users) -> None:
+        self._earlier = earlier
+        self._hashes = ids.scramble(users)
+        none = {"hashes": np.zeros(0, np.uint64), "until": np.zeros(0, np.int64)}
+        saved = ArrayFolder(earlier.path, earlier.manifest["arrays"]).read(_TABLE) or none
+        is_kept = ~np.isin(saved["hashes"], self._hashes)
+        hashes = np.concatenate([saved["hashes"][is_kept], self._hashes])
+        until = np.concatenate([saved["until"][is_kept], np.full(len(users), np.iinfo(np.int64).max)])
+        order = np.argsort(hashes)
+        self._erased = {"hashes": hashes[order], "until": until[order]}
+        self._latest = int(earlier.events["time"].max() if earlier.events and len(users) else 0)
+        self._met = set[int]()
+        if len(users):
+            known = known_ids(earlier)[str(earlier.description.user)].ids
+            assert known is not None
+            self._met.update(np.intersect1d(users, known).tolist())
+
+    def drops(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
+        """For a `RowReader`. A side table's row goes whatever its time, if the user is in its key."""
+        description = row_reader.description
+        nothing = np.zeros(len(chunk), bool)
+        if not len(self._erased["hashes"]):
+            return nothing
+        if not description.user:
+            raise InputError("Users were erased from the model's log, so the description needs `user` to find them.")
+        keys = [table.key for table in description.tables if table.source == source]
+        is_side_table = bool(keys)
+        column = same_column(description.user, dict.fromkeys(keys[0] if is_side_table else chunk.cells, ""))
+        if column is None or column not in chunk:
+            return nothing
+        users = row_reader.key(chunk, column)
+        at = ids.positions(self._erased["hashes"], ids.scramble(users))
+        is_erased = at >= 0
+        if is_erased.any() and description.time and not is_side_table:
+            times = chunk.times(description.time).earliest
+            is_erased &= times <= self._erased["until"][at]
+            self._latest = int(times[is_erased].max(initial=self._latest))
+        self._met.update(users[is_erased].tolist())
+        return is_erased
+
+    def write(self, folder: ArrayFolder, description: Description) -> dict[str, int]:
+        """Stores who is erased, and returns how many users were listed now, and how many of those the logs had."""
+        until = self._erased["until"]
+        if description.clock:
+            before = self._earlier.description.clock
+            latest = max(self._latest, description.clock.last, before.last if before else 0)
+            until = np.where(np.isin(self._erased["hashes"], self._hashes), latest, until)
+        folder.append(_TABLE, self._erased | {"until": until})
+        met = ids.scramble(np.array(list(self._met), np.uint64))
+        return {"listed_users": len(self._hashes), "erased_users": int(np.isin(self._hashes, met).sum())}
