@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hetero_mmoe.service.socket_owner import socket_owner
+from hetero_mmoe.service.peer import find_peer
 
 TOKEN = "HETERO_MMOE_TOKEN"  # an environment variable, since other users can read a command line
 _ROOT = 0  # who could read a token anyway
@@ -58,14 +58,17 @@ def _sign_of_a_web_page(headers: Headers) -> str | None:
 
 
 def _sign_of_a_proxy(scope: Scope, headers: Headers) -> str | None:
-    """By default nginx adds no header and sends a loopback Host. Its workers run as a user of their own, though."""
+    """By default nginx adds no header and sends a loopback Host, so only its socket gives it away."""
     if not _is_own_address(headers.get("host", ""), scope["server"][1]):
         return "its Host is not the service's own address"
     if name := next(filter(_PROXY_HEADERS.fullmatch, headers), None):
         return f"it has the header {name[:40]}"
     if scope["http_version"] == "1.0":
         return "it is in HTTP/1.0, as proxies send it"
-    if socket_owner(scope["client"], scope["server"]) not in (None, _ROOT, os.geteuid()):
+    peer = find_peer(scope["client"], scope["server"])
+    if peer and peer.proxy:
+        return f"{peer.proxy} sent it"
+    if peer and peer.uid not in (_ROOT, os.geteuid()):
         return "a program of another user, such as a proxy, sent it"
     return None
 

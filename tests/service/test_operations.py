@@ -4,8 +4,10 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import socket
 import sqlite3
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,8 +17,8 @@ import redis
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service import connections
 from hetero_mmoe.service.database import open_database
+from hetero_mmoe.service.peer import find_peer
 from hetero_mmoe.service.served import Served
-from hetero_mmoe.service.socket_owner import socket_owner
 from tests.logs import read_csv, write_csv
 from tests.services import event, in_a_thread, redis_url, request_of
 
@@ -63,9 +65,17 @@ def test_so_does_one_that_nginx_passes_on_with_no_header(client):
 def test_the_owner_of_a_connection_is_found():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as peer:
         ends = peer.getsockname(), server.getsockname()
-        assert socket_owner(*ends) == os.geteuid()
+        assert find_peer(*ends) == (os.geteuid(), None)
         peer.close()
-        assert socket_owner(*ends) != os.geteuid()
+        assert find_peer(*ends).uid != os.geteuid()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("curl"), reason="curl stands in for nginx, on Linux")
+@pytest.mark.parametrize(("name", "answer"), [("nginx", b"nginx sent it"), ("curl", b"hetero_mmoe_requests")])
+def test_a_proxy_that_runs_as_the_services_user_is_known_by_its_name(client, tmp_path, name, answer):
+    (tmp_path / name).symlink_to(shutil.which("curl"))
+    command = [tmp_path / name, "-s", "--noproxy", "*", f"127.0.0.1:{client.port}/metrics"]
+    assert answer in subprocess.check_output(command)
 
 
 HEAD = "POST /events HTTP/1.1\r\nHost: localhost\r\n"
