@@ -32,7 +32,7 @@ def limit_thread_pools() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(cores))  # OpenMP, OpenBLAS and Arrow
     os.environ.setdefault("PJRT_NPROC", str(cores))  # XLA
     for library in ThreadpoolController().lib_controllers:  # joblib has already imported NumPy, with its BLAS
-        library.set_num_threads(min(library.num_threads, cores))
+        library.set_num_threads(min(library.num_threads or cores, cores))
 
 
 def machine() -> dict[str, Any]:

@@ -65,7 +65,7 @@ def learn(run: Run, store: Store) -> Learned:
         model = lightgbm.train(settings | objective | run.variant.options, sets[0], valid_sets=sets[1:])
         trees[name] = model.best_iteration
         for split, named in scores.items():
-            named[name] = task, np.asarray(model.predict(inputs[store.rows(split)]))
+            named[name] = task, np.asarray(model.predict(inputs[store.rows(split)], num_threads=usable_cores()))
     return Learned(scores, {"trees": trees})
 
 
