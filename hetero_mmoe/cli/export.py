@@ -19,10 +19,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     import jax
 
-    from hetero_mmoe.data.description import same_column
-    from hetero_mmoe.data.personal import personal_tables
-    from hetero_mmoe.inference.export import write_export
-    from hetero_mmoe.inference.loading import is_export, opened, table_name
+    from hetero_mmoe.inference.export import describe_personal_data, write_export
+    from hetero_mmoe.inference.loading import is_export, opened
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files
@@ -33,13 +31,5 @@ def run(values: flags.FlagValues) -> None:
     write_export(engine, featuriser, output)
     size = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
     print(f"Wrote {output} ({size / 1e6:,.1f} MB). Open it with hetero_mmoe.serving.load.")
-    description = featuriser.description
-    personal = personal_tables(featuriser)
-    for number in range(len(description.tables)):
-        name = table_name(description, number)
-        if number in personal:
-            print(f"It leaves out the table {name}, which describes users. Serve it with --table={name}=FILE.")
-        else:
-            print(f"It holds the table {name}.")
-    if same_column(description.user, {field.name: field.kind for field in featuriser.fitted.fields}):
-        print(f"{description.user!r} is a feature, so the weights hold a learned vector for each user.")
+    for line in describe_personal_data(featuriser):
+        print(line)

@@ -6,7 +6,7 @@ from typing import Any
 from hetero_mmoe import page
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures
-from hetero_mmoe.evaluation.results import FORMAT_VERSION, by_history_length, cautions, check_alike
+from hetero_mmoe.evaluation.results import FORMAT_VERSION, by_history_length
 from hetero_mmoe.inference.item_ranks import RARE, judged
 from hetero_mmoe.inference.item_scoring import CatalogueScorer
 from hetero_mmoe.inference.task_metrics import metrics_by_task
@@ -18,12 +18,10 @@ from hetero_mmoe.workdir import Workdir
 
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Returns the metrics of the validation and test rows, with baselines, and the test rows' by history length."""
-    check_alike(workdir, store)
     results, ranks = judged(CatalogueScorer(workdir, store), best_model(workdir.path))
     test = store.rows("test")
     lengths = {x: metrics_by_task(store, test, ranks["test"], at) for x, at in by_history_length(store, test).items()}
     about = {"format_version": FORMAT_VERSION, "step": best_step(workdir.path), "catalogue": len(store.catalogue)}
-    results["warnings"] += cautions(workdir, store)
     return about | results | {"slices": {"history length": lengths}}
 
 

@@ -8,9 +8,10 @@ from hetero_mmoe import files, outputs, page
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures, next_item
-from hetero_mmoe.evaluation.results import evaluate
+from hetero_mmoe.evaluation.results import cautions, check_alike, evaluate
 from hetero_mmoe.metrics import judged_splits, metric_rows, shown, titles
 from hetero_mmoe.training.journal import read_log
+from hetero_mmoe.training.warm_start import hide_learned_rows
 from hetero_mmoe.workdir import Workdir
 
 _EVENTS_LISTED = 8
@@ -22,7 +23,10 @@ def write_report(workdir: Workdir, store: Store) -> tuple[dict[str, Any], Path]:
     fingerprint = store.manifest["fingerprint"]
     suffix = "" if fingerprint == workdir.store.manifest["fingerprint"] else f"-{fingerprint[:8]}"
     is_next_item = workdir.store.description.next_item
+    check_alike(workdir, store)
+    store, left_out = hide_learned_rows(workdir, store)
     results = next_item.evaluate(workdir, store) if is_next_item else evaluate(workdir, store)
+    results["warnings"] += left_out + cautions(workdir)
     sections = (next_item.sections if is_next_item else _sections)(workdir, results)
     html = page.render(f"Evaluation of {workdir.path.resolve().name}", sections)
     record, report = workdir.path / f"evaluation{suffix}.json", workdir.path / f"report{suffix}.html"

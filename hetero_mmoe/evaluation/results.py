@@ -27,7 +27,6 @@ _LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
 
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
-    check_alike(workdir, store)
     scorer = scoring.scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
     params = best_model(workdir.path)
     test = store.rows("test")
@@ -59,20 +58,18 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         "reliability": _reliability(store, test, scores),
         "gates": gate_use,
         "attention": attended(workdir, store, scorer, params, scores),
-        "warnings": warnings + cautions(workdir, store),
+        "warnings": warnings,
     }
     return with_next_item_task(results, workdir, store)
 
 
-def cautions(workdir: Workdir, store: Store) -> list[str]:
-    """Returns warnings if training has not finished, or if it met some of the rows that `--all_rows` judges."""
-    progress, found = Checkpoints(workdir.path).progress(), []
-    if not progress.finished:
-        step = max(progress.step, best_step(workdir.path))
-        found.append(f"Training has not finished. This is the best model up to step {step:,}.")
-    if "valid" not in store.judged and (learned := store.manifest["carried"]["learned_rows"]):
-        found.append(f"The model was trained on {learned:,} of these rows, so the metrics flatter it.")
-    return found
+def cautions(workdir: Workdir) -> list[str]:
+    """Returns a warning if training has not finished."""
+    progress = Checkpoints(workdir.path).progress()
+    if progress.finished:
+        return []
+    step = max(progress.step, best_step(workdir.path))
+    return [f"Training has not finished. This is the best model up to step {step:,}."]
 
 
 def check_alike(workdir: Workdir, store: Store) -> None:

@@ -10,6 +10,7 @@ imports/        the user's own Python files, which are run only if the functions
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.description import Description, saved
 from hetero_mmoe.data.exported_ids import export_known_ids, import_known_ids
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.personal import personal_tables
+from hetero_mmoe.data.personal import personal_columns, personal_tables
 from hetero_mmoe.data.prepare.rows import pool_writer
 from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.data.store import Store
@@ -38,6 +39,7 @@ from hetero_mmoe.inference.exported_model import CODE, PLATFORMS, ExportedModel
 from hetero_mmoe.inference.requests import Featuriser, ids_fields
 from hetero_mmoe.inference.signatures import arguments_of
 from hetero_mmoe.inference.top_items import Items
+from hetero_mmoe.tables.header import folded
 
 FORMAT_VERSION = 4
 MANIFEST = "export.json"
@@ -145,6 +147,30 @@ def _without_folders(written: dict[str, Any]) -> dict[str, Any]:
     if isinstance(history, dict) and "events" in history:
         kept["history"] = history | {"events": shorten(history["events"])}
     return kept
+
+
+def describe_personal_data(featuriser: Featuriser) -> Iterator[str]:
+    """Yields lines that say which tables an export holds, and what its weights have learned of single users."""
+    description = featuriser.description
+    personal = personal_tables(featuriser)
+    for number in range(len(description.tables)):
+        name = table_name(description, number)
+        if number in personal:
+            yield f"It leaves out the table {name}, which describes users. Serve it with --table={name}=FILE."
+        else:
+            yield f"It holds the table {name}."
+    columns = personal_columns(featuriser)
+    for field in featuriser.fitted.fields:
+        if field.name in columns and (field.is_large or field.name == description.user):
+            yield f"Its weights have a vector for each {field.name!r}. To do without, train with data.exclude."
+
+
+def table_name(description: Description, number: int) -> str:
+    """Returns what `--table` calls a side table: its file's name where that is plain and unique, else its position."""
+    stems = [Path(table.source.path.rstrip("*")).name.partition(".")[0] for table in description.tables]
+    stem = stems[number]
+    is_unique = [folded(other) for other in stems].count(folded(stem)) == 1
+    return stem if is_unique and re.fullmatch(r"[\w-]+", stem) else str(number + 1)
 
 
 def open_export(path: Path, notify: Callable[[str], object]) -> tuple[Engine, Featuriser]:

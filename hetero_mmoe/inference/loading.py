@@ -1,7 +1,6 @@
 """Opens a workdir or an export for requests, with newer copies of its side tables if there are any."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,13 +8,11 @@ import numpy as np
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST, as_known, item_columns
-from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.newer_tables import NewerTables, TableFiles, newer_tables, table_number
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference import export
 from hetero_mmoe.inference.engine import Engine
 from hetero_mmoe.inference.requests import Featuriser
-from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
 _ITEMS_AT_A_TIME = 4096
@@ -46,20 +43,12 @@ def opened(
     return _with_catalogue(engine, featuriser, newer), featuriser
 
 
-def table_name(description: Description, number: int) -> str:
-    """Returns what `--table` calls a side table: its file's name where that is plain and unique, else its position."""
-    stems = [Path(table.source.path.rstrip("*")).name.partition(".")[0] for table in description.tables]
-    stem = stems[number]
-    is_unique = [folded(other) for other in stems].count(folded(stem)) == 1
-    return stem if is_unique and re.fullmatch(r"[\w-]+", stem) else str(number + 1)
-
-
 def _check_given(path: Path, featuriser: Featuriser, tables: TableFiles) -> None:
     """Refuses an export whose tables of users were not given. Without them, every user would be scored as unknown."""
     description = featuriser.description
     given = {table_number(description, name) for name in tables}
     empty = [number for number, side in enumerate(featuriser.sides) if not len(side["key"])]
-    lacking = [table_name(description, number) for number in empty if number not in given]
+    lacking = [export.table_name(description, number) for number in empty if number not in given]
     if lacking:
         flags = " ".join(f"--table={name}=FILE" for name in lacking)
         argument = dict.fromkeys(lacking, "FILE")

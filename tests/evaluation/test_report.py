@@ -55,7 +55,8 @@ def test_other_data_gets_its_own_report_if_it_fits(workdir, example, tmp_path, c
     (path,) = workdir.glob("evaluation*.json")
     rows = [json.loads(p.read_text())["test"]["click"]["rows"] for p in (path, workdir / "metrics.json")]
     assert path.name != "evaluation.json"
-    assert rows[0] == pytest.approx(3 * rows[1], rel=0.05)
+    assert rows[0] == pytest.approx(2 * rows[1], rel=0.05)  # the model was trained on the other third
+    assert "rows are left out of the metrics" in json.loads(path.read_text())["warnings"][-1]
     other.write_text(example.read_text().replace("price: number", "price: id"))
     assert "must have 'price' as number" in refusal(["evaluate", f"--workdir={workdir}", f"--data={other}"], capsys)
 

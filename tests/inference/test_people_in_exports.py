@@ -8,9 +8,13 @@ import pytest
 
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.data.description import parse
 from hetero_mmoe.data.personal import personal_columns, personal_tables
+from hetero_mmoe.data.prepare.newer_tables import table_number
 from hetero_mmoe.errors import InputError
-from tests.logs import START, describe, fingerprints, prepared, shown
+from hetero_mmoe.inference import export
+from hetero_mmoe.inference.loading import opened
+from tests.logs import BASIC, START, describe, fingerprints, prepared, shown
 from tests.runs import contents, train_arguments
 
 USERS = [f"person-{i}" for i in range(8)]
@@ -53,7 +57,7 @@ def people(tmp_path_factory):
 
 def test_no_file_of_an_export_has_a_users_id_attributes_or_folder(people):
     everything = b"".join(contents(people / "export").values())
-    private = [*USERS, *HOMES, "secret-3", "phone-2", "visit-1"]
+    private = [*USERS, *HOMES, "secret-3", "street-1", "phone-2", "visit-1"]
     for text, fingerprint in zip(private, fingerprints(*private), strict=True):
         for trace in (text.encode(), str(fingerprint).encode(), np.uint64(fingerprint).tobytes()):
             assert trace not in everything, text
@@ -71,6 +75,15 @@ def test_an_export_asks_for_its_tables_of_users_and_then_gives_the_workdirs_scor
     past = [{"user": USERS[3], "time": START, "item": "i2", "device": "phone-3", "click": 1}]
     expected = serving.load(people / "run").score(**REQUEST, impressions=past)["p_click"]
     np.testing.assert_allclose(exported.score(**REQUEST, impressions=past)["p_click"], expected, atol=1e-6)
+
+
+def test_the_command_says_what_an_export_holds(people):
+    assert list(export.describe_personal_data(opened(people / "run")[1])) == [
+        "It leaves out the table users, which describes users. Serve it with --table=users=FILE.",
+        "It leaves out the table homes, which describes users. Serve it with --table=homes=FILE.",
+        "It holds the table items.",
+        "Its weights have a vector for each 'user'. To do without, train with data.exclude.",
+    ]
 
 
 def test_an_export_counts_the_unknown_ids_of_what_is_not_personal(people):
@@ -108,6 +121,21 @@ def test_a_table_is_personal_if_it_has_the_users_column(tmp_path, table, key, is
     store = prepared(tmp_path, {"shown": shown(), "side": table}, **keys)
     assert personal_tables(store) == ([0] if is_personal else [])
     assert personal_columns(store) == ({"user", "size"} if is_personal else {"user"})
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        (["2024/users.csv", "shops/*"], ["users", "shops"]),
+        (["users/part.csv", "shops/part.csv"], ["1", "2"]),
+        (["users/*.csv", "~shops.csv"], ["1", "2"]),
+    ],
+)
+def test_the_name_that_a_refusal_gives_a_table_is_one_that_the_flag_takes(tmp_path, paths, names):
+    written = BASIC | {"tables": [{"path": f"data/{path}", "key": "user"} for path in paths]}
+    description = parse(export._without_folders(written), "an export", tmp_path)
+    assert [export.table_name(description, number) for number in (0, 1)] == names
+    assert [table_number(description, name) for name in names] == [0, 1]
 
 
 def test_the_items_table_is_not_personal_where_a_users_favourite_is_an_item(tmp_path):
