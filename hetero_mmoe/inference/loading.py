@@ -12,6 +12,7 @@ from hetero_mmoe.data.prepare.newer_tables import NewerTables, TableFiles, newer
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference import export
 from hetero_mmoe.inference.engine import Engine
+from hetero_mmoe.inference.export_reader import open_export
 from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
@@ -26,7 +27,7 @@ def opened(
     path: Path, tables: TableFiles | None = None, notify: Callable[[str], object] = lambda _: None
 ) -> tuple[Engine, Featuriser]:
     if is_export(path):
-        engine, featuriser = export.open_export(path, notify)
+        engine, featuriser = open_export(path, notify)
     else:
         from hetero_mmoe.inference.live import open_live  # an export does without Flax
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import redis
 
-from hetero_mmoe import datasets, serving
+from hetero_mmoe import checksums, datasets, files, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference import rebuilding
+from hetero_mmoe.inference.export import FORMAT_VERSION
 from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.workdir import open_workdir, reopen
@@ -67,6 +68,20 @@ def refused(request, monkeypatch):
 def test_a_user_state_is_served(stored, model, refused):
     folder, expected = stored
     server = serving.load(folder / model)
+    scores = server.score(**expected["request"], state=server.load_state((folder / "state.bin").read_bytes()))
+    np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)
+
+
+@pytest.mark.parametrize("stored", [RELEASES[0], RELEASES[-1]], indirect=True, ids=["first", "last"])
+def test_functions_in_a_form_that_nothing_here_reads_are_rebuilt(stored):
+    folder, expected = stored
+    export = folder / "export"
+    manifest = files.read_versioned(export / "export.json", FORMAT_VERSION)
+    (export / "export.json").unlink()
+    for function in export.glob("*.jax"):
+        function.write_bytes(b"a format of the future")
+    files.write_versioned(export / "export.json", manifest | {"checksums": checksums.of_folder(export)})
+    server = serving.load(export)
     scores = server.score(**expected["request"], state=server.load_state((folder / "state.bin").read_bytes()))
     np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)
 
