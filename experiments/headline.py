@@ -25,7 +25,9 @@ def get_config(data: str = "simulator") -> ConfigDict:
         _DEFAULT: {"model.next_item_score": "auto"},
         "LightGBM": {"lightgbm": {}},
     }
-    if data != "quick":
+    if data == "quick":
+        del experiment.variants[_DEFAULT]  # untuned, and with too few events for next-item scores, it is _FULL
+    else:
         experiment.search, experiment.untuned = bases.RANKER_SEARCH | bases.TREES_SEARCH, [_DEFAULT]
     experiment.primary = [(_FULL, _OLD, task) for task in tasks]
     experiment.published_by, experiment.published = "Uber", {_FULL: dict(zip(tasks, _UBER, strict=False))}

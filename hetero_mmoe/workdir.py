@@ -59,6 +59,10 @@ def open_workdir(path: Path, verify: bool = True) -> Workdir:
     return Workdir(path, config, saved_fitted(run), open_store(path / _DATA, verify))
 
 
+def holds_run(path: Path) -> bool:
+    return (path / _RUN).exists()
+
+
 def saved_form(config: Config) -> dict[str, Any]:
     """The config as a run or a record keeps it, with a checksum for the code of each of the user's kinds."""
     return {

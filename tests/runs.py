@@ -8,6 +8,10 @@ from pathlib import Path
 import pytest
 
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.config import resolve
+from hetero_mmoe.data import description
+from hetero_mmoe.data.idle_keys import find_idle_keys
+from hetero_mmoe.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -32,8 +36,22 @@ TINY = {
 }
 
 
+def tiny(data=None, **changes):
+    """TINY with `changes`, and without those of TINY's keys that would then be refused for having no effect.
+
+    `data` is a description's path. Any other data is taken to be like the simulator's.
+    """
+    simulator = ROOT / "hetero_mmoe/datasets/descriptions/simulator.yaml"
+    try:
+        described = description.load(Path(data) if data and Path(data).is_file() else simulator)
+        idle = find_idle_keys(resolve(TINY | changes), described)
+    except InputError:  # which the test is after
+        return TINY | changes
+    return {key: value for key, value in (TINY | changes).items() if key not in idle or key not in TINY}
+
+
 def train_arguments(data, workdir, **changes):
-    flags = [f"--config.{key}={value}" for key, value in (TINY | changes).items()]
+    flags = [f"--config.{key}={value}" for key, value in tiny(data, **changes).items()]
     return ["train", f"--data={data}", f"--workdir={workdir}", *flags]
 
 

@@ -22,7 +22,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data import description
 from hetero_mmoe.studies import experiment
 from tests.logs import history, read_csv, write_csv
-from tests.runs import ROOT, TINY
+from tests.runs import ROOT, TINY, tiny
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]}
 SMALLER = {"simulate": {"simulator.users": 150, "simulator.stores": 400, "simulator.days": 20}, "train": TINY}
@@ -38,7 +38,11 @@ def commands(page):
 
 
 def run_small(arguments):
-    main([*arguments, *(f"--config.{key}={value}" for key, value in SMALLER.get(arguments[0], {}).items())])
+    smaller = SMALLER.get(arguments[0], {})
+    if arguments[0] == "train":
+        values, _ = _parse(COMMANDS["train"], arguments)
+        smaller = tiny(values.data, **settings.overrides(values))
+    main([*arguments, *(f"--config.{key}={value}" for key, value in smaller.items())])
 
 
 def executed(code, **names):
@@ -128,7 +132,7 @@ def test_serving(here):
 def test_two_days(here):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    lines, small = [], SMALLER | {"train": TINY | {"model.experts": "mlp", "train.steps": 10}}
+    lines, small = [], SMALLER | {"train": tiny(**{"model.experts": "mlp", "train.steps": 10})}
     routine = PAGES["daily"].read_text().partition("## Is a warm start")[0]
     for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", routine, re.S | re.M):
         for line in code.splitlines() if language == "sh" else ["python - <<'END'", code, "END"]:

@@ -38,9 +38,9 @@ def test_a_crawler_does_not_turn_on_the_next_item_scores(tmp_path, monkeypatch):
     keys = {"history": {"events": "events.csv"}}
     store = prepared(tmp_path, {"shown": shown(), "events": events_with_a_crawler(20_000)}, **keys)
     monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 4000)
-    assert pretraining._until(store, resolve({})) is None
+    assert pretraining.find_cut(store, resolve({})) is None
     monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 3000)
-    until = pretraining._until(store, resolve({}))
+    until = pretraining.find_cut(store, resolve({}))
     assert pretraining.as_next_item(store, until).rows("train").stop == 3010
 
 

@@ -19,7 +19,7 @@ from hetero_mmoe.training.loop import train
 from hetero_mmoe.training.losses import conditional_loss, esmm_loss
 from tests.batches import targets_of
 from tests.logs import describe, prepared, shown
-from tests.runs import TINY, refusal
+from tests.runs import refusal, tiny
 
 TASKS = {"click": {"label": "click"}, "value": {"kind": "number", "label": "spent", "given": "click"}}
 ROWS = 40_000
@@ -41,7 +41,9 @@ def shop(tmp_path_factory):
     log["spent"] = np.where(click, spent.round(2).astype(str), "")
     keys = {"features": {"size": "number"}, "training_only": ["position"], "request": "page", "tasks": TASKS}
     data = describe(folder, {"shown": log}, user=None, time=None, **keys)
-    config = TINY | {"model.experts": "mlp", "train.steps": 300, "train.batch_size": 512, "train.eval_every": 300}
+    config = tiny(
+        data, **{"model.experts": "mlp", "train.steps": 300, "train.batch_size": 512, "train.eval_every": 300}
+    )
     found = train(resolve(config | {"train.checkpoint_every": 300}), datasets.load(str(data)), folder / "w")
     pd.DataFrame({"size": np.linspace(-1, 1, 101)}).to_csv(folder / "new.csv", index=False)
     predict(folder / "w", f"{folder}/new.csv", folder / "p.csv")

@@ -43,9 +43,12 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
     from hetero_mmoe.devices import cluster, runtime
-    from hetero_mmoe.workdir import check_usable, kept_settings
+    from hetero_mmoe.workdir import check_usable, holds_run, kept_settings
 
     check_usable(workdir, config)
+    for key in settings.overrides(values):
+        if key.startswith("simulator.") and values.data != "simulator" and not holds_run(workdir):
+            raise InputError(f"{key} can have no effect, since --data is not the simulator. Leave out this key.")
     if kept := ", ".join(f"{key}={value}" for key, value in kept_settings(workdir, config).items()):
         print(f"This run began in an earlier release, and keeps {kept}. For today's defaults, use a new --workdir.")
     store = None
@@ -63,8 +66,9 @@ def run(values: flags.FlagValues) -> None:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
     cluster.by_leader(load)
 
-    from hetero_mmoe.training.loop import train
+    from hetero_mmoe.training.loop import check_keys, train
 
+    check_keys(config, store, workdir, start, settings.changes(values))
     results = train(config, store, workdir, start)
     display.metrics(results)
     for warning in results["warnings"]:

@@ -44,7 +44,7 @@ def pretraining_of(ranker: Fitted) -> Pretraining | None:
 
 def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -> Fitted:
     """Returns what is fitted for a ranker of so many `steps`, with the next-item model and its scores if it has one."""
-    if (until := _until(store, config)) is None:
+    if (until := find_cut(store, config)) is None:
         return ranker
     events, is_task = as_next_item(store, until), store.description.next_item_beside is not None
     if not events.rows("train").stop:
@@ -78,7 +78,7 @@ def _filled_fields(events: Store) -> set[str]:
     return {name for name, column in columns.items() if column is not None and np.nan_to_num(column[rows]).any()}
 
 
-def _until(store: Store, config: Config) -> int | None:
+def find_cut(store: Store, config: Config) -> int | None:
     """Returns the time before which the next-item model learns, or None if there is to be no such model.
 
     That is the first impression's. Where it was asked for, it is later if need be, to leave it half of the events.

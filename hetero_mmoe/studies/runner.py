@@ -12,6 +12,7 @@ from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.migrations import as_meant
 from hetero_mmoe.studies import learners, worker
+from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import Experiment, with_settings
 from hetero_mmoe.studies.runs import Run, claimed, runs_of
 from hetero_mmoe.studies.search_space import extremes
@@ -47,6 +48,7 @@ def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
     for name, figures in experiment.published.items():
         for task in figures:
             check_choice(f"A task of {name!r} in `published`", task, tasks[name])
+    check_variants(experiment, store, {run.variant.name for run in runs if run.status in ("started", "finished")})
     for run in runs:
         if run.status == "started":
             check_same_data(run.folder, store)

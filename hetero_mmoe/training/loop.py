@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
+from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
 from hetero_mmoe.data.pretraining import with_pretraining
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
@@ -28,7 +29,7 @@ from hetero_mmoe.training.run import Run
 from hetero_mmoe.training.shared_counts import with_shared_counts
 from hetero_mmoe.training.step_schedule import StepSchedule
 from hetero_mmoe.training.warm_start import WarmStart
-from hetero_mmoe.workdir import NEXT_ITEM, Workdir, reopen, start_or_resume
+from hetero_mmoe.workdir import NEXT_ITEM, Workdir, holds_run, reopen, start_or_resume
 
 __all__ = ["train"]
 
@@ -39,7 +40,24 @@ def train(config: Config, store: Store | None, workdir: Path, start: WarmStart |
     With a `start`, the config is its `config(...)`, and the store was loaded with its `earlier`.
     Of several processes, only process 0 needs the `store`: the others map its copy in the workdir.
     """
+    check_keys(config, store, workdir, start)
     return train_and_score(config, store, workdir, start)[0]
+
+
+def check_keys(
+    config: Config, store: Store | None, workdir: Path, start: WarmStart | None, flags: Iterable[str] = ()
+) -> None:
+    """Refuses the keys of a new run that can have no effect. A warm start is not blamed for those that it inherits.
+
+    A config does not show a key that was set to its default, so the command line adds the keys of its `flags`.
+    """
+    keys = find_set_keys(config, start.workdir.config) if start else [*flags, *find_set_keys(config, Config())]
+
+    def check() -> None:
+        if store is not None and not holds_run(workdir):
+            refuse_idle_keys(keys, config, find_idle_keys(config, store.description, start is not None))
+
+    cluster.by_leader(check)
 
 
 def train_and_score(

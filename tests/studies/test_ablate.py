@@ -11,7 +11,7 @@ import pytest
 from hetero_mmoe import files
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.studies import worker
-from tests.runs import ROOT, TINY, contents, refusal, start
+from tests.runs import ROOT, contents, refusal, start, tiny
 
 ODD = "=1+1 <b>50%_a|$x$ \\input{y} [z](w)"
 TREES = f"""
@@ -21,7 +21,7 @@ def get_config():
         "base": {{"simulator": {{"users": 1200, "stores": 400, "days": 20}}, "data.history_length": 8}},
         "variants": {{
             "trees": {{"lightgbm": few}},
-            "twin": {{"lightgbm": few}},
+            "twin": {{"lightgbm": few | {{"num_threads": 1}}}},
             {ODD!r}: {{"lightgbm": few | {{"num_iterations": 1, "num_leaves": 2, "learning_rate": 1e-4}}}},
         }},
         "primary": [({ODD!r}, "trees", "click", "logloss"), ("twin", "trees", "click")],
@@ -204,7 +204,8 @@ def get_config():
 
 @pytest.mark.slow
 def test_a_quick_experiment_is_killed_and_resumed(tmp_path):
-    small = TINY | {"model.encoder": "none", "train.steps": 200, "train.eval_every": 100, "train.checkpoint_every": 20}
+    small = tiny(**{"data.history_length": 0, "train.steps": 200, "train.eval_every": 100})
+    small |= {"train.checkpoint_every": 20}
     small |= {"simulator.users": 200}
     flags = ["--variants=MMoE", "--seeds=1", *(f"--config.{key}={value}" for key, value in small.items())]
     arguments = ablate(ROOT / "experiments/experts.py:quick", tmp_path, *flags, "--config.train.epochs=50")

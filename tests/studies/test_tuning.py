@@ -12,7 +12,7 @@ from hetero_mmoe.inference.scoring import Scorer
 from hetero_mmoe.studies import search, worker
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.trials import tunings_of
-from tests.runs import TINY, contents, refusal
+from tests.runs import contents, refusal, tiny
 from tests.studies.test_ablate import ablate, results_of
 
 FEW = {"num_iterations": 15, "learning_rate": 0.1, "num_threads": 1}
@@ -129,7 +129,7 @@ def test_a_poor_ranker_is_stopped_early_and_only_the_winner_meets_the_test_rows(
         return logits(self, params, rows)
 
     monkeypatch.setattr(Scorer, "logits", noted)
-    base = TINY | {"model.encoder": "none", "model.experts": "mlp", "train.eval_every": 10, "train.patience": 0}
+    base = tiny(**{"model.encoder": "none", "model.experts": "mlp", "train.eval_every": 10, "train.patience": 0})
     space = {"train.learning_rate": {"low": 1e-7, "high": 0.01}}
     main(command(tmp_path, example, {"base": base, "variants": {"mine": {}}, "search": space, "trials": 3, "seeds": 1}))
     trials = results_of(tmp_path / "w")["tuning"][0]["trials"]

@@ -40,7 +40,8 @@ def test_one_epoch_learns_each_ids_own_rate_in_a_narrowed_table(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("encoder", ["joint", "streaming"])
 def test_it_knows_a_purchase_far_beyond_the_window(tmp_path, encoder):
-    settings = {"model.encoder": encoder, "data.history_length": 4, "model.window": 4, "train.steps": 60}
+    settings = {"model.encoder": encoder, "data.history_length": 4, "train.steps": 60}
+    settings |= {"model.window": 4} if encoder == "streaming" else {}
     settings["model.experts"] = "mlp"  # which compiles sooner
     assert trained_on(made_up.old_repeats, tmp_path, settings)["auc"] > 0.86
 

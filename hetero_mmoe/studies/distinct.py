@@ -1,0 +1,109 @@
+"""Refuses an experiment that sets keys to no effect, or that would compare a model with itself.
+
+Variants that have begun are exempt, so that the command which started an experiment resumes it.
+"""
+
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+from hetero_mmoe.config import Config, as_dict, filled, flatten
+from hetero_mmoe.data.chosen_settings import chosen
+from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.id_tables import rate_and_l2
+from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
+from hetero_mmoe.data.pretraining import find_cut
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
+from hetero_mmoe.studies.search_space import extremes
+
+_DECIDED_BY_FITTING = {
+    "model.fm",
+    "model.exact_values",
+    "model.embedding.megabytes",
+    "model.embedding.vocabulary",
+    "train.table_learning_rate",
+    "train.table_l2",
+    "train.restart_tables",
+}
+_OF_RECORDS = ("imports", "train.log_every", "train.checkpoint_every")
+
+
+def check_variants(experiment: Experiment, store: Store, begun: Collection[str]) -> None:
+    variants = list(experiment.variants.values())
+    idle = {variant.name: _idle_in(variant, store) for variant in variants}
+    rankers = [variant for variant in variants if variant.learner == "ranker"]
+    for variant in rankers:
+        if variant.name not in begun:
+            refuse_idle_keys(variant.changes, variant.config, idle[variant.name], f"Variant {variant.name!r}: ")
+    for variant in () if begun else rankers:
+        shared = [key for key in find_set_keys(variant.config, Config()) if key not in variant.changes]
+        unused = {key: reason for key, reason in idle[variant.name].items() if all(key in x for x in idle.values())}
+        refuse_idle_keys(shared, variant.config, unused, "In every variant, ")
+        for key in (variant.search.keys() & unused) - _DECIDED_BY_FITTING:  # one search may serve many logs
+            raise InputError(f"`search` has {key}, which can have no effect, since {unused[key]}. Remove it.")
+    settings = {variant.name: _settings_in_effect(variant, store, idle[variant.name]) for variant in variants}
+    for one, other in itertools.combinations(variants, 2):
+        if one.name in begun and other.name in begun:
+            continue
+        differences = _differing_keys(settings[one.name], settings[other.name])
+        if differences and differences <= _DECIDED_BY_FITTING and one.learner == "ranker":
+            differences = _differing_keys(_fitted_settings(one, store), _fitted_settings(other, store))
+        if not differences:
+            raise InputError(
+                f"The variants {one.name!r} and {other.name!r} are the same model on this data, so any difference "
+                "between them would be noise. Remove one, or change a key that has an effect."
+            )
+
+
+def _idle_in(variant: Variant, store: Store) -> dict[str, str]:
+    """Returns the keys that have no effect, whatever the variant's search tries."""
+    if variant.learner != "ranker":
+        unread = (key for key in flatten(as_dict(Config())) if not key.startswith(variant.reads))
+        without_history = {} if store.description.history else find_idle_keys(variant.config, store.description)
+        return dict.fromkeys(unread, f"{variant.learner} does not read it") | without_history
+    idle = find_idle_keys(variant.config, store.description)
+    for key, values in variant.search.items():
+        for value in extremes(values):
+            also = find_idle_keys(with_settings(variant, {key: value}).config, store.description)
+            idle = {name: reason for name, reason in idle.items() if name in also}
+    return idle
+
+
+def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -> dict[str, Any]:
+    """Returns what decides the variant's results, with the automatic values filled in."""
+    config = variant.config
+    settings: dict[str, Any] = {"learner": variant.learner, "options": variant.options}
+    settings["search"] = {key: values for key, values in variant.search.items() if key not in idle}
+    if variant.learner != "ranker":
+        return settings | {
+            key: x for key, x in flatten(as_dict(config)).items() if key.startswith(variant.reads) and key not in idle
+        }
+    settings |= flatten(as_dict(filled(config, chosen(store, config))))
+    settings["data.exclude"] = set(config.data.exclude)
+    if not store.description.next_item:
+        cut = find_cut(store, config)
+        settings["model.next_item_score"] = None if config.model.next_item_score is False else cut
+    has_one_expert = len(config.model.gated_experts) == 1 and config.model.tables != "task"
+    if has_one_expert or (config.model.mixture == "one_gate" and len(store.description.tasks) == 1):
+        settings["model.mixture"] = "mmoe"
+    for task in store.description.tasks:
+        settings.setdefault(f"train.task_weights.{task.name}", 1)
+    return {key: value for key, value in settings.items() if key not in idle and key not in _OF_RECORDS}
+
+
+def _fitted_settings(variant: Variant, store: Store) -> dict[str, Any]:
+    """Returns what comes of the keys whose effect depends on the fields' numbers of values."""
+    config = filled(variant.config, chosen(store, variant.config))
+    fitted = fit(store, config)
+    large = [field for field in fitted.fields if field.is_large]
+    return {
+        "fitted": fitted,
+        "fm": config.model.fm and sum(field.on_candidate for field in large) > 1,
+        "rates": [rate_and_l2(field, config.train) for field in large],
+    }
+
+
+def _differing_keys(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    return {key for key in one.keys() | other.keys() if one.get(key) != other.get(key)}

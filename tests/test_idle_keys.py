@@ -1,0 +1,116 @@
+"""Keys that can have no effect, and variants that are one model."""
+
+import jax
+import numpy as np
+import pytest
+
+from hetero_mmoe import config_file
+from hetero_mmoe.config import as_dict, flatten, resolve
+from hetero_mmoe.data.batching.batches import Batcher
+from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.idle_keys import find_idle_keys
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.model import Ranker
+from hetero_mmoe.studies.distinct import check_variants
+from hetero_mmoe.studies.experiment import parse
+from hetero_mmoe.training.loop import check_keys, train
+from hetero_mmoe.training.warm_start import WarmStart
+from hetero_mmoe.workdir import start_or_resume
+from tests.logs import describe, prepared, shown
+from tests.runs import ROOT, refusal
+from tests.test_next_item import NEXT
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    files = {"shown": shown(40), "events": shown(40)}
+    kinds = {"plain": {}, "history": {"history": {"events": "events.csv"}}, "next": NEXT}
+    return {name: prepared(folder / name, files, **keys) for name, keys in kinds.items()}
+
+
+@pytest.mark.parametrize(
+    ("log", "needed", "idle", "reason"),
+    [
+        ("plain", {}, {"model.attention": "mha"}, "no `history`"),
+        ("plain", {}, {"model.encoder": "joint", "data.history_length": 8}, "no `history`"),
+        ("plain", {"model.experts": "mlp"}, {"model.dcn.rank": 4, "model.dcn.layers": 1}, "has no dcn"),
+        ("plain", {"model.experts": "mlp"}, {"train.decorrelation": 1}, "only one expert"),
+        ("plain", {}, {"model.ple.levels": 1}, "model.mixture=ple"),
+        ("plain", {}, {"train.loss": "esmm"}, "`given`"),
+        ("plain", {}, {"train.warm_rate": 1}, "no warm start"),
+        ("plain", {}, {"data.select.method": "MID"}, "data.select.k"),
+        ("history", {"model.encoder": "din"}, {"model.blocks": 2}, "no attention"),
+        ("history", {"model.encoder": "none"}, {"data.history_length": 8}, "none"),
+        ("history", {"model.attention": "mha"}, {"model.latents": 2}, "mla"),
+        ("history", {}, {"model.window": 8}, "streaming"),
+        ("history", {}, {"train.negatives": 8}, "next_item"),
+        ("next", {"model.window": 8}, {"model.mixture": "ple", "model.experts": "mlp"}, "for rankers"),
+        ("next", {"model.attention": "mha"}, {"model.latents": 2}, "no latents"),
+    ],
+)
+def test_such_a_key_is_refused_and_leaving_it_out_works(stores, tmp_path, log, needed, idle, reason):
+    with pytest.raises(InputError, match=f"can have no effect, since .*{reason}") as refused:
+        train(resolve(needed | idle), stores[log], tmp_path / "run")
+    assert all(key in str(refused.value) for key in idle) and not (tmp_path / "run").exists()
+    check_keys(resolve(needed), stores[log], tmp_path / "run", None)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.encoder": "din"}, {"model.blocks": 0, "model.experts": "cin"}, {"model.attention": "mha"}]
+)
+def test_the_keys_that_are_called_idle_do_not_change_the_program(stores, settings):
+    def program(config):
+        fitted = fit(stores["history"], config)
+        model = Ranker(fitted.fields, stores["history"].description.tasks, config.model)
+        batch = Batcher(stores["history"], fitted, config).batch(np.arange(2))
+        return str(jax.make_jaxpr(model.apply)(jax.eval_shape(model.init, jax.random.key(0), batch), batch))
+
+    config = resolve(settings)
+    values = flatten(as_dict(config))
+    idle = find_idle_keys(config, stores["history"].description)
+    doubled = {key: 2 * values[key] for key in idle if isinstance(values[key], int) and values[key] > 1}
+    assert len(doubled) > 5
+    assert program(resolve(settings | doubled)) == program(config)
+
+
+def test_flags_count_even_at_their_default_and_an_absent_part_may_be_switched_off(stores, tmp_path, capsys):
+    arguments = ["train", f"--data={describe(tmp_path, {'shown': shown()})}", f"--workdir={tmp_path}/run"]
+    assert "model.attention can have no effect" in refusal([*arguments, "--config.model.attention=mla"], capsys)
+    assert "not the simulator" in refusal([*arguments, "--config.simulator.users=50"], capsys)
+    published = resolve(flatten(config_file.read(f"{ROOT}/experiments/published.py")) | {"model.encoder": "none"})
+    check_keys(published, stores["plain"], tmp_path / "run", None)
+
+
+def test_a_stored_run_resumes_and_a_warm_start_inherits(stores, tmp_path):
+    config = resolve({"model.attention": "mha"})
+    start_or_resume(tmp_path, config, stores["plain"], lambda own: fit(stores["plain"], own))
+    check_keys(config, stores["plain"], tmp_path, None)
+    start = WarmStart(tmp_path)
+    check_keys(start.config({"model.attention": "mha", "train.warm_rate": 1}), stores["plain"], tmp_path / "w", start)
+    with pytest.raises(InputError, match=r"^train.negatives can have no effect"):
+        check_keys(start.config({"train.negatives": 9}), stores["plain"], tmp_path / "w", start)
+
+
+@pytest.mark.parametrize(
+    ("log", "written", "message"),
+    [
+        ("plain", {"variants": {"a": {}, "b": {"model.attention": "mha"}}}, "Variant 'b': model.attention can have no"),
+        ("plain", {"variants": {"a": {}, "b": {"model.encoder": "none"}}}, "'a' and 'b' are the same model"),
+        ("plain", {"variants": {"a": {}, "b": {"model.mixture": "one_gate"}}}, "same model"),
+        ("plain", {"variants": {"a": {}, "b": {"model.fm": False, "train.table_l2": 3}}}, "same model"),
+        ("plain", {"variants": {"a": {"lightgbm": {}}, "b": {"lightgbm": {}, "model.width": 8}}}, "same model"),
+        ("plain", {"variants": {"a": {}}, "base": {"model.blocks": 2}}, "In every variant, model.blocks"),
+        ("plain", {"variants": {"a": {}}, "search": {"model.blocks": [1, 2]}}, "`search` has model.blocks"),
+        ("history", {"variants": {"a": {}, "b": {"model.next_item_score": False}}}, "same model"),
+        ("next", {"variants": {"a": {}, "b": {"model.encoder": "streaming", "model.width": 64}}}, "same model"),
+        ("history", {"variants": {"a": {}, "b": {"model.encoder": "none"}}, "base": {"model.blocks": 2}}, None),
+        ("plain", {"variants": {"a": {}, "b": {}}, "search": {"model.width": [8, 16]}, "untuned": ["a"]}, None),
+    ],
+)
+def test_variants_must_differ_unless_they_have_begun(stores, log, written, message):
+    experiment = parse(written, {})
+    check_variants(experiment, stores[log], set(experiment.variants) if message else set())
+    if message:
+        with pytest.raises(InputError, match=message):
+            check_variants(experiment, stores[log], set())
