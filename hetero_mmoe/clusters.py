@@ -52,7 +52,7 @@ def find_copies(hashes: Keys, labels: Labels, read_cells: ReadCells) -> Keys:
     keys = drop_common_keys(hashes, labels)
     rows = np.flatnonzero(keys != NO_KEY)
     _, first, group, sizes = np.unique(keys[rows], return_index=True, return_inverse=True, return_counts=True)
-    if 2 * len(sizes) < len(rows):  # most rows repeat another, so dealing them whole has a price
+    if 4 * len(sizes) < len(rows):  # dealing such large sets whole would hide much from a model
         order = np.argsort(first)
         responders = np.bincount(group, labels[rows])[order]
         if not _labels_show_copies(sizes[order], responders, lambda: read_cells(rows[first[order]])):

@@ -127,7 +127,7 @@ def _find_unnamed_people(records: Records, table: Table, copies: Keys) -> tuple[
         originals = {column: snapshots.encode(found[is_original]) for column, found in codes.items()}
         sampled_share = sample.sum() / records.is_labelled.sum()
         columns = snapshots.find_identifying_columns(originals, labels[sample][is_original], sampled_share)
-        evidence = "also share their label"
+        evidence = "tend to share their label"
     else:
         columns = [panel_column]
         evidence = "are each from another period"

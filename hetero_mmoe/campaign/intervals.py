@@ -21,18 +21,29 @@ def auc_spread(labels: Values, scores: Values, clusters: Clusters) -> tuple[floa
 
 
 def auc_interval(labels: Values, scores: Values, clusters: Clusters, test_share: float = 1) -> list[float]:
-    """DeLong's, in Obuchowski's form for clusters."""
+    """DeLong's variance, in Obuchowski's form for clusters. Wilson's shape keeps it honest on few responders."""
     auc, influence = _auc_influence(labels, scores)
-    margin = estimate_spread(_stratifier(labels, clusters, test_share)(influence), clusters).margin
-    return np.clip([auc - margin, auc + margin], 0, 1).tolist()
+    spread = _estimate_auc_spread(_stratifier(labels, clusters, test_share)(influence), labels, clusters)
+    if 1e-9 < auc < 1 - 1e-9 and 0 < spread.variance < np.inf:
+        return wilson_interval(auc, auc * (1 - auc) / spread.variance, spread.critical)
+    return wilson_interval(auc, _count_rarer_clusters(labels, clusters))
 
 
 def auc_difference(labels: Values, first: Values, second: Values, clusters: Clusters) -> list[float]:
     """Returns the first AUC less the second, and the ends of its interval."""
     first_auc, first_influence = _auc_influence(labels, first)
     second_auc, second_influence = _auc_influence(labels, second)
-    margin = estimate_spread(first_influence - second_influence, clusters).margin
+    margin = _estimate_auc_spread(first_influence - second_influence, labels, clusters).margin
     return np.clip(first_auc - second_auc + np.array([0, -margin, margin]), -1, 1).tolist()
+
+
+def _estimate_auc_spread(influence: Values, labels: Values, clusters: Clusters) -> Spread:
+    spread = estimate_spread(influence, clusters)
+    return spread._replace(freedom=np.clip(_count_rarer_clusters(labels, clusters) - 1, 1, spread.freedom))
+
+
+def _count_rarer_clusters(labels: Values, clusters: Clusters) -> int:
+    return min(len(np.unique(clusters[labels == label])) for label in (0, 1))
 
 
 def _auc_influence(labels: Values, scores: Values) -> tuple[float, Values]:
@@ -60,9 +71,9 @@ def _stratifier(labels: Values, clusters: Clusters, test_share: float) -> Callab
     return shrink
 
 
-def wilson_interval(share: float, rows: float) -> list[float]:
-    centre = (share * rows + Z**2 / 2) / (rows + Z**2)
-    margin = Z * np.sqrt(max(rows * share * (1 - share), 0) + Z**2 / 4) / (rows + Z**2)
+def wilson_interval(share: float, rows: float, critical: float = Z) -> list[float]:
+    centre = (share * rows + critical**2 / 2) / (rows + critical**2)
+    margin = critical * np.sqrt(max(rows * share * (1 - share), 0) + critical**2 / 4) / (rows + critical**2)
     return [max(float(centre - margin), 0), min(float(centre + margin), 1)]
 
 

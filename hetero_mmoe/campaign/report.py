@@ -1,6 +1,7 @@
 """A campaign's report: for each target, whom to contact, what marks them, and how far to trust that."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hetero_mmoe import page
@@ -11,6 +12,7 @@ from hetero_mmoe.campaign.plan import NO_ADVICE, plan, scores_like_the_test_rows
 from hetero_mmoe.campaign.scoring import Scored
 
 _SKIPPED_LISTED, _NAMED_FIRST, _MARKS_TOLD = 50, 5, 4
+_TITLE = "Campaign: "
 _GO_DOWN = "Go down the list while a response, at that rate, is worth more than the contacts cost."
 _NOT_UPLIFT = (
     "The list says who is likely to respond, not whom a contact would sway: some would have responded anyway. "
@@ -27,7 +29,11 @@ class Target(NamedTuple):
 
 @doing("Drawing the report")
 def render(name: str, targets: Sequence[Target]) -> str:
-    return page.render(f"Campaign: {name}", (part for target in targets for part in _sections(target)))
+    return page.render(f"{_TITLE}{name}", (part for target in targets for part in _sections(target)))
+
+
+def is_report(path: Path) -> bool:
+    return path.is_file() and f"<title>{_TITLE}".encode() in path.read_bytes()
 
 
 def summary(results: dict[str, Any]) -> str:

@@ -30,7 +30,7 @@ def run_pipeline(path: Path, workdir: Path, say: Say) -> None:
     from hetero_mmoe.campaign import report
 
     campaigns = pipeline.load(path)
-    outputs.check_drawn([workdir / _REPORT], has_record=bool(_targets(workdir)))
+    outputs.check_drawn([workdir / _REPORT], has_record=bool(_targets(workdir)) or report.is_report(workdir / _REPORT))
     with files.locked(workdir, wait=False):
         files.sweep(workdir)
         campaigns = [_with_files(campaign, workdir) for campaign in campaigns]

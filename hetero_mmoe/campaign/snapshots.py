@@ -16,7 +16,7 @@ Flags = Bool[np.ndarray, " rows"]
 FEWEST_PEOPLE = 20
 _MOST_PERIODS, _PAIRS_TRIED, _FEWEST_CLASHES = 60, 1000, 30
 _MOST_COLUMNS, _SHORTLIST = 8, 24
-_CONVINCING, _ENOUGH, _BEYOND_NEIGHBOURS = 0.8, 0.95, 0.3  # as Cohen's kappa
+_NOTICEABLE, _CONVINCING, _ENOUGH, _BEYOND_NEIGHBOURS = 0.2, 0.8, 0.95, 0.3  # as Cohen's kappa
 
 
 def encode(values: np.ndarray) -> Codes:
@@ -63,15 +63,19 @@ class _Agreement(NamedTuple):
     kappa: float
     of_neighbours: float  # the same, for the rows with the next values
     rows: int  # of the class, that equal another row
+    noise: float  # the standard error of `kappa`, were the rows independent
     is_significant: bool
 
     @property
     def lower_bound(self) -> float:
-        return self.kappa - 2 / np.sqrt(max(self.rows, 1))
+        return self.kappa - 3 * self.noise
 
     @property
     def identifies(self) -> bool:
         return self.is_significant and self.kappa >= max(_CONVINCING, self.of_neighbours + _BEYOND_NEIGHBOURS)
+
+
+_NO_AGREEMENT = _Agreement(0, 0, 0, 0, False)
 
 
 def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float) -> list[int]:
@@ -82,7 +86,7 @@ def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float) ->
         return _measure_agreement(_combine([columns[column] for column in chosen]), in_class)
 
     chosen: list[int] = []
-    best = _Agreement(0, 0, len(in_class), False)
+    best = _NO_AGREEMENT
     shortlist = list(columns)
     while best.kappa < _ENOUGH and len(chosen) < _MOST_COLUMNS:
         tried = {column: measure([*chosen, column]) for column in shortlist}
@@ -94,13 +98,17 @@ def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float) ->
         chosen.append(ranked[0])
         best = tried[ranked[0]]
         shortlist = ranked[1 : _SHORTLIST + 1]
-    if not best.identifies:
-        return []
     for column in list(chosen):
         rest = [other for other in chosen if other != column]
-        if rest and measure(rest).kappa >= best.kappa - 0.05:
+        if rest and measure(rest).kappa >= 0.93 * best.kappa:
             chosen = rest
-    return chosen
+    if best.identifies:
+        return chosen
+    # Coarse columns put a few people in each set. Then the agreement is far more than the columns' effects add up to.
+    separately = sum(max(measure([column]).kappa, 0) for column in chosen)
+    if len(chosen) >= 3 and best.is_significant and best.kappa >= max(_NOTICEABLE, 3 * separately):
+        return chosen
+    return []
 
 
 def _measure_agreement(codes: Codes, in_class: Flags) -> _Agreement:
@@ -108,15 +116,17 @@ def _measure_agreement(codes: Codes, in_class: Flags) -> _Agreement:
     hits = np.bincount(codes, in_class)
     sets = np.flatnonzero((sizes > 1) & (hits > 0))
     if not len(sets):
-        return _Agreement(0, 0, 0, False)
+        return _NO_AGREEMENT
     chance = in_class.mean()
     among_equals = np.average((hits[sets] - 1) / (sizes[sets] - 1), weights=hits[sets])
     among_neighbours = np.average(np.roll(hits / sizes, -1)[sets], weights=hits[sets])
     p_value = bdtrc(int(among_equals * len(sets) + 1e-9) - 1, len(sets), chance)
+    shared = sizes[sizes > 1]
     return _Agreement(
         (among_equals - chance) / (1 - chance),
         (among_neighbours - chance) / (1 - chance),
         int(hits[sets].sum()),
+        np.sqrt(2 * (shared / (shared - 1)).sum()) / shared.sum(),
         bool(p_value < 1e-6 and len(sizes) >= 2 * FEWEST_PEOPLE),
     )
 

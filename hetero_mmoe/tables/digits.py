@@ -13,6 +13,11 @@ _FORMATS = {  # each one's pattern, and its groups in ISO form
     "%Y%m%d%H%M": (rf"^{_DAY}([01]\d|2[0-3])([0-5]\d)(?:\.0+)?$", r"\1-\2-\3 \4:\5"),
     "%Y%m%d%H%M%S": (rf"^{_DAY}([01]\d|2[0-3])([0-5]\d)([0-5]\d)(?:\.0+)?$", r"\1-\2-\3 \4:\5:\6"),
 }
+_AS_NUMBERS = {  # eight digits, as a spreadsheet formats a number
+    r"^(\d\d)[,.' \x{A0}\x{202F}](\d{3})[,.' \x{A0}\x{202F}](\d{3})$": r"\1\2\3",
+    r"^(\d)[.,](\d{7})0*[eE]\+?0?7$": r"\1\2",
+    r"^(\d)[.,](\d{6})[eE]\+?0?7$": r"\1\20",
+}
 _NO_DATE = r"^(0+|-1|9{8,})(\.0+)?$"  # what a column of integers has in place of a gap
 _PADDED = r"^0\d+(-\d+)?$"
 _SHORT_NUMBER = r"-?\d{1,7}([.,]\d*)?"
@@ -63,4 +68,6 @@ def _as_digits(column: pa.Array) -> pa.Array:
         whole = pc.if_else(is_whole, column, None).cast(pa.int64())
         column = pc.coalesce(whole.cast(pa.string()), cells.as_text(column, ["nan"]))
     text = cells.as_text(column)
+    for pattern, digits in _AS_NUMBERS.items():
+        text = pc.replace_substring_regex(text, pattern, digits)
     return pc.if_else(pc.match_substring_regex(text, _NO_DATE), None, text)

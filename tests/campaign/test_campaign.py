@@ -196,7 +196,7 @@ def test_lift_effect_sizes_and_the_interval_on_known_values():
     low, high = intervals.auc_interval(labels, x, np.arange(2000))
     spread = np.std([roc_auc_score(labels, labels + random.normal(size=2000)) for _ in range(100)])
     assert ((low + high) / 2, (high - low) / 3.92) == (
-        pytest.approx(roc_auc_score(labels, x)),
+        pytest.approx(roc_auc_score(labels, x), abs=0.002),
         pytest.approx(spread, 0.2),
     )
 

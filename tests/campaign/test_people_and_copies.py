@@ -93,6 +93,12 @@ def test_snapshots_are_grouped_with_no_id(name, keys, has_monthly_labels, tmp_pa
     assert len(np.unique(rows.clusters)) > 280 and "as one person" in rows.notices[0]
 
 
+def test_snapshots_are_grouped_where_only_coarse_columns_are_left_to_show_them(tmp_path):
+    table = draw_snapshots(400, 4)
+    table = table.assign(age=table.age // 6, spend=table.spend // 100, tenure=table.tenure // 10)
+    assert not is_anybody_in_two_parts(split(tmp_path, table, exclude="who"), table.who.to_numpy())
+
+
 def test_rows_that_are_equal_by_chance_make_no_column_a_person(tmp_path):
     table = draw_people(1200).assign(tenure=lambda people: people.tenure % 40).drop(columns="spend")
     assert len(np.unique(split(tmp_path, table, id="who").clusters)) == 1200

@@ -1,5 +1,7 @@
 """Dates, postcodes and totals as exports write them, in the training table and among the people to score."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,6 +73,13 @@ def test_compact_dates_serve_as_features_and_as_the_time_of_a_split(new, tmp_pat
     assert results(tmp_path)["parts"]["test"]["rows"] == 500
     assert score(tmp_path, written(new, "%Y%m%d").assign(as_of=20241022)) == score(tmp_path, new, "--as_of=2024-10-22")
     assert listed(tmp_path).reason_1.str.contains("days ago").any()
+
+
+def test_a_lone_target_is_fitted_again_once_its_folder_is_removed(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    shutil.rmtree(copy / "w/churn")
+    fit(copy, draw(500, 2, "2024-10-01"))
+    assert sum(part["rows"] for part in results(copy)["parts"].values()) == 500
 
 
 def test_the_order_of_day_and_month_is_that_of_training_unless_the_table_shows_its_own(folder, new):
