@@ -13,6 +13,7 @@ from hetero_mmoe.config import as_dict, resolve
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import check_contract
+from hetero_mmoe.studies.provenance import provenance
 from tests.logs import START, describe, shown
 from tests.runs import ROOT, TINY, refusal, run, train_arguments
 
@@ -104,6 +105,7 @@ def test_ablate_trains_it_and_later_commands_use_the_saved_code(mine, tmp_path, 
     (tmp_path / "e.py").write_text(f"def get_config():\n    return {experiment!r}")
     main(ablate := ["ablate", f"--config={tmp_path}/e.py", f"--workdir={tmp_path}/a", "--variants=mine"])
     moved = shutil.copytree(tmp_path / "a/runs/mine/seed-0", tmp_path / "w")
+    assert json.loads((moved / "record.json").read_text())["code"]["source"] == provenance()["code"]["source"]
 
     mine.write_text(SOURCE.replace("return ", "return 1 / 0, "))
     assert "has changed" in refusal(ablate, capsys)

@@ -68,6 +68,15 @@ def test_the_rows_of_a_run_that_kept_its_starting_model_are_still_new(tmp_path):
     assert len(second) == 1000
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_same_ids_with_new_outcomes_are_new_rows(tmp_path, overlaps):
+    monday = coin_flips(0)
+    tuesday = {"shown": coin_flips(1)["shown"] | {name: monday["shown"][name] for name in ("user", "item")}}
+    old = loaded(tmp_path / "0", monday, **UNTIMED | {"split": {"valid": 0.02, "test": 0.02}})
+    new = loaded(tmp_path / "1", joined(tuesday, monday) if overlaps else tuesday, old, **UNTIMED)
+    assert len(new) == 1000 + overlaps * (1000 - old.rows("train").stop)
+
+
 @pytest.mark.parametrize("days", [[1], [1, 0], [0]])
 def test_a_coarse_log_is_judged_neither_above_nor_below_chance(tmp_path, days):
     keys = {"time": None, "user": None, "split": {"valid": 0.2, "test": 0.2}}

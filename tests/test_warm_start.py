@@ -200,6 +200,9 @@ def test_all_rows_judges_a_new_day_with_the_models_own_events(monday, tmp_path):
     predicted = np.array(read_csv(tmp_path / "scores.csv")["p_click"], float)
     assert found["test"]["click"]["rows"] == 300 and "valid" not in found and not found["warnings"]
     assert found["test"]["click"]["auc"] == pytest.approx(auc(day["shown"]["click"], predicted, np.ones(300)), abs=1e-4)
+    main(["evaluate", f"--workdir={workdir}", f"--data={monday.parent}/dataset.yaml", "--all_rows"])
+    found = json.loads(next(workdir.glob("evaluation-*.json")).read_text())
+    assert found["test"]["click"]["rows"] == 600 and "2,400 rows are left out" in found["warnings"][-1]
 
 
 def test_it_starts_from_a_workdir_of_the_first_release(tmp_path):

@@ -101,7 +101,9 @@ def _summarise_task(model: Workdir, task: int) -> _Before | None:
         return None
     share = np.average(is_positive[is_counted], weights=store.impressions["weight"][is_counted])
     lowest_auc = 0.0
-    if (model.path / "metrics.json").exists():
+    # Without `time`, the warm starts of earlier releases judged learned rows, so their AUC proves nothing.
+    may_be_flattered = store.manifest.get("earlier_model") and "learned_rows" not in store.manifest["arrays"]
+    if (model.path / "metrics.json").exists() and (store.description.time or not may_be_flattered):
         auc = json.loads((model.path / "metrics.json").read_bytes())["test"][model.tasks[task].name].get("auc")
         if auc is not None:
             test = store.rows("test")
@@ -145,8 +147,8 @@ def _lost_order(day: _Day, before: _Before) -> Iterator[str]:
         floors.append((day.has_known_item, (before.lowest_auc + 0.5) / 2))
     for at, floor in floors:
         is_positive = day.outcomes[at] > 0
-        if is_positive.any() and not is_positive.all():
-            auc = metrics.auc(is_positive, day.scores[at], day.weights[at])
+        auc = metrics.auc(is_positive, day.scores[at], day.weights[at])
+        if auc is not None:
             error = _auc_error(is_positive)
             is_no_better_than_chance = auc < max(0.5 + 2 * error, 0.52)
             if is_no_better_than_chance and auc + _STANDARD_ERRORS * error < floor:

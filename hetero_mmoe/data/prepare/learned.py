@@ -173,7 +173,11 @@ def _match(learned: _Labelled, new: _Labelled) -> tuple[Bool[np.ndarray, " rows"
     chance would bias the rest.
     """
     is_seen = np.isin(new.keys, learned.keys)
-    if _distinct_share(learned.keys) >= _DISTINCT_BY_CELLS:
+    _, counts = np.unique(learned.outcomes, return_counts=True)
+    differ_by_chance = is_seen.sum() * (1 - ((counts / counts.sum()) ** 2).sum())
+    differ = (is_seen & ~np.isin(mixed(new), mixed(learned))).sum()
+    are_copies = differ <= differ_by_chance / 4  # not so where the same users come back with new outcomes
+    if are_copies and _distinct_share(learned.keys) >= _DISTINCT_BY_CELLS:
         return is_seen, is_seen
     is_copy = repeated(mixed(new), mixed(learned)) & _share_rows(learned, new)
     return is_copy, is_seen if (~is_seen).mean() >= _FEWEST_UNSEEN else is_copy
