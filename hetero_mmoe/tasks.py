@@ -111,7 +111,7 @@ class NumberTask(Task):
 
 @dataclass(frozen=True)
 class NextItemTask(Task):
-    """Which item a user's next event has. A row's score is the rank of that item among all, from 1."""
+    """Which item a user's next event has. A row's score is the rank of that item, from 1, or NaN if not judged."""
 
     engagement: tuple[str, ...] = ()  # the kinds of event to predict; with none, all
     repeats: bool = True  # whether an item that the user has had may come again
@@ -122,6 +122,7 @@ class NextItemTask(Task):
     def measure(
         self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
     ) -> dict[str, Any]:
+        scores = scores[~np.isnan(scores)]
         gains = metrics.rank_gains(scores)
         return {"rows": len(scores)} | {name: float(x.mean()) if len(x) else None for name, x in gains.items()}
 

@@ -12,7 +12,7 @@ from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.inference.log_encoder import recommender
 from hetero_mmoe.training.next_item_feed import NextItemFeed
 from tests.logs import START, prepared, shown
-from tests.test_next_item import NEXT
+from tests.test_next_item import NEXT, trained_on
 
 
 def events_with_a_crawler(crawled):
@@ -55,6 +55,13 @@ def test_a_crawler_changes_no_setting_of_a_recommender_and_not_its_cost(tmp_path
         return config, fitted.fields[0].buckets, fitted.capacities, feed.steps_per_epoch
 
     assert decided(60_000) == decided(0)
+
+
+def test_a_crawler_is_not_most_of_the_test_rows(tmp_path):
+    events = events_with_a_crawler(20_000)
+    events["time"] = np.random.default_rng(0).permutation(events["time"])
+    results = trained_on(tmp_path, {"events": events}, {"train.steps": 1}, split=None)
+    assert 250 < results["test"]["next"]["rows"] == results["baselines"]["test"]["popularity"]["next"]["rows"] < 350
 
 
 def test_a_crawlers_impressions_do_not_make_a_sparse_table_look_dense(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int64
 
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.heavy_users import capped_rows
 from hetero_mmoe.data.own_items import OwnItems
 from hetero_mmoe.data.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.data.store import Store
@@ -93,21 +94,28 @@ def _ranks(scores: np.ndarray, chunk: Chunk) -> list[Any]:
 
 
 def judged(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
-    """Returns the metrics of the validation and test rows, with baselines and by kind of item; and the rows' ranks."""
+    """Returns the metrics of the validation and test rows, with baselines and by kind of item; and the rows' ranks.
+
+    The rows beyond a heavy user's cap are not judged, and their rank is NaN.
+    """
     store, name = scorer.store, scorer.task.name
     results: dict[str, Any] = {"baselines": {}, "items": {}}
     scores = {}
     for split in store.judged:
         rows = store.rows(split)
-        found, coverage = (ranks := Ranks(scorer, params, np.arange(rows.start, rows.stop))).of_all()
-        kinds = _kinds(scorer.catalogue.events[ranks.targets])
-        del ranks  # or the catalogue's vectors would be held twice
-        scores[split] = found.pop("")[:, None]
+        ranked = capped_rows(store, split)
+        found, coverage = Ranks(scorer, params, ranked).of_all()
+        ranks = {key: np.full((rows.stop - rows.start, 1), np.nan) for key in found}
+        for key, values in found.items():
+            ranks[key][ranked - rows.start, 0] = values
+        targets = store.impressions[store.description.slot(str(store.description.item))][rows]
+        kinds = _kinds(scorer.catalogue.events[ids.positions(store.catalogue, targets)])
+        scores[split] = ranks.pop("")
         results[split] = metrics_by_task(store, rows, scores[split])
         results[split][name]["coverage@10"] = coverage
-        results["baselines"][split] = {key: metrics_by_task(store, rows, x[:, None]) for key, x in found.items()}
+        results["baselines"][split] = {key: metrics_by_task(store, rows, x) for key, x in ranks.items()}
         results["items"][split] = {key: metrics_by_task(store, rows, scores[split], x) for key, x in kinds.items()}
-    return results | {"warnings": list(_warnings(name, scores[split][:, 0], found))}, scores
+    return results | {"warnings": list(_warnings(name, found.pop(""), found))}, scores
 
 
 def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store) -> dict[str, Any]:

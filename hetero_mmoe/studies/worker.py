@@ -136,7 +136,7 @@ def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str
     found, drawn, counted = {}, [], counted_rows(store, rows)
     for suffix, among in slices.items():
         for name, (task, own) in scores.items():
-            at = counted[:, task] & among
+            at = counted[:, task] & among & ~np.isnan(own)
             kind, inputs = store.description.tasks[task], (own[at], weights[at])
             measured = kind.measure(labels[at, task], *inputs, users[at], None) | {
                 "users": len(np.unique(drawn_as[at]))
