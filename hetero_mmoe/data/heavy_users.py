@@ -10,7 +10,8 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store
 
 _TYPICAL_QUANTILE = 0.99
-_TIMES_TYPICAL, _FEWEST_ROWS = 10, 1000  # a heavy user has more than both
+_TIMES_TYPICAL = 10  # a heavy user has more than so many times the typical rows,
+_FEWEST_ROWS = 1000  # and more than this
 
 
 def is_within_cap(users: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:

@@ -27,7 +27,8 @@ _ROWS = 2**16  # that are scored
 _FACTOR = 5  # by which the odds or the amounts must change
 _STANDARD_ERRORS = 4.5
 _FEWEST_AMOUNTS = 10
-_CLEAR_AUC, _REVERSED_AUC = 0.65, 0.45
+_CLEAR_AUC = 0.65
+_REVERSED_AUC = 0.45
 _Values = Float[np.ndarray, " rows"]
 
 

@@ -73,7 +73,8 @@ class NextItemJob:
         return self._measure(params, Ranks(self._scorer, params, self._validation_rows, counts), counts)
 
     def _measure(self, params: Params, ranks: Ranks, counts: ItemCounts) -> Validated:
-        task, rows = self._scorer.task, self._validation_rows
+        task = self._scorer.task
+        rows = self._validation_rows
         found = task.measure(np.ones(len(rows)), ranks.of_model(), np.ones(len(rows)), rows, None)
         said = f"validation HR@10 {found['hr@10']:.4f}, NDCG@10 {found['ndcg@10']:.4f}"
         return Validated(params, {task.name: found}, 1 - (found["ndcg@10"] + found["mrr"]) / 2, said, counts)

@@ -160,7 +160,8 @@ class Carrier:
         It takes the users of an instant in a random order. So a user's rows of that instant stay in one split, and
         no training row is later than one that is judged.
         """
-        valid, test = self._description.split.valid, self._description.split.test
+        valid = self._description.split.valid
+        test = self._description.split.test
         if rule.training_end is None or not (isinstance(valid, float) and isinstance(test, float)):
             return rule
         is_later = "true" if self.shares_after is None else f"time > {self.shares_after}"

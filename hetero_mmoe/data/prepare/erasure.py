@@ -56,7 +56,8 @@ def ids_only_of(users: Users, store: Store) -> dict[str, UInt64[np.ndarray, " id
     found = {}
     for name, slot in id_columns(store.description).items():
         if slot:
-            theirs, others = [], []
+            theirs = []
+            others = []
             for table, is_theirs in tables:
                 if slot in table:
                     theirs.append(tally(stored_ids({slot: table[slot][is_theirs]}, slot, store.pools)).ids)

@@ -17,7 +17,8 @@ from hetero_mmoe.data.store import Store
 
 _ROWS_AT_A_TIME = 1 << 18
 _VALUES_OF_A_LIST = 4  # that go into a row's key
-_DISTINCT_BY_IDS, _DISTINCT_BY_CELLS = 0.99, 0.9  # the share of distinct keys at which they tell rows apart
+_DISTINCT_BY_IDS = 0.99
+_DISTINCT_BY_CELLS = 0.9  # the share of distinct keys at which they tell rows apart
 _FEWEST_UNSEEN = 0.1  # the share of a log's rows that is enough to judge by
 _THE_USER = np.uint64(ids.MISSING)  # stands among the fingerprints of the features' names
 Flags = Bool[np.ndarray, "rows tasks"]
@@ -145,7 +146,8 @@ class Learned:
 
         A newer side table may say otherwise, and numbers may be computed again. So both count only if they must.
         """
-        store, description = self._store, self._description
+        store = self._store
+        description = self._description
         before = store.description
         shared = sorted(name for name, kind in before.features.items() if description.features.get(name) == kind)
         if self._saved_features is not None:
