@@ -48,9 +48,9 @@ def _is_personal(store: Store, known: KnownIds, name: str, slot: str) -> bool:
         return True
     if slot == "engagement" or description.is_item(name):
         return False
-    return _is_seldom_shared(store, slot) or (
-        description.user in known and _names_users(known[name], known[description.user])
-    )
+    if description.user and _names_users(known[name], known[description.user]):
+        return True
+    return _is_seldom_shared(store, slot)
 
 
 def _is_seldom_shared(store: Store, slot: str) -> bool:
@@ -71,4 +71,4 @@ def _names_users(column: KnownColumn, users: KnownColumn) -> bool:
     spelling = column.spelling
     if spelling and not spelling.has_letters and spelling.shortest <= _DIGITS_OF_A_COUNTER:
         return False
-    return 2 * np.count_nonzero(np.isin(column.ids, users.ids)) > len(column.ids)
+    return 2 * len(np.intersect1d(column.ids, users.ids)) > len(column.ids)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -291,3 +292,25 @@ def test_a_newer_table_is_matched_to_the_keys_of_an_export_that_recorded_no_ids(
     known = import_known_ids(store.description, ArrayFolder(tmp_path), {})
     newer = newer_tables(store, {"items": write_csv(tmp_path / "today.csv", damaged(log()["items"]))}, known=known)
     np.testing.assert_equal(newer.sides[0]["key"], store.sides[0]["key"])
+
+
+def test_evaluate_matches_other_data_and_counts_its_unknown_ids(ranker, tmp_path, capsys):
+    files = log(1)
+    files["shown"]["user"][0] = "0077"
+    run = shutil.copytree(ranker, tmp_path / "run")
+    said = []
+    for tables in (files, {name: damaged(table) for name, table in files.items()}):
+        main(["evaluate", f"--workdir={run}", f"--data={describe(tmp_path, tables, **RANKER)}"])
+        said.append(capsys.readouterr().out)
+    assert "lost the leading zeros that they have in training" in said[1]
+    counts_and_metrics = [text[text.index("Unknown ids") : text.index("The report")] for text in said]
+    assert counts_and_metrics[0] == counts_and_metrics[1]
+    assert "user 1 of 300 (1 distinct)" in said[1]
+
+
+def test_a_warm_start_says_what_it_matched_and_keeps_its_catalogue(recommender, tmp_path, capsys):
+    data = describe(tmp_path, {"events": damaged(log(1)["events"])}, **RECOMMENDER)
+    main(["train", f"--data={data}", f"--workdir={tmp_path}/run", f"--init_from={recommender}"])
+    said = capsys.readouterr().out
+    assert "events.csv, column 'user': ids have lost the leading zeros" in said
+    assert "The catalogue has 30 items" in said

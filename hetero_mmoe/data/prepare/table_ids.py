@@ -190,7 +190,7 @@ def _group_files(description: Description, tables: Tables, column: str, spelling
         if column not in columns or source.notation.has_exact_ids(column):
             continue
         paths = defaultdict(set)
-        parts = defaultdict(list)
+        parts: dict[tuple[int | None, str | None], list[pa.Array]] = defaultdict(list)
         for chunk, _, texts in _read_ids(description, source, [column]):
             if chunk.origin in spellings:
                 rules = spellings[chunk.origin].width, spellings[chunk.origin].case
