@@ -25,6 +25,7 @@ ReadCells = Callable[[Int[np.ndarray, " chosen"]], Sequence[Shaped[np.ndarray, "
 NO_KEY = 0
 _FEWEST_TO_STRATIFY = 100  # clusters
 _FEWEST_COMBINATIONS, _MOST_COMBINATIONS = 20, 100_000  # of values, for the tests on a coarse table
+_MOST_COPIES = 20  # of the average row. With more, the table is a coarse one
 _POISSON = (special.pdtr(np.arange(12), 1) * 2.0**64).astype(np.uint64)
 
 
@@ -89,6 +90,30 @@ def _labels_show_copies(
     if within < rate * (1 - rate) / 2:  # the intraclass correlation is above a half
         return True
     return len(sizes) <= _MOST_COMBINATIONS and _is_overdispersed(sizes, responders, read_cells())
+
+
+def are_exact_copies(
+    sizes: Int[np.ndarray, " kinds"], positives: Int[np.ndarray, "kinds tasks"], sets: Int[np.ndarray, " kinds"]
+) -> bool:
+    """Returns whether equal rows are copies, by a stricter test than `find_copies`, and from a histogram alone.
+
+    That suits a log of impressions, where showing an ad again is usual and is what a model learns from.
+    There are `sets` sets of equal rows with each size and number of positives.
+    """
+    is_repeated = sizes > 1
+    if sets[is_repeated].sum() < _FEWEST_COMBINATIONS or sets @ sizes > _MOST_COPIES * sets.sum():
+        return False
+    agree = True
+    expected_disagreement = 0.0
+    for counts in positives.T:
+        if any(sets[x > 0].sum() >= _FEWEST_COMBINATIONS and np.gcd.reduce(x) > 1 for x in (counts, sizes - counts)):
+            return True  # each row of a class was repeated equally often
+        rate = sets @ counts / (sets @ sizes)
+        repeated_rate = (sets * counts)[is_repeated].sum() / (sets * sizes)[is_repeated].sum()
+        disagreement = sets @ (counts * (1 - counts / sizes))
+        agree &= disagreement <= 0.1 * repeated_rate * (1 - repeated_rate) * (sets @ (sizes - 1))
+        expected_disagreement += rate * (1 - rate) * (sets @ (sizes - 1))
+    return bool(agree and expected_disagreement >= 4)
 
 
 def _is_overdispersed(

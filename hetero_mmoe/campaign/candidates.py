@@ -10,10 +10,11 @@ from hetero_mmoe.campaign import as_of
 from hetero_mmoe.campaign.effects import effects_of
 from hetero_mmoe.campaign.features import Cells, Examples, Values, fitted_feature
 from hetero_mmoe.campaign.pipeline import Campaign
-from hetero_mmoe.campaign.rows import Rows
+from hetero_mmoe.campaign.rows import LEFT_OUT, Rows
 from hetero_mmoe.campaign.table import Chosen, Table
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.leaks.columns import Column, find_leaks
+from hetero_mmoe.leaks.columns import Column, Leak, find_leaks
+from hetero_mmoe.leaks.rates import find_label_statistics
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.mrmr import NOISY, noisy_columns, unusable
 from hetero_mmoe.selection.survey import survey
@@ -45,6 +46,7 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     values, responds, folds = table.values(looked_at, training), rows.labels[training] == 1, rows.folds[training]
     cells = [Column(column, table.kind(i) == "categories") for i, column in zip(looked_at, values, strict=True)]
     tested = {looked_at[at]: leak for at, leak in find_leaks(cells, responds, folds).items()}
+    tested |= _find_statistics(rows, table, looked_at, most)
     leaks = {i: leak.how for i, leak in tested.items() if leak.is_sure}
     notices = [
         f"Warning: {names[i]!r} is kept, but gives away the outcome. {leaks[i]}" for i in loaded.kept if i in leaks
@@ -74,6 +76,20 @@ def candidates(campaign: Campaign, rows: Rows, table: Table) -> Candidates:
     if len(usable) < len(columns):
         examples, columns = examples.of(usable), [columns[at] for at in usable]
     return Candidates(columns, examples, most, skipped, held_out, timing, in_words, notices)
+
+
+def _find_statistics(rows: Rows, table: Table, columns: list[int], most: int) -> dict[int, Leak]:
+    """Returns the columns that were computed from the labels. That was done on all rows, so all parts are read."""
+    chosen = rows.sampled(rows.part != LEFT_OUT, most)
+    names = table.training.names
+    cells = zip(columns, table.values(columns, chosen), strict=True)
+    by_name = {names[i]: Column(values, table.kind(i) == "categories") for i, values in cells}
+    variants = [rows.labels[chosen]]
+    _, first_rows = np.unique(rows.clusters[chosen], return_index=True)
+    if len(first_rows) < chosen.sum():  # the rate may be that among rows, or among people
+        variants.append(np.where(np.isin(np.arange(chosen.sum()), first_rows), variants[0], np.nan))
+    found = find_label_statistics(by_name, [("the response", labels) for labels in variants])
+    return {i: found[names[i]] for i in columns if names[i] in found}
 
 
 def _settled(campaign: Campaign, rows: Rows, table: Table, dates: dict[str, Values]) -> tuple[as_of.AsOf, str]:

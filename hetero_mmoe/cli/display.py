@@ -8,8 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hetero_mmoe.cli.time_notes import list_assumptions, warn_of_empty_histories
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.description_keys import MICROSECONDS
+from hetero_mmoe.data.prepare.leaky_features import write_keep
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import metric_rows, titles
 
@@ -37,6 +38,11 @@ def summary(store: Store, config: Config) -> None:
     print_table(["", *found["splits"]], rows, labels=1)
     for note in _notes(store, config):
         print(note)
+    print("Assumptions about time:")
+    for assumption in list_assumptions(store):
+        print(f"  {assumption}")
+    for warning in (*warn_of_empty_histories(store), *leak_notes(store)):
+        print(warning)
 
 
 def _notes(store: Store, config: Config) -> Iterator[str]:
@@ -44,18 +50,11 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     sizes = {"impressions": len(store), "events": found["events"]}
     if description.history:
         yield f"Histories draw on {found['events']:,} events."
-        if found["splits"]["train"]["history"]["empty"] == 1:
-            doubt = (
-                "Do users have events at enough instants?"
-                if description.next_item
-                else "Do the events have the same user ids and time unit?"
-            )
-            yield f"Warning: no training row has a history. {doubt}"
     if description.next_item:
         yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
     if carried := store.manifest.get("carried"):
         yield from _carried_notes(carried)
-    yield from _time_notes(store)
+    yield from store.manifest.get("id_notices", ())
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
         if sizes[table] and not (description.next_item and table == "impressions"):
@@ -104,34 +103,19 @@ def _carried_notes(counts: dict[str, int]) -> Iterator[str]:
         )
 
 
-def _time_notes(store: Store) -> Iterator[str]:
-    """The rules in force for when things become known."""
-    description, history = store.description, store.description.history
-    if history and history.from_impressions:
-        delay = f"after `history.delay`, {_duration(history.delay)}" if history.delay else "at once, by `history.delay`"
-        usual, rules = "after a day" if history.outcome_wait else delay, []
-        for task, label in zip(description.tasks, description.labels, strict=True):
-            rule = f"after its window of {_duration(label.window)}" if label.window else usual
-            rules.append(f"{task.name} {f'at its {label.time}' if label.time else rule}")
-        rules += [f"{', '.join(history.outcomes)} {usual}"] * bool(history.outcomes)
-        yield f"An earlier impression's outcomes are known: {'; '.join(rules)}."
-        if any(rule.endswith("after a day") for rule in rules):
-            yield "If they are known sooner, give the task a `time` or a `window`, or set `history.delay`."
-    if untimed := store.manifest.get("untimed_labels"):
-        yield f"{untimed:,} positive labels have no time, or one before their impression: they wait as without `time`."
-    clock = description.clock
-    if clock and (unit := max(clock.rounding.get("events") or [[0]])[0]) > max(clock.tick, 10**6):
-        yield f"The events' times are rounded to {_duration(unit)}, so each is known from the end of that span."
-    if repeated := store.manifest.get("repeated_hours"):
-        yield (
-            f"{repeated:,} times lie in the repeated hour of a clock change. An impression takes the earlier reading, "
-            "and an event the later."
-        )
-
-
-def _duration(microseconds: int) -> str:
-    unit = next((unit for unit, size in reversed(MICROSECONDS.items()) if microseconds % size == 0), "ms")
-    return f"{microseconds / MICROSECONDS[unit]:g}{unit}"
+def leak_notes(store: Store) -> Iterator[str]:
+    description = store.description
+    leaks = store.manifest.get("leaks", {})
+    for name in description.left_out:
+        how = leaks[name]["how"] if name in leaks else "It did so in the starting model's log."
+        advice = f"If it is known before the outcome, write {write_keep(description, name)} in the description."
+        yield f"Left out: {name!r} gives away a label. {how} {advice}"
+    for name, leak in leaks.items():
+        if name in description.keep and leak["is_sure"]:
+            yield f"Warning: {name!r} is kept, but gives away a label. {leak['how']}"
+        elif name not in (*description.keep, *description.left_out):
+            advice = "Unless it is known before the outcome, remove it from `features`."
+            yield f"Warning: {name!r} comes close to giving away a label. {leak['how']} {advice}"
 
 
 def metrics(results: dict[str, Any]) -> None:

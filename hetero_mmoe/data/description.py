@@ -88,7 +88,10 @@ class Description:
     training_only: dict[str, str]  # column -> kind. They are not among the `features`
     written: dict[str, Any]  # as it stood in the file, for saving
     next_item_beside: NextItemTask | None = None  # one beside the `tasks` of impressions, and not among them
+    keep: tuple[str, ...] = ()  # features that stay even if they seem to give away a label
+    left_out: tuple[str, ...] = ()  # those that `prepare` found to do so. They are stored, but no model reads them
     clock: Clock | None = None  # what `prepare` found. Without one, every time is taken to be exact
+    has_zone: bool | None = None  # whether the impressions' times have one, if no `timezone` is written
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -104,6 +107,17 @@ class Description:
     def recommends(self) -> NextItemTask | None:
         """The `next_item` task, with or without impressions."""
         return self.next_item or self.next_item_beside
+
+    @property
+    def joining_keys(self) -> dict[str, str]:
+        """The slots of the columns that join an undated side table, and are stored for no other reason."""
+        names = dict.fromkeys(name for table in self.tables if not table.time for name in table.key)
+        unstored = [name for name in names if name != self.user and self.features.get(name) != "id"]
+        return {name: f"key{i}" for i, name in enumerate(unstored)}
+
+    @property
+    def is_split_by_time(self) -> bool:
+        return bool(self.time) and not isinstance(self.split.valid, Source)
 
     def is_item(self, column: str) -> bool:
         return folded(column) == folded(self.item or "")
@@ -126,7 +140,9 @@ def load(path: Path, data_dir: Path | None = None, trained: dict[str, Any] | Non
 def saved(manifest: dict[str, Any], origin: Path) -> Description:
     """The description in a store's or an export's manifest."""
     description = parse(_with_defaults_of(manifest, manifest["description"]), str(origin), origin.parent)
-    return dataclasses.replace(description, clock=Clock(**manifest["clock"]) if manifest.get("clock") else None)
+    clock = Clock(**manifest["clock"]) if manifest.get("clock") else None
+    left_out = tuple(manifest.get("left_out", ()))
+    return dataclasses.replace(description, clock=clock, has_zone=manifest.get("has_zone"), left_out=left_out)
 
 
 def _with_defaults_of(manifest: dict[str, Any], written: Any) -> Any:
@@ -169,6 +185,7 @@ def parse(written: Any, origin: str, folder: Path) -> Description:
             training_only=keys.training_kinds,
             written=written,
             next_item_beside=beside,
+            keep=keys.keep,
         )
         _refuse_leaks(description)
     except BadKey as bad:

@@ -107,6 +107,7 @@ class DescriptionKeys(LogNotation):
     split: Annotated[SplitKeys, BeforeValidator(_named_split)] = SplitKeys()
     request: str | None = None
     training_only: Texts = ()
+    keep: Texts = ()
 
     @property
     def scored_features(self) -> dict[str, str]:
@@ -200,6 +201,8 @@ class DescriptionKeys(LogNotation):
             raise BadKey("training_only", f"cannot have {lists[0]!r}, which is neither an id nor a number.")
         if not (features := self.scored_features):
             raise BadKey("features", "is required, such as {store_id: id, price: number}.")
+        for name in (name for name in self.keep if name not in features):
+            raise BadKey("keep", f"lists {name!r}, which is not in `features`. {suggest(name, features)}")
         if self.item and self.item not in (ids := [name for name in features if features[name] == "id"]):
             raise BadKey("item", f"cannot be {self.item!r}. {suggest(self.item, ids)}")
         if absent := [name for name in (self.history and self.history.features) or () if name not in features]:

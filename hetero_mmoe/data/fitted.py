@@ -217,7 +217,7 @@ def included(store: Store, excluded: tuple[str, ...]) -> list[Field]:
     known = store.description.kinds
     if (name := next((name for name in excluded if name not in known), None)) is not None:
         raise InputError(f"Config key data.exclude lists {name!r}, which is no feature. {suggest(name, known)}")
-    fields = [field for field in fields_of(store) if field.name not in excluded]
+    fields = [field for field in fields_of(store) if field.name not in (*excluded, *store.description.left_out)]
     if store.description.next_item and store.description.item in excluded:
         raise InputError(f"Config key data.exclude lists {store.description.item!r}, which is the item to predict.")
     if not any(field.on_candidate for field in fields):

@@ -3,6 +3,7 @@
 events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
               also amount<i> for a task that is a number, and request if the description names one
+              key<i>, for a column that only joins an undated side table; content, a hash, unless the split is by time
               and after a warm start usable: whether a row that it brought along had the task's label
 side<i>       key (sorted), known (in a dated table), fields
 counts        values: the impressions' lifelong counts, if Spark made the store. The manifest's `counted` says of what
@@ -27,7 +28,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, cut_short, read_pools
 from hetero_mmoe.data.description import Description, saved
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 NAMES = "names.parquet"
 SPLITS = ("train", "valid", "test")

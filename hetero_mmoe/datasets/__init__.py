@@ -36,7 +36,7 @@ def load(
     For a model that was `trained` on another store, a description file gets the defaults of that store.
     The events of an `earlier` store join those of the data.
     """
-    prepared = functools.partial(prepare, earlier=earlier, engine=engine)
+    prepared = functools.partial(prepare, earlier=earlier, engine=engine, trained=trained)
     path = files.expanded(data)
     if engine:  # its executors work in other folders
         path, data_dir = path.absolute(), data_dir and data_dir.absolute()

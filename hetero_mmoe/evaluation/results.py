@@ -14,6 +14,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
 from hetero_mmoe.inference import scoring
 from hetero_mmoe.inference.item_ranks import with_next_item_task
+from hetero_mmoe.inference.suspects import doubt_tasks
 from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
 from hetero_mmoe.saved_model import best_model, best_step
 from hetero_mmoe.tasks import scores_of
@@ -40,6 +41,7 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     if "valid" in store.judged:
         found = {"valid": metrics_by_task(store, valid := store.rows("valid"), scorer.scores(params, valid))} | found
         warnings += constant_warnings(store, found["valid"], workdir.config.train.task_weights)
+    warnings += doubt_tasks(store, workdir.config.data.exclude, "test", found["test"])
     warnings += [
         f"The gate of {task} has collapsed: it gives {share:.0%} of its weight to expert {expert}."
         for task, shares in gate_use.items()

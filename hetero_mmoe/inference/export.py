@@ -65,6 +65,8 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
             "max_ids": featuriser.max_ids,
             "description": _without_folders(featuriser.description.written),
             "clock": (clock := featuriser.description.clock) and dataclasses.asdict(clock),
+            "has_zone": featuriser.description.has_zone,
+            "left_out": featuriser.description.left_out,
             "fitted": dataclasses.replace(featuriser.fitted, training_only={}).to_json(),  # it lists common ids
             "spellings": spellings,
             "arrays": folder.index,

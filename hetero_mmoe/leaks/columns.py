@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from hetero_mmoe.leaks.rates import is_own_rate
-
 Flags = Bool[np.ndarray, " rows"]
 Values = Float[np.ndarray, " rows"]
 Levels = Int[np.ndarray, " rows"]
@@ -74,7 +72,7 @@ def _test_column(
     """Tests one column. A group of its rows is no leak if one of the `honest` columns explains it."""
     tally = _tally(column.values)
     is_ordered = not column.is_category and tally.known.any() and len(tally.counts) > 2
-    suspect = None
+    suspect: Leak | None = None
     for members, (name, other_name), common_share in ((labels, classes, 0.6), (~labels, classes[::-1], 0.4)):
         groups = [_Group("It is filled in", tally.known, True), _Group("It is empty", ~tally.known, True)]
         if is_ordered:
@@ -96,8 +94,6 @@ def _test_column(
     auc = _auc_of_order(tally, labels)
     if auc >= _PERFECT_AUC:
         return Leak(f"Its values alone sort {classes[0]} from {classes[1]}, with an AUC of {auc:.3f}.", True)
-    if is_own_rate(column.values[tally.known], tally.levels[tally.known], labels[tally.known]):
-        return Leak(f"Its values follow the share of {classes[0]} in these very rows, closer than chance allows.", True)
     return suspect
 
 

@@ -5,16 +5,21 @@ An honest column can predict the true rate, but never the noise. So this is the 
 tail: a regression on the column that fits the groups' rates better than the noise allows has seen their labels.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 from scipy import special
 
+from hetero_mmoe.leaks.columns import Column, Leak, Values
+
 Groups = Int[np.ndarray, " rows"]  # numbered from 0
 PerGroup = Float[np.ndarray, " groups"]
 
 _FEWEST_DEGREES = 4
+_FEWEST_GROUPS = 6
+_PROBED_GROUPS = 64
 _MOST_NOISE_LEFT = 0.85
 _CHANCE = 1e-6
 
@@ -28,19 +33,58 @@ class _Rates(NamedTuple):
     variances: PerGroup
 
 
-def is_own_rate(values: Float[np.ndarray, " rows"], levels: Groups, labels: Shaped[np.ndarray, " rows"]) -> bool:
-    """Returns whether the rows that share a value have that value as their rate, in some unit.
+def find_label_statistics(
+    columns: Mapping[str, Column], labels: Sequence[tuple[str, Values]], keys: Mapping[str, Column] | None = None
+) -> dict[str, Leak]:
+    """Returns, by name, the columns that were computed from the labels of the rows that share some key.
 
-    That finds a rate whatever it was grouped by, since rows of one group share their value.
+    Args:
+        columns: The features. The more of the table's rows they have, the surer the test is.
+        labels: What each target is called, and its values. They are NaN where it is not defined.
+        keys: What the rows may have been grouped by. By default, each of the columns.
     """
+    found: dict[str, Leak] = {}
+    for key_name, key in (columns if keys is None else keys).items():
+        for name, values, groups in _find_determined(columns, key_name, key):
+            for label_name, outcomes in labels:
+                rows = ~np.isnan(outcomes)
+                if name == key_name:
+                    is_leak = _is_own_rate(values[rows], groups[rows], outcomes[rows])
+                else:
+                    is_leak = is_made_from_labels(values[rows], columns[name].is_category, groups[rows], outcomes[rows])
+                if is_leak:
+                    among = "the rows that share its value" if name == key_name else f"each {key_name!r}"
+                    how = f"It follows {label_name} for {among} closer than chance allows"
+                    found.setdefault(name, Leak(f"{how}, so it was computed from these very rows.", True))
+    return found
+
+
+def _find_determined(columns: Mapping[str, Column], key_name: str, key: Column) -> Iterator[tuple[str, Values, Groups]]:
+    """Yields the columns that have one value for each key, with the rows' groups."""
+    distinct, first, groups, sizes = np.unique(key.values, return_index=True, return_inverse=True, return_counts=True)
+    repeated = np.flatnonzero(sizes > 1)[:_PROBED_GROUPS]
+    if len(repeated) < _FEWEST_GROUPS:
+        return
+    if key_name in columns and not key.is_category:
+        yield key_name, key.values, groups
+    if not key.is_category and (distinct[np.isfinite(distinct)] % 1).any():  # whole numbers may be codes
+        return
+    last = np.zeros_like(first)
+    last[groups] = np.arange(len(groups))
+    for name, (values, _) in columns.items():
+        is_likely = name != key_name and np.array_equal(values[first[repeated]], values[last[repeated]], equal_nan=True)
+        if is_likely and np.array_equal(values, values[first][groups], equal_nan=True):
+            yield name, values, groups
+
+
+def _is_own_rate(values: Values, levels: Groups, labels: Values) -> bool:
+    """Returns whether the rows that share a value have it as their rate, in some unit, whatever the key was."""
     rates = _measure_groups(values, levels, labels)
     ones = np.ones_like(rates.sizes)
     return _fits_the_noise(rates, _regress(rates, [ones, rates.values]), _regress(rates, [ones]))
 
 
-def is_made_from_labels(
-    values: Float[np.ndarray, " rows"], is_category: bool, groups: Groups, labels: Shaped[np.ndarray, " rows"]
-) -> bool:
+def is_made_from_labels(values: Values, is_category: bool, groups: Groups, labels: Shaped[np.ndarray, " rows"]) -> bool:
     """Returns whether a column with one value for each group is a rate, a count or a tier of the group's labels."""
     rates = _measure_groups(values, groups, labels)
     by_size = [np.ones_like(rates.sizes), 1 / rates.sizes]
@@ -55,7 +99,7 @@ def is_made_from_labels(
     return _fits_the_noise(rates, fit, _regress(rates, by_size))
 
 
-def _measure_groups(values: Float[np.ndarray, " rows"], groups: Groups, labels: Shaped[np.ndarray, " rows"]) -> _Rates:
+def _measure_groups(values: Values, groups: Groups, labels: Shaped[np.ndarray, " rows"]) -> _Rates:
     labels = labels.astype(float)
     sizes = np.bincount(groups)
     group_values = np.full(len(sizes), np.nan)

@@ -54,6 +54,21 @@ def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
             check_same_data(run.folder, store)
         elif run.status == "finished" and run.record()["data"] != store.manifest["fingerprint"]:
             refuse_changes(run.folder, "other data", ["the tables or their description have changed"])
+    _check_same_rules(runs, store)
+
+
+def _check_same_rules(runs: Sequence[Run], store: Store) -> None:
+    """Refuses to add runs to those of an earlier release, if today's rules against leaks change what a model sees."""
+    manifest = store.manifest
+    tick = store.description.clock.tick if store.description.clock else 0
+    rounded = sum(count for span, count in manifest["coarse_times"] if span > tick)
+    is_changed = manifest["has_copies"] or manifest["left_out"] or rounded > manifest["summary"]["events"] / 1000
+    earlier = [run for run in runs if run.status == "finished" and "store_version" not in run.record()]
+    if is_changed and earlier and any(run.status != "finished" for run in runs):
+        raise InputError(
+            f"{earlier[0].folder} was run by an earlier release, which prepared this log in another way, so new runs "
+            "would not compare with it. Choose a new --workdir."
+        )
 
 
 def as_started(experiment: Experiment, workdir: Path) -> Experiment:

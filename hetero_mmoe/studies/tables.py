@@ -31,6 +31,10 @@ def warnings(results: _Results) -> Iterator[str]:
     if missing := [variant["name"] for variant in results["variants"] if variant["unfinished"]]:
         count = sum(len(variant["unfinished"]) for variant in results["variants"])
         yield f"Incomplete: {count} of {count + len(runs)} runs are not finished, of {'; '.join(missing)}."
+    doubts = [(x["name"], doubt) for x in results["variants"] for run in x["runs"] for doubt in run.get("doubts", ())]
+    if doubts:
+        name, doubt = doubts[0]
+        yield f"On the validation rows of {name}, {doubt}"
     if results["split"] == "valid" and results.get("tuning"):
         yield "Tuning chose on these very rows, which favours the variants that were tuned."
     if len({run["code"]["source"] for run in runs}) > 1:

@@ -21,6 +21,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
+from hetero_mmoe.inference.suspects import doubt_tasks
 from hetero_mmoe.inference.task_metrics import combined_loss, counted_rows, metrics_by_task
 from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.studies import learners
@@ -87,6 +88,7 @@ def _stop_with_parent() -> None:
 def perform(run: Run, store: Store) -> None:
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
     record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]}
+    record["store_version"] = store.manifest["format_version"]
     record |= provenance()
     if isinstance(run, Trial):
         try:
@@ -104,6 +106,7 @@ def perform(run: Run, store: Store) -> None:
     drawn = {}
     for split in SPLITS:
         record[split], drawn[split] = _judged(store, store.rows(split), learned.scores[split])
+    record["doubts"] = doubt_tasks(store, run.config.data.exclude, "valid", record["valid"])
     run.finish(record | learned.facts, drawn)
 
 

@@ -92,7 +92,7 @@ class Chunk:
             if cells.is_text(column):
                 column = cells.as_text(column, self.notation.gaps)
                 column = column if times.is_pattern(time_format) else self.survey.dates(column, self._place(name))
-            found = times.as_times(column, self.notation.timezone or "UTC", time_format)
+            found = times.as_times(column, self.notation.timezone or "UTC", time_format, self.storage == "objects")
             cells.refuse(required & (found.span == 0), "is not a time. Every row needs one.")
             return found
 

@@ -20,6 +20,7 @@ EARLIEST = 10**8 * SECOND  # the year 1973: a smaller number counts something el
 ISO = r"^\d{4}-\d\d-\d\d([ T]\d|$)"
 _LATEST = 10**11 * SECOND  # the year 5138: a larger number of seconds is taken for a finer unit
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_EPOCHS_OF_REQUESTS = (1.6e9, 2e9)  # the seconds from 2020 to 2033
 _DAYS_BEFORE_1970 = 25569  # as spreadsheets count
 _DAY, _HOUR = r"\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
 _COMPACT = {
@@ -40,13 +41,18 @@ class Times(NamedTuple):
     earliest: Microseconds
     latest: Microseconds
     span: Microseconds  # of the last unit that is written: a day for 2024-03-10, a minute for 2024-03-10 18:30
+    is_local: Int64[np.ndarray, " rows"]  # 1 where the cell names no zone, and is no epoch time
+
+    @classmethod
+    def missing(cls, rows: int) -> "Times":
+        return cls(*np.zeros((len(cls._fields), rows), np.int64))
 
 
 def is_pattern(time_format: str | None) -> bool:
     return time_format not in (None, "auto", "days", *_NANOSECONDS)
 
 
-def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
+def as_times(column: pa.Array, timezone: str, time_format: str | None, is_request: bool = False) -> Times:
     """Returns a column's times.
 
     Times with no offset are local to `timezone`. `time_format` is a unit of numbers, or a strptime pattern.
@@ -60,7 +66,7 @@ def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
     if time_format and is_pattern(time_format):
         return _from_pattern(as_text(column, ["nan"]), timezone, time_format)
     if is_numeric(column):
-        return _from_numbers(column, timezone, time_format)
+        return _from_numbers(column, timezone, time_format, is_request)
     numeric = pc.match_substring_regex(column, r"^-?\d+([.,]\d*)?([eE]\+?\d+)?$")
     if not pc.any(numeric).as_py():
         return _from_iso(column, timezone)
@@ -68,7 +74,7 @@ def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
         numbers = (text := pc.if_else(numeric, column, None)).cast(pa.int64())
     except pa.ArrowInvalid:
         numbers = pa.array(as_number(pc.replace_substring(text, ",", ".")), from_pandas=True)
-    found = _from_numbers(numbers, timezone, time_format)
+    found = _from_numbers(numbers, timezone, time_format, is_request)
     if pc.all(numeric).as_py():
         return found
     problem = "is too small for an epoch time, and stands among dates. Write it as a date."
@@ -76,11 +82,11 @@ def as_times(column: pa.Array, timezone: str, time_format: str | None) -> Times:
     return Times(*np.add(found, _from_iso(pc.if_else(numeric, None, column), timezone)))
 
 
-def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
+def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None, is_request: bool) -> Times:
     if pa.types.is_int64(numbers.type) and len(numbers) and not numbers.null_count and unit in (None, "auto", "ms"):
         whole = numbers.to_numpy()
         if whole.min() >= 10**12 and whole.max() < 10**13:  # milliseconds, and too long or short for a compact date
-            return Times(whole * 1000, whole * 1000, np.full(len(whole), 1000))
+            return Times(whole * 1000, whole * 1000, np.full(len(whole), 1000), np.zeros_like(whole))
     if pa.types.is_float32(numbers.type):
         refuse(pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers.")
     given = ~np.isnan(size := np.abs(numbers.to_numpy(zero_copy_only=False).astype(float)))
@@ -90,7 +96,9 @@ def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
         local = np.round((values.astype(float) - _DAYS_BEFORE_1970) * (DAY // 1000)).astype(np.int64)
         return _from_timestamps(pa.array(local, pa.timestamp("ms"), mask=~given), timezone, np.where(size % 1, 1, DAY))
     if unit not in _NANOSECONDS:
-        _refuse_compact_dates(numbers, int(given.argmax()))
+        # One epoch second in a hundred looks like %y%m%d%H, and a request may have no other time.
+        if not (is_request and _EPOCHS_OF_REQUESTS[0] <= size.max(initial=0) < _EPOCHS_OF_REQUESTS[1]):
+            _refuse_compact_dates(numbers, int(given.argmax()))
         if ((size[given] > 30_000) & (size[given] < 60_000)).all() and (size % 1).any():
             refuse(given, "looks like a spreadsheet's day number. Set `time_format` to days, or to s for seconds.")
     guessed = np.take([10**9, 10**6, 10**3, 1], np.searchsorted([1e11, 1e14, 1e17], size, "right"))
@@ -105,7 +113,7 @@ def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None) -> Times:
             np.round(values.astype(float) * (nanoseconds / 1000)).astype(np.int64),
             np.where(size % 1, 1, span),
         )
-    return Times(found, found, span * given)
+    return Times(found, found, span * given, np.zeros_like(found))
 
 
 def _refuse_compact_dates(numbers: pa.Array, first_row: int) -> None:
@@ -122,12 +130,14 @@ def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:
         text = pc.replace_substring_regex(text, r"(:\d\d)[.,](\d{1,6})\d*", r"\1.\2")
         stamps = convert(text, pa.timestamp("us"), _NOT_A_TIME)
     written = np.searchsorted([10, 13, 16, 19, 23], pc.binary_length(text).fill_null(0).to_numpy())
-    spans, total = span or np.take([DAY, HOUR, MINUTE, SECOND, 1000, 1], written), np.zeros((3, len(text)), np.int64)
+    spans = span or np.take([DAY, HOUR, MINUTE, SECOND, 1000, 1], written)
+    total = np.array(Times.missing(len(text)))
     for name in zones.unique().to_pylist():
         own, zone = pc.equal(zones, name), _zone(name, timezone)
         if zone is None:
             refuse(own, f"has the zone {name[:30]!r}, which is not known. Set `timezone` to one that uses that name.")
-        total += _from_timestamps(pc.if_else(own, stamps, None), zone or "UTC", spans)
+        found = _from_timestamps(pc.if_else(own, stamps, None), zone or "UTC", spans)
+        total += found._replace(is_local=found.is_local * (name == ""))
     return Times(*total)
 
 
@@ -186,4 +196,5 @@ def _from_timestamps(stamps: pa.Array, timezone: str, span: int | Microseconds) 
         )
         return aware.cast(pa.timestamp("us", "UTC"), safe=False).cast(pa.int64()).fill_null(0).to_numpy()
 
-    return Times(reading("earliest"), reading("latest"), span * stamps.is_valid().to_numpy(zero_copy_only=False))
+    is_given = stamps.is_valid().to_numpy(zero_copy_only=False).astype(np.int64)
+    return Times(reading("earliest"), reading("latest"), span * is_given, is_given * (stamps.type.tz is None))

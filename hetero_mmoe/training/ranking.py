@@ -7,6 +7,7 @@ import numpy as np
 
 from hetero_mmoe.inference.item_ranks import with_next_item_task
 from hetero_mmoe.inference.scoring import ranker, scorer
+from hetero_mmoe.inference.suspects import doubt_tasks
 from hetero_mmoe.inference.task_metrics import Scores, combined_loss, constant_warnings, metrics_by_task
 from hetero_mmoe.saved_model import Params
 from hetero_mmoe.tasks import scores_of
@@ -54,5 +55,7 @@ class RankingJob:
         store = self._store
         scores = {split: self._scorer.scores(params, store.rows(split)) for split in ("valid", "test")}
         found = {split: metrics_by_task(store, store.rows(split), own) for split, own in scores.items()}
-        results = found | {"warnings": constant_warnings(store, found["valid"], self._config.task_weights)}
+        warnings = constant_warnings(store, found["valid"], self._config.task_weights)
+        warnings += doubt_tasks(store, self._workdir.config.data.exclude, "test", found["test"])
+        results = found | {"warnings": warnings}
         return with_next_item_task(results, self._workdir, store), scores

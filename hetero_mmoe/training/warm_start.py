@@ -146,14 +146,14 @@ class WarmStart:
     def _passed_over(self) -> set[str]:
         """The features that the model's `data.select` left out."""
         old = self.workdir
-        had = {field.name for field in old.fitted.fields} | {*old.config.data.exclude}
+        had = {field.name for field in old.fitted.fields} | {*old.config.data.exclude, *old.store.description.left_out}
         return {field.name for field in fields_of(old.store)} - had
 
     def _new_parts(self, store: Store, config: Config) -> tuple[list[str], list[str]]:
         """Returns the names of the new features, and of the new tasks."""
         old = self.workdir
         known = {*(field.name for field in old.fitted.fields), *old.fitted.training_only}
-        known |= self._passed_over | {*config.data.exclude}
+        known |= self._passed_over | {*config.data.exclude, *store.description.left_out}
         names = [*(field.name for field in fields_of(store)), *store.description.training_only]
         tasks = [x.name for x in store.description.tasks if x.name not in (task.name for task in old.tasks)]
         return [name for name in names if name not in known], [] if store.description.next_item else tasks
@@ -175,6 +175,8 @@ class WarmStart:
         fitted, now = self.workdir.fitted, {field.name: field for field in fields_of(store)}
         yield from (f"the data does not fit, as {misfit}" for misfit in misfits(fitted, store))
         for field in fitted.fields:
+            if field.name in new.left_out:
+                yield f"it reads {field.name!r}, which gives away a label in the new log and is not under `keep`"
             if field.name in config.data.exclude:
                 yield f"data.exclude lists {field.name!r}, which the model reads"
             if (own := now.get(field.name, field)).on_event > field.on_event or own.on_candidate > field.on_candidate:

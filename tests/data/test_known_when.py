@@ -142,7 +142,7 @@ def test_day_numbers_beside_epoch_times_are_refused_until_they_are_named(tmp_pat
         prepared(tmp_path, files, history=EVENTS)
     table = {"history": {"events": {"path": "events.csv", "time_format": "days"}}}
     keys = table if own else {"history": EVENTS, "time_format": "days"}
-    assert lengths(prepared(tmp_path, files, **keys)) == [0] * 2 + [1] * 18
+    assert lengths(prepared(tmp_path, files, timezone="UTC", **keys)) == [0] * 2 + [1] * 18
 
 
 def test_times_that_only_give_an_order_work(tmp_path):

@@ -86,13 +86,3 @@ def test_leaks_do_not_explain_each_other():
     _, y, lot, noise = drawn(0.15)
     refund = np.where(y & (lot < 0.5), np.exp(noise), 0)
     assert list(find_leaks([Column(refund, False), Column(refund / 5, False)], y, FOLDS)) == [0, 1]
-
-
-def test_a_rate_of_these_rows_by_any_other_column_is_a_leak_and_the_true_rate_is_not():
-    random, _, lot, _ = drawn(0)
-    postcode = random.integers(200, size=ROWS)
-    truth = random.beta(4, 8, 200)[postcode]
-    y = lot < truth
-    observed = (np.bincount(postcode, y) / np.bincount(postcode))[postcode]
-    assert is_sure((100 * observed).round(1), y, False)
-    assert not leak(truth, y, False)

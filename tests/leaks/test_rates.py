@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import logit
 
-from hetero_mmoe.leaks.rates import is_made_from_labels
+from hetero_mmoe.leaks.columns import Column
+from hetero_mmoe.leaks.rates import find_label_statistics, is_made_from_labels
 
 
 def log_of(seed, ads, rows, rate, spread=0):
@@ -57,3 +58,14 @@ def test_neither_noise_nor_the_true_rate_nor_an_earlier_periods_rate_is(ads, row
 def test_a_sample_with_one_negative_for_each_positive_blames_no_column():
     user = np.repeat(np.arange(500), 2 * np.random.default_rng(0).integers(1, 9, 500))
     assert not is_made_from_labels(np.bincount(user)[user] * 1.0, False, user, np.arange(len(user)) % 2 == 0)
+
+
+def test_the_key_is_found_among_the_columns_and_a_plain_rate_needs_none():
+    postcode, labels, truth = log_of(0, 200, 4000, 0.3, spread=0.5)
+    responders, people = np.bincount(postcode, labels), np.bincount(postcode)
+    numbers = {"percent": (100 * responders / np.maximum(people, 1)).round(1), "responders": responders, "truth": truth}
+    columns = {name: Column(values[postcode], False) for name, values in numbers.items() if name != "truth"}
+    target = [("the response", 1.0 * labels)]
+    assert list(find_label_statistics({"percent": columns["percent"]}, target)) == ["percent"]
+    columns |= {"truth": Column(truth[postcode], False), "postcode": Column(1.0 * postcode, False)}
+    assert sorted(find_label_statistics(columns, target)) == ["percent", "responders"]

@@ -19,9 +19,10 @@ from hetero_mmoe.data.prepare.erasure import Eraser
 from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.findings import Findings, checked_clock, stage_log
 from hetero_mmoe.data.prepare.impressions import split_ranges, write_impressions
+from hetero_mmoe.data.prepare.leaky_features import choose_left_out, find_leaky_features
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, write_sides
-from hetero_mmoe.data.prepare.splits import split_rule, staged_timeline
+from hetero_mmoe.data.prepare.splits import count_equal_rows, has_copies, split_rule, staged_timeline
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
 from hetero_mmoe.data.prepare.table_ids import (
@@ -32,6 +33,7 @@ from hetero_mmoe.data.prepare.table_ids import (
     build_with_matched_ids,
 )
 from hetero_mmoe.data.prepare.targets import all_items, check_engagements, delisted, stage_targets
+from hetero_mmoe.data.prepare.zones import with_zone
 from hetero_mmoe.data.store import NAMES, Log, Store
 from hetero_mmoe.data.unknown_ids import describe_log
 
@@ -54,6 +56,7 @@ def _build_store(
     respeller = Respeller(renames)
     pools = pool_writer(description, folder, {})
     description = dataclasses.replace(description, clock=earlier.store.description.clock if earlier else None)
+    description = with_zone(description, earlier.store.description if earlier else None)
     with staging(path) as database:
         keep_names = name_keeper(database)
         eraser = Eraser(earlier.store, earlier.forget) if earlier else None
@@ -78,7 +81,9 @@ def _build_store(
             folder.append("delisted", {"items": delisted(description, sides, earlier.store)})
         if description.next_item:
             stage_targets(description, database, events, range(1, len(events["user"])))
-        rule = split_rule(description, staged_timeline(database, carrier.shares_after if carrier else None))
+        joins_copies = has_copies(description, count_equal_rows(description, database))
+        timeline = staged_timeline(database, carrier.shares_after if carrier else None)
+        rule = split_rule(description, timeline, joins_copies)
         if carrier and eraser:
             carrier.counts |= eraser.write(folder, description)
             rule = carrier.stage_rows(rule, description.clock)
@@ -86,6 +91,7 @@ def _build_store(
         sizes = write_impressions(description, database, folder, events, rule, carrier)
     splits = split_ranges(description, sizes, rule, carrier.counts["learned_rows"] if carrier else 0)
     manifest = finish(description, folder, pools.longest, splits, found, earlier)
+    manifest["has_copies"] = joins_copies
     manifest |= {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
     manifest |= {"shares_after": carrier and carrier.shares_after}
     return manifest, respeller.spellings
@@ -123,13 +129,20 @@ def finish(
     known = _known_before(description, earlier) if earlier else {}
     write_known_ids(log, folder, known)
     doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
+    item = _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None)
+    sides = [folder.read(f"side{i}") for i in range(len(description.tables))]
+    leaks = find_leaky_features(log, sides, splits["train"][1], item)
     return {
         "arrays": folder.index,
         "longest_cells": longest,
         "splits": splits,
-        "item": _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None),
+        "item": item,
+        "leaks": {name: leak._asdict() for name, leak in leaks.items()},
+        "left_out": choose_left_out(description, leaks, earlier.store.description.left_out if earlier else ()),
         "decimal_commas": found.decimal_commas,
         "clock": description.clock and dataclasses.asdict(description.clock),
+        "has_zone": description.has_zone,
+        "coarse_times": sorted(found.coarse_times.items()),
         "repeated_hours": found.repeated_hours,
         "untimed_labels": found.untimed_labels,
         "summary": summarise(log, splits, found.unmatched, found.anonymous_events),

@@ -14,6 +14,7 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.prepare.build import build_store
 from hetero_mmoe.data.prepare.earlier import Earlier
+from hetero_mmoe.data.prepare.table_ids import match_log
 from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import reader
@@ -23,6 +24,7 @@ Engine = Callable[[Description, Path], dict[str, Any]]  # fills a folder, as `bu
 _LEFT_OUT_IF_UNSET = (
     r"(tables|labels)\.\d+\.time(_format)?|history\.outcome_wait|request|split\.leave_one_out|next_item_beside"
 )
+_FOUND = ("written", "clock", "has_zone", "left_out")  # the parts of a description that follow from the rest
 
 
 @doing("Preparing the data")
@@ -31,8 +33,12 @@ def prepare(
     cache_dir: Path | None = None,
     earlier: Earlier | None = None,
     engine: Engine | None = None,
+    trained: Store | None = None,
 ) -> Store:
-    """`engine` builds the store in place of this process. It cannot start from an `earlier` one."""
+    """Returns the store of a description. For a model that was `trained` on another, ids are spelled as there.
+
+    `engine` builds the store in place of this process. It cannot start from an `earlier` one.
+    """
     if name := same_column(
         description.weight, description.features | description.training_only
     ):  # not in `parse`, which opens old stores too
@@ -41,7 +47,11 @@ def prepare(
             "Remove it from `features`."
         )
     identity = _identity(description, earlier)
-    slot = (cache_dir or files.cache_root() / "stores") / _hash([FORMAT_VERSION, identity])
+    is_other_data = trained and not earlier and fingerprint_of(identity) != trained.manifest["fingerprint"]
+    spelled_as = trained if trained and is_other_data and match_log(description, trained).renames else None
+    # Writing `timezone: UTC` makes no other data, but it decides whether times with no zone are refused.
+    reading = [description.notation.timezone, spelled_as and spelled_as.manifest["fingerprint"]]
+    slot = (cache_dir or files.cache_root() / "stores") / _hash([FORMAT_VERSION, identity, reading])
     with files.locked(slot, wait=True):
         files.sweep(slot)
         try:
@@ -51,7 +61,7 @@ def prepare(
         with files.atomic(slot / "store") as partial:
             partial.mkdir()
             manifest = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint_of(identity), "identity": identity}
-            built = engine(description, partial) if engine else build_store(description, partial, earlier)
+            built = engine(description, partial) if engine else build_store(description, partial, earlier, spelled_as)
             manifest |= {"description": description.written} | built
             if _identity(description, earlier) != identity:
                 raise InputError("The tables changed while they were being read. Try again once they are written.")
@@ -81,7 +91,7 @@ def _identity(description: Description, earlier: Earlier | None) -> dict[str, An
     """
     found: dict[str, Any] = {}
     for name, value in vars(description).items():
-        found |= {} if name in ("written", "clock") else dict(_entries(name, value, description.notation))
+        found |= {} if name in _FOUND else dict(_entries(name, value, description.notation))
     kept = {key: value for key, value in found.items() if value or not re.fullmatch(_LEFT_OUT_IF_UNSET, key)}
     if earlier:
         content = _hash([earlier.store.manifest["fingerprint"], earlier.model])

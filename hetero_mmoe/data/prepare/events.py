@@ -13,8 +13,9 @@ from hetero_mmoe.data.clock import hour_and_weekday
 from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.event_keys import NO_OUTCOME
 from hetero_mmoe.data.labels import read_labels
-from hetero_mmoe.data.prepare.rows import POOLED, LabelTimes, RowReader, blank
+from hetero_mmoe.data.prepare.rows import POOLED, RowReader, blank
 from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.data.prepare.time_reader import LabelTimes
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import Times
@@ -58,7 +59,7 @@ class EventReader:
         required = [column for label in description.labels for column in (label.column, label.time)]
         for chunk, columns, times in self._row_reader.read(source, history.features, required, list(history.outcomes)):
             labels = read_labels(description, chunk) > 0
-            self.add_impressions(chunk, columns, times, labels, self._row_reader.label_times(chunk, labels))
+            self.add_impressions(chunk, columns, times, labels, self._row_reader.times.read_labels(chunk, labels))
 
     def add_impressions(
         self, chunk: Chunk, columns: Columns, times: Times, labels: _Labels, label_times: dict[int, LabelTimes]
@@ -111,7 +112,7 @@ class EventReader:
 
     def _when(self, chunk: Chunk, times: Times, role: str) -> Columns:
         self.latest = max(self.latest, int(times.earliest.max()))
-        until = self._row_reader.known_from(chunk, str(self._description.time), times, role)
+        until = self._row_reader.times.known_from(chunk, str(self._description.time), times, role)
         return {"time": times.latest, "until": until}
 
     def _engagement(self, name: str, rows: int) -> Columns:

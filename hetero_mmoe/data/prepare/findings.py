@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hetero_mmoe.data import clock
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.impressions import Staged, stage_impressions
+from hetero_mmoe.data.prepare.rounding import Grid
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.splits import impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
@@ -32,7 +33,8 @@ class Findings(NamedTuple):
     repeated_hours: int
     decimal_commas: bool
     units: dict[tuple[str, str], set[str]]  # by table and column
-    rounding: dict[str, Any]
+    grids: dict[str, set[Grid]]  # by role
+    coarse_times: Counter[int]  # by their span
     spans: list[Span]  # of the rows to learn from
     periods: list[tuple[int, int]]  # of all times
 
@@ -49,12 +51,13 @@ def stage_log(row_reader: RowReader, database: Staging, gatherer: EventReader | 
         unmatched=unmatched,
         anonymous_events=gatherer.anonymous if gatherer else 0,
         untimed_labels=gatherer.untimed if gatherer else 0,
-        repeated_hours=row_reader.repeated_hours,
+        repeated_hours=row_reader.times.repeated_hours,
         decimal_commas=row_reader.met_decimal_commas,
         units=row_reader.units,
-        rounding=row_reader.rounding,
+        grids=row_reader.times.grids,
+        coarse_times=row_reader.times.spans,
         spans=_spans(database, "events" if description.next_item else "impressions") if description.time else [],
-        periods=[row_reader.period.ends] if row_reader.period.ends else [],
+        periods=[row_reader.times.period.ends] if row_reader.times.period.ends else [],
     )
 
 
@@ -80,7 +83,8 @@ def merged(shares: Sequence[Findings]) -> Findings:
         repeated_hours=sum(x.repeated_hours for x in shares),
         decimal_commas=any(x.decimal_commas for x in shares),
         units={key: set().union(*(x.units.get(key, ()) for x in shares)) for own in shares for key in own.units},
-        rounding={role: grids for x in reversed(shares) for role, grids in x.rounding.items()},
+        grids={role: set().union(*(x.grids.get(role, ()) for x in shares)) for share in shares for role in share.grids},
+        coarse_times=sum((x.coarse_times for x in shares), Counter()),
         spans=[span for x in shares for span in x.spans],
         periods=sorted(period for x in shares for period in x.periods),
     )
@@ -106,4 +110,5 @@ def checked_clock(description: Description, found: Findings) -> clock.Clock | No
         raise InputError(f"A time in one of the log's files {clock.far_apart(stray, usual)}")
     first, last = min(span.first for span in found.spans), max(span.last for span in found.spans)
     step = math.gcd(*(x for span in found.spans for x in (span.step, span.first - first)))
-    return clock.Clock(first, last, clock.tick(first, step, description.timezone), found.rounding)
+    rounding = {role: sorted(grids) for role, grids in sorted(found.grids.items())}
+    return clock.Clock(first, last, clock.tick(first, step, description.timezone), rounding)

@@ -15,9 +15,11 @@ from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.prepare.earlier import Carrier
 from hetero_mmoe.data.prepare.events import EventReader
-from hetero_mmoe.data.prepare.rows import LabelTimes, RowReader
+from hetero_mmoe.data.prepare.rows import RowReader, blank
 from hetero_mmoe.data.prepare.splits import ALL_ROWS, SplitRule, impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.data.prepare.time_reader import LabelTimes
+from hetero_mmoe.data.prepare.zones import check_zone
 from hetero_mmoe.data.store import SPLITS
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
@@ -51,13 +53,14 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
         for chunk, columns, times in row_reader.read(
             source, [*description.features, *description.training_only, *own], required, optional
         ):
+            check_zone(description, chunk, str(description.time), times, dates_too=True)
             labels = (amounts := read_labels(description, chunk)) > 0
             for task, label in enumerate(description.labels):
                 if label.positive:
                     absent, alike = cells.unmet(chunk.classes(label.column), label.positive)
                     unmet[task] = [value for value in unmet[task] if value in absent]
                     cases[task].update(alike)
-            label_times = row_reader.label_times(chunk, labels)
+            label_times = row_reader.times.read_labels(chunk, labels)
             if gatherer and history and history.from_impressions:
                 _refuse_early_outcomes(description, chunk, columns, labels, label_times)
                 gatherer.add_impressions(chunk, columns, times, labels, label_times)
@@ -71,6 +74,10 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
             columns |= {f"amount{i}": amounts[:, i] for i, task in enumerate(description.tasks) if not task.is_binary}
             if description.request:
                 columns["request"] = row_reader.key(chunk, description.request)
+            for name, slot in description.joining_keys.items():
+                columns[slot] = row_reader.key(chunk, name) if name in chunk else blank("id", len(chunk))
+            if not description.is_split_by_time:
+                columns["content"] = row_reader.hash_content(columns, description.features)
             database.insert("impressions", columns | {"lot": lots(columns)})
         sizes.append(rows)
     return Staged(sizes, unmet, cases)

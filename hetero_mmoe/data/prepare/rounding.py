@@ -6,68 +6,133 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool
+from scipy import special
 
 from hetero_mmoe.data.clock import UNITS, wall_clock
-from hetero_mmoe.tables.times import DAY, HOUR, MINUTE, Microseconds, Times
+from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times
 
-Grid = Sequence[int]
-"""A unit, and the offset of its multiples from midnight: [DAY, 5 * HOUR] are New York's dates in UTC."""
+Grid = tuple[int, int]
+"""A unit, and the offset of its multiples from midnight: (DAY, 5 * HOUR) are New York's dates in UTC."""
 
-_CONVINCING = 50  # so many times are not on the hour by chance, nor written so by hand
-_CONVINCING_DAYS = 3  # nor do all the times of so many days share their time of day
-_SAMPLE_ROWS = 1000
-
-
-def sample(parts: Iterable[Times]) -> Microseconds:
-    """The first times of a table: as many as show their rounding, which in a sorted table may be far apart."""
-    taken, distinct = list[np.ndarray](), set[int]()
-    for times in parts:
-        taken.append((given := times.latest[times.span > 0])[:: len(given) // _SAMPLE_ROWS // 10 + 1])
-        distinct.update(np.unique(taken[-1])[:_CONVINCING].tolist())
-        if len(distinct) >= _CONVINCING and sum(map(len, taken)) >= _SAMPLE_ROWS:
-            break
-    return np.concatenate(taken)
+_FEWEST_TIMES = 50  # fewer may have been typed by hand, and people type round times
+_FEWEST_DAYS = 3  # the times of so many days do not all share their time of day by chance
+_CHANCE = 1e-6
+_PEAK = 4  # midnight in UTC may be the busiest hour, and so many times as busy as the average one
+_QUARTER = 15 * MINUTE  # every zone's midnight is a multiple of it
 
 
-def grids(instants: Microseconds, timezone: str) -> list[Grid]:
-    """Returns the grids on which far more times lie than a finer grid explains. Some times may still be exact."""
-    local = wall_clock(instants, timezone)
-    counts = {unit: int(_lie_on((unit, 0), instants, local).sum()) for unit in UNITS}
-    found: list[Grid] = [(DAY, 0)] if 0 < counts[DAY] == len(instants) else []
-    for unit in UNITS[:-1]:
-        by_chance = max(counts[finer] * finer / unit for finer in UNITS if finer < unit and unit % finer == 0)
-        if counts[unit] >= max(_CONVINCING, len(instants) / 20, 1.5 * by_chance):
-            found.append((unit, 0))
-    return found + ([] if (DAY, 0) in found else _other_zones_midnights(instants))
+def find_grids(groups: Sequence[Microseconds], timezone: str) -> set[Grid]:
+    """Returns the grids to which some of a column's times were rounded.
+
+    The times come in `groups` that may have been logged apart, such as orders and views. A few rounded orders are
+    lost among many exact views, but stand out in a group of their own.
+    """
+    if not groups:
+        return set()
+    times = np.concatenate(groups)
+    resolution = _find_resolution(times, timezone)
+    if resolution == DAY:
+        return {(DAY, 0)}
+    grids = _find_other_midnights(times, resolution, is_whole_column=True)
+    if len(times) < _FEWEST_TIMES:
+        return grids
+    grids.add((resolution, 0))
+    if times.max() < EARLIEST:  # they only give an order
+        return grids
+    if np.mean(times % SECOND == 0) < 0.1:  # then a whole minute needs no evidence: one exact time in 60,000 is one
+        grids |= {(MINUTE, 0), (DAY, 0)}
+    for group in [times, *groups] if len(groups) > 1 else [times]:
+        units = _find_units(group, resolution, timezone, least_excess=1.5)
+        # A slight excess counts only among distinct times: in made-up logs, all users start at one round time.
+        units |= _find_units(np.unique(group), resolution, timezone, least_excess=1)
+        grids |= {(unit, 0) for unit in units}
+        if max([resolution, *units]) >= _QUARTER:
+            grids |= _find_other_midnights(group, resolution, is_whole_column=False)
+    return grids
 
 
-def _other_zones_midnights(instants: Microseconds) -> list[Grid]:
-    """Returns the grids of dates that were stored in another zone, in winter and in summer, if the times are such."""
-    if not len(round_ones := instants[instants % (15 * MINUTE) == 0]):
-        return []
-    offset = int(np.bincount(round_ones % DAY // MINUTE).argmax()) * MINUTE
-    nearby: list[Grid] = [(DAY, offset + shift) for shift in (-HOUR, 0, HOUR)]
-    dates = round_ones[np.any([(round_ones - start) % DAY == 0 for _, start in nearby], axis=0)]
-    are_many = len(dates) >= max(_CONVINCING, len(instants) / 20) and len(dates) > 0.95 * len(round_ones)
-    are_all = len(dates) == len(instants) and len(np.unique((dates - offset + HOUR) // DAY)) >= _CONVINCING_DAYS
-    return nearby if (are_many or are_all) and np.ptp(dates) >= DAY - HOUR else []
+def _find_resolution(times: Microseconds, timezone: str) -> int:
+    """Returns the largest unit of which all times are multiples."""
+    for unit in UNITS:
+        if all(_lie_on((unit, 0), some, timezone).all() for some in (times[:10], times)):
+            return unit
+    return 1
 
 
-def known_from(times: Times, rounded_to: Iterable[Grid], timezone: str) -> Microseconds:
-    """The end of each time's span. Writers drop trailing zeros, so below a day the finest spelling holds for all."""
-    local, spelled = wall_clock(times.latest, timezone), times.span[times.span > 0].min(initial=DAY)
-    span = np.where(times.span >= DAY, times.span, spelled)
-    for grid in rounded_to:
-        span = np.maximum(span, grid[0] * _lie_on(grid, times.latest, local))
-    until = times.latest + span
-    for written in (local, times.latest):  # a local date may be stored as its own midnight, or as UTC's
-        if (is_date := (span >= DAY) & (written % DAY == 0)).any():
-            ends = pa.array(written + span, pa.timestamp("us"))  # a day may have 23 hours, or 25
-            ends = pc.assume_timezone(ends, timezone, ambiguous="latest", nonexistent="latest").cast(pa.int64())
-            until = np.where(is_date, np.maximum(ends.to_numpy(), until * (written is not local)), until)
-    return until
+def _find_units(times: Microseconds, resolution: int, timezone: str, least_excess: float) -> set[int]:
+    """Returns the units of which more times are multiples than any finer unit explains."""
+    counts = {resolution: len(times)}
+    round_times = times
+    for unit in (unit for unit in reversed(UNITS) if unit > resolution):
+        is_on = _lie_on((unit, 0), round_times, timezone)
+        counts[unit] = np.count_nonzero(is_on)
+        if unit <= MINUTE:  # all larger units are multiples of it
+            round_times = round_times[is_on]
+    units = set()
+    for unit in (unit for unit in counts if unit > resolution):
+        # Of the times on a finer grid, those that miss this one say how many would hit it by chance.
+        finer_units = [finer for finer in counts if finer < unit and unit % finer == 0]
+        by_chance = [(counts[finer] - counts[unit]) / (unit / finer - 1) for finer in finer_units]
+        expected = max([*by_chance, len(times) * resolution / np.lcm(unit, resolution)])
+        if unit == DAY:
+            expected *= _PEAK
+        if counts[unit] >= least_excess * expected and _is_improbable(counts[unit], expected):
+            units.add(unit)
+    return units
 
 
-def _lie_on(grid: Grid, instants: Microseconds, local: Microseconds) -> Bool[np.ndarray, " rows"]:
+def _find_other_midnights(times: Microseconds, resolution: int, is_whole_column: bool) -> set[Grid]:
+    """Returns the grids of dates that were stored in another zone, in winter and in summer, if there are such."""
+    round_times = times[times % _QUARTER == 0]
+    if not len(round_times):
+        return set()
+    offset = int(np.bincount(round_times % DAY // MINUTE).argmax()) * MINUTE
+    grids = {(DAY, offset + shift) for shift in (-HOUR, 0, HOUR)}
+    dates = round_times[np.any([(round_times - start) % DAY == 0 for _, start in grids], axis=0)]
+    days = len(np.unique((dates - offset + HOUR) // DAY))
+    if (dates % DAY == 0).all() or days < (2 if len(dates) >= _FEWEST_TIMES else _FEWEST_DAYS):
+        return set()
+    if is_whole_column:
+        return grids if len(dates) == len(times) else set()
+    by_chance = len(times) * resolution / _QUARTER if resolution <= SECOND else 0
+    are_most = len(dates) + 2 * by_chance + 3 * by_chance**0.5 > 0.95 * len(round_times)
+    return grids if are_most and _is_improbable(len(dates), len(times) * len(grids) * resolution / DAY) else set()
+
+
+def _is_improbable(count: int, expected: float) -> bool:
+    return count > 0 and special.pdtrc(count - 1, expected) < _CHANCE
+
+
+def widen_spans(times: Times, grids: Iterable[Grid], timezone: str) -> Microseconds:
+    """Returns each time's span: that of its own spelling, or the largest unit of the grids that it lies on."""
+    spans = times.span
+    for grid in grids:
+        spans = np.maximum(spans, grid[0] * _lie_on(grid, times.latest, timezone))
+    return spans * (times.span > 0)
+
+
+def end_spans(starts: Microseconds, spans: Microseconds, timezone: str) -> Microseconds:
+    """Returns when the spans end. A date ends with its local day, which may have 23 hours, or 25."""
+    ends = starts + spans
+    is_day = spans >= DAY
+    if not is_day.any():
+        return ends
+
+    def end_of_day(midnights: Microseconds) -> Microseconds:
+        naive = pa.array(midnights + spans, pa.timestamp("us"))
+        return pc.assume_timezone(naive, timezone, ambiguous="latest", nonexistent="latest").cast(pa.int64()).to_numpy()
+
+    local = wall_clock(starts, timezone)
+    ends = np.where(is_day & (local % DAY == 0), end_of_day(local), ends)
+    # A local date may also be stored as UTC's midnight.
+    return np.where(is_day & (starts % DAY == 0), np.maximum(end_of_day(starts), ends), ends)
+
+
+def _lie_on(grid: Grid, times: Microseconds, timezone: str) -> Bool[np.ndarray, " rows"]:
+    """Returns which times are multiples of a grid's unit, in UTC or on the local clock."""
     unit, offset = grid
-    return ((instants - offset) % unit == 0) | ((local % unit == 0) & (offset == 0))
+    is_on = (times - offset) % unit == 0
+    if not offset and _QUARTER % unit:
+        is_round = times % (5 * MINUTE) == 0
+        is_on[is_round] |= wall_clock(times[is_round], timezone) % unit == 0
+    return is_on

@@ -1,30 +1,26 @@
 """Raw rows to stored columns. Training and prediction both go through here, and nothing here is fitted."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, UInt64
 
-from hetero_mmoe.data import clock, ids
+from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Arrays, Columns, Pool, PoolWriter
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.prepare import rounding
 from hetero_mmoe.data.prepare.join import Join
+from hetero_mmoe.data.prepare.time_reader import TimeReader
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.hashing import hash_rows
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
-from hetero_mmoe.tables.times import Microseconds, Times
+from hetero_mmoe.tables.times import Times
 
 POOLED = {"ids": np.uint64, "vector": np.float32}
 _BLANK = {"id": np.uint64(ids.MISSING), "number": np.float64("nan"), "ids": np.int64(0), "vector": np.int64(0)}
-
-
-class LabelTimes(NamedTuple):
-    written: Times
-    until: Microseconds  # the end of the span that was written, from which on the label is surely known
 
 
 def blank(kind: str, rows: int) -> np.ndarray:
@@ -39,8 +35,8 @@ def pool_writer(description: Description, folder: Arrays, earlier: dict[str, Poo
 class RowReader:
     """Casts a row's own columns, and takes the ones that it lacks from the side tables.
 
-    `unmatched` counts the rows that find nothing in a side table, and `repeated_hours` the times that a change of
-    the clocks leaves open. `on_names` is given the fingerprints and the text of the ids that events can hold.
+    `unmatched` counts the rows that find nothing in a side table, and `times` keeps what the times showed.
+    `on_names` is given the fingerprints and the text of the ids that events can hold.
     With a `share` (i, n), it reads the i-th of n runs of each table's files. `opened` has readers that were made
     beforehand, since making one opens every file. `respell` gives a column's ids the spelling of training.
     `drops` says which of a chunk's rows to leave out.
@@ -62,12 +58,9 @@ class RowReader:
         self._respell = respell
         self._drops = drops
         self.unmatched: Counter[int] = Counter()
-        self.met_decimal_commas, self.repeated_hours = False, 0
+        self.met_decimal_commas = False
         self.units: dict[tuple[str, str], set[str]] = {}  # by table and column
-        self.rounding: dict[str, list[rounding.Grid]] = {}
-        self._reader: Reader | None = None  # of the table that is being read
-        self._sampled: dict[str, list[rounding.Grid]] = {}
-        self.period = clock.Period((trained.first, trained.last) if (trained := description.clock) else None)
+        self.times = TimeReader(description)
         self._keyed: Chunk | None = None
         self._texts: dict[str, pa.Array] = {}
         self._keys: Columns = {}
@@ -77,6 +70,8 @@ class RowReader:
     ) -> Iterator[tuple[Chunk, Columns, Times]]:
         """Yields each chunk, its columns of user, time and `fields`, and its times. `optional` fields may be absent."""
         description, reader = self.description, self.reader(source)
+        optional = [*optional, *(name for name in fields if name in description.left_out)]
+        fields = [name for name in fields if name not in description.left_out]
         always = [description.time, description.user if description.history else None, *required]
         wanted = [*fields, *optional, *(name for table in description.tables for name in table.key), description.user]
         for chunk in self.chunks(reader, [name for name in always if name], [name for name in wanted if name]):
@@ -95,7 +90,7 @@ class RowReader:
             if x.at_least is not None or not task.is_binary
         ]
         numbers += filter(None, [description.time, description.weight, *(label.truth for label in labels)])
-        self._reader, self._sampled = reader, {}
+        self.times.start_table(reader)
         for file in np.array_split(np.arange(len(reader.parts)), self._share[1])[self._share[0]].tolist():
             for chunk in reader.read(required, optional, numbers, only=file):
                 is_dropped = self._drops(self, reader.source, chunk) if self._drops else np.zeros(len(chunk), bool)
@@ -114,7 +109,7 @@ class RowReader:
         def own_key(name: str | None) -> UInt64[np.ndarray, " rows"] | None:
             return self.key(chunk, name) if name and name in chunk else None
 
-        times = self.times(chunk, description.time) if description.time else Times(*np.zeros((3, len(chunk)), np.int64))
+        times = self.times.read(chunk, description.time) if description.time else Times.missing(len(chunk))
         user = own_key(description.user)
         columns = {"user": blank("id", len(chunk)) if user is None else user, "time": times.earliest}
         join = Join(description.tables, self.sides, own_key, times.earliest, self.unmatched)
@@ -125,43 +120,6 @@ class RowReader:
                 raise self._absent(reader, join, name)
             columns[slot] = blank(description.kinds[name], len(chunk)) if column is None else column
         return columns, times
-
-    def times(
-        self, chunk: Chunk, column: str, among: np.ndarray | None = None, time_format: str | None = None
-    ) -> Times:
-        """Returns a column's times. With `among`, only those rows' times count, and they may be missing."""
-        times = chunk.times(column, among is None, time_format)
-        times = times if among is None else Times(*np.multiply(times, among[None]))
-        self.period.add(chunk, column, times)
-        self.repeated_hours += int((times.earliest != times.latest).sum())
-        return times
-
-    def known_from(
-        self, chunk: Chunk, column: str, times: Times, role: str, time_format: str | None = None
-    ) -> np.ndarray:
-        """Returns the end of each time's span.
-
-        A file shows how its times were rounded. A request is too short for that, and is treated as in training.
-        """
-        timezone, trained = chunk.notation.timezone or "UTC", self.description.clock
-        grids = list(trained.rounding.get(role, ())) if trained else []
-        if self._reader and chunk.storage != "objects":
-            if role not in self._sampled:
-                from_the_start = (part.times(column, False, time_format) for part in self._reader.read([column]))
-                self._sampled[role] = rounding.grids(rounding.sample(from_the_start), timezone)
-                self.rounding.setdefault(role, self._sampled[role])
-            grids += self._sampled[role] + rounding.grids(times.latest[times.span > 0], timezone)
-        return rounding.known_from(times, grids, timezone)
-
-    def label_times(self, chunk: Chunk, labels: Bool[np.ndarray, "rows tasks"]) -> dict[int, LabelTimes]:
-        """When the positive labels became known, for each task that has a `time`."""
-        found = {}
-        for task, label in enumerate(self.description.labels):
-            if label.time:
-                written = self.times(chunk, label.time, labels[:, task], label.time_format)
-                until = self.known_from(chunk, label.time, written, f"task {task}", label.time_format)
-                found[task] = LabelTimes(written, until)
-        return found
 
     def id_texts(self, chunk: Chunk, column: str) -> pa.Array:
         """Returns a column's ids as they are stored.
@@ -211,6 +169,13 @@ class RowReader:
         if len(odd := np.flatnonzero((counts != width) & (counts > 0))):
             raise chunk.refuse(name, odd[0], f"has {counts[odd[0]]} numbers, and the vectors before it have {width}.")
         return self._pools.add(slot, values, counts), counts > 0
+
+    def hash_content(self, columns: Columns, fields: Iterable[str]) -> UInt64[np.ndarray, " rows"]:
+        """Returns one hash for the rows that have the same user, time and fields."""
+        pools = self._pools.pools()
+        slots = map(self.description.slot, fields)
+        cells = (hash_rows(pools[x].take(columns[x], 4).T) if x in pools else columns[x] for x in slots)
+        return hash_rows(itertools.chain([columns["user"], columns["time"]], cells))
 
     def _absent(self, reader: Reader, join: Join, name: str) -> InputError:
         for number, (table, side) in enumerate(zip(self.description.tables, self.sides, strict=True)):

@@ -8,6 +8,7 @@ from hetero_mmoe.data.description import Description, SideTable
 from hetero_mmoe.data.prepare.join import combined, key_slot
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.data.prepare.zones import check_zone
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader
@@ -96,5 +97,7 @@ def _identity(row_reader: RowReader, table: SideTable, chunk: Chunk) -> Columns:
             raise chunk.refuse(name, int(missing.argmax()), "is a missing key. Give the row one, or remove it.")
     if table.time is None:
         return {"key": combined(keys)}
-    known = row_reader.known_from(chunk, table.time, chunk.times(table.time), "side table")
+    times = chunk.times(table.time)
+    check_zone(row_reader.description, chunk, table.time, times)
+    known = row_reader.times.known_from(chunk, table.time, times, "side table")
     return {"key": combined(keys), "known": known - 1}

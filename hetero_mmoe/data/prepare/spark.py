@@ -7,7 +7,7 @@ import bisect
 import dataclasses
 import itertools
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -27,8 +27,9 @@ from hetero_mmoe.data.prepare.impressions import split_ranges
 from hetero_mmoe.data.prepare.pieces import Piece, join_pieces
 from hetero_mmoe.data.prepare.sides import check_period
 from hetero_mmoe.data.prepare.spark_tasks import Share, Shift, Work
-from hetero_mmoe.data.prepare.splits import Timeline, impression_sources, split_rule
+from hetero_mmoe.data.prepare.splits import Timeline, has_copies, impression_sources, split_rule
 from hetero_mmoe.data.prepare.table_ids import Place, Renames, Spellings, build_with_matched_ids
+from hetero_mmoe.data.prepare.zones import with_zone
 from hetero_mmoe.data.store import mapped_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.spark_session import reporting_input_errors
@@ -53,6 +54,7 @@ def _build_store(
     if any(source.path.startswith(tfds.PREFIX) for source in sources):
         raise InputError("Spark reads files, and no TFDS dataset. Leave out --engine.")
     readers = {source: Reader(source) for source in dict.fromkeys(sources)}
+    description = with_zone(description, None, readers[description.impressions])
     tables = [reader.parts for reader in readers.values()]
     size = sum(file.path.stat().st_size for table in tables for file in table)
     parts = max(size // _BYTES_IN_A_PART + 1, context.defaultParallelism)
@@ -76,8 +78,8 @@ def _build_store(
             work, rows = _sort(context, work, shares, shuffled)
             work = _once(context, tasks.write_names_and_catalogue, work)
         with doing("Spark is sorting the impressions"):
-            work, splits = _write_impressions(context, work, rows)
-            manifest = _once(context, tasks.finish, work, splits, found)
+            work, splits, joins_copies = _write_impressions(context, work, rows)
+            manifest = _once(context, tasks.finish, work, splits, found) | {"has_copies": joins_copies}
         with doing("Spark is counting what each user has met"):
             return _with_counts(context, work._replace(arrays=manifest["arrays"]), manifest, config), spellings
 
@@ -134,18 +136,23 @@ def _longest_cells(work: Work, shares: list[Share]) -> dict[str, int]:
     return longest
 
 
-def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work, dict[str, list[int]]]:
+def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work, dict[str, list[int]], bool]:
+    """Also returns the splits' ranges, and whether copies were kept together."""
     parts = np.flatnonzero(rows).tolist()
 
     def rows_until(time: int) -> int:
         return sum(int(np.memmap(tasks.times_path(work, i), np.int64, "r").searchsorted(time, "right")) for i in parts)
 
     timeline = Timeline(sum(rows), lambda rank: _ALL_TIMES[bisect.bisect(_ALL_TIMES, rank, key=rows_until)])
-    rule = split_rule(work.description, timeline)
+    equal_rows = Counter[tuple[int, ...]]()
+    if not work.description.is_split_by_time:
+        equal_rows = sum(_each(context, partial(tasks.count_equal, work), [(i,) for i in parts]), equal_rows)
+    joins_copies = has_copies(work.description, equal_rows)
+    rule = split_rule(work.description, timeline, joins_copies)
     sizes = np.array(_each(context, partial(tasks.split_sizes, work, rule), [(i,) for i in parts]))
     splits, ranges = split_ranges(work.description, sizes.sum(axis=0), rule), _ranges(0, sizes.T.ravel())
     places = [(part, ranges[i :: len(parts)]) for i, part in enumerate(parts)]
-    return _join(context, work, _each(context, partial(tasks.write_part, work, rule), places)), splits
+    return _join(context, work, _each(context, partial(tasks.write_part, work, rule), places)), splits, joins_copies
 
 
 def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Config) -> dict[str, Any]:

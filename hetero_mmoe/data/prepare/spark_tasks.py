@@ -3,6 +3,7 @@
 import copy
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -25,7 +26,7 @@ from hetero_mmoe.data.prepare.impressions import lots, write_impressions
 from hetero_mmoe.data.prepare.pieces import Piece, PieceWriter
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import write_sides
-from hetero_mmoe.data.prepare.splits import SplitRule
+from hetero_mmoe.data.prepare.splits import SplitRule, count_equal_rows
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.table_ids import Place, Renames, Respeller, Spellings
 from hetero_mmoe.data.prepare.targets import stage_targets
@@ -188,6 +189,13 @@ def write_names_and_catalogue(work: Work) -> Work:
         _load(database, "names", work.scratch.glob("names-*.arrow"))
         build.write_names_and_catalogue(work.description, database, folder := work.folder(), work.sides())
     return work._replace(arrays=folder.index)
+
+
+def count_equal(work: Work, number: int) -> Counter[tuple[int, ...]]:
+    """Equal rows have one user, so they are all in one part."""
+    with _staging() as database:
+        _load(database, "impressions", [work.scratch / f"impressions-{number}.arrow"])
+        return count_equal_rows(work.description, database)
 
 
 def split_sizes(work: Work, rule: SplitRule, number: int) -> list[int]:
