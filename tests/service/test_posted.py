@@ -15,6 +15,7 @@ import redis
 from hetero_mmoe.data import description
 from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.service.database import open_database
+from hetero_mmoe.service.journal import events_of
 from hetero_mmoe.service.old_journals import convert_old_journals
 from hetero_mmoe.service.posted import PostedTable, as_entries
 from hetero_mmoe.tables.objects import ObjectTable
@@ -66,6 +67,33 @@ def test_described_fields_of_records_are_kept_without_their_siblings(tmp_path):
     ]
     full, empty = (post.cells for post in PostedTable(described, "events", rows).posts())
     assert full == empty | {"shop.city": "Rome", "cart.sku": ["4"]} and empty["cart.sku"] == []
+
+
+def test_a_row_means_the_same_whatever_rows_it_is_read_with(workdir):
+    featuriser = predictor_of(workdir).featuriser
+    times = ["2023-11-15 12:00", "2023-11-15 12:00:10.123", "2023-11-15", START, START + 0.5, 1000 * START + 1]
+    times += ["2023-11-15T13:05:00+01:00", "25/11/2023 10:00", 1_701_010_112]
+    cells = [{"item": 1, "tags": "a|b"}, {"item": "x", "Tags": ["c"]}, {"item": 2.0, "tags": []}]
+    rows = [event("a", 0) | {"time": time} | cells[i % 3] for i, time in enumerate(times)]
+    (together,) = as_entries(featuriser, rows, []).values()
+    apart = [entry for row in rows for (entry,) in as_entries(featuriser, [row], []).values()]
+    assert [entry.key for entry in together] == [entry.key for entry in apart]
+
+    def meanings(entries):
+        events = events_of(featuriser, [entry.row for entry in entries])
+        tags = events.fields["tags"].sum(axis=(1, 2))
+        return sorted(zip(events.time.tolist(), events.key.tolist(), tags.tolist(), strict=True))
+
+    assert meanings(together) == meanings(apart) == sorted(x for entry in apart for x in meanings([entry]))
+
+
+def test_a_minute_is_not_known_before_its_end_though_another_event_has_milliseconds(client):
+    asked = request_of("max", "2023-11-15 12:00:30.000")
+    added(client, event("max", 0) | {"time": "2023-11-15 12:00"})
+    assert client("/score", asked)["history"] == 0
+    added(client, event("max", 0) | {"time": "2023-11-15 11:00:00.123"})
+    assert client("/score", asked)["history"] == 1
+    assert client("/score", request_of("max", "2023-11-15 12:01:00.001"))["history"] == 2
 
 
 def test_a_corrected_impression_is_one_though_its_time_is_spelled_otherwise(client):
