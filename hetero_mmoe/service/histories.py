@@ -100,7 +100,7 @@ class Histories:
             logged = None
             with contextlib.suppress(UnavailableError):  # a damaged copy is no reason to keep it
                 logged = self._logged(user, self._database.revision(user)) if self._rules else None
-            times[user] = tombstone_time(self._predictor.description, logged)
+            times[user] = tombstone_time(logged)
             if logged:
                 in_log.add(user)
         posted = self._database.erase(times)

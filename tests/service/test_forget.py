@@ -1,7 +1,6 @@
 """Erasing users: from the database, from its files, and from every model's log."""
 
 import contextlib
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.inference.requests import Featurised
 from hetero_mmoe.service.database import Derived, Entry, open_database
 from hetero_mmoe.service.erasure import without_erased
-from hetero_mmoe.tables.times import MINUTE
+from hetero_mmoe.tables.times import DAY, HOUR, MINUTE
 from tests.logs import fingerprints
 from tests.service.shop import files_with, history_length, joined, predictor_of
 from tests.services import event, in_a_thread, redis_url, request_of, scores
@@ -85,12 +84,13 @@ def test_a_redis_that_is_full_or_withholds_its_commands_still_erases(tmp_path):
 
 
 def test_a_later_log_keeps_only_what_happened_after_the_erasure(workdir):
-    now = time.time_ns() // 1000
-    shown = now - 5
-    times = np.array([shown, now + 7, shown + MINUTE, now + 7 + MINUTE])  # an order is known when its window closes
-    logged = Featurised(times, times, {}, {}, times)
-    kept = without_erased(predictor_of(workdir).description, logged, now)
-    assert kept.time.tolist() == [now + 7, now + 7 + MINUTE]
+    now = 20_000 * DAY + 10 * HOUR + 500_000
+    before = [now - 5000, now - 5000 + MINUTE]  # an impression, and its order when the window closes
+    rounded = [20_000 * DAY + 10 * HOUR + MINUTE - 1000, 20_001 * DAY - 1000]  # written as 10:00, and as the date
+    after = [now + 7000, now + 7000 + MINUTE, now + HOUR, 20_002 * DAY - 1000]
+    times = np.sort(before + rounded + after)
+    kept = without_erased(predictor_of(workdir).description, Featurised(times, times, {}, {}, times), now)
+    assert kept.time.tolist() == after
 
 
 @pytest.mark.parametrize("users", [[], ["ann", ""], ["ann", None], "ann"])
