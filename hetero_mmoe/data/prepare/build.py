@@ -90,8 +90,7 @@ def _build_store(
             carrier.write_learned(folder)
         sizes = write_impressions(description, database, folder, events, rule, carrier)
     splits = split_ranges(description, sizes, rule, carrier.counts["learned_rows"] if carrier else 0)
-    manifest = finish(description, folder, pools.longest, splits, found, earlier)
-    manifest["has_copies"] = joins_copies
+    manifest = finish(description, folder, pools.longest, splits, found, joins_copies, earlier)
     manifest |= {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
     manifest |= {"shares_after": carrier and carrier.shares_after}
     return manifest, respeller.spellings
@@ -122,6 +121,7 @@ def finish(
     longest: dict[str, int],
     splits: dict[str, list[int]],
     found: Findings,
+    joins_copies: bool,
     earlier: Earlier | None,
 ) -> dict[str, Any]:
     """Notes the ids of a folder that has all its rows, and returns what the manifest says of the log."""
@@ -131,12 +131,13 @@ def finish(
     doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
     item = _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None)
     sides = [folder.read(f"side{i}") for i in range(len(description.tables))]
-    leaks = find_leaky_features(log, sides, splits["train"][1], item)
+    leaks = find_leaky_features(log, sides, splits["train"][1], item, joins_copies)
     return {
         "arrays": folder.index,
         "longest_cells": longest,
         "splits": splits,
         "item": item,
+        "has_copies": joins_copies,
         "leaks": {name: leak._asdict() for name, leak in leaks.items()},
         "left_out": choose_left_out(description, leaks, earlier.store.description.left_out if earlier else ()),
         "decimal_commas": found.decimal_commas,

@@ -29,12 +29,14 @@ _FEWEST_ITEMS = 10
 
 
 @doing("Looking for features that give away a label")
-def find_leaky_features(log: Log, sides: Sequence[Columns], training_rows: int, item: str | None) -> dict[str, Leak]:
+def find_leaky_features(
+    log: Log, sides: Sequence[Columns], training_rows: int, item: str | None, has_copies: bool
+) -> dict[str, Leak]:
     """Returns how each feature gives away a label, if it does or may."""
     if log.description.next_item or not training_rows:
         return {}
     found: dict[str, Leak] = {}
-    for name, leak in (*_test_by_key(log, sides, item), *_test_by_row(log, training_rows, item)):
+    for name, leak in (*_test_by_key(log, sides, item, has_copies), *_test_by_row(log, training_rows, item)):
         if name not in found or leak.is_sure > found[name].is_sure:
             found[name] = leak
     return found
@@ -94,7 +96,7 @@ def _without_identity(item: Column) -> Column:
     return Column(np.where(np.isnan(item.values), np.nan, item.values == distinct[counts.argmax()]), True)
 
 
-def _test_by_key(log: Log, sides: Sequence[Columns], item: str | None) -> Iterator[tuple[str, Leak]]:
+def _test_by_key(log: Log, sides: Sequence[Columns], item: str | None, has_copies: bool) -> Iterator[tuple[str, Leak]]:
     """Looks for statistics of the labels. They were computed from the whole log, so all splits are read."""
     description = log.description
     size = min(_SAMPLE_ROWS_BY_KEY, _MOST_SAMPLE_CELLS // len(description.features))
@@ -111,6 +113,10 @@ def _test_by_key(log: Log, sides: Sequence[Columns], item: str | None) -> Iterat
             labels.append((task.name, outcomes[:, i]))
             if task.given:  # an order's rate may be that among all rows, or among clicks
                 labels.append((task.name, np.where(is_defined[:, i], outcomes[:, i], np.nan)))
+        if has_copies:  # the rate may have been computed before rows were copied
+            is_first = np.zeros(len(rows), bool)
+            is_first[np.unique(log.impressions["content"][rows], return_index=True)[1]] = True
+            labels += [(name, np.where(is_first, values, np.nan)) for name, values in labels]
         yield from find_label_statistics(columns, labels, keys).items()
 
     # The likeliest keys get all the rows of some of their values. Any other feature as the key gets some rows of all.

@@ -79,7 +79,7 @@ def _build_store(
             work = _once(context, tasks.write_names_and_catalogue, work)
         with doing("Spark is sorting the impressions"):
             work, splits, joins_copies = _write_impressions(context, work, rows)
-            manifest = _once(context, tasks.finish, work, splits, found) | {"has_copies": joins_copies}
+            manifest = _once(context, tasks.finish, work, splits, found, joins_copies)
         with doing("Spark is counting what each user has met"):
             return _with_counts(context, work._replace(arrays=manifest["arrays"]), manifest, config), spellings
 

@@ -214,9 +214,9 @@ def write_part(work: Work, rule: SplitRule, number: int, ranges: list[range]) ->
     return writer.pieces()
 
 
-def finish(work: Work, splits: dict[str, list[int]], found: Findings) -> dict[str, Any]:
+def finish(work: Work, splits: dict[str, list[int]], found: Findings, joins_copies: bool) -> dict[str, Any]:
     _clear(work, "training.", "known.")
-    return build.finish(work.description, work.folder(), work.longest, splits, found, None)
+    return build.finish(work.description, work.folder(), work.longest, splits, found, joins_copies, None)
 
 
 def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> list[Piece]:
