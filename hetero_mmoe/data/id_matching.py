@@ -143,7 +143,7 @@ class _Comparison:
 
     def renames(self) -> dict[str, str]:
         spelling = self._known.spelling or self._infer_spelling()
-        by_rule = {}
+        by_rule: dict[str, str] = {}
         for batch in _batches(self._new):
             by_rule |= self._known.renames_by_rule(batch.to_pylist(), spelling)
         renames = self._follow_rule(by_rule) if by_rule else self._follow_evidence()

@@ -56,7 +56,8 @@ class Spelling:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        return cls(**content | {key: tuple(content[key]) for key in ("padded_widths", "cases")})
+        tuples: dict[str, Any] = {key: tuple(content[key]) for key in ("padded_widths", "cases")}
+        return cls(**content | tuples)
 
     def __or__(self, other: "Spelling") -> "Spelling":
         """Returns the spelling of both columns' ids together."""

@@ -80,7 +80,9 @@ def _test_column(
         else:
             groups.append(_Group("It has certain values", _find_telling_levels(tally.levels, members, folds % 2 == 0)))
         for group in groups:
-            is_sure = _judge_group(group, members, is_common=members.mean() > common_share)
+            # However common the outcome is, a column that is blank or 0 until it happens is a leak.
+            follows_outcome = members is labels and group.rows[members].mean() > 0.4 and _is_filled_in(tally, group)
+            is_sure = _judge_group(group, members, is_common=members.mean() > common_share and not follows_outcome)
             if is_sure is None or any(_explains(values, group.rows, members) for values in honest):
                 continue
             reach = group.rows[members].mean()
@@ -101,6 +103,15 @@ def _tally(values: Values) -> _Tally:
     known = np.isfinite(values)
     _, levels, counts = np.unique(np.where(known, values, np.inf), return_inverse=True, return_counts=True)
     return _Tally(known, levels, counts)
+
+
+def _is_filled_in(tally: _Tally, group: _Group) -> bool:
+    """Returns whether the rows outside the group are all blank, or all have one value while the group has several."""
+    if group.rows.all() or not group.rows.any():
+        return False
+    if not tally.known[~group.rows].any():
+        return True
+    return np.ptp(tally.levels[~group.rows]) == 0 and np.ptp(tally.levels[group.rows]) > 0
 
 
 def _auc_of_order(tally: _Tally, members: Flags) -> float:
@@ -130,8 +141,8 @@ def _judge_group(group: _Group, members: Flags, is_common: bool) -> bool | None:
 
     A group of the common class alone can be honest: nobody leaves a long contract. Gaps seldom are.
     """
-    hits = np.count_nonzero(group.rows & members)
-    misses = np.count_nonzero(group.rows) - hits
+    hits = int(np.count_nonzero(group.rows & members))
+    misses = int(np.count_nonzero(group.rows)) - hits
     reach = hits / members.sum()
     purity = hits / max(hits + misses, 1)
     ratio = reach * (~members).sum() / (misses + 0.5)

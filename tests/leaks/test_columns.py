@@ -86,3 +86,10 @@ def test_leaks_do_not_explain_each_other():
     _, y, lot, noise = drawn(0.15)
     refund = np.where(y & (lot < 0.5), np.exp(noise), 0)
     assert list(find_leaks([Column(refund, False), Column(refund / 5, False)], y, FOLDS)) == [0, 1]
+
+
+def test_a_column_that_only_a_common_outcome_fills_in_is_a_leak_and_a_contract_is_not():
+    _, y, lot, noise = drawn(0.8)
+    assert is_sure(np.where(y & (lot < 0.5), noise, np.nan), y, False)
+    assert is_sure(np.where(y & (lot < 0.5), np.exp(noise), 0), y, False)
+    assert not is_sure(1.0 * (y & (lot < 0.5)), y, True)

@@ -65,7 +65,7 @@ def _find_units(times: Microseconds, resolution: int, timezone: str, least_exces
     round_times = times
     for unit in (unit for unit in reversed(UNITS) if unit > resolution):
         is_on = _lie_on((unit, 0), round_times, timezone)
-        counts[unit] = np.count_nonzero(is_on)
+        counts[unit] = int(np.count_nonzero(is_on))
         if unit <= MINUTE:  # all larger units are multiples of it
             round_times = round_times[is_on]
     units = set()
