@@ -139,7 +139,7 @@ class Featuriser:
             raise InputError("The model's histories have no impressions. Pass `events` alone.")
 
         pools, parts = pool_writer(description, ArraysInMemory(), self.pools), list[Columns]()
-        reader = EventReader(self._row_reader(pools), history, pools, parts.append)
+        reader = EventReader(self._row_reader(pools), history, pools, parts.append, self.known_ids)
         for name, source in sources.items():
             (reader.add_table if name == "events" and history.events else reader.add_log)(source)
         if reader.anonymous:
@@ -150,6 +150,10 @@ class Featuriser:
                 "all earlier ones. Mend its time, or pass `before` to leave such events out."
             )
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        if unknown is not None:
+            unknown.update(reader.unknown)
+        if not len(columns["time"]):
+            return None
         if description.clock:
             columns["time"] = description.clock.last_tick(columns["time"], columns["until"])
         order = np.lexsort((columns["tie"], columns["time"], columns["user"]))

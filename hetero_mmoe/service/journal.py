@@ -1,18 +1,12 @@
 """The rows of a user's journal as a model's events."""
 
-import itertools
 import json
 from collections.abc import Sequence
 
-import numpy as np
-
-from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.requests import Featurised, Featuriser, in_time_order
-from hetero_mmoe.service.posted import TABLES, Row, notation_of, outcome_columns
+from hetero_mmoe.service.posted import TABLES, Row, outcome_columns
 from hetero_mmoe.tables.header import folded
-from hetero_mmoe.tables.objects import ObjectTable
-from hetero_mmoe.tables.reader import column_of
 
 
 class MisfitError(InputError):
@@ -34,23 +28,11 @@ def events_of(featuriser: Featuriser, rows: Sequence[str]) -> Featurised | None:
     return _featurised(featuriser, [(table, absent | cells) for table, cells in parsed if is_read[table]])
 
 
-def without_unknown_engagements(featuriser: Featuriser, events: list[Row]) -> list[Row]:
-    """A model would read an engagement that it never met, such as "dislike", as interest in the item."""
-    description = featuriser.description
-    column = description.history and description.history.engagement
-    if not (events and column) or (known := featuriser.known_ids.get(column)) is None or known.ids is None:
-        return events
-    chunk = column_of(ObjectTable(events, "events"), column, notation_of(description, "events"))
-    engagements = ids.fingerprint(featuriser.respell(column, chunk.ids(column)))
-    is_known = np.isin(engagements, known.ids) | (engagements == ids.MISSING)
-    return list(itertools.compress(events, is_known))
-
-
 def _featurised(featuriser: Featuriser, rows: list[tuple[str, Row]]) -> Featurised | None:
     """Rows of several requests may spell times in ways that cannot share a column. Those are read apart."""
     try:
         events, impressions = ([cells for name, cells in rows if name == table] for table in TABLES)
-        return featuriser.events(without_unknown_engagements(featuriser, events), impressions)
+        return featuriser.events(events, impressions)
     except InputError as error:
         if len(rows) == 1:
             raise MisfitError(

@@ -17,7 +17,6 @@ from hetero_mmoe.service import bodies, posted
 from hetero_mmoe.service.database import Database
 from hetero_mmoe.service.examples import examples
 from hetero_mmoe.service.histories import Found, Histories
-from hetero_mmoe.service.journal import without_unknown_engagements
 from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.tables.reader import column_of
 
@@ -75,7 +74,7 @@ class Served:
             return found.kept
 
         candidates = ObjectTable(body.candidates, "candidates", body.context)
-        history = self._predictor.from_rows(*self._brought(body, unknown)) if _has_history(body) else stored
+        history = self._predictor.from_rows(body.events, body.impressions, unknown) if _has_history(body) else stored
         if isinstance(body, bodies.Rank):
             rows = self._predictor.ranked(candidates, history, body.by, body.bid, unknown)
         else:
@@ -89,7 +88,7 @@ class Served:
         def kept() -> Kept:
             nonlocal found
             if _has_history(body):
-                return self._predictor.of_one_user(*self._brought(body, unknown))
+                return self._predictor.of_one_user(body.events, body.impressions, unknown)
             found = self._histories.before(self._predictor.user_key(body.user, unknown), LATEST)
             return found.kept
 
@@ -112,14 +111,6 @@ class Served:
         had_history = self._histories.erase({*users, *as_written})
         found = {user for user, key in zip(users, as_written, strict=True) if {user, key} & had_history}
         return {"forgotten": len(found), "not_found": len(set(users) - found), "notices": self._database.scrub()}
-
-    def _brought(self, body: bodies.WithHistory, unknown: Counter[str]) -> tuple[Any, Any, Counter[str] | None]:
-        """Returns the events and impressions of a request's own history, and where to count their unknown ids."""
-        events = body.events and without_unknown_engagements(self._featuriser, body.events)
-        if len(events or ()) == len(body.events or ()):
-            return events, body.impressions, unknown
-        self._featuriser.events(body.events, body.impressions, unknown=unknown)  # those left out count too
-        return events, body.impressions, None
 
     def _table_sizes(self) -> dict[str, int]:
         description = self._featuriser.description

@@ -39,7 +39,9 @@ def test_padding_reaches_no_score_and_no_gradient(variant):
     clean = both(variables, with_padding(batch, 2, 0, 0))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(clean))
     for floats, integers in ((np.nan, 2**31 - 1), (np.inf, 5), (3e38, 99)):
-        jax.tree.map(np.testing.assert_array_equal, both(variables, with_padding(batch, 2, floats, integers)), clean)
+        padded = both(variables, with_padding(batch, 2, floats, integers))
+        # On a GPU, other ids in the padding can change the last bit of a table's gradient.
+        jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-6, atol=1e-8), padded, clean)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

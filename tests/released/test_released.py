@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import redis
@@ -69,7 +70,9 @@ def test_a_user_state_is_served(stored, model, refused):
     folder, expected = stored
     server = serving.load(folder / model)
     scores = server.score(**expected["request"], state=server.load_state((folder / "state.bin").read_bytes()))
-    np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)
+    # The earliest exports ask for the device's default precision, which is TF32 on a GPU.
+    tolerance = 1e-3 if model == "export" and jax.default_backend() == "gpu" else 1e-5
+    np.testing.assert_allclose(scores["p_click"], expected["served"], atol=tolerance)
 
 
 @pytest.mark.parametrize("stored", [RELEASES[0], RELEASES[-1]], indirect=True, ids=["first", "last"])

@@ -173,7 +173,8 @@ def test_a_step_of_one_row_on_two_devices_counts_it_once(tmp_path):
     two, one = (record["train"]["loss"]["click"] for record in read_log(tmp_path / "w") if "train" in record)
     predict(tmp_path / "w", str(tmp_path / "shown.csv"), tmp_path / "scores.csv")
     scores = np.array(read_csv(tmp_path / "scores.csv")["p_click"], float)
-    assert 2 * two + one == pytest.approx(-np.log([1 - scores[0], scores[1], 1 - scores[2]]).sum(), rel=1e-5)
+    expected = -np.log([1 - scores[0], scores[1], 1 - scores[2]]).sum()
+    assert 2 * two + one == pytest.approx(expected, rel=1e-3)  # a GPU trains in TF32, and scores in float32
 
 
 @pytest.mark.parametrize("rule", ["latest", "none"])

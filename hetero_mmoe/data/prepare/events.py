@@ -1,10 +1,11 @@
 """Gathers events, from an events table and from earlier impressions, and stores them in time order."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Bool
+from jaxtyping import Bool, UInt64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
@@ -12,6 +13,7 @@ from hetero_mmoe.data.arrays import ArrayFolder, Columns, PoolWriter
 from hetero_mmoe.data.clock import hour_and_weekday
 from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.event_keys import NO_OUTCOME
+from hetero_mmoe.data.known_ids import KnownIds
 from hetero_mmoe.data.labels import read_labels
 from hetero_mmoe.data.prepare.rows import POOLED, RowReader, blank
 from hetero_mmoe.data.prepare.staging import Staging
@@ -29,11 +31,21 @@ class EventReader:
 
     `anonymous` counts those with no user, and `untimed` the positive labels whose task's `time` is of no use.
     `latest` is the latest time that was written in a row.
+
+    A trained model would take an engagement that is not among its `known` ids, even "dislike", for interest in the
+    item. So such events are left out, and `unknown` counts them by their column.
     """
 
     def __init__(
-        self, row_reader: RowReader, history: History, pools: PoolWriter, keep: Callable[[Columns], None]
+        self,
+        row_reader: RowReader,
+        history: History,
+        pools: PoolWriter,
+        keep: Callable[[Columns], None],
+        known: KnownIds | None = None,
     ) -> None:
+        self._known = known or {}
+        self.unknown = Counter[str]()
         self._row_reader, self._history, self._pools, self._keep = row_reader, history, pools, keep
         self._description, self._kinds = row_reader.description, _kinds(row_reader.description)
         self.anonymous, self.untimed, self.latest = 0, 0, 0
@@ -51,7 +63,18 @@ class EventReader:
             if history.engagement:
                 engagement = self._row_reader.named(self._row_reader.id_texts(chunk, history.engagement))
             self._name_users(chunk)
-            self._stage(columns | self._when(chunk, times, "events") | {"engagement": engagement})
+            events = columns | self._when(chunk, times, "events") | {"engagement": engagement}
+            self._stage(events, self._count_unknown(engagement))
+
+    def _count_unknown(self, engagements: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        """Counts the unknown engagements, and returns which are known or missing."""
+        column = str(self._history.engagement)
+        met = self._known[column].ids if column in self._known else None
+        if met is None:
+            return np.ones(len(engagements), bool)
+        is_known = np.isin(engagements, met) | (engagements == ids.MISSING)
+        self.unknown += Counter({column: int((~is_known).sum())})
+        return is_known
 
     def add_log(self, source: Source) -> None:
         """Adds a log of labelled impressions that are wanted only as events."""

@@ -66,7 +66,7 @@ def build_for_scoring(
     timeline = base.events
     if history and event_tables:
         with staging(path) as database:
-            gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events"))
+            gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events"), known)
             for source, is_log in event_tables:
                 if is_log:
                     gatherer.add_log(source)
@@ -77,6 +77,8 @@ def build_for_scoring(
         if history.events and history.from_impressions and len(set(are_logs)) == 1:
             lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
             notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
+        for column, count in gatherer.unknown.items():
+            notices.append(f"{count:,} events are left out, because training never met their {column!r}.")
         notices += _unmatched(row_reader, "events")
         notices += describe_unknown(description, known, timeline, pools.pools(), "events")
     folder.append("impressions", {name: np.zeros(0, kind) for name, kind in _EVEN_WITH_NO_ROWS.items()})
