@@ -60,7 +60,7 @@ def test_a_changed_spelling_is_matched(change, recorded, is_user):
     assert read(new, known(trained, is_user, recorded)) == trained
 
 
-@pytest.mark.parametrize("change", CHANGES.keys() - {"uneven widths", "lost commas"})
+@pytest.mark.parametrize("change", sorted(CHANGES.keys() - {"uneven widths", "lost commas"}))
 def test_a_request_is_matched_id_by_id(change):
     trained, new = CHANGES[change]
     column = known(trained, is_user=True)
