@@ -157,7 +157,8 @@ def test_a_key_stands_for_as_many_earlier_events_as_have_it_now():
 
 def test_a_new_feature_and_a_new_task_start_fresh_while_the_rest_is_kept(monday, tmp_path, capsys):
     tasks = {"share": {"label": "share"}, "click": {"label": "click"}}
-    data = describe(tmp_path, log_of(1), **KEYS | {"features": {"red": "id"} | KEYS["features"], "tasks": tasks})
+    changes = {"features": {"red": "id"} | KEYS["features"], "tasks": tasks, "keep": ["red"]}  # it equals the label
+    data = describe(tmp_path, log_of(1), **KEYS | changes)
     results = warm(data, monday, tmp_path / "run")
     assert "New, and so fresh: feature red, task share." in capsys.readouterr().err
     assert results["test"]["share"]["auc"] > 0.99 and results["test"]["click"]["auc"] > 0.8

@@ -198,7 +198,7 @@ def test_predict_counts_unknown_ids_for_each_field(ranker, tmp_path, capsys):
     scores(ranker, tmp_path, files)
     said = capsys.readouterr().out
     assert "rows, which training never met: item 3 of 300 (2 distinct), tags 1 of 500 (1 distinct)." in said
-    assert "events, which training never met: action 1 of 200 (1 distinct)." in said
+    assert "1 events are left out, because training never met their 'action'." in said
 
 
 def test_the_advice_of_a_refused_input_works(ranker, tmp_path, capsys):

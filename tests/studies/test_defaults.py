@@ -42,7 +42,7 @@ def test_the_als_yardstick_learns_who_likes_what(tmp_path):
 
 def test_als_refuses_a_log_with_no_user(tmp_path, capsys):
     config = f"--config={ROOT}/experiments/defaults.py:quick"
-    (tmp_path / "a.csv").write_text("x,y\n" + "1,0\n2,1\n" * 50)
+    (tmp_path / "a.csv").write_text("x,y\n" + "1,0\n2,1\n1,1\n" * 50)
     (tmp_path / "a.yaml").write_text("{impressions: a.csv, features: {x: id}, tasks: {y: {label: y}}}")
     arguments = ["ablate", config, f"--workdir={tmp_path}/w", f"--data={tmp_path}/a.yaml"]
     assert "needs a description with `user` and `item`" in refusal(arguments, capsys)

@@ -25,6 +25,7 @@ def log(folder, **keys):
         {"shown": shown(1000, **{name: x.tolist() for name, x in columns.items()})},
         features={"item": "id", "late": "number", "price": "number", "tags": "ids"},
         tasks={"click": {"label": "click"}, "order": {"label": "order", "given": "click"}},
+        keep=["tags"],
         **keys,
     )
 

@@ -150,6 +150,7 @@ def finish(
         "id_notices": describe_log(log, known),
         "carried": None,
         "earlier_model": None,
+        "shares_after": None,
     } | ({} if description.next_item else doubts)
 
 
