@@ -1,7 +1,7 @@
 """A feature of any kind as plain columns of numbers or categories, which is what the tests for leaks take."""
 
 import numpy as np
-from jaxtyping import Int64
+from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Log
@@ -13,6 +13,10 @@ _FLAGGED_IDS = 16
 _NUMBERS_OF_A_VECTOR = 4
 
 
+def as_category(fingerprints: UInt64[np.ndarray, " rows"]) -> Column:
+    return Column(np.where(fingerprints == ids.MISSING, np.nan, fingerprints >> 12), True)  # 52 bits fit a float
+
+
 def plain_columns(log: Log, name: str, rows: Int64[np.ndarray, " rows"]) -> list[Column]:
     """Returns an id or a number as one column, a vector as its first numbers, and `ids` as their count and flags."""
     slot = log.description.slot(name)
@@ -21,7 +25,7 @@ def plain_columns(log: Log, name: str, rows: Int64[np.ndarray, " rows"]) -> list
         case "number":
             return [Column(cells, False)]
         case "id":
-            return [Column(np.where(cells == ids.MISSING, np.nan, cells >> 12), True)]  # 52 bits fit a float
+            return [as_category(cells)]
         case "vector":
             numbers = log.pools[slot].take(cells, _NUMBERS_OF_A_VECTOR)
             return [Column(column.astype(float), False) for column in numbers.T]

@@ -14,7 +14,10 @@ _FEWEST_ROWS = 20
 _SURE_RATIO = 50  # how many times likelier a group's rows are in one class than in the other
 _DOUBTFUL_RATIO = 20
 _PURE = 0.995
+_TELLING = ((0.5, 0.9), (0.25, 0.95), (0.1, _PURE))  # a group's share of the class, and the class's share of the group
+_TELLING_GAPS = ((0.75, 0.8), *_TELLING)
 _PERFECT_AUC = 0.99
+_PERFECT_CORRELATION = 0.995
 _EXPLAINING_AUC = 0.97
 _CHANCE = 1e-9
 
@@ -64,6 +67,21 @@ def find_leaks(
     honest = [columns[i].values for i, leak in tested.items() if not leak and not columns[i].is_category]
     tested_again = {i: _test_column(columns[i], labels, folds, classes, honest) for i, leak in tested.items() if leak}
     return {i: leak for i, leak in tested_again.items() if leak}
+
+
+def find_copies_of_amount(columns: Sequence[Column], amounts: Values) -> dict[int, Leak]:
+    """Returns, by position, the numbers that put the rows in the order of an amount, as its tax would."""
+    found = {}
+    for i, (values, is_category) in enumerate(columns):
+        rows = np.isfinite(values)
+        if is_category or rows.mean() < 0.5:
+            continue
+        tallies = _tally(values[rows]), _tally(amounts[rows])
+        if min(len(tally.counts) for tally in tallies) >= _FEWEST_ROWS:
+            correlation = abs(np.corrcoef([tally.ranks for tally in tallies])[0, 1])
+            if correlation >= _PERFECT_CORRELATION:
+                found[i] = Leak(f"Its rank correlation with the amount is {correlation:.3f}.", True)
+    return found
 
 
 def _test_column(
@@ -151,9 +169,10 @@ def _judge_group(group: _Group, members: Flags, is_common: bool) -> bool | None:
     if is_common:
         if reach < 0.7 or ratio < _SURE_RATIO:
             return None
-        is_sure = group.is_of_gaps or members[~group.rows].mean() < 0.2
+        is_sure = group.is_of_gaps or members[~group.rows].mean() < 0.1
     else:
-        is_telling = any(reach >= least and purity >= pure for least, pure in ((0.5, 0.8), (0.25, 0.95), (0.1, _PURE)))
+        bounds = _TELLING_GAPS if group.is_of_gaps else _TELLING
+        is_telling = any(reach >= least_reach and purity >= least_purity for least_reach, least_purity in bounds)
         is_sure = is_telling and (ratio >= _SURE_RATIO or (group.is_of_gaps and reach >= 0.5))
         if not is_sure and reach < 0.5:
             return None

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hetero_mmoe import serving
+from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.prepare.rounding import find_grids
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.predict import predict
@@ -42,6 +43,11 @@ def orders_among_views(orders, views, exact, rounded):
         (8, "ms", "h", None),
         (20, "s", "15min", None),
         (20, "ms", "s", None),
+        (100, "ms", "30s", None),
+        (100, "s", "20min", None),
+        (30, "ms", "6h", None),
+        (100, "ms", "6h", None),
+        (100, "s", "2h", "action"),
         (8, "ms", "day", None),
         (8, "s", "day", "action"),
     ],
@@ -144,6 +150,14 @@ def test_a_trained_model_refuses_files_of_the_other_kind_and_the_advice_works(tm
     assert scores("offset") == scores("events")
     # That epoch second also reads as the 12th hour of 1 January 2017.
     assert len(serving.load(tmp_path / "w").score([{"item": "i1"}], {"user": "u", "time": 1701010112})) == 1
+
+
+def test_a_day_with_dates_only_may_follow_a_log_of_epoch_times(tmp_path):
+    monday = prepared(tmp_path / "monday", {"shown": ADS, "events": ORDERS}, history=EVENTS)
+    day = shown(100, user=range(100), time=["2023-11-20"] * 100)
+    data = describe(tmp_path / "tuesday", {"shown": day, "events": day}, history=EVENTS)
+    tuesday = datasets.load(str(data), earlier=Earlier(monday, "model", has_learned=True))
+    assert tuesday.description.has_zone and not tuesday.history_lengths(tuesday.rows("test")).any()
 
 
 def test_writing_utc_does_not_make_it_other_data(tmp_path):

@@ -93,3 +93,13 @@ def test_a_column_that_only_a_common_outcome_fills_in_is_a_leak_and_a_contract_i
     assert is_sure(np.where(y & (lot < 0.5), noise, np.nan), y, False)
     assert is_sure(np.where(y & (lot < 0.5), np.exp(noise), 0), y, False)
     assert not is_sure(1.0 * (y & (lot < 0.5)), y, True)
+
+
+def test_a_segment_that_mostly_responds_stays():
+    _, _, lot, noise = drawn(0)
+    is_regular = noise > 1.9
+    y = lot < np.where(is_regular, 0.8, 0.018)
+    assert not is_sure(1.0 * is_regular, y, True)
+    assert not is_sure(np.where(is_regular, noise, np.nan), y, False)
+    has_seats = noise > 0.8
+    assert not is_sure(1.0 * has_seats, has_seats & (lot < 0.85), True)

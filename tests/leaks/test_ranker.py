@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
@@ -89,6 +90,34 @@ def test_so_is_a_users_rate_in_the_log_itself(tmp_path):
     clicks = np.bincount(LOG["user"], CLICK)[LOG["user"]]
     store = prepared(tmp_path, {"shown": LOG | {"clicks": clicks}}, features=FEATURES | {"clicks": "number"})
     assert store.description.left_out == ("clicks",)
+
+
+TABLE = pd.DataFrame(LOG | {"campaign": RANDOM.integers(300, size=ROWS), "slot": RANDOM.integers(4, size=ROWS)})
+BY_USER = TABLE.groupby("user").click
+COMPUTED = {
+    "by a column that is not described": TABLE.groupby("campaign").click.transform("sum"),
+    "by two columns": TABLE.groupby(["user", "slot"]).click.transform("sum"),
+    "up to and with the row": BY_USER.cumsum(),
+    "without the row": (BY_USER.transform("sum") - CLICK) / BY_USER.transform("size"),
+}
+
+
+@pytest.mark.parametrize("case", COMPUTED)
+def test_other_statistics_of_the_labels_are_left_out_and_those_of_earlier_rows_stay(tmp_path, case):
+    log = TABLE.assign(x=COMPUTED[case], earlier=BY_USER.cumsum() - CLICK).to_dict("list")
+    features = FEATURES | {"slot": "id", "x": "number", "earlier": "number"}
+    assert prepared(tmp_path, {"shown": log}, features=features).description.left_out == ("x",)
+
+
+def test_so_are_a_vector_of_rates_and_an_amounts_tax(tmp_path):
+    stats = [f"{shown} {clicks}" for shown, clicks in zip(SHOWN[AD], CLICKS[AD], strict=True)]
+    spend = RANDOM.lognormal(3, 1, ROWS).round(2)
+    files = {
+        "shown": LOG | {"stats": stats, "spend": spend, "tax": (0.08 * spend).round(2), "price": spend * LOG["price"]}
+    }
+    tasks = {"click": {"label": "click"}, "spend": {"label": "spend", "kind": "number"}}
+    store = prepared(tmp_path, files, features=FEATURES | {"stats": "vector", "tax": "number"}, tasks=tasks)
+    assert store.description.left_out == ("stats", "tax")
 
 
 def test_nothing_asks_for_a_feature_that_was_left_out(tmp_path, capsys):

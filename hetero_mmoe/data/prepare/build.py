@@ -130,6 +130,7 @@ def finish(
     write_known_ids(log, folder, known)
     doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
     item = _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None)
+    earlier_zone = earlier.store.description.has_zone if earlier and not description.notation.timezone else None
     sides = [folder.read(f"side{i}") for i in range(len(description.tables))]
     leaks = find_leaky_features(log, sides, splits["train"][1], item, joins_copies)
     return {
@@ -142,7 +143,7 @@ def finish(
         "left_out": choose_left_out(description, leaks, earlier.store.description.left_out if earlier else ()),
         "decimal_commas": found.decimal_commas,
         "clock": description.clock and dataclasses.asdict(description.clock),
-        "has_zone": description.has_zone,
+        "has_zone": description.has_zone if earlier_zone is None else earlier_zone,
         "coarse_times": sorted(found.coarse_times.items()),
         "repeated_hours": found.repeated_hours,
         "untimed_labels": found.untimed_labels,

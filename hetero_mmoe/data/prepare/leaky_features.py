@@ -1,11 +1,10 @@
 """Puts a log's features to the tests for a column that gives away the label. docs/leaks.md explains them."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Int64, UInt64
+from jaxtyping import Int64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
@@ -13,18 +12,16 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.labels import defined
 from hetero_mmoe.data.plain_columns import plain_columns
-from hetero_mmoe.data.prepare.join import Join, combined
+from hetero_mmoe.data.prepare.computed_features import find_computed_features
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.leaks.columns import Column, Leak, find_leaks
-from hetero_mmoe.leaks.rates import find_label_statistics
+from hetero_mmoe.leaks.columns import Column, Leak, find_copies_of_amount, find_leaks
 
 Rows = Int64[np.ndarray, " rows"]
 
 _SAMPLE_ROWS = 1 << 15
 _SAMPLE_POSITIVES = 200  # a rarer label gets a larger sample
 _MOST_SAMPLE_CELLS = 1 << 24
-_SAMPLE_ROWS_BY_KEY = 1 << 18
 _FEWEST_ITEMS = 10
 
 
@@ -36,7 +33,7 @@ def find_leaky_features(
     if log.description.next_item or not training_rows:
         return {}
     found: dict[str, Leak] = {}
-    for name, leak in (*_test_by_key(log, sides, item, has_copies), *_test_by_row(log, training_rows, item)):
+    for name, leak in (*find_computed_features(log, sides, item, has_copies), *_test_by_row(log, training_rows, item)):
         if name not in found or leak.is_sure > found[name].is_sure:
             found[name] = leak
     return found
@@ -81,7 +78,10 @@ def _test_by_row(log: Log, training_rows: int, item: str | None) -> Iterator[tup
         at = counted[:, i]
         columns = [column._replace(values=column.values[at]) for _, column in named]
         classes = (f"rows with {task.name}", "other rows")
-        for position, leak in find_leaks(columns, labels[rows[at], i], folds[at], classes).items():
+        found = find_leaks(columns, labels[rows[at], i], folds[at], classes)
+        if not task.is_binary and at.any():
+            found |= find_copies_of_amount(columns, log.outcomes(rows[at])[:, i])
+        for position, leak in found.items():
             yield named[position][0], leak
 
 
@@ -94,50 +94,3 @@ def _without_identity(item: Column) -> Column:
     if len(distinct) < _FEWEST_ITEMS:
         return item
     return Column(np.where(np.isnan(item.values), np.nan, item.values == distinct[counts.argmax()]), True)
-
-
-def _test_by_key(log: Log, sides: Sequence[Columns], item: str | None, has_copies: bool) -> Iterator[tuple[str, Leak]]:
-    """Looks for statistics of the labels. They were computed from the whole log, so all splits are read."""
-    description = log.description
-    size = min(_SAMPLE_ROWS_BY_KEY, _MOST_SAMPLE_CELLS // len(description.features))
-    step = len(log) // size + 1
-    names = [name for name, kind in description.features.items() if kind in ("id", "number")]
-    spared = (item, description.user)
-
-    def test(rows: Rows, keys: dict[str, Column] | None) -> Iterator[tuple[str, Leak]]:
-        columns = {name: plain_columns(log, name, rows)[0] for name in names if name not in spared}
-        outcomes = log.outcomes(rows).astype(float)
-        is_defined = defined(description.tasks, log.impressions["labels"][rows])
-        labels = []
-        for i, task in enumerate(description.tasks):
-            labels.append((task.name, outcomes[:, i]))
-            if task.given:  # an order's rate may be that among all rows, or among clicks
-                labels.append((task.name, np.where(is_defined[:, i], outcomes[:, i], np.nan)))
-        if has_copies:  # the rate may have been computed before rows were copied
-            is_first = np.zeros(len(rows), bool)
-            is_first[np.unique(log.impressions["content"][rows], return_index=True)[1]] = True
-            labels += [(name, np.where(is_first, values, np.nan)) for name, values in labels]
-        yield from find_label_statistics(columns, labels, keys).items()
-
-    # The likeliest keys get all the rows of some of their values. Any other feature as the key gets some rows of all.
-    for key_name, keys in _list_keys(log, sides, item).items():
-        rows = np.flatnonzero((keys % step == 0) & (keys != ids.MISSING))
-        yield from test(rows[: 4 * size], {key_name: Column(1.0 * (keys[rows] >> 12), True)})
-    yield from test(np.arange(0, len(log), step), None)
-
-
-def _list_keys(log: Log, sides: Sequence[Columns], item: str | None) -> dict[str, UInt64[np.ndarray, " rows"]]:
-    """Returns the rows' items, their users, and their keys of each undated side table."""
-    description, rows = log.description, log.impressions
-    stored = {name: rows[description.slot(name)] for name, kind in description.features.items() if kind == "id"}
-    stored |= {name: rows[slot] for name, slot in description.joining_keys.items() if rows[slot].any()}
-    if description.user:
-        stored[description.user] = rows["user"]
-    keys = {name: stored[name] for name in (item, description.user) if name}
-    join = Join(description.tables, sides, stored.get, rows["time"], Counter())
-    for number, table in enumerate(description.tables):
-        parts = [] if table.time else [join.key(number, part) for part in range(len(table.key))]
-        known = [part for part in parts if part is not None]
-        if known and len(known) == len(parts):
-            keys[" and ".join(table.key)] = combined(known)
-    return keys

@@ -8,12 +8,20 @@ import pyarrow.compute as pc
 from jaxtyping import Bool
 from scipy import special
 
-from hetero_mmoe.data.clock import UNITS, wall_clock
+from hetero_mmoe.data.clock import wall_clock
 from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times
 
 Grid = tuple[int, int]
 """A unit, and the offset of its multiples from midnight: (DAY, 5 * HOUR) are New York's dates in UTC."""
 
+_UNITS = (
+    DAY,
+    *(minutes * MINUTE for minutes in (60, 30, 20, 15, 10, 5, 3, 2, 1)),
+    *(seconds * SECOND for seconds in (30, 20, 15, 10, 5, 1)),
+    1000,
+    1,
+)
+_PARTS_OF_A_DAY = tuple(hours * HOUR for hours in (12, 8, 6, 4, 3, 2))
 _FEWEST_TIMES = 50  # fewer may have been typed by hand, and people type round times
 _FEWEST_DAYS = 3  # the times of so many days do not all share their time of day by chance
 _CHANCE = 1e-6
@@ -39,21 +47,23 @@ def find_grids(groups: Sequence[Microseconds], timezone: str) -> set[Grid]:
     grids.add((resolution, 0))
     if times.max() < EARLIEST:  # they only give an order
         return grids
-    if np.mean(times % SECOND == 0) < 0.1:  # then a whole minute needs no evidence: one exact time in 60,000 is one
-        grids |= {(MINUTE, 0), (DAY, 0)}
     for group in [times, *groups] if len(groups) > 1 else [times]:
         units = _find_units(group, resolution, timezone, least_excess=1.5)
         # A slight excess counts only among distinct times: in made-up logs, all users start at one round time.
-        units |= _find_units(np.unique(group), resolution, timezone, least_excess=1)
+        units |= _find_units(np.unique(group), resolution, timezone, least_excess=1) & {SECOND, MINUTE, HOUR}
         grids |= {(unit, 0) for unit in units}
         if max([resolution, *units]) >= _QUARTER:
             grids |= _find_other_midnights(group, resolution, is_whole_column=False)
+            grids |= _find_parts_of_days(group, resolution, timezone)
+    # Among exact times only one in 60,000 is a whole minute, so that needs no evidence. Nor does a lone midnight.
+    if np.mean(times % SECOND == 0) < 0.1:
+        grids |= {(MINUTE, 0), (DAY, 0)} if max(grids)[0] <= SECOND else {(MINUTE, 0)}
     return grids
 
 
 def _find_resolution(times: Microseconds, timezone: str) -> int:
     """Returns the largest unit of which all times are multiples."""
-    for unit in UNITS:
+    for unit in _UNITS:
         if all(_lie_on((unit, 0), some, timezone).all() for some in (times[:10], times)):
             return unit
     return 1
@@ -63,22 +73,42 @@ def _find_units(times: Microseconds, resolution: int, timezone: str, least_exces
     """Returns the units of which more times are multiples than any finer unit explains."""
     counts = {resolution: len(times)}
     round_times = times
-    for unit in (unit for unit in reversed(UNITS) if unit > resolution):
+    for unit in (unit for unit in reversed(_UNITS) if unit > resolution):
         is_on = _lie_on((unit, 0), round_times, timezone)
         counts[unit] = int(np.count_nonzero(is_on))
-        if unit <= MINUTE:  # all larger units are multiples of it
+        if unit in (1000, SECOND, MINUTE):  # all larger units are multiples of it
             round_times = round_times[is_on]
     units = set()
     for unit in (unit for unit in counts if unit > resolution):
         # Of the times on a finer grid, those that miss this one say how many would hit it by chance.
         finer_units = [finer for finer in counts if finer < unit and unit % finer == 0]
-        by_chance = [(counts[finer] - counts[unit]) / (unit / finer - 1) for finer in finer_units]
+        misses = np.array([counts[finer] - counts[unit] for finer in finer_units])
+        by_chance = (misses + 2 * np.sqrt(misses)) / (unit / np.array(finer_units) - 1)
         expected = max([*by_chance, len(times) * resolution / np.lcm(unit, resolution)])
         if unit == DAY:
             expected *= _PEAK
         if counts[unit] >= least_excess * expected and _is_improbable(counts[unit], expected):
             units.add(unit)
     return units
+
+
+def _find_parts_of_days(times: Microseconds, resolution: int, timezone: str) -> set[Grid]:
+    """Returns the grids of several hours, in winter and in summer, on which nearly all whole hours lie.
+
+    A mere excess would not do, since some hours are busier than others.
+    """
+    hours = np.unique(times[_lie_on((HOUR, 0), times, timezone)])
+    by_chance = len(times) * resolution / HOUR if resolution <= SECOND else 0
+    for unit in _PARTS_OF_A_DAY if len(hours) else ():
+        for clock in (hours, wall_clock(hours, timezone)):
+            residues, counts = np.unique(clock % unit, return_counts=True)
+            on_grid = hours[clock % unit == residues[counts.argmax()]]
+            are_most = len(on_grid) >= max(0.9 * (len(hours) - 2 * by_chance), 3 * by_chance * HOUR / unit)
+            _, by_time_of_day = np.unique(wall_clock(on_grid, timezone) % DAY // (2 * HOUR), return_counts=True)
+            are_dates = by_time_of_day.max() > 0.8 * len(on_grid)
+            if are_most and not are_dates and special.bdtrc(len(on_grid) - 1, len(hours), HOUR / unit) < _CHANCE:
+                return {(unit, offset) for offset in np.unique(on_grid % unit).tolist()}
+    return set()
 
 
 def _find_other_midnights(times: Microseconds, resolution: int, is_whole_column: bool) -> set[Grid]:
@@ -132,7 +162,7 @@ def _lie_on(grid: Grid, times: Microseconds, timezone: str) -> Bool[np.ndarray, 
     """Returns which times are multiples of a grid's unit, in UTC or on the local clock."""
     unit, offset = grid
     is_on = (times - offset) % unit == 0
-    if not offset and _QUARTER % unit:
-        is_round = times % (5 * MINUTE) == 0
+    if not offset and _QUARTER % unit and unit not in _PARTS_OF_A_DAY:
+        is_round = times % MINUTE == 0
         is_on[is_round] |= wall_clock(times[is_round], timezone) % unit == 0
     return is_on

@@ -17,18 +17,21 @@ _LAST_ZONE = 12 * HOUR  # behind UTC
 
 
 def with_zone(description: Description, earlier: Description | None, impressions: Reader | None = None) -> Description:
-    """Returns the description with `has_zone`: as in an `earlier` log, or as the first impressions show it."""
+    """Returns the description with `has_zone`: as the first impressions show it.
+
+    They must agree with an `earlier` log's times, unless they are dates: a day with dates only may follow any log.
+    """
     if description.notation.timezone or not description.time:
         return description
-    if earlier and earlier.has_zone is not None:
+    chunk = next((impressions or Reader(description.impressions)).read([description.time]), None)
+    if chunk is None:
+        return description
+    times = chunk.times(description.time, required=False)
+    has_zone, lacks_zone = _classify(chunk, times)
+    are_dates = lacks_zone.any() and (times.span[times.span > 0] >= DAY).all()
+    if earlier and earlier.has_zone is not None and not are_dates:
         return dataclasses.replace(description, has_zone=earlier.has_zone)
-    reader = impressions or Reader(description.impressions)
-    for chunk in reader.read([description.time]):
-        has_zone, lacks_zone = _classify(chunk, chunk.times(description.time, required=False))
-        if has_zone.any() or lacks_zone.any():
-            return dataclasses.replace(description, has_zone=bool(has_zone.any()))
-        break
-    return description
+    return dataclasses.replace(description, has_zone=bool(has_zone.any()) if (has_zone | lacks_zone).any() else None)
 
 
 def check_zone(description: Description, chunk: Chunk, column: str, times: Times, dates_too: bool = False) -> None:
@@ -50,7 +53,10 @@ def check_zone(description: Description, chunk: Chunk, column: str, times: Times
     if is_stray.any():
         advice = "Say where the local times are: add `timezone: America/Chicago` or `timezone: UTC` to the description."
         if description.clock:
-            advice = f"For a model that was trained with no `timezone`, {otherwise}."
+            advice = (
+                f"For a model that was trained with no `timezone`, {otherwise}. If these times are in UTC, "
+                "a description may say `timezone: UTC` instead."
+            )
         raise chunk.refuse(column, int(is_stray.argmax()), f"{problem} They may be hours apart. {advice}")
 
 

@@ -1,0 +1,142 @@
+"""Finds the features that were computed from a log's own labels, by trying the keys that it may have been grouped by.
+
+They were computed from the whole log, so all splits are read.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int64, UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.labels import defined, read_labels
+from hetero_mmoe.data.plain_columns import as_category, plain_columns
+from hetero_mmoe.data.prepare.join import Join, combined
+from hetero_mmoe.data.store import Log
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.leaks.columns import Column, Leak, Values
+from hetero_mmoe.leaks.rates import find_label_statistics
+from hetero_mmoe.leaks.steps import find_running_statistics
+from hetero_mmoe.tables.header import folded
+from hetero_mmoe.tables.reader import Reader
+
+Rows = Int64[np.ndarray, " rows"]
+
+_SAMPLE_ROWS = 1 << 18
+_SAMPLE_CELLS = 1 << 24
+_MOST_PAIRS = 6
+_MOST_OTHER_COLUMNS = 32
+_LEAST_CORRELATION = 0.1  # with a label, for a number to be worth reading the file again
+
+
+def find_computed_features(
+    log: Log, sides: Sequence[Columns], item: str | None, has_copies: bool
+) -> Iterator[tuple[str, Leak]]:
+    description = log.description
+    size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(description.features))
+    step = len(log) // size + 1
+    names = [name for name, kind in description.features.items() if kind != "ids"]
+    names = [name for name in names if name not in (item, description.user)]
+    features = {}  # by the name of each of their columns
+
+    def read(rows: Rows) -> tuple[dict[str, Column], list[tuple[str, Values]]]:
+        columns = {}
+        for name in names:
+            for i, column in enumerate(plain_columns(log, name, rows)):
+                column_name = f"{name}[{i}]" if i else name
+                features[column_name] = name
+                columns[column_name] = column
+        labels = _list_labels(description, log.outcomes(rows))
+        if has_copies:  # a rate may have been computed before rows were copied
+            is_first = np.zeros(len(rows), bool)
+            is_first[np.unique(log.impressions["content"][rows], return_index=True)[1]] = True
+            labels += [(name, np.where(is_first, values, np.nan)) for name, values in labels]
+        return columns, labels
+
+    # Any feature may be the key. That is tried on some rows of all keys.
+    columns, labels = read(np.arange(0, len(log), step))
+    found = find_label_statistics(columns, labels)
+    telling = [name for name in names if description.features[name] == "number" and _is_telling(columns[name], labels)]
+    found |= _try_other_columns(description, telling, size)
+
+    # The likeliest keys get all the rows of some of their values, in the order of time.
+    all_keys = _list_keys(log, sides, item)
+    for key_name, keys in all_keys.items():
+        rows = np.flatnonzero((keys % step == 0) & (keys != ids.MISSING))[: 4 * size]
+        rows = rows[np.lexsort((log.impressions["time"][rows], keys[rows]))]
+        columns, labels = read(rows)
+        tried = {key_name: keys[rows]}
+        if telling:
+            others = [name for name, kind in description.features.items() if kind == "id" and name != key_name]
+            for name in others[:_MOST_PAIRS]:
+                pair = combined([keys[rows], log.impressions[description.slot(name)][rows]])
+                tried[f"{key_name} and {name}"] = pair
+        found |= find_label_statistics(columns, labels, {name: as_category(key) for name, key in tried.items()})
+        found |= find_running_statistics(columns, labels, key_name, keys[rows])
+    yield from ((features[name], leak) for name, leak in found.items())
+
+
+def _list_labels(description: Description, outcomes: np.ndarray) -> list[tuple[str, Values]]:
+    """Returns each task's labels. An order's rate may be that among all rows, or among clicks, so it is there twice."""
+    is_defined = defined(description.tasks, outcomes > 0)
+    labels = []
+    for i, task in enumerate(description.tasks):
+        labels.append((task.name, outcomes[:, i].astype(float)))
+        if task.given:
+            labels.append((task.name, np.where(is_defined[:, i], outcomes[:, i], np.nan)))
+    return labels
+
+
+def _is_telling(column: Column, labels: list[tuple[str, Values]]) -> bool:
+    for _, outcomes in labels:
+        rows = (np.abs(column.values) < 1e100) & ~np.isnan(outcomes)
+        pair = np.stack([column.values[rows], outcomes[rows]])
+        if rows.any() and np.ptp(pair, axis=1).all() and abs(np.corrcoef(pair)[0, 1]) >= _LEAST_CORRELATION:
+            return True
+    return False
+
+
+def _try_other_columns(description: Description, numbers: list[str], size: int) -> dict[str, Leak]:
+    """Tries as keys the columns of the impressions that the description does not name, on the table's first rows."""
+    if not numbers:
+        return {}
+    reader = Reader(description.impressions)
+    numbers = reader.present(numbers)
+    named = set(map(folded, description.impressions.expected))
+    others = [name for name in reader.columns if name and folded(name) not in named][:_MOST_OTHER_COLUMNS]
+    if not (numbers and others):
+        return {}
+    label_columns = [label.column for label in description.labels]
+    chunks = []
+    for chunk in reader.read(list(dict.fromkeys([*numbers, *label_columns])), others, numbers):
+        chunks.append(chunk)
+        if sum(map(len, chunks)) >= size:
+            break
+    keys = {}
+    for name in others:
+        with contextlib.suppress(InputError):  # nothing else reads that column, so it may hold anything
+            keys[name] = as_category(np.concatenate([ids.fingerprint(chunk.ids(name)) for chunk in chunks]))
+    columns = {name: Column(np.concatenate([chunk.numbers(name) for chunk in chunks]), False) for name in numbers}
+    outcomes = np.concatenate([read_labels(description, chunk) for chunk in chunks])
+    return find_label_statistics(columns, _list_labels(description, outcomes), keys)
+
+
+def _list_keys(log: Log, sides: Sequence[Columns], item: str | None) -> dict[str, UInt64[np.ndarray, " rows"]]:
+    """Returns the rows' items, their users, and their keys of each undated side table."""
+    description, rows = log.description, log.impressions
+    stored = {name: rows[description.slot(name)] for name, kind in description.features.items() if kind == "id"}
+    stored |= {name: rows[slot] for name, slot in description.joining_keys.items() if rows[slot].any()}
+    if description.user:
+        stored[description.user] = rows["user"]
+    keys = {name: stored[name] for name in (item, description.user) if name}
+    join = Join(description.tables, sides, stored.get, rows["time"], Counter())
+    for number, table in enumerate(description.tables):
+        parts = [] if table.time else [join.key(number, part) for part in range(len(table.key))]
+        known = [part for part in parts if part is not None]
+        if known and len(known) == len(parts):
+            keys[" and ".join(table.key)] = combined(known)
+    return keys
