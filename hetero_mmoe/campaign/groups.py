@@ -78,5 +78,5 @@ def _by_effect(feature: Feature, values: Values, known: Bool[np.ndarray, " rows"
         distinct, counts = np.unique(values[rows], return_counts=True)
         first = distinct[counts.argmax()]
         name = words.short(texts[first]) if feature.is_category else f"{first:.15g}"
-        parts.append((f"{name}, or one of {len(distinct) - 1:,} others like it" if len(distinct) > 1 else name, rows))
+        parts.append((f"{name} or {len(distinct) - 1:,} like it" if len(distinct) > 1 else name, rows))
     return parts

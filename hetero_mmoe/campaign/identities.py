@@ -5,36 +5,37 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool
 
-from hetero_mmoe.campaign import snapshots
+from hetero_mmoe.campaign import equal_rows, snapshots, unnamed_people
 from hetero_mmoe.campaign.pipeline import Campaign
-from hetero_mmoe.campaign.records import Records
+from hetero_mmoe.campaign.records import Records, names_a_person
 from hetero_mmoe.campaign.table import Chosen, Table
+from hetero_mmoe.campaign.unnamed_people import Sample, advise_keeping, are_whole, draw_sample
 from hetero_mmoe.clusters import NO_KEY, Keys, drop_common_keys, find_copies, join_clusters
 from hetero_mmoe.hashing import hash_rows
 
-_SAMPLED_CELLS, _FEWEST_SAMPLED_ROWS = 1 << 22, 20_000
 _LEAST_KAPPA = 0.4
 
 
 class Identities(NamedTuple):
     people: Keys  # `NO_KEY` for a row that is its person's only one
     copies: Keys
-    twins: Keys  # shared by the rows of one person or set of copies that are equal in features, label and times
+    is_oversampled: Chosen  # the extra copies of one class, which would inflate its probability
     person_columns: list[str]  # that stand in for the `id`, and are therefore no features
     notices: list[str]
 
 
 def find_identities(campaign: Campaign, records: Records, table: Table) -> Identities:
-    labels = records.labels == 1
-    people, person_columns, notices = _find_named_people(campaign, records)
+    people, person_columns, notices = _find_named_people(campaign, records, table)
     columns = _find_compared_columns(table, records.is_labelled)
     hashes = table.row_hashes(columns)
     copies = _find_copied_rows(records, table, people, columns, hashes)
-    if not people.any():
-        people, notices = _find_unnamed_people(records, table, copies)
+    people = _add_unnamed_people(records, table, people, copies, notices)
+    # Such a split leaves out rows of a cluster that is in two parts, so rows that are equal by chance must form none.
+    if (campaign.split.time or campaign.split.group) and not _are_copies(copies, records, table, columns):
+        copies = np.zeros_like(copies)
     clusters = _join_keys([people, copies], records.is_labelled)
-    twins = _keep_repeated(hash_rows([clusters, hashes, labels, records.time, records.as_of]), clusters != NO_KEY)
-    return Identities(people, copies, twins, [] if campaign.id else person_columns, notices)
+    is_oversampled = _find_oversampled(records, table, clusters, columns, hashes, notices)
+    return Identities(people, copies, is_oversampled, [] if campaign.id else person_columns, notices)
 
 
 def has_repeated_labels(
@@ -42,7 +43,8 @@ def has_repeated_labels(
 ) -> bool:
     """Returns whether a row's label foretells that of the next row with its key, as a label copied over them does."""
     rows = np.flatnonzero(among & (keys != NO_KEY))
-    rows = rows[np.lexsort((rows if time is None else time[rows], keys[rows]))]
+    rows = np.random.default_rng(0).permutation(rows)  # the table may be sorted by its label
+    rows = rows[np.lexsort([keys[rows]] if time is None else [time[rows], keys[rows]])]
     is_followed = keys[rows[:-1]] == keys[rows[1:]]
     for in_class in (labels, ~labels):
         chance = in_class[among].mean()
@@ -54,7 +56,7 @@ def has_repeated_labels(
     return False
 
 
-def _find_named_people(campaign: Campaign, records: Records) -> tuple[Keys, list[str], list[str]]:
+def _find_named_people(campaign: Campaign, records: Records, table: Table) -> tuple[Keys, list[str], list[str]]:
     """Returns the people by the `id` and by columns with names such as `customer_id`, those columns, and notices."""
     is_labelled = records.is_labelled
     keys = [_keep_repeated(records.ids, is_labelled)]
@@ -62,18 +64,27 @@ def _find_named_people(campaign: Campaign, records: Records) -> tuple[Keys, list
     notices = []
     if keys[0].any():
         notices.append(f"Some {campaign.id!r} have several rows. The split and the intervals take them as one person.")
-    for name, found in records.id_like.items():
-        if len(np.unique(found)) < snapshots.FEWEST_PEOPLE:
-            continue
+    for name, found in records.key_like.items():
         repeated = _keep_repeated(drop_common_keys(found, records.labels == 1), is_labelled)
-        if repeated.any():
+        if names_a_person(name) and repeated.any() and _holds_people(found, repeated, records):
             keys.append(repeated)
             columns.append(name)
             notices.append(
                 f"Some {name!r} have several rows. The split and the intervals take them as one person. "
-                "If that column is a feature and names nobody, list it under `keep`."
+                f"{advise_keeping(name, table)}"
             )
     return _join_keys(keys, is_labelled), columns, notices
+
+
+def _holds_people(keys: Keys, repeated: Keys, records: Records) -> bool:
+    """Returns whether a column with a person's name holds those whom the rows are about, and not their sales reps."""
+    count = len(np.unique(keys))
+    rows_of_each = np.median(np.unique(repeated[repeated != NO_KEY], return_counts=True)[1])
+    if count < snapshots.FEWEST_PEOPLE or rows_of_each > max(snapshots.MOST_ROWS, count):
+        return False
+    if rows_of_each <= snapshots.MOST_PERIODS and not records.ids.any():
+        return True
+    return has_repeated_labels(repeated, records.labels == 1, records.is_labelled)
 
 
 def _find_copied_rows(records: Records, table: Table, people: Keys, columns: list[int], hashes: Keys) -> Keys:
@@ -97,48 +108,79 @@ def _find_copied_rows(records: Records, table: Table, people: Keys, columns: lis
 
 def _find_compared_columns(table: Table, among: Chosen) -> list[int]:
     """Returns all columns but row numbers and ids, in which a copy may differ from its original."""
-    sample = _draw_sample(among, len(table.names))
+    sample = draw_sample(among, len(table.names))
     columns = []
     for column, values in enumerate(table.cells(range(len(table.names)), sample)):
         distinct = np.unique(values)
         is_serial = table.kind(column) == "categories" or np.ptp(distinct) < 10 * among.sum()
-        if not (len(distinct) == len(values) and is_serial and _are_whole(distinct)):
+        if not (len(distinct) == len(values) and is_serial and are_whole(distinct)):
             columns.append(column)
     return columns
 
 
-def _find_unnamed_people(records: Records, table: Table, copies: Keys) -> tuple[Keys, list[str]]:
-    """Returns the people that the cells show, and a notice."""
-    labels = records.labels == 1
-    sample = _draw_sample(records.is_labelled, len(table.names))
-    cells = table.cells(range(len(table.names)), sample)
-    codes = {column: snapshots.encode(values) for column, values in enumerate(cells)}
-    may_be_ids = {
-        column: codes[column]
-        for column, values in enumerate(cells)
-        if column not in (*table.dates, *table.kept) and _are_whole(values)
-    }
-    times = [snapshots.encode(time[sample]) for time in (records.time, records.as_of)]
-    times += [codes[column] for column in table.dates]
+def _add_unnamed_people(records: Records, table: Table, people: Keys, copies: Keys, notices: list[str]) -> Keys:
+    """Each search sees one row of each known person, so that it finds what the others have missed."""
+    # Copies share their label in any column. But without them, some columns would never repeat within a period.
+    is_original = records.is_labelled & _is_first(copies, records.time, records.as_of)
+    searches = [(unnamed_people.find_by_periods, records.is_labelled)]
+    searches += [(search, is_original) for search in unnamed_people.SEARCHES_BY_LABEL]
+    sample = None
+    for search, among in searches:
+        rows = among & _is_first(np.where(among, people, np.uint64(NO_KEY)))
+        if sample is None or not np.array_equal(rows, sample.among):
+            sample = Sample(records, table, rows)
+        finding = search(sample)
+        if finding:
+            people = _join_keys([people, drop_common_keys(finding.keys, records.labels == 1)], records.is_labelled)
+            notices.append(finding.notice)
+    return people
 
-    panel_column = snapshots.find_panel_column(may_be_ids, list(codes.values()), times)
-    if panel_column is None:
-        is_original = _is_first(copies, records.time, records.as_of)[sample]  # or any column would show the copies
-        originals = {column: snapshots.encode(found[is_original]) for column, found in codes.items()}
-        sampled_share = sample.sum() / records.is_labelled.sum()
-        columns = snapshots.find_identifying_columns(originals, labels[sample][is_original], sampled_share)
-        evidence = "tend to share their label"
-    else:
-        columns = [panel_column]
-        evidence = "are each from another period"
-    if not columns:
-        return np.full(len(labels), NO_KEY, np.uint64), []
-    names = " and ".join(repr(table.names[column]) for column in columns)
-    notice = (
-        f"Rows with the same {names} {evidence}, so the split and the intervals take them as one person. "
-        "If a column names the person, give it as `id`."
+
+def _are_copies(copies: Keys, records: Records, table: Table, columns: list[int]) -> bool:
+    if not has_repeated_labels(copies, records.labels == 1, records.is_labelled, records.time):
+        return False
+    return equal_rows.count_repeats(table.cells(columns, draw_sample(records.is_labelled, len(columns)))).are_copies
+
+
+def _find_oversampled(
+    records: Records, table: Table, clusters: Keys, columns: list[int], hashes: Keys, notices: list[str]
+) -> Chosen:
+    """Returns the rows to leave out. In doubt there are none, since a copy that stays is in its original's part."""
+    twins = hash_rows([clusters, hashes, records.labels, records.time, records.as_of])
+    twins = _keep_repeated(twins, clusters != NO_KEY)
+    is_extra = equal_rows.find_extra_rows(twins)
+    no_rows = np.zeros_like(is_extra)
+    if not is_extra.any():
+        return no_rows
+    sample = draw_sample(records.is_labelled, len(table.names))
+
+    def count_among(rows: Chosen) -> equal_rows.Repeats:
+        rows = rows & sample
+        return equal_rows.count_repeats(
+            np.vstack([table.cells(columns, rows), records.time[rows], records.as_of[rows]])
+        )
+
+    copied_class = equal_rows.find_oversampled_class(records.labels, twins, count_among)
+    if copied_class is None:
+        notices.append(f"Rows that equal an earlier one: {is_extra.sum():,}. The split and the intervals join them.")
+        return no_rows
+    # Where both classes have the same row, different people do.
+    is_extra &= copied_class & ~np.isin(hashes, hashes[records.is_labelled & ~copied_class])
+    # Rows that differ in an id are different people, however alike they are.
+    with_ids = np.where(twins == NO_KEY, twins, hash_rows([twins, records.ids, *records.key_like.values()]))
+    if (is_extra & ~equal_rows.find_extra_rows(with_ids)).sum() > is_extra.sum() / 2:
+        notices.append(
+            f"Warning: {is_extra.sum():,} rows of the rarer class equal an earlier one in all but an id. They stay in "
+            "one part of the split. If they were made to balance the classes, the probabilities are too high: "
+            "remove them, and use `downsample`."
+        )
+        return no_rows
+    is_extra &= equal_rows.find_extra_rows(with_ids)
+    notices.append(
+        f"{is_extra.sum():,} rows are copies of others of the rarer class, as oversampling makes them. "
+        "They are left out, so that rates and probabilities are those of the real people."
     )
-    return _keep_repeated(drop_common_keys(table.row_hashes(columns), labels), records.is_labelled), [notice]
+    return is_extra
 
 
 def _join_keys(keys: list[Keys], among: Chosen) -> Keys:
@@ -156,15 +198,3 @@ def _is_first(keys: Keys, *others: np.ndarray) -> Chosen:
     is_first = keys == NO_KEY
     is_first[np.unique(hash_rows([keys, *others]), return_index=True)[1]] = True
     return is_first
-
-
-def _draw_sample(among: Chosen, columns: int) -> Chosen:
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(among))
-    sample = np.zeros_like(among)
-    sample[rows[: max(_SAMPLED_CELLS // columns, _FEWEST_SAMPLED_ROWS)]] = True
-    return sample
-
-
-def _are_whole(values: np.ndarray) -> bool:
-    """The fingerprints of categories are whole numbers too."""
-    return bool((values == np.floor(values))[np.isfinite(values)].all())

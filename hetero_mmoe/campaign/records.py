@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from hetero_mmoe.campaign.as_of import name_in_words, named, read_times, snapshot_column
 from hetero_mmoe.campaign.pipeline import Campaign
+from hetero_mmoe.campaign.snapshots import FEWEST_PEOPLE
 from hetero_mmoe.clusters import NO_KEY, Keys
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.clock import Period
@@ -25,12 +26,16 @@ from hetero_mmoe.tables.reader import Reader
 _PERSON = (
     "customer|cust|client|user|member|subscriber|account|acct|person|individual|patient|donor|student|employee|guest"
     "|visitor|player|shopper|buyer|contact|lead|prospect|applicant|borrower|policy ?holder|kunden?|klant|cliente"
+    "|household"
 )
 _ID = "id|no|nr|num|number|nummer|key|code|ref|uuid|guid|hash|name"
 _NAMES_A_PERSON = re.compile(
     rf"({_PERSON})( ?({_ID}))?|({_ID}) ({_PERSON})|id|uid|uuid|msisdn"
     rf"|(({_PERSON}) )?(e ?mail( address| hash)?|phone number)"
+    rf"|.+ ({_PERSON}) ?(id|key|sk|uuid|guid|hash)|({_PERSON}) (sk|id hash)"
 )
+_AMOUNT_OR_DATE = r"^[-+]?\d*[.,]\d+(e[-+]?\d+)?$|^\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T]|$)"
+_MOST_EXCLUDED_KEYS = 16
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Records:
     labels: Float[np.ndarray, " rows"]  # NaN for a row that is left out
     ids: Keys  # of the pipeline's `id`
     groups: Keys
-    id_like: dict[str, Keys]  # the other columns whose names say that they hold a person
+    key_like: dict[str, Keys]  # the other columns with a person's name, and the excluded ones that may be ids
     time: Int[np.ndarray, " rows"]  # of the split
     as_of: Float[np.ndarray, " rows"]  # in days since 1970, or 0 where the dates must show it
     as_of_column: str | None
@@ -55,12 +60,12 @@ def read_records(campaign: Campaign) -> Records:
     split = campaign.split
     reader = Reader(campaign.source)
     as_of = _find_as_of(campaign, reader)
-    id_like = _find_id_like_names(campaign, reader)
+    key_like = _find_key_like_names(campaign, reader)
     required = [x for x in (campaign.label, split.time, split.group, campaign.id, as_of) if isinstance(x, str)]
-    wanted = totals.with_first_columns(reader.columns, [*required, *id_like])
+    wanted = totals.with_first_columns(reader.columns, [*required, *key_like])
 
     found: dict[str, list[np.ndarray]] = defaultdict(list)
-    id_like_keys: dict[str, list[Keys]] = defaultdict(list)
+    keys_by_name: dict[str, list[Keys]] = defaultdict(list)
     file_ends = []
     spellings: set[str] = set()
     period = Period()
@@ -73,8 +78,8 @@ def read_records(campaign: Campaign) -> Records:
                 found[key].append(values)
             found["labels"].append(labels)
             found["is_total"].append(is_total)
-            for name in id_like:
-                id_like_keys[name].append(_try_person_keys(chunk, name))
+            for name in key_like:
+                keys_by_name[name].append(_try_keys(chunk, name))
             if campaign.positive:
                 spellings.update(chunk.classes(campaign.label).unique().drop_null().to_pylist())
         file_ends.append(sum(map(len, found["labels"])))
@@ -92,13 +97,13 @@ def read_records(campaign: Campaign) -> Records:
         notices.append(totals.describe_totals(is_total.sum(), int(is_total.argmax())))
     unlabelled = (~is_labelled & ~is_total).sum()
     if unlabelled:
-        notices.append(f"{unlabelled:,} rows have no {campaign.label!r}, and are left out.")
+        notices.append(f"Rows with no {campaign.label!r} are left out: {unlabelled:,}.")
     if as_of == split.time and not campaign.as_of and columns["time"][is_labelled].min() < times.EARLIEST:
         as_of = None  # such times only give an order
         columns["as_of"] = np.zeros(len(is_labelled))
     return Records(
         **columns,
-        id_like={name: np.concatenate(parts) for name, parts in id_like_keys.items()},
+        key_like={name: np.concatenate(parts) for name, parts in keys_by_name.items()},
         as_of_column=as_of if isinstance(as_of, str) else None,
         date_orders=chunk.survey.date_orders,
         file_ends=file_ends,
@@ -116,11 +121,24 @@ def person_keys(chunk: Chunk, name: str) -> Keys:
     return ids.fingerprint(pc.if_else(pc.match_substring(written, "@"), pc.utf8_lower(written), written))
 
 
-def _try_person_keys(chunk: Chunk, name: str) -> Keys:
-    """The pipeline does not name this column, so cells that are no ids are no mistake."""
+def names_a_person(name: str) -> bool:
+    return bool(_NAMES_A_PERSON.fullmatch(name_in_words(name)))
+
+
+def _try_keys(chunk: Chunk, name: str) -> Keys:
+    """The pipeline does not give this column as an id, so cells that are no ids are no mistake."""
     with contextlib.suppress(InputError):
-        return person_keys(chunk, name)
+        return person_keys(chunk, name) if names_a_person(name) else _read_unnamed_keys(chunk, name)
     return np.full(len(chunk), NO_KEY, np.uint64)
+
+
+def _read_unnamed_keys(chunk: Chunk, name: str) -> Keys:
+    """Amounts and dates are no keys. Whole numbers keep their order, which shows if they are quantities too."""
+    written = chunk.ids(name, is_user=True)
+    written = pc.if_else(pc.match_substring_regex(written, _AMOUNT_OR_DATE), None, written)
+    digits = pc.if_else(pc.match_substring_regex(written, r"^[0-9]{1,18}$"), written, None)
+    numbers = pc.add(digits.cast(pa.int64()), 1).fill_null(0).to_numpy().astype(np.uint64)
+    return np.where(numbers > 0, numbers, ids.fingerprint(written))
 
 
 def _find_as_of(campaign: Campaign, reader: Reader) -> str | float | None:
@@ -130,14 +148,23 @@ def _find_as_of(campaign: Campaign, reader: Reader) -> str | float | None:
     return campaign.split.time or snapshot_column(reader)
 
 
-def _find_id_like_names(campaign: Campaign, reader: Reader) -> list[str]:
-    declared = reader.present(filter(None, [campaign.id, campaign.split.group, *campaign.other_labels]))
+def _find_key_like_names(campaign: Campaign, reader: Reader) -> list[str]:
+    """Of the excluded columns with other names, takes those with the most keys in their first rows."""
+    split = campaign.split
+    declared = reader.present(filter(None, [campaign.id, split.group, split.time, *campaign.other_labels]))
     taken = positions(reader.columns, [*declared, *campaign.selection.keep], "`keep`")
-    return [
-        name
-        for at, name in enumerate(reader.columns)
-        if at not in taken and _NAMES_A_PERSON.fullmatch(name_in_words(name))
-    ]
+    free = {at: name for at, name in enumerate(reader.columns) if at not in taken}
+    people = [name for name in free.values() if names_a_person(name)]
+    excluded = [free[at] for at in positions(reader.columns, campaign.selection.exclude, "`exclude`") if at in free]
+    counts = _count_first_keys(reader, [name for name in excluded if name not in people])
+    most_keys = sorted(counts, key=lambda name: -counts[name])[:_MOST_EXCLUDED_KEYS]
+    return [*people, *(name for name in most_keys if counts[name] >= FEWEST_PEOPLE)]
+
+
+def _count_first_keys(reader: Reader, names: list[str]) -> dict[str, int]:
+    for chunk in reader.read(names) if names else ():
+        return {name: len(np.unique(_try_keys(chunk, name))) for name in names}
+    return {}
 
 
 def _read_labels(chunk: Chunk, campaign: Campaign) -> Float[np.ndarray, " rows"]:

@@ -81,7 +81,7 @@ def _cost_of_few_columns(all_columns: dict[str, Any]) -> str:
         verdict = f"may cost up to {-low:.3f}"
     return (
         f"Boosted trees on all of them have {all_columns['auc']:.3f}. "
-        f"The short list differs by {gain:+.3f} ({low:+.3f} to {high:+.3f}), so it {verdict}."
+        f"The short list differs by {gain:+z.3f} ({low:+z.3f} to {high:+z.3f}), so it {verdict}."
     )
 
 
@@ -204,7 +204,7 @@ def _how_many(results: dict[str, Any]) -> Iterator[str]:
         rows = [chosen, ["Boosted trees on all columns", f"{whole['columns']:,}", f"{whole['auc']:.3f}"]]
         yield page.table(["model", "columns", "test AUC"], rows, labels=1)
         sampled = f" Those learned from a sample of {whole['training_rows']:,} rows."
-        said = f"The chosen model's AUC less that of the trees is {gain:+.3f} (95%: {low:+.3f} to {high:+.3f})."
+        said = f"The chosen model's AUC less that of the trees is {gain:+z.3f} (95%: {low:+z.3f} to {high:+z.3f})."
         yield page.text(said + sampled * (whole["training_rows"] < results["fitted"]["rows"]))
     yield page.text(
         "K is the fewest picks that do about as well as the best, on validation rows. A pick far down the order of "

@@ -55,7 +55,7 @@ def split_rows(campaign: Campaign, records: Records, identities: Identities) -> 
     random = np.random.default_rng(campaign.selection.seed)
     salt = random.integers(2**63, dtype=np.uint64)
     notices = [*records.notices, *identities.notices]
-    is_used = records.is_labelled & ~_find_oversampled(labels, identities.twins, notices)
+    is_used = records.is_labelled & ~identities.is_oversampled
 
     part = np.full(len(labels), LEFT_OUT)
     if split.time:
@@ -66,11 +66,9 @@ def split_rows(campaign: Campaign, records: Records, identities: Identities) -> 
         part[is_used] = deal_clusters(join_clusters(*keys)[is_used], labels[is_used] == 1, shares, random)
 
     keys = [identities.people, identities.copies]
-    if split.time or split.group:
-        people_repeat, copies_repeat = (has_repeated_labels(key, labels == 1, is_used, records.time) for key in keys)
-        keys = keys if copies_repeat else [identities.people]
-        if people_repeat or copies_repeat or split.group:
-            part = _confine_to_one_part(part, join_clusters(*keys), random, notices)
+    do_labels_repeat = identities.copies.any() or has_repeated_labels(keys[0], labels == 1, is_used, records.time)
+    if split.group or (split.time and do_labels_repeat):
+        part = _confine_to_one_part(part, join_clusters(*keys), random, notices)
     _check_classes(campaign, labels, part, notices)
     if split.group:
         keys += _groups_to_resample(split.group, records.groups, part, keys, notices)
@@ -83,28 +81,6 @@ def split_rows(campaign: Campaign, records: Records, identities: Identities) -> 
     return Rows(
         labels, part, clusters, fitted, min(count / len(others), 1), _draw_lots(records, clusters, salt), notices
     )
-
-
-def _find_oversampled(labels: np.ndarray, twins: Keys, notices: list[str]) -> Bool[np.ndarray, " rows"]:
-    """Returns the extra copies, if one class was copied and the other was not. They would inflate its probability.
-
-    Oversampling copies many of a class's rows. Inactive people repeat only a few, and are real.
-    """
-    has_twin = twins != NO_KEY
-    is_extra = has_twin.copy()
-    is_extra[np.unique(twins, return_index=True)[1]] = False
-    classes = [labels == label for label in (0, 1)]
-    rarer, commoner = sorted(classes, key=lambda rows: (rows & ~is_extra).sum())
-    are_many_copied = is_extra[rarer].sum() >= 10 and has_twin[rarer & ~is_extra].mean() > 1 / 3
-    if are_many_copied and is_extra[rarer].mean() > 0.1 + 3 * is_extra[commoner].mean():
-        notices.append(
-            f"{is_extra[rarer].sum():,} rows are copies of others of the rarer class, as oversampling makes them. "
-            "They are left out, so that rates and probabilities are those of the real people."
-        )
-        return is_extra & rarer
-    if is_extra.any():
-        notices.append(f"{is_extra.sum():,} rows equal an earlier one. The split and the intervals take them as one.")
-    return np.zeros_like(is_extra)
 
 
 def _split_by_time(campaign: Campaign, time: Int[np.ndarray, " rows"]) -> Parts:
@@ -142,8 +118,8 @@ def _confine_to_one_part(part: Parts, clusters: Clusters, random: np.random.Gene
     dropped = rows[clocks > earliest[clusters[rows]]]
     if len(dropped):
         notices.append(
-            f"{len(np.unique(clusters[dropped])):,} people have rows in more than one part of the split, and a model "
-            f"could recall their labels. Each now counts in one part only, which leaves out {len(dropped):,} rows."
+            f"People with rows in more than one part of the split: {len(np.unique(clusters[dropped])):,}. A model "
+            f"could recall their labels, so each counts in one part only. Rows left out: {len(dropped):,}."
         )
     confined = part.copy()
     confined[dropped] = LEFT_OUT

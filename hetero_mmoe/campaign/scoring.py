@@ -81,7 +81,8 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring, 
 
 def _count_unseen(model: Model, values: Cells) -> Iterator[str]:
     columns = zip(model.features, values, strict=True)
-    counts = [f"{feature.name} {count_unseen(feature, cells):,}" for feature, cells in columns if feature.is_category]
+    unseen = {feature.name: count_unseen(feature, cells) for feature, cells in columns if feature.is_category}
+    counts = [f"{name} {count:,}" for name, count in unseen.items() if count]
     if counts:
         yield f"People with a category that training never met: {', '.join(counts)}."
 

@@ -3,6 +3,7 @@
 A postcode or a store repeats too. But its rows differ in their labels, and it has any number of them in a month.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,18 +15,22 @@ Codes = Int[np.ndarray, " rows"]  # each row's place among a column's sorted dis
 Flags = Bool[np.ndarray, " rows"]
 
 FEWEST_PEOPLE = 20
-_MOST_PERIODS, _PAIRS_TRIED, _FEWEST_CLASHES = 60, 1000, 30
+MOST_PERIODS = 60
+MOST_ROWS = 100  # of one person, unless the periods or a column's name show that there are more
+_USUAL_ROWS = 24  # with more, a value is taken for a person only if its labels are all but equal
+_PAIRS_TRIED, _FEWEST_CLASHES = 1000, 30
 _MOST_COLUMNS, _SHORTLIST = 8, 24
-_NOTICEABLE, _CONVINCING, _ENOUGH, _BEYOND_NEIGHBOURS = 0.2, 0.8, 0.95, 0.3  # as Cohen's kappa
+_LEAST_COVERED = 0.2  # the share of a class's rows that must equal another
+_NOTICEABLE, _STRONG, _CONVINCING, _ENOUGH, _BEYOND_NEIGHBOURS = 0.2, 0.45, 0.8, 0.95, 0.3  # as Cohen's kappa
 
 
 def encode(values: np.ndarray) -> Codes:
     return np.unique(values, return_inverse=True)[1]
 
 
-def find_panel_column(candidates: dict[int, Codes], others: Sequence[Codes], times: Sequence[Codes]) -> int | None:
+def find_panel_column(candidates: dict[str, Codes], others: Sequence[Codes], times: Sequence[Codes]) -> str | None:
     """Returns a column whose values repeat, but never within a period: one of the `times`, or of the `others`."""
-    periods = [codes for codes in others if 1 <= codes.max() < _MOST_PERIODS]
+    periods = [codes for codes in others if 1 <= codes.max() < MOST_PERIODS]
     periods += [codes for codes in times if codes.max() >= 1]
     clash_chances = [((np.bincount(period) / len(period)) ** 2).sum() for period in periods]
     for column, codes in candidates.items():
@@ -47,14 +52,29 @@ def find_panel_column(candidates: dict[int, Codes], others: Sequence[Codes], tim
     return None
 
 
-def find_identifying_columns(columns: dict[int, Codes], labels: Flags, sampled_share: float) -> list[int]:
+def find_key_column(candidates: dict[str, Codes], labels: Flags, sampled_share: float, is_doubted: bool) -> str | None:
+    """Returns a column in which a few rows have each value and share their label, though the next value's do not."""
+    kappas = {}
+    for (name, codes), in_class in itertools.product(candidates.items(), _list_rare_classes(labels)):
+        found = _measure_agreement(codes, in_class)
+        is_shown = found.exceeds_neighbours and found.rows >= _LEAST_COVERED * sampled_share * in_class.sum()
+        if is_shown and found.kappa >= _STRONG and not found.could_be_segments(sampled_share, is_doubted):
+            kappas[name] = found.kappa
+    return max(kappas, key=kappas.__getitem__, default=None)
+
+
+def find_identifying_columns(columns: dict[int, Codes], labels: Flags, sampled_share: float, has_id: bool) -> list[int]:
     """Returns a few columns such that rows which are equal in them share their label, though similar rows do not."""
-    for in_class in (labels, ~labels):
-        if 0 < in_class.mean() <= 0.6:  # rows of a common class agree by chance
-            found = _search(columns, in_class, sampled_share)
-            if found:
-                return found
+    for in_class in _list_rare_classes(labels):
+        found = _search(columns, in_class, sampled_share, has_id)
+        if found:
+            return found
     return []
+
+
+def _list_rare_classes(labels: Flags) -> list[Flags]:
+    """Rows of a common class agree by chance."""
+    return [in_class for in_class in (labels, ~labels) if 0 < in_class.mean() <= 0.6]
 
 
 class _Agreement(NamedTuple):
@@ -63,6 +83,7 @@ class _Agreement(NamedTuple):
     kappa: float
     of_neighbours: float  # the same, for the rows with the next values
     rows: int  # of the class, that equal another row
+    size: float  # how many others such a row equals, as the median
     noise: float  # the standard error of `kappa`, were the rows independent
     is_significant: bool
 
@@ -71,16 +92,25 @@ class _Agreement(NamedTuple):
         return self.kappa - 3 * self.noise
 
     @property
+    def exceeds_neighbours(self) -> bool:
+        return self.is_significant and self.kappa - self.noise >= self.of_neighbours + _BEYOND_NEIGHBOURS
+
+    @property
     def identifies(self) -> bool:
-        return self.is_significant and self.kappa >= max(_CONVINCING, self.of_neighbours + _BEYOND_NEIGHBOURS)
+        return self.exceeds_neighbours and self.kappa >= _CONVINCING
+
+    def could_be_segments(self, sampled_share: float, is_doubted: bool) -> bool:
+        """Returns whether the sets could as well be zones or stores with very different rates."""
+        size = 1 + self.size / sampled_share
+        return size > MOST_ROWS or (self.kappa < _ENOUGH and (is_doubted or size > _USUAL_ROWS))
 
 
-_NO_AGREEMENT = _Agreement(0, 0, 0, 0, False)
+_NO_AGREEMENT = _Agreement(0, 0, 0, 0, 0, False)
 
 
-def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float) -> list[int]:
+def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float, has_id: bool) -> list[int]:
     """Adds the column that raises the agreement most, again and again. Then drops those that prove needless."""
-    fewest_rows = 0.2 * sampled_share * in_class.sum()
+    fewest_rows = _LEAST_COVERED * sampled_share * in_class.sum()
 
     def measure(chosen: Sequence[int]) -> _Agreement:
         return _measure_agreement(_combine([columns[column] for column in chosen]), in_class)
@@ -103,7 +133,10 @@ def _search(columns: dict[int, Codes], in_class: Flags, sampled_share: float) ->
         if rest and measure(rest).kappa >= 0.93 * best.kappa:
             chosen = rest
     if best.identifies:
-        return chosen
+        is_doubted = has_id and len(chosen) == 1
+        return [] if measure(chosen).could_be_segments(sampled_share, is_doubted) else chosen
+    if best.size / sampled_share > MOST_ROWS:
+        return []
     # Coarse columns put a few people in each set. Then the agreement is far more than the columns' effects add up to.
     separately = sum(max(measure([column]).kappa, 0) for column in chosen)
     if len(chosen) >= 3 and best.is_significant and best.kappa >= max(_NOTICEABLE, 3 * separately):
@@ -126,6 +159,7 @@ def _measure_agreement(codes: Codes, in_class: Flags) -> _Agreement:
         (among_equals - chance) / (1 - chance),
         (among_neighbours - chance) / (1 - chance),
         int(hits[sets].sum()),
+        float(np.median(np.repeat(sizes[sets] - 1, hits[sets].astype(int)))),
         np.sqrt(2 * (shared / (shared - 1)).sum()) / shared.sum(),
         bool(p_value < 1e-6 and len(sizes) >= 2 * FEWEST_PEOPLE),
     )

@@ -61,7 +61,7 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
     model = _with_categories(model, table, rows, texts)
     model = dataclasses.replace(model, id=campaign.id, as_of=found.as_of, date_order=table.date_order)
 
-    say(f"{campaign.name}: judging the {count} picks, and a model on all {len(found.columns):,} usable columns")
+    say(f"{campaign.name}: judging the model with K = {count}, and one on all usable columns")
     judged = _judged(model.probabilities(table.values(columns[:count], rows.part == 2)), rows, campaign)
     doubts = _doubts(judged["test"], columns[:count], table, rows, found.most_rows)
     results = {

@@ -13,6 +13,7 @@ _TOO_GOOD_FOR_ONE_CAUSE = 0.93
 _FEWEST_OF_A_CLASS = 5
 _BINS = 64
 _TIE = 0.005
+_FAR_BELOW = 0.1  # a suspect that falls short of the model's AUC by more explains too little
 
 
 class Suspect(NamedTuple):
@@ -47,8 +48,11 @@ def doubt_result(
     if model_auc < _TOO_GOOD and best < _TOO_GOOD_FOR_ONE_CAUSE:
         return None
     doubt = f"An AUC of {model_auc:.3f} may be too good to be true."
-    if likeliest is None:
-        return f"{doubt} No input explains it alone. Check that each is known before the outcome."
+    if likeliest is None or best < model_auc - _FAR_BELOW:
+        return (
+            f"{doubt} No input explains it alone. Check that each is known before the outcome, "
+            "and that the test rows are no altered copies of training rows."
+        )
     return f"{doubt} The likeliest cause is {likeliest.name}, which alone gives {best:.3f}. {likeliest.advice}"
 
 

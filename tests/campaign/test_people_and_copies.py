@@ -1,5 +1,6 @@
 """Tables whose rows are not independent. Where the labels are coin flips, the test AUC must be within noise of 0.5."""
 
+import re
 import sys
 
 import numpy as np
@@ -19,7 +20,7 @@ sys.path.append(str(ROOT / "experiments"))
 import campaign_coverage
 
 
-def load(folder, table, **keys):
+def load(folder, table, /, **keys):
     table.to_csv(folder / "t.csv", index=False)
     keys = {"table": "t.csv", "resamples": 0, "models": "random_forest", "targets": {"t": {"label": "y"}}} | keys
     (folder / "p.yaml").write_text(yaml.safe_dump(keys))
@@ -71,7 +72,9 @@ def test_copies_stay_in_one_part_whatever_else_differs(change, tmp_path):
         table["tenure"] += np.random.default_rng(0).normal(size=len(table))
     rows = split(tmp_path, table, **keys)
     assert not is_anybody_in_two_parts(rows, copied.who.to_numpy())
-    if change != "noise in a column":  # exact copies count once, so the rate is the real one
+    if change == "new ids":
+        assert (rows.part >= 0).all() and "use `downsample`" in rows.notices[0]
+    elif change != "noise in a column":  # exact copies count once, so the rate is the real one
         assert (rows.part >= 0).sum() == 800
 
 
@@ -97,6 +100,64 @@ def test_snapshots_are_grouped_where_only_coarse_columns_are_left_to_show_them(t
     table = draw_snapshots(400, 4)
     table = table.assign(age=table.age // 6, spend=table.spend // 100, tenure=table.tenure // 10)
     assert not is_anybody_in_two_parts(split(tmp_path, table, exclude="who"), table.who.to_numpy())
+
+
+@pytest.mark.parametrize("has_months", [True, False])
+@pytest.mark.parametrize("known", ["one repeated id", "some e-mail addresses"])
+def test_people_whom_no_named_column_covers_are_found_too(known, has_months, tmp_path):
+    snapshots = draw_snapshots(months=6)
+    table = snapshots.drop(columns="who" if has_months else ["who", "month"])
+    keys = {}
+    if known == "one repeated id":
+        table["ref"] = [f"r{max(i, 1)}" for i in table.index]
+        keys = {"id": "ref"}
+    else:
+        table["email"] = (snapshots.who + "@example.com").where(snapshots.who < "p2")
+    assert not is_anybody_in_two_parts(split(tmp_path, table, **keys), snapshots.who.to_numpy())
+
+
+def draw_drifting_rows(drift, flipped=0.0):
+    """Returns each row's person, and rows in no order whose numbers all drift."""
+    random = np.random.default_rng(0)
+    person = random.integers(400, size=2400)
+    table = pd.DataFrame(random.normal(size=(400, 6))[person] + random.normal(0, drift, (2400, 6))).add_prefix("x")
+    return person, table.assign(y=1 * ((random.random(400) < 0.3)[person] ^ (random.random(2400) < flipped)))
+
+
+@pytest.mark.parametrize(
+    ("name", "exclude"),
+    [("household_id", ["*_id"]), ("dim_customer_key", ["dim_*"]), ("household", []), ("cif", ["cif"]), ("cif", [])],
+)
+def test_a_repeating_id_groups_the_rows_though_it_is_excluded_or_its_label_varies(name, exclude, tmp_path):
+    person, table = draw_drifting_rows(0.3, flipped=0.12)
+    table[name] = person + 5000
+    rows = split(tmp_path, table, exclude=exclude)
+    assert not is_anybody_in_two_parts(rows, person)
+    assert ("move it from `exclude` to `keep`" if exclude else "list it under `keep`") in rows.notices[0]
+    assert len(np.unique(split(tmp_path, table, keep=name).clusters)) == len(table)
+
+
+@pytest.mark.parametrize("flipped", [0, 0.12])
+def test_snapshots_with_no_id_in_which_every_column_drifts_are_grouped(flipped, tmp_path):
+    person, table = draw_drifting_rows(0.03, flipped)
+    rows = split(tmp_path, table)
+    assert not is_anybody_in_two_parts(rows, person) and len(np.unique(rows.clusters)) > 380
+
+
+def test_copies_with_noise_in_every_column_are_grouped(tmp_path):
+    random = np.random.default_rng(0)
+    people = draw_people(800, 0.1)
+    copied = oversample(people)
+    table = copied.drop(columns="who")
+    table[["age", "spend", "tenure"]] += random.normal(0, 0.05, (len(table), 3))
+    assert not is_anybody_in_two_parts(split(tmp_path, table), copied.who.to_numpy())
+
+
+def test_keeping_the_columns_that_a_notice_names_overrules_it(tmp_path):
+    table = draw_snapshots(months=6).drop(columns=["who", "month"])
+    named = re.findall(r"'(\w+)'", split(tmp_path, table).notices[0].partition("list")[2])
+    rows = split(tmp_path, table[[*named, "balance", "y"]], keep=named)
+    assert len(named) == 2 and len(np.unique(rows.clusters)) > len(table) - 5
 
 
 def test_rows_that_are_equal_by_chance_make_no_column_a_person(tmp_path):
@@ -168,6 +229,8 @@ def test_a_headline_claims_no_more_than_its_interval_shows():
     unshown = report.summary(results | {"auc_interval": [0.47, 0.67]})
     assert "times the average" not in unshown and "3.3% (95%: 1.8% to 6.0%)" in unshown
     assert "-0.022 (-0.050 to +0.006), so it may cost up to 0.050" in unshown
+    tied = {"all_columns": {"auc": 0.57, "difference": [-0.0001, -0.0002, 0]}, "auc_interval": [0.5, 0.6]}
+    assert "by +0.000 (+0.000 to +0.000)" in report.summary(results | tied)
     assert "gives them only 1.5%" in report.summary(results | {"auc_interval": [0.51, 0.63]})
 
 

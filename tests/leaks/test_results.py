@@ -17,6 +17,7 @@ def test_the_suspect_that_alone_comes_closest_is_named():
     assert "cause is person, which alone gives 1.000. Mend it." in doubt(0.999, noise=NOISE, person=PERSON)
     assert "cause is fee" in doubt(0.999, weak=LABELS + NOISE, fee=np.where(LABELS, NOISE, np.nan))
     assert "No input explains it" in doubt(0.999, constant=np.zeros(4000))
+    assert "No input explains it" in doubt(0.999, weak=LABELS + NOISE)
 
 
 def test_a_high_auc_is_doubted_only_if_one_suspect_reaches_it_alone():
