@@ -15,6 +15,7 @@ from jaxtyping import Float
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables import cells, digits, times, totals
 from hetero_mmoe.tables.chunk import Chunk, one_time
+from hetero_mmoe.tables.column_names import name_in_words
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader
 
@@ -48,6 +49,7 @@ class AsOf:
     anchors: list[Anchor]  # the most telling first
     column: str | None = None  # if each row had its own
     time_format: str | None = None
+    date_formats: dict[str, str] = dataclasses.field(default_factory=dict)  # of the columns of dates that were numbers
 
     def of_new_table(self, dates: Mapping[str, Days]) -> tuple[float, str]:
         """Returns another table's as-of time and how it was found. A few people cannot show that it is earlier."""
@@ -171,7 +173,3 @@ def worked_out(anchor: Anchor) -> str:
 
 def day_in_words(time: float) -> str:
     return str(np.datetime64(int(time // 1), "D"))
-
-
-def name_in_words(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from hetero_mmoe.campaign.records import person_keys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import is_present
 from hetero_mmoe.selection.cells import as_category, as_floats
-from hetero_mmoe.tables import amounts, cells, times, totals
+from hetero_mmoe.tables import amounts, cells, date_numbers, digits, times, totals
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.inferred import Inferred
 from hetero_mmoe.tables.notation import Notation
@@ -73,6 +73,7 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
     dated = [given] if isinstance(given, str) else []
     anchors = reader.present(anchor.column for anchor in trained.anchors) if trained and given is None else []
 
+    date_formats = model.as_of.date_formats if model.as_of else {}
     parts, strays, units = [], Counter[str](), {name: set[str]() for name in names}
     numbers = [feature.name for feature in model.features if not feature.is_category]
     categories = {feature.name: set[str]() for feature in model.features if feature.is_category}
@@ -80,7 +81,7 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
     for chunk in reader.read(wanted, numbers=numbers + anchors):
         is_total = totals.find_totals_in_cells(chunk)
         chunk = totals.blank_rows(chunk, is_total)
-        columns = [read_column(chunk, feature) for feature in model.features]
+        columns = [read_column(chunk, feature, date_formats.get(feature.name)) for feature in model.features]
         for name, column in zip(names, columns, strict=True):
             strays[name] += column.strays.cells
             units[name].update(column.units)
@@ -89,7 +90,9 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
                 categories[feature.name].update(_category_texts(chunk, feature).unique().drop_null().to_pylist())
         time_format = model.as_of.time_format if model.as_of and given == column_of_training else None
         times_of = [as_of.read_times(chunk, name, ~is_total, time_format).earliest / times.DAY for name in dated]
-        times_of += [_dates(chunk, name).values / as_of.DAY for name in anchors]
+        for name in anchors:
+            anchor = _dates(chunk, name, date_formats.get(name))
+            times_of.append(anchor.values / as_of.DAY if anchor.kind == "times" else np.full(len(chunk), np.nan))
         keys = person_keys(chunk, model.id) if model.id else np.zeros(len(chunk), np.uint64)
         written = pa.table({name: chunk.as_written(name) for name in shown})
         parts.append((np.stack([column.values for column in columns] + times_of, dtype=float), keys, written, is_total))
@@ -123,17 +126,38 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
     return People(values, keys, pa.concat_tables(part[2] for part in parts), time, notes, strays, is_total)
 
 
-def read_column(chunk: Chunk, feature: Feature) -> Inferred:
+def warn_of_dates_read_as_numbers(model: Model) -> Iterator[str]:
+    """Earlier releases took dates of digits for quantities. Such a model does not see that time has passed."""
+    for feature in model.features:
+        if feature.kind == "numbers" and not feature.unit and _were_dates(feature):
+            yield (
+                f"Warning: this model took the dates in {feature.name!r} for quantities, so its scores are wrong for "
+                "any later day. Fit it again: run its pipeline with a new --workdir."
+            )
+
+
+def _were_dates(feature: Feature) -> bool:
+    try:
+        if digits.find_compact_format(pa.array(feature.knots)):
+            return True
+        return bool(date_numbers.find_format(feature.name, np.array(feature.knots), None))
+    except InputError:  # they may be, and a new fit will ask
+        return True
+
+
+def read_column(chunk: Chunk, feature: Feature, date_format: str | None = None) -> Inferred:
     name, wants_dates = feature.name, feature.kind in ("dates", "times")
     if feature.is_category:
         return Inferred(as_category(_category_texts(chunk, feature)), "categories")
     column = as_floats(chunk, name, False)
     if column.kind in ("empty", "blank"):
         return column
-    if column.is_digits and not wants_dates:  # numbers in training, as all digits were before format 3
+    if column.is_digits and not wants_dates:  # they were numbers in training
         column = chunk.tolerantly(name, False)
+    elif wants_dates:
+        column = _dates(chunk, name, date_format)
     elif column.kind in ("categories", "doubtful"):
-        column = _flags(chunk, name) if feature.is_flag else chunk.tolerantly(name, wants_dates)
+        column = _flags(chunk, name) if feature.is_flag else chunk.tolerantly(name, False)
     known = is_present(column.values)
     words = [(word, count) for word, count in column.strays.words if word.lower() != feature.gap_word.lower()]
     if (column.kind == "times") != wants_dates and known.any():
@@ -153,17 +177,25 @@ def _category_texts(chunk: Chunk, feature: Feature) -> pa.Array:
 
 def _flags(chunk: Chunk, name: str) -> Inferred:
     """Returns a column that had 1 and 0 in training. They may come back as yes and no."""
-    digits = cells.folded_categories(chunk.classes(name))
-    is_flag = pc.is_in(digits, pa.array(["0", "1"], digits.type))
+    classes = cells.folded_categories(chunk.classes(name))
+    is_flag = pc.is_in(classes, pa.array(["0", "1"], classes.type))
     rest = dataclasses.replace(chunk, cells={name: pc.if_else(is_flag, None, chunk.texts(name))}).tolerantly(
         name, False
     )
-    return rest._replace(values=np.fmax(rest.values, cells.as_number(pc.if_else(is_flag, digits, None))))
+    return rest._replace(values=np.fmax(rest.values, cells.as_number(pc.if_else(is_flag, classes, None))))
 
 
-def _dates(chunk: Chunk, name: str) -> Inferred:
+def _dates(chunk: Chunk, name: str, usual_format: str | None) -> Inferred:
+    """Returns a column that was dates in training. Numbers that are no dates in any one format stay numbers."""
     column = chunk.inferred(name, False)
-    return column if column.kind == "times" else chunk.tolerantly(name, True)
+    if column.kind == "times":
+        return column
+    if column.kind != "numbers":
+        return chunk.tolerantly(name, True)
+    date_format = date_numbers.find_format_of_known_dates(column.values, usual_format, chunk.notation.dates)
+    if not date_format:
+        return column
+    return column._replace(values=date_numbers.to_seconds(column.values, date_format), kind="times")
 
 
 def _scale(feature: Feature, values: Values, units: set[str], path: str) -> float:

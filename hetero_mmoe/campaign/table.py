@@ -49,6 +49,7 @@ class Table:
         self.kept = self._whole.kept
         self.reading = self._whole.extent.reading
         self.dates = sorted(self.reading.times - self.reading.categories)
+        self.date_formats = {self.names[i]: x for i, x in self._whole.date_formats.items()}
         orders = self.reading.date_orders | records.date_orders
         self.date_order = next(iter(orders)) if len(orders) == 1 else None
         self.as_of = records.as_of

@@ -15,6 +15,7 @@ EXAMPLE = "select --input=customers.csv --target=churned --k=20 --output=selecti
 REQUIRED = ("input", "target", "output")
 _LISTS = {
     "categorical": "Columns of numbers that stand for categories. Text needs no declaring.",
+    "numeric": "Columns of quantities that would be read as dates or as categories.",
     "keep": "Columns to pick first, whatever their merit.",
     "exclude": "Columns never to pick. Lists may have patterns, such as 'after_*'.",
 }

@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     blanks: frozenset[int] = frozenset()  # gaps in a column of numbers, but ids such as NA among categories
     times: frozenset[int] = frozenset()
     quantities: frozenset[int] = frozenset()  # `amounts` that are no times
-    codes: frozenset[int] = frozenset()  # categories of digits with leading zeros
+    padded: frozenset[int] = frozenset()  # digits with leading zeros
     totals: frozenset[int] = frozenset()  # not columns, but the `Block.ids` of the rows of totals that were left out
     date_orders: frozenset[str] = frozenset()
     units: frozenset[tuple[int, str]] = frozenset()
@@ -65,7 +65,7 @@ class Reading(NamedTuple):
             self.blanks | other.blanks,
             self.times | other.times,
             self.quantities | other.quantities,
-            self.codes | other.codes,
+            self.padded | other.padded,
             self.totals | other.totals,
             self.date_orders | other.date_orders,
             self.units | other.units,

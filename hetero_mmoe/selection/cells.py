@@ -49,7 +49,7 @@ def read_columns(
         blanks=having("blank"),
         times=having("times"),
         quantities=amounts - having("times"),
-        codes=frozenset(i for i in having("categories") if columns[i].is_digits),
+        padded=frozenset(i for i in having("categories", "numbers") if columns[i].is_digits),
         date_orders=chunk.survey.date_orders,
         units=frozenset((i, unit) for i, column in columns.items() for unit in column.units),
         strays=tuple((i, *column.strays[:2]) for i, column in columns.items() if column.strays.cells),

@@ -18,7 +18,7 @@ from hetero_mmoe.selection import spark as on_spark
 from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, labelled
 from hetero_mmoe.selection.cells import as_block, read_columns
 from hetero_mmoe.selection.local import LocalBlocks
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import Settings, as_list
 from hetero_mmoe.tables import objects
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded
@@ -69,13 +69,9 @@ def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -
 
 def source_of(location: str, settings: Settings, expected: Sequence[str]) -> Source:
     """Returns a file as the reader takes it. `expected` are columns besides those that the settings name."""
-    columns, *named = (_listed(getattr(settings, key)) for key in ("columns", "categorical", "keep", "exclude"))
+    columns, *named = (as_list(getattr(settings, key)) for key in ("columns", "categorical", "keep", "exclude"))
     names = (*expected, *(str(name) for own in named for name in own))
     return Source(location, tuple(map(str, columns)), settings.notation, names)
-
-
-def _listed(value: Any) -> list[Any]:
-    return [value] if np.isscalar(value) else [] if value is None else list(value)
 
 
 def is_spark(table: Any) -> bool:
@@ -84,7 +80,7 @@ def is_spark(table: Any) -> bool:
 
 def positions(names: Sequence[Any], wanted: Any, what: str) -> list[int]:
     """Returns the positions of `wanted`. A name may differ in case or outer spaces, or be a pattern like `f_*`."""
-    wanted = _listed(wanted)
+    wanted = as_list(wanted)
     exact, found = {name: i for i, name in enumerate(names)} if wanted else {}, []
     for name in wanted:
         matches = [exact[name]] if name in exact else _alike(names, folded(str(name)))

@@ -1,6 +1,7 @@
 """A selection from start to end: load, survey, down-sample, measure, pick."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -14,6 +15,7 @@ from hetero_mmoe.selection import greedy
 from hetero_mmoe.selection.blocks import ROW_BITS, TARGET, Blocks, Reading
 from hetero_mmoe.selection.class_codes import settle_task
 from hetero_mmoe.selection.copies import find_copies
+from hetero_mmoe.selection.digit_columns import convert_dates, settle_digit_columns
 from hetero_mmoe.selection.inputs import OpenedTable, open_table, positions
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.measures import Measures
@@ -67,6 +69,7 @@ class Loaded(NamedTuple):
     kept: list[int]
     notices: list[str]
     left_out: Mapping[int, str] = MappingProxyType({})  # with the reasons
+    date_formats: Mapping[int, str] = MappingProxyType({})  # of the dates that were written as numbers
 
 
 def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **settings: Any) -> Selection:
@@ -101,6 +104,9 @@ def load(table: OpenedTable, settings: Settings) -> Loaded:
     declared, kept, excluded = (
         positions(table.names, getattr(settings, name), f"`{name}`") for name in ("categorical", "keep", "exclude")
     )
+    for at in positions(table.names, settings.numeric, "`numeric`"):
+        if at in declared:
+            raise InputError(f"{table.names[at]!r} is under both `numeric` and `categorical`. Choose one.")
     left_out = {*excluded, table.target}
     if both := [at for at in kept if at in left_out]:
         raise InputError(f"{table.names[both[0]]!r} cannot be kept: it is the target, or excluded.")
@@ -119,15 +125,22 @@ def load(table: OpenedTable, settings: Settings) -> Loaded:
         what = "The target" if column == TARGET else f"{names[column]!r} cannot be kept: it"
         raise InputError(f"{what} mixes {' and '.join(mixed[column])}. Write it in one unit.")
     notices = [f"{names[i]!r} is left out, because it mixes {' and '.join(mixed[i])}." for i in sorted(mixed)]
-    notices += _reading_notices(reading, names, mixed.keys() | reading.codes)
+    digit_columns = settle_digit_columns(blocks, extent, names, settings.notation)
+    notices += digit_columns.notices
+    notices += _reading_notices(reading, names, mixed.keys() | digit_columns.codes)
     if reading.totals:
         notices.append(describe_totals(len(reading.totals), min(reading.totals) % (1 << ROW_BITS)))
     plain_categories = (reading.flags | reading.blanks) & reading.categories  # so they need no notice
-    if retyped := (reading.mixed | plain_categories) - mixed.keys():
-        extent = extent_of(blocks := table.load(features, categorical | retyped))
+    retyped = (reading.mixed | plain_categories | (digit_columns.codes & reading.numbers)) - mixed.keys()
+    if retyped:
+        blocks = table.load(features, categorical | retyped)
+    if digit_columns.date_formats:
+        blocks = blocks.map(functools.partial(convert_dates, digit_columns.date_formats))
+    if retyped or digit_columns.date_formats:
+        extent = extent_of(blocks)
     reasons = {number[at]: "It has no name, and is taken for a row index." for at in table.unnamed if at in features}
     reasons |= {column: f"It mixes units: {' and '.join(units)}." for column, units in mixed.items()}
-    return Loaded(names, blocks, extent, [number[at] for at in kept], notices, reasons)
+    return Loaded(names, blocks, extent, [number[at] for at in kept], notices, reasons, digit_columns.date_formats)
 
 
 def _reading_notices(reading: Reading, names: list[Any], left_out: Set[int]) -> Iterator[str]:

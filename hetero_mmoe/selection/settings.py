@@ -28,6 +28,13 @@ TASKS = ("auto", "classification", "regression")
 _RANGES = {"k": (1, 2**31), "bins": (2, 64), "sample": (2, 2**62), "max_rows": (10, 2**31), "seed": (0, 2**32 - 1)}
 
 
+def as_list(value: Any) -> list[Any]:
+    """A setting that takes several columns also takes one, or None."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | numbers.Number) else list(value)
+
+
 @dataclass(frozen=True)
 class Settings:
     k: int = 10
@@ -51,6 +58,7 @@ class Settings:
     separator: str | None = None
     missing: Any = None
     columns: Any = None  # those of a file with no header
+    numeric: Any = ()
 
     def __post_init__(self) -> None:
         check_choice("`method`", str(self.method).upper(), METHODS)
@@ -72,7 +80,8 @@ class Settings:
 
     @property
     def notation(self) -> Notation:
-        return Notation(*(getattr(self, name) for name in SETTINGS))
+        numeric = tuple(map(str, as_list(self.numeric)))
+        return Notation(**{name: getattr(self, name) for name in SETTINGS}, numeric=numeric or None)
 
     @property
     def parts(self) -> tuple[Any, ...]:

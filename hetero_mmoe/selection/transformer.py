@@ -37,6 +37,7 @@ class MRMR(SelectorMixin, BaseEstimator):
         redundancy: Any = None,
         combine: Any = None,
         categorical: Any = (),
+        numeric: Any = (),
         keep: Any = (),
         exclude: Any = (),
         task: str = Settings.task,
@@ -53,6 +54,7 @@ class MRMR(SelectorMixin, BaseEstimator):
         self.k, self.method = k, method
         self.relevance, self.redundancy, self.combine = relevance, redundancy, combine
         self.categorical, self.keep, self.exclude = categorical, keep, exclude
+        self.numeric = numeric
         self.task, self.bins, self.floor = task, bins, floor
         self.sample, self.balance, self.max_rows, self.seed = sample, balance, max_rows, seed
         self.decimal, self.dates, self.missing = decimal, dates, missing

@@ -1,4 +1,4 @@
-"""Cells of digits that are no quantities: codes such as 08999, and dates such as 20240426."""
+"""Cells that show by their shape that they may be no quantities: 08999, and dates such as 20240426 or 2024-04."""
 
 import re
 
@@ -8,10 +8,13 @@ import pyarrow.compute as pc
 from hetero_mmoe.tables import cells
 
 _DAY = r"((?:19|20)\d\d|2100|2999|9999)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_MINUTE, _ZONE = r"[-_T ]?([01]\d|2[0-3]):?([0-5]\d)", r"(Z|[-+]\d\d:?\d\d)?"
 _FORMATS = {  # each one's pattern, and its groups in ISO form
     "%Y%m%d": (rf"^{_DAY}(?:\.0+)?$", r"\1-\2-\3"),
-    "%Y%m%d%H%M": (rf"^{_DAY}([01]\d|2[0-3])([0-5]\d)(?:\.0+)?$", r"\1-\2-\3 \4:\5"),
-    "%Y%m%d%H%M%S": (rf"^{_DAY}([01]\d|2[0-3])([0-5]\d)([0-5]\d)(?:\.0+)?$", r"\1-\2-\3 \4:\5:\6"),
+    "%Y%m%d%H%M": (rf"^{_DAY}{_MINUTE}(?:\.0+)?{_ZONE}$", r"\1-\2-\3 \4:\5\6"),
+    "%Y%m%d%H%M%S": (rf"^{_DAY}{_MINUTE}:?([0-5]\d)(?:\.\d+)?{_ZONE}$", r"\1-\2-\3 \4:\5:\6\7"),
+    "%Y-%m": (r"^((?:19|20)\d\d)[-/](0[1-9]|1[0-2])$", r"\1-\2-01"),
+    "%m/%Y": (r"^(0[1-9]|1[0-2])[-/]((?:19|20)\d\d)$", r"\2-\1-01"),
 }
 _AS_NUMBERS = {  # eight digits, as a spreadsheet formats a number
     r"^(\d\d)[,.' \x{A0}\x{202F}](\d{3})[,.' \x{A0}\x{202F}](\d{3})$": r"\1\2\3",
@@ -24,8 +27,8 @@ _SHORT_NUMBER = r"-?\d{1,7}([.,]\d*)?"
 _FIRST_CELLS, _MOST_SLIPS = 16, 0.02
 
 
-def are_codes(text: pa.Array) -> bool:
-    """Returns whether digits are padded with zeros, as no quantity is. A rare one among many widths is a slip."""
+def are_padded(text: pa.Array) -> bool:
+    """Returns whether digits are padded with zeros. A rare one among many widths is a slip."""
     if any(re.fullmatch(r"-?\d*[.,]\d+", cell or "") for cell in text[:_FIRST_CELLS].to_pylist()):
         return False
     with_zero = text.filter(pc.and_(pc.starts_with(text, "0"), pc.not_equal(text, "0")))
@@ -38,7 +41,7 @@ def are_codes(text: pa.Array) -> bool:
 
 
 def find_compact_format(column: pa.Array) -> str | None:
-    """Returns the strptime pattern of a column of text or numbers whose cells are dates with no separators."""
+    """Returns the strptime pattern of a column of text or numbers whose cells are compact dates, or months."""
     if not (cells.is_numeric(column) or cells.is_text(column)) or pa.types.is_float32(column.type):
         return None
     first = [str(cell) for cell in column[:_FIRST_CELLS].to_pylist() if not re.match(_NO_DATE, str(cell))]

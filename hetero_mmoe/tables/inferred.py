@@ -3,14 +3,14 @@
 import contextlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hetero_mmoe.tables import amounts, cells, digits, times
+from hetero_mmoe.tables import amounts, cells, column_names, digits, times
 from hetero_mmoe.tables.survey import ANY_DATE, ANY_NUMBER, NoSuchDay, Place, Survey, is_day
 
 # It is not read, but is enough like a date to be worth a notice.
@@ -40,7 +40,7 @@ class Inferred(NamedTuple):
     word: int | None = None  # the row that showed text to be no numbers
     units: tuple[str, ...] = ()  # as `amounts` names them
     strays: Strays = Strays()
-    is_digits: bool = False  # dates or categories whose cells would also pass for numbers
+    is_digits: bool = False  # compact dates, or numbers or categories with leading zeros
 
 
 def infer(
@@ -61,8 +61,9 @@ def infer(
         return Inferred(gaps, "nested")
     if categorical:
         return Inferred(categories(), "categories")
+    is_declared = place.notation.is_numeric(place.column)
     if cells.is_numeric(column):
-        if not is_target and digits.find_compact_format(column):
+        if not (is_target or is_declared) and digits.find_compact_format(column):
             return _compact_dates(column, survey, place)
         return Inferred(column.to_numpy(zero_copy_only=False), "numbers")
     if pa.types.is_boolean(kind):
@@ -73,10 +74,25 @@ def infer(
         return Inferred(cells.as_number(column.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6, "numbers")
     if (written := cells.as_text(column, missing)).null_count == len(written):
         return Inferred(gaps, "empty" if categories().null_count == len(written) else "blank")
+    if is_declared:
+        return tolerantly(written, False, survey, place)
     if not is_target and digits.find_compact_format(written):
         return _compact_dates(written, survey, place)
-    if not is_target and digits.are_codes(written):
+    is_padded = not is_target and digits.are_padded(written)
+    if is_padded and column_names.names_a_code(place.column):
         return Inferred(categories(), "categories", is_digits=True)
+    found = _infer_text(column, written, categories, is_target, survey, place)
+    return found._replace(is_digits=is_padded and found.kind == "numbers")
+
+
+def _infer_text(
+    column: pa.Array,
+    written: pa.Array,
+    categories: Callable[[], pa.Array],
+    is_target: bool,
+    survey: Survey,
+    place: Place,
+) -> Inferred:
     text, plain = written, not cells.is_text(column) or survey.is_plain(written, place)
     with contextlib.suppress(NoSuchDay):  # codes such as 40-50-6000 only look like dates
         text = survey.dates(text, place) if _all_match(text, ANY_DATE) else text
@@ -89,7 +105,7 @@ def infer(
         word = bad.row
     distinct = written.drop_null().unique()
     if not len(meant := distinct.filter(pc.invert(pc.match_substring_regex(distinct, _PLACEHOLDER)))):
-        return Inferred(gaps, "blank")
+        return Inferred(np.full(len(column), np.nan), "blank")
     looked_at = _in_ascii_digits(meant[:_LOOKED_AT])
     of_dates, of_amounts, of_others = (_share(looked_at, x) for x in (ANY_DATE, amounts.AMOUNT, _OTHER_DATE))
     if max(of_dates, of_amounts, of_others) <= 0.5:

@@ -1,6 +1,7 @@
 """The settings that say how a table is written. `--help` imports this, so it does without Arrow."""
 
 import dataclasses
+import fnmatch
 from collections.abc import Sequence
 
 from hetero_mmoe.errors import InputError, check_choice
@@ -33,6 +34,7 @@ class Notation:
     timezone: str | None = None
     exact_ids: Sequence[str] | None = None  # the columns whose ids are never matched to another spelling
     doubt_points: bool = False  # the file has semicolons, or the model's training table had decimal commas
+    numeric: tuple[str, ...] | None = None  # names or patterns of quantities, though they look like dates or codes
 
     def __post_init__(self) -> None:
         for setting in (setting for setting in WAYS if getattr(self, setting) is not None):
@@ -59,6 +61,13 @@ class Notation:
 
     def has_exact_ids(self, column: str) -> bool:
         return folded(column) in map(folded, self.exact_ids or ())
+
+    def is_numeric(self, column: str) -> bool:
+        name = folded(column)
+        return any(
+            name == pattern or name.startswith(f"{pattern}.") or fnmatch.fnmatchcase(name, pattern)
+            for pattern in map(folded, self.numeric or ())
+        )
 
     def over(self, other: "Notation") -> "Notation":
         """Returns these settings, and those of `other` wherever these have none."""

@@ -56,8 +56,8 @@ def test_a_category_called_total_and_a_large_customer_stay(table):
     assert select(table, "y", 1).rows == 300
 
 
-def infer(cells):
-    return Chunk({"x": pa.array(cells)}, "t.csv", storage="text").inferred("x", False)
+def infer(cells, name="x"):
+    return Chunk({name: pa.array(cells)}, "t.csv", storage="text").inferred(name, False)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,8 @@ def infer(cells):
         ["20,240,426", None, "1.9991231E+07"],
         ["20240426", "00000000", "19991231"],
         [20240426000000.0, None, 19991231000000.0],
+        ["20240426T000000", None, "19991231T000000Z"],
+        ["20240426T020000+0200", None, "19991231 00:00:00"],
     ],
 )
 def test_compact_dates_are_dates(cells):
@@ -90,8 +92,8 @@ def test_compact_dates_are_dates(cells):
         ([20240426, 20241377, 19500000], "numbers"),
     ],
 )
-def test_padded_digits_are_categories_and_other_numbers_stay_numbers(cells, kind):
-    assert infer(cells).kind == kind
+def test_padded_postcodes_are_categories_and_other_numbers_stay_numbers(cells, kind):
+    assert infer(cells, "zip").kind == kind
 
 
 def test_codes_are_categories_in_files_that_have_no_leading_zero(tmp_path):
@@ -99,8 +101,8 @@ def test_codes_are_categories_in_files_that_have_no_leading_zero(tmp_path):
         pd.DataFrame({"code": codes * 20, "y": [code == "10115" for code in codes] * 20}).to_csv(
             tmp_path / f"{name}.csv", index=False
         )
-    (notice,) = select(tmp_path, "y", 1).notices
-    assert "almost perfectly" in notice
+    reading, leak = select(tmp_path, "y", 1).notices
+    assert "is read as categories" in reading and "almost perfectly" in leak
 
 
 @pytest.mark.parametrize("shape", ["codes", "codes of a category", "a line", "a curve", "noise"])
