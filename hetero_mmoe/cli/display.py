@@ -80,9 +80,6 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     for task, values in zip(description.tasks, store.manifest.get("unmet_positives", ()), strict=False):
         for value in values:
             yield f"Warning: no row has {value!r}, which is `positive` for {task.name}. Check its spelling."
-    for task, values in zip(description.tasks, store.manifest.get("other_cases", ()), strict=False):
-        for value in values:
-            yield f"Warning: {value!r} is negative for {task.name}, because `positive` has it only in another case."
     for name, kind in description.kinds.items():
         if kind == "ids" and (longest := store.pools[description.slot(name)].longest) > config.data.max_ids:
             yield f"Cells of {name} hold up to {longest:,} ids. data.max_ids keeps the first {config.data.max_ids}."

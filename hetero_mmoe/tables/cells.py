@@ -174,8 +174,12 @@ def folded_categories(ids: pa.Array) -> pa.Array:
     return text.take(coded.indices)
 
 
-def unmet(classes: pa.Array, positive: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The `positive` values that none of a label's `classes` is, and the classes that are one in another case."""
-    met, wanted = set(classes.unique().drop_null().to_pylist()), as_id(pa.array(positive, pa.string())).to_pylist()
-    alike = sorted(x for x in met - set(wanted) if x.lower() in (str(value).lower() for value in wanted))
-    return [value for value, canonical in zip(positive, wanted, strict=True) if canonical not in met], alike
+def is_among(classes: pa.Array, values: pa.Array) -> pa.Array:
+    """Returns which of a label's `classes` are among the `values`, in any letter case."""
+    return pc.is_in(pc.utf8_lower(as_id(classes)), pc.utf8_lower(as_id(values)))
+
+
+def unmet(classes: pa.Array, positive: Sequence[str]) -> list[str]:
+    """The `positive` values that none of a label's `classes` is."""
+    is_met = is_among(pa.array(positive, pa.string()), classes.unique()).to_pylist()
+    return [value for value, met in zip(positive, is_met, strict=True) if not met]

@@ -72,7 +72,8 @@ class Chunk:
         if at_least is not None:
             return np.where(np.isnan(values := self.numbers(name)), np.nan, values >= at_least)
         if positive:
-            is_positive = pc.is_in(text := self.classes(name), cells.as_id(pa.array(positive)))
+            text = self.classes(name)
+            is_positive = cells.is_among(text, pa.array(positive))
             return cells.as_number(pc.if_else(text.is_null(), None, is_positive))
         with self._column(name, classes := ("0", "1")) as column:  # `missing: [0]` is meant for other columns
             return cells.as_label(column, [x for x in self.notation.gaps if x not in classes])

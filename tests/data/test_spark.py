@@ -179,3 +179,14 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("pyspark.sql.SparkSession.getActiveSession", lambda: None)
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))
     assert "apt install openjdk" in refusal(["prepare", "--engine=spark"], capsys)
+
+
+@pytest.mark.slow
+def test_copies_go_to_the_same_parts_as_in_the_local_engine(session, tmp_path):
+    random = np.random.default_rng(0)
+    rows = {"user": random.integers(50, size=600), "item": np.arange(600), "click": random.integers(2, size=600)}
+    files = {"shown0": rows, "shown1": {name: cells[rows["click"] == 1] for name, cells in rows.items()}}
+    path = describe(tmp_path, files, impressions="shown*.csv", time=None)
+    ours, theirs = prepare(description.load(path), tmp_path / "local"), by_spark(session, path)
+    assert ours.manifest["has_copies"] and theirs.manifest["has_copies"]
+    np.testing.assert_equal(content(theirs), content(ours))

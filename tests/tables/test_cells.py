@@ -100,7 +100,8 @@ def test_text_of_any_width_gives_the_same_values():
 
 def test_positive_values_are_met_as_ids_and_a_missing_cell_meets_none():
     classes = chunk(["won", " 7.0", "NA", None]).classes("x")
-    assert cells.unmet(classes, ["7", "Won", "NA"]) == (["Won", "NA"], ["won"])
+    assert cells.unmet(classes, ["7", "Won", "NA"]) == ["NA"]
+    assert chunk(["Paid", "PAID", "open"]).labels("x", ["paid"], None).tolist() == [1, 1, 0]
 
 
 def test_listing_another_missing_spelling_does_not_pool_the_strangers():

@@ -128,7 +128,6 @@ def finish(
     log = Log(description, folder.read("impressions"), folder.read("events"), read_pools(folder, longest, {}))
     known = _known_before(description, earlier) if earlier else {}
     write_known_ids(log, folder, known)
-    doubts = {"unmet_positives": found.impressions.unmet, "other_cases": list(map(sorted, found.impressions.cases))}
     item = _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None)
     earlier_zone = earlier.store.description.has_zone if earlier and not description.notation.timezone else None
     sides = [folder.read(f"side{i}") for i in range(len(description.tables))]
@@ -149,10 +148,11 @@ def finish(
         "untimed_labels": found.untimed_labels,
         "summary": summarise(log, splits, found.unmatched, found.anonymous_events),
         "id_notices": describe_log(log, known),
+        "unmet_positives": found.impressions.unmet,
         "carried": None,
         "earlier_model": None,
         "shares_after": None,
-    } | ({} if description.next_item else doubts)
+    }
 
 
 def _known_before(description: Description, earlier: Earlier) -> KnownIds:

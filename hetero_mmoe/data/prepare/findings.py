@@ -41,7 +41,7 @@ class Findings(NamedTuple):
 
 def stage_log(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> Findings:
     description, history = row_reader.description, row_reader.description.history
-    staged = Staged([], [], []) if description.next_item else stage_impressions(row_reader, database, gatherer)
+    staged = Staged([], []) if description.next_item else stage_impressions(row_reader, database, gatherer)
     unmatched = {"impressions": row_reader.unmatched.copy()}
     if gatherer and history and history.events:
         gatherer.add_table(history.events)
@@ -70,12 +70,11 @@ def _spans(database: Staging, table: str) -> list[Span]:
 
 
 def merged(shares: Sequence[Findings]) -> Findings:
-    rows, unmet, cases = (zip(*own, strict=True) for own in zip(*(x.impressions for x in shares), strict=True))
+    rows, unmet = (zip(*own, strict=True) for own in zip(*(x.impressions for x in shares), strict=True))
     return Findings(
         impressions=Staged(
             list(map(sum, rows)),
             [[value for value in task[0] if all(value in own for own in task)] for task in unmet],
-            [set().union(*task) for task in cases],
         ),
         unmatched={key: sum((x.unmatched[key] for x in shares), Counter()) for key in shares[0].unmatched},
         anonymous_events=sum(x.anonymous_events for x in shares),

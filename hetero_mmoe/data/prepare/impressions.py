@@ -29,7 +29,6 @@ from hetero_mmoe.tables.chunk import Chunk
 class Staged(NamedTuple):
     rows: list[int]  # of each table of impressions
     unmet: list[list[str]]  # for each task, the `positive` values that no row has
-    cases: list[set[str]]  # and the rows' spellings that differ from those values only in letter case
 
 
 def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> Staged:
@@ -47,7 +46,7 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
     required = [description.user, description.weight, description.request]
     required += [column for label in description.labels for column in (label.column, label.truth, label.time)]
     unmet = [list(label.positive) for label in description.labels]
-    cases, sizes = [set[str]() for _ in description.labels], []
+    sizes = []
     for number, source in enumerate(impression_sources(description)):
         rows = 0
         for chunk, columns, times in row_reader.read(
@@ -57,9 +56,8 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
             labels = (amounts := read_labels(description, chunk)) > 0
             for task, label in enumerate(description.labels):
                 if label.positive:
-                    absent, alike = cells.unmet(chunk.classes(label.column), label.positive)
+                    absent = cells.unmet(chunk.classes(label.column), label.positive)
                     unmet[task] = [value for value in unmet[task] if value in absent]
-                    cases[task].update(alike)
             label_times = row_reader.times.read_labels(chunk, labels)
             if gatherer and history and history.from_impressions:
                 _refuse_early_outcomes(description, chunk, columns, labels, label_times)
@@ -80,7 +78,7 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
                 columns["content"] = row_reader.hash_content(columns, description.features)
             database.insert("impressions", columns | {"lot": lots(columns)})
         sizes.append(rows)
-    return Staged(sizes, unmet, cases)
+    return Staged(sizes, unmet)
 
 
 def lots(columns: Columns) -> Float[np.ndarray, " rows"]:
