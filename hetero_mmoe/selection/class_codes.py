@@ -11,7 +11,7 @@ from jaxtyping import Float
 from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, is_present, summed_over_tiles
 from hetero_mmoe.selection.survey import MOST_CLASSES, MOST_NUMBERED_CLASSES, Extent
 
-_FEWEST_ROWS, _CHANCE = 5, 1e-4
+_FEWEST_ROWS, _CHANCE, _MAJORITY = 5, 1e-4, 2
 
 
 def settle_task(blocks: Blocks, extent: Extent) -> tuple[str, str | None]:
@@ -38,7 +38,11 @@ def _few_counts(_: int, found: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarra
 
 
 def _are_unordered(blocks: Blocks, extent: Extent, codes: np.ndarray, counts: np.ndarray) -> bool:
-    """Compares the differences between neighbours' means with those between all means: von Neumann's ratio."""
+    """Compares the differences between neighbours' means with those between all means: von Neumann's ratio.
+
+    Each column that differs between the values has one vote, whatever its strength. Codes need a clear majority,
+    since a quantity too can have a column that marks some of its values, such as round ages.
+    """
     from scipy.special import chdtrc  # slow to import, and seldom needed
 
     is_common = counts >= _FEWEST_ROWS
@@ -53,7 +57,11 @@ def _are_unordered(blocks: Blocks, extent: Extent, codes: np.ndarray, counts: np
     between_neighbours = np.diff(means) ** 2 @ (1 / (1 / sizes[1:] + 1 / sizes[:-1]))
     freedom = len(sizes) - 1
     is_telling = (chdtrc(freedom, between) < _CHANCE / max(len(between), 1)) & (between > 2.5 * freedom)
-    return bool((between_neighbours - freedom)[is_telling].sum() > (between - freedom)[is_telling].sum() / 2)
+    is_unordered = between_neighbours - freedom > (between - freedom) / 2
+    # In a table that is sorted by its codes, the rows' numbers follow the order of the codes.
+    numbers_the_rows = (extent.high - extent.low + 1 == extent.rows)[deviations > 0]
+    is_ordered = ~is_unordered & ~numbers_the_rows
+    return bool((is_telling & is_unordered).sum() > _MAJORITY * (is_telling & is_ordered).sum())
 
 
 def _sums_by_code(

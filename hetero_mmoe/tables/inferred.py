@@ -21,7 +21,7 @@ _PLACEHOLDER = (
 )
 _FLAG = r"^(?i:true|false|[01](\.0+)?)$"
 _LABEL = rf"{_FLAG}|^(?i:yes|no|y|n)$"
-_LOOKED_AT, _FEW_VALUES, _MOST_STRAYS, _RARE_UNIT = 1000, 10, 0.02, 0.005
+_FIRST_CELLS, _LOOKED_AT, _FEW_VALUES, _MOST_STRAYS, _RARE_UNIT = 64, 1000, 10, 0.02, 0.005
 
 
 class Strays(NamedTuple):
@@ -98,7 +98,10 @@ def _infer_text(
         text = survey.dates(text, place) if _all_match(text, ANY_DATE) else text
     text = survey.numbers(text, place) if not plain and _all_match(text, ANY_NUMBER) else text
     try:
-        return _seconds(text) if _all_match(text, times.ISO) else Inferred(cells.as_number(text), "numbers")
+        if _all_match(text, times.ISO):
+            return _seconds(text)
+        cells.as_number(text[:_FIRST_CELLS])  # Arrow is slow to fail on a whole column of words
+        return Inferred(cells.as_number(text), "numbers")
     except cells.BadCell as bad:
         if _all_match(text, _LABEL if is_target else _FLAG):
             return Inferred(cells.as_label(text), "flags")

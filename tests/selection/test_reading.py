@@ -1,5 +1,7 @@
 """Cells that pass for quantities and are none: totals, compact dates, padded codes and class codes."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -23,6 +25,44 @@ def with_totals(table, caption="Total"):
     return pd.concat([table, sums.assign(name=caption)], ignore_index=True)
 
 
+def summary(table, caption, statistic="sum", factor=1):
+    return (table.select_dtypes("number").agg([statistic]) * factor).assign(name=caption)[table.columns]
+
+
+def footer(table, *statistics):
+    return pd.concat([table, *(summary(table, name.title(), name) for name in statistics)])
+
+
+def groups(table, *ends):
+    return [table[start:end] for start, end in itertools.pairwise([0, *ends, len(table)])]
+
+
+def roll_up(table):
+    regions = [
+        pd.concat([*(with_totals(group, None) for group in groups(region, 1, 30)), summary(region, None)])
+        for region in groups(table, 120)
+    ]
+    return pd.concat([*regions, summary(table, None)])
+
+
+MORE_VARIANTS = {
+    "a block of statistics": lambda table: footer(table, "sum", "mean", "max", "count"),
+    "the sum last": lambda table: footer(table, "min", "max", "median", "sum"),
+    "no sum": lambda table: footer(table, "max", "mean"),
+    "both ends": lambda table: pd.concat([summary(table, None), with_totals(table, None)]),
+    "both ends, captioned": lambda table: pd.concat([summary(table, "Total"), with_totals(table)]),
+    "more than the sum": lambda table: pd.concat([table, summary(table, "Total customers", factor=1.3)]),
+    "two levels with no caption": roll_up,
+    "subtotals above": lambda table: pd.concat(
+        part for group in groups(table, 80, 200) for part in (summary(group, "Total North"), group)
+    ),
+    "subtotals named after their groups": lambda table: pd.concat(
+        with_totals(group, "North") for group in groups(table, 80, 200)
+    ),
+    "subtotals and a footer": lambda table: pd.concat(
+        [*map(with_totals, groups(table, 80)), footer(table, "sum", "mean", "max")[300:]]
+    ),
+}
 VARIANTS = {
     "last": with_totals,
     "no caption": lambda table: with_totals(table, None),
@@ -41,6 +81,25 @@ def test_rows_of_totals_are_left_out(table, variant, suffix, tmp_path):
     found = select(path, "y", 3, exclude="name")
     assert found.rows == 300 and found.relevance == pytest.approx(select(table, "y", 3).relevance)
     assert ["of totals" in notice for notice in found.notices] == [True]
+
+
+@pytest.mark.parametrize("variant", MORE_VARIANTS)
+def test_blocks_and_levels_of_totals_are_left_out(table, variant, tmp_path):
+    MORE_VARIANTS[variant](table).to_csv(tmp_path / "t.csv", index=False)
+    found = select(tmp_path / "t.csv", "y", 3)
+    assert found.rows == 300 and found.relevance == pytest.approx(select(table, "y", 3).relevance)
+
+
+@pytest.mark.parametrize("variant", [None, "last", "subtotals", "a block of statistics", "two levels with no caption"])
+@pytest.mark.parametrize("name", ["Total", "Total Wine", None])
+def test_a_firm_called_total_stays(table, name, variant):
+    table.loc[[0, 150, 299], "name"] = name
+    assert select((VARIANTS | MORE_VARIANTS).get(variant, pd.DataFrame)(table), "y", 1).rows == 300
+
+
+def test_subtotals_are_found_in_groups_that_blocks_cut(table, monkeypatch):
+    monkeypatch.setattr(inputs, "_BLOCK_CELLS", 700)
+    assert select(pd.concat(map(with_totals, groups(table, *range(20, 300, 20)))), "y", 1).rows == 300
 
 
 def test_the_transformer_leaves_totals_out_of_a_matrix_in_several_blocks(table, monkeypatch):
@@ -122,3 +181,19 @@ def test_many_whole_numbers_are_classes_where_the_columns_show_it(shape, tmp_pat
     assert "1  signal" in said or shape == "noise"
     main([*command, said.partition("(--")[2].partition(")")[0].join(["--", ""])])  # the notice's advice
     assert ("The target is read as continuous." in capsys.readouterr().out) == shape.startswith("codes")
+
+
+@pytest.mark.parametrize("marks", [1, 2])
+def test_a_quantity_stays_one_though_columns_mark_its_round_values(marks):
+    random = np.random.default_rng(0)
+    age = random.integers(18, 80, 3000)
+    table = {f"round {i}": (age % (5 * i) == 0) & (random.random(3000) < 0.8) for i in range(1, marks + 1)}
+    table["income"] = age + random.normal(0, 15, 3000)
+    assert select(table, age, 1).target == "The target is read as continuous."
+
+
+def test_codes_stay_classes_in_a_sorted_table_with_row_numbers():
+    random = np.random.default_rng(0)
+    codes = np.arange(26).repeat(30)
+    table = {"row": np.arange(780), "signal": random.normal(2 * random.normal(size=26)[codes])}
+    assert select(table, codes, 1).target == "The target is read as 26 classes."
