@@ -23,6 +23,7 @@ _ENOUGH_IDS = 3  # to show a rule. Fewer may be a coincidence
 _LONG_ID = 6  # characters. Two ids of this length do not differ only in spelling by coincidence
 _IDS_AT_A_TIME = 1 << 14
 _HEXADECIMAL = re.compile(r"[-0-9a-fA-F]{16,}")  # such as a UUID, in which letter case means nothing
+_TOKEN = re.compile(r"[-_0-9a-zA-Z]+")  # may be in base 62 or 64, where letter case tells ids apart
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,21 @@ class KnownColumn:
         return 2 if self.is_user else 1
 
     def is_safe(self, text: str) -> bool:
-        """Returns whether to respell an id although no known id confirms it, so that a new user has one history."""
+        """Returns whether to respell an id although no known id confirms it, so that a new user has one history.
+
+        It holds for every id that a known one could confirm. So an export, which lacks them, agrees with its workdir.
+        """
         if not (self.is_user or self.ids is None):
             return False
+        spelling = self.spelling or Spelling()
         number = plain_number(text)
+        if number == "0":
+            return spelling.width in spelling.zero_widths and len(text) not in spelling.zero_widths
         if number is not None:
-            return number != "0" and not _has_points(text)
-        has_one_case = text.isupper() or text.islower()
-        return bool(_HEXADECIMAL.fullmatch(text)) or (self.ids is None and has_one_case)
+            return not _has_points(text)
+        if _HEXADECIMAL.fullmatch(text) or not _TOKEN.fullmatch(text):
+            return True
+        return len(text) in spelling.word_lengths  # a token of another length is of a new scheme
 
 
 class Match(NamedTuple):

@@ -88,7 +88,8 @@ def with_side_keys(known: KnownIds, description: Description, sides: list[Column
             column = known[name]
             if column.ids is not None:
                 known[name] = dataclasses.replace(column, ids=np.union1d(column.ids, side["key"]))
-            elif id_columns(description)[name] is None or column.spelling is None:  # a mere key, or an old export
+            # The users of an export, a mere key, or any column of an old export.
+            elif column.is_user or id_columns(description)[name] is None or column.spelling is None:
                 known[name] = dataclasses.replace(column, ids=side["key"])
     return known
 

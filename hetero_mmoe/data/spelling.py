@@ -28,17 +28,21 @@ class Spelling:
     shortest: int = 0  # digits in the shortest number other than zero, or 0 if there is no number
     padded_widths: tuple[int, ...] = ()  # of the numbers with leading zeros
     padded_ids: int = 0  # a lower bound on the distinct numbers with leading zeros
+    zero_widths: tuple[int, ...] = ()  # of the ids that are all zeros. They show no rule, as 0 may be a placeholder
     has_formatted: bool = False  # numbers such as 1,234
     has_letters: bool = False
     has_mixed_case: bool = False  # within one id
     cases: tuple[str, ...] = tuple(_CASES)  # those that all ids with letters are in
+    word_lengths: tuple[int, ...] = ()  # of the ids with letters
 
     @classmethod
     def of(cls, texts: pa.Array | Sequence[str]) -> Self:
         texts = as_array(texts).drop_null()
         is_number = pc.ascii_is_decimal(texts)
         numbers = texts.filter(is_number)
-        numbers = numbers.filter(pc.not_equal(pc.ascii_ltrim(numbers, "0"), ""))
+        is_zero = pc.equal(pc.ascii_ltrim(numbers, "0"), "")
+        zeros = numbers.filter(is_zero)
+        numbers = numbers.filter(pc.invert(is_zero))
         padded = numbers.filter(pc.starts_with(numbers, "0")).unique()
         others = texts.filter(pc.invert(is_number)).unique()
         has_upper = pc.not_equal(pc.utf8_lower(others), others)
@@ -46,17 +50,19 @@ class Spelling:
         lettered = others.filter(pc.or_(has_upper, has_lower))
         return cls(
             shortest=pc.min(pc.binary_length(numbers)).as_py() or 0,
-            padded_widths=tuple(sorted(pc.binary_length(padded).unique().to_pylist())),
+            padded_widths=_lengths(padded),
             padded_ids=len(padded),
+            zero_widths=_lengths(zeros),
             has_formatted=bool(pc.any(pc.match_substring_regex(others, f"^({_FORMATTED})$")).as_py()),
             has_letters=len(lettered) > 0,
             has_mixed_case=bool(pc.any(pc.and_(has_upper, has_lower)).as_py()),
             cases=tuple(case for case, (_, is_in) in _CASES.items() if pc.all(is_in(lettered), min_count=0).as_py()),
+            word_lengths=_lengths(lettered),
         )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        tuples: dict[str, Any] = {key: tuple(content[key]) for key in ("padded_widths", "cases")}
+        tuples: dict[str, Any] = {key: tuple(value) for key, value in content.items() if isinstance(value, list)}
         return cls(**content | tuples)
 
     def __or__(self, other: "Spelling") -> "Spelling":
@@ -65,10 +71,12 @@ class Spelling:
             shortest=min(filter(None, (self.shortest, other.shortest)), default=0),
             padded_widths=tuple(sorted({*self.padded_widths, *other.padded_widths})),
             padded_ids=max(self.padded_ids, other.padded_ids),
+            zero_widths=tuple(sorted({*self.zero_widths, *other.zero_widths})),
             has_formatted=self.has_formatted or other.has_formatted,
             has_letters=self.has_letters or other.has_letters,
             has_mixed_case=self.has_mixed_case or other.has_mixed_case,
             cases=tuple(case for case in self.cases if case in other.cases),
+            word_lengths=tuple(sorted({*self.word_lengths, *other.word_lengths})),
         )
 
     @property
@@ -126,3 +134,7 @@ def variants(text: str, spelling: Spelling | None) -> set[str]:
     if len(number) <= _WIDEST and (spelling is None or spelling.has_formatted):
         found.add(f"{int(number):,}")
     return found - {text}
+
+
+def _lengths(texts: pa.Array) -> tuple[int, ...]:
+    return tuple(sorted(pc.utf8_length(texts).unique().to_pylist()))

@@ -140,3 +140,30 @@ def test_a_rounded_id_is_refused(text):
 def test_an_exponent_that_lost_nothing_is_read():
     texts = pa.array(["1e+05", "1.2e+07", "1.08775E+05", "1.08775015E8", "123.0", None])
     assert as_id(texts).to_pylist() == ["100000", "12000000", "108775", "108775015", "123", None]
+
+
+EMAILS = [f"guest{text}@mail.com" for text in PLAIN]
+
+
+@pytest.mark.parametrize(
+    ("trained", "written", "meant"),
+    [
+        (EMAILS, "Guest1@mail.com", "guest1@mail.com"),
+        (EMAILS, "A.New.Guest@Mail.com", "a.new.guest@mail.com"),
+        (["ann", "mcdonald"], "McDonald", "mcdonald"),
+        (["ann", "mcdonald"], "Bob", "bob"),
+        (["USER_1", "USER_2"], "User_1", "USER_1"),
+        (["Ann", "Zoë"], "zoË", "Zoë"),
+        (["0000", *PADDED], "0", "0000"),
+        (["0", *PADDED], "0", "0"),
+        (["0", *PLAIN], "000", "0"),
+        (EMAILS, "aB3xY9", "aB3xY9"),
+        (UUIDS, "AB", "AB"),
+        (list(string.ascii_lowercase), "aB", "aB"),
+        (BASE_62, BASE_62[0].swapcase(), BASE_62[0].swapcase()),
+        (BASE_62, BASE_62[0].upper(), BASE_62[0].upper()),
+    ],
+)
+def test_an_export_takes_a_user_for_the_same_one_as_its_workdir(trained, written, meant):
+    for column in (known(trained, is_user=True), KnownColumn(None, Spelling.of(trained), is_user=True)):
+        assert column.respell(pa.array([written])).to_pylist() == [meant]
