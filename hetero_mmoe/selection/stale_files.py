@@ -1,5 +1,6 @@
 """Refuses a URI at which Spark's plain readers would take replaced or uncommitted files for rows."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -45,6 +46,9 @@ class StaleFileCheck:
                 is_followed = log == table_logs.SINK_LOG and folder.equals(self._root)  # Spark does, from there only
                 if not is_followed and self._find(folder, log):
                     raise self._refusal(f"{what}, {folder.toString()}")
+            address = folder.toUri()
+            if address.getScheme() == "file":  # it may be a link into a table
+                self._check_upwards(self._new_path("file", None, os.path.realpath(address.getPath())))
             folder = folder.getParent()
 
     def _find(self, folder: Any, pattern: str) -> list[Any]:

@@ -1,7 +1,9 @@
 """Finds the files that hold a table's rows: one file, a glob, a folder of parts, or a table with a log."""
 
+import functools
 import glob
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -68,32 +70,48 @@ def _partition(path: Path, depth: int) -> table_logs.Partition:
 
 def _current(found: Partitions, location: Path) -> Partitions:
     """Corrects the files that were found at `location` by the logs of the tables that they are in."""
-    folders = {folder for path in found for folder in path.absolute().parents}
-    if location.is_dir():
-        folders |= {location.absolute(), *location.absolute().parents}
-    for folder in sorted(folders):
+    # A link may lead into a table, or out of it to another disk. So a file is in the folders of both of its paths.
+    folders_above = functools.cache(_real_folders)
+    homes = {path: {*folders_above(path.parent), *folders_above(path.resolve().parent)} for path in found}
+    entered = {folder for path in found for folder in folders_above(path.parent)}
+    around = _real_folders(location) | _real_folders(location.resolve()) if location.is_dir() else {}
+    for folder in sorted(set(around).union(*homes.values())):
         listed = table_logs.listed_files(folder)
         if listed is not None:
-            found = _as_listed(found, listed, folder, location)
+            unmet = {path.resolve(): values for path, values in listed.items()}
+            inside = {path for path in found if folder in homes.get(path, ())}
+            found = _as_listed(found, inside, unmet)
+            if folder in around:
+                found |= _in_partition(unmet, around[folder])
+            elif location.is_dir() and folder in entered:  # the whole table lies below `location`
+                found |= unmet
         for commit in folder.glob(table_logs.DATABRICKS_COMMITS):
-            stale = {folder / name for name in table_logs.removed_names(commit.read_text(errors="replace"))}
-            found = {path: partition for path, partition in found.items() if path.absolute() not in stale}
+            names = table_logs.removed_names(commit.read_text(errors="replace"))
+            stale = {(folder / name).resolve() for name in names}
+            found = {path: partition for path, partition in found.items() if path.resolve() not in stale}
     return found
 
 
-def _as_listed(found: Partitions, listed: Partitions, table: Path, location: Path) -> Partitions:
-    """Keeps those of the table's files that its log lists. A folder also gets those that the log keeps elsewhere."""
-    unmet = {path.resolve(): values for path, values in listed.items()}
+def _real_folders(folder: Path) -> dict[Path, Path]:
+    """Returns where a folder and those above it really are, each with the way from there down to `folder`."""
+    folder = Path(os.path.normpath(folder.absolute()))
+    return {above.resolve(): folder.relative_to(above) for above in (folder, *folder.parents)}
+
+
+def _as_listed(found: Partitions, inside: set[Path], unmet: Partitions) -> Partitions:
+    """Keeps those of the files `inside` a table that its log lists, and takes them out of `unmet`."""
     kept = {}
     for path, partition in found.items():
-        if table not in path.absolute().parents:
+        if path not in inside:
             kept[path] = partition
         elif path.resolve() in unmet:
             kept[path] = partition | unmet.pop(path.resolve())
-    if not location.is_dir():
-        return kept
-    below = location.absolute().parts[len(table.parts) :]
-    if all("=" in name for name in below):  # the whole table, or one of its partitions
-        wanted = _partition(Path(*below, "file"), 0)
-        kept |= {path: values for path, values in unmet.items() if wanted.items() <= values.items()}
     return kept
+
+
+def _in_partition(listed: Partitions, below: Path) -> Partitions:
+    """Returns the files that belong to a table's folder by their partition values, wherever the log keeps them."""
+    if not all("=" in name for name in below.parts):
+        return {}
+    wanted = _partition(below / "file", 0)
+    return {path: values for path, values in listed.items() if wanted.items() <= values.items()}

@@ -94,7 +94,9 @@ def test_a_delta_table_behind_a_uri_is_refused_and_its_plain_path_has_the_curren
     rows = TABLE.select(["f", "kind", "y"])
     deltalake.write_deltalake(table, rows, partition_by="kind")
     deltalake.write_deltalake(table, rows[:100], mode="overwrite")
-    for uri in (table.as_uri(), f"{table.as_uri()}/kind=p", f"{tmp_path.as_uri()}/*/*/*/*.parquet"):
+    link = tmp_path / "link"
+    link.symlink_to(table / "kind=p")
+    for uri in (table.as_uri(), f"{table.as_uri()}/kind=p", f"{tmp_path.as_uri()}/*/*/*/*.parquet", link.as_uri()):
         with pytest.raises(InputError, match=r"reads from a Delta table.*plain path"):
             select(uri, "y", spark=session)
     assert select(table, "y", spark=session).rows == 100

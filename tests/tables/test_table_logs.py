@@ -94,3 +94,42 @@ def test_a_sink_that_is_not_whole_is_refused(sink):
     (sink / "_spark_metadata/2").write_text('v1\n{"path": "s3')
     with pytest.raises(InputError, match="_spark_metadata/2 cannot be read"):
         ids_in(sink)
+
+
+@pytest.fixture
+def delta(tmp_path):
+    """A Delta table from which the rows 2 and 4 were deleted."""
+    rows = pa.table({"id": [1, 2, 3, 4], "shop": ["a", "a", "b", "b"]})
+    deltalake.write_deltalake(tmp_path / "t", rows, partition_by=["shop"])
+    deltalake.DeltaTable(tmp_path / "t").delete("id in (2, 4)")
+    (tmp_path / "links").mkdir()
+    return tmp_path / "t"
+
+
+@pytest.mark.parametrize("location", ["links/a", "links/a/*.parquet", "links", "links/*", "t/shop=b/../shop=a"])
+def test_a_link_to_a_partition_has_its_current_rows(delta, location):
+    (delta.parent / "links/a").symlink_to("../t/shop=a")
+    assert by_id(delta.parent / location, "shop") == {"1": "a"}
+
+
+def test_so_have_links_to_files_and_a_table_with_a_partition_on_another_disk(delta):
+    links = delta.parent / "links"
+    for path in delta.glob("shop=a/*"):
+        (links / path.name).symlink_to(path)
+    assert ids_in(links) == ["1"]
+    (delta / "shop=b").symlink_to((delta / "shop=b").rename(delta.parent / "disk"))
+    assert ids_in(delta) == ["1", "3"] and ids_in(delta / "shop=b") == ["3"]
+
+
+def test_a_path_that_only_passes_through_a_table_is_not_in_it(delta):
+    write(delta.parent / "plain/0.parquet", id=[7])
+    assert ids_in(delta / "../plain") == ["7"]
+
+
+def test_the_other_logs_are_found_behind_a_link(sink):
+    link = sink.parent / "link"
+    link.symlink_to(sink / "p=c")
+    assert ids_in(link) == ["1", "2"]
+    (sink / ".hoodie").mkdir()
+    with pytest.raises(InputError, match="Hudi"):
+        ids_in(link)
