@@ -143,6 +143,15 @@ def test_text_that_the_model_cannot_read_is_refused_and_a_little_of_it_is_counte
     assert "1 of the 18 texts" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("words", [("ต้มยำ", "ผัดไทย"), ("🍕", "🍣"), ("肉", "鱼"), ("๑", "๒")])
+def test_texts_that_differ_only_in_unknown_words_are_unread(model, tmp_path, capsys, words):
+    texts = [f"red hot {word} pizza soup" for word in words]
+    said = refusal(command(tmp_path, ["hot soup", *texts], model), capsys)
+    assert f"2 of the 3 texts, such as {texts[0]!r}" in said
+    main(command(tmp_path, [texts[0], texts[0].upper(), texts[0].replace(" ", "  "), f"hot {texts[1]}"], model))
+    assert "cannot read" not in capsys.readouterr().out
+
+
 def test_a_reranker_is_refused(tmp_path, capsys):
     reranker = tiny_encoder(tmp_path / "reranker")
     (reranker / "modules.json").unlink()

@@ -21,6 +21,7 @@ from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.text import earlier_output
 from hetero_mmoe.text.encoder import SentenceEncoder
+from hetero_mmoe.text.legibility import are_confused
 
 _ROWS_AT_A_TIME = 4096
 _TEXTS_COMPARED = 8
@@ -80,27 +81,44 @@ def _check_legible(
     reader: Reader, columns: Sequence[str], encoder: SentenceEncoder, distinct: int, notify: Callable[[str], object]
 ) -> None:
     """Texts that the model cannot read all get much the same vector. A few of them are counted, and more refused."""
-    fingerprints = []
-    example = ""
-    for chunk in reader.read(columns):
-        texts = _joined(chunk, columns).drop_null().unique()
-        unread = texts.filter(encoder.is_unread(texts.to_pylist()))
-        fingerprints.append(ids.fingerprint(unread))
-        if len(unread) and not example:
-            example = unread[0].as_py()[:40]
-    count = len(np.unique(np.concatenate(fingerprints)))
+    unread = _find_unread(reader, columns, encoder)
+    count = len(unread)
     if not count:
         return
+    examples = (texts.filter(np.isin(ids.fingerprint(texts), unread)) for texts in _distinct_texts(reader, columns))
+    example = next(filter(len, examples))[0].as_py()[:40]
     model = encoder.identity["model"]
-    finding = (
-        f"{model} cannot read half or more of the letters in {count:,} of the {distinct:,} texts, such as {example!r}"
-    )
+    finding = f"{model} cannot read enough of the letters in {count:,} of the {distinct:,} texts, such as {example!r}"
     advice = f"Pass --model={_MULTILINGUAL}, which reads about 50 languages."
     if model == _MULTILINGUAL:
         advice = "Pass a --model that was trained on their language."
     if count > _MOST_UNREAD * distinct:
         raise InputError(f"{finding}, so their vectors would not tell what they mean. {advice}")
     notify(f"{finding}, so their vectors say little. {advice}")
+
+
+def _find_unread(reader: Reader, columns: Sequence[str], encoder: SentenceEncoder) -> UInt64[np.ndarray, " texts"]:
+    """Returns the fingerprints of the texts that are half unread, or that differ from another only in what is."""
+    unread = []
+    with_unknown_tokens = []
+    readings = []
+    for texts in _distinct_texts(reader, columns):
+        fingerprints = ids.fingerprint(texts)
+        unread.append(fingerprints[encoder.is_unread(texts.to_pylist())])
+        hashes = encoder.hash_readings(texts.to_pylist())
+        has_unknown_token = hashes.any(axis=1)
+        with_unknown_tokens.append(fingerprints[has_unknown_token])
+        readings.append(hashes[has_unknown_token])
+    confused = np.concatenate(with_unknown_tokens)[are_confused(np.concatenate(readings))]
+    return np.union1d(np.concatenate(unread), confused)
+
+
+def _distinct_texts(reader: Reader, columns: Sequence[str]) -> Iterator[pa.Array]:
+    """A text may come again in a later part."""
+    for chunk in reader.read(columns):
+        texts = _joined(chunk, columns).drop_null().unique()
+        for start in range(0, len(texts), _ROWS_AT_A_TIME):
+            yield texts[start : start + _ROWS_AT_A_TIME]
 
 
 def _compare_with_earlier(

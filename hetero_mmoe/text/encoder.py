@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from jaxtyping import Bool, Float32
+from jaxtyping import Bool, Float32, UInt64
 from tokenizers import Tokenizer, Truncation
 
 from hetero_mmoe.cores import usable_cores
@@ -48,6 +48,9 @@ class SentenceEncoder:
 
     def is_unread(self, texts: Sequence[str]) -> Bool[np.ndarray, " texts"]:
         return self._legibility.is_unread(self._cased(texts))
+
+    def hash_readings(self, texts: Sequence[str]) -> UInt64[np.ndarray, "texts 2"]:
+        return self._legibility.hash_readings(self._cased(texts))
 
     def _cased(self, texts: Sequence[str]) -> list[str]:
         return [text.lower() if self._lowers else text for text in texts]

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
+import xxhash
+from jaxtyping import Bool, UInt64
 
 _CHARACTERS_JUDGED = 500  # of each text
+_DROPPED = ("M", "Z", "Cc", "Cf")  # categories of Unicode
 
 
 class Legibility:
@@ -30,6 +32,16 @@ class Legibility:
         letters = np.array([len(_letters(text)) for text in starts])
         return (letters > 0) & (2 * read <= letters)
 
+    def hash_readings(self, texts: Sequence[str]) -> UInt64[np.ndarray, "texts 2"]:
+        """Returns a hash of each text's tokens and one of its characters. Both are 0 unless a token is unknown."""
+        hashes = np.zeros((len(texts), 2), np.uint64)
+        encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False, truncation=None)
+        for row, encoding in enumerate(encodings):
+            if self._unknown_id in encoding.ids:
+                hashes[row, 0] = xxhash.xxh3_64_intdigest(np.array(encoding.ids).tobytes())
+                hashes[row, 1] = xxhash.xxh3_64_intdigest(_bare(texts[row]).encode())
+        return hashes
+
     def _count_letters_read(self, token_id: int) -> int:
         if token_id == self._unknown_id:
             return 0
@@ -37,6 +49,18 @@ class Legibility:
         letters = _letters(token)
         is_spelled = len(unicodedata.normalize("NFKD", token)) == len(letters) == 1
         return 0 if is_spelled and not _stands_alone(letters[0]) else len(letters)
+
+
+def are_confused(hashes: UInt64[np.ndarray, "texts 2"]) -> Bool[np.ndarray, " texts"]:
+    """Returns whether each text has the tokens of one with other characters, given `Legibility.hash_readings`."""
+    tokens, meanings = np.unique(np.unique(hashes, axis=0)[:, 0], return_counts=True)
+    return np.isin(hashes[:, 0], tokens[meanings > 1])
+
+
+def _bare(text: str) -> str:
+    """Returns a text without what tokenizers drop on purpose: letter case, accents, spaces and control characters."""
+    decomposed = unicodedata.normalize("NFKD", text).casefold()
+    return "".join(character for character in decomposed if not unicodedata.category(character).startswith(_DROPPED))
 
 
 def _letters(text: str) -> list[str]:
