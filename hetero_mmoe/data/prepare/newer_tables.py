@@ -20,6 +20,7 @@ from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, later_keys, write_side
 from hetero_mmoe.data.prepare.staging import staging
 from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, match_tables
+from hetero_mmoe.data.prepare.table_losses import count_contents, describe_emptied_columns
 from hetero_mmoe.data.vector_models import check_same_text_model
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tables.header import folded
@@ -82,14 +83,17 @@ def newer_tables(
             check_same_text_model(description, table.source.path, old, sides[number], pools.pools())
             if description.clock:
                 check_period(table, sides[number], description.clock.first)
-            before, now = np.unique(old["key"]), np.unique(sides[number]["key"])
-            lost, added = np.setdiff1d(before, now, assume_unique=True), np.count_nonzero(~np.isin(now, before))
-            if len(before):
+            before = count_contents(description, number, old)
+            now = count_contents(description, number, sides[number])
+            lost = np.setdiff1d(before.keys, now.keys, assume_unique=True)
+            added = np.count_nonzero(~np.isin(now.keys, before.keys))
+            if before.rows:
                 notices.append(
-                    f"The newer {name} has {len(now):,} keys: {added:,} are new, and {len(lost):,} are gone."
+                    f"The newer {name} has {len(now.keys):,} keys: {added:,} are new, and {len(lost):,} are gone."
                 )
             else:  # an export has no rows of a table of users
-                notices.append(f"The table {name} has {len(now):,} keys.")
+                notices.append(f"The table {name} has {len(now.keys):,} keys.")
+            notices += [f"The newer {name} {loss}. Is it whole?" for loss in describe_emptied_columns(before, now)]
             if description.lists_items(table):
                 listed += [row_reader.id_texts(chunk, table.key[0]) for chunk in reader.read(table.key)]
                 gone.append(lost)
