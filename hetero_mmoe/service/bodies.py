@@ -63,7 +63,7 @@ class Forget(Body):
 
 
 class Reload(Body):
-    force: bool = Field(False, description="Takes a --table that has far fewer rows than the one in use.")
+    force: bool = Field(False, description="Takes a --table that has lost many rows, keys or cells.")
 
 
 class Answer(BaseModel):

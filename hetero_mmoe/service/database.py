@@ -14,6 +14,7 @@ from hetero_mmoe.errors import InputError, needing_extra
 FORMAT_VERSION = 2
 MODELS_KEPT = 3  # the one in use, the next one, and one to go back to
 OLD_JOURNALS_AT_A_TIME = 128
+SPELLINGS_AT_A_TIME = 4096
 Kind = Literal["state", "log"]
 
 
@@ -25,13 +26,22 @@ class Entry(NamedTuple):
     key: str  # a hash that all posts of one event share
     outcomes: str  # a hash of an impression's outcomes, which a later post may correct
     row: str  # JSON: the table's name and the cells
+    spelling: str = ""  # the user's id as it was posted. Empty if no model could read it
+
+
+class Move(NamedTuple):
+    """The entries of `user` that have this `spelling` belong to `owner`."""
+
+    user: int
+    spelling: str
+    owner: int
 
 
 class Revision(NamedTuple):
     """Changes whenever a user's history changes in any other way than by growing."""
 
     erased_until: int  # the tombstone: logged events up to this time are not the user's any more. 0 if there is none
-    corrections: int  # how often an entry of the journal was replaced
+    corrections: int  # how often an entry of the journal was replaced, or moved away
 
 
 class Derived(NamedTuple):
@@ -45,6 +55,9 @@ Entries = Mapping[int, Sequence[Entry]]
 class Database(Protocol):
     """Users are fingerprints. Threads may share it, and processes what it opens. No read waits for a write."""
 
+    def upgrade(self) -> None:
+        """Raises the format version, which shuts out earlier releases. Until then, the database is only for reading."""
+
     def append(self, entries: Entries) -> int:
         """Adds entries to users' journals, all or none, and returns how many changed a journal.
 
@@ -53,6 +66,12 @@ class Database(Protocol):
 
     def rows(self, user: int, start: int) -> list[str]:
         """Returns the rows of a journal, without the first `start`."""
+
+    def spellings(self) -> Iterator[list[tuple[int, str]]]:
+        """Yields each user with each spelling in that user's journal, some at a time."""
+
+    def move(self, moves: Sequence[Move]) -> None:
+        """Appends entries to their owners' journals. The users who lose them get a new revision, and no state."""
 
     def revision(self, user: int) -> Revision: ...
 
@@ -82,8 +101,8 @@ class Database(Protocol):
     def old_journals(self) -> Iterator[dict[int, list[str]]]:
         """Yields the journals of format version 1, some users at a time. The caller converts each lot."""
 
-    def replace_old_journals(self, entries: Entries, owners: Mapping[int, int]) -> None:
-        """Moves journals of format version 1 to their `owners`, unless another replica has moved or erased them."""
+    def replace_old_journals(self, entries: Entries) -> None:
+        """Replaces journals of format version 1, unless another replica has replaced or erased them."""
 
     def probe(self, size: int) -> bool:
         """Raises unless `size` bytes can be written. Returns False, without trying, if another write is under way."""

@@ -67,6 +67,7 @@ class Histories:
     def join_database(self, without_log: bool = False, is_same_log: bool = False) -> list[str]:
         """Refuses a model that does not fit the database. Returns notices of the history that the model lacks."""
         if not self._rules:
+            self._database.upgrade()
             return []
         self._needs_log = self.has_log()
         if not self._needs_log:

@@ -32,14 +32,14 @@ def convert_old_journals(featuriser: Featuriser, database: Database) -> None:
             rows = [cells for journal in parsed.values() for name, _, cells in journal if name == table]
             posts[table] = iter(_read(featuriser, table, rows))
         entries = collections.defaultdict(list)
-        owners = {user: user for user in parsed}
         for user, journal in parsed.items():
             for table, number, _ in journal:
                 post = next(posts[table])
                 entries[user].append(post._replace(cells=post.others | post.cells).entry(number))
-                if post.user != ids.MISSING:  # version 1 took 17 and 0017 for two users
-                    owners[user] = post.user
-        database.replace_old_journals(entries, owners)
+            # Version 1 had a journal for each spelling, so one readable entry tells that of the others.
+            spelling = max((entry.spelling for entry in entries[user]), default="")
+            entries[user] = [entry._replace(spelling=spelling) for entry in entries[user]]
+        database.replace_old_journals(entries)
 
 
 def _read(featuriser: Featuriser, table: str, rows: Sequence[Row]) -> list[Post]:
@@ -49,6 +49,6 @@ def _read(featuriser: Featuriser, table: str, rows: Sequence[Row]) -> list[Post]
         return list(PostedTable(featuriser, table, rows).posts())
     except InputError:
         if len(rows) == 1:  # another model may be able to read it
-            return [Post(ids.MISSING, table, rows[0], {}, compact_json(rows[0]), "")]
+            return [Post(ids.MISSING, "", table, rows[0], {}, compact_json(rows[0]), "")]
     half = len(rows) // 2
     return _read(featuriser, table, rows[:half]) + _read(featuriser, table, rows[half:])

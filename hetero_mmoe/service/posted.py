@@ -37,15 +37,17 @@ class Post(NamedTuple):
     """One posted row."""
 
     user: int
+    spelling: str  # of the user's id
     table: str
     cells: Row  # the described ones
     others: Row
-    identity: str  # all that tells it from another event
+    identity: str  # all that tells it from the user's other events
     outcomes: str
 
     def entry(self, number: int) -> Entry:
         """`number` counts the equal rows of a request, which are several events."""
-        return Entry(digest([self.table, number, self.identity]), self.outcomes, compact_json([self.table, self.cells]))
+        key = digest([self.table, number, self.identity])
+        return Entry(key, self.outcomes, compact_json([self.table, self.cells]), self.spelling)
 
 
 def as_entries(
@@ -67,10 +69,10 @@ def as_entries(
     featuriser.events(events, impressions, latest, unknown)
     entries = collections.defaultdict(list)
     for table in tables.values():
-        seen = collections.Counter[str]()
+        seen = collections.Counter[tuple[int, str]]()
         for post in table.posts():
-            seen[post.identity] += 1
-            entries[post.user].append(post.entry(seen[post.identity]))
+            seen[post.user, post.identity] += 1
+            entries[post.user].append(post.entry(seen[post.user, post.identity]))
     return entries
 
 
@@ -111,9 +113,12 @@ class PostedTable:
                 stored[column], compared[column] = self._times(chunk, column, given[column])
             else:
                 stored[column] = compared[column] = _CANONICAL[kind](chunk, column)
-            if kind in ("user", "id"):
+            if kind == "id":
                 compared[column] = self._featuriser.respell(column, pa.array(stored[column], pa.string())).to_pylist()
-        users = self._featuriser.user_fingerprints(chunk.ids(str(self._description.user), is_user=True)).tolist()
+        user_column = str(self._description.user)
+        del compared[user_column]  # so that an entry keeps its key when it moves to another user's journal
+        spellings = stored[user_column]
+        users = self._featuriser.user_fingerprints(pa.array(spellings, pa.string())).tolist()
         later = set(outcome_columns(self._description)) if self._name == "impressions" else set()
         for i, row in enumerate(self.rows):
             others = {folded(column): cell for column, cell in row.items() if column not in self._kinds}
@@ -122,7 +127,7 @@ class PostedTable:
             cells = {self._stored_name(x): cells[i] for x, cells in stored.items() if cells[i] is not None}
             # Described or not, a cell is hashed alike, so a model with more columns still knows a retry.
             identity = compact_json(_spelled(others | fixed))
-            yield Post(users[i], self._name, cells, others, identity, digest(_spelled(outcomes)))
+            yield Post(users[i], str(spellings[i] or ""), self._name, cells, others, identity, digest(_spelled(outcomes)))
 
     def _times(self, chunk: Chunk, column: str, given: list[Any]) -> tuple[list[Any], list[int | None]]:
         """Returns the cells to store, whose spelling says how exact they are, and the instants that they begin at."""

@@ -1,7 +1,8 @@
 """The service's database in Redis or Valkey. Its keys, after `hetero_mmoe:`, are these.
 
 rows:USER                a list: the journal
-keys:USER                a hash: for each entry's key, its position in that list and its outcomes
+keys:USER                a hash: for each entry's key, its position in that list, its outcomes and its spelling
+spellings                a sorted set of USER:SPELLING
 revisions                a hash with the fields USER:erased_until and USER:corrections
 state:MODEL, log:MODEL   hashes by user
 journal:USER             a sorted set: a journal of format version 1, until a model is loaded
@@ -11,7 +12,7 @@ import contextlib
 import itertools
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast, get_args
 
 import redis
@@ -22,16 +23,20 @@ from hetero_mmoe.service.database import (
     FORMAT_VERSION,
     MODELS_KEPT,
     OLD_JOURNALS_AT_A_TIME,
+    SPELLINGS_AT_A_TIME,
     Derived,
     Entries,
     Kind,
+    Move,
     Revision,
     UnavailableError,
 )
 
 _PREFIX = "hetero_mmoe"
 _REVISIONS = f"{_PREFIX}:revisions"
+_SPELLINGS = f"{_PREFIX}:spellings"
 _SIGNATURE = f"{_PREFIX}:signature"
+_VERSION = f"{_PREFIX}:format_version"
 _HAS_OLD_JOURNALS = f"{_PREFIX}:has_old_journals"
 _WAIT_SECONDS = 10
 _REWRITE_SECONDS = 600
@@ -39,9 +44,9 @@ _SCANNED_AT_A_TIME = 1000
 
 # A script is atomic. A full Redis refuses it if its first write needs memory, and else lets it finish.
 _APPEND_FUNCTION = f"""
-local function append(user, key, outcomes, row)
+local function append(user, key, outcomes, row, spelling)
     local rows, keys = '{_PREFIX}:rows:' .. user, '{_PREFIX}:keys:' .. user
-    local position, before = string.match(redis.call('HGET', keys, key) or '', '(%d+):(.*)')
+    local position, before = string.match(redis.call('HGET', keys, key) or '', '(%d+):([^:]*)')
     if before == outcomes then return 0 end
     if position then
         redis.call('LSET', rows, position, row)
@@ -49,20 +54,37 @@ local function append(user, key, outcomes, row)
     else
         position = redis.call('RPUSH', rows, row) - 1
     end
-    redis.call('HSET', keys, key, position .. ':' .. outcomes)
+    redis.call('HSET', keys, key, position .. ':' .. outcomes .. ':' .. spelling)
+    if spelling ~= '' then redis.call('ZADD', '{_SPELLINGS}', 0, user .. ':' .. spelling) end
     return 1
 end
 """
 _APPEND = f"""{_APPEND_FUNCTION}
 local added = 0
-for i = 1, #ARGV, 4 do added = added + append(unpack(ARGV, i, i + 3)) end
+for i = 1, #ARGV, 5 do added = added + append(unpack(ARGV, i, i + 4)) end
 return added
 """
 _REPLACE_OLD = f"""{_APPEND_FUNCTION}
 for i = 1, #ARGV, 5 do
-    if redis.call('EXISTS', '{_PREFIX}:journal:' .. ARGV[i]) == 1 then append(unpack(ARGV, i + 1, i + 4)) end
+    if redis.call('EXISTS', '{_PREFIX}:journal:' .. ARGV[i]) == 1 then append(unpack(ARGV, i, i + 4)) end
 end
 for i = 1, #ARGV, 5 do redis.call('UNLINK', '{_PREFIX}:journal:' .. ARGV[i]) end
+"""
+_MOVE = f"""{_APPEND_FUNCTION}
+for i = 1, #ARGV, 3 do
+    local user, moved, owner = unpack(ARGV, i, i + 2)
+    redis.call('ZREM', '{_SPELLINGS}', user .. ':' .. moved)
+    local rows = redis.call('LRANGE', '{_PREFIX}:rows:' .. user, 0, -1)
+    local keys = redis.call('HGETALL', '{_PREFIX}:keys:' .. user)
+    redis.call('DEL', '{_PREFIX}:rows:' .. user, '{_PREFIX}:keys:' .. user)
+    local entries = {{}}
+    for j = 1, #keys, 2 do
+        local position, outcomes, spelling = string.match(keys[j + 1], '(%d+):([^:]*):(.*)')
+        entries[position + 1] = {{spelling == moved and owner or user, keys[j], outcomes, rows[position + 1], spelling}}
+    end
+    for _, entry in ipairs(entries) do append(unpack(entry)) end
+    redis.call('HINCRBY', '{_REVISIONS}', user .. ':corrections', 1)
+end
 """
 _PUT = f"""
 for i = 1, #ARGV, 3 do
@@ -79,6 +101,7 @@ for i = 1, #ARGV, 2 do
     local rows, old, tombstone = '{_PREFIX}:rows:' .. user, '{_PREFIX}:journal:' .. user, user .. ':erased_until'
     table.insert(counts, redis.call('LLEN', rows) + redis.call('ZCARD', old))
     redis.call('DEL', rows, old, '{_PREFIX}:keys:' .. user)
+    redis.call('ZREMRANGEBYLEX', '{_SPELLINGS}', '[' .. user .. ':', '(' .. user .. ';')
     redis.call('HDEL', '{_REVISIONS}', user .. ':corrections')
     if redis.call('HINCRBY', '{_REVISIONS}', tombstone, 1) < tonumber(time) then
         redis.call('HSET', '{_REVISIONS}', tombstone, time)
@@ -104,17 +127,34 @@ class RedisDatabase:
         with _reported(), contextlib.ExitStack() as unless_usable:
             unless_usable.callback(self.close)
             self._check_settings()
-            self._create_or_migrate()
+            self._create_or_check()
             unless_usable.pop_all()
 
-    def append(self, entries: Entries) -> int:
-        records = ((user, *entry) for user, journal in entries.items() for entry in journal)
+    def upgrade(self) -> None:
         with _reported():
-            return self._redis.eval(_APPEND, 0, *itertools.chain.from_iterable(records))
+            if self._version() == 1:
+                self._redis.mset({_HAS_OLD_JOURNALS: 1, _VERSION: FORMAT_VERSION})
+
+    def append(self, entries: Entries) -> int:
+        with _reported():
+            return self._redis.eval(_APPEND, 0, *_arguments(entries))
 
     def rows(self, user: int, start: int) -> list[str]:
         with _reported():
             return [row.decode() for row in self._redis.lrange(f"{_PREFIX}:rows:{user}", start, -1)]
+
+    def spellings(self) -> Iterator[list[tuple[int, str]]]:
+        with _reported():
+            found = self._redis.zrangebylex(_SPELLINGS, "-", "+", 0, SPELLINGS_AT_A_TIME)
+            while found:
+                pairs = (member.decode().split(":", 1) for member in found)
+                yield [(int(user), spelling) for user, spelling in pairs]
+                found = self._redis.zrangebylex(_SPELLINGS, b"(" + found[-1], "+", 0, SPELLINGS_AT_A_TIME)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        with _reported():
+            self._redis.eval(_MOVE, 0, *itertools.chain.from_iterable(moves))
+            self._delete_derived([move.user for move in moves], ["state"])
 
     def revision(self, user: int) -> Revision:
         with _reported():
@@ -133,10 +173,7 @@ class RedisDatabase:
     def erase(self, until: Mapping[int, int]) -> dict[int, int]:
         with _reported():
             counts = self._redis.eval(_ERASE, 0, *itertools.chain.from_iterable(until.items()))
-            # Not only the models that are kept: a replica that was never reloaded still saves states.
-            for kind in get_args(Kind):
-                for name in self._scan(f"{_PREFIX}:{kind}:*"):
-                    self._redis.hdel(name, *until)
+            self._delete_derived(list(until), get_args(Kind))
         return dict(zip(until, counts, strict=True))
 
     def scrub(self) -> list[str]:
@@ -177,7 +214,7 @@ class RedisDatabase:
 
     def old_journals(self) -> Iterator[dict[int, list[str]]]:
         with _reported():
-            if not self._redis.exists(_HAS_OLD_JOURNALS):
+            if self._version() > 1 and not self._redis.exists(_HAS_OLD_JOURNALS):
                 return
             names = self._scan(f"{_PREFIX}:journal:*")
             while lot := list(itertools.islice(names, OLD_JOURNALS_AT_A_TIME)):
@@ -186,10 +223,9 @@ class RedisDatabase:
             if next(self._scan(f"{_PREFIX}:journal:*"), None) is None:
                 self._redis.delete(_HAS_OLD_JOURNALS)
 
-    def replace_old_journals(self, entries: Entries, owners: Mapping[int, int]) -> None:
-        records = ((user, owners[user], *entry) for user, journal in entries.items() for entry in journal)
+    def replace_old_journals(self, entries: Entries) -> None:
         with _reported():
-            self._redis.eval(_REPLACE_OLD, 0, *itertools.chain.from_iterable(records))
+            self._redis.eval(_REPLACE_OLD, 0, *_arguments(entries))
 
     def probe(self, size: int) -> bool:
         with _reported():
@@ -216,14 +252,19 @@ class RedisDatabase:
         if settings.get("maxmemory") and settings.get("maxmemory_policy", "").startswith("allkeys"):
             raise UnavailableError("That Redis would evict users' events. Give it `maxmemory-policy noeviction`.")
 
-    def _create_or_migrate(self) -> None:
-        key = f"{_PREFIX}:format_version"
-        version = int(self._redis.get(key) or 0)
-        files.check_version("--states", version, FORMAT_VERSION)
-        if version == 1:
-            self._redis.set(_HAS_OLD_JOURNALS, 1)
-        if version < FORMAT_VERSION:
-            self._redis.set(key, FORMAT_VERSION)
+    def _create_or_check(self) -> None:
+        if not self._version():
+            self._redis.set(_VERSION, FORMAT_VERSION)
+        files.check_version("--states", self._version(), FORMAT_VERSION)
+
+    def _version(self) -> int:
+        return int(self._redis.get(_VERSION) or 0)
+
+    def _delete_derived(self, users: Sequence[int], kinds: Iterable[Kind]) -> None:
+        """Not only of the models that are kept: a replica that was never reloaded still saves states."""
+        for kind in kinds:
+            for name in self._scan(f"{_PREFIX}:{kind}:*"):
+                self._redis.hdel(name, *users)
 
     def _scan(self, pattern: str) -> Iterator[bytes]:
         return self._redis.scan_iter(pattern, _SCANNED_AT_A_TIME)
@@ -249,6 +290,10 @@ class RedisDatabase:
                 return state
             time.sleep(0.05)
         raise UnavailableError(f"Redis has not rewritten its files in {_REWRITE_SECONDS} seconds.")
+
+
+def _arguments(entries: Entries) -> list[object]:
+    return [argument for user, journal in entries.items() for entry in journal for argument in (user, *entry)]
 
 
 @contextlib.contextmanager

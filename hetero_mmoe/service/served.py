@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, table_number
+from hetero_mmoe.data.prepare.table_losses import Contents, count_contents, describe_losses
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.inference.loading import opened
 from hetero_mmoe.inference.predictor import Kept, Predictor
@@ -17,11 +17,9 @@ from hetero_mmoe.service import bodies, posted
 from hetero_mmoe.service.database import Database
 from hetero_mmoe.service.examples import examples
 from hetero_mmoe.service.histories import Found, Histories
+from hetero_mmoe.service.spellings import keys_by_person, regroup_journals
 from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.tables.reader import column_of
-
-_MOST_LOST_SHARE = 0.1  # of a side table's rows, from one reload to the next
-_FEW_ROWS = 2  # which even the smallest table may lose
 
 
 class Answered(NamedTuple):
@@ -49,15 +47,15 @@ class Served:
         """Makes it ready for requests. Until then it has not touched the database."""
         self.notices += self._histories.join_database(self._without_log)
         self._predictor.compile()
+        regroup_journals(self._featuriser, self._database)  # last, since the model in use may group them otherwise
 
-    def refuse_shrunken_tables(self, in_use: "Served") -> None:
-        """A file that is still being written, or whose export broke off, is a valid table with too few rows."""
-        before = in_use._table_sizes()
-        for name, rows in self._table_sizes().items():
-            if before[name] - rows > max(_MOST_LOST_SHARE * before[name], _FEW_ROWS):
+    def refuse_broken_tables(self, in_use: "Served") -> None:
+        for name, path in self._tables.items():
+            losses = describe_losses(in_use._table_contents(name), self._table_contents(name))
+            if losses:
                 raise InputError(
-                    f"{self._tables[name]} has {rows:,} rows, and the {name} in use has {before[name]:,}. If it is "
-                    'still being written, reload once it is whole. If it is right, POST /reload with {"force": true}.'
+                    f"Beside the {name} in use, {path} {'; and '.join(losses)}. If it is broken or still being "
+                    'written, reload once it is whole. If it is right, POST /reload with {"force": true}.'
                 )
 
     def check_log(self) -> None:
@@ -103,18 +101,20 @@ class Served:
 
     def forget(self, body: bodies.Forget) -> dict[str, Any]:
         table = ObjectTable({"user": body.users}, "users")
-        texts = column_of(table, "user", self._featuriser.description.notation).ids("user", is_user=True)
-        users = self._featuriser.user_fingerprints(texts).tolist()
-        if ids.MISSING in users:
-            raise InputError(f"users, row {users.index(ids.MISSING) + 1} is no user. Fill it, or leave it out.")
-        as_written = ids.fingerprint(texts).tolist()  # under which a model that spells ids otherwise has kept them
-        had_history = self._histories.erase({*users, *as_written})
-        found = {user for user, key in zip(users, as_written, strict=True) if {user, key} & had_history}
-        return {"forgotten": len(found), "not_found": len(set(users) - found), "notices": self._database.scrub()}
+        chunk = column_of(table, "user", self._featuriser.description.notation)
+        texts = chunk.ids("user", is_user=True).to_pylist()
+        if None in texts:
+            raise InputError(f"users, row {texts.index(None) + 1} is no user. Fill it, or leave it out.")
+        regroup_journals(self._featuriser, self._database)  # a replica with another model may have posted meanwhile
+        people = keys_by_person(self._featuriser, self._database, texts)
+        had_history = self._histories.erase(set().union(*people))
+        found = sum(not keys.isdisjoint(had_history) for keys in people)
+        return {"forgotten": found, "not_found": len(people) - found, "notices": self._database.scrub()}
 
-    def _table_sizes(self) -> dict[str, int]:
+    def _table_contents(self, name: str) -> Contents:
         description = self._featuriser.description
-        return {name: len(self._featuriser.sides[table_number(description, name)]["key"]) for name in self._tables}
+        number = table_number(description, name)
+        return count_contents(description, number, self._featuriser.sides[number])
 
 
 def _has_history(body: bodies.WithHistory) -> bool:

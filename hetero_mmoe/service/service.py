@@ -67,7 +67,7 @@ class Service:
         try:
             served = self._load()
             if not body.force:
-                served.refuse_shrunken_tables(self.served)
+                served.refuse_broken_tables(self.served)
             self._swap_to(served)
         except (InputError, OSError) as error:
             kind = UnavailableError if isinstance(error, UnavailableError) else ReloadError

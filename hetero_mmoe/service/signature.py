@@ -69,6 +69,7 @@ def claim_database(featuriser: Featuriser, database: Database, is_same_log: bool
                 "such as --states=other.sqlite. If it is the same log after all, first run `rebuild --same_log` with "
                 "the model's workdir and this --states."
             )
+        database.upgrade()  # only now, so that the release that wrote it can still open it after a refusal
         updated = dataclasses.replace(signature, sample=signature.sample or (known.sample if known else None))
         if updated == known or database.replace_signature(stored, updated.to_json()):
             return

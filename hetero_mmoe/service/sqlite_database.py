@@ -1,9 +1,10 @@
 """The service's database in an SQLite file."""
 
 import contextlib
+import itertools
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hetero_mmoe import files
@@ -12,9 +13,12 @@ from hetero_mmoe.service.database import (
     FORMAT_VERSION,
     MODELS_KEPT,
     OLD_JOURNALS_AT_A_TIME,
+    SPELLINGS_AT_A_TIME,
     Derived,
     Entries,
+    Entry,
     Kind,
+    Move,
     Revision,
     UnavailableError,
 )
@@ -37,8 +41,10 @@ _SCHEMA = {  # the statements that each format version adds
         # A service of version 1 that is still running then fails, and does not answer with empty histories.
         "ALTER TABLE journal RENAME TO old_journals",
         """CREATE TABLE entries (
-            user BLOB, number INTEGER, key TEXT, outcomes TEXT, row TEXT, PRIMARY KEY (user, number), UNIQUE (user, key)
+            user BLOB, number INTEGER, key TEXT, outcomes TEXT, row TEXT, spelling TEXT,
+            PRIMARY KEY (user, number), UNIQUE (user, key)
         )""",
+        "CREATE TABLE spellings (user BLOB, spelling TEXT, PRIMARY KEY (user, spelling)) WITHOUT ROWID",
         "CREATE TABLE revisions (user BLOB PRIMARY KEY, erased_until INTEGER, corrections INTEGER)",
         """CREATE TRIGGER count_corrections AFTER UPDATE ON entries BEGIN
             INSERT INTO revisions VALUES (new.user, 0, 1)
@@ -49,8 +55,11 @@ _SCHEMA = {  # the statements that each format version adds
     ),
 }
 _APPEND = """INSERT INTO entries
-    SELECT :user, coalesce(max(number) + 1, 0), :key, :outcomes, :row FROM entries WHERE user = :user
-    ON CONFLICT (user, key) DO UPDATE SET outcomes = :outcomes, row = :row WHERE outcomes != :outcomes"""
+    SELECT :user, coalesce(max(number) + 1, 0), :key, :outcomes, :row, :spelling FROM entries WHERE user = :user
+    ON CONFLICT (user, key) DO UPDATE SET outcomes = :outcomes, row = :row, spelling = :spelling
+    WHERE outcomes != :outcomes"""
+_NOTE_SPELLING = "INSERT OR IGNORE INTO spellings SELECT :user, :spelling WHERE :spelling != ''"
+_REVISE = "INSERT INTO revisions VALUES (?, 0, 1) ON CONFLICT (user) DO UPDATE SET corrections = corrections + 1"
 _PUT = """INSERT OR REPLACE INTO derived SELECT :model, :kind, :user, :value
     WHERE :erased_until = coalesce((SELECT erased_until FROM revisions WHERE user = :user), 0)"""
 _TOMBSTONE = """INSERT INTO revisions VALUES (:user, :until, 0)
@@ -74,9 +83,13 @@ class SqliteDatabase:
                 for _ in range(2)
             )
             unless_usable.callback(self.close)
-            self._create_or_migrate()
+            self._create_or_check()
             self._writer.execute("PRAGMA journal_mode = WAL")
             unless_usable.pop_all()
+
+    def upgrade(self) -> None:
+        with self._transaction() as writer:
+            _migrate(writer)
 
     def append(self, entries: Entries) -> int:
         with self._transaction() as writer:
@@ -84,6 +97,24 @@ class SqliteDatabase:
 
     def rows(self, user: int, start: int) -> list[str]:
         return self._column("SELECT row FROM entries WHERE user = ? AND number >= ? ORDER BY number", _key(user), start)
+
+    def spellings(self) -> Iterator[list[tuple[int, str]]]:
+        query = "SELECT user, spelling FROM spellings WHERE (user, spelling) > (?, ?) ORDER BY user, spelling LIMIT ?"
+        found = self._read(query, b"", "", SPELLINGS_AT_A_TIME)
+        while found:
+            yield [(int.from_bytes(user), spelling) for user, spelling in found]
+            found = self._read(query, *found[-1], SPELLINGS_AT_A_TIME)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        query = "SELECT key, outcomes, row, spelling FROM entries WHERE user = ? ORDER BY number"
+        with self._transaction() as writer:
+            for user, spelling, owner in moves:
+                journal = [Entry(*found) for found in writer.execute(query, [_key(user)])]
+                _delete_journal(writer, user)
+                _append(writer, {user: [entry for entry in journal if entry.spelling != spelling]})
+                _append(writer, {owner: [entry for entry in journal if entry.spelling == spelling]})
+                writer.execute(_REVISE, [_key(user)])
+            _delete_derived(writer, [move.user for move in moves], ["state"])
 
     def revision(self, user: int) -> Revision:
         found = self._read("SELECT erased_until, corrections FROM revisions WHERE user = ?", _key(user))
@@ -103,10 +134,9 @@ class SqliteDatabase:
         with self._transaction() as writer:
             for user, time in until.items():
                 writer.execute(_TOMBSTONE, {"user": _key(user), "until": time})
-                counts[user] = writer.execute("DELETE FROM entries WHERE user = ?", [_key(user)]).rowcount
+                counts[user] = _delete_journal(writer, user)
                 counts[user] += writer.execute("DELETE FROM old_journals WHERE user = ?", [_key(user)]).rowcount
-            places = ", ".join("?" for _ in until)
-            writer.execute(f"DELETE FROM derived WHERE user IN ({places})", [_key(user) for user in until])
+            _delete_derived(writer, list(until), ["state", "log"])
         return counts
 
     def scrub(self) -> list[str]:
@@ -132,22 +162,23 @@ class SqliteDatabase:
         return self._column("SELECT * FROM logs")
 
     def signature(self) -> str:
-        return self._column("SELECT value FROM signature")[0]
+        return "" if self._is_version_1() else self._column("SELECT value FROM signature")[0]
 
     def replace_signature(self, old: str, new: str) -> bool:
         with self._transaction() as writer:
             return writer.execute("UPDATE signature SET value = ? WHERE value = ?", [new, old]).rowcount == 1
 
     def old_journals(self) -> Iterator[dict[int, list[str]]]:
-        query = "SELECT entry FROM old_journals WHERE user = ? ORDER BY number"
-        while users := self._column("SELECT DISTINCT user FROM old_journals LIMIT ?", OLD_JOURNALS_AT_A_TIME):
+        table = "journal" if self._is_version_1() else "old_journals"
+        query = f"SELECT entry FROM {table} WHERE user = ? ORDER BY number"
+        while users := self._column(f"SELECT DISTINCT user FROM {table} LIMIT ?", OLD_JOURNALS_AT_A_TIME):
             yield {int.from_bytes(user): self._column(query, user) for user in users}
 
-    def replace_old_journals(self, entries: Entries, owners: Mapping[int, int]) -> None:
+    def replace_old_journals(self, entries: Entries) -> None:
         with self._transaction() as writer:
             for user, journal in entries.items():
                 if writer.execute("DELETE FROM old_journals WHERE user = ?", [_key(user)]).rowcount:
-                    _append(writer, {owners[user]: journal})
+                    _append(writer, {user: journal})
 
     def probe(self, size: int) -> bool:
         self._check_in_place()
@@ -164,17 +195,19 @@ class SqliteDatabase:
             self._reader.close()
             self._writer.close()
 
-    def _create_or_migrate(self) -> None:
+    def _create_or_check(self) -> None:
         with self._transaction() as writer:
             query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
             application, version, tables = writer.execute(query).fetchone()
             if tables and application != _APPLICATION:
                 raise InputError(f"{self._path} is another program's database. Give --states a new file.")
             files.check_version(str(self._path), version, FORMAT_VERSION)
-            for later in range(version + 1 if tables else 1, FORMAT_VERSION + 1):
-                for statement in _SCHEMA[later]:
-                    writer.execute(statement)
-                writer.execute(f"PRAGMA user_version = {later}")
+            if not tables:
+                writer.execute("PRAGMA user_version = 0")
+                _migrate(writer)
+
+    def _is_version_1(self) -> bool:
+        return self._column("PRAGMA user_version") == [1]
 
     def _drop(self, model: str) -> None:
         """Deletes in short transactions, so that posted events get their turn in between."""
@@ -229,9 +262,30 @@ class SqliteDatabase:
             raise UnavailableError(f"--states={self._path} cannot be used: {error}.") from None
 
 
+def _migrate(writer: sqlite3.Connection) -> None:
+    (version,) = writer.execute("PRAGMA user_version").fetchone()
+    for later in range(version + 1, FORMAT_VERSION + 1):
+        for statement in _SCHEMA[later]:
+            writer.execute(statement)
+        writer.execute(f"PRAGMA user_version = {later}")
+
+
 def _append(writer: sqlite3.Connection, entries: Entries) -> int:
-    rows = ({"user": _key(user), **entry._asdict()} for user, journal in entries.items() for entry in journal)
+    rows = [{"user": _key(user), **entry._asdict()} for user, journal in entries.items() for entry in journal]
+    writer.executemany(_NOTE_SPELLING, rows)
     return writer.executemany(_APPEND, rows).rowcount
+
+
+def _delete_journal(writer: sqlite3.Connection, user: int) -> int:
+    writer.execute("DELETE FROM spellings WHERE user = ?", [_key(user)])
+    return writer.execute("DELETE FROM entries WHERE user = ?", [_key(user)]).rowcount
+
+
+def _delete_derived(writer: sqlite3.Connection, users: Sequence[int], kinds: Sequence[Kind]) -> None:
+    """Of every model, even one that is no longer kept: a replica that was never reloaded still saves states."""
+    models = [model for (model,) in writer.execute("SELECT DISTINCT model FROM derived")]
+    rows = itertools.product(models, kinds, map(_key, users))
+    writer.executemany("DELETE FROM derived WHERE model = ? AND kind = ? AND user = ?", rows)
 
 
 def _key(user: int) -> bytes:

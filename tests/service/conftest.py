@@ -1,11 +1,15 @@
 """A small model of a shop, which is quick to compile, and databases for it."""
 
+import json
+import shutil
+
 import pytest
+import redis
 
 from hetero_mmoe.cli.main import main
 from tests.runs import train_arguments
-from tests.service.shop import SMALL, describe_shop
-from tests.services import in_a_thread, new_database
+from tests.service.shop import RELEASED, SMALL, describe_shop
+from tests.services import in_a_thread, new_database, redis_url
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +36,14 @@ def states(request, tmp_path):
     (tmp_path / "states").mkdir()
     with new_database(request.param, tmp_path / "states") as location:
         yield location
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def released_states(request, tmp_path):
+    if request.param == "sqlite":
+        yield str(shutil.copy(RELEASED / "states.sqlite", tmp_path))
+        return
+    with redis_url(tmp_path) as url, redis.Redis.from_url(url) as client:
+        for command in json.loads((RELEASED / "redis.json").read_text()):
+            client.execute_command(*map(bytes.fromhex, command))
+        yield url

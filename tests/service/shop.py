@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.histories import Histories
 from tests.logs import START, describe, fingerprints, read_csv, write_csv
 
+RELEASED = Path(__file__).parents[1] / "released/v5/shop"
 SMALL = {"model.encoder": "none", "model.experts": "mlp", "train.steps": 2}
 
 

@@ -119,7 +119,7 @@ def test_no_read_waits_for_a_write(client, database_file):
         assert sum(post.result()["added"] for post in posts) == 50
 
 
-def test_a_shrunken_table_is_swapped_in_only_by_force(workdir, tmp_path):
+def test_a_broken_table_is_swapped_in_only_by_force(workdir, tmp_path):
     items = read_csv(workdir.parent / "items.csv")
 
     def write(rows):
@@ -131,8 +131,13 @@ def test_a_shrunken_table_is_swapped_in_only_by_force(workdir, tmp_path):
             write(rows)
             status, answer = client.send("/reload", "")
             assert status == 409 and f"{rows:,} rows" in answer["error"] and '{"force": true}' in answer["error"]
+        for change, loss in {"item": "lost 4,000 of 4,000 keys", "tags": "'tags' in 0 of 4,000 rows"}.items():
+            broken = {"item": [f"other{item}" for item in items["item"]], "tags": [""] * 4000}
+            write_csv(tmp_path / "items.csv", items | {change: broken[change]})
+            status, answer = client.send("/reload", "")
+            assert status == 409 and loss in answer["error"]
         assert client("/score", request_of("ann")) == before
-        client("/reload", {"force": True})
+        assert "'tags' in 0 of 4,000 rows" in client("/reload", {"force": True})["notices"][1]
         assert client("/score", request_of("ann"))["rows"] != before["rows"]
 
 

@@ -6,11 +6,9 @@ import json
 import shutil
 import sqlite3
 import tracemalloc
-from pathlib import Path
 
 import pandas as pd
 import pytest
-import redis
 
 from hetero_mmoe.data import description
 from hetero_mmoe.inference.requests import Featuriser
@@ -18,12 +16,11 @@ from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.journal import events_of
 from hetero_mmoe.service.old_journals import convert_old_journals
 from hetero_mmoe.service.posted import PostedTable, as_entries
+from hetero_mmoe.service.spellings import regroup_journals
 from hetero_mmoe.tables.objects import ObjectTable
 from tests.logs import START, fingerprints
-from tests.service.shop import describe_shop, featuriser_of, files_with, predictor_of, rewritten
-from tests.services import event, redis_url, request_of
-
-RELEASED = Path(__file__).parents[1] / "released/v5/shop"
+from tests.service.shop import RELEASED, describe_shop, featuriser_of, files_with, predictor_of, rewritten
+from tests.services import event, request_of
 
 
 def added(client, *rows):
@@ -140,7 +137,9 @@ def test_ids_that_lost_their_zeros_are_the_same_user_and_event(tmp_path):
         entry = json.dumps(["events", 1, bare])
         old.execute("INSERT INTO journal VALUES (?, 0, '', ?)", [fingerprints("3")[0].to_bytes(8), entry])
     with contextlib.closing(open_database(path)) as database:
+        database.upgrade()
         convert_old_journals(featuriser, database)
+        regroup_journals(featuriser, database)
         assert [database.append(as_entries(featuriser, [row], [])) for row in (padded, bare)] == [0, 0]
 
 
@@ -172,28 +171,18 @@ def test_so_it_is_in_a_dataframe(workdir):
     assert table.cells(table.columns.index("x.k1"))[:3] == [None, 1, None]
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-def released_states(request, tmp_path):
-    if request.param == "sqlite":
-        yield str(shutil.copy(RELEASED / "states.sqlite", tmp_path))
-        return
-    with redis_url(tmp_path) as url, redis.Redis.from_url(url) as client:
-        for command in json.loads((RELEASED / "redis.json").read_text()):
-            client.execute_command(*map(bytes.fromhex, command))
-        yield url
-
-
 def test_old_journals_keep_their_cells_and_know_a_retry(released_states, tmp_path):
     featuriser = predictor_of(RELEASED / "run").featuriser
     (user,) = fingerprints("0003")
     retry = {"user": "0003", "time": START + 100_000, "item": "000", "action": "order", "event_id": 99}
     with contextlib.closing(open_database(released_states)) as database:
         stale = next(database.old_journals())
+        database.upgrade()
         convert_old_journals(featuriser, database)
         rows = database.rows(user, 0)
         assert len(stale[user]) > len(rows) >= 8 and sum("ann@example.com" in row for row in rows) == 6
         assert database.append(as_entries(featuriser, [retry], [])) == 0 and not list(database.old_journals())
         database.erase({user: 1})
-        database.replace_old_journals(as_entries(featuriser, [retry], []), {user: user})  # a slower replica's
+        database.replace_old_journals(as_entries(featuriser, [retry], []))  # a slower replica's
         database.scrub()
         assert database.rows(user, 0) == [] and not files_with(tmp_path, b"ann@example.com")

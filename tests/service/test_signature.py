@@ -1,10 +1,10 @@
 """A database takes the models of its own log, and no others."""
 
 import contextlib
-import shutil
 from pathlib import Path
 
 import pytest
+import redis
 
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
@@ -82,8 +82,16 @@ def test_the_user_may_vouch_for_a_log(workdir, tmp_path, capsys):
         assert histories.has_log()
 
 
-def test_a_database_of_an_earlier_release_goes_by_its_posted_rows(tmp_path):
-    path = shutil.copy(Path(__file__).parents[1] / "released/v4/states.sqlite", tmp_path)
+def stored_content(states):
+    if "://" not in states:
+        return Path(states).read_bytes()
+    with redis.Redis.from_url(states) as client:
+        return {key: client.dump(key) for key in client.scan_iter()}
+
+
+def test_a_database_of_an_earlier_release_goes_by_its_posted_rows_and_a_refusal_leaves_it(released_states, tmp_path):
+    before = stored_content(released_states)
     other = featuriser_of(OTHERS["its `user` is 'user'"](tmp_path / "other"))
-    with contextlib.closing(open_database(str(path))) as database, pytest.raises(InputError, match="'customer'"):
+    with contextlib.closing(open_database(released_states)) as database, pytest.raises(InputError, match="'customer'"):
         claim_database(other, database)
+    assert stored_content(released_states) == before
