@@ -23,10 +23,11 @@ _DIGITS_OF_A_COUNTER = 5  # numbers that are no longer occur in unrelated column
 def export_known_ids(store: Store, folder: ArrayFolder) -> dict[str, Any]:
     """Writes the ids into an export, and returns the manifest's entry for `import_known_ids`."""
     known = known_ids(store)
+    personal = personal_columns(store)
     spellings = {}
     for name, slot in id_columns(store.description).items():
         column = known[name]
-        if slot and column.ids is not None and not _is_personal(store, known, name, slot):
+        if slot and column.ids is not None and name not in personal and not _is_personal(store, known, name, slot):
             folder.append(KNOWN_TABLE, {slot: column.ids})
         if column.spelling:
             spellings[name] = dataclasses.asdict(column.spelling)
@@ -44,7 +45,7 @@ def import_known_ids(description: Description, folder: ArrayFolder, spellings: M
 
 def _is_personal(store: Store, known: KnownIds, name: str, slot: str) -> bool:
     description = store.description
-    if name == description.user or name in personal_columns(store):
+    if name == description.user:
         return True
     if slot == "engagement" or description.is_item(name):
         return False

@@ -127,7 +127,8 @@ class PostedTable:
             cells = {self._stored_name(x): cells[i] for x, cells in stored.items() if cells[i] is not None}
             # Described or not, a cell is hashed alike, so a model with more columns still knows a retry.
             identity = compact_json(_spelled(others | fixed))
-            yield Post(users[i], str(spellings[i] or ""), self._name, cells, others, identity, digest(_spelled(outcomes)))
+            spelling = str(spellings[i] or "")
+            yield Post(users[i], spelling, self._name, cells, others, identity, digest(_spelled(outcomes)))
 
     def _times(self, chunk: Chunk, column: str, given: list[Any]) -> tuple[list[Any], list[int | None]]:
         """Returns the cells to store, whose spelling says how exact they are, and the instants that they begin at."""
