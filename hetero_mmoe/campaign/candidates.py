@@ -98,11 +98,12 @@ def _settled(campaign: Campaign, rows: Rows, table: Table, dates: dict[str, Valu
     if table.as_of_column:
         time_format = campaign.split.time_format if table.as_of_column == campaign.split.time else None
         anchors = as_of.anchors({name: own + latest for name, own in dates.items()}, latest)[1]
-        return as_of.AsOf(latest, anchors, table.as_of_column, time_format), f"each row's {table.as_of_column!r}"
+        timing = as_of.AsOf(latest, anchors, table.as_of_column, time_format, date_formats=table.date_formats)
+        return timing, f"each row's {table.as_of_column!r}"
     time, anchors = as_of.anchors({name: own + latest for name, own in dates.items()}, latest or None)
     table.as_of = np.full(len(rows.part), time)
     how = "which `as_of` names" if latest else as_of.worked_out(anchors[0]) if anchors else "as no date shows another"
-    return as_of.AsOf(time, anchors), f"{as_of.day_in_words(time)}, {how}"
+    return as_of.AsOf(time, anchors, date_formats=table.date_formats), f"{as_of.day_in_words(time)}, {how}"
 
 
 def examples_of(table: Table, rows: Rows, columns: Sequence[int], training: Chosen, validation: Chosen) -> Examples:

@@ -136,7 +136,9 @@ def _campaign(name: str, keys: TargetKeys, labels: tuple[str, ...]) -> Campaign:
     by_trees = options.get("method", "trees").lower() == "trees" and not options.keys() & PARTS.keys()
     options = {key: x for key, x in options.items() if not (by_trees and key == "method")}
     try:
-        selection = Settings(**options, **keys.model_dump(include={"categorical", "keep", "exclude", "seed"}))
+        selection = Settings(
+            **options, **keys.model_dump(include={"categorical", "numeric", "keep", "exclude", "seed"})
+        )
     except InputError as error:
         raise InputError(f"in `selection`, {error}") from None
     if keys.positive and keys.at_least is not None:

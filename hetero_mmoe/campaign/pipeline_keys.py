@@ -47,6 +47,7 @@ class _SharedKeys(CommonNotation):
     response_value: _Money | None = None
     budget: _Money | None = None
     categorical: Texts = ()
+    numeric: Texts = ()
     keep: Texts = ()
     exclude: Texts = ()
     split: SplitKeys = SplitKeys()

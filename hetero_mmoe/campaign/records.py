@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
-from hetero_mmoe.campaign.as_of import name_in_words, named, read_times, snapshot_column
+from hetero_mmoe.campaign.as_of import named, read_times, snapshot_column
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.snapshots import FEWEST_PEOPLE
 from hetero_mmoe.clusters import NO_KEY, Keys
@@ -21,6 +21,7 @@ from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection.inputs import positions
 from hetero_mmoe.tables import cells, times, totals
 from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.column_names import name_in_words
 from hetero_mmoe.tables.reader import Reader
 
 _PERSON = (

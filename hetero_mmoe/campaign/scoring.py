@@ -16,7 +16,7 @@ from hetero_mmoe.campaign.categories import count_unseen
 from hetero_mmoe.campaign.drift import Drift, drift
 from hetero_mmoe.campaign.features import Cells, Values
 from hetero_mmoe.campaign.models import Model
-from hetero_mmoe.campaign.people import People, read_people
+from hetero_mmoe.campaign.people import People, read_people, warn_of_dates_read_as_numbers
 from hetero_mmoe.campaign.pipeline import Listing
 from hetero_mmoe.campaign.plan import expected, plan
 from hetero_mmoe.campaign.reasons import reasons
@@ -70,6 +70,8 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring, 
         *people.notes,
         *_count_unseen(model, values),
     ]
+    if results["format_version"] < 4:
+        notes += warn_of_dates_read_as_numbers(model)
     drifts = [drift(x, own, people.strays[x.name]) for x, own in zip(model.features, values, strict=True)]
     notes += [
         f"Warning: {own.column!r} in {scoring.people} is unlike the training rows. Check it, or fit on newer data."
