@@ -101,9 +101,9 @@ def test_dates_are_told_as_dates_and_must_stay_dates(tmp_path, capsys):
     table["joined"] = pd.Timestamp("2020-06-01") + pd.to_timedelta((20 * table[ODD]).round(), "D")
     main(write(tmp_path, table, keep="joined", split={"time": "day"}, resamples=0))
     assert re.match(r".*% respond where it is 3.\d( to 3.\d)? years ago", results(tmp_path)["picks"][0]["difference"])
-    table.assign(joined=43904).to_csv(tmp_path / "x.csv")
+    table.assign(joined=17).to_csv(tmp_path / "x.csv")
     arguments = ["campaign", f"--workdir={tmp_path}/w", f"--score={tmp_path}/x.csv", f"--output={tmp_path}/out"]
-    assert "'43904' is not a date" in refusal(arguments, capsys)
+    assert "'17' is not a date" in refusal(arguments, capsys)
     table.assign(joined=["2020-03-14", "45387"] * 500).to_csv(tmp_path / "x.csv")
     assert "row 2, column 'joined': '45387' is not a date" in refusal(arguments, capsys)
 
