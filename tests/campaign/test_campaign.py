@@ -39,6 +39,13 @@ def test_each_target_gets_its_own_picks_and_never_another_label(finished):
     assert churn["fitted"]["rows"] == 3 * churn["fitted"]["responders"] == 3 * churn["parts"]["training"]["responders"]
 
 
+def test_new_categories_are_mentioned_only_if_there_are_some(finished, capsys):
+    main(scoring(finished, people(100, 1)))
+    assert "never met" not in capsys.readouterr().out
+    main(scoring(finished, people(100, 1).assign(plan=["new", "gold"] * 50)))
+    assert "never met: plan 50." in capsys.readouterr().out
+
+
 def test_the_list_is_ranked_carries_the_id_as_text_and_undoes_the_down_sampling(finished):
     scores, week = pd.read_csv(finished / "w/churn/scores.csv", dtype={"id": str}), people(1000, 1)
     assert scores.p_churn.is_monotonic_decreasing
