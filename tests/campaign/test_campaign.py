@@ -16,7 +16,7 @@ from hetero_mmoe.campaign.study import read_and_split
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.chunk import Chunk
-from tests.campaign.pipelines import ODD, people, results, write
+from tests.campaign.pipelines import ODD, people, results, scoring, write
 from tests.runs import ROOT, contents, refusal, run
 
 
