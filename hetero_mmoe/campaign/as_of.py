@@ -72,14 +72,14 @@ class AsOf:
                 return edges[best] + lead, worked_out(best)
         return self.time, "as in training, since no date shows a later one"
 
-    def doubt(self, time: float) -> str | None:
-        """Returns a warning about a time that was worked out for another table, if it needs one."""
-        if time >= self.time - _CLOSE:
-            return None
-        return (
-            f"Warning: that is before the training table's {day_in_words(self.time)}. If these are only people whose "
-            "dates are old, their scores are wrong: give the day as --as_of, or as `people_as_of`."
-        )
+    def check_not_earlier(self, time: float, path: str) -> None:
+        """Refuses a time that was worked out for another table, since a list of lapsed customers shows one too."""
+        if time < self.time - _CLOSE:
+            raise InputError(
+                f"The dates in {path} end on {day_in_words(time)}, before the training table's "
+                f"{day_in_words(self.time)}. It may be an older table, or hold only people whose dates are old. "
+                "Give the day to count back from as --as_of, or as `people_as_of`."
+            )
 
 
 def named(text: str, reader: Reader) -> str | float:
@@ -112,9 +112,22 @@ def read_one_time(text: str, notation: Notation) -> int:
     return one_time(text, notation)
 
 
+def names_a_snapshot(name: str) -> bool:
+    return bool(_SNAPSHOT.fullmatch(name_in_words(name)))
+
+
+def are_no_times(days: Days) -> bool:
+    """Returns whether an as-of column held numbers such as 45580 or 202411, which as seconds fall in 1970."""
+    return bool(np.median(days) < times.EARLIEST / times.DAY)
+
+
+def refuse_column(name: str, path: str) -> InputError:
+    return InputError(f"{name!r} in {path} has each row's as-of time as a number. Write it like 2024-04-26.")
+
+
 def snapshot_column(reader: Reader) -> str | None:
     """Returns a full column of dates whose name says that it has each row's as-of time."""
-    for name in (name for name in reader.columns if _SNAPSHOT.fullmatch(name_in_words(name))):
+    for name in filter(names_a_snapshot, reader.columns):
         columns = [chunk.inferred(name, False) for chunk in _read_without_totals(reader, name)]
         if all(column.kind == "times" and not np.isnan(column.values).any() for column in columns):
             return name

@@ -109,20 +109,21 @@ def _read_people(model: Model, path: str, notation: Notation, carry: Sequence[st
             column_values[:], notices = match_categories(feature, column_values, categories[feature.name], path)
             notes += notices
 
-    doubt = None
     if dated:
+        if trained and as_of.are_no_times(days[0]) and not as_of.are_no_times(np.array([trained.time])):
+            raise as_of.refuse_column(dated[0], path)
         time, words = days[0], f"each row's {given!r}"
     else:
         day, how = given or 0, "as was asked"
         if trained and given is None:
             day, how = trained.of_new_table(dict(zip(anchors, days, strict=True)))
-            doubt = trained.doubt(day)
+            trained.check_not_earlier(day, path)
         time, words = np.full(len(keys), float(day)), f"{as_of.day_in_words(float(day))}, {how}"
     values[are_dates] = time[None] - values[are_dates] / as_of.DAY
     is_total = np.hstack([part[3] for part in parts])
     keys = keys if model.id else np.where(is_total, 0, np.arange(1, len(keys) + 1)).astype(np.uint64)
     if trained:
-        notes += [f"Their dates count back from {words}.", *filter(None, [doubt])]
+        notes.append(f"Their dates count back from {words}.")
     return People(values, keys, pa.concat_tables(part[2] for part in parts), time, notes, strays, is_total)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int64, UInt64
 
-from hetero_mmoe.campaign.as_of import DAY
+from hetero_mmoe.campaign.as_of import DAY, are_no_times, names_a_snapshot, refuse_column
 from hetero_mmoe.campaign.features import Cells, Kind
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.records import Records
@@ -54,6 +54,18 @@ class Table:
         self.date_order = next(iter(orders)) if len(orders) == 1 else None
         self.as_of = records.as_of
         self.as_of_column = records.as_of_column
+        if self.dates:
+            self._check_as_of(campaign, records)
+
+    def _check_as_of(self, campaign: Campaign, records: Records) -> None:
+        """Refuses an as-of column of numbers, since the dates would then count back from the wrong days."""
+        if self.as_of_column and are_no_times(records.as_of[records.is_labelled]):
+            raise refuse_column(self.as_of_column, campaign.table)
+        if not (self.as_of_column or campaign.as_of):
+            extent = self._whole.extent
+            for column in self._whole.date_formats:
+                if names_a_snapshot(self.names[column]) and extent.low[column] < extent.high[column]:
+                    raise refuse_column(self.names[column], campaign.table)
 
     def choose_training(self, chosen: Chosen, person_columns: Sequence[str]) -> None:
         blocks = self._blocks.map(functools.partial(_rows, self._starts, chosen, self.dates, self.as_of))

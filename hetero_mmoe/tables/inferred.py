@@ -110,6 +110,8 @@ def _infer_text(
     if not len(meant := distinct.filter(pc.invert(pc.match_substring_regex(distinct, _PLACEHOLDER)))):
         return Inferred(np.full(len(column), np.nan), "blank")
     looked_at = _in_ascii_digits(meant[:_LOOKED_AT])
+    if _share(looked_at, r"\d") <= 0.5:  # the patterns below are slow to compile
+        return Inferred(categories(), "categories", word)
     of_dates, of_amounts, of_others = (_share(looked_at, x) for x in (ANY_DATE, amounts.AMOUNT, _OTHER_DATE))
     if max(of_dates, of_amounts, of_others) <= 0.5:
         return Inferred(categories(), "categories", word)

@@ -42,4 +42,3 @@ def test_contracts_show_the_day_when_sign_ups_have_stopped():
     trained = AsOf(*anchors(first := dates(["b", "ContractEnd"], TODAY), None))
     assert trained.of_new_table(first)[0] == trained.time
     assert trained.of_new_table(first | {"ContractEnd": first["ContractEnd"] + 30})[0] == trained.time + 30
-    assert trained.doubt(TODAY - 90) and not trained.doubt(TODAY)

@@ -1,5 +1,6 @@
 """Dates, postcodes and totals as exports write them, in the training table and among the people to score."""
 
+import json
 import shutil
 
 import numpy as np
@@ -103,3 +104,48 @@ def test_postcodes_in_two_spellings_are_refused_until_they_are_declared_exact(fo
     assert "column 'postcode'" in message and "--exact_ids" in message
     score(folder, new, "--exact_ids=postcode")
     assert f"training never met: postcode {(new.postcode.str.len() == 4).sum()}." in capsys.readouterr().out
+
+
+def test_a_list_of_lapsed_customers_is_refused_until_its_day_is_given(folder, capsys):
+    everyone = draw(900, 1, "2024-10-22")
+    lapsed = everyone[everyone.ordered < "2024-09-01"]
+    assert "--as_of" in refusal(scoring(folder, lapsed), capsys)
+    assert score(folder, lapsed, "--as_of=2024-10-22").items() <= score(folder, everyone).items()
+
+
+def test_day_numbers_score_as_other_dates_do(folder, new, capsys):
+    serials = new.assign(ordered=(new.ordered - pd.Timestamp("1899-12-30")).dt.days)
+    assert score(folder, serials) == score(folder, new)
+    assert "is not a date" in refusal(scoring(folder, new.assign(ordered=new.visits + 1)), capsys)
+
+
+def test_dates_of_six_digits_are_scored_in_the_format_of_training(new, tmp_path):
+    def dated(table, pattern):
+        return written(table, pattern).rename(columns={"ordered": "order_date"})
+
+    fit(tmp_path, dated(draw(900, 0, "2024-10-01"), "%y%m%d"))
+    assert results(tmp_path)["as_of"].startswith("2024-10-01")
+    scores = score(tmp_path, dated(new, "%Y-%m-%d"))
+    assert score(tmp_path, dated(new, "%y%m%d")) == scores
+    assert score(tmp_path, dated(new[:1], "%y%m%d"), "--as_of=2024-10-22") == {"c0": scores["c0"]}
+
+
+def test_numeric_overrules_in_scoring_too_and_only_an_earlier_model_asks_for_a_new_fit(new, tmp_path, capsys):
+    fit(tmp_path, written(draw(900, 0, "2024-10-01"), "%Y%m%d"), numeric=["ordered", "postcode"])
+    new = written(new, "%Y%m%d")
+    scores = score(tmp_path, new)
+    assert listed(tmp_path).reason_1.str.contains("postcode is .*8,?000").any()
+    assert "Fit it again" not in capsys.readouterr().out
+    (tmp_path / "w/churn/results.json").write_text(json.dumps(results(tmp_path) | {"format_version": 3}))
+    assert score(tmp_path, new) == scores
+    assert "took the dates in 'ordered' for quantities" in capsys.readouterr().out
+
+
+def test_an_as_of_column_of_numbers_is_refused(folder, new, tmp_path, capsys):
+    assert "'day'" in refusal(scoring(folder, new.assign(day=45587), "--as_of=day"), capsys)
+    for keys in ({}, {"as_of": "snapshot_date"}):
+        with pytest.raises(SystemExit):
+            fit(tmp_path, new.assign(snapshot_date=[202410, 202411] * 200), **keys)
+        assert "as-of time as a number. Write it like 2024-04-26" in capsys.readouterr().err
+    fit(tmp_path, new.assign(snapshot_date=["2024-10-22", "2024-11-22"] * 200))
+    assert results(tmp_path)["as_of"] == "each row's 'snapshot_date'"
