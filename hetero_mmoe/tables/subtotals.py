@@ -28,7 +28,7 @@ def find_subtotals(values: Numbers, is_likely: Flags, are_captioned: bool, is_pa
 
 def _find_below_groups(values: Numbers, is_likely: Flags, are_captioned: bool, is_partial: bool) -> Flags:
     """A group starts after the last subtotal. One of a higher level starts after an earlier subtotal."""
-    rows = np.flatnonzero(is_likely)
+    rows = np.flatnonzero(is_likely).tolist()
     is_subtotal = np.zeros(len(is_likely), bool)
     running = np.zeros(len(values))  # the sums of the ordinary rows so far
     at_starts = [running]  # and what they were wherever a group may start

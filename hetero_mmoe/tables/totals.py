@@ -124,8 +124,8 @@ def _find_captioned_ends(values: Numbers, signs: _Signs) -> Flags:
     rows = np.arange(len(has_caption))
     blocks = []
     for from_end in (rows[::-1][:_FOOTER_ROWS], rows[:_FOOTER_ROWS]):
-        block = itertools.takewhile(lambda row: has_caption[row] or not values[:, row].any(), from_end)  # or a note
-        blocks.append(list(block))
+        run = itertools.takewhile(lambda row: has_caption[row] or not values[:, row].any(), from_end)  # or a note
+        blocks.append(list(run))
     is_record = ~np.isin(rows, [*blocks[0], *blocks[1]])
     found = np.zeros(len(rows), bool)
     for block in blocks:

@@ -1,6 +1,5 @@
 """Dates, postcodes and totals as exports write them, in the training table and among the people to score."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,6 +8,8 @@ import pytest
 import yaml
 from scipy.special import expit
 
+from hetero_mmoe import files
+from hetero_mmoe.campaign.run import FORMAT_VERSION
 from hetero_mmoe.cli.main import main
 from tests.campaign.pipelines import listed, results, scoring
 from tests.runs import refusal
@@ -136,7 +137,8 @@ def test_numeric_overrules_in_scoring_too_and_only_an_earlier_model_asks_for_a_n
     scores = score(tmp_path, new)
     assert listed(tmp_path).reason_1.str.contains("postcode is .*8,?000").any()
     assert "Fit it again" not in capsys.readouterr().out
-    (tmp_path / "w/churn/results.json").write_text(json.dumps(results(tmp_path) | {"format_version": 3}))
+    saved = tmp_path / "w/churn/results.json"
+    files.write_versioned(saved, files.read_versioned(saved, FORMAT_VERSION) | {"format_version": 3})
     assert score(tmp_path, new) == scores
     assert "took the dates in 'ordered' for quantities" in capsys.readouterr().out
 
