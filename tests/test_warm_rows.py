@@ -62,6 +62,29 @@ def test_without_time_no_learned_row_is_judged_along_a_chain(tmp_path):
         learned |= serials(store, "train")
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"slot": lambda x: np.where(x == 0, 9, x)},
+        {"slot": lambda x: x + 10, "price": lambda x: x.round(1)},
+        {"item": lambda x: x + 1000},
+        {"user": lambda x: x + 1000},
+    ],
+)
+def test_learned_rows_are_not_judged_after_a_column_has_changed(tmp_path, changes):
+    days = [coin_flips(day, items=100) for day in range(3)]
+    for day in days:
+        day["shown"]["slot"] = day["shown"]["serial"] % 4
+    keys = {"time": None, "features": {"item": "id", "slot": "id", "price": "number"}, "weight": "serial"}
+    first = loaded(tmp_path / "0", days[0], **keys)
+    second = loaded(tmp_path / "1", days[1], first, **keys)
+    log = shuffled(joined(*days))
+    log["shown"] |= {name: change(log["shown"][name]) for name, change in changes.items()}
+    third = loaded(tmp_path / "2", log, second, **keys)
+    assert not serials(third, "valid", "test") & (serials(first, "train") | serials(second, "train"))
+    assert len(serials(third, "valid", "test")) > 200
+
+
 def test_the_rows_of_a_run_that_kept_its_starting_model_are_still_new(tmp_path):
     first = loaded(tmp_path / "0", coin_flips(0), **UNTIMED)
     second = loaded(tmp_path / "1", shuffled(coin_flips(0)), first, has_learned=False, **UNTIMED)

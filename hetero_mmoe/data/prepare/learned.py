@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float32, Int64, UInt64
+from jaxtyping import Bool, Float32, Int64, UInt32, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import Keys, mixed, repeated
+from hetero_mmoe.data.prepare.altered_copies import GROUPS, Grouped, deal_into_groups, find_altered_copies
 from hetero_mmoe.data.store import Store
 
 _ROWS_AT_A_TIME = 1 << 18
@@ -61,6 +62,7 @@ class Learned:
         had_users = self._saved_features is None or _THE_USER in self._saved_features
         self._has_users = bool(had_users and store.description.user and description.user)
         self._features = self._choose_features(features, sides)
+        self._groups = self._group_features()
         self._by_cells = self._gather_by_cells()
 
     def time_keys(self, description: Description, rows: Columns) -> Keys:
@@ -79,6 +81,7 @@ class Learned:
             columns = {"row": part["row"], "by_time": self.has_time_keys(self.time_keys(description, part))}
             if compares_cells:
                 columns["keys"] = self._with_user(_cell_keys(description, part, pools, self._features), part["user"])
+                columns["groups"] = self._hash_groups(description, part, pools)
                 columns["outcomes"] = _outcomes(description, part)
             gathered.append(columns)
         new = _concatenate(gathered)
@@ -95,6 +98,14 @@ class Learned:
             matches = _match(learned, _Labelled(new["keys"][order], new["outcomes"][order, task]))
             for flags, matched in zip(found, matches, strict=True):
                 flags[new["row"][order], task] |= matched
+            is_missed = (old["task"] == name) & ~np.isin(old_keys, new["keys"])
+            is_unseen = ~np.isin(new["keys"], learned.keys)
+            is_altered = find_altered_copies(
+                Grouped(old["groups"][is_missed], old["outcome"][is_missed]),
+                Grouped(new["groups"][is_unseen], new["outcomes"][is_unseen, task]),
+            )
+            for flags in found:
+                flags[new["row"][is_unseen], task] |= is_altered
         return found
 
     def write(self, folder: ArrayFolder, forgotten: UInt64[np.ndarray, " users"]) -> None:
@@ -105,6 +116,8 @@ class Learned:
         if len(self._by_cells["keys"]):
             names = ids.of_texts(self._features)
             folder.append("learned_features", {"names": np.append(names, _THE_USER) if self._has_users else names})
+            groups = np.array(list(self._groups.values()), np.uint8)
+            folder.append("learned_groups", {"names": ids.of_texts(list(self._groups)), "groups": groups})
 
     def _gather_by_time(self) -> Columns:
         """Returns a key for each learned row and task, sorted. Earlier releases did not note whose the rows were."""
@@ -126,7 +139,8 @@ class Learned:
         store = self._store
         none = np.zeros(0, np.uint64)
         saved = self._saved.read("learned_rows")
-        tables = [saved or {"keys": none, "user": none, "task": none, "outcome": np.zeros(0, np.float32)}]
+        empty: Columns = {"keys": none, "user": none, "task": none, "outcome": np.zeros(0, np.float32)}
+        tables = [saved or empty | {"groups": np.zeros((0, GROUPS), np.uint32)}]
         rows = self._trained
         if store.manifest.get("earlier_model") and not (saved and store.description.time is None):
             rows = np.arange(len(store))  # nothing says which of them the models before it were trained on
@@ -134,6 +148,7 @@ class Learned:
             row, task = part["final"].nonzero()
             entries = {
                 "keys": _cell_keys(store.description, part, store.pools, self._features)[row],
+                "groups": self._hash_groups(store.description, part, store.pools)[row],
                 "user": part["user"][row],
                 "task": _task_names(store.description)[task],
                 "outcome": _outcomes(store.description, part)[row, task],
@@ -163,6 +178,26 @@ class Learned:
             if _distinct_share(self._with_user(keys, store.impressions["user"])) >= _DISTINCT_BY_IDS:
                 return names
         return unjoined or shared
+
+    def _group_features(self) -> dict[str, int]:
+        """Returns the group of each feature that both logs have. A chain of warm starts keeps its first choice."""
+        features = self._store.description.features
+        shared = {name: kind for name, kind in sorted(features.items()) if self._description.features.get(name) == kind}
+        saved = self._saved.read("learned_groups")
+        if not saved:
+            return deal_into_groups(shared)
+        groups = dict(zip(saved["names"].tolist(), saved["groups"].tolist(), strict=True))
+        fingerprints = zip(shared, ids.of_texts(list(shared)).tolist(), strict=True)
+        return {name: groups[fingerprint] for name, fingerprint in fingerprints if fingerprint in groups}
+
+    def _hash_groups(
+        self, description: Description, rows: Columns, pools: Mapping[str, Pool]
+    ) -> UInt32[np.ndarray, "rows groups"]:
+        hashes = [rows["user"]]
+        for group in range(1, GROUPS):
+            names = [name for name in self._groups if self._groups[name] == group]
+            hashes.append(_cell_keys(description, rows, pools, names))
+        return np.stack(hashes, axis=1).astype(np.uint32)
 
     def _with_user(self, keys: Keys, users: Keys) -> Keys:
         return mixed([keys, users]) if self._has_users else keys
