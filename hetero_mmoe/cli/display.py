@@ -1,6 +1,6 @@
 """Prints what `prepare` found, and metrics, as tables. Users' names are never taken for markup."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import metric_rows, titles
 
 
-def summary(store: Store, config: Config) -> None:
+def summary(store: Store, config: Config, already_read: Collection[str] = ()) -> None:
+    """`already_read` are the features of a run that is resumed."""
     found, description = store.manifest["summary"], store.description
     splits = found["splits"].values()
     rows = [
@@ -41,7 +42,7 @@ def summary(store: Store, config: Config) -> None:
     print("Assumptions about time:")
     for assumption in list_assumptions(store):
         print(f"  {assumption}")
-    for warning in (*warn_of_empty_histories(store), *leak_notes(store)):
+    for warning in (*warn_of_empty_histories(store), *leak_notes(store, already_read)):
         print(warning)
 
 
@@ -52,6 +53,11 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
         yield f"Histories draw on {found['events']:,} events."
     if description.next_item:
         yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
+    if found.get("copied_events"):
+        yield (
+            f"{found['copied_events']:,} events repeat their user's item within a second, and are taken for copies. "
+            "They are read as history, but not predicted."
+        )
     if carried := store.manifest.get("carried"):
         yield from _carried_notes(carried)
     yield from store.manifest.get("id_notices", ())
@@ -100,13 +106,19 @@ def _carried_notes(counts: dict[str, int]) -> Iterator[str]:
         )
 
 
-def leak_notes(store: Store) -> Iterator[str]:
+def leak_notes(store: Store, already_read: Collection[str] = ()) -> Iterator[str]:
     description = store.description
     leaks = store.manifest.get("leaks", {})
     for name in description.left_out:
         how = leaks[name]["how"] if name in leaks else "It did so in the starting model's log."
         advice = f"If it is known before the outcome, write {write_keep(description, name)} in the description."
-        yield f"Left out: {name!r} gives away a label. {how} {advice}"
+        if name in already_read:
+            yield (
+                f"Warning: {name!r} gives away a label, and this run still reads it, as it began in an earlier "
+                f"release. {how} To leave it out, train in a new --workdir."
+            )
+        else:
+            yield f"Left out: {name!r} gives away a label. {how} {advice}"
     for name, leak in leaks.items():
         if name in description.keep and leak["is_sure"]:
             yield f"Warning: {name!r} is kept, but gives away a label. {leak['how']}"

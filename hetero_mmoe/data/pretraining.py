@@ -16,6 +16,7 @@ from hetero_mmoe.config import Config, as_dict, built_in_part, filled, flatten, 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.chosen_settings import chosen
+from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.history import visible_range
@@ -140,6 +141,8 @@ def _rows(store: Store, task: NextItemTask, until: int) -> list[Int64[np.ndarray
     events, items = store.events, store.events[store.description.slot(store.manifest["item"])]
     is_wanted = is_target(task, events["engagement"]) & (items != ids.MISSING)
     if store.description.next_item_beside:
+        if store.manifest["summary"].get("copied_events"):  # runs of earlier releases go on predicting those
+            is_wanted[1:] &= ~find_event_copies(task, events, items, range(1, len(items)))
         rows = np.flatnonzero(is_wanted)
         if not task.repeats:
             rows = rows[np.sort(np.unique(ids.scramble(events["user"][rows]) ^ items[rows], return_index=True)[1])]

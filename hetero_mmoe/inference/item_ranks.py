@@ -20,6 +20,7 @@ from hetero_mmoe.saved_model import Params, best_model
 from hetero_mmoe.workdir import Workdir
 
 RARE = 5  # an item with at most so many training events
+_SUSPICIOUS_REPEATS = 0.4  # a log with every event twice has half
 POPULARITY, OWN_COMMONEST = "popularity", "own commonest"
 
 
@@ -115,7 +116,8 @@ def judged(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dic
         results[split][name]["coverage@10"] = coverage
         results["baselines"][split] = {key: metrics_by_task(store, rows, x) for key, x in ranks.items()}
         results["items"][split] = {key: metrics_by_task(store, rows, scores[split], x) for key, x in kinds.items()}
-    return results | {"warnings": list(_warnings(name, found.pop(""), found))}, scores
+    warnings = [*_warn_of_repeats(store, ranked), *_warnings(name, found.pop(""), found)]
+    return results | {"warnings": warnings}, scores
 
 
 def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store) -> dict[str, Any]:
@@ -130,6 +132,20 @@ def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store)
 
 def _kinds(events: Int64[np.ndarray, " rows"]) -> dict[str, Bool[np.ndarray, " rows"]]:
     return {"new": events == 0, "rare": (events > 0) & (events <= RARE), "common": events > RARE}
+
+
+def _warn_of_repeats(store: Store, rows: Int64[np.ndarray, " rows"]) -> Iterator[str]:
+    """Takes the test rows. It notices the copies of events that come too late for `prepare` to be sure of them."""
+    slot = store.description.slot(str(store.description.item))
+    end = store.impressions["end"][rows]
+    has_history = end > store.impressions["start"][rows]
+    share = np.mean(has_history & (store.events[slot][end - 1] == store.impressions[slot][rows]))
+    if share >= _SUSPICIOUS_REPEATS:
+        yield (
+            f"{share:.0%} of the test rows repeat the item of their user's previous event, so the metrics may be too "
+            "good. The likeliest cause is that events are logged more than once. Remove such copies from the log, or "
+            "write `repeats: false` in the task to predict only items that are new to the user."
+        )
 
 
 def _warnings(task: str, ranks: np.ndarray, baselines: dict[str, np.ndarray]) -> Iterator[str]:

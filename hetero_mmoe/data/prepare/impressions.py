@@ -128,7 +128,8 @@ def write_impressions(
     ):
         split = columns["split"]
         columns["labels"] = np.stack([columns.pop(f"label{task}") for task in range(len(windows))], axis=1)
-        columns["final"] = (columns["time"] + windows[:, None] <= horizons[split]).T
+        # An event with only a date stands at the end of its day, which may be after the horizon.
+        columns["final"] = ((windows[:, None] == 0) | (columns["time"] + windows[:, None] <= horizons[split])).T
         for task in (task for task in range(len(windows)) if f"known{task}" in columns):
             known = columns.pop(f"known{task}")
             if rule.training_end is not None:

@@ -8,6 +8,7 @@ import numpy as np
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.clock import format_time
+from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.labels import defined
 from hetero_mmoe.data.store import Log
 
@@ -23,6 +24,7 @@ def summarise(
     return {
         "events": len(log.events["user"]) - 1 if log.events else 0,
         "anonymous_events": anonymous_events,
+        "copied_events": _count_event_copies(log),
         "anonymous_impressions": int((users == ids.MISSING).sum()) if description.user else 0,
         "splits": {name: split_summary(log, slice(*rows)) for name, rows in splits.items() if rows[1] > rows[0]},
         "missing": missing,
@@ -54,6 +56,14 @@ def split_summary(log: Log, rows: slice) -> dict[str, Any]:
         "history": {"empty": float((lengths == 0).mean()), "median": median, "p90": p90, "longest": longest},
         "tasks": tasks,
     }
+
+
+def _count_event_copies(log: Log) -> int:
+    task = log.description.recommends
+    if task is None or not task.repeats:
+        return 0
+    items = log.events[log.description.slot(str(log.description.item))]
+    return int(find_event_copies(task, log.events, items, range(1, len(items))).sum())
 
 
 def _missing(log: Log, table: Columns, rows: slice) -> dict[str, int]:

@@ -5,6 +5,7 @@ import numpy as np
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.store import Store
@@ -21,7 +22,9 @@ def stage_targets(description: Description, database: Staging, events: Columns, 
     assert task is not None
     for start in among[::_ROWS_AT_A_TIME]:
         part = slice(start, min(start + _ROWS_AT_A_TIME, among.stop))
-        rows = start + np.flatnonzero(is_target(task, events["engagement"][part]) & (events[item][part] != ids.MISSING))
+        is_wanted = is_target(task, events["engagement"][part]) & (events[item][part] != ids.MISSING)
+        is_copy = find_event_copies(task, events, events[item], range(part.start, part.stop))
+        rows = start + np.flatnonzero(is_wanted & ~is_copy)
         columns = {name: events[name][rows] for name in ("user", "time", *map(description.slot, description.features))}
         columns |= {"event": rows, "position": rows, "source": np.zeros(len(rows), np.int8), "lot": rows * 0.0}
         database.insert("targets", columns | {"label0": rows > 0, "weight": np.ones(len(rows), np.float32)})
