@@ -26,7 +26,15 @@ def stores(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
     files = {"shown": shown(40), "events": shown(40)}
     kinds = {"plain": {}, "history": {"history": {"events": "events.csv"}}, "next": NEXT}
-    return {name: prepared(folder / name, files, **keys) for name, keys in kinds.items()}
+    kinds["leaky"] = {"features": {"item": "id", "size": "number", "paid": "id"}}
+    kinds["noisy"] = {"features": {"item": "id", "size": "number", "same": "id"}}
+    clicks = np.random.default_rng(0).integers(2, size=400)
+    sizes = (clicks + np.random.default_rng(1).normal(size=400)).round()
+    wide = shown(
+        400, user=np.arange(400) // 4, click=clicks, item=np.arange(400) % 5, size=sizes, paid=clicks, same=[1] * 400
+    )
+    logs = {name: {"shown": wide} if name in ("leaky", "noisy") else files for name in kinds}
+    return {name: prepared(folder / name, logs[name], **keys) for name, keys in kinds.items()}
 
 
 @pytest.mark.parametrize(
@@ -60,18 +68,27 @@ def test_such_a_key_is_refused_and_leaving_it_out_works(stores, tmp_path, log, n
     "settings", [{"model.encoder": "din"}, {"model.blocks": 0, "model.experts": "cin"}, {"model.attention": "mha"}]
 )
 def test_the_keys_that_are_called_idle_do_not_change_the_program(stores, settings):
-    def program(config):
-        fitted = fit(stores["history"], config)
-        model = Ranker(fitted.fields, stores["history"].description.tasks, config.model)
-        batch = Batcher(stores["history"], fitted, config).batch(np.arange(2))
-        return str(jax.make_jaxpr(model.apply)(jax.eval_shape(model.init, jax.random.key(0), batch), batch))
-
     config = resolve(settings)
     values = flatten(as_dict(config))
     idle = find_idle_keys(config, stores["history"].description)
     doubled = {key: 2 * values[key] for key in idle if isinstance(values[key], int) and values[key] > 1}
     assert len(doubled) > 5
-    assert program(resolve(settings | doubled)) == program(config)
+    assert program(stores["history"], resolve(settings | doubled)) == program(stores["history"], config)
+
+
+@pytest.mark.parametrize(
+    "twins",
+    [({"model.encoder": "none"}, {"data.history_length": 0}), ({"data.history_length": 40}, {})],
+)
+def test_the_variants_that_are_called_one_model_have_one_program(stores, twins):
+    assert len({program(stores["history"], resolve(settings)) for settings in twins}) == 1
+
+
+def program(store, config):
+    fitted = fit(store, config)
+    model = Ranker(fitted.fields, store.description.tasks, config.model)
+    batch = Batcher(store, fitted, config).batch(np.arange(2))
+    return str(jax.make_jaxpr(model.apply)(jax.eval_shape(model.init, jax.random.key(0), batch), batch))
 
 
 def test_flags_count_even_at_their_default_and_an_absent_part_may_be_switched_off(stores, tmp_path, capsys):
@@ -103,6 +120,13 @@ def test_a_stored_run_resumes_and_a_warm_start_inherits(stores, tmp_path):
         ("plain", {"variants": {"a": {}}, "base": {"model.blocks": 2}}, "In every variant, model.blocks"),
         ("plain", {"variants": {"a": {}}, "search": {"model.blocks": [1, 2]}}, "`search` has model.blocks"),
         ("history", {"variants": {"a": {}, "b": {"model.next_item_score": False}}}, "same model"),
+        ("leaky", {"variants": {"a": {}, "b": {"data.exclude": "paid"}}}, "same model"),
+        ("leaky", {"variants": {"a": {}, "b": {"data.select.k": 50}}}, "same model"),
+        ("leaky", {"variants": {"a": {}, "b": {"data.select.k": 1}}}, None),
+        ("noisy", {"variants": {"a": {}, "b": {"data.select.k": 50}}}, None),  # it drops the constant
+        ("history", {"variants": {"a": {"model.encoder": "none"}, "b": {"data.history_length": 0}}}, "same model"),
+        ("history", {"variants": {"a": {"data.history_length": 39}, "b": {"data.history_length": 99}}}, "same model"),
+        ("history", {"variants": {"a": {"data.history_length": 38}, "b": {"data.history_length": 99}}}, None),
         ("next", {"variants": {"a": {}, "b": {"model.encoder": "streaming", "model.width": 64}}}, "same model"),
         ("history", {"variants": {"a": {}, "b": {"model.encoder": "none"}}, "base": {"model.blocks": 2}}, None),
         ("plain", {"variants": {"a": {}, "b": {}}, "search": {"model.width": [8, 16]}, "untuned": ["a"]}, None),

@@ -3,11 +3,12 @@
 Variants that have begun are exempt, so that the command which started an experiment resumes it.
 """
 
+import functools
 import itertools
 from collections.abc import Collection
 from typing import Any
 
-from hetero_mmoe.config import Config, as_dict, filled, flatten
+from hetero_mmoe.config import UNLIMITED, Config, as_dict, filled, flatten
 from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.id_tables import rate_and_l2
@@ -17,6 +18,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.search_space import extremes
+from hetero_mmoe.training.field_selection import select_fields
 
 _DECIDED_BY_FITTING = {
     "model.fm",
@@ -27,6 +29,8 @@ _DECIDED_BY_FITTING = {
     "train.table_l2",
     "train.restart_tables",
 }
+_OF_SELECTION = {"data.select.k", "data.select.method", "data.select.task"}
+_OF_READING_EVENTS = {"model.encoder", "model.window_aggregates", "data.history_length"}
 _OF_RECORDS = ("imports", "train.log_every", "train.checkpoint_every")
 
 
@@ -44,12 +48,13 @@ def check_variants(experiment: Experiment, store: Store, begun: Collection[str])
         for key in (variant.search.keys() & unused) - _DECIDED_BY_FITTING:  # one search may serve many logs
             raise InputError(f"`search` has {key}, which can have no effect, since {unused[key]}. Remove it.")
     settings = {variant.name: _settings_in_effect(variant, store, idle[variant.name]) for variant in variants}
+    fitted_settings = functools.cache(lambda name: _fitted_settings(experiment.variants[name], store))
     for one, other in itertools.combinations(variants, 2):
         if one.name in begun and other.name in begun:
             continue
         differences = _differing_keys(settings[one.name], settings[other.name])
-        if differences and differences <= _DECIDED_BY_FITTING and one.learner == "ranker":
-            differences = _differing_keys(_fitted_settings(one, store), _fitted_settings(other, store))
+        if differences and differences <= _DECIDED_BY_FITTING | _OF_SELECTION and one.learner == "ranker":
+            differences = _differing_keys(fitted_settings(one.name), fitted_settings(other.name))
         if not differences:
             raise InputError(
                 f"The variants {one.name!r} and {other.name!r} are the same model on this data, so any difference "
@@ -76,15 +81,19 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
     config = variant.config
     settings: dict[str, Any] = {"learner": variant.learner, "options": variant.options}
     settings["search"] = {key: values for key, values in variant.search.items() if key not in idle}
+    excluded = {"data.exclude": set(config.data.exclude) - set(store.description.left_out)}
     if variant.learner != "ranker":
-        return settings | {
-            key: x for key, x in flatten(as_dict(config)).items() if key.startswith(variant.reads) and key not in idle
-        }
-    settings |= flatten(as_dict(filled(config, chosen(store, config))))
-    settings["data.exclude"] = set(config.data.exclude)
+        values = flatten(as_dict(config)) | excluded
+        return settings | {key: x for key, x in values.items() if key.startswith(variant.reads) and key not in idle}
+    settings |= flatten(as_dict(filled(config, chosen(store, config)))) | excluded
     if not store.description.next_item:
         cut = find_cut(store, config)
         settings["model.next_item_score"] = None if config.model.next_item_score is False else cut
+        longest = int(store.history_lengths(slice(None)).max())
+        if config.data.history_length == UNLIMITED or config.data.history_length > longest:
+            settings["data.history_length"] = longest
+        if "model.encoder" in idle or "data.history_length" in idle:  # two ways to read no events
+            idle = {*idle, *_OF_READING_EVENTS}
     has_one_expert = len(config.model.gated_experts) == 1 and config.model.tables != "task"
     if has_one_expert or (config.model.mixture == "one_gate" and len(store.description.tasks) == 1):
         settings["model.mixture"] = "mmoe"
@@ -94,9 +103,11 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
 
 
 def _fitted_settings(variant: Variant, store: Store) -> dict[str, Any]:
-    """Returns what comes of the keys whose effect depends on the fields' numbers of values."""
+    """Returns what comes of the keys whose effect depends on the fields' values."""
     config = filled(variant.config, chosen(store, variant.config))
     fitted = fit(store, config)
+    if config.data.select.k:
+        fitted, _ = select_fields(store, fitted, config.data)
     large = [field for field in fitted.fields if field.is_large]
     return {
         "fitted": fitted,
