@@ -1,5 +1,6 @@
 """A run's folder: what it holds, and what may be written into it. docs/training.md shows the layout."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable
@@ -63,6 +64,11 @@ def holds_run(path: Path) -> bool:
     return (path / _RUN).exists()
 
 
+def list_fields(path: Path) -> list[str]:
+    """Returns the names of the fields that the run at `path` reads, if there is a run."""
+    return [field.name for field in saved_fitted(_read_run(path)).fields] if holds_run(path) else []
+
+
 def saved_form(config: Config) -> dict[str, Any]:
     """The config as a run or a record keeps it, with a checksum for the code of each of the user's kinds."""
     return {
@@ -111,7 +117,8 @@ def kept_settings(path: Path, config: Config) -> dict[str, Any]:
 
 def check_same_data(path: Path, store: Store) -> None:
     if (path / _RUN).exists():
-        before, now = meaning(_read_run(path)["data"]), meaning(store.manifest["identity"])
+        before = _with_keep_as_list(meaning(_read_run(path)["data"]))
+        now = _with_keep_as_list(meaning(store.manifest["identity"]))
         changes = [_data_change(key, before.get(key), now.get(key)) for key in before | now]
         refuse_changes(path, "other data", [change for change in changes if change])
 
@@ -192,6 +199,13 @@ def _code_changes(run: dict[str, Any], config: Config) -> list[str]:
     ]
 
 
+def _with_keep_as_list(identity: dict[str, Any]) -> dict[str, Any]:
+    """Returns it with `keep` as the user wrote it, and not as a key for each entry."""
+    kept = [name for key, name in identity.items() if key.startswith("keep.")]
+    others = {key: value for key, value in identity.items() if not key.startswith("keep.")}
+    return others | {"keep": json.dumps(kept, ensure_ascii=False) if kept else None}
+
+
 def _data_change(key: str, before: Any, now: Any) -> str | None:
     if before == now:
         return None
@@ -199,6 +213,7 @@ def _data_change(key: str, before: Any, now: Any) -> str | None:
         return f"an impression's outcomes {'were known at once (`history.delay: 0s`)' if now else 'waited a day'}"
     if str(before).startswith("content ") and str(now).startswith("content "):
         return f"the content of `{key.removesuffix('.source')}` has changed"
+    before, now = ("not set" if value is None else value for value in (before, now))
     return f"`{key}` was {before} and is now {now}"
 
 

@@ -43,7 +43,7 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
     from hetero_mmoe.devices import cluster, runtime
-    from hetero_mmoe.workdir import check_usable, holds_run, kept_settings
+    from hetero_mmoe.workdir import check_usable, holds_run, kept_settings, list_fields
 
     check_usable(workdir, config)
     for key in settings.overrides(values):
@@ -57,7 +57,7 @@ def run(values: flags.FlagValues) -> None:
         nonlocal store
         earlier = start.earlier if start else None
         store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
-        display.summary(store, config)
+        display.summary(store, config, list_fields(workdir))
         if values.forget is not None:
             _say_who_is_erased(store.manifest["carried"], values.init_from)
 

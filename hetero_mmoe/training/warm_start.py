@@ -16,10 +16,12 @@ import xxhash
 from hetero_mmoe import checksums, files
 from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.data.catalogue import training_events
+from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fields_of
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.prepare.erasure import UserList, read_users
+from hetero_mmoe.data.prepare.leaky_features import write_keep
 from hetero_mmoe.data.prepare.learned import in_parts
 from hetero_mmoe.data.refit import extended, misfits, without_ids
 from hetero_mmoe.data.store import Store
@@ -118,6 +120,7 @@ class WarmStart:
         """Returns the schedule: one epoch, or enough for new parts, with the rest slowed to move no further."""
         if self.earlier.model != store.manifest.get("earlier_model"):
             raise InputError("The data of a warm start must be loaded with `earlier=start.earlier`.")
+        self._refuse_leaks(store.description)
         if difference := next(self._differences(store, config), None):
             raise self._refusal(difference)
         rows = (
@@ -158,6 +161,15 @@ class WarmStart:
         tasks = [x.name for x in store.description.tasks if x.name not in (task.name for task in old.tasks)]
         return [name for name in names if name not in known], [] if store.description.next_item else tasks
 
+    def _refuse_leaks(self, description: Description) -> None:
+        names = [field.name for field in self.workdir.fitted.fields if field.name in description.left_out]
+        if names:
+            raise InputError(
+                f"The model in {self.workdir.path} cannot carry over: it reads {' and '.join(map(repr, names))}, which "
+                "the new log shows to give away a label. To train without that, leave out --init_from. If it is known "
+                f"before the outcome, write {write_keep(description, *names)} in the description."
+            )
+
     def _differences(self, store: Store, config: Config) -> Iterator[str]:
         old, new, model = self.workdir.store.description, store.description, config.model
         if bool(old.next_item) != bool(new.next_item) or old.next_item_beside != new.next_item_beside:
@@ -175,8 +187,6 @@ class WarmStart:
         fitted, now = self.workdir.fitted, {field.name: field for field in fields_of(store)}
         yield from (f"the data does not fit, as {misfit}" for misfit in misfits(fitted, store))
         for field in fitted.fields:
-            if field.name in new.left_out:
-                yield f"it reads {field.name!r}, which gives away a label in the new log and is not under `keep`"
             if field.name in config.data.exclude:
                 yield f"data.exclude lists {field.name!r}, which the model reads"
             if (own := now.get(field.name, field)).on_event > field.on_event or own.on_candidate > field.on_candidate:

@@ -51,9 +51,9 @@ def choose_left_out(description: Description, leaks: dict[str, Leak], before: Se
     return left_out
 
 
-def write_keep(description: Description, name: str) -> str:
-    """Returns the line of YAML that keeps a feature, along with those that are kept already."""
-    return f"`keep: {json.dumps([*description.keep, name], ensure_ascii=False)}`"
+def write_keep(description: Description, *names: str) -> str:
+    """Returns the line of YAML that keeps features, along with those that are kept already."""
+    return f"`keep: {json.dumps([*description.keep, *names], ensure_ascii=False)}`"
 
 
 def _test_by_row(log: Log, training_rows: int, item: str | None) -> Iterator[tuple[str, Leak]]:
