@@ -110,8 +110,8 @@ class Description:
 
     @property
     def joining_keys(self) -> dict[str, str]:
-        """The slots of the columns that join an undated side table, and are stored for no other reason."""
-        names = dict.fromkeys(name for table in self.tables if not table.time for name in table.key)
+        """The slots of the columns that join a side table, and are stored for no other reason."""
+        names = dict.fromkeys(name for table in self.tables for name in table.key)
         unstored = [name for name in names if name != self.user and self.features.get(name) != "id"]
         return {name: f"key{i}" for i, name in enumerate(unstored)}
 

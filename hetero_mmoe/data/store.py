@@ -3,12 +3,13 @@
 events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
               also amount<i> for a task that is a number, and request if the description names one
-              key<i>, for a column that only joins an undated side table; content, a hash, unless the split is by time
+              key<i>, for a column that only joins a side table; content, a hash, unless the split is by time
               and after a warm start usable: whether a row that it brought along had the task's label
 side<i>       key (sorted), known (in a dated table), fields
 counts        values: the impressions' lifelong counts, if Spark made the store. The manifest's `counted` says of what
 known         for each column of ids, the distinct ones of this log and of those before it, sorted
 learned       keys: of the rows that the model before a warm start was trained on
+owners        table, user, key: who had which row of a personal side table, in the logs before a warm start
 delisted      items: that a warm start's side tables no longer list
 catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows
 """

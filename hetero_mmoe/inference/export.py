@@ -48,13 +48,13 @@ def write_export(engine: Engine, featuriser: Featuriser, path: Path) -> None:
     with files.atomic(path) as partial:
         partial.mkdir()
         folder = ArrayFolder(partial)
-        _write_sides(featuriser, folder)
+        assert isinstance(featuriser.log, Store)
+        _write_sides(featuriser, personal_tables(featuriser.log), folder)
         about = _write_engine(engine, featuriser.fitted, folder, partial, "")
         if engine.next_item and featuriser.next_item:
             about["next_item"] = _write_engine(
                 engine.next_item, featuriser.next_item, folder, partial, NEXT_ITEM_PREFIX
             )
-        assert isinstance(featuriser.log, Store)
         spellings = export_known_ids(featuriser.log, folder)
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -117,10 +117,9 @@ def _functions(engine: Engine, fitted: Fitted) -> Iterator[tuple[str, Any, tuple
             yield name, function, arguments_of(name, fitted, engine.blank, engine.no_events)
 
 
-def _write_sides(featuriser: Featuriser, folder: ArrayFolder) -> None:
+def _write_sides(featuriser: Featuriser, personal: list[int], folder: ArrayFolder) -> None:
     """Writes the side tables, and of the pools only their cells. Those that describe users get no rows."""
     pools = pool_writer(featuriser.description, folder, {})
-    personal = personal_tables(featuriser)
     for number, side in enumerate(featuriser.sides):
         if number in personal:
             columns = {slot: column[:0] for slot, column in side.items()}
@@ -151,14 +150,15 @@ def _without_folders(written: dict[str, Any]) -> dict[str, Any]:
 def describe_personal_data(featuriser: Featuriser) -> Iterator[str]:
     """Yields lines that say which tables an export holds, and what its weights have learned of single users."""
     description = featuriser.description
-    personal = personal_tables(featuriser)
+    assert isinstance(featuriser.log, Store)
+    personal = personal_tables(featuriser.log)
     for number in range(len(description.tables)):
         name = table_name(description, number)
         if number in personal:
             yield f"It leaves out the table {name}, which describes users. Serve it with --table={name}=FILE."
         else:
             yield f"It holds the table {name}."
-    columns = personal_columns(featuriser)
+    columns = personal_columns(featuriser.log)
     for field in featuriser.fitted.fields:
         if field.name in columns and (field.is_large or field.name == description.user):
             yield f"Its weights have a vector for each {field.name!r}. To do without, train with data.exclude."

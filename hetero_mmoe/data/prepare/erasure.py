@@ -16,6 +16,7 @@ from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.id_matching import match_ids
 from hetero_mmoe.data.known_ids import id_columns, known_ids, stored_ids
+from hetero_mmoe.data.prepare.erased_keys import KeyEraser
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
@@ -72,6 +73,7 @@ class Eraser:
     def __init__(self, earlier: Store, users: Users) -> None:
         self._earlier = earlier
         self._hashes = ids.scramble(users)
+        self._key_eraser = KeyEraser(earlier, users)
         none = {"hashes": np.zeros(0, np.uint64), "until": np.zeros(0, np.int64)}
         saved = ArrayFolder(earlier.path, earlier.manifest["arrays"]).read(_TABLE) or none
         is_kept = ~np.isin(saved["hashes"], self._hashes)
@@ -87,7 +89,12 @@ class Eraser:
             self._met.update(np.intersect1d(users, known).tolist())
 
     def drops(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
-        """For a `RowReader`. A side table's row goes whatever its time, if the user is in its key."""
+        """For a `RowReader`. A side table's row goes whatever its time, if its key has the user or is theirs."""
+        is_erased = self._drop_by_user(row_reader, source, chunk) | self._key_eraser.drops(row_reader, source, chunk)
+        self._key_eraser.note_later_keys(row_reader, source, chunk, is_erased)
+        return is_erased
+
+    def _drop_by_user(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
         description = row_reader.description
         nothing = np.zeros(len(chunk), bool)
         if not len(self._erased["hashes"]):
@@ -117,5 +124,6 @@ class Eraser:
             latest = max(self._latest, description.clock.last, before.last if before else 0)
             until = np.where(np.isin(self._erased["hashes"], self._hashes), latest, until)
         folder.append(_TABLE, self._erased | {"until": until})
+        self._key_eraser.write(folder)
         met = ids.scramble(np.array(list(self._met), np.uint64))
         return {"listed_users": len(self._hashes), "erased_users": int(np.isin(self._hashes, met).sum())}
