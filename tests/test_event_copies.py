@@ -32,6 +32,11 @@ def test_times_that_only_give_an_order_have_no_copies(tmp_path):
     assert len(prepared(tmp_path, {"events": logged_twice(1, start=1)}, **NEXT)) == 800
 
 
+def test_nor_has_an_order_that_is_written_as_seconds(tmp_path):
+    events = {"user": np.arange(80) % 20, "item": ["a"] * 80, "time": START + 1 + np.arange(80) // 20}
+    assert len(prepared(tmp_path, {"events": events}, **NEXT)) == 80
+
+
 def test_an_order_just_after_a_view_is_still_predicted(tmp_path):
     events = logged_twice(7) | {"action": ["view"] * 400 + ["order"] * 400}
     keys = {"history": {"events": "events.csv", "engagement": "action"}}

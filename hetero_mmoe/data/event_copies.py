@@ -35,5 +35,13 @@ def find_event_copies(
         earlier = visible_range(by_pair, by_pair["user"], by_pair["time"])
         gaps = by_pair["time"] - by_pair["time"][earlier["end"] - 1]
         is_found = (earlier["end"] > earlier["start"]) & (gaps <= SECOND) & (rows >= start)
-        is_copy[rows[is_found] - among.start] = True
+        copies = rows[is_found]
+        is_copy[copies - among.start] = ~_count_seconds(events, events["user"][copies])
     return is_copy
+
+
+def _count_seconds(events: Columns, users: UInt64[np.ndarray, " users"]) -> Bool[np.ndarray, " users"]:
+    """Returns whose events are a second apart from first to last, as where an order was written as times."""
+    first = np.searchsorted(events["user"], users, side="left")
+    last = np.searchsorted(events["user"], users, side="right") - 1
+    return events["time"][last] - events["time"][first] == (last - first) * SECOND

@@ -164,10 +164,11 @@ class WarmStart:
     def _refuse_leaks(self, description: Description) -> None:
         names = [field.name for field in self.workdir.fitted.fields if field.name in description.left_out]
         if names:
+            listed = " and ".join(map(repr, names))
             raise InputError(
-                f"The model in {self.workdir.path} cannot carry over: it reads {' and '.join(map(repr, names))}, which "
-                "the new log shows to give away a label. To train without that, leave out --init_from. If it is known "
-                f"before the outcome, write {write_keep(description, *names)} in the description."
+                f"The model in {self.workdir.path} cannot carry over: it reads {listed}, which gives away a label in "
+                "the new log. To train without it, leave out --init_from. If it is known before the outcome, "
+                f"write {write_keep(description, *names)} in the description."
             )
 
     def _differences(self, store: Store, config: Config) -> Iterator[str]:
