@@ -13,6 +13,7 @@ Levels = Int[np.ndarray, " rows"]
 _FEWEST_ROWS = 20
 _SURE_RATIO = 50  # how many times likelier a group's rows are in one class than in the other
 _DOUBTFUL_RATIO = 20
+_MOST_CODES = 20
 _PURE = 0.995
 _TELLING = ((0.5, 0.9), (0.25, 0.95), (0.1, _PURE))  # a group's share of the class, and the class's share of the group
 _TELLING_GAPS = ((0.75, 0.8), *_TELLING)
@@ -106,7 +107,7 @@ def _test_column(
             reach = group.rows[members].mean()
             slips = f"{group.rows[~members].mean():.1%}" if group.rows[~members].any() else "none"
             how = f"{group.words} for {reach:.0%} of the {name}, and for {slips} of the {other_name}."
-            if is_sure:
+            if is_sure and not (column.is_category and _has_many_values_on_both_sides(tally, group)):
                 return Leak(how, True)
             suspect = suspect or Leak(how, False)
     if not is_ordered:
@@ -130,6 +131,11 @@ def _is_filled_in(tally: _Tally, group: _Group) -> bool:
     if not tally.known[~group.rows].any():
         return True
     return np.ptp(tally.levels[~group.rows]) == 0 and np.ptp(tally.levels[group.rows]) > 0
+
+
+def _has_many_values_on_both_sides(tally: _Tally, group: _Group) -> bool:
+    """An outcome's codes are few. Hundreds of stores or postcodes may each have a rate near 0 or 1."""
+    return all(len(np.unique(tally.levels[rows])) > _MOST_CODES for rows in (group.rows, ~group.rows))
 
 
 def _auc_of_order(tally: _Tally, members: Flags) -> float:

@@ -28,6 +28,7 @@ _COMPACT = {
     "%y%m%d%H": rf"^{_DAY}{_HOUR}$",
     **{f"%Y%m%d%H{'%M%S'[: 2 * n]}": rf"^(19|20){_DAY}{_HOUR}([0-5]\d){{{n}}}$" for n in range(3)},
 }
+_YEAR_LAST = r"^[0-3]?\d[0-3]\d(19|20)\d\d$"  # no pattern can read these, since a number loses its first zero
 _ZONES = ("America/New_York", "America/Denver", "America/Los_Angeles", "Europe/Paris", "Europe/Athens", "Asia/Tokyo")
 _NOT_A_TIME = (
     "is not an epoch time or a date such as 2024-03-10 18:30:00. "
@@ -121,6 +122,8 @@ def _refuse_compact_dates(numbers: pa.Array, first_row: int) -> None:
     for pattern, shape in _COMPACT.items():
         if re.match(shape, first) and pc.all(pc.match_substring_regex(numbers.cast(pa.string()), shape)).as_py():
             refuse(numbers.is_valid(), f"may be a date or an epoch time. Set `time_format` to '{pattern}' or 's'.")
+    if re.match(_YEAR_LAST, first) and pc.all(pc.match_substring_regex(numbers.cast(pa.string()), _YEAR_LAST)).as_py():
+        refuse(numbers.is_valid(), "may be a date or a count. Write it like 2024-04-26, or set `time_format` to 's'.")
 
 
 def _from_iso(text: pa.Array, timezone: str, span: int | None = None) -> Times:

@@ -57,7 +57,8 @@ def test_a_steep_effect_and_large_effects_of_levels_are_honest():
     random, _, lot, x = drawn(0)
     level = random.integers(300, size=ROWS)
     assert not is_sure(x, lot < expit(5 * x - 2), False)
-    assert not is_sure(level * 1.0, lot < expit(random.normal(0, 2.5, 300))[level], True)
+    for spread in (2.5, 10):
+        assert not is_sure(level * 1.0, lot < expit(random.normal(0, spread, 300))[level], True)
 
 
 def test_a_reason_is_found_among_few_responders_and_beside_customers_who_came_back():

@@ -73,3 +73,10 @@ def test_the_repeated_hour_has_two_readings():
     times = chunk(["2024-11-03 01:30:00", "2024-11-03 02:30:00"], timezone="America/Chicago").times("x")
     assert times.earliest.tolist() == [utc("2024-11-03T06:30"), utc("2024-11-03T08:30")]
     assert (times.latest - times.earliest).tolist() == [HOUR, 0]
+
+
+def test_digits_that_end_in_a_year_are_not_sorted_as_numbers():
+    with pytest.raises(InputError, match="may be a date or a count"):
+        chunk(["26042024", "01052024"]).times("x")
+    assert chunk(["26042024"], time_format="%d%m%Y").times("x").earliest.tolist() == [utc("2024-04-26")]
+    assert len(chunk([26042024, 26045000]).times("x").earliest) == 2
