@@ -1,7 +1,6 @@
 """What a campaign's table says of each row besides its features: its label, person, group and time."""
 
 import contextlib
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,22 +18,11 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.clock import Period
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection.inputs import positions
-from hetero_mmoe.tables import cells, times, totals
+from hetero_mmoe.tables import cells, person_names, times, totals
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.column_names import name_in_words
 from hetero_mmoe.tables.reader import Reader
 
-_PERSON = (
-    "customer|cust|client|user|member|subscriber|account|acct|person|individual|patient|donor|student|employee|guest"
-    "|visitor|player|shopper|buyer|contact|lead|prospect|applicant|borrower|policy ?holder|kunden?|klant|cliente"
-    "|household"
-)
-_ID = "id|no|nr|num|number|nummer|key|code|ref|uuid|guid|hash|name"
-_NAMES_A_PERSON = re.compile(
-    rf"({_PERSON})( ?({_ID}))?|({_ID}) ({_PERSON})|id|uid|uuid|msisdn"
-    rf"|(({_PERSON}) )?(e ?mail( address| hash)?|phone number)"
-    rf"|.+ ({_PERSON}) ?(id|key|sk|uuid|guid|hash)|({_PERSON}) (sk|id hash)"
-)
 _AMOUNT_OR_DATE = r"^[-+]?\d*[.,]\d+(e[-+]?\d+)?$|^\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T]|$)"
 _MOST_EXCLUDED_KEYS = 16
 
@@ -123,7 +111,8 @@ def person_keys(chunk: Chunk, name: str) -> Keys:
 
 
 def names_a_person(name: str) -> bool:
-    return bool(_NAMES_A_PERSON.fullmatch(name_in_words(name)))
+    """A campaign's rows are people, so a bare `id` names one too."""
+    return person_names.names_a_person(name) or name_in_words(name) in ("id", "uuid")
 
 
 def _try_keys(chunk: Chunk, name: str) -> Keys:

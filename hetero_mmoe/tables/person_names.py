@@ -2,6 +2,8 @@
 
 import re
 
+from hetero_mmoe.tables.column_names import name_in_words
+
 _PERSON = (
     "customer|cust|client|user|member|subscriber|account|acct|person|individual|patient|donor|student|employee|guest"
     "|visitor|player|shopper|buyer|contact|lead|prospect|applicant|borrower|policy ?holder|kunden?|klant|cliente"
@@ -16,10 +18,6 @@ _NAMES_A_PERSON = re.compile(
 _NAMES_PEOPLE = re.compile(
     rf"(dim )?(({_PERSON})s?|people|crm)( (profiles?|features|attributes|data|export))?( [\d ]+)?"
 )
-
-
-def name_in_words(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip()
 
 
 def names_a_person(column: str) -> bool:
