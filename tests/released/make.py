@@ -33,7 +33,7 @@ TUNED = {
     "trials": 2,
     "seeds": 1,
 }
-ABLATION = {"data": "dataset.yaml", "base": JOINT, "variants": {"mlp": {"model.experts": "mlp"}}, "seeds": 1}
+ABLATION = {"data": "dataset.yaml", "base": JOINT, "variants": {"deeper": {"model.dcn.layers": 2}}, "seeds": 1}
 SMALL_RECOMMENDER = [f"--config.{key}" for key in ("model.width=4", "model.ffn=4", "model.window=4", "train.steps=10")]
 EXPERT = """import flax.linen as nn
 
@@ -218,6 +218,8 @@ def restoring(client, key):
             return [b"SET", key, client.get(key)]
         case b"set":
             return [b"SADD", key, *sorted(client.smembers(key))]
+        case b"list":
+            return [b"RPUSH", key, *client.lrange(key, 0, -1)]
         case b"hash":
             return [b"HSET", key, *(part for pair in client.hgetall(key).items() for part in pair)]
     members = client.zrange(key, 0, -1, withscores=True)

@@ -227,7 +227,7 @@ def test_a_model_with_the_users_own_expert_is_served(stored, model, refused):
     np.testing.assert_allclose(found["p_click"], expected["mine"], atol=1e-5)
 
 
-@releases_with("mine")
+@pytest.mark.parametrize("stored", [Path(__file__).parent / "v5/expected.json"], indirect=True, ids=["v5"])
 def test_where_even_its_stablehlo_is_refused_such_a_model_is_exported_again(stored, monkeypatch):
     folder, expected = stored
     refuse(monkeypatch, "its StableHLO")

@@ -48,9 +48,12 @@ def find_grids(groups: Sequence[Microseconds], timezone: str) -> set[Grid]:
     if times.max() < EARLIEST:  # they only give an order
         return grids
     for group in [times, *groups] if len(groups) > 1 else [times]:
-        units = _find_units(group, resolution, timezone, least_excess=1.5)
-        # A slight excess counts only among distinct times: in made-up logs, all users start at one round time.
-        units |= _find_units(np.unique(group), resolution, timezone, least_excess=1) & {SECOND, MINUTE, HOUR}
+        # In made-up logs all users start at one round time. So a slight excess, or one in a unit of a few seconds,
+        # must show among the distinct times.
+        among_all = _find_units(group, resolution, timezone, least_excess=1.5)
+        among_distinct = _find_units(np.unique(group), resolution, timezone, least_excess=1)
+        units = {unit for unit in among_all if unit in among_distinct or not SECOND < unit < MINUTE}
+        units |= among_distinct & {SECOND, MINUTE, HOUR}
         grids |= {(unit, 0) for unit in units}
         if max([resolution, *units]) >= _QUARTER:
             grids |= _find_other_midnights(group, resolution, is_whole_column=False)
