@@ -141,11 +141,10 @@ def test_a_positive_value_that_no_row_has_is_pointed_out(tmp_path, capsys):
     assert re.findall("no row has '(.*?)'", capsys.readouterr().out) == ["purchse"]
 
 
-def test_a_label_that_misses_positive_only_by_its_case_is_pointed_out(tmp_path, capsys):
+def test_a_label_is_positive_in_any_letter_case(tmp_path):
     tasks = {"click": {"label": "click", "positive": ["order", "Order"]}}
     data = describe(tmp_path, {"shown": shown(click=["order", "Order", "ORDER", "none", "None"] * 4)}, tasks=tasks)
-    main(["prepare", f"--data={data}"])
-    assert re.findall("'(.*?)' is negative", capsys.readouterr().out) == ["ORDER"]
+    assert datasets.load(str(data)).impressions["labels"][:, 0].tolist() == [1, 1, 1, 0, 0] * 4
 
 
 def test_a_setting_settles_what_the_file_does_not(tmp_path, capsys):

@@ -12,7 +12,14 @@ from jaxtyping import UInt8
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times
 
-UNITS = (DAY, HOUR, *(minutes * MINUTE for minutes in (30, 15, 10, 5, 1)), SECOND, 1000, 1)
+UNITS = (
+    DAY,
+    HOUR,
+    *(minutes * MINUTE for minutes in (30, 20, 15, 10, 5, 3, 2, 1)),
+    *(seconds * SECOND for seconds in (30, 20, 15, 10, 5, 1)),
+    1000,
+    1,
+)
 _SURELY_A_DATE = 6 * EARLIEST  # the year 1989
 _JUMP = 5  # a time that has lost a digit is ten times smaller
 

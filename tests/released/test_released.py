@@ -20,6 +20,7 @@ from hetero_mmoe.training.run import Run
 from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
 from tests.other_jax import refuse
+from tests.runs import refusal
 from tests.services import in_a_thread, redis_url
 
 RELEASES = sorted(Path(__file__).parent.glob("*/expected.json"))
@@ -281,3 +282,13 @@ def test_an_experiment_keeps_its_rankers_runs(stored, capsys):
     main(["ablate", f"--config={folder}/ablation.py", f"--workdir={folder}/ablation"])
     assert "1 of 1 runs are finished already" in capsys.readouterr().out
     assert json.loads(path.read_text())["variants"][0]["runs"] == before["variants"][0]["runs"]
+
+
+def test_runs_are_not_added_to_an_experiment_whose_log_is_now_prepared_otherwise(tmp_path, monkeypatch, capsys):
+    folder = shutil.copytree(Path(__file__).parent / "v5", tmp_path / "copy")
+    monkeypatch.setenv("HETERO_MMOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("hetero_mmoe.data.prepare.build.choose_left_out", lambda *_: ["price"])
+    arguments = ["ablate", f"--config={folder}/experiment.py", f"--workdir={folder}/experiment"]
+    assert "Choose a new --workdir" in refusal([*arguments, "--seeds=2"], capsys)
+    main(arguments)
+    assert "1 of 1 runs are finished already" in capsys.readouterr().out

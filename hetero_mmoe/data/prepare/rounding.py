@@ -8,19 +8,12 @@ import pyarrow.compute as pc
 from jaxtyping import Bool
 from scipy import special
 
-from hetero_mmoe.data.clock import wall_clock
+from hetero_mmoe.data.clock import UNITS, wall_clock
 from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times
 
 Grid = tuple[int, int]
 """A unit, and the offset of its multiples from midnight: (DAY, 5 * HOUR) are New York's dates in UTC."""
 
-_UNITS = (
-    DAY,
-    *(minutes * MINUTE for minutes in (60, 30, 20, 15, 10, 5, 3, 2, 1)),
-    *(seconds * SECOND for seconds in (30, 20, 15, 10, 5, 1)),
-    1000,
-    1,
-)
 _PARTS_OF_A_DAY = tuple(hours * HOUR for hours in (12, 8, 6, 4, 3, 2))
 _FEWEST_TIMES = 50  # fewer may have been typed by hand, and people type round times
 _FEWEST_DAYS = 3  # the times of so many days do not all share their time of day by chance
@@ -66,7 +59,7 @@ def find_grids(groups: Sequence[Microseconds], timezone: str) -> set[Grid]:
 
 def _find_resolution(times: Microseconds, timezone: str) -> int:
     """Returns the largest unit of which all times are multiples."""
-    for unit in _UNITS:
+    for unit in UNITS:
         if all(_lie_on((unit, 0), some, timezone).all() for some in (times[:10], times)):
             return unit
     return 1
@@ -76,7 +69,7 @@ def _find_units(times: Microseconds, resolution: int, timezone: str, least_exces
     """Returns the units of which more times are multiples than any finer unit explains."""
     counts = {resolution: len(times)}
     round_times = times
-    for unit in (unit for unit in reversed(_UNITS) if unit > resolution):
+    for unit in (unit for unit in reversed(UNITS) if unit > resolution):
         is_on = _lie_on((unit, 0), round_times, timezone)
         counts[unit] = int(np.count_nonzero(is_on))
         if unit in (1000, SECOND, MINUTE):  # all larger units are multiples of it
