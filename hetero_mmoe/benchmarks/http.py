@@ -24,13 +24,19 @@ Rows = list[dict[str, Any]]
 
 
 def run(
-    export: Path, request: dict[str, Any], events: Rows, seconds: float, requests: int, say: Callable[[str], None]
+    export: Path,
+    users: Path,
+    request: dict[str, Any],
+    events: Rows,
+    seconds: float,
+    requests: int,
+    say: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns a record for a `request` to score, whose user has those `events`."""
-    server, body = serving.load(export), json.dumps(request).encode()
+    server, body = serving.load(export, {"users": users}), json.dumps(request).encode()
     state = server.update(server.new_state(), events)
     say("Measuring HTTP, beside the same request in this process")
-    with _service(export) as port:
+    with _service(export, users) as port:
         with _client(port) as send:
             send("/events", json.dumps({"events": events}).encode())
             calls = [lambda: send("/score", body), lambda: server.score(**request, state=state)]
@@ -76,9 +82,10 @@ def _under_load(port: int, body: bytes, requests: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _service(export: Path) -> Iterator[int]:
+def _service(export: Path, users: Path) -> Iterator[int]:
     """Yields the port of a `serve` command."""
     flags = [f"--workdir={export}", f"--states={export.with_name('states.sqlite')}", "--port=0", "--without_log"]
+    flags.append(f"--table=users={users}")
     command = [sys.executable, "-c", "from hetero_mmoe.cli.main import main; main()", "serve", *flags]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"HETERO_MMOE_TOKEN": ""}

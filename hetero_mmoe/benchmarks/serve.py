@@ -21,6 +21,7 @@ from hetero_mmoe.cores import machine
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.datasets import simulated
 from hetero_mmoe.inference.engine import Engine
 from hetero_mmoe.inference.export import write_export
 from hetero_mmoe.inference.live import live
@@ -31,6 +32,7 @@ from hetero_mmoe.training.random_keys import key_of
 from hetero_mmoe.workdir import Workdir
 
 WAYS = ("joint", "streaming from events", "streaming from a state")
+_SIMULATOR = SimulatorConfig(users=300)
 _NOW_MS, _TURNS = 1_710_000_000_000, 3
 
 
@@ -41,7 +43,7 @@ def run(
     joint_calls = 4 * 3.5e-7 * sum(lengths) * sum(counts)  # the longest outlast `seconds`
     say(measure.estimate(40 + len(lengths) * (3 * len(counts) + 1) * (seconds + 1) + joint_calls + requests / 80))
     say("Making two models")
-    store = datasets.load("simulator", None, SimulatorConfig(users=300))
+    store = datasets.load("simulator", None, _SIMULATOR)
     models = [_model(store, encoder, max(lengths)) for encoder in ("joint", "streaming")]
     joint, streaming = (Server(*model) for model in models)
     stores = list(store.names(store.sides[0]["key"]).values())
@@ -81,7 +83,10 @@ def run(
         candidates, past = (pa.table(x).to_pylist() for x in (some_ads(500), some_events(1024, _NOW_MS - 2000)))
         with files.scratch() as scratch:
             write_export(*models[1], export := scratch / "export")
-            found = http.run(export, {"candidates": candidates, "context": context}, past, seconds, requests, say)
+            # An export holds no table of users, so it is given that of the log.
+            users = simulated.write(_SIMULATOR, scratch / "log", "parquet").with_name("users.parquet")
+            request = {"candidates": candidates, "context": context}
+            found = http.run(export, users, request, past, seconds, requests, say)
         yield about | {"records": [*records, found]}
 
 

@@ -5,6 +5,7 @@ A model that never learned a script has only the unknown token for its words, or
 
 import functools
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import xxhash
 from jaxtyping import Bool, UInt64
 
 _CHARACTERS_JUDGED = 500  # of each text
+_FEWEST_WORDS = 200
 _DROPPED = ("M", "Z", "Cc", "Cf")  # categories of Unicode
 
 
@@ -22,6 +24,7 @@ class Legibility:
         self._tokenizer = tokenizer
         unknown = vocabulary.get("unk_token")
         self._unknown_id = tokenizer.token_to_id(unknown) if unknown else vocabulary.get("unk_id")
+        self._vocabulary = vocabulary.get("vocab", ())
         self._letters_read_in = functools.cache(self._count_letters_read)
 
     def is_unread(self, texts: Sequence[str]) -> Bool[np.ndarray, " texts"]:
@@ -48,7 +51,17 @@ class Legibility:
         token = self._tokenizer.decode([token_id]).removeprefix("##").strip()
         letters = _letters(token)
         is_spelled = len(unicodedata.normalize("NFKD", token)) == len(letters) == 1
-        return 0 if is_spelled and not _stands_alone(letters[0]) else len(letters)
+        if is_spelled and not _stands_alone(letters[0]) and _script(letters[0]) not in self._learned_scripts:
+            return 0
+        return len(letters)
+
+    @functools.cached_property
+    def _learned_scripts(self) -> set[str]:
+        """The scripts in which the model knows many words. It spells a rare word there too, as it does in English."""
+        tokens = (entry if isinstance(entry, str) else entry[0] for entry in self._vocabulary)  # Unigram has scores
+        pieces = (token.lstrip("#\N{LOWER ONE EIGHTH BLOCK}") for token in tokens)
+        counts = Counter(_script(piece[0]) for piece in pieces if len(piece) > 1 and not piece[0].isascii())
+        return {script for script, count in counts.items() if count >= _FEWEST_WORDS}
 
 
 def are_confused(hashes: UInt64[np.ndarray, "texts 2"]) -> Bool[np.ndarray, " texts"]:
@@ -67,6 +80,10 @@ def _letters(text: str) -> list[str]:
     """Emoji count as letters. Korean syllables are taken apart, since some tokenizers do that."""
     decomposed = unicodedata.normalize("NFKD", text).replace("\N{REPLACEMENT CHARACTER}", "")
     return [character for character in decomposed if character.isalpha() or unicodedata.category(character) == "So"]
+
+
+def _script(letter: str) -> str:
+    return unicodedata.name(letter, "").replace("-", " ").partition(" ")[0]
 
 
 def _stands_alone(letter: str) -> bool:
