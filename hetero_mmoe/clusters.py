@@ -100,14 +100,24 @@ def are_exact_copies(
     That suits a log of impressions, where showing an ad again is usual and is what a model learns from.
     There are `sets` sets of equal rows with each size and number of positives.
     """
+    if sets[sizes > 1].sum() < _FEWEST_COMBINATIONS or sets @ sizes > _MOST_COPIES * sets.sum():
+        return False
+    for counts in (*positives.T, *(sizes[None] - positives.T)):  # each row of a class was repeated equally often
+        if sets[counts > 0].sum() >= _FEWEST_COMBINATIONS and np.gcd.reduce(counts) > 1:
+            return True
+    return share_their_labels(sizes, positives, sets)
+
+
+def share_their_labels(
+    sizes: Int[np.ndarray, " kinds"], positives: Int[np.ndarray, "kinds tasks"], sets: Int[np.ndarray, " kinds"]
+) -> bool:
+    """Returns whether the rows of a set hardly ever differ in a label, where independent rows would."""
     is_repeated = sizes > 1
-    if sets[is_repeated].sum() < _FEWEST_COMBINATIONS or sets @ sizes > _MOST_COPIES * sets.sum():
+    if sets[is_repeated].sum() < _FEWEST_COMBINATIONS:
         return False
     agree = True
     expected_disagreement = 0.0
     for counts in positives.T:
-        if any(sets[x > 0].sum() >= _FEWEST_COMBINATIONS and np.gcd.reduce(x) > 1 for x in (counts, sizes - counts)):
-            return True  # each row of a class was repeated equally often
         rate = sets @ counts / (sets @ sizes)
         repeated_rate = (sets * counts)[is_repeated].sum() / (sets * sizes)[is_repeated].sum()
         disagreement = sets @ (counts * (1 - counts / sizes))

@@ -80,6 +80,8 @@ def _describe_spans(store: Store, clock: Clock) -> Iterator[str]:
 def _describe_split(store: Store) -> str:
     split = store.description.split
     copies = " Copies of a row go where the first one goes." if store.manifest.get("has_copies") else ""
+    if store.manifest.get("is_split_by_user"):
+        copies = " A user's rows share their label, so they stay together."
     if split.leave_one_out or split.per_user:
         return "The split is by each user's own times, so some training rows are later than other users' test rows."
     if isinstance(split.valid, Source):

@@ -62,7 +62,8 @@ def _check_same_rules(runs: Sequence[Run], store: Store) -> None:
     manifest = store.manifest
     tick = store.description.clock.tick if store.description.clock else 0
     rounded = sum(count for span, count in manifest["coarse_times"] if span > tick)
-    is_changed = manifest["has_copies"] or manifest["left_out"] or rounded > manifest["summary"]["events"] / 1000
+    is_split_otherwise = manifest["has_copies"] or manifest["is_split_by_user"]
+    is_changed = is_split_otherwise or manifest["left_out"] or rounded > manifest["summary"]["events"] / 1000
     earlier = [run for run in runs if run.status == "finished" and "store_version" not in run.record()]
     if is_changed and earlier and any(run.status != "finished" for run in runs):
         raise InputError(

@@ -58,6 +58,18 @@ def test_a_few_rounded_orders_among_exact_views_are_not_seen_early(tmp_path, ord
     assert not store.history_lengths(slice(None)).any()
 
 
+@pytest.mark.parametrize("period", ["W", "M"])
+def test_orders_that_are_dated_by_their_week_or_month_are_known_from_its_end(tmp_path, period):
+    periods = pd.to_datetime(START + 200_003 * np.arange(100), unit="s").to_period(period)
+    orders = {"user": range(100), "item": ["x"] * 100, "time": periods.start_time.strftime("%Y-%m-%d")}
+    ends = (periods + 1).start_time
+    times = [*(ends - pd.Timedelta(seconds=1)), *ends]
+    ads = shown(200, user=[*range(100)] * 2, time=times)
+    store = prepared(tmp_path, {"shown": ads, "events": orders}, history=EVENTS, timezone="Asia/Tokyo")
+    sees_the_order = store.history_lengths(slice(None)) > 0
+    assert sees_the_order.sum() == 100 and not (store.impressions["time"][sees_the_order] % MINUTE).any()
+
+
 def test_a_small_file_of_rounded_orders_after_a_large_one_of_views(tmp_path):
     files = orders_among_views(10, 8000, "s", "h")
     events = files.pop("events")

@@ -22,7 +22,7 @@ from tests.logs import START
 
 OF_COLUMNS = ("filled in afterwards", "rate over all rows")
 OF_TIMED_LOGS = ("rounded orders", "local events", *OF_COLUMNS)
-OF_UNTIMED_LOGS = ("copies", "warm start on old rows", *OF_COLUMNS)
+OF_UNTIMED_LOGS = ("copies", "snapshots", "warm start on old rows", *OF_COLUMNS)
 OF_TABLES = ("copies", "snapshots", "split by month", *OF_COLUMNS)
 ROWS = 2000
 TREES = {"objective": "binary", "learning_rate": 0.3, "num_leaves": 127, "min_data_in_leaf": 2, "max_bin": 1023}
@@ -127,6 +127,10 @@ def test_a_log_with_a_history(tmp_path, seed):
 def test_a_log_with_no_time(tmp_path, seed):
     random, mistakes = draw(seed, OF_UNTIMED_LOGS)
     rows, kinds = draw_rows(random, mistakes)
+    if "snapshots" in mistakes:
+        rows["user"] = rows.index
+        rows = pd.concat([rows.assign(balance=random.normal(size=ROWS).round(2)) for _ in range(3)])
+        kinds["balance"] = "number"
     if "copies" in mistakes:
         rows = oversample(random, rows)
     if "warm start on old rows" not in mistakes:

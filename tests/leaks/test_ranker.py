@@ -160,6 +160,15 @@ def test_copies_stay_in_one_part_of_a_random_split(tmp_path, times):
     assert len(store) == len(rows) and 0.05 < (store.rows("test").stop - store.rows("test").start) / len(rows) < 0.15
 
 
+def test_a_users_rows_stay_in_one_part_only_if_they_share_their_label(tmp_path):
+    def users_in_two_parts(log):
+        store = prepared(tmp_path, {"shown": log}, **NO_TIME)
+        return len(np.intersect1d(*(store.impressions["user"][store.rows(split)] for split in ("train", "test"))))
+
+    assert users_in_two_parts(LOG | {"click": LOG["user"] % 2}) == 0
+    assert users_in_two_parts(LOG) > 50
+
+
 def test_an_ad_that_was_shown_again_is_no_copy(tmp_path):
     log = LOG | {"user": AD % 3, "price": AD / 600, "click": 1 * (RANDOM.random(ROWS) < 0.1 + 0.8 * (AD % 2))}
     assert max(map(len, parts_of(prepared(tmp_path, {"shown": log}, **NO_TIME)))) == 3

@@ -20,9 +20,10 @@ from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.findings import Findings, checked_clock, stage_log
 from hetero_mmoe.data.prepare.impressions import split_ranges, write_impressions
 from hetero_mmoe.data.prepare.leaky_features import choose_left_out, find_leaky_features
+from hetero_mmoe.data.prepare.row_clusters import Together, choose_together, count_sets
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import check_period, write_sides
-from hetero_mmoe.data.prepare.splits import count_equal_rows, has_copies, split_rule, staged_timeline
+from hetero_mmoe.data.prepare.splits import split_rule, staged_timeline
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
 from hetero_mmoe.data.prepare.table_ids import (
@@ -81,16 +82,16 @@ def _build_store(
             folder.append("delisted", {"items": delisted(description, sides, earlier.store)})
         if description.next_item:
             stage_targets(description, database, events, range(1, len(events["user"])))
-        joins_copies = has_copies(description, count_equal_rows(description, database))
+        together = choose_together(description, count_sets(description, database))
         timeline = staged_timeline(database, carrier.shares_after if carrier else None)
-        rule = split_rule(description, timeline, joins_copies)
+        rule = split_rule(description, timeline, together.cluster)
         if carrier and eraser:
             carrier.counts |= eraser.write(folder, description)
             rule = carrier.stage_rows(rule, description.clock)
             carrier.write_learned(folder)
         sizes = write_impressions(description, database, folder, events, rule, carrier)
     splits = split_ranges(description, sizes, rule, carrier.counts["learned_rows"] if carrier else 0)
-    manifest = finish(description, folder, pools.longest, splits, found, joins_copies, earlier)
+    manifest = finish(description, folder, pools.longest, splits, found, together, earlier)
     manifest |= {"carried": carrier and carrier.counts, "earlier_model": earlier and earlier.model}
     manifest |= {"shares_after": carrier and carrier.shares_after}
     return manifest, respeller.spellings
@@ -121,7 +122,7 @@ def finish(
     longest: dict[str, int],
     splits: dict[str, list[int]],
     found: Findings,
-    joins_copies: bool,
+    together: Together,
     earlier: Earlier | None,
 ) -> dict[str, Any]:
     """Notes the ids of a folder that has all its rows, and returns what the manifest says of the log."""
@@ -131,13 +132,14 @@ def finish(
     item = _write_training_items(log, folder, slice(*splits["train"]), earlier.store if earlier else None)
     earlier_zone = earlier.store.description.has_zone if earlier and not description.notation.timezone else None
     sides = [folder.read(f"side{i}") for i in range(len(description.tables))]
-    leaks = find_leaky_features(log, sides, splits["train"][1], item, joins_copies)
+    leaks = find_leaky_features(log, sides, splits["train"][1], item, together)
     return {
         "arrays": folder.index,
         "longest_cells": longest,
         "splits": splits,
         "item": item,
-        "has_copies": joins_copies,
+        "has_copies": together.copies,
+        "is_split_by_user": together.users,
         "leaks": {name: leak._asdict() for name, leak in leaks.items()},
         "left_out": choose_left_out(description, leaks, earlier.store.description.left_out if earlier else ()),
         "decimal_commas": found.decimal_commas,

@@ -16,6 +16,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.labels import defined, read_labels
 from hetero_mmoe.data.plain_columns import as_category, plain_columns
 from hetero_mmoe.data.prepare.join import Join, combined
+from hetero_mmoe.data.prepare.row_clusters import Together
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.leaks.columns import Column, Leak, Values
@@ -34,7 +35,7 @@ _LEAST_CORRELATION = 0.1  # with a label, for a number to be worth reading the f
 
 
 def find_computed_features(
-    log: Log, sides: Sequence[Columns], item: str | None, has_copies: bool
+    log: Log, sides: Sequence[Columns], item: str | None, together: Together
 ) -> Iterator[tuple[str, Leak]]:
     description = log.description
     size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(description.features))
@@ -51,9 +52,10 @@ def find_computed_features(
                 features[column_name] = name
                 columns[column_name] = column
         labels = _list_labels(description, log.outcomes(rows))
-        if has_copies:  # a rate may have been computed before rows were copied
+        if together.cluster:  # a rate may have been computed before rows were copied, or among people
+            clusters = log.impressions["user" if together.users else "content"][rows]
             is_first = np.zeros(len(rows), bool)
-            is_first[np.unique(log.impressions["content"][rows], return_index=True)[1]] = True
+            is_first[np.unique(clusters, return_index=True)[1]] = True
             labels += [(name, np.where(is_first, values, np.nan)) for name, values in labels]
         return columns, labels
 

@@ -17,6 +17,9 @@ Grid = tuple[int, int]
 _PARTS_OF_A_DAY = tuple(hours * HOUR for hours in (12, 8, 6, 4, 3, 2))
 _FEWEST_TIMES = 50  # fewer may have been typed by hand, and people type round times
 _FEWEST_DAYS = 3  # the times of so many days do not all share their time of day by chance
+_FEWEST_PERIODS = 4
+_WEEK = 7 * DAY
+_MONTH = 31 * DAY  # stands for the calendar's months
 _CHANCE = 1e-6
 _PEAK = 4  # midnight in UTC may be the busiest hour, and so many times as busy as the average one
 _QUARTER = 15 * MINUTE  # every zone's midnight is a multiple of it
@@ -54,6 +57,20 @@ def find_grids(groups: Sequence[Microseconds], timezone: str) -> set[Grid]:
     # Among exact times only one in 60,000 is a whole minute, so that needs no evidence. Nor does a lone midnight.
     if np.mean(times % SECOND == 0) < 0.1:
         grids |= {(MINUTE, 0), (DAY, 0)} if max(grids)[0] <= SECOND else {(MINUTE, 0)}
+    return grids
+
+
+def find_weeks_and_months(groups: Sequence[Microseconds], timezone: str) -> set[Grid]:
+    """Returns the grids of the groups whose times are all dates on one weekday, or all the first of a month."""
+    grids = set()
+    for times in groups:
+        distinct = np.unique(times)
+        if len(times) < _FEWEST_TIMES or len(distinct) < _FEWEST_PERIODS:
+            continue
+        if _lie_on((_MONTH, 0), distinct, timezone).all():
+            grids.add((_MONTH, 0))
+        elif _lie_on((DAY, 0), distinct, timezone).all() and not (np.round(np.diff(distinct) / DAY) % 7).any():
+            grids |= {(_WEEK, offset) for offset in np.unique(distinct % _WEEK).tolist()}
     return grids
 
 
@@ -133,8 +150,14 @@ def widen_spans(times: Times, grids: Iterable[Grid], timezone: str) -> Microseco
     """Returns each time's span: that of its own spelling, or the largest unit of the grids that it lies on."""
     spans = times.span
     for grid in grids:
-        spans = np.maximum(spans, grid[0] * _lie_on(grid, times.latest, timezone))
+        length = _find_month_lengths(times.latest) if grid[0] == _MONTH else grid[0]
+        spans = np.maximum(spans, length * _lie_on(grid, times.latest, timezone))
     return spans * (times.span > 0)
+
+
+def _find_month_lengths(starts: Microseconds) -> Microseconds:
+    months = (starts + DAY).astype("datetime64[us]").astype("datetime64[M]")  # a day on, it is that month in any zone
+    return ((months + 1).astype("datetime64[us]") - months).astype(np.int64)
 
 
 def end_spans(starts: Microseconds, spans: Microseconds, timezone: str) -> Microseconds:
@@ -157,8 +180,11 @@ def end_spans(starts: Microseconds, spans: Microseconds, timezone: str) -> Micro
 def _lie_on(grid: Grid, times: Microseconds, timezone: str) -> Bool[np.ndarray, " rows"]:
     """Returns which times are multiples of a grid's unit, in UTC or on the local clock."""
     unit, offset = grid
+    if unit == _MONTH:
+        clocks = (clock.astype("datetime64[us]") for clock in (times, wall_clock(times, timezone)))
+        return np.any([clock == clock.astype("datetime64[M]") for clock in clocks], axis=0)
     is_on = (times - offset) % unit == 0
-    if not offset and _QUARTER % unit and unit not in _PARTS_OF_A_DAY:
+    if not offset and _QUARTER % unit and unit not in (_WEEK, *_PARTS_OF_A_DAY):
         is_round = times % MINUTE == 0
         is_on[is_round] |= wall_clock(times[is_round], timezone) % unit == 0
     return is_on

@@ -25,9 +25,10 @@ from hetero_mmoe.data.prepare.events import write_blank_event
 from hetero_mmoe.data.prepare.findings import checked_clock, merged
 from hetero_mmoe.data.prepare.impressions import split_ranges
 from hetero_mmoe.data.prepare.pieces import Piece, join_pieces
+from hetero_mmoe.data.prepare.row_clusters import Histogram, Together, choose_together
 from hetero_mmoe.data.prepare.sides import check_period
 from hetero_mmoe.data.prepare.spark_tasks import Share, Shift, Work
-from hetero_mmoe.data.prepare.splits import Timeline, has_copies, impression_sources, split_rule
+from hetero_mmoe.data.prepare.splits import Timeline, impression_sources, split_rule
 from hetero_mmoe.data.prepare.table_ids import Place, Renames, Spellings, build_with_matched_ids
 from hetero_mmoe.data.prepare.zones import with_zone
 from hetero_mmoe.data.store import mapped_store
@@ -78,8 +79,8 @@ def _build_store(
             work, rows = _sort(context, work, shares, shuffled)
             work = _once(context, tasks.write_names_and_catalogue, work)
         with doing("Spark is sorting the impressions"):
-            work, splits, joins_copies = _write_impressions(context, work, rows)
-            manifest = _once(context, tasks.finish, work, splits, found, joins_copies)
+            work, splits, together = _write_impressions(context, work, rows)
+            manifest = _once(context, tasks.finish, work, splits, found, together)
         with doing("Spark is counting what each user has met"):
             return _with_counts(context, work._replace(arrays=manifest["arrays"]), manifest, config), spellings
 
@@ -136,23 +137,23 @@ def _longest_cells(work: Work, shares: list[Share]) -> dict[str, int]:
     return longest
 
 
-def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work, dict[str, list[int]], bool]:
-    """Also returns the splits' ranges, and whether copies were kept together."""
+def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work, dict[str, list[int]], Together]:
+    """Also returns the splits' ranges, and which rows were kept together."""
     parts = np.flatnonzero(rows).tolist()
 
     def rows_until(time: int) -> int:
         return sum(int(np.memmap(tasks.times_path(work, i), np.int64, "r").searchsorted(time, "right")) for i in parts)
 
     timeline = Timeline(sum(rows), lambda rank: _ALL_TIMES[bisect.bisect(_ALL_TIMES, rank, key=rows_until)])
-    equal_rows = Counter[tuple[int, ...]]()
+    histogram: Histogram = Counter()
     if not work.description.is_split_by_time:
-        equal_rows = sum(_each(context, partial(tasks.count_equal, work), [(i,) for i in parts]), equal_rows)
-    joins_copies = has_copies(work.description, equal_rows)
-    rule = split_rule(work.description, timeline, joins_copies)
+        histogram = sum(_each(context, partial(tasks.count_part, work), [(i,) for i in parts]), histogram)
+    together = choose_together(work.description, histogram)
+    rule = split_rule(work.description, timeline, together.cluster)
     sizes = np.array(_each(context, partial(tasks.split_sizes, work, rule), [(i,) for i in parts]))
     splits, ranges = split_ranges(work.description, sizes.sum(axis=0), rule), _ranges(0, sizes.T.ravel())
     places = [(part, ranges[i :: len(parts)]) for i, part in enumerate(parts)]
-    return _join(context, work, _each(context, partial(tasks.write_part, work, rule), places)), splits, joins_copies
+    return _join(context, work, _each(context, partial(tasks.write_part, work, rule), places)), splits, together
 
 
 def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Config) -> dict[str, Any]:

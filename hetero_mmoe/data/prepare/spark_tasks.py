@@ -3,7 +3,6 @@
 import copy
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -24,9 +23,10 @@ from hetero_mmoe.data.prepare.events import EventReader, write_sorted_events
 from hetero_mmoe.data.prepare.findings import Findings, stage_log
 from hetero_mmoe.data.prepare.impressions import lots, write_impressions
 from hetero_mmoe.data.prepare.pieces import Piece, PieceWriter
+from hetero_mmoe.data.prepare.row_clusters import Histogram, Together, count_sets
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import write_sides
-from hetero_mmoe.data.prepare.splits import SplitRule, count_equal_rows
+from hetero_mmoe.data.prepare.splits import SplitRule
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.table_ids import Place, Renames, Respeller, Spellings
 from hetero_mmoe.data.prepare.targets import stage_targets
@@ -191,11 +191,11 @@ def write_names_and_catalogue(work: Work) -> Work:
     return work._replace(arrays=folder.index)
 
 
-def count_equal(work: Work, number: int) -> Counter[tuple[int, ...]]:
+def count_part(work: Work, number: int) -> Histogram:
     """Equal rows have one user, so they are all in one part."""
     with _staging() as database:
         _load(database, "impressions", [work.scratch / f"impressions-{number}.arrow"])
-        return count_equal_rows(work.description, database)
+        return count_sets(work.description, database)
 
 
 def split_sizes(work: Work, rule: SplitRule, number: int) -> list[int]:
@@ -214,9 +214,9 @@ def write_part(work: Work, rule: SplitRule, number: int, ranges: list[range]) ->
     return writer.pieces()
 
 
-def finish(work: Work, splits: dict[str, list[int]], found: Findings, joins_copies: bool) -> dict[str, Any]:
+def finish(work: Work, splits: dict[str, list[int]], found: Findings, together: Together) -> dict[str, Any]:
     _clear(work, "training.", "known.")
-    return build.finish(work.description, work.folder(), work.longest, splits, found, joins_copies, None)
+    return build.finish(work.description, work.folder(), work.longest, splits, found, together, None)
 
 
 def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> list[Piece]:

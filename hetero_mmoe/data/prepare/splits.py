@@ -1,12 +1,8 @@
 """Says which staged impressions are for training (0), validation (1) and testing (2), as SQL."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from hetero_mmoe.clusters import are_exact_copies
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.errors import InputError
@@ -42,37 +38,14 @@ def staged_timeline(database: Staging, since: int | None) -> Timeline:
     return Timeline(rows, lambda rank: database.row(f"SELECT time FROM {among} ORDER BY time LIMIT 1 OFFSET {rank}")[0])
 
 
-def count_equal_rows(description: Description, database: Staging) -> Counter[tuple[int, ...]]:
-    """Counts the sets of equal impressions, by their number of rows and their positive rows for each task."""
-    if description.is_split_by_time:  # which keeps equal rows together
-        return Counter()
-    positives = ", ".join(f"count_if(label{task})::BIGINT" for task in range(len(description.tasks)))
-    sets = f"SELECT count(*), {positives} FROM impressions GROUP BY content"
-    parts = database.batches(f"SELECT *, count(*) AS sets FROM ({sets}) GROUP BY ALL")
-    rows = (row for part in parts for row in zip(*(column.to_pylist() for column in part.columns), strict=True))
-    return Counter({row[:-1]: row[-1] for row in rows})
-
-
-def has_copies(description: Description, equal_rows: Counter[tuple[int, ...]]) -> bool:
-    """Returns whether equal impressions are copies, as after oversampling, and not one ad that was shown again."""
-    if all(size == 1 for size, *_ in equal_rows):
-        return False
-    if description.time:  # they are of one instant
-        return True
-    if len(description.features) == 1 and "id" in description.features.values() and not description.user:
-        return False  # the rows of one id are all that such a log can teach
-    kinds = np.array(list(equal_rows))
-    return are_exact_copies(kinds[:, 0], kinds[:, 1:], np.array(list(equal_rows.values())))
-
-
-def split_rule(description: Description, timeline: Timeline, joins_copies: bool = False) -> SplitRule:
+def split_rule(description: Description, timeline: Timeline, cluster: str | None = None) -> SplitRule:
     """Returns the SQL for each row's split. `lot` is a staged row's pseudo-random number in [0, 1).
 
-    With `joins_copies`, a row goes where the first row with its content goes.
+    With the SQL of a `cluster`, a row goes where the first row of its cluster goes.
     """
     lot, source = "lot", "source"
-    if joins_copies:
-        lot, source = (f"first({x} ORDER BY source, position) OVER (PARTITION BY content)" for x in (lot, source))
+    if cluster:
+        lot, source = (f"first({x} ORDER BY source, position) OVER (PARTITION BY {cluster})" for x in (lot, source))
     if not timeline.rows:  # an empty table of impressions has been refused by now
         raise InputError(f"No event of {description.impressions.path} has a user and a {description.item!r}.")
     if description.split.leave_one_out:

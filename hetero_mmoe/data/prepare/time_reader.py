@@ -95,6 +95,8 @@ class TimeReader:
             if (chunk.origin, chunk.offset) not in sample.chunks:
                 groups = list(self._group(chunk, times).values())
                 grids |= rounding.find_grids(groups + sample.groups if len(chunk) < _SAMPLE_ROWS else groups, timezone)
+            if role == "events":  # a side table's weekly versions, or monthly impressions, may well be of that day
+                grids |= rounding.find_weeks_and_months(sample.groups, timezone)
             self.grids.setdefault(role, set()).update(grids)
         spans = rounding.widen_spans(times, grids, timezone)
         self.spans.update(dict(np.transpose(np.unique(spans[spans > SECOND], return_counts=True)).tolist()))

@@ -1,0 +1,67 @@
+"""Decides which impressions a split keeps together, from counts that add up over the parts of a log."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from hetero_mmoe.clusters import are_exact_copies, share_their_labels
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare.staging import Staging
+from hetero_mmoe.tables.reader import Source
+
+Histogram = Counter[tuple[str, tuple[int, ...]]]
+"""How many sets of rows that share a column have each number of rows, and of positive rows for each task."""
+
+
+class Together(NamedTuple):
+    copies: bool
+    users: bool
+
+    @property
+    def cluster(self) -> str | None:
+        """The SQL of a staged row's cluster, if rows are not dealt one by one."""
+        if self.users:
+            return 'CASE WHEN "user" = 0 THEN content ELSE "user" END'
+        return "content" if self.copies else None
+
+
+def count_sets(description: Description, database: Staging) -> Histogram:
+    if description.is_split_by_time:  # which keeps equal rows together
+        return Counter()
+    rows = {"content": "impressions"}
+    if description.user and not isinstance(description.split.valid, Source):
+        rows["user"] = 'impressions WHERE "user" != 0'
+    positives = ", ".join(f"count_if(label{task})::BIGINT" for task in range(len(description.tasks)))
+    histogram: Histogram = Counter()
+    for column, among in rows.items():
+        sets = f'SELECT count(*), {positives} FROM {among} GROUP BY "{column}"'
+        for part in database.batches(f"SELECT *, count(*) AS sets FROM ({sets}) GROUP BY ALL"):
+            for *kind, count in zip(*(cells.to_pylist() for cells in part.columns), strict=True):
+                histogram[column, tuple(kind)] = count
+    return histogram
+
+
+def choose_together(description: Description, histogram: Histogram) -> Together:
+    """Copies stay together, but not an ad that was shown again. So do a user's rows, if they all have one label."""
+    equal = _select(histogram, "content")
+    of_users = _select(histogram, "user")
+    features = description.features
+    if equal is None:
+        copies = False
+    elif description.time:  # they are of one instant
+        copies = True
+    else:
+        has_only_an_id = list(features.values()) == ["id"] and not description.user  # whose rows are all it can learn
+        copies = not has_only_an_id and are_exact_copies(*equal)
+    users = of_users is not None and list(features) != [description.user] and share_their_labels(*of_users)
+    return Together(copies, users)
+
+
+def _select(histogram: Histogram, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Returns the sizes, positives and numbers of the sets that share a column, or None if no value is repeated."""
+    sets = {kind: count for (name, kind), count in histogram.items() if name == column}
+    if all(size == 1 for size, *_ in sets):
+        return None
+    kinds = np.array(list(sets))
+    return kinds[:, 0], kinds[:, 1:], np.array(list(sets.values()))
