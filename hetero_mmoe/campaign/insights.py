@@ -23,19 +23,25 @@ def difference(
     A number is tested by its groups, which also show a curve or telling gaps, and by its mean. The clearer one counts.
     """
     groups = groups_of(feature, values, labels, texts)
-    told = [group for group in groups if group.rows >= min(_FEWEST_TOLD, sorted(x.rows for x in groups)[-2:][0])]
-    if len(told) < 2:
+    if len(groups) < 2:
         unknown = dict.fromkeys(("effect", "p", "who")) | {"measure": "", "groups": []}
         return unknown | {"difference": "Too few held-out rows to tell"}
     tests, known = [_between_groups(groups, labels, clusters)], is_present(values)
     if not (feature.is_category or feature.is_flag):
         tests += _between_means(values[known], labels[known], clusters[known])
-    clearest, (low, *_, high) = min(tests, key=lambda test: test["p"]), sorted(told, key=lambda group: group.rate)
+    clearest = min(tests, key=lambda test: test["p"])
+    # The groups are compared by what their intervals show, so a small one is named only if it really stands out.
+    described = [_describe(group, labels, clusters) for group in groups]
+    least, most = np.transpose([group["rate_interval"] for group in described])
+    highest = int(least.argmax())
+    most[highest] = np.inf
+    high = groups[highest]
+    low = groups[int(most.argmin())]
     return clearest | {
         "p": min(clearest["p"] * len(tests), 1),
         "difference": f"{high.rate:.1%} respond where it is {high.words}, and {low.rate:.1%} where it is {low.words}",
-        "who": f"{feature.name} is {high.words} ({high.rate:.1%} respond)",
-        "groups": [_describe(group, labels, clusters) for group in groups],
+        "who": f"{feature.name} is {high.words} ({high.rate:.1%} respond)" if high.rate > labels.mean() else None,
+        "groups": described,
     }
 
 

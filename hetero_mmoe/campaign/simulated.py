@@ -70,7 +70,7 @@ def _common(key: str, rows: int, random: np.random.Generator) -> dict[str, Any]:
     sizes = 1 / np.arange(1, len(_CITIES) + 1)
     return {
         key: [f"{key[0]}{number:08}" for number in random.choice(10**8, rows, replace=False)],
-        "as_of": np.datetime64("2024-01-01") + 7 * random.integers(20, size=rows),
+        "as_of": np.datetime64("2024-01-01") + np.timedelta64(7, "D") * random.integers(20, size=rows),
         "city": random.choice(_CITIES, rows, p=sizes / sizes.sum()),
         "device": random.choice(["ios", "android", "web"], rows),
     } | {f"survey_{i:03}": random.normal(size=rows).round(2) for i in range(_NOISE_COLUMNS)}

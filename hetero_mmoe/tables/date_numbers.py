@@ -109,7 +109,7 @@ def _from_digits(values: Numbers, layout: str) -> Numbers:
     if layout in _WITHOUT_CENTURY:
         year = _FIRST_YEAR + (year - _FIRST_YEAR) % 100
     month = ((year - 1970) * 12 + field("M") - 1).astype("datetime64[M]")
-    day = month.astype("datetime64[D]") + field("D", default=1) - 1
+    day = month.astype("datetime64[D]") + (field("D", default=1) - 1) * np.timedelta64(1, "D")
     is_date = is_whole & (year >= 1900) & (year <= 2100) & (field("M") >= 1) & (field("M") <= 12)
     is_date &= (day.astype("datetime64[M]") == month) & (field("h") < 24)
     return np.where(is_date, day.astype(float) * _DAY + field("h") * 3600, np.nan)

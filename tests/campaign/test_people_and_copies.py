@@ -12,6 +12,8 @@ from scipy.special import expit
 from hetero_mmoe import datasets
 from hetero_mmoe.campaign import pipeline, report
 from hetero_mmoe.campaign.effects import effects_of
+from hetero_mmoe.campaign.features import fitted_feature
+from hetero_mmoe.campaign.insights import difference
 from hetero_mmoe.campaign.study import read_and_split, study
 from hetero_mmoe.studies.resampling import cluster_keys
 from tests.runs import ROOT
@@ -253,3 +255,11 @@ def test_ablate_resamples_the_copies_of_a_row_with_no_user_together(tmp_path):
     (tmp_path / "d.yaml").write_text(yaml.safe_dump(description))
     keys = cluster_keys(datasets.load(str(tmp_path / "d.yaml")), slice(None))
     assert np.unique(keys, return_counts=True)[1].tolist() == [3] * 200
+
+
+def test_the_group_that_marks_responders_is_the_one_whose_interval_is_highest():
+    codes = np.repeat([0.0, 1, 2, 3], [300, 27, 20, 2])
+    labels = 1.0 * np.concatenate([np.arange(rows) < ones for rows, ones in ((300, 60), (27, 6), (20, 13), (2, 2))])
+    feature = fitted_feature("postcode", "categories", codes)
+    texts = dict(enumerate("abcd"))
+    assert difference(feature, codes, labels, np.arange(len(codes)), texts)["who"] == "postcode is c (65.0% respond)"

@@ -157,7 +157,7 @@ def widen_spans(times: Times, grids: Iterable[Grid], timezone: str) -> Microseco
 
 def _find_month_lengths(starts: Microseconds) -> Microseconds:
     months = (starts + DAY).astype("datetime64[us]").astype("datetime64[M]")  # a day on, it is that month in any zone
-    return ((months + 1).astype("datetime64[us]") - months).astype(np.int64)
+    return ((months + np.timedelta64(1, "M")).astype("datetime64[us]") - months).astype(np.int64)
 
 
 def end_spans(starts: Microseconds, spans: Microseconds, timezone: str) -> Microseconds:
