@@ -14,7 +14,7 @@ from hetero_mmoe.campaign.rows import LEFT_OUT, Rows
 from hetero_mmoe.campaign.table import Chosen, Table
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.leaks.columns import Column, Leak, find_leaks
-from hetero_mmoe.leaks.rates import find_label_statistics
+from hetero_mmoe.leaks.rates import count_once, find_label_statistics
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.mrmr import NOISY, noisy_columns, unusable
 from hetero_mmoe.selection.survey import survey
@@ -85,9 +85,9 @@ def _find_statistics(rows: Rows, table: Table, columns: list[int], most: int) ->
     cells = zip(columns, table.values(columns, chosen), strict=True)
     by_name = {names[i]: Column(values, table.kind(i) == "categories") for i, values in cells}
     variants = [rows.labels[chosen]]
-    _, first_rows = np.unique(rows.clusters[chosen], return_index=True)
-    if len(first_rows) < chosen.sum():  # the rate may be that among rows, or among people
-        variants.append(np.where(np.isin(np.arange(chosen.sum()), first_rows), variants[0], np.nan))
+    clusters = rows.clusters[chosen]
+    if len(np.unique(clusters)) < len(clusters):  # the rate may be that among rows, or among people
+        variants.append(count_once(variants[0], clusters))
     found = find_label_statistics(by_name, [("the response", labels) for labels in variants])
     return {i: found[names[i]] for i in columns if names[i] in found}
 

@@ -1,6 +1,5 @@
 """Which users have which keys of a side table, as a member has an email address."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.description import Description, SideTable
 from hetero_mmoe.data.event_keys import Keys
-from hetero_mmoe.data.prepare.join import Join, combined
+from hetero_mmoe.data.prepare.join import stored_keys
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.hashing import hash_rows
 from hetero_mmoe.tables.header import folded
@@ -46,7 +45,7 @@ def find_uses(store: Store, number: int) -> Uses:
     parts = []
     for rows in (store.impressions, store.events):
         if rows:
-            keys = _join_keys(store, number, rows)
+            keys = stored_keys(store.description, store.sides, number, rows)
             if keys is None:
                 keys = _trace_cells(store.sides[number], rows, store.description)
             parts.append(Uses(rows["user"], keys).where(keys != ids.MISSING))
@@ -59,18 +58,6 @@ def read_earlier_uses(store: Store, number: int) -> Uses:
     if not saved:
         return concatenate_uses([])
     return Uses(saved["user"], saved["key"]).where(saved["table"] == fingerprint_key(store.description.tables[number]))
-
-
-def _join_keys(store: Store, number: int, rows: Columns) -> Keys | None:
-    """Returns the rows' keys of a table, or None if their stored columns and the earlier tables do not give them."""
-    description = store.description
-    slots = {name: description.slot(name) for name, kind in description.kinds.items() if kind == "id"}
-    slots |= description.joining_keys | {str(description.user): "user"}
-    stored = {name: rows[slot] for name, slot in slots.items() if slot in rows and rows[slot].any()}
-    join = Join(description.tables, store.sides, stored.get, rows["time"], Counter())
-    parts = [join.key(number, part) for part in range(len(description.tables[number].key))]
-    known = [part for part in parts if part is not None]
-    return combined(known) if len(known) == len(parts) else None
 
 
 def _trace_cells(side: Columns, rows: Columns, description: Description) -> UInt64[np.ndarray, " rows"]:

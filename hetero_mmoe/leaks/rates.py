@@ -59,6 +59,14 @@ def find_label_statistics(
     return found
 
 
+def count_once(labels: Values, clusters: Shaped[np.ndarray, " rows"]) -> Values:
+    """Returns the labels with NaN in all but the first row of each cluster."""
+    _, first_rows = np.unique(clusters, return_index=True)
+    once = np.full(len(labels), np.nan)
+    once[first_rows] = labels[first_rows]
+    return once
+
+
 def _find_determined(columns: Mapping[str, Column], key_name: str, key: Column) -> Iterator[tuple[str, Values, Groups]]:
     """Yields the columns that have one value for each key, with the rows' groups."""
     distinct, first, groups, sizes = np.unique(key.values, return_index=True, return_inverse=True, return_counts=True)

@@ -4,7 +4,6 @@ They were computed from the whole log, so all splits are read.
 """
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,12 +14,12 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.labels import defined, read_labels
 from hetero_mmoe.data.plain_columns import as_category, plain_columns
-from hetero_mmoe.data.prepare.join import Join, combined
+from hetero_mmoe.data.prepare.join import combined, stored_keys
 from hetero_mmoe.data.prepare.row_clusters import Together
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.leaks.columns import Column, Leak, Values
-from hetero_mmoe.leaks.rates import find_label_statistics
+from hetero_mmoe.leaks.rates import count_once, find_label_statistics
 from hetero_mmoe.leaks.steps import find_running_statistics
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.reader import Reader
@@ -54,9 +53,7 @@ def find_computed_features(
         labels = _list_labels(description, log.outcomes(rows))
         if together.cluster:  # a rate may have been computed before rows were copied, or among people
             clusters = log.impressions["user" if together.users else "content"][rows]
-            is_first = np.zeros(len(rows), bool)
-            is_first[np.unique(clusters, return_index=True)[1]] = True
-            labels += [(name, np.where(is_first, values, np.nan)) for name, values in labels]
+            labels += [(name, count_once(values, clusters)) for name, values in labels]
         return columns, labels
 
     # Any feature may be the key. That is tried on some rows of all keys.
@@ -129,16 +126,14 @@ def _try_other_columns(description: Description, numbers: list[str], size: int) 
 
 def _list_keys(log: Log, sides: Sequence[Columns], item: str | None) -> dict[str, UInt64[np.ndarray, " rows"]]:
     """Returns the rows' items, their users, and their keys of each undated side table."""
-    description, rows = log.description, log.impressions
-    stored = {name: rows[description.slot(name)] for name, kind in description.features.items() if kind == "id"}
-    stored |= {name: rows[slot] for name, slot in description.joining_keys.items() if rows[slot].any()}
+    description = log.description
+    keys = {}
+    if item:
+        keys[item] = log.impressions[description.slot(item)]
     if description.user:
-        stored[description.user] = rows["user"]
-    keys = {name: stored[name] for name in (item, description.user) if name}
-    join = Join(description.tables, sides, stored.get, rows["time"], Counter())
+        keys[description.user] = log.impressions["user"]
     for number, table in enumerate(description.tables):
-        parts = [] if table.time else [join.key(number, part) for part in range(len(table.key))]
-        known = [part for part in parts if part is not None]
-        if known and len(known) == len(parts):
-            keys[" and ".join(table.key)] = combined(known)
+        joined = None if table.time else stored_keys(description, sides, number, log.impressions)
+        if joined is not None:
+            keys[" and ".join(table.key)] = joined
     return keys

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.description import SideTable
+from hetero_mmoe.data.description import Description, SideTable
 from hetero_mmoe.data.history import visible_range
 
 Keys = UInt64[np.ndarray, " rows"]
@@ -78,3 +78,14 @@ class Join:
             matched = side["key"][rows] == keys
         self._unmatched[table] += int((~matched).sum())
         return rows, matched
+
+
+def stored_keys(description: Description, sides: Sequence[Columns], number: int, rows: Columns) -> Keys | None:
+    """Returns the rows' keys of a table, or None if their stored columns and the earlier tables do not give them."""
+    slots = {name: description.slot(name) for name, kind in description.kinds.items() if kind == "id"}
+    slots |= description.joining_keys | {str(description.user): "user"}
+    stored = {name: rows[slot] for name, slot in slots.items() if slot in rows and rows[slot].any()}
+    join = Join(description.tables, sides, stored.get, rows["time"], Counter())
+    parts = [join.key(number, part) for part in range(len(description.tables[number].key))]
+    known = [part for part in parts if part is not None]
+    return combined(known) if len(known) == len(parts) else None

@@ -89,21 +89,19 @@ class TimeReader:
         grids = {(unit, offset) for unit, offset in trained.rounding.get(role, ())} if trained else set()
         if self._table and chunk.storage != "objects":
             if role not in self._samples:
-                self._samples[role] = self._sample(self._table, column, time_format)
+                self._samples[role] = self._sample(self._table, column, role, time_format)
             sample = self._samples[role]
             grids |= sample.grids
             if (chunk.origin, chunk.offset) not in sample.chunks:
                 groups = list(self._group(chunk, times).values())
                 grids |= rounding.find_grids(groups + sample.groups if len(chunk) < _SAMPLE_ROWS else groups, timezone)
-            if role == "events":  # a side table's weekly versions, or monthly impressions, may well be of that day
-                grids |= rounding.find_weeks_and_months(sample.groups, timezone)
             self.grids.setdefault(role, set()).update(grids)
         spans = rounding.widen_spans(times, grids, timezone)
         self.spans.update(dict(np.transpose(np.unique(spans[spans > SECOND], return_counts=True)).tolist()))
         ends = rounding.end_spans(times.latest, spans, timezone)
         return ends + zones.wait_for_last_zone(self._description, chunk, times)
 
-    def _sample(self, table: Reader, column: str, time_format: str | None) -> _Sample:
+    def _sample(self, table: Reader, column: str, role: str, time_format: str | None) -> _Sample:
         history = self._description.history
         optional = [self._description.user, history.engagement if history else None]
         chunks = set()
@@ -119,7 +117,11 @@ class TimeReader:
             if rows >= _SAMPLE_ROWS and len(distinct) >= _SAMPLE_DISTINCT_TIMES:
                 break
         groups = [np.concatenate(parts) for parts in by_kind.values()]
-        return _Sample(chunks, groups, rounding.find_grids(groups, table.source.notation.timezone or "UTC"))
+        timezone = table.source.notation.timezone or "UTC"
+        grids = rounding.find_grids(groups, timezone)
+        if role == "events":  # a side table's weekly versions, or monthly impressions, may well be of that day
+            grids |= rounding.find_weeks_and_months(groups, timezone)
+        return _Sample(chunks, groups, grids)
 
     def _group(self, chunk: Chunk, times: Times) -> dict[int, Microseconds]:
         """Returns a chunk's times by engagement. One user's rows of one instant, such as a basket, count once."""
