@@ -70,6 +70,13 @@ def test_orders_that_are_dated_by_their_week_or_month_are_known_from_its_end(tmp
     assert sees_the_order.sum() == 100 and not (store.impressions["time"][sees_the_order] % MINUTE).any()
 
 
+def test_each_engagement_is_tested_apart_whatever_its_name(tmp_path):
+    files = orders_among_views(8, 3300, "s", "min")
+    files["events"]["action"][-8:] = ["order4"] * 8  # its hash ends in the same five bits as that of "view"
+    store = prepared(tmp_path, files, history=EVENTS | {"engagement": "action"})
+    assert not store.history_lengths(slice(None)).any()
+
+
 def test_a_small_file_of_rounded_orders_after_a_large_one_of_views(tmp_path):
     files = orders_among_views(10, 8000, "s", "h")
     events = files.pop("events")

@@ -127,7 +127,9 @@ class TimeReader:
         """Returns a chunk's times by engagement. One user's rows of one instant, such as a basket, count once."""
         history = self._description.history
         users = _read_ids(chunk, self._description.user)
-        kinds = _read_ids(chunk, history.engagement if history else None) % _MOST_GROUPS
+        kinds = _read_ids(chunk, history.engagement if history else None)
+        if len(np.unique(kinds)) > _MOST_GROUPS:
+            kinds %= _MOST_GROUPS
         _, rows = np.unique(ids.scramble(users + kinds) ^ ids.scramble(times.latest), return_index=True)
         rows = rows[times.span[rows] > 0]
         return {kind: times.latest[rows[kinds[rows] == kind]] for kind in np.unique(kinds[rows]).tolist()}
