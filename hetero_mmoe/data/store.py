@@ -4,6 +4,7 @@ events        user, time, hour, weekday, engagement, fields; row 0 is blank and 
 impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
               also amount<i> for a task that is a number, and request if the description names one
               key<i>, for a column that only joins a side table; content, a hash, unless the split is by time
+              unnumbered, that hash without the features that number the rows, in a log with no time
               and after a warm start usable: whether a row that it brought along had the task's label
 side<i>       key (sorted), known (in a dated table), fields
 counts        values: the impressions' lifelong counts, if Spark made the store. The manifest's `counted` says of what

@@ -160,6 +160,15 @@ def test_copies_stay_in_one_part_of_a_random_split(tmp_path, times):
     assert len(store) == len(rows) and 0.05 < (store.rows("test").stop - store.rows("test").start) / len(rows) < 0.15
 
 
+@pytest.mark.parametrize("kind", ["number", "id"])
+def test_so_do_copies_that_were_numbered_anew(tmp_path, kind):
+    rows = np.repeat(np.arange(ROWS), 1 + 4 * CLICK)
+    log = {name: np.array(cells)[rows] for name, cells in LOG.items()}
+    log["row"] = np.random.default_rng(1).permutation(len(rows))
+    store = prepared(tmp_path, {"shown": log}, **NO_TIME | {"features": FEATURES | {"row": kind}})
+    assert max(map(len, parts_of(store))) == 1
+
+
 def test_a_users_rows_stay_in_one_part_only_if_they_share_their_label(tmp_path):
     def users_in_two_parts(log):
         store = prepared(tmp_path, {"shown": log}, **NO_TIME)

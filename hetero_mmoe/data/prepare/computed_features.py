@@ -52,7 +52,7 @@ def find_computed_features(
                 columns[column_name] = column
         labels = _list_labels(description, log.outcomes(rows))
         if together.cluster:  # a rate may have been computed before rows were copied, or among people
-            clusters = log.impressions["user" if together.users else "content"][rows]
+            clusters = log.impressions["user" if together.users else together.column][rows]
             labels += [(name, count_once(values, clusters)) for name, values in labels]
         return columns, labels
 

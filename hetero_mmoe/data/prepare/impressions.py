@@ -15,6 +15,7 @@ from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.prepare.earlier import Carrier
 from hetero_mmoe.data.prepare.events import EventReader
+from hetero_mmoe.data.prepare.row_clusters import drop_row_numbers
 from hetero_mmoe.data.prepare.rows import RowReader, blank
 from hetero_mmoe.data.prepare.splits import ALL_ROWS, SplitRule, impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
@@ -76,6 +77,8 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
                 columns[slot] = row_reader.key(chunk, name) if name in chunk else blank("id", len(chunk))
             if not description.is_split_by_time:
                 columns["content"] = row_reader.hash_content(columns, description.features)
+            if not description.time:
+                columns["unnumbered"] = row_reader.hash_content(columns, drop_row_numbers(description, columns))
             database.insert("impressions", columns | {"lot": lots(columns)})
         sizes.append(rows)
     return Staged(sizes, unmet)
