@@ -42,7 +42,7 @@ test-all: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	JAX_PLATFORMS=cuda XLA_FLAGS=--xla_gpu_deterministic_ops=true $(BIN)/pytest -q -n auto --dist worksteal -m 'not slow' \
-		tests/model tests/training tests/inference tests/evaluation tests/released --ignore=tests/training/test_cluster.py
+		tests/model tests/training tests/serving tests/evaluation tests/released --ignore=tests/training/test_cluster.py
 
 test-install: $(INSTALLED)
 	tests/install.sh

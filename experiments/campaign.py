@@ -21,12 +21,12 @@ from campaign_tables import MADE_UP, TODAY, dated, wide
 from scale import measured
 from sklearn.metrics import roc_auc_score
 
-from hetero_mmoe import files
 from hetero_mmoe.campaign import pipeline
 from hetero_mmoe.campaign.study import read_and_split, study
 from hetero_mmoe.cli.main import main as command
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 from hetero_mmoe.selection.cells import as_floats
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.reader import Reader
 
 KDD = ("churn", "appetency", "upselling")

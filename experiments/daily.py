@@ -19,10 +19,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from hetero_mmoe import files
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.datasets import simulated
 from hetero_mmoe.datasets.public import DESCRIPTIONS
+from hetero_mmoe.storage import files
 
 RUN = Path(__file__).parents[1] / "run.py"
 DAYS, FIRST_JUDGED, DAY = 6, 4, 86_400_000

@@ -13,9 +13,9 @@ import numpy as np
 
 from hetero_mmoe import metrics
 from hetero_mmoe.devices import runtime
-from hetero_mmoe.inference import scoring
-from hetero_mmoe.saved_model import best_model
-from hetero_mmoe.workdir import open_workdir
+from hetero_mmoe.scoring import scorer as scoring
+from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.workdir import open_workdir
 
 
 def expected_auc(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float | None:

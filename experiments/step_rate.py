@@ -18,8 +18,8 @@ from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.devices.packed_inputs import unpack
 from hetero_mmoe.devices.placement import AXIS
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.ranking import RankingJob
-from hetero_mmoe.workdir import Workdir
 
 STEPS, TURNS, SIDE = 10, 20, 2048
 

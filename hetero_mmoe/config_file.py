@@ -8,9 +8,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
+from hetero_mmoe.storage import files
 
 
 def file_of(location: str) -> Path:

@@ -13,8 +13,9 @@ from typing import Any
 
 import xxhash
 
-from hetero_mmoe import checksums, files, registry
+from hetero_mmoe import registry
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import checksums, files
 
 
 @dataclass(frozen=True)

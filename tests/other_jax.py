@@ -4,7 +4,7 @@ import json
 
 import jax
 
-from hetero_mmoe import files
+from hetero_mmoe.storage import files
 
 REFUSALS = {
     "its file": (jax.export, "deserialize"),

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from hetero_mmoe import files
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 from hetero_mmoe.training.checkpoint import Checkpoints
 from tests.runs import contents, refusal, train_arguments
 from tests.training.outcomes import results

@@ -11,13 +11,14 @@ import jax
 import numpy as np
 import pytest
 
-from hetero_mmoe import datasets, files
+from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.saved_model import best_model, read_arrays
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.saved_model import best_model, read_arrays
 from tests.logs import START, read_csv, write_csv
+from tests.next_item.test_next_item import columns, trained_on
 from tests.runs import TINY, contents, refusal, run, start, train_arguments
 from tests.test_embed import tiny_encoder
-from tests.test_next_item import columns, trained_on
 
 READY = "import hetero_mmoe.datasets, hetero_mmoe.{}; print(flush=True)"  # a kill while importing shows nothing
 # Python would keep the bytecode that the limit has cut short, and later processes would fail on it.
@@ -74,7 +75,7 @@ def recommend(example, trained, folder):
         rows = [(f"u{i % 500}", START + i, i * i % 97) for i in range(3000)]
         trained_on(shop, {"events": columns(rows)}, {"train.steps": 10})
     arguments = ["recommend", f"--workdir={shop}/run", "--k=20", f"--output={folder}/p.csv"]
-    return arguments, "inference.recommend", lambda: read_csv(folder / "p.csv")
+    return arguments, "serving.recommend", lambda: read_csv(folder / "p.csv")
 
 
 def embed(example, trained, folder):

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 from tests.runs import ROOT
 
 

@@ -11,7 +11,7 @@ import yaml
 from hetero_mmoe.campaign import pipeline
 from hetero_mmoe.data import description
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.state import UserState, from_bytes
+from hetero_mmoe.serving.state import UserState, from_bytes
 
 DESCRIPTION = """
 impressions: {path: shown.csv, columns: [a, b]}

@@ -3,16 +3,16 @@
 import numpy as np
 
 from hetero_mmoe.config import filled, resolve
-from hetero_mmoe.data import pretraining
 from hetero_mmoe.data.catalogue import catalogue_of
 from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.heavy_users import describe_cap, is_within_cap
 from hetero_mmoe.devices.placement import Placement
-from hetero_mmoe.inference.log_encoder import recommender
-from hetero_mmoe.training.next_item_feed import NextItemFeed
+from hetero_mmoe.next_item import pretraining
+from hetero_mmoe.next_item.feed import NextItemFeed
+from hetero_mmoe.next_item.log_encoder import recommender
 from tests.logs import START, prepared, shown
-from tests.test_next_item import NEXT, trained_on
+from tests.next_item.test_next_item import NEXT, trained_on
 
 
 def events_with_a_crawler(crawled):

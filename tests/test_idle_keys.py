@@ -11,14 +11,14 @@ from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.idle_keys import find_idle_keys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Ranker
+from hetero_mmoe.storage.workdir import start_or_resume
 from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.training.loop import check_keys, train
-from hetero_mmoe.training.warm_start import WarmStart
-from hetero_mmoe.workdir import start_or_resume
+from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import describe, prepared, shown
+from tests.next_item.test_next_item import NEXT
 from tests.runs import ROOT, refusal
-from tests.test_next_item import NEXT
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,13 @@ import shutil
 import numpy as np
 import pytest
 
-from hetero_mmoe import config_file, datasets, files, imports, registry, serving, workdir
+from hetero_mmoe import config_file, datasets, imports, registry, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import as_dict, resolve
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import check_contract
+from hetero_mmoe.storage import files, workdir
 from hetero_mmoe.studies.provenance import provenance
 from tests.logs import START, describe, shown
 from tests.runs import ROOT, TINY, refusal, run, train_arguments

@@ -7,9 +7,9 @@ import shutil
 import pandas as pd
 import pytest
 
-from hetero_mmoe import outputs
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import outputs
 from tests.logs import describe, shown
 from tests.runs import contents, refusal
 

@@ -10,8 +10,8 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.personal import personal_tables
 from hetero_mmoe.data.prepare.earlier import Earlier
 from tests.logs import START, describe, prepared, shown
+from tests.next_item.test_next_item import NEXT
 from tests.runs import contents
-from tests.test_next_item import NEXT
 
 ROWS = 600
 RANDOM = np.random.default_rng(0)

@@ -11,10 +11,10 @@ from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.workdir import start_or_resume
+from hetero_mmoe.storage.workdir import start_or_resume
 from tests.logs import START, describe, shown
 from tests.runs import refusal
-from tests.test_warm_start import DAY, warm
+from tests.warm_start.test_warm_start import DAY, warm
 
 SMALL = {"train.steps": 1, "model.experts": "mlp"}
 

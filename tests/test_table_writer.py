@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hetero_mmoe.campaign import list_file
-from hetero_mmoe.table_writer import table_writer
+from hetero_mmoe.storage.table_writer import table_writer
 from hetero_mmoe.tables.reader import Reader, Source
 from tests.logs import read_csv
 from tests.runs import run

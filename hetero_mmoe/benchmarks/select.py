@@ -17,10 +17,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.special import expit
 
-from hetero_mmoe import files, spark_session
+from hetero_mmoe import spark_session
 from hetero_mmoe.benchmarks import measure
 from hetero_mmoe.cores import machine
 from hetero_mmoe.selection import select
+from hetero_mmoe.storage import files
 
 Picks = Callable[[], list[int]]
 _MODULES = {"mrmrs": "mrmrs", "mrmr_selection": "mrmr", "fast-select": "fast_select"}

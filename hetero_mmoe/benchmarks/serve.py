@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from flax.traverse_util import flatten_dict
 
-from hetero_mmoe import datasets, files
+from hetero_mmoe import datasets
 from hetero_mmoe.benchmarks import http, measure
 from hetero_mmoe.config import SimulatorConfig, resolve
 from hetero_mmoe.cores import machine
@@ -22,14 +22,15 @@ from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import simulated
-from hetero_mmoe.inference.engine import Engine
-from hetero_mmoe.inference.export import write_export
-from hetero_mmoe.inference.live import live
-from hetero_mmoe.inference.requests import Featuriser
-from hetero_mmoe.inference.scoring import ranker
+from hetero_mmoe.scoring.scorer import ranker
 from hetero_mmoe.serving import Server
+from hetero_mmoe.serving.engine import Engine
+from hetero_mmoe.serving.export import write_export
+from hetero_mmoe.serving.live import live
+from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.random_keys import key_of
-from hetero_mmoe.workdir import Workdir
 
 WAYS = ("joint", "streaming from events", "streaming from a state")
 _SIMULATOR = SimulatorConfig(users=300)

@@ -9,10 +9,10 @@ import pyarrow as pa
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.campaign.pipeline import Listing
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.table_writer import csv_writer
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.table_writer import csv_writer
 from hetero_mmoe.tables.formulas import FormulaGuard
 from hetero_mmoe.tables.reader import Reader, Source
 

@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logit
 
-from hetero_mmoe import files
 from hetero_mmoe.campaign import migration
 from hetero_mmoe.campaign.as_of import Anchor, AsOf
 from hetero_mmoe.campaign.features import Cells, Feature, Values, design
 from hetero_mmoe.campaign.trees import threads
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 
 FORMAT_VERSION = 3
 _ROWS_AT_A_TIME = 1 << 15

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import files, limits
+from hetero_mmoe import limits
 from hetero_mmoe.campaign import simulated
 from hetero_mmoe.campaign.pipeline_keys import PipelineKeys, SplitKeys, TargetKeys
 from hetero_mmoe.data import strict_yaml
@@ -14,6 +14,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.schema import is_blank
 from hetero_mmoe.selection.inputs import source_of
 from hetero_mmoe.selection.settings import MODELS, PARTS, Settings
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables import tfds
 from hetero_mmoe.tables.notation import SETTINGS
 from hetero_mmoe.tables.parts import located

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import __version__, checksums, files, outputs, spark_session
+from hetero_mmoe import __version__, spark_session
 from hetero_mmoe.campaign import list_file, pipeline, simulated
 from hetero_mmoe.campaign.migration import results_of_today
 from hetero_mmoe.campaign.models import Model, load_model
@@ -16,6 +16,7 @@ from hetero_mmoe.campaign.pipeline import Campaign, Listing
 from hetero_mmoe.campaign.scoring import Scored, Scoring, score
 from hetero_mmoe.config import flatten
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import checksums, files, outputs
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import MISSING, SETTINGS, Notation
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from scipy.special import expit
 
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.table_writer import table_writer
+from hetero_mmoe.storage.table_writer import table_writer
 
 PREFIX = "simulated:"
 _NAMES = ("prospects", "new_prospects", "customers", "new_customers")  # the new ones have no outcomes yet

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from hetero_mmoe import config_file, files
+from hetero_mmoe import config_file
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.storage import files
 
 if TYPE_CHECKING:
     from hetero_mmoe.studies.experiment import Experiment

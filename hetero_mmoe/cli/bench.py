@@ -7,8 +7,8 @@ from typing import Any
 
 from absl import flags
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.storage import files, outputs
 
 EXAMPLE = "bench attention --output=runs/bench"
 REQUIRED = ("output",)

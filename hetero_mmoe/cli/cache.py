@@ -4,7 +4,7 @@ from pathlib import Path
 
 from absl import flags
 
-from hetero_mmoe import files
+from hetero_mmoe.storage import files
 
 EXAMPLE = "cache --clear"
 REQUIRED = ()

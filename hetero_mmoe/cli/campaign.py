@@ -2,10 +2,10 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
 from hetero_mmoe.cli.predict import define_exact_ids
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 
 EXAMPLE = "campaign --pipeline=experiments/campaigns/churn.yaml --workdir=runs/churn"
 REQUIRED = ("workdir",)

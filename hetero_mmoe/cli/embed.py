@@ -2,9 +2,9 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import needing_extra
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.notation import Notation
 
 EXAMPLE = "embed --input=stores.csv --column=menu --output=stores.parquet"

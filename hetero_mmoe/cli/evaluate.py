@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
+from hetero_mmoe.storage import files
 
 EXAMPLE = "evaluate --workdir=runs/first"
 REQUIRED = ("workdir",)
@@ -23,8 +23,8 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.data.known_ids import known_to
     from hetero_mmoe.data.unknown_ids import describe_log
     from hetero_mmoe.errors import InputError
-    from hetero_mmoe.training.warm_start import earlier_of
-    from hetero_mmoe.workdir import open_workdir
+    from hetero_mmoe.storage.workdir import open_workdir
+    from hetero_mmoe.warm_start.start import earlier_of
 
     for name in ("data_dir", "all_rows"):
         if values[name].value and not values.data:

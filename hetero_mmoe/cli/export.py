@@ -2,9 +2,9 @@
 
 from absl import flags
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files, outputs
 
 EXAMPLE = "export --workdir=runs/first --output=runs/first-export"
 REQUIRED = ("workdir", "output")
@@ -19,8 +19,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     import jax
 
-    from hetero_mmoe.inference.export import describe_personal_data, write_export
-    from hetero_mmoe.inference.loading import is_export, opened
+    from hetero_mmoe.serving.export import describe_personal_data, write_export
+    from hetero_mmoe.serving.loading import is_export, opened
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from absl import flags
 
-from hetero_mmoe import __version__, activity, cores, files
+from hetero_mmoe import __version__, activity, cores
 from hetero_mmoe.cli import (
     ablate,
     bench,
@@ -33,6 +33,7 @@ from hetero_mmoe.cli import (
 )
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.imports import users_error
+from hetero_mmoe.storage import files
 
 __all__ = ["main"]
 

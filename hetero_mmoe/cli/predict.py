@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
+from hetero_mmoe.storage import files
 
 EXAMPLE = "predict --workdir=runs/first --input=ads.csv --output=scores.csv"
 REQUIRED = ("workdir", "input", "output")
@@ -28,7 +28,7 @@ def define_exact_ids(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.devices import runtime
-    from hetero_mmoe.inference.predict import predict
+    from hetero_mmoe.serving.predict import predict
 
     runtime.set_up()
     output = files.expanded(values.output)

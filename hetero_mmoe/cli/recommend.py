@@ -2,9 +2,9 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
 from hetero_mmoe.cli.predict import define_exact_ids
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.notation import Notation
 
 EXAMPLE = "recommend --workdir=runs/next --k=10 --output=top.csv"
@@ -28,7 +28,7 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.devices import runtime
-    from hetero_mmoe.inference.recommend import recommend
+    from hetero_mmoe.serving.recommend import recommend
 
     runtime.set_up()
     workdir, output = files.expanded(values.workdir), files.expanded(values.output)

@@ -5,11 +5,11 @@ from typing import Any
 
 from absl import flags
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.cli import engine
 from hetero_mmoe.cli.settings import define_notation
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.storage import files, outputs
 
 EXAMPLE = "select --input=customers.csv --target=churned --k=20 --output=selection.json"
 REQUIRED = ("input", "target", "output")

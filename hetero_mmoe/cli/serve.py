@@ -4,9 +4,9 @@ import functools
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import needing_extra
+from hetero_mmoe.storage import files
 
 EXAMPLE = "serve --workdir=runs/first --port=8000"
 REQUIRED = ("workdir", "host", "states")

@@ -6,9 +6,10 @@ from typing import Any
 
 from absl import flags
 
-from hetero_mmoe import config_file, files
+from hetero_mmoe import config_file
 from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.notation import SETTINGS
 
 _PREFIX = "config."

@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
+from hetero_mmoe.storage import files
 
 EXAMPLE = "simulate --output=example --config.simulator.users=500"
 REQUIRED = ("output",)

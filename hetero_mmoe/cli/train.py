@@ -2,9 +2,9 @@
 
 from absl import flags
 
-from hetero_mmoe import files
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 
 EXAMPLE = "train --workdir=runs/first --config.model.attention=mha"
 REQUIRED = ("workdir",)
@@ -29,7 +29,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     workdir, start = files.expanded(values.workdir), None
     if values.init_from:
-        from hetero_mmoe.training.warm_start import WarmStart
+        from hetero_mmoe.warm_start.start import WarmStart
 
         if not values["data"].present:
             raise InputError("--init_from needs --data: the description of the new log.")
@@ -43,7 +43,7 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe import datasets
     from hetero_mmoe.cli import display
     from hetero_mmoe.devices import cluster, runtime
-    from hetero_mmoe.workdir import check_usable, holds_run, kept_settings, list_fields
+    from hetero_mmoe.storage.workdir import check_usable, holds_run, kept_settings, list_fields
 
     check_usable(workdir, config)
     for key in settings.overrides(values):

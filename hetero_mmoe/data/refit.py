@@ -11,9 +11,9 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fields_of, fit, id_tallies, slot
 from hetero_mmoe.data.id_tables import megabytes
-from hetero_mmoe.data.pretraining import pretraining_of
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import Tally, merged
+from hetero_mmoe.next_item.pretraining import pretraining_of
 
 
 def misfits(fitted: Fitted, store: Store) -> Iterator[str]:

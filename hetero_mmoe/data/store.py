@@ -24,11 +24,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Bool, Int, Shaped, UInt64
 
-from hetero_mmoe import checksums, files
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool, cut_short, read_pools
 from hetero_mmoe.data.description import Description, saved
+from hetero_mmoe.storage import checksums, files
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"

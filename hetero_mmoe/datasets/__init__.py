@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import files
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import Engine, prepare
@@ -16,6 +15,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.datasets import made_up, public, simulated
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables import tfds
 
 __all__ = ["load"]

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from hetero_mmoe import files
 from hetero_mmoe.data import description
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 
 DESCRIPTIONS = Path(__file__).parent / "descriptions"
 _S3_REC = "https://github.com/RUCAIBox/CIKM2020-S3Rec/archive/HEAD.zip"

@@ -3,12 +3,12 @@
 import contextlib
 from pathlib import Path
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.activity import doing
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 from hetero_mmoe.datasets.simulator import simulate
-from hetero_mmoe.table_writer import table_writer
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.table_writer import table_writer
 
 
 @doing("Simulating a log")

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 
 SILENCE_SECONDS = 30  # after which a process counts as dead, and the others stop
 _MESSAGE_BYTES, _SECONDS_BETWEEN_SIGNS = 2048, 10

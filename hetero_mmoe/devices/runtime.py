@@ -13,8 +13,8 @@ from typing import Any
 
 import jax
 
-from hetero_mmoe import files
 from hetero_mmoe.cores import usable_cores
+from hetero_mmoe.storage import files
 
 _MOST_CPU_DEVICES = 8
 _CACHE = {"jax_compilation_cache_max_size": 500_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}

@@ -10,11 +10,11 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.fitted import DERIVED, slot
 from hetero_mmoe.data.personal import personal_columns
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.inference.scoring import Scorer
-from hetero_mmoe.inference.task_metrics import Scores
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.scoring.scorer import Scorer
+from hetero_mmoe.scoring.task_metrics import Scores
+from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tables.times import SECOND
-from hetero_mmoe.workdir import Workdir
 
 _LONG_ENOUGH = 16
 _IDS_OF_A_CELL = 4

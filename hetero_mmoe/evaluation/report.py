@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import files, outputs, page
+from hetero_mmoe import page
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.evaluation import figures, next_item
+from hetero_mmoe.evaluation import figures
 from hetero_mmoe.evaluation.results import cautions, check_alike, evaluate
 from hetero_mmoe.metrics import judged_splits, metric_rows, shown, titles
+from hetero_mmoe.next_item import report as next_item
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.journal import read_log
-from hetero_mmoe.training.warm_start import hide_learned_rows
-from hetero_mmoe.workdir import Workdir
+from hetero_mmoe.warm_start.start import hide_learned_rows
 
 _EVENTS_LISTED = 8
 

@@ -12,14 +12,14 @@ from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
-from hetero_mmoe.inference import scoring
-from hetero_mmoe.inference.item_ranks import with_next_item_task
-from hetero_mmoe.inference.suspects import doubt_tasks
-from hetero_mmoe.inference.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
-from hetero_mmoe.saved_model import best_model, best_step
+from hetero_mmoe.next_item.ranks import with_next_item_task
+from hetero_mmoe.scoring import scorer as scoring
+from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
+from hetero_mmoe.storage.saved_model import best_model, best_step
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.workdir import Workdir
 
 FORMAT_VERSION = 1
 _COLLAPSED = 0.9

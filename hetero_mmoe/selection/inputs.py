@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hetero_mmoe import files
 from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection import spark as on_spark
@@ -19,6 +18,7 @@ from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, labelled
 from hetero_mmoe.selection.cells import as_block, read_columns
 from hetero_mmoe.selection.local import LocalBlocks
 from hetero_mmoe.selection.settings import Settings, as_list
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables import objects
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded

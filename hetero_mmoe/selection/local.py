@@ -10,9 +10,9 @@ from typing import IO, Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from hetero_mmoe import files
 from hetero_mmoe.cores import prefetched, usable_cores
 from hetero_mmoe.selection.blocks import TARGET, Block, Counts, Result, add, value_counts
+from hetero_mmoe.storage import files
 
 MEMORY_BYTES = 1 << 27
 _GROUP_COLUMNS, _GROUP_CELLS = 16, 1 << 22

@@ -8,8 +8,8 @@ the user's events of the "log".
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError, needing_extra
+from hetero_mmoe.storage import files
 
 FORMAT_VERSION = 2
 MODELS_KEPT = 3  # the one in use, the next one, and one to go back to

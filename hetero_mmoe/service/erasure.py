@@ -7,7 +7,7 @@ from jaxtyping import Bool
 
 from hetero_mmoe.data.clock import UNITS, wall_clock
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.inference.requests import Featurised
+from hetero_mmoe.serving.requests import Featurised
 from hetero_mmoe.tables.times import Microseconds
 
 

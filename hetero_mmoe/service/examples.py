@@ -8,7 +8,7 @@ from typing import Any
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import NO_OUTCOME
 from hetero_mmoe.data.prepare.join import key_slot
-from hetero_mmoe.inference.requests import Featuriser
+from hetero_mmoe.serving.requests import Featuriser
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.times import HOUR, SECOND, is_pattern
 

@@ -23,8 +23,6 @@ from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.data.event_keys import repeated
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.predictor import Kept, Predictor
-from hetero_mmoe.inference.requests import Featurised, Featuriser, in_time_order
 from hetero_mmoe.service import journal
 from hetero_mmoe.service.database import Database, Derived, Revision, UnavailableError
 from hetero_mmoe.service.erasure import tombstone_time, without_erased
@@ -32,6 +30,8 @@ from hetero_mmoe.service.old_journals import convert_old_journals
 from hetero_mmoe.service.packed import packed, unpacked
 from hetero_mmoe.service.signature import claim_database
 from hetero_mmoe.service.state_cache import StateCache
+from hetero_mmoe.serving.predictor import Kept, Predictor
+from hetero_mmoe.serving.requests import Featurised, Featuriser, in_time_order
 from hetero_mmoe.tables.times import DAY, HOUR
 
 _MOST_PENDING, _ROWS_AT_A_TIME = 4096, 4096

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.requests import Featurised, Featuriser, in_time_order
 from hetero_mmoe.service.posted import TABLES, Row, outcome_columns
+from hetero_mmoe.serving.requests import Featurised, Featuriser, in_time_order
 from hetero_mmoe.tables.header import folded
 
 

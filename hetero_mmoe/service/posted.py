@@ -18,8 +18,8 @@ import xxhash
 
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.service.database import Entry
+from hetero_mmoe.serving.requests import Featuriser
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation

@@ -8,10 +8,10 @@ from rich.progress import track
 
 from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.loading import is_export, opened
-from hetero_mmoe.inference.predictor import Predictor
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.histories import Histories
+from hetero_mmoe.serving.loading import is_export, opened
+from hetero_mmoe.serving.predictor import Predictor
 
 _USERS_AT_A_TIME = 128
 

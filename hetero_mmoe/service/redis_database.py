@@ -17,7 +17,6 @@ from typing import Any, cast, get_args
 
 import redis
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import (
     FORMAT_VERSION,
@@ -31,6 +30,7 @@ from hetero_mmoe.service.database import (
     Revision,
     UnavailableError,
 )
+from hetero_mmoe.storage import files
 
 _PREFIX = "hetero_mmoe"
 _REVISIONS = f"{_PREFIX}:revisions"

@@ -11,13 +11,13 @@ from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, table_number
 from hetero_mmoe.data.prepare.table_losses import Contents, count_contents, describe_losses
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.loading import opened
-from hetero_mmoe.inference.predictor import Kept, Predictor
 from hetero_mmoe.service import bodies, posted
 from hetero_mmoe.service.database import Database
 from hetero_mmoe.service.examples import examples
 from hetero_mmoe.service.histories import Found, Histories
 from hetero_mmoe.service.spellings import keys_by_person, regroup_journals
+from hetero_mmoe.serving.loading import opened
+from hetero_mmoe.serving.predictor import Kept, Predictor
 from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.tables.reader import column_of
 

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.spelling import Spelling, as_array, variants
-from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.service.database import Database, Move
+from hetero_mmoe.serving.requests import Featuriser
 
 
 def regroup_journals(featuriser: Featuriser, database: Database) -> None:

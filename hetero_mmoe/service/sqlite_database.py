@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import (
     FORMAT_VERSION,
@@ -22,6 +21,7 @@ from hetero_mmoe.service.database import (
     Revision,
     UnavailableError,
 )
+from hetero_mmoe.storage import files
 
 _APPLICATION = int.from_bytes(b"HMUS")
 _WAIT_SECONDS = 30  # for another process's write

@@ -2,11 +2,11 @@
 
 import os
 
-from hetero_mmoe import files
 from hetero_mmoe.data.prepare.newer_tables import TableFiles
-from hetero_mmoe.inference.loading import opened
-from hetero_mmoe.inference.server import OutOfOrderError, Server
-from hetero_mmoe.inference.state import UserState
+from hetero_mmoe.serving.loading import opened
+from hetero_mmoe.serving.server import OutOfOrderError, Server
+from hetero_mmoe.serving.state import UserState
+from hetero_mmoe.storage import files
 
 __all__ = ["OutOfOrderError", "Server", "UserState", "load"]
 

@@ -13,12 +13,12 @@ from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.id_tables import rate_and_l2
 from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
-from hetero_mmoe.data.pretraining import find_cut
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.pretraining import find_cut
+from hetero_mmoe.selection.ranker_fields import select_fields
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.search_space import extremes
-from hetero_mmoe.training.field_selection import select_fields
 
 _DECIDED_BY_FITTING = {
     "model.fm",

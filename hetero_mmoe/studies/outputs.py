@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import files, outputs, page
+from hetero_mmoe import page
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.experiment import METRICS
 from hetero_mmoe.studies.figures import figures

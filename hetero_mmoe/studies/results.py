@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 from hetero_mmoe.studies.experiment import HIGHER_IS_BETTER, METRICS, SPLITS, Contrast, Experiment, Variant, folders_of
 from hetero_mmoe.studies.intervals import Measured, interval
 from hetero_mmoe.studies.runs import Run, run_folder, variant_folder

@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from hetero_mmoe import datasets, files
+from hetero_mmoe import datasets
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import prepare
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.migrations import as_meant
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.migrations import as_meant
+from hetero_mmoe.storage.workdir import check_same_data, check_usable, config_changes, refuse_changes
 from hetero_mmoe.studies import learners, worker
 from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import Experiment, with_settings
 from hetero_mmoe.studies.runs import Run, claimed, runs_of
 from hetero_mmoe.studies.search_space import extremes
-from hetero_mmoe.workdir import check_same_data, check_usable, config_changes, refuse_changes
 
 
 def load_data(experiment: Experiment, beside: Path, data_dir: Path | None) -> Store:

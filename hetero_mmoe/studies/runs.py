@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from hetero_mmoe import files
 from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import saved_form
 from hetero_mmoe.studies.experiment import Experiment, Variant
-from hetero_mmoe.workdir import saved_form
 
 FORMAT_VERSION = 2
 Resampled = Float[np.ndarray, "tasks metrics resamples"]

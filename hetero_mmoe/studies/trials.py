@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import files
 from hetero_mmoe.config import as_dict
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import refuse_changes
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.runs import Run, variant_folder
-from hetero_mmoe.workdir import refuse_changes
 
 FORMAT_VERSION = 1
 _PLAN, _LOSSES = "tuning.json", "losses.json"

@@ -4,8 +4,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from hetero_mmoe import files
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.storage import files
 from hetero_mmoe.studies import search, worker
 from hetero_mmoe.studies.runs import claimed, run_folder
 from hetero_mmoe.studies.trials import Trial, Tuning

@@ -21,9 +21,9 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
-from hetero_mmoe.inference.suspects import doubt_tasks
-from hetero_mmoe.inference.task_metrics import combined_loss, counted_rows, metrics_by_task
 from hetero_mmoe.metrics import rank_gains
+from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.task_metrics import combined_loss, counted_rows, metrics_by_task
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
 from hetero_mmoe.studies.provenance import provenance

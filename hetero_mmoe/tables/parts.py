@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables import table_logs
 from hetero_mmoe.tables.text import first_bytes
 

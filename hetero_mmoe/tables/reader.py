@@ -19,8 +19,9 @@ import fastexcel
 import pyarrow as pa
 import xxhash
 
-from hetero_mmoe import files, limits
+from hetero_mmoe import limits
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables import text, tfds, workbook
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float32
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files, outputs
 
 Identity = dict[str, str]
 _KEYS = ("model", "revision")

@@ -11,11 +11,11 @@ from jaxtyping import UInt64
 from rich.console import Console
 from rich.progress import Progress
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.vector_models import EMBED_SUFFIX
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.table_writer import check_name, table_writer
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.table_writer import check_name, table_writer
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source

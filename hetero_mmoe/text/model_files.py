@@ -11,8 +11,8 @@ import huggingface_hub
 import xxhash
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 
 _ONNX = "onnx/model.onnx"
 _WEIGHTS = "model.safetensors"

@@ -8,12 +8,12 @@ validation rows is too noisy for that.
 import numpy as np
 from scipy.optimize import brentq
 
-from hetero_mmoe.inference.scoring import Scorer
-from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.metrics import Values
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.scoring.scorer import Scorer
+from hetero_mmoe.scoring.task_metrics import counted_rows
+from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import Task
-from hetero_mmoe.workdir import Workdir
 
 _ROWS, _LARGEST_SHIFT = 2**15, 5.0
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from hetero_mmoe import files
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.item_scoring import ItemCounts
-from hetero_mmoe.saved_model import (
+from hetero_mmoe.next_item.catalogue_scorer import ItemCounts
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.saved_model import (
     MODELS,
     Params,
     Shardings,

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple, Protocol
 
 from hetero_mmoe.devices.placement import Placement
-from hetero_mmoe.inference.item_scoring import ItemCounts
-from hetero_mmoe.inference.task_metrics import Scores
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.next_item.catalogue_scorer import ItemCounts
+from hetero_mmoe.scoring.task_metrics import Scores
+from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.step import Trainer
-from hetero_mmoe.workdir import Workdir
 
 
 class Validated(NamedTuple):

@@ -10,9 +10,9 @@ import rich.progress
 from rich.console import Console
 from tensorboardX import SummaryWriter
 
-from hetero_mmoe import files
 from hetero_mmoe.config import flatten
 from hetero_mmoe.devices import cluster
+from hetero_mmoe.storage import files
 
 _LOG = "log.jsonl"
 

@@ -9,27 +9,27 @@ from typing import Any
 
 import jax
 
-from hetero_mmoe import files, outputs
 from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
 from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
-from hetero_mmoe.data.pretraining import with_pretraining
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.inference.task_metrics import Scores
 from hetero_mmoe.model.contract import check_shapes
-from hetero_mmoe.saved_model import MODELS, saved_steps
-from hetero_mmoe.training.next_item import NextItemJob
-from hetero_mmoe.training.pretraining import PretrainingJob
+from hetero_mmoe.next_item.job import NextItemJob
+from hetero_mmoe.next_item.pretraining import with_pretraining
+from hetero_mmoe.next_item.pretraining_job import PretrainingJob
+from hetero_mmoe.scoring.task_metrics import Scores
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.saved_model import MODELS, saved_steps
+from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, holds_run, reopen, start_or_resume
 from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.training.shared_counts import with_shared_counts
 from hetero_mmoe.training.step_schedule import StepSchedule
-from hetero_mmoe.training.warm_start import WarmStart
-from hetero_mmoe.workdir import NEXT_ITEM, Workdir, holds_run, reopen, start_or_resume
+from hetero_mmoe.warm_start.start import WarmStart
 
 __all__ = ["train"]
 
@@ -134,7 +134,7 @@ def _selected(workdir: Path, config: Config, store: Store) -> Fitted:
     """Returns what is fitted, with only the fields that `data.select` picks."""
     if not config.data.select.k:
         return fit(store, config)
-    from hetero_mmoe.training.field_selection import select_fields  # few runs need mRMR
+    from hetero_mmoe.selection.ranker_fields import select_fields  # few runs need mRMR
 
     fitted, selection = select_fields(store, fit(store, config), config.data)
     outputs.check_json(workdir / "selection.json", saved := selection.to_json())

@@ -14,7 +14,6 @@ from hetero_mmoe.tasks import conditions
 
 __all__ = ["conditional_loss", "esmm_loss"]
 
-_LARGEST_MARGIN = 60  # e^60 times thousands still fits a float32
 Loss = Callable[[Float[Array, "B tasks"], Targets, tuple[Task, ...]], Float[Array, "B tasks"]]
 
 
@@ -54,24 +53,6 @@ def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Ta
 
 LOSSES: dict[str, Loss] = {"conditional": conditional_loss, "esmm": esmm_loss}
 """By the values of `train.loss`."""
-
-
-def sampled_softmax_loss(
-    users: Float[Array, "B D"],
-    items: Float[Array, "B_and_S D"],
-    skipped: Bool[Array, "B S"],
-    log_draws: Float[Array, " S"],
-) -> Float[Array, " B"]:
-    """Returns the cross entropy of each user's own item, which is among the first B, against S shared negatives.
-
-    A negative counts 1 / its expected draws, so that the sum estimates the one over all items. Those that are
-    `skipped` for a row, such as its own item, do not count.
-    """
-    count = len(users)
-    negatives = jax.lax.optimization_barrier(items[count:].T)  # or their gradient would transpose the whole B x S
-    margins = users @ negatives - (users * items[:count]).sum(axis=1, keepdims=True) - log_draws[None]
-    odds = jnp.where(skipped, 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
-    return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
 
 def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.storage.saved_model import Params
 
 Shares = Sequence[Sequence[float]]
 """For each feature, the share of the training rows in each of its levels."""

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from hetero_mmoe.inference.item_ranks import with_next_item_task
-from hetero_mmoe.inference.scoring import ranker, scorer
-from hetero_mmoe.inference.suspects import doubt_tasks
-from hetero_mmoe.inference.task_metrics import Scores, combined_loss, constant_warnings, metrics_by_task
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.next_item.ranks import with_next_item_task
+from hetero_mmoe.scoring.scorer import ranker, scorer
+from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.task_metrics import Scores, combined_loss, constant_warnings, metrics_by_task
+from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.training.calibration import calibrated
 from hetero_mmoe.training.feed import feed
 from hetero_mmoe.training.job import Validated
 from hetero_mmoe.training.losses import LOSSES
 from hetero_mmoe.training.step import Trainer
-from hetero_mmoe.workdir import Workdir
 
 
 class RankingJob:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hetero_mmoe import compiling, files
+from hetero_mmoe import compiling
 from hetero_mmoe.activity import doing
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.chosen_settings import in_force
@@ -21,15 +21,16 @@ from hetero_mmoe.devices import cluster
 from hetero_mmoe.devices.placement import on_host
 from hetero_mmoe.devices.runtime import stop_requests
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.task_metrics import Scores
-from hetero_mmoe.saved_model import best_model
-from hetero_mmoe.training import carry_over
+from hetero_mmoe.scoring.task_metrics import Scores
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.training.journal import Journal, journal
 from hetero_mmoe.training.step import Report, State, Trainer
 from hetero_mmoe.training.step_schedule import StepSchedule
-from hetero_mmoe.workdir import Workdir
+from hetero_mmoe.warm_start import carry_over
 
 
 class Run:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import jax
 
-from hetero_mmoe import files
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.batching.log_counts import LogCounts, signature
 from hetero_mmoe.devices import cluster
-from hetero_mmoe.workdir import Workdir
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import Workdir
 
 
 @contextlib.contextmanager

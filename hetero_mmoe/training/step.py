@@ -20,7 +20,7 @@ from hetero_mmoe.devices.packed_inputs import scan
 from hetero_mmoe.devices.placement import SMALL_ARRAY, sum_over_devices
 from hetero_mmoe.model.fields import FieldModel, Rows
 from hetero_mmoe.model.together import FEWEST
-from hetero_mmoe.saved_model import Params
+from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.training import offsets, optimizer, sparse, working_rows
 from hetero_mmoe.training.bundles import Bundles
 from hetero_mmoe.training.losses import expert_correlation

@@ -8,9 +8,9 @@ import pytest
 import yaml
 from scipy.special import expit
 
-from hetero_mmoe import files
 from hetero_mmoe.campaign.run import FORMAT_VERSION
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.storage import files
 from tests.campaign.pipelines import listed, results, scoring
 from tests.runs import refusal
 

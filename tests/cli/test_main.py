@@ -2,9 +2,10 @@ import queue
 
 import pytest
 
-from hetero_mmoe import activity, config_file, files
+from hetero_mmoe import activity, config_file
 from hetero_mmoe.cli.main import COMMANDS, main
 from hetero_mmoe.config import resolve
+from hetero_mmoe.storage import files
 from tests.logs import describe, shown
 from tests.runs import ROOT, refusal, run, start
 

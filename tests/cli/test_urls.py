@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from hetero_mmoe import files
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import select
+from hetero_mmoe.storage import files
 from tests.runs import refusal
 
 COMMANDS = [

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.saved_model import best_model
+from hetero_mmoe.storage.saved_model import best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from tests.logs import describe, shown
 from tests.runs import refusal, train_arguments

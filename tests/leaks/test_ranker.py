@@ -13,7 +13,7 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.suspects import doubt_tasks
+from hetero_mmoe.scoring.suspects import doubt_tasks
 from hetero_mmoe.serving.predict import predict
 from tests.logs import START, describe, prepared, shown, write_csv
 from tests.runs import refusal, train_arguments

@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 import redis
 
-from hetero_mmoe import checksums, datasets, files, serving
+from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference import rebuilding
-from hetero_mmoe.inference.export import FORMAT_VERSION
+from hetero_mmoe.serving import rebuilding
+from hetero_mmoe.serving.export import FORMAT_VERSION
+from hetero_mmoe.storage import checksums, files
+from hetero_mmoe.storage.workdir import open_workdir, reopen
 from hetero_mmoe.training.ranking import RankingJob
 from hetero_mmoe.training.run import Run
-from hetero_mmoe.workdir import open_workdir, reopen
 from tests.logs import START, read_csv
 from tests.other_jax import refuse
 from tests.runs import refusal

@@ -9,11 +9,11 @@ import numpy as np
 from hetero_mmoe import datasets
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.inference.loading import opened
-from hetero_mmoe.inference.predictor import Predictor
-from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.histories import Histories
+from hetero_mmoe.serving.loading import opened
+from hetero_mmoe.serving.predictor import Predictor
+from hetero_mmoe.serving.requests import Featuriser
 from tests.logs import START, describe, fingerprints, read_csv, write_csv
 
 RELEASED = Path(__file__).parents[1] / "released/v5/shop"

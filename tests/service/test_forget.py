@@ -7,9 +7,9 @@ import pytest
 import redis
 
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.inference.requests import Featurised
 from hetero_mmoe.service.database import Derived, Entry, open_database
 from hetero_mmoe.service.erasure import without_erased
+from hetero_mmoe.serving.requests import Featurised
 from hetero_mmoe.tables.times import DAY, HOUR, MINUTE
 from tests.logs import fingerprints
 from tests.service.shop import files_with, history_length, joined, predictor_of

@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 
 from hetero_mmoe.data import description
-from hetero_mmoe.inference.requests import Featuriser
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.journal import events_of
 from hetero_mmoe.service.old_journals import convert_old_journals
 from hetero_mmoe.service.posted import PostedTable, as_entries
 from hetero_mmoe.service.spellings import regroup_journals
+from hetero_mmoe.serving.requests import Featuriser
 from hetero_mmoe.tables.objects import ObjectTable
 from tests.logs import START, fingerprints
 from tests.service.shop import RELEASED, describe_shop, featuriser_of, files_with, predictor_of, rewritten

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from hetero_mmoe import files
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.storage import files
 from hetero_mmoe.studies import worker
 from tests.runs import ROOT, contents, refusal, start, tiny
 

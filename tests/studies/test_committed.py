@@ -7,12 +7,12 @@ import pytest
 from matplotlib.collections import PathCollection
 from matplotlib.colors import to_hex
 
-from hetero_mmoe.migrations import as_meant
+from hetero_mmoe.storage.migrations import as_meant
+from hetero_mmoe.storage.workdir import config_changes
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.experiment import with_settings
 from hetero_mmoe.studies.figures import figures
 from hetero_mmoe.studies.tables import tables, warnings
-from hetero_mmoe.workdir import config_changes
 from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
 

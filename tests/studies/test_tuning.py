@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from hetero_mmoe import files
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.inference.scoring import Scorer
+from hetero_mmoe.scoring.scorer import Scorer
+from hetero_mmoe.storage import files
 from hetero_mmoe.studies import search, worker
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.trials import tunings_of

@@ -5,7 +5,7 @@ import socket
 
 import numpy as np
 
-from hetero_mmoe.saved_model import read_arrays
+from hetero_mmoe.storage.saved_model import read_arrays
 from tests.runs import start
 
 # Sends the process a signal at one exact point of a run.

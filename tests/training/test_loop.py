@@ -11,8 +11,8 @@ from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import filled, resolve
 from hetero_mmoe.data.chosen_settings import chosen
-from hetero_mmoe.saved_model import read_arrays
 from hetero_mmoe.serving.predict import predict
+from hetero_mmoe.storage.saved_model import read_arrays
 from hetero_mmoe.training import sparse
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import Feed

@@ -11,7 +11,6 @@ import numpy as np
 import xxhash
 from jaxtyping import Int, Int64, UInt64
 
-from hetero_mmoe import files
 from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
@@ -21,6 +20,7 @@ from hetero_mmoe.data.batching.counts import Counts, as_of, keys_of, outcomes_of
 from hetero_mmoe.data.batching.totals import NO_KEY, Totals, totals_before
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.storage import files
 
 _PART = 2**16  # events and rows. A user is never cut, so a part can be larger
 _CELLS_AT_A_TIME = 2**14

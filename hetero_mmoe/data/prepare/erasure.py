@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, UInt64
 
-from hetero_mmoe import files
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.description import Description, same_column
@@ -21,6 +20,7 @@ from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
 

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import UInt64
 
-from hetero_mmoe import files
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool
 from hetero_mmoe.data.catalogue import Tables
@@ -23,6 +22,7 @@ from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, match_table
 from hetero_mmoe.data.prepare.table_losses import count_contents, describe_emptied_columns
 from hetero_mmoe.data.vector_models import check_same_text_model
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from hetero_mmoe import files
 from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.storage import files
 
 _BYTES_AT_A_TIME = 1 << 22
 

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Int64
 
-from hetero_mmoe import files
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.description import Description
@@ -31,6 +30,7 @@ from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.table_ids import Place, Renames, Respeller, Spellings
 from hetero_mmoe.data.prepare.targets import stage_targets
 from hetero_mmoe.data.store import SPLITS, Log
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.reader import Reader, Source
 
 Index = dict[str, dict[str, Any]]

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hetero_mmoe import files
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.description import Description
@@ -22,6 +21,7 @@ from hetero_mmoe.data.known_ids import KnownIds, id_columns, known_to, with_side
 from hetero_mmoe.data.prepare.splits import impression_sources
 from hetero_mmoe.data.spelling import Spelling, are_alike, as_array, merge_spellings
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.reader import Reader, Source

@@ -8,7 +8,7 @@ from scipy.special import expit
 from hetero_mmoe import metrics
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.inference.task_metrics import counted_rows
+from hetero_mmoe.scoring.task_metrics import counted_rows
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run

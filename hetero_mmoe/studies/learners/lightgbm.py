@@ -16,8 +16,8 @@ from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.inference.task_metrics import counted_rows
 from hetero_mmoe.model.counts import count_features
+from hetero_mmoe.scoring.task_metrics import counted_rows
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run

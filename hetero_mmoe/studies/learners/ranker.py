@@ -14,18 +14,18 @@ from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
-from hetero_mmoe.inference import scoring
-from hetero_mmoe.inference.next_item_scores import with_next_item_scores
 from hetero_mmoe.model.embedding import rows_end_to_end
 from hetero_mmoe.model.fields import table_size
-from hetero_mmoe.saved_model import Params, best_model
+from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
+from hetero_mmoe.scoring import scorer as scoring
+from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.workdir import Workdir, open_workdir
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, trained_tasks
 from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.studies.trials import Trial
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.loop import started, train_and_score
-from hetero_mmoe.workdir import Workdir, open_workdir
 
 _PROBED_ROWS, _PROBED_EVENTS = 2048, 2**18
 

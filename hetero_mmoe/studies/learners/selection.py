@@ -18,15 +18,15 @@ from hetero_mmoe.campaign.fitting import fitted
 from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.inference.task_metrics import counted_rows
+from hetero_mmoe.scoring.task_metrics import counted_rows
 from hetero_mmoe.selection import learned
 from hetero_mmoe.selection.mrmr import choose
+from hetero_mmoe.selection.ranker_fields import SELECTABLE, field_values, loaded_fields
 from hetero_mmoe.selection.settings import MODELS, Settings
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named
 from hetero_mmoe.studies.resampling import cluster_keys
 from hetero_mmoe.studies.runs import Run
-from hetero_mmoe.training.field_selection import SELECTABLE, field_values, loaded_fields
 
 CLASSIFIERS = {kind.replace("_", " ").replace("bayes", "Bayes"): kind for kind in MODELS[:3]}
 _OPTIONS = ("k", "method", "relevance", "redundancy", "combine", "bins", "floor", "max_rows")

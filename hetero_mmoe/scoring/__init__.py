@@ -1,0 +1,1 @@
+"""Runs a ranker over the rows of a log, and measures its scores."""

@@ -1,0 +1,1 @@
+"""A run that starts from a trained model, on newer data."""
