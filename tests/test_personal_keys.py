@@ -8,7 +8,7 @@ import pytest
 from hetero_mmoe import datasets
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.personal import personal_tables
-from hetero_mmoe.data.prepare.earlier import Earlier
+from hetero_mmoe.warm_start.earlier import Earlier
 from tests.logs import START, describe, prepared, shown
 from tests.next_item.test_next_item import NEXT
 from tests.runs import contents

@@ -9,8 +9,7 @@ from typing import Any
 
 from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.data import description
-from hetero_mmoe.data.prepare.cache import Engine, prepare
-from hetero_mmoe.data.prepare.earlier import Earlier
+from hetero_mmoe.data.prepare.cache import Earlier, Engine, prepare
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.datasets import made_up, public, simulated

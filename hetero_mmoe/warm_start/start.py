@@ -18,10 +18,7 @@ from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fields_of
 from hetero_mmoe.data.heavy_users import cap_events
-from hetero_mmoe.data.prepare.earlier import Earlier
-from hetero_mmoe.data.prepare.erasure import UserList, read_users
 from hetero_mmoe.data.prepare.leaky_features import write_keep
-from hetero_mmoe.data.prepare.learned import in_parts
 from hetero_mmoe.data.refit import extended, misfits, without_ids
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
@@ -29,6 +26,9 @@ from hetero_mmoe.storage import checksums, files
 from hetero_mmoe.storage.saved_model import MODELS, best_step
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
 from hetero_mmoe.warm_start.broken_labels import refuse_broken_labels
+from hetero_mmoe.warm_start.earlier import Earlier
+from hetero_mmoe.warm_start.erasure import UserList, read_users
+from hetero_mmoe.warm_start.learned_rows import in_parts
 
 _RATE, _STEPS_FOR_NEW_PARTS, _MOST_EPOCHS = 0.3, 300, 40
 _NOT_INHERITED = ("imports", "train.epochs", "train.steps", "train.eval_every", "train.warm_rate")

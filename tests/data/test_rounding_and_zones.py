@@ -8,11 +8,11 @@ import pytest
 
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.prepare.rounding import find_grids
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.tables.times import DAY, HOUR, MINUTE, SECOND
+from hetero_mmoe.warm_start.earlier import Earlier
 from tests.logs import START, describe, prepared, shown, write_csv
 from tests.runs import train_arguments
 

@@ -13,10 +13,10 @@ from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.metrics import auc
 from hetero_mmoe.studies.learners.lightgbm import design
+from hetero_mmoe.warm_start.earlier import Earlier
 from tests.campaign.pipelines import results
 from tests.logs import START
 

@@ -14,13 +14,13 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.exported_ids import export_known_ids, import_known_ids
 from hetero_mmoe.data.known_ids import known_ids
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.prepare.newer_tables import newer_tables
 from hetero_mmoe.data.prepare.scoring_log import build_for_scoring
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.loading import opened
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable
+from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import START, describe, fingerprints, prepared, read_csv, write_csv
 from tests.runs import refusal, train_arguments

@@ -8,10 +8,10 @@ from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder
-from hetero_mmoe.data.prepare.earlier import Earlier
-from hetero_mmoe.data.prepare.erasure import read_users
 from hetero_mmoe.data.store import NAMES
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.warm_start.earlier import Earlier
+from hetero_mmoe.warm_start.erasure import read_users
 from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import START, describe, write_csv
 from tests.next_item.test_next_item import NEXT

@@ -5,10 +5,10 @@ import pytest
 
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.metrics import auc
 from hetero_mmoe.storage.workdir import open_workdir
+from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.start import WarmStart, hide_learned_rows
 from tests.logs import START, describe
 from tests.next_item.test_next_item import NEXT

@@ -10,13 +10,13 @@ from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.event_keys import repeated
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.next_item.job import NextItemJob
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import best_model
 from hetero_mmoe.storage.workdir import open_workdir
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.journal import read_log
+from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import START, describe, history, read_csv
 from tests.next_item.test_next_item import NEXT, columns, trained_on

@@ -14,8 +14,6 @@ from jaxtyping import UInt64
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, read_pools
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.known_ids import KnownIds, known_to, write_known_ids
-from hetero_mmoe.data.prepare.earlier import Carrier, Earlier
-from hetero_mmoe.data.prepare.erasure import Eraser
 from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.findings import Findings, checked_clock, stage_log
 from hetero_mmoe.data.prepare.impressions import split_ranges, write_impressions
@@ -37,6 +35,8 @@ from hetero_mmoe.data.prepare.targets import all_items, check_engagements, delis
 from hetero_mmoe.data.prepare.zones import with_zone
 from hetero_mmoe.data.store import NAMES, Log, Store
 from hetero_mmoe.data.unknown_ids import describe_log
+from hetero_mmoe.warm_start.earlier import Carrier, Earlier
+from hetero_mmoe.warm_start.erasure import Eraser
 
 
 def build_store(

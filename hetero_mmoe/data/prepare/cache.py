@@ -12,13 +12,13 @@ import xxhash
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.prepare.build import build_store
-from hetero_mmoe.data.prepare.earlier import Earlier
 from hetero_mmoe.data.prepare.table_ids import match_log
 from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import checksums, files
 from hetero_mmoe.tables import reader
 from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.warm_start.earlier import Earlier
 
 Engine = Callable[[Description, Path], dict[str, Any]]  # fills a folder, as `build_store` does
 _LEFT_OUT_IF_UNSET = (

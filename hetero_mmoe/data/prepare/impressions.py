@@ -13,7 +13,6 @@ from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
-from hetero_mmoe.data.prepare.earlier import Carrier
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.row_clusters import drop_row_numbers
 from hetero_mmoe.data.prepare.rows import RowReader, blank
@@ -25,6 +24,7 @@ from hetero_mmoe.data.store import SPLITS
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.warm_start.earlier import Carrier
 
 
 class Staged(NamedTuple):

@@ -15,7 +15,6 @@ from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.id_matching import match_ids
 from hetero_mmoe.data.known_ids import id_columns, known_ids, stored_ids
-from hetero_mmoe.data.prepare.erased_keys import KeyEraser
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
@@ -23,6 +22,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.warm_start.erased_keys import KeyEraser
 
 Users = UInt64[np.ndarray, " users"]
 UserList = str | os.PathLike[str] | Iterable[str | int]  # a table with the user column, or the ids themselves

@@ -13,8 +13,8 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns, Pool
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import Keys, mixed, repeated
-from hetero_mmoe.data.prepare.altered_copies import GROUPS, Grouped, deal_into_groups, find_altered_copies
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.warm_start.altered_copies import GROUPS, Grouped, deal_into_groups, find_altered_copies
 
 _ROWS_AT_A_TIME = 1 << 18
 _VALUES_OF_A_LIST = 4  # that go into a row's key

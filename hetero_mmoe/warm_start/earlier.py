@@ -18,10 +18,8 @@ from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import event_keys, repeated
 from hetero_mmoe.data.known_ids import id_columns, stored_ids
-from hetero_mmoe.data.prepare.erasure import Users, ids_only_of
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.join import Join
-from hetero_mmoe.data.prepare.learned import Learned, Recognised, in_parts
 from hetero_mmoe.data.prepare.rows import POOLED, blank
 from hetero_mmoe.data.prepare.splits import ALL_ROWS, SplitRule
 from hetero_mmoe.data.prepare.staging import Staging
@@ -29,6 +27,8 @@ from hetero_mmoe.data.store import NAMES, SPLITS, Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.warm_start.erasure import Users, ids_only_of
+from hetero_mmoe.warm_start.learned_rows import Learned, Recognised, in_parts
 
 
 @dataclasses.dataclass(frozen=True)
