@@ -22,6 +22,9 @@ BUILT_IN: dict[registry.Role, tuple[str, ...]] = {  # named here too, so that ch
     "expert": ("mlp", "dcn", "cin"),
     "encoder": ("joint", "streaming", "din", "mean", "none"),
     "attention": ("mla", "mha", "mha_lowrank"),
+    "mixture": ("mmoe", "one_gate", "shared_bottom", "ple"),
+    "loss": ("conditional", "esmm", "listwise"),
+    "optimizer": ("adamw", "muon"),
 }
 Combiner = Literal["sum", "concat", "weighted"]
 UNLIMITED = -1  # as a history's length
@@ -115,7 +118,7 @@ class ModelConfig:
     window_aggregates: bool = False
     fm: bool = True
     next_item_score: bool | None = None
-    mixture: Literal["mmoe", "one_gate", "shared_bottom", "ple"] = "mmoe"
+    mixture: str = "mmoe"
     experts: tuple[str, ...] = ("mlp", "dcn", "cin")
     tables: Literal["shared", "expert", "task"] = "shared"
     expert_width: int = _within(64, 2)
@@ -166,7 +169,8 @@ class TrainConfig:
     table_learning_rate: float | None = _within(None, 0)
     table_l2: float | None = _within(None, 0)
     restart_tables: bool | None = None
-    loss: Literal["conditional", "esmm"] = "conditional"
+    loss: str = "conditional"
+    optimizer: str = "adamw"
     decorrelation: float = _within(0.0, 0)
     negatives: int = _within(1024, 1)
     task_weights: dict[str, float] = field(default_factory=dict, metadata={"range": (0, math.inf)})
@@ -179,6 +183,7 @@ class TrainConfig:
     length_classes: int = _within(3, 1, 16)
     segment_rows: int = _within(32, 1)
     micro_batch_tokens: int = _within(2048, 1)
+    outside: tuple[registry.Kind, ...] = ()  # no key: the user's own loss and optimizer
 
 
 @dataclass(frozen=True)
@@ -213,10 +218,22 @@ def default_config() -> ConfigDict:
 
 def as_dict(config: Config) -> dict[str, Any]:
     """Every key and its value, nested. `resolve` turns that into the same config."""
-    content = dataclasses.asdict(dataclasses.replace(config, model=dataclasses.replace(config.model, outside=())))
-    del content["model"]["outside"]
-    content["model"] |= {kind.name: dict(kind.settings) for kind in config.model.outside if kind.settings}
+    content = dataclasses.asdict(_with_kinds(config, ()))
+    del content["model"]["outside"], content["train"]["outside"]
+    for kind in config.model.outside + config.train.outside:
+        if kind.settings:
+            content[_section_of(kind)][kind.name] = dict(kind.settings)
     return content
+
+
+def _section_of(kind: registry.Kind) -> str:
+    return "train" if kind.role in registry.TRAINING_ROLES else "model"
+
+
+def _with_kinds(config: Config, kinds: tuple[registry.Kind, ...]) -> Config:
+    model = dataclasses.replace(config.model, outside=tuple(x for x in kinds if _section_of(x) == "model"))
+    train = dataclasses.replace(config.train, outside=tuple(x for x in kinds if _section_of(x) == "train"))
+    return dataclasses.replace(config, model=model, train=train)
 
 
 def resolve(settings: ConfigDict | Mapping[str, Any], kinds: registry.Kinds | None = None) -> Config:
@@ -233,10 +250,10 @@ def resolve(settings: ConfigDict | Mapping[str, Any], kinds: registry.Kinds | No
         key: kind for key, kind in registry.registered().items() if kind.code or key[1] not in BUILT_IN[key[0]]
     } | kinds
     known = [*flatten(as_dict(config)), *(key for kind in kinds.values() for key in _keys_of(kind))]
-    used = _used_kinds(config.model, kinds)
+    used = _used_kinds(config, kinds)
     settled = {key: _with_settings(kind, given, key in used) for key, kind in kinds.items()}
     outside = tuple(settled[key] for key in used if key in settled)
-    config = dataclasses.replace(config, model=dataclasses.replace(config.model, outside=outside))
+    config = _with_kinds(config, outside)
     if given:
         key = next(iter(given))
         elsewhere = [name for name in known if key.rpartition(".")[2] in _short_names(name)]
@@ -257,7 +274,7 @@ def filled(config: Config, choices: Mapping[str, Any]) -> Config:
     given |= {key: x for key, x in choices.items() if isinstance(given[key], Unset | None) or key in automatic}
     found = built_in_part(given)
     _check_together(found.model)
-    return dataclasses.replace(found, model=dataclasses.replace(found.model, outside=config.model.outside))
+    return _with_kinds(found, config.model.outside + config.train.outside)
 
 
 def built_in_part(given: dict[str, Any]) -> Config:
@@ -265,12 +282,16 @@ def built_in_part(given: dict[str, Any]) -> Config:
     return _build(Config, given, prefix="")
 
 
-def _used_kinds(model: ModelConfig, kinds: registry.Kinds) -> list[tuple[registry.Role, str]]:
+def _used_kinds(config: Config, kinds: registry.Kinds) -> list[tuple[registry.Role, str]]:
+    model = config.model
     chosen: dict[str, tuple[registry.Role, tuple[str, ...]]] = {
         "model.experts": ("expert", model.experts),
         "model.ple.own": ("expert", model.gated_experts[len(model.experts) :]),
         "model.encoder": ("encoder", (model.encoder,)),
         "model.attention": ("attention", (model.attention,)),
+        "model.mixture": ("mixture", (model.mixture,)),
+        "train.loss": ("loss", (config.train.loss,)),
+        "train.optimizer": ("optimizer", (config.train.optimizer,)),
     }
     for key, (role, names) in chosen.items():
         known = [*BUILT_IN[role], *(name for own, name in kinds if own == role)]
@@ -284,9 +305,9 @@ def _used_kinds(model: ModelConfig, kinds: registry.Kinds) -> list[tuple[registr
 
 def _keys_of(kind: registry.Kind) -> dict[str, tuple[Any, dataclasses.Field]]:
     """The config keys of a user's kind: those of its fields that a flag can spell, with their types."""
-    if hasattr(ModelConfig, kind.name):  # `model.KIND` is taken
+    if hasattr(ModelConfig if _section_of(kind) == "model" else TrainConfig, kind.name):  # `model.KIND` is taken
         return {}
-    return {f"model.{kind.name}.{name}": own for name, own in kind.fields.items() if _is_plain(own[0])}
+    return {f"{_section_of(kind)}.{kind.name}.{name}": own for name, own in kind.fields.items() if _is_plain(own[0])}
 
 
 def _is_plain(kind: Any) -> bool:

@@ -13,7 +13,8 @@ from typing import Any, Literal, TypeVar
 
 import xxhash
 
-Role = Literal["expert", "encoder", "attention"]
+Role = Literal["expert", "encoder", "attention", "mixture", "loss", "optimizer"]
+TRAINING_ROLES = ("loss", "optimizer")
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -73,6 +74,12 @@ register_encoder = functools.partial(_register, "encoder")
 """A class decorator that makes a name a valid `model.encoder`."""
 register_attention = functools.partial(_register, "attention")
 """A class decorator that makes a name a valid `model.attention`."""
+register_mixture = functools.partial(_register, "mixture")
+"""A class decorator that makes a name a valid `model.mixture`."""
+register_loss = functools.partial(_register, "loss")
+"""A class decorator that makes a name a valid `train.loss`."""
+register_optimizer = functools.partial(_register, "optimizer")
+"""A class decorator that makes a name a valid `train.optimizer`."""
 
 
 def kind_of(cls: Any, name: str, code: str) -> Kind:

@@ -74,7 +74,7 @@ def saved_form(config: Config) -> dict[str, Any]:
     """The config as a run or a record keeps it, with a checksum for the code of each of the user's kinds."""
     return {
         "config": as_dict(config),
-        "kinds": {f"{kind.role} {kind.name}": kind.code for kind in config.model.outside},
+        "kinds": {f"{kind.role} {kind.name}": kind.code for kind in config.model.outside + config.train.outside},
     }
 
 
@@ -141,7 +141,9 @@ def start_or_resume(
         config = filled(config, choices := choices or chosen(store, config))
         run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config), "chosen": choices}
         run |= {"data": identity, "fitted": fit(config).to_json()}
-        files.write_versioned(path / _RUN, run | {"imports": imports.save(config.model.outside, path / _CODE)})
+        files.write_versioned(
+            path / _RUN, run | {"imports": imports.save(config.model.outside + config.train.outside, path / _CODE)}
+        )
     check_same_data(path, store)
     files.write_json(path / _CONFIG, as_dict(as_meant(config, _read_run(path))))
     try:
