@@ -14,7 +14,8 @@ from hetero_mmoe.model import Ranker
 from hetero_mmoe.storage.workdir import start_or_resume
 from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import parse
-from hetero_mmoe.training.loop import check_keys, train
+from hetero_mmoe.training.loop import train
+from hetero_mmoe.training.set_up import check_keys
 from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import describe, prepared, shown
 from tests.next_item.test_next_item import NEXT

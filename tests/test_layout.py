@@ -10,7 +10,8 @@ FLOORS = {
     "core": """
         __init__ activity errors schema limits storage.files storage.checksums cores hashing clusters
         registry imports config presets config_file metrics leaks tasks batch text_tables page compiling spark_session
-        tables storage.outputs storage.table_writer data datasets model devices storage scoring training evaluation
+        tables storage.outputs storage.table_writer data datasets model devices storage
+        plugins scoring training evaluation
     """,
     "products": "text selection campaign next_item warm_start serving service",
     "interfaces": "training.warm_start studies benchmarks api cli",

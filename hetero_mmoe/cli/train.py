@@ -66,7 +66,8 @@ def run(values: flags.FlagValues) -> None:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
     cluster.by_leader(load)
 
-    from hetero_mmoe.training.loop import check_keys, train
+    from hetero_mmoe.training.loop import train
+    from hetero_mmoe.training.set_up import check_keys
 
     check_keys(config, store, workdir, start, settings.changes(values))
     results = train(config, store, workdir, start)

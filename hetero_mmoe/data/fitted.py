@@ -69,6 +69,14 @@ class Fitted:
         return [field for field in self.counted if field.on_event and field.on_candidate]
 
     @property
+    def read_fields(self) -> list[Field]:
+        """The fields that come from the log: the model's own, and those of a model that was trained before it."""
+        fields = [field for field in self.fields if field.name not in NEXT_ITEM_SCORES]
+        if self.pretraining:
+            fields += Fitted.from_json(self.pretraining["fitted"]).fields
+        return fields
+
+    @property
     def reads_next_item_scores(self) -> bool:
         return NEXT_ITEM_SCORES[0] in self.knots
 

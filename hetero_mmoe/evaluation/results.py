@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from hetero_mmoe import metrics
+from hetero_mmoe import metrics, plugins
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attended import attended
-from hetero_mmoe.next_item.ranks import with_next_item_task
 from hetero_mmoe.scoring import scorer as scoring
 from hetero_mmoe.scoring.suspects import doubt_tasks
 from hetero_mmoe.scoring.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
@@ -62,7 +61,7 @@ def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
         "attention": attended(workdir, store, scorer, params, scores),
         "warnings": warnings,
     }
-    return with_next_item_task(results, workdir, store)
+    return plugins.add_metrics(workdir, store, results)
 
 
 def cautions(workdir: Workdir) -> list[str]:

@@ -15,7 +15,6 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, built_in_part, filled, flatten, resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import training_events
-from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
 from hetero_mmoe.data.heavy_users import cap_events
@@ -25,6 +24,8 @@ from hetero_mmoe.data.prepare.summary import split_summary
 from hetero_mmoe.data.prepare.targets import all_items
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.settings import choose_next_item_settings
+from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 from hetero_mmoe.tasks import ANY_EVENT, NextItemTask
 
 _FEWEST_EVENTS, _MOST_EVENTS = 100_000, 2**22
@@ -43,6 +44,15 @@ def pretraining_of(ranker: Fitted) -> Pretraining | None:
     return Pretraining(saved["until"], built_in_part(flatten(saved["config"])), Fitted.from_json(saved["fitted"]))
 
 
+def open_next_item_run(workdir: Workdir) -> Workdir:
+    """Returns the run of the next-item model: the workdir itself, or the one that its ranker trained first."""
+    pretraining = pretraining_of(workdir.fitted)
+    if not pretraining:
+        return workdir
+    store = as_next_item(workdir.store, pretraining.until)
+    return Workdir(workdir.path / NEXT_ITEM, pretraining.config, pretraining.fitted, store)
+
+
 def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -> Fitted:
     """Returns what is fitted for a ranker of so many `steps`, with the next-item model and its scores if it has one."""
     if (until := find_cut(store, config)) is None:
@@ -59,7 +69,7 @@ def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -
         "train.steps": config.train.steps if is_task else steps,
         "train.eval_every": 2**31,  # the last model is kept, so that nothing later than `until` chooses it
     }
-    own = filled(resolve(settings), chosen(events, resolve(settings)))
+    own = filled(resolve(settings), choose_next_item_settings(events, resolve(settings)))
     saved = {"until": until, "config": as_dict(own), "fitted": fit(events, own).to_json()}
     if config.model.next_item_score is False:
         return dataclasses.replace(ranker, pretraining=saved)

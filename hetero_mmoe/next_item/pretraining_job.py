@@ -1,32 +1,66 @@
 """Training for the next-item model whose scores a ranker reads."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hetero_mmoe.data.catalogue import item_columns
+from hetero_mmoe.data.clock import format_time
+from hetero_mmoe.devices import cluster
 from hetero_mmoe.next_item.job import NextItemJob
+from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import Params
-from hetero_mmoe.training.job import Validated
+from hetero_mmoe.storage.workdir import Workdir
+from hetero_mmoe.training.job import Validation
+from hetero_mmoe.training.loop import run_loop
+from hetero_mmoe.training.run import Run
 
 _TYPICAL_USERS = 256
 
 
+def pretrain(workdir: Workdir) -> None:
+    """Trains the model, or goes on from its last checkpoint. Its metrics.json marks it as finished."""
+    cluster.by_leader(lambda: workdir.path.mkdir(exist_ok=True))
+    run = Run(PretrainingJob(workdir))
+    run_loop(run)
+    cluster.by_leader(lambda: files.write_json(workdir.path / "metrics.json", {"train": run.summarise()}))
+
+
 class PretrainingJob(NextItemJob):
-    def validated(self, params: Params) -> Validated:
-        """Adds the anchors of `next_item_scores`. The loss is always 0, so the latest model is kept."""
-        store, random, params = self._workdir.store, np.random.default_rng(0), jax.device_get(params)
-        training, (drawn, log_draws) = store.rows("train"), self.feed.negatives(random)
-        rows, latest = np.sort(random.integers(training.stop, size=_TYPICAL_USERS)), self.feed.latest
-        anchors = {
-            "anchors/users": self._scorer.users(params, *(store.impressions[x][rows] for x in ("start", "end"))),
+    def describe(self) -> Iterator[str]:
+        store = self.workdir.store
+        times = store.impressions["time"][store.rows("train")]
+        until = format_time(int(times.max()), store.description.timezone)
+        yield f"First, a next-item model learns from {len(times):,} events, up to {until}. The ranker follows."
+        yield from super().describe()
+
+    def validate(self, params: Params) -> Validation:
+        """The loss is always 0, so that the latest model is kept, and no later event has a say in which."""
+        store = self.workdir.store
+        params = jax.device_get(params)
+        anchors = self._draw_anchors(params)
+        if len(store) > store.rows("train").stop:
+            validation = super().validate(params)
+        else:
+            validation = Validation(params, {}, 0, "the next-item model is saved")
+        if not np.isfinite([validation.loss, *(array.sum() for array in anchors.values())]).all():
+            return Validation.diverged(params)
+        return validation._replace(params=validation.params | jax.tree.map(jnp.asarray, anchors), loss=0)
+
+    def _draw_anchors(self, params: Params) -> Params:
+        """Returns the samples of users and items that stand in for all of them in `next_item_scores`."""
+        store = self.workdir.store
+        random = np.random.default_rng(0)
+        items, log_draws = self.feed.negatives(random)
+        rows = np.sort(random.integers(store.rows("train").stop, size=_TYPICAL_USERS))
+        return {
+            "anchors/users": self._scorer.users(
+                params, store.impressions["start"][rows], store.impressions["end"][rows]
+            ),
             "anchors/items": self._scorer.item_vectors(
-                params, len(drawn), lambda at: item_columns(store, store.catalogue[drawn[at]], latest)
+                params, len(items), lambda at: item_columns(store, store.catalogue[items[at]], self.feed.latest)
             ),
             "anchors/log_draws": log_draws,
         }
-        found = Validated(params, {}, 0, "the next-item model is saved")
-        if len(store) > training.stop:
-            found = super().validated(params)
-        is_finite = np.isfinite([found.loss, *(array.sum() for array in anchors.values())]).all()
-        return found._replace(params=found.params | jax.tree.map(jnp.asarray, anchors), loss=0 if is_finite else np.nan)

@@ -13,7 +13,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import TOP
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, ItemCounts
 from hetero_mmoe.next_item.log_encoder import distinct_histories
-from hetero_mmoe.next_item.pretraining import as_next_item, pretraining_of
+from hetero_mmoe.next_item.pretraining import as_next_item, open_next_item_run, pretraining_of
 from hetero_mmoe.next_item.top_items import best
 from hetero_mmoe.scoring.task_metrics import Scores, metrics_by_task
 from hetero_mmoe.storage.saved_model import Params, best_model
@@ -124,7 +124,7 @@ def with_next_item_task(results: dict[str, Any], workdir: Workdir, store: Store)
     """Returns a ranker's results, with those of the `next_item` task if its description has one too."""
     if not (store.description.next_item_beside and (pretraining := pretraining_of(workdir.fitted))):
         return results
-    run = workdir.next_item_run()
+    run = open_next_item_run(workdir)
     own, _ = judged(CatalogueScorer(run, as_next_item(store, pretraining.until)), best_model(run.path))
     both = {split: results[split] | own[split] for split in store.judged}
     return results | own | both | {"warnings": results["warnings"] + own["warnings"]}

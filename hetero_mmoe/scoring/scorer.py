@@ -11,6 +11,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Int
 
+from hetero_mmoe import plugins
 from hetero_mmoe.batch import Batch
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.batching.batches import PADDING, Batcher, padded
@@ -23,7 +24,6 @@ from hetero_mmoe.devices.sharded_tables import fetch
 from hetero_mmoe.model.encoders.streaming import Memory
 from hetero_mmoe.model.fields import Rows
 from hetero_mmoe.model.ranker import Output, Ranker
-from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -40,8 +40,12 @@ def ranker(workdir: Workdir) -> Ranker:
 
 def scorer(workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None = None) -> "Scorer":
     """Returns a scorer of all the log's rows, or of those `rows` alone."""
-    log = with_next_item_scores(workdir, log, rows)
-    batcher = Batcher(log, workdir.fitted, workdir.config)
+    log = plugins.add_columns(workdir, log, rows)
+    return build_scorer(workdir, log, Batcher(log, workdir.fitted, workdir.config))
+
+
+def build_scorer(workdir: Workdir, log: Log, batcher: Batcher) -> "Scorer":
+    """Returns the scorer of a log that has all its columns."""
     return (StreamScorer if batcher.streams else Scorer)(workdir, log, batcher)
 
 

@@ -1,25 +1,39 @@
 """Chooses the ranker's fields by a selection on its training rows."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from hetero_mmoe.batch import Field
-from hetero_mmoe.config import DataConfig
+from hetero_mmoe.config import Config, DataConfig
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.ids import scramble
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.plugins import Stage
 from hetero_mmoe.selection.blocks import Block, Reading, labelled
 from hetero_mmoe.selection.local import LocalBlocks
 from hetero_mmoe.selection.mrmr import Loaded, Selection, choose
 from hetero_mmoe.selection.settings import Settings
 from hetero_mmoe.selection.survey import extent_of
+from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.tasks import conditions
 
 SELECTABLE = ("id", "ids", "number")
 _BLOCK_ROWS = 1 << 15
+
+
+class FieldSelection(Stage):
+    """Keeps the fields that `data.select` picks, and saves their scores in the workdir."""
+
+    def fit(self, fitted: Fitted, store: Store, config: Config, folder: Path) -> Fitted:
+        fitted, selection = select_fields(store, fitted, config.data)
+        content = selection.to_json()
+        outputs.check_json(folder / "selection.json", content)
+        files.write_json(folder / "selection.json", content)
+        return fitted
 
 
 def select_fields(store: Store, fitted: Fitted, config: DataConfig) -> tuple[Fitted, Selection]:

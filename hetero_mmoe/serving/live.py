@@ -17,7 +17,7 @@ from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.log_encoder import recommender
-from hetero_mmoe.next_item.pretraining import pretraining_of
+from hetero_mmoe.next_item.pretraining import open_next_item_run, pretraining_of
 from hetero_mmoe.scoring.scorer import ranker
 from hetero_mmoe.serving.engine import Cells, Engine
 from hetero_mmoe.serving.model_functions import ModelFunctions, NextItemFunctions, RankerFunctions
@@ -62,7 +62,7 @@ def _next_item(workdir: Workdir, config: Config, fitted: Fitted, params: Params)
         engine = dataclasses.replace(engine, score=compiling.jit(functions.score))
     if not workdir.store.description.recommends:
         return engine
-    run = workdir.next_item_run()
+    run = open_next_item_run(workdir)
     items = CatalogueScorer(run, dataclasses.replace(run.store, catalogue=run.store.recommended)).items(params, LATEST)
     return dataclasses.replace(
         engine,

@@ -19,6 +19,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.unknown_ids import describe_unknown
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
+from hetero_mmoe.next_item.pretraining import open_next_item_run
 from hetero_mmoe.next_item.top_items import check_k, top_k
 from hetero_mmoe.serving.predict import Scored
 from hetero_mmoe.storage import files, outputs
@@ -55,7 +56,7 @@ def recommend(
     if not run.store.description.recommends:
         raise InputError(f"The model in {workdir} has no `next_item` task, so it cannot recommend. Use `predict`.")
     outputs.check_table(output, _SCHEMA.names, ("rank", "score"))
-    own = run.next_item_run()
+    own = open_next_item_run(run)
     params, events = best_model(own.path), [str(files.expanded(table)) for table in events]
     known = known_ids(run.store)
     newer = newer_tables(run.store, tables or {}, notation, known)

@@ -10,12 +10,10 @@ from typing import Any
 
 from hetero_mmoe import __version__, imports
 from hetero_mmoe.config import Config, as_dict, filled, flatten
-from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.prepare.cache import fingerprint_of, meaning
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.next_item.pretraining import as_next_item, pretraining_of
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.migrations import as_meant, saved_config, saved_fitted, saved_settings
 from hetero_mmoe.tasks import Task
@@ -45,12 +43,6 @@ class Workdir:
     @property
     def tasks(self) -> tuple[Task, ...]:
         return self.fitted.tasks(self.store.description)
-
-    def next_item_run(self) -> "Workdir":
-        """Returns the run of the next-item model: this one, or the one that this ranker trained first."""
-        if not (own := pretraining_of(self.fitted)):
-            return self
-        return Workdir(self.path / NEXT_ITEM, own.config, own.fitted, as_next_item(self.store, own.until))
 
 
 def open_workdir(path: Path, verify: bool = True) -> Workdir:
@@ -125,11 +117,15 @@ def check_same_data(path: Path, store: Store) -> None:
 
 
 def start_or_resume(
-    path: Path, config: Config, store: Store, fit: Callable[[Config], Fitted], choices: dict[str, Any] | None = None
+    path: Path,
+    config: Config,
+    store: Store,
+    fit: Callable[[Config], Fitted],
+    choose_settings: Callable[[Config], dict[str, Any]],
 ) -> None:
     """Makes the workdir, or checks the one that is there. The caller holds its lock.
 
-    A new run calls `fit`. Its unset keys get the `choices`, by default those that follow from the data.
+    A new run calls `fit`. Its unset keys get the values that `choose_settings` returns.
     """
     check_usable(path, config)
     files.sweep(path)
@@ -138,7 +134,8 @@ def start_or_resume(
         check_same_data(path, store)
         files.remove(path / _CODE)
     if not (path / _RUN).exists() or _was_mended(path, config):
-        config = filled(config, choices := choices or chosen(store, config))
+        choices = choose_settings(config)
+        config = filled(config, choices)
         run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config), "chosen": choices}
         run |= {"data": identity, "fitted": fit(config).to_json()}
         files.write_versioned(

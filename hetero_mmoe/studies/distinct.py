@@ -9,13 +9,14 @@ from collections.abc import Collection
 from typing import Any
 
 from hetero_mmoe.config import UNLIMITED, Config, as_dict, filled, flatten
-from hetero_mmoe.data.chosen_settings import chosen
+from hetero_mmoe.data.chosen_settings import choose_ranker_settings
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.id_tables import rate_and_l2
 from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.pretraining import find_cut
+from hetero_mmoe.next_item.settings import choose_next_item_settings
 from hetero_mmoe.selection.ranker_fields import select_fields
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.search_space import extremes
@@ -85,7 +86,7 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
     if variant.learner != "ranker":
         values = flatten(as_dict(config)) | excluded
         return settings | {key: x for key, x in values.items() if key.startswith(variant.reads) and key not in idle}
-    settings |= flatten(as_dict(filled(config, chosen(store, config)))) | excluded
+    settings |= flatten(as_dict(_fill_settings(config, store))) | excluded
     if not store.description.next_item:
         cut = find_cut(store, config)
         settings["model.next_item_score"] = None if config.model.next_item_score is False else cut
@@ -102,9 +103,15 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
     return {key: value for key, value in settings.items() if key not in idle and key not in _OF_RECORDS}
 
 
+def _fill_settings(config: Config, store: Store) -> Config:
+    """Returns the config that training would use. Asking the job for it would import JAX."""
+    choose_settings = choose_next_item_settings if store.description.next_item else choose_ranker_settings
+    return filled(config, choose_settings(store, config))
+
+
 def _fitted_settings(variant: Variant, store: Store) -> dict[str, Any]:
     """Returns what comes of the keys whose effect depends on the fields' values."""
-    config = filled(variant.config, chosen(store, variant.config))
+    config = _fill_settings(variant.config, store)
     fitted = fit(store, config)
     if config.data.select.k:
         fitted, _ = select_fields(store, fitted, config.data)

@@ -18,7 +18,7 @@ from hetero_mmoe.tasks import Task
 _ROWS, _LARGEST_SHIFT = 2**15, 5.0
 
 
-def calibrated(params: Params, workdir: Workdir, scorer: Scorer) -> Params:
+def calibrate(params: Params, workdir: Workdir, scorer: Scorer) -> Params:
     """The parameters, with the last bias of those tasks' towers moved."""
     store, shifted = workdir.store, {}
     training, weights = store.rows("train"), store.impressions["weight"]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ import jax
 
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.next_item.catalogue_scorer import ItemCounts
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import (
     MODELS,
@@ -133,15 +133,15 @@ class Checkpoints:
         arrays = read_arrays(folder).items()
         return {x.removeprefix("tables/").removesuffix("/squares"): a for x, a in arrays if x.endswith("/squares")}
 
-    def save_model(self, step: int, params: Params, counts: ItemCounts | None = None) -> None:
+    def save_model(self, step: int, params: Params, save_extras: Callable[[Path], None] | None = None) -> None:
         # Until the next checkpoint prunes it, this mark tells a killed run from a copy that has no checkpoints.
         cluster.by_leader(lambda: files.write_text(self._states / f"{files.PARTIAL}due", ""))
         # A run that was killed before its checkpoint may have written it already.
         cluster.by_leader(lambda: files.remove(self._models / str(step)))
         with cluster.atomic(self._models / str(step)) as partial:
             write_arrays(partial, params)
-            if counts:
-                cluster.by_leader(lambda: counts.save(partial))
+            if save_extras:
+                cluster.by_leader(lambda: save_extras(partial))
             cluster.by_leader(lambda: write_checksums(partial))
 
 

@@ -1,33 +1,112 @@
-"""What the training loop needs of a model: ranking impressions and predicting the next item each have a `Job`."""
+"""What the loop needs to know of a model. `RankingJob` is the core's job, and the recommender has one too."""
 
+import abc
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from hetero_mmoe.devices.placement import Placement
-from hetero_mmoe.next_item.catalogue_scorer import ItemCounts
+import jax
+import numpy as np
+
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.decisions import describe_decisions, list_decisions
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices.placement import Placement, on_host
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
-from hetero_mmoe.training.step import Trainer
+from hetero_mmoe.training.checkpoint import Checkpoints
+from hetero_mmoe.training.step import State, Trainer
+from hetero_mmoe.training.step_schedule import StepSchedule
 
 
-class Validated(NamedTuple):
-    params: Params  # as they would be saved, with what is fitted outside the steps
+class Validation(NamedTuple):
+    params: Params  # as they would be saved, with whatever is fitted outside the steps, such as a calibration
     metrics: dict[str, dict[str, Any]]  # by task
-    loss: float  # the model with the lowest is kept; NaN if a score is not finite
-    summary: str
-    counts: ItemCounts | None = None  # of a next-item model
+    loss: float  # the model with the lowest is kept
+    summary: str  # a line for the terminal
+    save_extras: Callable[[Path], None] | None = None  # writes any other files into the model's folder
+
+    @classmethod
+    def diverged(cls, params: Params) -> "Validation":
+        return cls(params, {}, math.nan, "")
 
 
-class Job(Protocol):
+class Job(abc.ABC):
+    """A model with its batches, its step and its validation.
+
+    Attributes:
+        workdir: The run, with its config and data.
+        placement: How arrays and functions are spread over the devices.
+        feed: The batches. It has `steps_per_epoch`, `size(step)`, `load(step)` and `example()`.
+    """
+
+    workdir: Workdir
     placement: Placement
-    feed: Any  # with `steps_per_epoch`, `size(step)`, `load(step)` and `example()`
+    feed: Any
 
-    def trainer(self, steps: int) -> Trainer: ...
+    @abc.abstractmethod
+    def trainer(self, steps: int) -> Trainer:
+        """Returns the pure functions of a run of so many steps."""
 
-    def validated(self, params: Params) -> Validated: ...
+    @abc.abstractmethod
+    def validate(self, params: Params) -> Validation:
+        """Measures the model on the validation rows."""
 
-    def validate_start(self, params: Params, start: Workdir) -> Validated:
-        """Validates the model that a warm start has carried over from `start`, and fits no part of it anew."""
+    @abc.abstractmethod
+    def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
+        """Returns the metrics and the scores of the validation and the test rows."""
 
-    def judged(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
-        """Returns metrics.json but for its `train`, and the scores of the validation and the test rows."""
+    def validate_trained(self, params: Params, trained: Workdir) -> Validation:
+        """Measures a model that comes from another workdir, as it is: no part of it is fitted anew."""
+        return self.validate(params)
+
+    def validate_initial(self, params: Callable[[], Params]) -> Validation | None:
+        """Measures the model before its first step, if that could be the best one. Random weights cannot."""
+        return None
+
+    def plan_steps(self) -> StepSchedule:
+        restarts_tables = any(field.restarts for field in self.workdir.fitted.fields)
+        return StepSchedule(self.workdir.config.train, self.feed.steps_per_epoch, restarts_tables)
+
+    def initialise_state(self, trainer: Trainer) -> State:
+        return self.placement.placed(trainer.initial, np.uint32(self.workdir.config.seed), self.feed.example())
+
+    def restore_state(self, trainer: Trainer, step: int) -> State:
+        """Returns the state of the checkpoint at `step`, on the devices."""
+        shapes = jax.eval_shape(trainer.initial, np.uint32(0), self.feed.example())
+        checkpoints = Checkpoints(self.workdir.path)
+        state = checkpoints.restore(step, jax.eval_shape(State.by_path, shapes), self.placement.sharding)
+        return self.placement.from_host(on_host(state).bundled(shapes.bundles))
+
+    def list_decisions(self) -> dict[str, Any]:
+        """Returns the content of decisions.json: what the training rows have decided about the model."""
+        return list_decisions(self.workdir.fitted, self.workdir.config)
+
+    def describe(self) -> Iterator[str]:
+        """Yields the lines that the terminal shows before the first step."""
+        return describe_decisions(self.list_decisions())
+
+
+class Recipe(Protocol):
+    """How a new workdir is made. The class of a job is a recipe, and so is a warm start."""
+
+    def choose_settings(self, store: Store, config: Config) -> dict[str, Any]:
+        """Returns values that suit the data, by dotted key. They apply to the keys that the user has not set."""
+
+    def fit(self, store: Store, config: Config, folder: Path) -> Fitted:
+        """Returns what is learned from the training rows before the first step: the fields and their scales."""
+
+
+class Start(Recipe, Protocol):
+    """A trained model that a run starts from, in place of random weights. `WarmStart` is one."""
+
+    @property
+    def workdir(self) -> Workdir: ...
+
+    def check(self, store: Store, config: Config, folder: Path) -> None:
+        """Refuses data that the model cannot go on from. Nothing has been written into `folder` yet."""
+
+    def build_job(self, workdir: Workdir) -> Job: ...

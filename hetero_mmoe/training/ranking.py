@@ -1,61 +1,93 @@
-"""Training for the tasks that impressions have labels for."""
+"""The job of a ranker: its batches, its loss and its validation, for the tasks that impressions have labels for."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hetero_mmoe.next_item.ranks import with_next_item_task
-from hetero_mmoe.scoring.scorer import ranker, scorer
+from hetero_mmoe import plugins
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.batching.batches import Batcher
+from hetero_mmoe.data.chosen_settings import choose_ranker_settings
+from hetero_mmoe.data.fitted import Fitted, fit
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.model.ranker import Ranker
+from hetero_mmoe.scoring.scorer import build_scorer
 from hetero_mmoe.scoring.suspects import doubt_tasks
 from hetero_mmoe.scoring.task_metrics import Scores, combined_loss, constant_warnings, metrics_by_task
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import scores_of
-from hetero_mmoe.training.calibration import calibrated
+from hetero_mmoe.training.calibration import calibrate
 from hetero_mmoe.training.feed import feed
-from hetero_mmoe.training.job import Validated
+from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.losses import LOSSES
 from hetero_mmoe.training.step import Trainer
 
 
-class RankingJob:
+class RankingJob(Job):
+    choose_settings = staticmethod(choose_ranker_settings)
+
+    @staticmethod
+    def fit(store: Store, config: Config, folder: Path) -> Fitted:
+        fitted = fit(store, config)
+        for stage in plugins.find_stages(store.description, config):
+            fitted = stage.fit(fitted, store, config, folder)
+        return fitted
+
     def __init__(self, workdir: Workdir) -> None:
-        self._workdir, self._store, self._config = workdir, workdir.store, workdir.config.train
-        self._scorer = scorer(workdir, self._store)
-        self.placement = self._scorer.placement
-        scored = dataclasses.replace(self._store, impressions=self._scorer.log.impressions)
-        self.feed = feed(scored, workdir.fitted, workdir.config, self.placement, self._scorer.batcher.counts)
+        config = workdir.config
+        for stage in plugins.find_stages(workdir.store.description, config):
+            stage.train(workdir)
+        log = plugins.add_columns(workdir, workdir.store)
+        store = dataclasses.replace(workdir.store, impressions=log.impressions)
+
+        self.workdir = workdir
+        self.model = Ranker(workdir.fitted.fields, workdir.tasks, config.model)
+        self.placement = Placement(config.train, self.model)
+        batcher = Batcher(store, workdir.fitted, config)
+        self.feed = feed(store, workdir.fitted, config, self.placement, batcher.counts)
+        self._scorer = build_scorer(workdir, store, batcher)
 
     def trainer(self, steps: int) -> Trainer:
-        rows, shares = (
-            self._store.rows("train").stop,
-            [x["shares"] for x in self._workdir.fitted.training_only.values()],
-        )
-        return Trainer(ranker(self._workdir), self._config, steps, rows, LOSSES[self._config.loss], shares)
+        config = self.workdir.config.train
+        rows = self.workdir.store.rows("train").stop
+        shares = [levels["shares"] for levels in self.workdir.fitted.training_only.values()]
+        return Trainer(self.model, config, steps, rows, LOSSES[config.loss], shares)
 
-    def validated(self, params: Params) -> Validated:
-        return self._measure(calibrated(params, self._workdir, self._scorer))
+    def validate(self, params: Params) -> Validation:
+        return self._measure(calibrate(params, self.workdir, self._scorer))
 
-    def validate_start(self, params: Params, start: Workdir) -> Validated:
+    def validate_trained(self, params: Params, trained: Workdir) -> Validation:
         return self._measure(params)
 
-    def _measure(self, params: Params) -> Validated:
-        rows, tasks = self._store.rows("valid"), self._workdir.tasks
-        if not np.isfinite(logits := self._scorer.logits(params, rows)).all():
-            return Validated(params, {}, np.nan, "")
-        found = metrics_by_task(self._store, rows, scores_of(tasks, logits))
-        weights = self._config.task_weights
-        loss = combined_loss(self._store, rows, found, weights)
-        trained = {name: task.get("auc") for name, task in found.items() if weights.get(name, 1)}
-        aucs = "".join(f", {name} AUC {auc:.4f}" for name, auc in trained.items() if auc is not None)
-        return Validated(params, found, loss, f"validation loss {loss:.4f}{aucs}")
+    def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
+        store = self.workdir.store
+        config = self.workdir.config
+        scores = {}
+        metrics: dict[str, Any] = {}
+        for split in ("valid", "test"):
+            scores[split] = self._scorer.scores(params, store.rows(split))
+            metrics[split] = metrics_by_task(store, store.rows(split), scores[split])
+        metrics["warnings"] = [
+            *constant_warnings(store, metrics["valid"], config.train.task_weights),
+            *doubt_tasks(store, config.data.exclude, "test", metrics["test"]),
+        ]
+        return plugins.add_metrics(self.workdir, store, metrics), scores
 
-    def judged(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
-        store = self._store
-        scores = {split: self._scorer.scores(params, store.rows(split)) for split in ("valid", "test")}
-        found = {split: metrics_by_task(store, store.rows(split), own) for split, own in scores.items()}
-        warnings = constant_warnings(store, found["valid"], self._config.task_weights)
-        warnings += doubt_tasks(store, self._workdir.config.data.exclude, "test", found["test"])
-        results = found | {"warnings": warnings}
-        return with_next_item_task(results, self._workdir, store), scores
+    def _measure(self, params: Params) -> Validation:
+        store = self.workdir.store
+        rows = store.rows("valid")
+        logits = self._scorer.logits(params, rows)
+        if not np.isfinite(logits).all():
+            return Validation.diverged(params)
+        metrics = metrics_by_task(store, rows, scores_of(self.workdir.tasks, logits))
+        task_weights = self.workdir.config.train.task_weights
+        loss = combined_loss(store, rows, metrics, task_weights)
+        summary = f"validation loss {loss:.4f}"
+        for task, task_metrics in metrics.items():
+            if task_weights.get(task, 1) and task_metrics.get("auc") is not None:
+                summary += f", {task} AUC {task_metrics['auc']:.4f}"
+        return Validation(params, metrics, loss, summary)

@@ -15,21 +15,26 @@ from hetero_mmoe.storage.workdir import Workdir
 
 
 @contextlib.contextmanager
-def with_shared_counts(workdir: Workdir) -> Iterator[Workdir]:
-    """Yields the workdir with counts in its store. They last as long as the block, and a later start sweeps up."""
-    store, settings = workdir.store, (workdir.fitted, workdir.config.data.max_ids)
-    if jax.process_count() == 1 or not workdir.fitted.has_counts or signature(*settings) in store.counts:
+def share_counts(workdir: Workdir) -> Iterator[Workdir]:
+    """Yields the workdir with the counts in its store. Their file is removed at the end, or by the next start."""
+    store = workdir.store
+    fitted = workdir.fitted
+    max_ids = workdir.config.data.max_ids
+    if jax.process_count() == 1 or not fitted.has_counts or signature(fitted, max_ids) in store.counts:
         yield workdir
         return
     folder = workdir.path / f"{files.PARTIAL}counts"
 
-    def save() -> str:
+    def save_counts() -> str:
         folder.mkdir()
-        return json.dumps(LogCounts(store, *settings).save(folder))
+        layout = LogCounts(store, fitted, max_ids).save(folder)
+        return json.dumps(layout)
 
     try:
-        counts = ArrayFolder(folder, json.loads(cluster.by_leader(save))).read("counts")["values"]
-        yield dataclasses.replace(workdir, store=dataclasses.replace(store, counts={signature(*settings): counts}))
+        layout = json.loads(cluster.by_leader(save_counts))
+        counts = ArrayFolder(folder, layout).read("counts")["values"]
+        store_with_counts = dataclasses.replace(store, counts={signature(fitted, max_ids): counts})
+        yield dataclasses.replace(workdir, store=store_with_counts)
     finally:
         if cluster.is_leader():
             files.remove(folder)

@@ -10,25 +10,31 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import xxhash
 
+from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fields_of
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.prepare.leaky_features import write_keep
-from hetero_mmoe.data.refit import extended, misfits, without_ids
+from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import checksums, files
-from hetero_mmoe.storage.saved_model import MODELS, best_step
+from hetero_mmoe.storage.saved_model import MODELS, best_step, saved_steps
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
+from hetero_mmoe.training.job import Job
 from hetero_mmoe.warm_start.broken_labels import refuse_broken_labels
 from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.erasure import UserList, read_users
+from hetero_mmoe.warm_start.job import WarmJob
 from hetero_mmoe.warm_start.learned_rows import in_parts
+from hetero_mmoe.warm_start.refit import extended, without_ids
 
 _RATE, _STEPS_FOR_NEW_PARTS, _MOST_EPOCHS = 0.3, 300, 40
 _NOT_INHERITED = ("imports", "train.epochs", "train.steps", "train.eval_every", "train.warm_rate")
@@ -104,7 +110,27 @@ class WarmStart:
         if workdir.resolve().is_relative_to(self.workdir.path.resolve()):
             raise InputError(f"--workdir={workdir} is in --init_from, which stays as it is. Name a new folder.")
 
-    def check_labels(self, store: Store, config: Config) -> None:
+    def check(self, store: Store, config: Config, folder: Path) -> None:
+        """Refuses a folder or data with which the model cannot go on."""
+        self.check_apart(folder)
+        if self.earlier.model != store.manifest.get("earlier_model"):
+            raise InputError("The data of a warm start must be loaded with `earlier=start.earlier`.")
+        self._refuse_leaks(store.description)
+        difference = next(self._differences(store, config), None)
+        if difference:
+            raise self._refusal(difference)
+        if jax.process_count() == 1 and not saved_steps(folder / MODELS):
+            self._check_labels(store, config)
+
+    def build_job(self, workdir: Workdir) -> Job:
+        # Scoring takes all processes, and those besides the leader have the data only now.
+        if jax.process_count() > 1 and not saved_steps(workdir.path / MODELS):
+            self._check_labels(workdir.store, workdir.config)
+        cluster.by_leader(lambda: self._copy_next_item(workdir.path))
+        job_class = plugins.find_job_class(workdir.store.description)
+        return WarmJob(job_class(workdir), self.workdir)
+
+    def _check_labels(self, store: Store, config: Config) -> None:
         """Refuses a day that the model finds wildly unlikely. It scores on the devices of the new `config`."""
         if not self._insists:
             model = dataclasses.replace(
@@ -114,13 +140,8 @@ class WarmStart:
             untrained = {name for name, weight in weights if not weight}
             refuse_broken_labels(model, store, untrained)
 
-    def choices(self, store: Store, config: Config) -> dict[str, Any]:
+    def choose_settings(self, store: Store, config: Config) -> dict[str, Any]:
         """Returns the schedule: one epoch, or enough for new parts, with the rest slowed to move no further."""
-        if self.earlier.model != store.manifest.get("earlier_model"):
-            raise InputError("The data of a warm start must be loaded with `earlier=start.earlier`.")
-        self._refuse_leaks(store.description)
-        if difference := next(self._differences(store, config), None):
-            raise self._refusal(difference)
         rows = (
             len(cap_events(store, training_events(store))) if store.description.next_item else store.rows("train").stop
         )
@@ -128,7 +149,7 @@ class WarmStart:
         wanted = min(math.ceil(_STEPS_FOR_NEW_PARTS / epoch), _MOST_EPOCHS) if has_new_parts else 1
         return {"train.epochs": wanted, "train.warm_rate": _RATE / (config.train.epochs or wanted)}
 
-    def fitted(self, store: Store, config: Config) -> Fitted:
+    def fit(self, store: Store, config: Config, folder: Path) -> Fitted:
         old, (features, tasks) = self.workdir, self._new_parts(store, config)
         # The rows of a `next_item` task are all trained on again.
         before = 0 if store.description.next_item else old.fitted.warm_start.get("earlier_rows", 0)
@@ -137,7 +158,7 @@ class WarmStart:
         kept = without_ids(old.fitted, self.earlier.erased_ids)
         return dataclasses.replace(extended(kept, features, store, config), warm_start=record)
 
-    def copy_next_item(self, workdir: Path) -> None:
+    def _copy_next_item(self, workdir: Path) -> None:
         """Copies the frozen next-item model, if the ranker has one."""
         if self.workdir.fitted.pretraining and not (workdir / NEXT_ITEM).exists():
             with files.atomic(workdir / NEXT_ITEM) as partial:

@@ -16,13 +16,13 @@ from hetero_mmoe.config import default_config, filled, resolve
 from hetero_mmoe.data import ids, own_items
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.catalogue import training_events
-from hetero_mmoe.data.chosen_settings import chosen
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.feed import expected_draws
 from hetero_mmoe.next_item.job import NextItemJob
 from hetero_mmoe.next_item.log_encoder import LogEncoder
 from hetero_mmoe.next_item.loss import sampled_softmax_loss
+from hetero_mmoe.next_item.settings import choose_next_item_settings
 from hetero_mmoe.next_item.transitions import transitions_of
 from hetero_mmoe.storage.workdir import Workdir
 from tests.batches import random_parameters
@@ -234,15 +234,15 @@ def test_mistakes_in_a_description_are_named(tmp_path, keys, message):
 
 def test_a_setting_replaces_what_the_task_chooses_even_if_it_is_the_rankers_default(tmp_path):
     store, written = prepared(tmp_path, {"events": columns([("u", i, i) for i in range(9)])}, **NEXT), default_config()
-    assert filled(resolve(written), chosen(store, resolve(written))).model.width == 64
+    assert filled(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 64
     written.model.width = 32
-    assert filled(resolve(written), chosen(store, resolve(written))).model.width == 32
+    assert filled(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 32
     with pytest.raises(InputError, match=r"model.encoder does not go with"):
-        chosen(store, resolve({"model.encoder": "joint"}))
+        choose_next_item_settings(store, resolve({"model.encoder": "joint"}))
 
 
 def feed_of(store):
-    config = filled(resolve({}), chosen(store, resolve({})))
+    config = filled(resolve({}), choose_next_item_settings(store, resolve({})))
     return NextItemJob(Workdir(store.path, config, fit(store, config), store)).feed
 
 
@@ -292,7 +292,7 @@ def test_scoring_gives_the_user_vectors_of_training(tmp_path, attention, reads):
     rows = [("u", START + 60 * (i // 3), i % 7) for i in range(30)]  # baskets of three, which a window cuts
     store = prepared(tmp_path, {"events": columns(rows)}, **NEXT)
     config = resolve({"model": {"attention": attention, "reads": reads, "window": 4, "width": 4, "ffn": 4}})
-    config = filled(config, chosen(store, config))
+    config = filled(config, choose_next_item_settings(store, config))
     fitted, events = fit(store, config), np.arange(1, 31)
     encoder, batcher = LogEncoder(config, fitted, store), Batcher(store, fitted, config)
     passes = Passes(batcher.packed(events[None]), events[None], batcher.item_cells({"f0": store.catalogue}))

@@ -12,12 +12,12 @@ from tests.runs import start
 MID_EPOCH = """
 import os
 from hetero_mmoe.training.run import Run
-account = Run._account
+account = Run.log_steps
 def account_then_stop(self, *arguments):
     account(self, *arguments)
     if self.progress.step == {step}:
         os.kill(os.getpid(), {signal})
-Run._account = account_then_stop
+Run.log_steps = account_then_stop
 """
 
 

@@ -221,8 +221,8 @@ def test_a_recommender_that_is_kept_recommends_as_before(tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "tests/released/v5/next", tmp_path / "next")  # which has to count its transitions
     events = read_csv(folder / "events.csv")
     later = {"user": events["user"], "time": [int(x) + DAY for x in events["time"]], "item": events["item"][::-1]}
-    measure = NextItemJob.validated
-    monkeypatch.setattr(NextItemJob, "validated", lambda *x: measure(*x)._replace(loss=2))
+    measure = NextItemJob.validate
+    monkeypatch.setattr(NextItemJob, "validate", lambda *x: measure(*x)._replace(loss=2))
     data = describe(tmp_path, {"events": later}, **NEXT | {"split": None, "calendar": None})
     assert warm(data, folder / "run", tmp_path / "run")["train"]["best_step"] == 0
     before, after = serving.load(folder / "run"), serving.load(tmp_path / "run")

@@ -9,6 +9,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Float
 
+from hetero_mmoe import plugins
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import included
@@ -16,7 +17,6 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.model.embedding import rows_end_to_end
 from hetero_mmoe.model.fields import table_size
-from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
 from hetero_mmoe.scoring import scorer as scoring
 from hetero_mmoe.storage.saved_model import Params, best_model
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
@@ -25,7 +25,9 @@ from hetero_mmoe.studies.learners import Learned, trained_tasks
 from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.studies.trials import Trial
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.loop import started, train_and_score
+from hetero_mmoe.training.loop import run_loop, train_and_score
+from hetero_mmoe.training.run import Run as TrainingRun
+from hetero_mmoe.training.set_up import open_job
 
 _PROBED_ROWS, _PROBED_EVENTS = 2048, 2**18
 
@@ -56,15 +58,16 @@ def tried(trial: Trial, store: Store) -> bool:
     from hetero_mmoe.studies.search import is_poor  # a plain run does without Optuna
 
     runtime.set_up()
-    with started(trial.config, store, trial.folder) as run:
+    with open_job(trial.config, store, trial.folder) as job:
+        run = TrainingRun(job)
 
-        def goes_on() -> bool:
+        def should_continue() -> bool:
             progress = run.progress
-            percent = 100 if progress.finished else 100 * progress.step // run.step_schedule.last
+            percent = 100 if progress.finished else 100 * progress.step // run.schedule.last
             trial.report(percent, progress.best_loss or 0)
             return progress.finished or not is_poor(trial)
 
-        run.finish(goes_on=goes_on)
+        run_loop(run, should_continue)
         return not run.progress.finished
 
 
@@ -78,7 +81,7 @@ def _experts(workdir: Workdir, params: Params, positions: dict[str, int]) -> dic
     store, settings, valid = workdir.store, (workdir.fitted, workdir.config), workdir.store.rows("valid")
     count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (Batcher(store, *settings).length + 1), 2))
     rows = np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int))
-    batch = Batcher(with_next_item_scores(workdir, store, rows), *settings).batch(rows)
+    batch = Batcher(plugins.add_columns(workdir, store, rows), *settings).batch(rows)
     apply = jax.jit(functools.partial(scoring.ranker(workdir).apply, explain=True, mutable="intermediates"))
     output, kept = apply({"params": unflatten_dict(params, sep="/")}, batch)
     expert_outputs = np.asarray(kept["intermediates"]["mixture"]["expert_outputs"][0], float).swapaxes(0, 1)

@@ -1,0 +1,97 @@
+"""Before the first step: checks the config against the data, makes or reopens the workdir, and builds the job."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import jax
+
+from hetero_mmoe import plugins
+from hetero_mmoe.config import Config, TrainConfig
+from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
+from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices import cluster
+from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.model.contract import check_shapes
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import Workdir, holds_run, reopen, start_or_resume
+from hetero_mmoe.training.job import Job, Recipe, Start
+from hetero_mmoe.training.shared_counts import share_counts
+
+
+def check_keys(
+    config: Config, store: Store | None, folder: Path, start: Start | None, flags: Iterable[str] = ()
+) -> None:
+    """Refuses the keys of a new run that can have no effect. A warm start is not blamed for those that it inherits.
+
+    A config does not show a key that was set to its default, so the command line adds the keys of its `flags`.
+    """
+    keys = find_set_keys(config, start.workdir.config) if start else [*flags, *find_set_keys(config, Config())]
+
+    def check() -> None:
+        if store is not None and not holds_run(folder):
+            refuse_idle_keys(keys, config, find_idle_keys(config, store.description, start is not None))
+
+    cluster.by_leader(check)
+
+
+@contextlib.contextmanager
+def open_job(config: Config, store: Store | None, folder: Path, start: Start | None = None) -> Iterator[Job]:
+    """Yields the job of the workdir in `folder`, which stays locked meanwhile. All processes of a run call this."""
+    _check_devices(config)
+    check_shapes(config.model)
+    with contextlib.ExitStack() as stack:
+        fingerprint = cluster.by_leader(lambda: _make_workdir(config, store, folder, start, stack))
+        workdir = _open_in_every_process(config, store, folder, fingerprint)
+        workdir = stack.enter_context(share_counts(workdir))
+        if start:
+            yield start.build_job(workdir)
+        else:
+            job_class = plugins.find_job_class(workdir.store.description)
+            yield job_class(workdir)
+
+
+def _make_workdir(
+    config: Config, store: Store | None, folder: Path, start: Start | None, stack: contextlib.ExitStack
+) -> str:
+    """Locks the folder, and makes a workdir there or checks the one that it holds. Returns the data's fingerprint."""
+    if store is None:
+        raise InputError("Process 0 needs the store.")
+    _check_tasks(config.train, store)
+    if start:
+        start.check(store, config, folder)
+    recipe: Recipe = start or plugins.find_job_class(store.description)
+    stack.enter_context(files.locked(folder, wait=False))
+    choose_settings = functools.partial(recipe.choose_settings, store)
+    start_or_resume(folder, config, store, functools.partial(recipe.fit, store, folder=folder), choose_settings)
+    return store.manifest["fingerprint"]
+
+
+def _open_in_every_process(config: Config, store: Store | None, folder: Path, fingerprint: str) -> Workdir:
+    workdir = reopen(folder, config, fingerprint)
+    has_other_data = store is not None and store.manifest["fingerprint"] != fingerprint
+    if cluster.anyone(workdir is None or has_other_data) or workdir is None:
+        raise InputError(f"Every process needs the same config and data, and must see the same {folder}.")
+    return workdir
+
+
+def _check_devices(config: Config) -> None:
+    if jax.process_count() > 1 and config.train.parallel != "mesh":
+        raise InputError("Several processes need --config.train.parallel=mesh.")
+    buckets = config.model.embedding.buckets or FEWEST_BUCKETS  # any automatic number is this times a power of two
+    if config.train.shard_tables and buckets % jax.device_count():
+        raise InputError(
+            f"To be sharded, model.embedding.buckets must be a multiple of the {jax.device_count()} devices."
+        )
+
+
+def _check_tasks(config: TrainConfig, store: Store) -> None:
+    tasks = store.manifest["summary"]["splits"]["train"]["tasks"]
+    for name in config.task_weights:
+        if name not in tasks:
+            raise InputError(f"Config key train.task_weights.{name} names no task. {suggest(name, tasks)}")
+    labelled = [name for name, summary in tasks.items() if summary["rate"] is not None]
+    if not any(config.task_weights.get(name, 1) for name in labelled):
+        raise InputError("No training row has a final label and a weight above 0. Check `window` and the weights.")
