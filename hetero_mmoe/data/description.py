@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from typing import Any
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.description_keys import DescriptionKeys, LeaveOneOut, TaskKeys
-from hetero_mmoe.data.table_settings import TableKeys
+from hetero_mmoe.data.table_settings import Frames, TableKeys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.schema import BadKey, is_blank
 from hetero_mmoe.tables.cells import BadCell
 from hetero_mmoe.tables.chunk import one_time
+from hetero_mmoe.tables.frames import FrameTable, is_frame
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import MISSING, Notation
 from hetero_mmoe.tables.reader import Source
@@ -116,6 +117,13 @@ class Description:
         return {name: f"key{i}" for i, name in enumerate(unstored)}
 
     @property
+    def has_frames(self) -> bool:
+        """Whether one of its tables is in memory."""
+        events = self.history.events if self.history else None
+        tables = [self.impressions, events, self.split.valid, self.split.test, *(side.source for side in self.tables)]
+        return any(isinstance(table, Source) and table.table is not None for table in tables)
+
+    @property
     def is_split_by_time(self) -> bool:
         return bool(self.time) and not isinstance(self.split.valid, Source)
 
@@ -137,6 +145,30 @@ def load(path: Path, data_dir: Path | None = None, trained: dict[str, Any] | Non
     return parse(_with_defaults_of(trained, written) if trained else written, str(path), data_dir or path.parent)
 
 
+def from_mapping(content: Mapping[str, Any], folder: Path, trained: dict[str, Any] | None = None) -> Description:
+    """Reads a description that a program has written, in which a DataFrame may stand for any table's path.
+
+    In the description that a store keeps, each frame is replaced by the key that it had, such as `tables[0]`.
+    """
+    frames: dict[str, FrameTable] = {}
+    keys_by_id: dict[int, str] = {}  # one frame under two keys is one table, as one file would be
+
+    def replace_frames(value: Any, key: str) -> Any:
+        if is_frame(value):
+            key = keys_by_id.setdefault(id(value), key.removesuffix(".path"))
+            if key not in frames:
+                frames[key] = FrameTable(value, key)
+            return key
+        if isinstance(value, Mapping):
+            return {name: replace_frames(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [replace_frames(item, f"{key}[{i}]") for i, item in enumerate(value)]
+        return value
+
+    written = strict_yaml.as_loaded(replace_frames(content, ""))
+    return parse(_with_defaults_of(trained, written) if trained else written, "The description", folder, frames)
+
+
 def saved(manifest: dict[str, Any], origin: Path) -> Description:
     """The description in a store's or an export's manifest."""
     description = parse(_with_defaults_of(manifest, manifest["description"]), str(origin), origin.parent)
@@ -155,10 +187,10 @@ def _with_defaults_of(manifest: dict[str, Any], written: Any) -> Any:
     return written
 
 
-def parse(written: Any, origin: str, folder: Path) -> Description:
+def parse(written: Any, origin: str, folder: Path, frames: Frames | None = None) -> Description:
     keys = DescriptionKeys.checked(written, origin)
     expected = tuple(_column_names(written))
-    source = functools.partial(TableKeys.source, folder=folder, shared=keys.notation, expected=expected)
+    source = functools.partial(TableKeys.source, folder=folder, shared=keys.notation, expected=expected, frames=frames)
     rows: Any = keys.impressions or (keys.history and keys.history.events)
     tasks: dict[str, Any] = {name: _task(name, task) for name, task in keys.tasks.items()}
     beside = tasks.pop(keys.next_item_tasks[0]) if keys.impressions and keys.next_item_tasks else None

@@ -1,7 +1,7 @@
 """YAML without surprises: every scalar is text, no key is repeated, and its size is bounded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +55,9 @@ def load(path: Path) -> Any:
 
 
 def as_loaded(content: Any) -> Any:
-    """Python's dicts, lists and scalars, as `load` would give them."""
+    """Returns Python's values as `load` would give them: as dicts, lists and text."""
     if isinstance(content, Mapping):
         return {str(key): as_loaded(value) for key, value in content.items()}
-    if isinstance(content, list | tuple):
+    if isinstance(content, Iterable) and not isinstance(content, str | bytes):
         return [as_loaded(item) for item in content]
     return "" if content is None else str(content)

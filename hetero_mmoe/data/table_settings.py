@@ -1,6 +1,7 @@
 """The keys of a description or a pipeline that say where a table is and how it is written."""
 
 import zoneinfo
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,9 +10,13 @@ import pydantic
 from hetero_mmoe.errors import suggest
 from hetero_mmoe.schema import BadKey, Schema, Texts
 from hetero_mmoe.tables import tfds
+from hetero_mmoe.tables.frames import FrameTable
 from hetero_mmoe.tables.notation import BadSetting, Notation
 from hetero_mmoe.tables.parts import located
 from hetero_mmoe.tables.reader import Source
+
+Frames = Mapping[str, FrameTable]
+"""The tables in memory, by the text that stands in the place of their paths."""
 
 
 class CommonNotation(Schema):
@@ -62,7 +67,11 @@ class TableKeys(LogNotation):
             raise ValueError("must be one file, folder or glob, or a mapping with that as its `path`.")
         return {"path": content} if isinstance(content, str) else content
 
-    def source(self, folder: Path, shared: Notation, expected: tuple[str, ...]) -> Source:
+    def source(self, folder: Path, shared: Notation, expected: tuple[str, ...], frames: Frames | None = None) -> Source:
         """Returns the table as the reader takes it. Its own settings replace the `shared` ones."""
-        location = self.path if self.path.startswith(tfds.PREFIX) else located(self.path, folder)
-        return Source(location, self.columns, self.notation.over(shared), expected)
+        source = Source(self.path, self.columns, self.notation.over(shared), expected)
+        if frames and self.path in frames:
+            return source.at(frames[self.path])
+        if self.path.startswith(tfds.PREFIX):
+            return source
+        return source.at(located(self.path, folder))

@@ -153,16 +153,30 @@ def as_array(cells: Any) -> pa.Array:
 
 def _is_mixed(cells: Any) -> bool:
     """Returns whether the cells differ in type. Arrow would turn a number among datetimes into a moment of 1970."""
-    if not _holds_objects(cells):
+    if getattr(cells, "dtype", np.dtype(object)) != np.dtype(object):
         return False
     types = set(map(type, cells)) - {type(None)}
+    if len(types) > 1:  # one of them may only be that of a gap, such as the NaN that a merge puts among lists
+        cells = [cell for cell in cells if not _is_gap(cell)]
+        types = set(map(type, cells))
     if len(types) == 1 and issubclass(next(iter(types)), datetime.datetime):
         return len({cell.tzinfo is None for cell in cells if cell is not None}) > 1
     return len(types) > 1 and types != {int, float}
 
 
+def _is_gap(cell: Any) -> bool:
+    if cell is None:
+        return True
+    return not isinstance(cell, str | list | np.ndarray) and str(cell) in _MISSING
+
+
 def _as_text(cells: Any) -> pa.Array:
     """Returns the cells as text, to be read like those of a CSV file."""
-    texts = (str(cell.tolist() if isinstance(cell, np.ndarray) else cell) for cell in cells)
-    gaps = (cell is None or (not isinstance(cell, str) and str(cell) in _MISSING) for cell in cells)
-    return pa.array([None if gap else text for gap, text in zip(gaps, texts, strict=True)], pa.large_string())
+    return pa.array([None if _is_gap(cell) else _write_cell(cell) for cell in cells], pa.large_string())
+
+
+def _write_cell(cell: Any) -> str:
+    """Inside a list, NumPy's scalars would be written with their types, as in `[np.str_('a')]`."""
+    if isinstance(cell, list | tuple | np.ndarray) and getattr(cell, "ndim", 1):
+        return str([item.item() if isinstance(item, np.generic) else item for item in cell])
+    return str(cell)

@@ -9,6 +9,11 @@ import pyarrow.parquet as pq
 from hetero_mmoe.tables import nested
 
 
+def count_chunk_rows(columns: int) -> int:
+    """Returns how many rows to read at a time. A wide table gets fewer, which bounds the memory."""
+    return max((1 << 16) // max(columns // 128, 1), 1)
+
+
 class ParquetFile:
     storage = "parquet"
 
@@ -28,10 +33,11 @@ class ParquetFile:
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
         """Yields the columns at `positions`. Each has a buffer, so those of a wide table get smaller ones."""
         stored = list(dict.fromkeys(self._fields[min(at, len(self._fields) - 1)][0] for at in positions))
-        share, offset = max(len(stored) // 128, 1), 0
-        options = {"pre_buffer": False, "buffer_size": (1 << 20) // share, "coerce_int96_timestamp_unit": "us"}
+        chunk_rows = count_chunk_rows(len(stored))
+        options = {"pre_buffer": False, "buffer_size": 16 * chunk_rows, "coerce_int96_timestamp_unit": "us"}
+        offset = 0
         with pq.ParquetFile(self._path, **options) as file:
-            for batch in file.iter_batches(max((1 << 16) // share, 1), columns=stored):
+            for batch in file.iter_batches(chunk_rows, columns=stored):
                 yield [self._column(batch, at, offset) for at in positions]
                 offset += len(batch)
 

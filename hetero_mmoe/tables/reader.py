@@ -24,6 +24,7 @@ from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.storage import files
 from hetero_mmoe.tables import text, tfds, workbook
 from hetero_mmoe.tables.chunk import Chunk
+from hetero_mmoe.tables.frames import FrameTable, Location
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.jsonl import JsonLinesFile
 from hetero_mmoe.tables.notation import Notation
@@ -46,6 +47,12 @@ class Source:
     expected: tuple[str, ...] = ()  # names that its header may have, which tell it from a title
     blank_rows: bool = False  # whether a row of empty cells is a row
     table: ObjectTable | None = None  # one in memory, which `path` then only names
+
+    def at(self, location: Location) -> "Source":
+        """Returns the table at another location, which is written like this one."""
+        if isinstance(location, FrameTable):
+            return dataclasses.replace(self, path=location.name, table=location)
+        return dataclasses.replace(self, path=location, table=None)
 
 
 class Reader:
@@ -182,6 +189,9 @@ def column_of(table: ObjectTable, name: str, notation: Notation) -> Chunk:
 
 def digest(source: Source) -> str:
     """A hash of the table's content, whatever its files are called and whenever they were written."""
+    if isinstance(source.table, FrameTable):
+        with _reporting_damage(source.path, source.notation):
+            return source.table.digest()
     location, sheet = workbook.split(source.path)
     is_tfds = source.path.startswith(tfds.PREFIX)
     state = xxhash.xxh3_128(repr((source.columns, source.path if is_tfds else sheet)).encode())

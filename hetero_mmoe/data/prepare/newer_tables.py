@@ -23,12 +23,13 @@ from hetero_mmoe.data.prepare.table_losses import count_contents, describe_empti
 from hetero_mmoe.data.vector_models import check_same_text_model
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.storage import files
+from hetero_mmoe.tables.frames import FrameTable, locate
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader
 
-TableFiles = Mapping[str, str | os.PathLike[str]]
-"""By the name of a table's file in the description, with or without its ending."""
+TableFiles = Mapping[str, str | os.PathLike[str] | FrameTable]
+"""By the name of a table's file in the description, with or without its ending, or by its key column."""
 _Ids = UInt64[np.ndarray, " items"]
 
 
@@ -52,9 +53,9 @@ def newer_tables(
 ) -> NewerTables:
     """Their ids are matched to the `known` ones, and to the keys of the model's copies."""
     tables, sides, numbers = list(model.description.tables), list(model.sides), {}
-    for name, path in newer.items():
+    for name, given in newer.items():
         numbers[number := table_number(model.description, name)] = name
-        source = dataclasses.replace(tables[number].source, path=str(files.expanded(path)))
+        source = tables[number].source.at(locate(given, f"tables[{name!r}]"))
         source = dataclasses.replace(source, notation=(notation or Notation()).over(source.notation))
         tables[number] = dataclasses.replace(tables[number], source=source)
     if len(numbers) < len(newer):
@@ -103,11 +104,12 @@ def newer_tables(
 def table_number(description: Description, name: str) -> int:
     files_named = [Path(table.source.path.rstrip("*")).name for table in description.tables]
     stems = [file.partition(".")[0] for file in files_named]
-    for names in (files_named, stems):
+    keys = [table.key[0] if len(table.key) == 1 else "" for table in description.tables]
+    for names in (files_named, stems, keys):
         if len(found := [i for i, own in enumerate(names) if folded(own) == folded(name)]) == 1:
             return found[0]
     if name.isdecimal() and 0 < int(name) <= len(stems):
         return int(name) - 1
-    if found:
+    if folded(name) in map(folded, [*stems, *keys]):
         raise InputError(f"Several side tables are called {name!r}. Give its position under `tables`, from 1.")
     raise InputError(f"The model has no side table {name!r}. {suggest(name, stems)}")

@@ -1,29 +1,35 @@
 """Builds the log that a trained model is to score, from new rows, events and side tables."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.description import Description, History
-from hetero_mmoe.data.known_ids import KnownIds, with_side_keys
+from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
 from hetero_mmoe.data.prepare.events import EventReader, write_events
 from hetero_mmoe.data.prepare.impressions import derived
+from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.staging import staging
 from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Respeller, candidate_columns, event_columns, match_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import describe_unknown
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.storage import files
+from hetero_mmoe.tables.frames import Location
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 
 _EVEN_WITH_NO_ROWS = {"user": np.uint64, "start": np.int64, "end": np.int64}
+NameListener = Callable[[np.ndarray, pa.Array], object]  # takes fingerprints and their text
 
 
 class ScoringLog(NamedTuple):
@@ -32,19 +38,45 @@ class ScoringLog(NamedTuple):
     respeller: Respeller  # of the tables that were read, and of the table of users
 
 
+@contextlib.contextmanager
+def open_scoring_log(
+    store: Store,
+    candidates: Location,
+    events: Sequence[Location],
+    tables: TableFiles,
+    notation: Notation,
+    notify: Callable[[str], object],
+    on_names: NameListener | None = None,
+) -> Iterator[Log]:
+    """Yields candidates as a log for the model of `store`. Its arrays are in scratch files, which end with the block.
+
+    `tables` are newer copies of side tables, and `notify` hears of doubtful input.
+    """
+    known = known_ids(store)
+    newer = newer_tables(store, tables, notation, known)
+    base = dataclasses.replace(store, sides=newer.sides, pools=newer.pools)
+    with files.scratch() as scratch:
+        log, notices, _ = build_for_scoring(base, known, candidates, events, notation, scratch, on_names=on_names)
+        for notice in newer.notices + notices:
+            notify(notice)
+        yield log
+
+
 @doing("Reading the rows to score")
 def build_for_scoring(
     base: Store,
     known: KnownIds,
-    candidates: str | None,
-    events: Sequence[str],
+    candidates: Location | None,
+    events: Sequence[Location],
     notation: Notation,
     path: Path,
     users: Source | None = None,
+    on_names: NameListener | None = None,
 ) -> ScoringLog:
     """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
 
     The tables' ids are matched to the `known` ones and to each other, as are those of a table of `users`.
+    `on_names` is given the text of the ids that events can hold.
     """
     description = base.description
     history = description.history
@@ -62,7 +94,7 @@ def build_for_scoring(
 
     folder = ArrayFolder(path)
     pools = pool_writer(description, folder, base.pools)
-    row_reader = RowReader(description, base.sides, pools, respell=respeller)
+    row_reader = RowReader(description, base.sides, pools, on_names, respell=respeller)
     timeline = base.events
     if history and event_tables:
         with staging(path) as database:
@@ -91,7 +123,7 @@ def build_for_scoring(
     return ScoringLog(log, notices, respeller)
 
 
-def _event_tables(base: Store, locations: Sequence[str], notation: Notation) -> list[tuple[Source, bool]]:
+def _event_tables(base: Store, locations: Sequence[Location], notation: Notation) -> list[tuple[Source, bool]]:
     """Returns each table of --events, and whether it is a log of labelled impressions."""
     description = base.description
     history = description.history
@@ -107,10 +139,10 @@ def _event_tables(base: Store, locations: Sequence[str], notation: Notation) -> 
     return tables
 
 
-def as_trained(base: Store, trained: Source, location: str, notation: Notation) -> Source:
+def as_trained(base: Store, trained: Source, location: Location, notation: Notation) -> Source:
     """Returns a new table that is written like one that was `trained` on, but for the settings of `notation`."""
     doubt = Notation(doubt_points=base.manifest.get("decimal_commas", False))
-    return Source(location, (), notation.over(doubt).over(trained.notation), trained.expected)
+    return Source("", (), notation.over(doubt).over(trained.notation), trained.expected).at(location)
 
 
 def _unmatched(row_reader: RowReader, what: str) -> list[str]:

@@ -1,0 +1,84 @@
+"""A DataFrame or an Arrow table in the place of a file. It is read by the rules of Parquet, so both give one result."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from hetero_mmoe.storage import files
+from hetero_mmoe.tables.objects import ObjectTable, as_array
+from hetero_mmoe.tables.parquet import count_chunk_rows
+
+
+class FrameTable(ObjectTable):
+    """A whole table in memory. Unlike the few rows of a request, it shows how its times were rounded, as a file does.
+
+    Args:
+        frame: A pandas or Polars DataFrame, an Arrow table, or anything else that `ObjectTable` takes.
+        key: The argument or the description's key under which it was given. Messages name it by that.
+    """
+
+    storage = "parquet"
+
+    def __init__(self, frame: Any, key: str) -> None:
+        super().__init__(frame, f"the frame `{key}`")
+        self._arrays: dict[int, pa.Array] = {}
+
+    def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
+        arrays = [self._convert_column(position) for position in positions]
+        chunk_rows = count_chunk_rows(len(positions))
+        for start in range(0, self.length, chunk_rows):
+            yield [array.slice(start, chunk_rows) for array in arrays]
+
+    def digest(self) -> str:
+        """Returns a hash of the columns' names, types and cells."""
+        state = xxhash.xxh3_128()
+        for position, name in enumerate(self.columns):
+            state.update(repr(name).encode())
+            column = pa.record_batch({"cells": self._convert_column(position)})
+            stream = pa.BufferOutputStream()
+            with pa.ipc.new_stream(stream, column.schema) as writer:  # a stream includes a categorical's categories
+                writer.write_batch(column)
+            state.update(stream.getvalue())
+        return state.hexdigest()
+
+    def _convert_column(self, position: int) -> pa.Array:
+        """Preparing reads a table several times, and converting Python objects is slow, so the result is kept."""
+        if position not in self._arrays:
+            self._arrays[position] = as_array(self.cells(position))
+        return self._arrays[position]
+
+
+Location = str | FrameTable
+"""Where a table is: in a file, a folder or a glob, or in memory."""
+
+
+def is_frame(value: object) -> bool:
+    """Asks the class, so that no DataFrame library is imported, and a lazy frame computes nothing."""
+    return hasattr(type(value), "columns")
+
+
+def locate(table: Any, key: str) -> Location:
+    """Returns the location of a table that a caller gave as the argument `key`: a path, or rows in memory."""
+    if isinstance(table, FrameTable):
+        return table
+    if isinstance(table, str | os.PathLike):
+        return str(files.expanded(table))
+    return FrameTable(table, key)
+
+
+def locate_all(tables: Any, key: str) -> list[Location]:
+    """Does the same for an argument that takes no table, one, or a list of them."""
+    if tables is None:
+        return []
+    is_list_of_tables = isinstance(tables, Sequence) and all(map(_is_table, tables))
+    if isinstance(tables, str) or not is_list_of_tables:
+        return [locate(tables, key)]
+    return [locate(table, f"{key}[{i}]") for i, table in enumerate(tables)]
+
+
+def _is_table(value: object) -> bool:
+    """A dict in a list is one row, and no table."""
+    return isinstance(value, str | os.PathLike | FrameTable) or is_frame(value)
