@@ -24,7 +24,8 @@ TITLES = {
     "mae": "MAE",
 }
 _ONLY_IF_DEFINED = ("ndcg@10", "mrr")
-_EPSILON, TOP = 1e-12, 10
+_EPSILON = 1e-12
+TOP = 10
 
 
 def auc(labels: Values, scores: Values, weights: Values) -> float | None:
@@ -39,7 +40,11 @@ def gauc(
     if not len(labels):
         return None, 0
     order = np.lexsort((scores, users))
-    labels, scores, weights, users = labels[order], scores[order], weights[order].astype(float), users[order]
+    labels = labels[order]
+    scores = scores[order]
+    weights = weights[order].astype(float)
+    users = users[order]
+    # Rows of one user with one score are a tie. The next lines sum the weights of each tie, and then of each user.
     new_user = np.r_[True, users[1:] != users[:-1]]
     ties = np.flatnonzero(new_user | np.r_[True, scores[1:] != scores[:-1]])
     positive = np.add.reduceat(weights * labels, ties)
@@ -49,7 +54,8 @@ def gauc(
     below = np.cumsum(negative) - negative
     below -= np.repeat(below[first], np.diff(np.r_[first, len(ties)]))
     wins = np.add.reduceat(positive * (below + negative / 2), first)
-    positives, negatives = np.add.reduceat(positive, first), np.add.reduceat(negative, first)
+    positives = np.add.reduceat(positive, first)
+    negatives = np.add.reduceat(negative, first)
 
     both = (positives > 0) & (negatives > 0)
     if not both.any():
@@ -76,7 +82,8 @@ def reliability(
     index = np.searchsorted(edges, scores)
     mass = np.bincount(index, weights)
     used = mass > 0
-    predicted, observed = (np.bincount(index, weights * x)[used] / mass[used] for x in (scores, labels))
+    predicted = np.bincount(index, weights * scores)[used] / mass[used]
+    observed = np.bincount(index, weights * labels)[used] / mass[used]
     return predicted, observed, mass[used]
 
 
@@ -114,15 +121,19 @@ def ranking_metrics(labels: Values, scores: Values, requests: Shaped[np.ndarray,
     Among equal scores, the positive rows rank last.
     """
     order = np.lexsort((labels, -scores, requests))
-    positive, requests = (labels[order] > 0) & (requests[order] != 0), requests[order]
+    requests = requests[order]
+    positive = (labels[order] > 0) & (requests != 0)
     _, starts, owner, sizes = np.unique(requests, return_index=True, return_inverse=True, return_counts=True)
-    rank, hits = np.arange(len(order)) - starts[owner] + 1, np.bincount(owner, positive, len(starts)).astype(int)
-    if not (counted := (hits > 0) & (sizes > 1)).any():
+    rank = np.arange(len(order)) - starts[owner] + 1
+    hits = np.bincount(owner, positive, len(starts)).astype(int)
+    counted = (hits > 0) & (sizes > 1)
+    if not counted.any():
         return {"requests": 0, "ndcg@10": None, "mrr": None}
     gains = np.bincount(owner, positive * (rank <= TOP) / np.log2(rank + 1))
     ideal = np.cumsum(1 / np.log2(np.arange(TOP) + 2))[np.minimum(hits, TOP) - 1]
     reciprocal = np.maximum.reduceat(positive / rank, starts)
-    ndcg, mrr = (float(x[counted].mean()) for x in (gains / ideal, reciprocal))
+    ndcg = float((gains / ideal)[counted].mean())
+    mrr = float(reciprocal[counted].mean())
     return {"requests": int(counted.sum()), "ndcg@10": ndcg, "mrr": mrr}
 
 
@@ -133,22 +144,29 @@ def rank_gains(ranks: Values) -> dict[str, Values]:
 
 def number_metrics(labels: Values, scores: Values, weights: Values) -> dict[str, float | None]:
     """An amount's entry of metrics.json. The `deviance` is half of Tweedie's, in units of these rows' mean."""
-    found: dict[str, float | None] = dict.fromkeys(("rmse", "mae", "calibration", "deviance", "ne"))
-    if weights.sum():
-        labels = labels.astype(float)
+    if not weights.sum():
+        return {"rows": len(labels)} | dict.fromkeys(("rmse", "mae", "calibration", "deviance", "ne"))
+    labels = labels.astype(float)
 
-        def mean(values: Values) -> float:
-            return float(np.average(values, weights=weights))
+    def mean(values: Values) -> float:
+        return float(np.average(values, weights=weights))
 
-        def deviance(predicted: Any) -> float:
-            root = np.sqrt(np.maximum(predicted / (observed or 1), _EPSILON))
-            return mean(2 * (np.sqrt(labels / (observed or 1)) - root) ** 2 / root)
+    observed = mean(labels)
+    unit = observed or 1
 
-        observed = mean(labels)
-        found |= {"rmse": mean((scores - labels) ** 2) ** 0.5, "mae": mean(np.abs(scores - labels))}
-        found |= {"deviance": deviance(scores), "calibration": mean(scores) / observed if observed else None}
-        found |= {"ne": deviance(scores) / deviance(observed)} if np.ptp(labels[weights > 0]) else {}
-    return {"rows": len(labels)} | found
+    def deviance(predicted: Any) -> float:
+        root = np.sqrt(np.maximum(predicted / unit, _EPSILON))
+        return mean(2 * (np.sqrt(labels / unit) - root) ** 2 / root)
+
+    labels_vary = np.ptp(labels[weights > 0]) > 0
+    return {
+        "rows": len(labels),
+        "rmse": mean((scores - labels) ** 2) ** 0.5,
+        "mae": mean(np.abs(scores - labels)),
+        "calibration": mean(scores) / observed if observed else None,
+        "deviance": deviance(scores),
+        "ne": deviance(scores) / deviance(observed) if labels_vary else None,
+    }
 
 
 def shown(value: float | None) -> str:
@@ -171,11 +189,13 @@ def titles(results: dict[str, Any]) -> dict[str, str]:
 
 def metric_rows(results: dict[str, Any]) -> list[list[str]]:
     """A table of the split, the task and the metrics of `titles`."""
-    rows, names = [], list(titles(results))
+    rows = []
+    names = list(titles(results))
     for split in judged_splits(results):
         for task, values in results[split].items():
             rows.append([split, task, *(shown(values.get(name)) for name in names)])
-            if best := results.get("best_attainable", {}).get(split, {}).get(task):
+            best = results.get("best_attainable", {}).get(split, {}).get(task)
+            if best:
                 rows.append(["", "best attainable", "", *(shown(best.get(name)) for name in names[1:])])
             for baseline, tasks in results.get("baselines", {}).get(split, {}).items():
                 if task in tasks:

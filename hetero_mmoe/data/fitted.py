@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float32, UInt64
+from jaxtyping import Bool, Float, Float32, UInt64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import FEW_IDS, Field
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.catalogue import item_columns
 from hetero_mmoe.data.description import CALENDAR, Description
 from hetero_mmoe.data.exact_values import telling_values
@@ -28,13 +27,14 @@ DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
 NEXT_ITEM_SCORES = ("@next_item_log_probability", "@next_item_lift")
 DERIVED |= {name: name[1:] for name in NEXT_ITEM_SCORES}
 NUMBER_BINS = 16  # in the lifelong counts
-_SAMPLE_ITEMS = 1 << 22
+_SAMPLE_VALUES = 1 << 22
 _SAMPLE_ROWS = 1 << 19
 _SAMPLE_USERS = 2000
-_CAPACITIES = 64, 4096
-_FAR_OUT = 1000  # of a vector, in typical distances from the centre
+_LEAST_CAPACITY = 64
+_MOST_CAPACITY = 4096
+FAR_OUT = 1000  # of a vector, in typical distances from the centre
 _CHUNK = 1 << 16
-_COUNTED_OUTCOMES = 8
+_COMMON_VALUES = 8
 _QUANTILES = np.linspace(0, 1, 33)
 
 
@@ -51,7 +51,7 @@ class Fitted:
     means: dict[str, float] = dataclasses.field(default_factory=dict)  # of the tasks that are numbers
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `levels_of`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `pretraining_of`
-    warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fitted`
+    warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fit`
     keeps_tokens_read: bool = False  # whether a next-item model's memory has every token that it reads in training
 
     def tasks(self, description: Description) -> tuple[Task, ...]:
@@ -82,14 +82,16 @@ class Fitted:
 
     def scale(self, field: Field, values: np.ndarray) -> Float32[np.ndarray, "..."]:
         if field.kind == "vector":
-            centre, scale = np.array(self.centres[field.name], np.float32), np.float32(self.scales[field.name])
+            centre = np.array(self.centres[field.name], np.float32)
+            scale = np.float32(self.scales[field.name])
             with np.errstate(over="ignore"):  # the experts take powers of their input, so it must be bounded
-                return np.clip((values - centre) / scale, -_FAR_OUT, _FAR_OUT)
-        return _scaled(values, self.knots[field.name])
+                return np.clip((values - centre) / scale, -FAR_OUT, FAR_OUT)
+        return scale_numbers(values, self.knots[field.name])
 
     def numbered(self, field: Field, ids: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
         """Returns the ids with their vocabulary rows as low halves. The high halves still tell unknown ids apart."""
-        if (known := self._vocabularies.get(field.name)) is None:
+        known = self._vocabularies.get(field.name)
+        if known is None:
             return ids
         at = np.searchsorted(known, ids, side="right") - 1
         return (ids >> 32 << 32) | np.where(known[at] == ids, at, 0).astype(np.uint64)
@@ -103,195 +105,282 @@ class Fitted:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Fitted":
-        fields = tuple(
-            Field(**field | {key: tuple(field.get(key, ())) for key in ("common", "levels")})
-            for field in content["fields"]
-        )
-        return dataclasses.replace(cls(**content), fields=fields)
+        fields = []
+        for field in content["fields"]:
+            tuples = {key: tuple(field.get(key, ())) for key in ("common", "levels")}
+            fields.append(Field(**field | tuples))
+        return dataclasses.replace(cls(**content), fields=tuple(fields))
+
+
+def scale_numbers(values: np.ndarray, knots: list[float]) -> Float32[np.ndarray, "..."]:
+    """Maps the knots to equally spaced points of [0, 1], and interpolates between them."""
+    return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
 
 
 def slot(log: Log, field: Field) -> str:
+    """Returns the name of the field's column in the log."""
     return DERIVED.get(field.name) or log.description.slot(field.name)
 
 
-@doing("Fitting the fields to the training rows")
-def fit(store: Store, config: Config | None = None) -> Fitted:
-    training, config = store.rows("train"), config or Config()
-    seen, fields = _events_seen(store, training), []
-    knots, centres, scales, widths, tallies, usage = {}, {}, {}, {}, {}, {}
-    rows = _counted_rows(store)
-    rates = store.impressions["labels"][rows].mean(axis=0)
-    rarer_share = float(np.minimum(rates, 1 - rates).max())
-    for field in included(store, config.data.exclude):
-        name, column = field.name, slot(store, field)
-        parts = _training_cells(store, field, rows, seen)
-        if field.kind == "number":
-            knots[name] = _knots(_sample(parts, _SAMPLE_ITEMS))
-        elif field.kind == "vector":
-            centres[name], scales[name] = _centre_and_scale(store.pools[column], parts)
-            field = dataclasses.replace(field, size=len(centres[name]))
-        elif field.kind != "index":
-            if pool := store.pools.get(column):
-                widths[name] = _width(pool, parts)
-            each = id_tallies(store, field, min(widths.get(name, 1), config.data.max_ids), parts)
-            tallies[name] = merged(each)
-            rows_per_id = each[0].mean_count()
-            usage[name] = Usage(rows_per_id, rows_per_id * rarer_share, tallies[name].mean_count())
-            field = dataclasses.replace(field, size=len(tallies[name].ids) + 1)
-        fields.append(field)
-
-    fields = with_tables(_with_levels(store, fields, knots, config.model.exact_values), usage, config)
-    listed = [field for field in fields if field.is_large and config.model.embedding.vocabulary]
-    vocabularies = {field.name: tallies[field.name].most_common(field.buckets - 1) for field in listed}
-    has_counts = config.model.aggregates and store.description.history is not None and not store.description.next_item
-    fitted = Fitted((), knots, centres, scales, widths, vocabularies, has_counts)
-    extras = [name for name in store.description.training_only if name not in config.data.exclude]
-    levels = {
-        name: levels_of(_sample([store.impressions[store.description.slot(name)][training]], _SAMPLE_ROWS))
-        for name in extras
-    }
-    summary = store.manifest["summary"]["splits"]["train"]["tasks"]
-    means = {task.name: summary[task.name]["rate"] or 1.0 for task in store.description.tasks if not task.is_binary}
-    fitted = dataclasses.replace(fitted, means=means, training_only=levels)
-    for i, field in enumerate(fields):
-        if (has_counts or config.model.window_aggregates) and field.kind == "id" and not field.on_candidate:
-            common = np.array(tallies[field.name].most_common(_COUNTED_OUTCOMES), np.uint64)
-            fields[i] = dataclasses.replace(field, common=tuple(fitted.numbered(field, common).tolist()))
-    fitted = dataclasses.replace(fitted, fields=tuple(fields))
-    if store.description.next_item:
-        (item,) = (field for field in fields if field.name == store.description.item)
-        capacities = {item.name: _capacity(store, item, seen, config)}
-        return dataclasses.replace(fitted, capacities=capacities, keeps_tokens_read=True)
-    if not has_counts or not config.model.keeps_state:
-        return fitted
-    return dataclasses.replace(fitted, capacities={f.name: _capacity(store, f, seen, config) for f in fitted.shared})
-
-
-def _counted_rows(store: Store) -> slice | np.ndarray:
-    """Returns the training rows with heavy users capped. Where there are none, a slice saves copying the columns."""
-    rows = capped_rows(store, "train")
-    return store.rows("train") if len(rows) == store.rows("train").stop else rows
-
-
-def _training_cells(store: Store, field: Field, rows: slice | np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
-    """Returns a field's cells in those `rows`, and in the events that are `seen`."""
-    parts = [store.impressions[slot(store, field)][rows]] if field.on_candidate else []
-    return parts + ([store.events[slot(store, field)][seen]] if field.on_event and field.kind != "index" else [])
-
-
-def id_tallies(store: Store, field: Field, width: int, parts: list[np.ndarray] | None = None) -> list[Tally]:
-    """Returns how often the training rows have each id, and then their events. Of a cell, `width` ids count."""
-    parts = parts or _training_cells(store, field, _counted_rows(store), _events_seen(store, store.rows("train")))
-    pool = store.pools.get(slot(store, field))
-    return [tally(pool.take(x, width) if pool else x for x in _chunks([part])) for part in parts]
-
-
-def _with_levels(store: Store, fields: list[Field], knots: dict[str, list[float]], most: int) -> list[Field]:
-    def sample(column: str) -> np.ndarray:
-        return _sample([store.impressions[column][store.rows("train")]], _SAMPLE_ROWS)
-
-    def levels(field: Field) -> tuple[float, ...]:
-        return telling_values(_scaled(sample(slot(store, field)), knots[field.name]), sample("labels"), owners, most)
-
-    large = [slot(store, field) for field in fields if field.kind == "id" and field.is_large and field.on_candidate]
-    has_many_users = store.manifest["summary"]["splits"]["train"]["users"] > FEW_IDS
-    owners = [sample(column) for column in ["user"] * has_many_users + large]
-    return [
-        dataclasses.replace(field, levels=levels(field))
-        if most and field.kind == "number" and field.on_candidate
-        else field
-        for field in fields
-    ]
-
-
-def _capacity(store: Store, field: Field, seen: np.ndarray, config: Config) -> int:
-    """Twice as many values as 99% of users have met by their last training row, so that a life can go on."""
-    if field.kind in ("index", "number"):
-        return field.size if field.kind == "index" else NUMBER_BINS
-    if config.model.counted_values:
-        return config.model.counted_values
-    start, end = (store.impressions[name][store.rows("train")] for name in ("start", "end"))
-    last_rows = np.flatnonzero(np.r_[start[1:] != start[:-1], True])
-    column, met = slot(store, field), []
-    for row in _sample([last_rows], _SAMPLE_USERS):
-        cells = np.unique(store.events[column][start[row] : end[row]][seen[start[row] : end[row]]])
-        if field.kind == "ids":
-            cells = np.unique(store.pools[column].take(cells, config.data.max_ids))
-        met.append(len(cells))
-    return int(np.clip(2 * np.quantile(met, 0.99, method="higher"), *_CAPACITIES))
-
-
 def included(store: Store, excluded: tuple[str, ...]) -> list[Field]:
-    known = store.description.kinds
-    if (name := next((name for name in excluded if name not in known), None)) is not None:
-        raise InputError(f"Config key data.exclude lists {name!r}, which is no feature. {suggest(name, known)}")
-    fields = [field for field in fields_of(store) if field.name not in (*excluded, *store.description.left_out)]
-    if store.description.next_item and store.description.item in excluded:
-        raise InputError(f"Config key data.exclude lists {store.description.item!r}, which is the item to predict.")
+    """Returns the model's inputs: all but those that the config excludes, or that give away a label."""
+    description = store.description
+    for name in excluded:
+        if name not in description.kinds:
+            hint = suggest(name, description.kinds)
+            raise InputError(f"Config key data.exclude lists {name!r}, which is no feature. {hint}")
+    if description.next_item and description.item in excluded:
+        raise InputError(f"Config key data.exclude lists {description.item!r}, which is the item to predict.")
+    fields = [field for field in fields_of(store) if field.name not in (*excluded, *description.left_out)]
     if not any(field.on_candidate for field in fields):
         raise InputError("Config key data.exclude leaves the candidate no feature.")
     return fields
 
 
 def fields_of(store: Store) -> Iterator[Field]:
-    """Yields the model's inputs, with the sizes that only data can tell left at 1.
+    """Yields every input that the store offers. Sizes that only the data can tell are left at 1.
 
-    The candidates of a `next_item` task are items, which have only what side tables say of an item by itself.
+    Without impressions the candidates are items, which have only what the side tables say of an item by itself.
     """
-    description, history, next_item = store.description, store.description.history, store.description.next_item
-    kinds: dict[str, Any] = {name: x for name, x in description.kinds.items() if name not in description.training_only}
-    of_items = item_columns(store, store.catalogue[:1], 0) if next_item else {}
+    description = store.description
+    history = description.history
+    has_impressions = not description.next_item
+    item_slots = {} if has_impressions else item_columns(store, store.catalogue[:1], 0)
+    kinds: dict[str, Any] = description.kinds
     for name, kind in kinds.items():
-        on_candidate = description.slot(name) in of_items if next_item else name in description.features
-        yield Field(name, kind, 1, on_candidate, history is not None and (name in history.features or not on_candidate))
+        if name in description.training_only:
+            continue
+        on_candidate = name in description.features if has_impressions else description.slot(name) in item_slots
+        on_event = history is not None and (name in history.features or not on_candidate)
+        yield Field(name, kind, 1, on_candidate, on_event)
     for part in description.calendar:
-        yield Field(f"@{part}", "index", CALENDAR[part], on_candidate=not next_item, on_event=history is not None)
-    if history and (history.engagement or history.from_impressions or not next_item):
+        yield Field(f"@{part}", "index", CALENDAR[part], on_candidate=has_impressions, on_event=history is not None)
+    if history and (history.engagement or history.from_impressions or has_impressions):
         yield Field("@engagement", "id", on_candidate=False, on_event=True)
 
 
-def _events_seen(log: Log, rows: slice) -> np.ndarray:
-    """A mask of the events that are in the history of one of `rows`, with heavy users capped."""
-    depth = np.zeros(len(log.events.get("user", ())) + 1, np.int32)
-    np.add.at(depth, log.impressions["start"][rows], 1)
-    np.add.at(depth, log.impressions["end"][rows], -1)
-    seen = np.cumsum(depth, out=depth)[:-1] > 0
+@doing("Fitting the fields to the training rows")
+def fit(store: Store, config: Config | None = None) -> Fitted:
+    """Returns the model's fields, with their sizes, their tables and the statistics that scale their values."""
+    config = config or Config()
+    training = TrainingCells(store)
+    fields = included(store, config.data.exclude)
+
+    knots = {}
+    centres = {}
+    scales = {}
+    widths = {}
+    tallies = {}
+    usage = {}
+    for i, field in enumerate(fields):
+        name = field.name
+        if field.kind == "number":
+            knots[name] = _fit_knots(training.sample(field, _SAMPLE_VALUES))
+        elif field.kind == "vector":
+            centres[name], scales[name] = _fit_centre_and_scale(training, field)
+            fields[i] = dataclasses.replace(field, size=len(centres[name]))
+        elif field.kind in ("id", "ids"):
+            if field.kind == "ids":
+                widths[name] = training.find_longest_cell(field)
+            tallies_by_side = training.tally_ids(field, min(widths.get(name, 1), config.data.max_ids))
+            tallies[name] = merged(tallies_by_side)
+            rows_per_id = tallies_by_side[0].mean_count()
+            usage[name] = Usage(rows_per_id, rows_per_id * training.rarer_class_share, tallies[name].mean_count())
+            fields[i] = dataclasses.replace(field, size=len(tallies[name].ids) + 1)
+    if config.model.exact_values:
+        fields = _add_exact_values(store, fields, knots, config.model.exact_values)
+    fields = with_tables(fields, usage, config)
+
+    vocabularies = {}
+    for field in fields:
+        if field.is_large and config.model.embedding.vocabulary:
+            vocabularies[field.name] = tallies[field.name].most_common(field.buckets - 1)
+    fitted = Fitted(
+        fields=tuple(fields),
+        knots=knots,
+        centres=centres,
+        scales=scales,
+        widths=widths,
+        vocabularies=vocabularies,
+        has_counts=config.model.aggregates
+        and store.description.history is not None
+        and not store.description.next_item,
+        means=_find_mean_amounts(store),
+        training_only=_fit_training_only(store, config.data.exclude),
+    )
+    if fitted.has_counts or config.model.window_aggregates:
+        fitted = _add_common_values(fitted, tallies)
+    if store.description.next_item:
+        (item,) = (field for field in fitted.fields if field.name == store.description.item)
+        capacities = {item.name: _choose_capacity(training, item, config)}
+        return dataclasses.replace(fitted, capacities=capacities, keeps_tokens_read=True)
+    if fitted.has_counts and config.model.keeps_state:
+        capacities = {field.name: _choose_capacity(training, field, config) for field in fitted.shared}
+        return dataclasses.replace(fitted, capacities=capacities)
+    return fitted
+
+
+def id_tallies(store: Store, field: Field, width: int) -> list[Tally]:
+    return TrainingCells(store).tally_ids(field, width)
+
+
+class TrainingCells:
+    """The cells that fitting may read: those of the training rows, and of the events in those rows' histories.
+
+    The heaviest users are capped, so that a crawler decides nothing.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        training = store.rows("train")
+        rows = capped_rows(store, "train")
+        self._rows = training if len(rows) == training.stop else rows  # a slice saves copying the columns
+        self.is_event_seen = _find_seen_events(store, training)
+        rates = store.impressions["labels"][self._rows].mean(axis=0)
+        self.rarer_class_share = float(np.minimum(rates, 1 - rates).max())
+
+    def read(self, field: Field) -> list[np.ndarray]:
+        """Returns the field's cells on each side that has it: first the candidates, then the events."""
+        column = slot(self.store, field)
+        sides = []
+        if field.on_candidate:
+            sides.append(self.store.impressions[column][self._rows])
+        if field.on_event:
+            sides.append(self.store.events[column][self.is_event_seen])
+        return sides
+
+    def sample(self, field: Field, most: int) -> np.ndarray:
+        """Returns evenly spaced cells of the candidates, or of the events if only they have the field."""
+        return _sample(self.read(field)[0], most)
+
+    def tally_ids(self, field: Field, width: int) -> list[Tally]:
+        """Returns how often each id occurs on each side. Of a cell with several ids, the first `width` count."""
+        pool = self.store.pools.get(slot(self.store, field))
+        tallies = []
+        for cells in self.read(field):
+            tallies.append(tally(pool.take(chunk, width) if pool else chunk for chunk in _split_into_chunks(cells)))
+        return tallies
+
+    def find_longest_cell(self, field: Field) -> int:
+        offsets = self.store.pools[slot(self.store, field)].offsets
+        longest = 1
+        for cells in self.read(field):
+            for chunk in _split_into_chunks(cells):
+                longest = int((offsets[chunk + 1] - offsets[chunk]).max(initial=longest))
+        return longest
+
+
+def _find_seen_events(log: Log, rows: slice) -> Bool[np.ndarray, " events"]:
+    """Returns which events are in the history of one of `rows`, with heavy users capped."""
+    histories_open = np.zeros(len(log.events.get("user", ())) + 1, np.int32)
+    np.add.at(histories_open, log.impressions["start"][rows], 1)
+    np.add.at(histories_open, log.impressions["end"][rows], -1)
+    is_seen = np.cumsum(histories_open, out=histories_open)[:-1] > 0
     if log.events:
-        seen[seen] = is_within_cap(log.events["user"][seen])
-    return seen
+        is_seen[is_seen] = is_within_cap(log.events["user"][is_seen])
+    return is_seen
 
 
-def _chunks(parts: list[np.ndarray]) -> Iterator[np.ndarray]:
-    return (part[start : start + _CHUNK] for part in parts for start in range(0, len(part), _CHUNK))
+def _split_into_chunks(cells: np.ndarray) -> Iterator[np.ndarray]:
+    return (cells[start : start + _CHUNK] for start in range(0, len(cells), _CHUNK))
 
 
-def _sample(parts: list[np.ndarray], most: int) -> np.ndarray:
-    """Evenly spaced rows of the first part: the candidates, for a field that they have."""
-    return parts[0][:: len(parts[0]) // most + 1]
+def _sample(values: np.ndarray, most: int) -> np.ndarray:
+    return values[:: len(values) // most + 1]
 
 
-def _width(pool: Pool, parts: list[np.ndarray]) -> int:
-    lengths = (pool.offsets[cells + 1] - pool.offsets[cells] for cells in _chunks(parts))
-    return max((int(chunk.max(initial=1)) for chunk in lengths), default=1)
+def _sample_training_column(store: Store, column: str) -> np.ndarray:
+    return _sample(store.impressions[column][store.rows("train")], _SAMPLE_ROWS)
 
 
-def _centre_and_scale(pool: Pool, parts: list[np.ndarray]) -> tuple[list[float], float]:
-    size = max(pool.longest, 1)
-    cells = _sample(parts, _SAMPLE_ITEMS // size)
-    vectors = pool.take(cells[cells > 0], size).astype(float) if cells.any() else np.zeros((1, size))
-    if (distances := np.abs(vectors - np.median(vectors, axis=0)[None]).max(axis=1)).any():
-        vectors = vectors[distances <= _FAR_OUT * np.median(distances[distances > 0])]  # or one would shrink the rest
-    return vectors.mean(axis=0).tolist(), float(np.sqrt(vectors.var(axis=0).mean())) or 1.0
-
-
-def _knots(values: np.ndarray) -> list[float]:
+def _fit_knots(values: Float[np.ndarray, " rows"]) -> list[float]:
     """Quantiles of the rows tame a heavy tail. Those of the distinct values resolve a column of mostly zeros."""
     values = values[np.isfinite(values)]
     if not len(values):
         return [0.0, 1.0]
-    knots = np.union1d(*(np.quantile(x, _QUANTILES, method="nearest") for x in (values, np.unique(values))))
-    return knots.tolist() if len(knots) > 1 else [float(knots[0]), float(knots[0] + abs(knots[0]) + 1)]
+    of_rows = np.quantile(values, _QUANTILES, method="nearest")
+    of_distinct_values = np.quantile(np.unique(values), _QUANTILES, method="nearest")
+    knots = np.union1d(of_rows, of_distinct_values)
+    if len(knots) == 1:
+        return [float(knots[0]), float(knots[0] + abs(knots[0]) + 1)]
+    return knots.tolist()
 
 
-def _scaled(values: np.ndarray, knots: list[float]) -> Float32[np.ndarray, "..."]:
-    return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
+def _fit_centre_and_scale(training: TrainingCells, field: Field) -> tuple[list[float], float]:
+    """Returns the mean of a field's vectors, and their root mean square around it."""
+    pool = training.store.pools[slot(training.store, field)]
+    size = max(pool.longest, 1)
+    cells = training.sample(field, _SAMPLE_VALUES // size)
+    vectors = pool.take(cells[cells > 0], size).astype(float) if cells.any() else np.zeros((1, size))
+    distances = np.abs(vectors - np.median(vectors, axis=0)[None]).max(axis=1)
+    if distances.any():  # one far outlier would shrink all the others to nothing
+        vectors = vectors[distances <= FAR_OUT * np.median(distances[distances > 0])]
+    scale = float(np.sqrt(vectors.var(axis=0).mean()))
+    return vectors.mean(axis=0).tolist(), scale or 1.0
+
+
+def _add_exact_values(store: Store, fields: list[Field], knots: dict[str, list[float]], most: int) -> list[Field]:
+    """Returns the fields with `levels` for each number whose exact values tell something about a label."""
+    owner_columns = [
+        slot(store, field) for field in fields if field.kind == "id" and field.is_large and field.on_candidate
+    ]
+    if store.manifest["summary"]["splits"]["train"]["users"] > FEW_IDS:
+        owner_columns.insert(0, "user")
+    owners = [_sample_training_column(store, column) for column in owner_columns]
+    labels = _sample_training_column(store, "labels")
+
+    def add_levels(field: Field) -> Field:
+        if field.kind != "number" or not field.on_candidate:
+            return field
+        values = scale_numbers(_sample_training_column(store, slot(store, field)), knots[field.name])
+        return dataclasses.replace(field, levels=telling_values(values, labels, owners, most))
+
+    return [add_levels(field) for field in fields]
+
+
+def _add_common_values(fitted: Fitted, tallies: dict[str, Tally]) -> Fitted:
+    """An id that only events have, such as the engagement, is counted apart for each of its commonest values."""
+    fields = []
+    for field in fitted.fields:
+        if field.kind == "id" and not field.on_candidate:
+            common = np.array(tallies[field.name].most_common(_COMMON_VALUES), np.uint64)
+            field = dataclasses.replace(field, common=tuple(fitted.numbered(field, common).tolist()))
+        fields.append(field)
+    return dataclasses.replace(fitted, fields=tuple(fields))
+
+
+def _find_mean_amounts(store: Store) -> dict[str, float]:
+    summaries = store.manifest["summary"]["splits"]["train"]["tasks"]
+    return {task.name: summaries[task.name]["rate"] or 1.0 for task in store.description.tasks if not task.is_binary}
+
+
+def _fit_training_only(store: Store, excluded: tuple[str, ...]) -> dict[str, dict[str, list]]:
+    names = [name for name in store.description.training_only if name not in excluded]
+    return {name: levels_of(_sample_training_column(store, store.description.slot(name))) for name in names}
+
+
+def _choose_capacity(training: TrainingCells, field: Field, config: Config) -> int:
+    """Returns how many of a field's values a user's state counts.
+
+    That is twice as many as 99% of the users have met by their last training row, which leaves room for the future.
+    """
+    if field.kind == "index":
+        return field.size
+    if field.kind == "number":
+        return NUMBER_BINS
+    if config.model.counted_values:
+        return config.model.counted_values
+    store = training.store
+    column = slot(store, field)
+    starts = store.impressions["start"][store.rows("train")]
+    ends = store.impressions["end"][store.rows("train")]
+    last_rows_of_users = np.flatnonzero(np.r_[starts[1:] != starts[:-1], True])
+    distinct_counts = []
+    for row in _sample(last_rows_of_users, _SAMPLE_USERS):
+        history = slice(starts[row], ends[row])
+        values = np.unique(store.events[column][history][training.is_event_seen[history]])
+        if field.kind == "ids":
+            values = np.unique(store.pools[column].take(values, config.data.max_ids))
+        distinct_counts.append(len(values))
+    usual = np.quantile(distinct_counts, 0.99, method="higher")
+    return int(np.clip(2 * usual, _LEAST_CAPACITY, _MOST_CAPACITY))
