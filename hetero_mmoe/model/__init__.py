@@ -3,31 +3,49 @@
 from hetero_mmoe.model.attention import Attention, LatentAttention, SelfAttention, TargetAttention
 from hetero_mmoe.model.contract import check_contract
 from hetero_mmoe.model.embedding import MultiHashEmbed
-from hetero_mmoe.model.encoders import pooling  # noqa: F401  (it registers the baselines)
-from hetero_mmoe.model.encoders.base import Encoder
+from hetero_mmoe.model.encoders import pooling, streaming  # noqa: F401  (they register their encoders)
+from hetero_mmoe.model.encoders.base import Encoder, TimelineEncoder
+from hetero_mmoe.model.encoders.inputs import Candidates, History
 from hetero_mmoe.model.encoders.joint import JointEncoder
+from hetero_mmoe.model.encoders.top_k import scatter_weights, select_top_k
+from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.experts import Cin, Dcn, Expert, Mlp
-from hetero_mmoe.model.mixture import HeteroMMoE
+from hetero_mmoe.model.fields import EventEmbedder
+from hetero_mmoe.model.mixture import HeteroMMoE, Mixture
 from hetero_mmoe.model.ranker import Output, Ranker
-from hetero_mmoe.registry import register_attention, register_encoder, register_expert
+from hetero_mmoe.model.relation import match_flag, seconds_between
+from hetero_mmoe.model.softmax import masked_softmax
+from hetero_mmoe.registry import register_attention, register_encoder, register_expert, register_mixture
 
 __all__ = [
     "Attention",
+    "Candidates",
     "Cin",
     "Dcn",
     "Encoder",
+    "EventEmbedder",
+    "EventWindow",
     "Expert",
     "HeteroMMoE",
+    "History",
     "JointEncoder",
     "LatentAttention",
+    "Mixture",
     "Mlp",
     "MultiHashEmbed",
     "Output",
     "Ranker",
     "SelfAttention",
     "TargetAttention",
+    "TimelineEncoder",
     "check_contract",
+    "masked_softmax",
+    "match_flag",
     "register_attention",
     "register_encoder",
     "register_expert",
+    "register_mixture",
+    "scatter_weights",
+    "seconds_between",
+    "select_top_k",
 ]

@@ -61,8 +61,8 @@ class Attention(_Heads):
         raise NotImplementedError
 
 
-def after_norm(
-    layer: Attention, unit: Float[Array, "B N D"], gain: Float[Array, " D"], mask: Bool[Array, "B N"]
+def attend_with_gain(
+    layer: Attention, unit: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Float[Array, " D"]
 ) -> Float[Array, "B N D"]:
     """Returns `layer(unit * gain, mask)`. Latent attention folds the norm's gain into its weights instead."""
     if type(layer) is LatentAttention:
@@ -139,6 +139,7 @@ class SelfAttention(Attention):
     """
 
     kv_rank: int | None = None
+    supplied: ClassVar = ("kv_rank",)  # the config sets it through `LowRankAttention`
 
     @nn.compact
     def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
@@ -177,10 +178,10 @@ class TargetAttention(_Heads):
         self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
         """Returns what was read, and the weight of each token."""
-        return self.after_norm(target, tokens, mask, None)
+        return self.attend_with_gain(target, tokens, mask, None)
 
     @nn.compact
-    def after_norm(
+    def attend_with_gain(
         self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
         """Returns what the call does for `tokens * gain`, with a `Norm`'s gain folded into the weights."""

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from hetero_mmoe.model.fields import ramps
+from hetero_mmoe.model.field_embed import ramps
 
 _PRIOR = 2  # in events
 _LOG_SCALE = 4

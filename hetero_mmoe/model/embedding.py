@@ -52,10 +52,10 @@ class MultiHashEmbed(nn.Module):
 
     def look_up(self, ids: Integer[ArrayLike, "..."]) -> Float[Array, "... k columns"]:
         """Returns the table's rows that each id picks."""
-        return jnp.take(self.all_rows(), hash_buckets(_split_ids(ids), self.buckets, self.hashes), axis=0, mode="clip")
+        return jnp.take(self.get_table(), hash_buckets(_split_ids(ids), self.buckets, self.hashes), axis=0, mode="clip")
 
     @nn.compact
-    def all_rows(self) -> Float[Any, "buckets columns"]:
+    def get_table(self) -> Float[Any, "buckets columns"]:
         if self.combiner == "concat" and self.width % self.hashes:
             raise ValueError(f"A width of {self.width} cannot be shared among {self.hashes} hashes.")
         columns = {"sum": self.width, "concat": self.width // self.hashes, "weighted": self.width + self.hashes}
@@ -93,10 +93,10 @@ class VocabularyEmbed(nn.Module):
     width: int
 
     def look_up(self, ids: UInt32[Array, "*shape 2"]) -> Float[Array, "*shape 1 width"]:
-        return jnp.take(self.all_rows(), _own_rows(ids, self.rows), axis=0, mode="clip")
+        return jnp.take(self.get_table(), _own_rows(ids, self.rows), axis=0, mode="clip")
 
     @nn.compact
-    def all_rows(self) -> Float[Any, "rows width"]:
+    def get_table(self) -> Float[Any, "rows width"]:
         return self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.rows, self.width))
 
     def combine(self, rows: Float[Array, "*shape 1 width"]) -> Float[Array, "*shape width"]:

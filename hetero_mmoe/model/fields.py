@@ -1,36 +1,39 @@
-"""Turns the cells of a field, whatever its kind, into vectors of the model's width."""
+"""What the ranker and the recommender have in common: an embedding for each field, and an encoder of events."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from hetero_mmoe.batch import Field, Task
-from hetero_mmoe.config import EmbeddingConfig, ModelConfig
-from hetero_mmoe.model.cpu_layers import Linear
-from hetero_mmoe.model.embedding import INITIAL_SCALE, MultiHashEmbed, VocabularyEmbed, rows_end_to_end
+from hetero_mmoe.batch import Field, Task, Timelines
+from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.model.embedding import rows_end_to_end
+from hetero_mmoe.model.field_embed import FieldEmbed, table_size
+from hetero_mmoe.model.kinds import build
+from hetero_mmoe.model.relation import RelationEmbed
 from hetero_mmoe.model.together import FEWEST, together
 
-Rows = dict[str, dict[str, Array]]
-"""What a batch looks up in the large tables: by field, and under it by "events" and "candidates"."""
+TableRows = dict[str, dict[str, Any]]
+"""The rows that a batch reads in the large tables: by field, and then by side, which is "events" or "candidates".
 
-_NUMBER_PIECES = 16
-_ROUNDING = 1e-7  # of a float32 in [0, 1]
-_UNFITTED_BUCKETS = 2**15  # for a Field that was written by hand
-_initial = nn.initializers.normal(INITIAL_SCALE)
+A caller that passes these keeps the tables themselves out of the model, and so gets sparse gradients. The model only
+indexes each entry, with `[...]` or `[timeline, position]`, so an entry may gather its rows on demand.
+"""
+Rows = TableRows
 
 
 class FieldModel(nn.Module):
-    """The base of the ranker and the recommender: their fields' embeddings, and where the large tables are."""
+    """The base of the ranker and the recommender. It embeds their fields, and tells training about the large tables."""
 
     fields: tuple[Field, ...]
     tasks: tuple[Task, ...]
     config: ModelConfig = ModelConfig()
-    sums_ids: ClassVar[bool] = False  # of a cell that has several, in place of their mean
+    sums_ids: ClassVar[bool] = False  # whether a cell with several ids gets their sum, in place of their mean
 
     def sides(self, batch: Any) -> dict[str, dict[str, Array]]:
         """Returns the cells that the model embeds, under "events" and "candidates"."""
@@ -42,138 +45,135 @@ class FieldModel(nn.Module):
             setattr(self, f"field_{i}", FieldEmbed(field, self.config.width, self.config.embedding, self.sums_ids))
 
     @nn.nowrap
-    def field_vectors(self, side: str, cells: dict[str, ArrayLike], rows: Rows) -> dict[str, Array]:
-        """Returns a vector for each cell, by field. Given their `rows`, it reads no large table."""
+    def set_up_encoder(self) -> None:
+        """Makes `self.encoder`, of the kind that the config names."""
+        self.relation = RelationEmbed(self.config.width, self.config.recency)
+        nn.share_scope(self, self.relation)  # its parameters are stored at the top: `recency` and `matches`
+        self.encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, relation=self.relation)
+
+    @nn.nowrap
+    def make_event_embedder(self, timelines: Timelines, rows: TableRows | None = None) -> "EventEmbedder":
+        embed = EventEmbedder(self, timelines, rows or {})
+        if self.is_initializing():
+            embed.by_field()  # so that every field has its parameters, whichever ones the encoder reads
+        return embed
+
+    @nn.nowrap
+    def field_vectors(
+        self, side: str, cells: Mapping[str, ArrayLike], rows: TableRows, index: Any = ...
+    ) -> dict[str, Array]:
+        """Embeds `cells[name][index]` for each field. Where `rows` has a field, its table is not read."""
         embeds = {field.name: getattr(self, f"field_{i}") for i, field in enumerate(self.fields) if field.name in cells}
-        given: dict[str, Any] = {name: rows.get(name, {}).get(side) for name in embeds}
-        alike, vectors = dict[tuple, list[str]](), dict[str, Array]()
+        cells = {name: jnp.asarray(cells[name])[index] for name in embeds}
+        given_rows = {name: rows[name][side][index] for name in embeds if side in rows.get(name, {})}
+
+        # Fields that differ only in their parameters are embedded as one, which keeps the compiled program small.
+        groups: dict[tuple, list[str]] = {}
         for name, embed in embeds.items():
             field = embed.field
             size = field.is_large if field.kind in ("id", "ids") else field.size
-            alike.setdefault((field.kind, size, field.columns, np.shape(cells[name]), given[name] is None), []).append(
-                name
-            )
-        for names in alike.values():
+            likeness = (field.kind, size, field.columns, np.shape(cells[name]), name in given_rows)
+            groups.setdefault(likeness, []).append(name)
+
+        vectors: dict[str, Array] = {}
+        for names in groups.values():
             if len(names) < FEWEST:
-                vectors |= {name: embeds[name](cells[name], given[name]) for name in names}
-                continue
-            own, stacked = [embeds[name] for name in names], stacked_by_name(cells, names)
-            found = _looked_up(own, stacked) if given[names[0]] is None else jnp.stack([given[name] for name in names])
-            vectors |= zip(names, jnp.unstack(together(own, stacked, found, without="ids")), strict=True)
+                vectors |= {name: embeds[name](cells[name], given_rows.get(name)) for name in names}
+            else:
+                vectors |= _embed_together({name: embeds[name] for name in names}, cells, given_rows)
         return {name: vectors[name] for name in embeds}
 
     @nn.nowrap
     def large_tables(self) -> dict[str, str]:
         """Returns the parameter paths of the tables that get sparse updates, by field."""
-        return {f.name: f"field_{i}/ids/table" for i, f in enumerate(self.fields) if f.is_large}
-
-    @nn.nowrap
-    def look_ups(self, fields: Sequence[str], batch: Any) -> dict[str, Int[Array, "fields ..."]]:
-        """Returns, by side, the rows that a batch reads in some fields' large tables, if those lie end to end."""
-        sizes, config = [self.buckets()[field] for field in fields], self.config.embedding
-        sides = {side: stacked_by_name(x, fields) for side, x in self.sides(batch).items() if fields[0] in x}
-        return {side: rows_end_to_end(ids, sizes, config) for side, ids in sides.items()}
+        return {field.name: f"field_{i}/ids/table" for i, field in enumerate(self.fields) if field.is_large}
 
     @nn.nowrap
     def buckets(self) -> dict[str, int]:
-        """Returns the number of rows of each of the large tables, by field."""
-        return {f.name: table_size(f, self.config.embedding) for f in self.fields if f.is_large}
+        """Returns the number of rows of each large table, by field."""
+        return {field.name: table_size(field, self.config.embedding) for field in self.fields if field.is_large}
+
+    @nn.nowrap
+    def look_ups(self, fields: Sequence[str], batch: Any) -> dict[str, Int[Array, "fields ..."]]:
+        """Returns, by side, the row numbers that a batch reads in the concatenation of some fields' large tables."""
+        sizes = [self.buckets()[field] for field in fields]
+        return {
+            side: rows_end_to_end(stack_cells(cells, fields), sizes, self.config.embedding)
+            for side, cells in self.sides(batch).items()
+            if fields[0] in cells
+        }
 
 
-class FieldEmbed(nn.Module):
-    """Candidates and events go through the same instance, so they share the field's parameters."""
+@dataclasses.dataclass(frozen=True)
+class EventEmbedder:
+    """Embeds the events of a batch on demand, with the parameters that the candidates' fields use too.
 
-    field: Field
-    width: int
-    embedding: EmbeddingConfig
-    sums_ids: bool = False
+    `embed()` gives a vector for every event, as [T, N, D]. `embed(timeline, position)` gives those of only the events
+    that the two integer arrays name, in the shape that they broadcast to. A position out of range is clipped.
+    """
 
-    def setup(self) -> None:
-        config, columns = self.embedding, self.field.columns or self.width
-        buckets = table_size(self.field, config)
-        if config.vocabulary and self.field.is_large:
-            self.ids: VocabularyEmbed | MultiHashEmbed = VocabularyEmbed(buckets, columns)
-        elif self.field.kind in ("id", "ids"):
-            self.ids = MultiHashEmbed(buckets, columns, config.hashes, config.combiner)
+    model: FieldModel
+    timelines: Timelines
+    rows: TableRows
 
-    def own_table(self) -> Float[Any, "rows columns"]:
-        return self.ids.all_rows()
-
-    @nn.compact
     def __call__(
-        self, cells: Shaped[ArrayLike, "..."], rows: Float[Array, "... k columns"] | None = None
-    ) -> Float[Array, "... width"]:
-        """Returns each cell's vector. Those of ids are made of their `rows`, which are looked up unless given."""
-        cells, kind = jnp.asarray(cells), self.field.kind
-        if kind == "index":
-            table = self.param("table", _initial, (self.field.size, self.width))
-            return jnp.take(table, cells, axis=0, mode="clip")
-        if kind in ("number", "vector"):
-            known = jnp.isfinite(cells)[..., None] if kind == "number" else jnp.isfinite(cells)
-            values = ramps(cells, _NUMBER_PIECES) if kind == "number" else cells / self.field.size**0.5
-            inputs = jnp.concatenate([jnp.where(known, values, 0), ~known[..., :1]], axis=-1)
-            return Linear(self.width, kernel_init=_initial, name="project")(inputs)
+        self, timeline: Int[Array, "..."] | None = None, position: Int[Array, "..."] | None = None
+    ) -> Float[Array, "... D"]:
+        """Returns the sum of each event's field vectors."""
+        return functools.reduce(jnp.add, self.by_field(timeline, position).values())
 
-        vectors = self.ids.combine(self.ids.look_up(cells) if rows is None else rows)
-        if kind == "ids":
-            counted = is_present(cells).at[..., 0].set(True)[..., None]  # an empty cell counts as one missing id
-            vectors = (vectors * counted).sum(axis=-2) / (1 if self.sums_ids else counted.sum(axis=-2))
-        return vectors if vectors.shape[-1] == self.width else Linear(self.width, use_bias=False, name="widen")(vectors)
+    def by_field(
+        self, timeline: Int[Array, "..."] | None = None, position: Int[Array, "..."] | None = None
+    ) -> dict[str, Float[Array, "... D"]]:
+        """Returns each field's vectors, by its name. Once compiled, those that go unused cost nothing."""
+        if timeline is None and position is None:
+            return self.model.field_vectors("events", self.timelines.fields, self.rows)
+        if timeline is None or position is None:
+            raise TypeError("To embed some events, give both their `timeline` and their `position`.")
+        last = self.timelines.time.shape[1] - 1
+        index = tuple(jnp.broadcast_arrays(timeline, position.clip(0, last)))
+        return self.model.field_vectors("events", self.timelines.fields, self.rows, index)
 
 
-def _looked_up(embeds: Sequence[FieldEmbed], cells: Shaped[Array, "fields ..."]) -> Float[Array, "fields ..."] | None:
-    """Returns the rows that like fields' ids pick, or None if they are not ids."""
-    field, config = embeds[0].field, embeds[0].embedding
-    if field.kind not in ("id", "ids"):
-        return None
-    tables = [embed.own_table() for embed in embeds]
-    config = dataclasses.replace(config, vocabulary=config.vocabulary and field.is_large)
-    rows = rows_end_to_end(cells, sizes := [len(table) for table in tables], config)
-    if not field.is_large:
-        return jnp.take(jnp.concatenate(tables), rows, axis=0, mode="clip")
-    own = zip(tables, jnp.unstack(rows), np.cumsum(sizes) - sizes, strict=True)  # they are too large to be copied
-    return jnp.stack([jnp.take(table, at - start, axis=0, mode="clip") for table, at, start in own])
+def _embed_together(
+    embeds: Mapping[str, FieldEmbed], cells: Mapping[str, ArrayLike], given_rows: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Embeds like fields in one vectorised call."""
+    names = list(embeds)
+    modules = list(embeds.values())
+    stacked_cells = stack_cells(cells, names)
+    table_rows = None
+    if names[0] in given_rows:
+        table_rows = jnp.stack([given_rows[name] for name in names])
+    elif modules[0].field.kind in ("id", "ids"):
+        table_rows = _look_up_together(modules, stacked_cells)
+    vectors = together(modules, stacked_cells, table_rows, without="ids")
+    return dict(zip(names, jnp.unstack(vectors), strict=True))
 
 
-def stacked_by_name(cells: Mapping[str, ArrayLike], names: Sequence[str]) -> Shaped[Array, "fields ..."]:
-    """Returns the fields' cells. A step's inputs arrive stacked in the order of the alphabet, so only that is free."""
-    stacked = jnp.stack([cells[name] for name in sorted(names)])
-    return stacked if list(names) == sorted(names) else stacked[np.argsort(np.argsort(names))]
+def _look_up_together(embeds: Sequence[FieldEmbed], ids: Shaped[Array, "fields ..."]) -> Float[Array, "fields ..."]:
+    """Returns the table rows that like fields' ids pick."""
+    is_large = embeds[0].field.is_large
+    config = embeds[0].embedding
+    config = dataclasses.replace(config, vocabulary=config.vocabulary and is_large)
+    tables = [embed.get_id_table() for embed in embeds]
+    sizes = [len(table) for table in tables]
+    row_numbers = rows_end_to_end(ids, sizes, config)
+    if not is_large:
+        return jnp.take(jnp.concatenate(tables), row_numbers, axis=0, mode="clip")
+    # Large tables are read one by one, since concatenating would copy them.
+    offsets = np.cumsum(sizes) - sizes
+    by_field = zip(tables, jnp.unstack(row_numbers), offsets, strict=True)
+    return jnp.stack([jnp.take(table, numbers - offset, axis=0, mode="clip") for table, numbers, offset in by_field])
 
 
-class LevelTable(nn.Module):
-    """A vector for each of a number's commonest exact values."""
+def stack_cells(cells: Mapping[str, ArrayLike], names: Sequence[str]) -> Shaped[Array, "fields ..."]:
+    """Stacks the cells of the fields `names`, in that order.
 
-    levels: int
-    width: int
-
-    @nn.compact
-    def __call__(self) -> Float[Array, "levels width"]:
-        return self.param("project", lambda _: {"kernel": jnp.zeros((self.levels, self.width))})["kernel"]
-
-
-def level_vectors(
-    cells: Float[Array, "F B"], levels: Sequence[Sequence[float]], tables: Float[Array, "all_levels D"]
-) -> Float[Array, "F B D"]:
-    """Returns the vector of each cell's exact value, and zero for any other. The fields' `tables` lie end to end."""
-    is_level = np.arange(max(map(len, levels)))[None] < np.array([[len(own)] for own in levels])
-    values = np.full(is_level.shape, np.nan, np.float32)
-    values[is_level] = np.concatenate(levels)
-    matches = jnp.abs(cells[:, :, None] - values[:, None]) < _ROUNDING
-    return (matches * 1.0) @ tables[is_level.cumsum().reshape(is_level.shape) - 1]
-
-
-def table_size(field: Field, config: EmbeddingConfig) -> int:
-    """Returns the rows of a field's table. A small field gets 16 for each id, so that hardly any collide."""
-    buckets = field.buckets or config.buckets or _UNFITTED_BUCKETS
-    return buckets if field.is_large else min(buckets, max(16 * field.size, 256))
-
-
-def is_present(ids: UInt32[Array, "*shape 2"]) -> Bool[Array, "*shape"]:
-    return (ids[..., 0] | ids[..., 1]) != 0
-
-
-def ramps(x: Float[Array, "*shape"], pieces: int) -> Float[Array, "*shape pieces"]:
-    """Ramp i rises from -1/2 to 1/2 across the i-th piece of [0, 1]. Their sums are piecewise linear in x."""
-    starts = jnp.arange(pieces, dtype=jnp.float32).reshape(*(1,) * x.ndim, pieces)
-    return jnp.clip(x[..., None] * pieces - starts, 0, 1) - 0.5
+    A step's inputs arrive packed in alphabetical order. So stacking them in that order copies nothing, and one gather
+    then reorders them.
+    """
+    alphabetical = jnp.stack([cells[name] for name in sorted(names)])
+    if list(names) == sorted(names):
+        return alphabetical
+    return alphabetical[np.argsort(np.argsort(names))]

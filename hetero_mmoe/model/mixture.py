@@ -1,34 +1,91 @@
-"""Hetero-MMoE, with a gate and a tower for each task, and the mixtures that it is compared with."""
+"""Mixtures turn the experts' outputs into a logit for each task: Hetero-MMoE, and those that it is compared with."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.experts import INITIAL_BIAS, Expert, Mlp
+from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.together import FEWEST, together
+from hetero_mmoe.registry import register_mixture
 
-Mixed = tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"]]
-"""The logits and the gate weights, in float32."""
+Mixed = tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"] | None]
+"""The logits. Then, for reports, each task's weight on each expert, or None."""
 
 
-class HeteroMMoE(nn.Module):
+class Mixture(nn.Module):
+    """Maps F field vectors to a logit for each task. A subclass's own fields are config keys, `model.KIND.FIELD`.
+
+    The methods below are building blocks for a compact `__call__`, which need not use them.
+
+    Attributes:
+        experts: Those of `model.experts`.
+        tasks: The number of logits.
+        width: The width that `run_experts` brings each expert's output to: `model.expert_width`.
+        tower: The hidden layers of each of `run_towers`: `model.tower`.
+        config: The model's other settings.
+    """
+
+    experts: tuple[Expert, ...]
+    tasks: int
+    width: int = 64
+    tower: tuple[int, ...] = (32,)
+    config: ModelConfig = dataclasses.field(default=ModelConfig(), kw_only=True)
+    role: ClassVar = "mixture"
+    shared_keys: ClassVar[tuple[str, ...]] = ()
+    supplied: ClassVar[tuple[str, ...]] = ("experts", "tasks", "width", "tower")  # by the ranker, so they are no keys
+    table_choices: ClassVar[tuple[str, ...]] = ("shared",)  # the values of `model.tables` that it goes with
+    ends_in_towers: ClassVar[bool] = False  # whether its logits are those of `run_towers`, so it has a bias for each
+
+    def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
+        raise NotImplementedError(f"{type(self).__name__} must define `__call__`.")
+
+    @classmethod
+    def check_config(cls, config: ModelConfig) -> None:
+        if config.tables not in cls.table_choices:
+            raise InputError(f"model.tables={config.tables} does not go with model.mixture={config.mixture}. Use mmoe.")
+
+    @nn.nowrap
+    def run_experts(self, fields: Float[Array, "B F D"] | Sequence[Float[Array, "B F _"]]) -> Float[Array, "B E width"]:
+        """Returns norm(P_e expert_e(x)) for each expert. `fields` is one input for all, or a list with one for each.
+
+        The projection P brings the experts to one width, and the norm to one scale. Without the norm, a gate follows
+        the size of an expert's output instead of its merit.
+        """
+        inputs = fields if isinstance(fields, Sequence) else [fields] * len(self.experts)
+        outputs = _project_experts(self.experts, inputs, self.width)
+        self.sow("intermediates", "expert_outputs", outputs)  # for `train.decorrelation`, and for studies
+        return outputs
+
+    @nn.nowrap
+    def run_towers(self, mixed: Float[Array, "B tasks W"]) -> Float[Array, "B tasks"]:
+        """Returns each task's logit, from an MLP of its own."""
+        towers = [Mlp(self.tower, name=f"tower_{task}") for task in range(self.tasks)]
+        heads = [nn.Dense(1, name=f"logit_{task}") for task in range(self.tasks)]
+        if self.tasks >= FEWEST:
+            by_task = mixed.swapaxes(0, 1)[:, :, None]
+            return together(heads, together(towers, by_task))[..., 0].T
+        logits = [heads[task](towers[task](mixed[:, task, None])) for task in range(self.tasks)]
+        return jnp.concatenate(logits, axis=-1)
+
+
+@register_mixture("mmoe")
+class HeteroMMoE(Mixture):
     """logit_t = tower_t(sum_e softmax(gate_t(x))_e norm(P_e expert_e(x)))
-
-    The projection P brings each expert to one width, and the norm to one scale. Without the norm, a
-    gate follows the size of an expert's output instead of its merit.
 
     Attributes:
         experts: Any number and mix. Each gets a vector for every field.
         tasks: The number of logits.
-        width: That of the projections.
+        width: That of the projections P.
         tower: The hidden layers of each task's tower.
-        gating: With "one_gate" the tasks share a gate, and with "shared_bottom" the experts count equally.
-        own_tables: Whether each expert gets its own share of every vector's columns, and so of every table's.
+        tables: With "expert", each expert gets its own share of every vector's columns, and so of every table's.
 
     Example:
         >>> mixture = HeteroMMoE((Mlp(), Dcn(), Cin()), tasks=2)
@@ -37,122 +94,151 @@ class HeteroMMoE(nn.Module):
         ((4, 2), (4, 2, 3))
     """
 
-    experts: tuple[Expert, ...]
-    tasks: int
-    width: int = 64
-    tower: tuple[int, ...] = (32,)
-    gating: Literal["mmoe", "one_gate", "shared_bottom"] = "mmoe"
-    own_tables: bool = False
+    tables: Literal["shared", "expert"] = "shared"
+    shared_keys: ClassVar = ("tables",)
+    table_choices: ClassVar = ("shared", "expert", "task")  # the last stands for `Stem`
+    ends_in_towers: ClassVar = True
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
-        inputs = _shares(fields, len(self.experts)) if self.own_tables else [fields] * len(self.experts)
-        expert_outputs = _expert_outputs(self.experts, inputs, self.width)
-        self.sow("intermediates", "expert_outputs", expert_outputs)
-        shape = (len(fields), self.tasks, len(self.experts))
-        if self.gating == "shared_bottom":
-            gates = jnp.full(shape, 1 / len(self.experts))
-        else:
-            gates = jnp.broadcast_to(_gates(fields, self.tasks if self.gating == "mmoe" else 1, shape[2]), shape)
-        return _towers(_mix(gates, expert_outputs[:, None]), self.tower), gates
+        outputs = self.run_experts(_split_columns(fields, len(self.experts)) if self.tables == "expert" else fields)
+        gates = jnp.broadcast_to(self.compute_gates(fields), (len(fields), self.tasks, len(self.experts)))
+        return self.run_towers(_mix(gates, outputs[:, None])), gates
+
+    @nn.nowrap
+    def compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "#B gates E"]:
+        """Returns the weights of the experts, for each task or once for all."""
+        return _softmax_gates(fields, self.tasks, len(self.experts))
 
 
-class Stem(nn.Module):
+@register_mixture("one_gate")
+class OneGateMoE(HeteroMMoE):
+    """All tasks share one gate."""
+
+    table_choices: ClassVar = ("shared", "expert")
+
+    @nn.nowrap
+    def compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "B 1 E"]:
+        return _softmax_gates(fields, 1, len(self.experts))
+
+
+@register_mixture("shared_bottom")
+class SharedBottom(HeteroMMoE):
+    """There is no gate: the experts count equally."""
+
+    table_choices: ClassVar = ("shared", "expert")
+
+    @nn.nowrap
+    def compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "1 1 E"]:
+        return jnp.full((1, 1, len(self.experts)), 1 / len(self.experts))
+
+
+@register_mixture("stem")
+class Stem(Mixture):
     """Shared and task-specific embeddings: each task has a share of every vector's columns, and one share is common.
 
     Each share has its own copy of the experts. A task's gate mixes all copies, but its loss trains only the
     common one and its own. The gate weights that come back are summed over the copies.
     """
 
-    experts: tuple[Expert, ...]
-    tasks: int
-    width: int = 64
-    tower: tuple[int, ...] = (32,)
+    table_choices: ClassVar = ("shared", "task")
+    ends_in_towers: ClassVar = True
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
-        shares = _shares(fields, self.tasks + 1)
-        copies = [_copies(self.experts, share, self.width, f"share_{i}_") for i, share in enumerate(shares)]
-        self.sow("intermediates", "expert_outputs", jnp.concatenate(copies, axis=1))
-        mixed, gates = [], []
+        shares = _split_columns(fields, self.tasks + 1)
+        common = self.tasks  # the index of the common share
+        outputs = [_run_copies(self.experts, share, self.width, f"share_{i}_") for i, share in enumerate(shares)]
+        self.sow("intermediates", "expert_outputs", jnp.concatenate(outputs, axis=1))
+
+        mixed = []
+        gates = []
         for task in range(self.tasks):
-            choices = [x if i in (task, self.tasks) else jax.lax.stop_gradient(x) for i, x in enumerate(copies)]
-            own = jnp.concatenate([shares[task], shares[-1]], axis=-1)
-            gates.append(_gates(own, 1, len(copies) * len(self.experts), f"task_{task}_"))
-            mixed.append(_mix(gates[-1], jnp.concatenate(choices, axis=1)[:, None]))
-        by_kind = jnp.concatenate(gates, axis=1).reshape(len(fields), self.tasks, len(copies), -1).sum(axis=2)
-        return _towers(jnp.concatenate(mixed, axis=1), self.tower), by_kind
+            choices = [out if i in (task, common) else jax.lax.stop_gradient(out) for i, out in enumerate(outputs)]
+            gate_input = jnp.concatenate([shares[task], shares[common]], axis=-1)
+            gate = _softmax_gates(gate_input, 1, len(shares) * len(self.experts), f"task_{task}_")
+            mixed.append(_mix(gate, jnp.concatenate(choices, axis=1)[:, None]))
+            gates.append(gate.reshape(len(fields), len(shares), -1).sum(axis=1))
+        return self.run_towers(jnp.concatenate(mixed, axis=1)), jnp.stack(gates, axis=1)
 
 
-class Ple(nn.Module):
-    """Progressive layered extraction: each task mixes the shared experts with experts of its `own`.
+@register_mixture("ple")
+class Ple(Mixture):
+    """Progressive layered extraction: each task mixes the shared `experts` with experts of its own.
 
-    Below the last level, a further gate mixes all experts, for the shared ones of the next level.
+    Below the last level, a further gate mixes all experts into the input of the next level's shared ones.
     The gates that come back are the last level's: first the shared experts, then the task's own.
+
+    Attributes:
+        own: The kinds of expert that each task has to itself.
+        levels: The number of levels, each with new copies of all experts.
     """
 
-    shared: tuple[Expert, ...]
-    own: tuple[Expert, ...]
-    tasks: int
-    width: int = 64
-    tower: tuple[int, ...] = (32,)
+    own: tuple[str, ...] = ("mlp",)
     levels: int = 2
+    ends_in_towers: ClassVar = True
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
-        common, inputs = fields, [fields] * self.tasks
+        task_experts = [build("expert", kind, self.config, parent=None) for kind in self.own]
+        shared_input = fields
+        task_inputs = [fields] * self.tasks
         for level in range(self.levels):
-            shared = _copies(self.shared, common, self.width, f"{level}_shared_")
-            own = [_copies(self.own, x, self.width, f"{level}_task_{task}_") for task, x in enumerate(inputs)]
-            choices = jnp.stack([jnp.concatenate([shared, mine], axis=1) for mine in own], axis=1)
-            gates = jnp.concatenate(
-                [_gates(x, 1, choices.shape[2], f"{level}_task_{task}_") for task, x in enumerate(inputs)], axis=1
-            )
-            mixed, everyones = _mix(gates, choices), jnp.concatenate([shared, *own], axis=1)
-            inputs = jnp.split(mixed, self.tasks, axis=1)
+            shared_outputs = _run_copies(self.experts, shared_input, self.width, f"{level}_shared_")
+            task_outputs = []
+            gates = []
+            mixed = []
+            for task, task_input in enumerate(task_inputs):
+                prefix = f"{level}_task_{task}_"
+                task_outputs.append(_run_copies(task_experts, task_input, self.width, prefix))
+                choices = jnp.concatenate([shared_outputs, task_outputs[task]], axis=1)
+                gates.append(_softmax_gates(task_input, 1, choices.shape[1], prefix))
+                mixed.append(_mix(gates[task], choices[:, None]))
+
+            all_outputs = jnp.concatenate([shared_outputs, *task_outputs], axis=1)
+            task_inputs = mixed
             if level + 1 < self.levels:
-                common = _mix(_gates(common, 1, everyones.shape[1], f"{level}_shared_"), everyones[:, None])
-        self.sow("intermediates", "expert_outputs", everyones)
-        return _towers(mixed, self.tower), gates
+                shared_gate = _softmax_gates(shared_input, 1, all_outputs.shape[1], f"{level}_shared_")
+                shared_input = _mix(shared_gate, all_outputs[:, None])
+        self.sow("intermediates", "expert_outputs", all_outputs)
+        return self.run_towers(jnp.concatenate(mixed, axis=1)), jnp.concatenate(gates, axis=1)
 
 
-def _shares(fields: Float[Array, "B F D"], count: int) -> list[Float[Array, "B F _"]]:
+def _split_columns(fields: Float[Array, "B F D"], count: int) -> list[Float[Array, "B F _"]]:
     if fields.shape[-1] < count:
         raise InputError(f"model.tables needs a model.width of at least {count}, to give each of its sets a column.")
     return jnp.array_split(fields, count, axis=-1)
 
 
-def _copies(
+# The functions below make layers. Their parameters belong to the calling module, under names that start with `prefix`.
+
+
+def _run_copies(
     experts: Sequence[Expert], fields: Float[Array, "B F D"], width: int, prefix: str
 ) -> Float[Array, "B E width"]:
-    """The outputs of new copies of the experts. Here and below, the parameters belong to the calling module."""
+    """Returns the projected outputs of new copies of the experts."""
     copies = [expert.copy(name=f"{prefix}expert_{i}") for i, expert in enumerate(experts)]
-    return _expert_outputs(copies, [fields] * len(copies), width, prefix)
+    return _project_experts(copies, [fields] * len(copies), width, prefix)
 
 
-def _expert_outputs(
+def _project_experts(
     experts: Sequence[Expert], inputs: Sequence[Float[Array, "B F _"]], width: int, prefix: str = ""
 ) -> Float[Array, "B E width"]:
-    """Returns each expert's output for its input, projected and normed."""
     outputs = []
     for i, (expert, fields) in enumerate(zip(experts, inputs, strict=True)):
         project = nn.Dense(width, dtype=fields.dtype, bias_init=INITIAL_BIAS, name=f"{prefix}project_{i}")
-        outputs.append(nn.LayerNorm(dtype=fields.dtype, name=f"{prefix}norm_{i}")(project(expert(fields))))
+        norm = nn.LayerNorm(dtype=fields.dtype, name=f"{prefix}norm_{i}")
+        outputs.append(norm(project(expert(fields))))
     return jnp.stack(outputs, axis=1)
 
 
-def _gates(fields: Float[Array, "B F D"], gates: int, experts: int, prefix: str = "") -> Float[Array, "B gates E"]:
+def _softmax_gates(
+    fields: Float[Array, "B F D"], gates: int, experts: int, prefix: str = ""
+) -> Float[Array, "B gates E"]:
+    """Returns the weights of `gates` linear gates, which start out uniform."""
     gate = nn.DenseGeneral((gates, experts), axis=(1, 2), kernel_init=nn.initializers.zeros, name=f"{prefix}gate")
     return nn.softmax(gate(fields))
 
 
-def _mix(gates: Float[Array, "B gates E"], expert_outputs: Float[Array, "B #gates E W"]) -> Float[Array, "B gates W"]:
-    return (gates.astype(expert_outputs.dtype)[..., None] * expert_outputs).sum(axis=2)
-
-
-def _towers(mixed: Float[Array, "B tasks W"], hidden: tuple[int, ...]) -> Float[Array, "B tasks"]:
-    towers = [Mlp(hidden, name=f"tower_{task}") for task in range(mixed.shape[1])]
-    logits = [nn.Dense(1, name=f"logit_{task}") for task in range(mixed.shape[1])]
-    if len(towers) >= FEWEST:
-        return together(logits, together(towers, mixed.swapaxes(0, 1)[:, :, None]))[..., 0].T
-    return jnp.concatenate([logits[task](tower(mixed[:, task, None])) for task, tower in enumerate(towers)], axis=-1)
+def _mix(gates: Float[Array, "B gates E"], outputs: Float[Array, "B #gates E W"]) -> Float[Array, "B gates W"]:
+    return (gates.astype(outputs.dtype)[..., None] * outputs).sum(axis=2)

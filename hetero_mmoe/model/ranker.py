@@ -1,34 +1,36 @@
 """The whole model: fields -> target-aware encoder -> mixture of experts -> a logit for each task."""
 
-import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from hetero_mmoe.batch import Batch, Field, Impressions, Timelines
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.counts import CountEmbed
-from hetero_mmoe.model.cpu_layers import Linear
-from hetero_mmoe.model.dropout import dropout
-from hetero_mmoe.model.encoders.streaming import Memory, blank_memory
-from hetero_mmoe.model.experts import Expert
-from hetero_mmoe.model.fields import FieldModel, LevelTable, Rows, level_vectors, stacked_by_name
+from hetero_mmoe.model.dropout import dropout, dropout_follows_key
+from hetero_mmoe.model.encoders.base import State
+from hetero_mmoe.model.encoders.inputs import Candidates, History
+from hetero_mmoe.model.encoders.window import EventWindow
+from hetero_mmoe.model.field_embed import LevelTable, embed_levels
+from hetero_mmoe.model.fields import EventEmbedder, FieldModel, TableRows, stack_cells
 from hetero_mmoe.model.fm import FactorisationMachine
 from hetero_mmoe.model.kinds import build
-from hetero_mmoe.model.mixture import HeteroMMoE, Ple, Stem
-from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
+from hetero_mmoe.model.mixture import Mixture
 from hetero_mmoe.model.window_aggregates import AggregateEmbed, window_aggregates
 
 
 class Embedded(NamedTuple):
     candidates: Float[Array, "B F D"]  # a vector for each field
-    events: Float[Array, "T N D"] | None  # the sum of each event's fields; None where no encoder reads them
+    events: EventEmbedder | None  # None if there is no encoder, or the batch has no events
 
 
 class Encoded(NamedTuple):
-    vectors: Float[Array, "B V D"]  # the candidate's fields, then what is known of the history
+    vectors: Float[Array, "B V D"]  # the candidate's fields, and then those that describe the history
     attention: Float[Array, "B H N"] | None
 
 
@@ -36,7 +38,7 @@ class Output(NamedTuple):
     """The logit of a task that is given another is that of its conditional probability."""
 
     logits: Float[Array, "B tasks"]
-    gates: Float[Array, "B tasks E"] | None = None
+    gates: Float[Array, "B tasks E"] | None = None  # None also if the mixture returns none
     attention: Float[Array, "B H N"] | None = None  # for an encoder that keeps a state, N is the window
 
 
@@ -46,7 +48,7 @@ class Ranker(FieldModel):
     Attributes:
         fields: The inputs, in the order of their vectors.
         tasks: The outputs, in the order of the logits.
-        config: The sizes, and the kinds of encoder, attention and expert.
+        config: The sizes, and the kinds of encoder, attention, expert and mixture.
 
     Example:
         >>> from hetero_mmoe.batch import Field, Task
@@ -60,144 +62,178 @@ class Ranker(FieldModel):
     """
 
     def setup(self) -> None:
-        config, width = self.config, self.config.width
+        width = self.config.width
         self.set_up_fields()
         for i, field in enumerate(self.fields):
             if field.levels:
                 setattr(self, f"levels_{i}", LevelTable(len(field.levels), width))
-        if config.encoder != "none":
-            self.encoder: Any = build("encoder", config.encoder, config)
-        self.recency, self.matches = Recency(width), Linear(width, use_bias=False)
-        self.counts, self.aggregates = CountEmbed(width), AggregateEmbed(width)
-        self.mixture, self.fm = self._mixture(), FactorisationMachine(len(self.tasks))
+        if self._has_encoder:
+            self.set_up_encoder()
+        self.counts = CountEmbed(width)
+        self.aggregates = AggregateEmbed(width)
+        self.mixture = self._build_mixture()
+        self.fm = FactorisationMachine(len(self.tasks))
+        if not self.mixture.ends_in_towers:  # `shift_logits` needs a bias to move
+            self.logit = self.param("logit", lambda _: {"bias": jnp.zeros(len(self.tasks))})
 
     def __call__(self, batch: Batch, *, explain: bool = False, seeds: UInt32[Array, " B"] | None = None) -> Output:
         """Returns the logits and, with `explain`, the gate weights and the attention to each event.
 
-        For training, `seeds` are random numbers that switch dropout on.
+        For training, `seeds` are random numbers that switch on the dropout of `model.dropout`.
         """
-        output = self.predict(self.encode(batch, self.embed(batch)), seeds)
+        embedded = self.embed(batch)
+        encoded = self.encode(batch, embedded)
+        output = self.predict(encoded, seeds)
         return output if explain else Output(output.logits)
 
-    def embed(self, batch: Batch, rows: Rows | None = None) -> Embedded:
-        """Returns the vectors of the candidates and the events. Given their `rows`, it reads no large table."""
+    def embed(self, batch: Batch, rows: TableRows | None = None) -> Embedded:
+        """Embeds the candidates, and leaves the events to the encoder. Given `rows`, neither reads a large table."""
         cells = batch.impressions.fields
         vectors = self.field_vectors("candidates", cells, rows or {})
-        if exact := {field.name: (i, field.levels) for i, field in enumerate(self.fields) if field.levels}:
-            tables = jnp.concatenate([getattr(self, f"levels_{i}")() for i, _ in exact.values()])
-            added = level_vectors(stacked_by_name(cells, list(exact)), [own for _, own in exact.values()], tables)
-            vectors |= zip(exact, jnp.unstack(jnp.stack([vectors[name] for name in exact]) + added), strict=True)
-        hosts = [field.name for field in self._own_fields if field.on_candidate]
-        for i, field in enumerate(field for field in self.fields if field.is_added and field.on_candidate):
-            vectors[hosts[-1 - i % len(hosts)]] += vectors.pop(field.name)
-        return Embedded(jnp.stack(list(vectors.values())).swapaxes(0, 1), self.embed_events(batch.timelines, rows))
+        vectors = self._add_level_vectors(vectors, cells)
+        vectors = self._fold_added_fields(vectors)
+        candidates = jnp.stack(list(vectors.values())).swapaxes(0, 1)
+        if not (self._has_encoder and batch.timelines.fields):
+            return Embedded(candidates, None)
+        return Embedded(candidates, self.make_event_embedder(batch.timelines, rows))
 
-    def embed_events(self, timelines: Timelines, rows: Rows | None = None) -> Float[Array, "T N D"] | None:
-        if self.config.encoder == "none" or not timelines.fields:
-            return None
-        return functools.reduce(jnp.add, self.field_vectors("events", timelines.fields, rows or {}).values())
+    @dropout_follows_key()
+    def encode(self, batch: Batch, embedded: Embedded, memory: State = None) -> Encoded:
+        """Returns the experts' input. Given each row's `memory`, the encoder reads that instead of the timelines."""
+        timelines, impressions = jax.tree.map(jnp.asarray, batch)
+        candidates = _make_candidates(embedded.candidates, impressions)
+        vectors = [embedded.candidates]
+        attention = None
 
-    def encode(self, batch: Batch, embedded: Embedded, memory: Memory | None = None) -> Encoded:
-        """Returns the experts' input. A model that keeps a state may be given each impression's `memory`."""
-        config, (timelines, impressions) = self.config, jax.tree.map(jnp.asarray, batch)
-        parts, attention, own = [embedded.candidates], None, None
-        candidate = parts[0].sum(axis=1) if config.target_aware else jnp.zeros_like(parts[0][:, 0])
-        if config.aggregates and impressions.counts is not None:
-            parts.append(self.counts(impressions.counts))
-        if config.keeps_state and (memory or timelines.fields):
-            memory = memory or self.remember(timelines, impressions.timeline, impressions.cutoff, None, embedded.events)
-            own, mask = Timelines(memory.cells, memory.time), memory.mask
-            position = jnp.broadcast_to(jnp.arange(config.window)[None, ::-1], mask.shape)
-            window = self._related(memory.tokens, own, position, impressions)
-            intent, attention = self.encoder(candidate, impressions.time, memory, window)
-            parts.append(intent)
-        elif timelines.fields:
-            own = jax.tree.map(lambda x: x[impressions.timeline], timelines)
-            position = impressions.cutoff[:, None] - 1 - jnp.arange(timelines.time.shape[1])[None]
-            mask = position >= 0
-            if embedded.events is not None:
-                tokens = self._related(embedded.events[impressions.timeline], own, position, impressions)
-                intent, attention = self.encoder(candidate, tokens, mask)
-                parts.append(intent)
-        if config.window_aggregates and own:
-            parts.append(self.aggregates(window_aggregates(self._own_fields, own, mask, impressions)))
-        return Encoded(jnp.concatenate(parts, axis=1), attention)
+        if self.config.aggregates and impressions.counts is not None:
+            vectors.append(self.counts(impressions.counts))
 
+        targets = candidates if self.config.target_aware else candidates.hide_fields()
+        if memory is not None:
+            intent, attention = self.encoder.read_state(memory, targets)
+            vectors.append(intent)
+        elif embedded.events is not None:
+            intent, attention = self.encoder.encode(targets, timelines, embedded.events)
+            vectors.append(intent)
+
+        if self.config.window_aggregates and (memory is not None or timelines.fields):
+            history = self._gather_aggregated_events(candidates, timelines, memory)
+            vectors.append(self.aggregates(window_aggregates(self._base_fields, history, candidates.cells)))
+        return Encoded(jnp.concatenate(vectors, axis=1), attention)
+
+    @dropout_follows_key()
     def predict(self, encoded: Encoded, seeds: UInt32[Array, " B"] | None = None) -> Output:
-        config, vectors = self.config, encoded.vectors
-        if seeds is not None and config.dropout:
-            vectors = dropout(vectors, config.dropout, seeds)
-        logits, gates = self.mixture(vectors.astype(config.dtype))
-        large = [i for i, field in enumerate(f for f in self._own_fields if f.on_candidate) if field.is_large]
-        if config.fm and len(large) > 1:
+        """Returns each task's logit: that of the mixture, plus the factorisation term of the large id fields."""
+        vectors = encoded.vectors
+        if seeds is not None and self.config.dropout:
+            vectors = dropout(vectors, self.config.dropout, seeds)
+        logits, gates = self.mixture(vectors.astype(self.config.dtype))
+        if not self.mixture.ends_in_towers:
+            logits += self.logit["bias"][None]
+
+        candidate_fields = [field for field in self._base_fields if field.on_candidate]
+        large = [i for i, field in enumerate(candidate_fields) if field.is_large]
+        if self.config.fm and len(large) > 1:
             logits += self.fm(vectors[:, jnp.array(large)])
         return Output(logits, gates, encoded.attention)
 
+    @nn.nowrap
+    def blank_memory(self, timelines: Timelines) -> State:
+        """Returns the encoder's states for T users with no events. It needs no parameters."""
+        encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, parent=None)
+        return encoder.initial_state(timelines)
+
+    @dropout_follows_key()
     def remember(
         self,
         timelines: Timelines,
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
-        earlier: Memory | None = None,
-        events: Float[Array, "T N D"] | None = None,
-    ) -> Memory:
-        """Returns the memories of `timelines` at B cuts. They go on from `earlier`, one for each timeline.
+        earlier: State = None,
+        events: EventEmbedder | None = None,
+    ) -> State:
+        """Returns B states of the encoder: each is that of a `timeline` after its first `cutoff` events.
 
-        `events` are the timelines' vectors, if they are embedded already.
+        They go on from `earlier`, which has a state for each timeline. Pass `Embedded.events` if the large tables'
+        rows were given to `embed`.
         """
-        earlier = earlier or self.blank_memory(timelines)
-        events = self.embed_events(timelines) if events is None else events
-        return self.encoder.remember(earlier, events, timelines.time, self._kept(timelines), timeline, cutoff)
+        timelines = jax.tree.map(jnp.asarray, timelines)
+        earlier = self.blank_memory(timelines) if earlier is None else jax.tree.map(jnp.asarray, earlier)
+        embed = events or self.make_event_embedder(timelines)
+        return self.encoder.update_state(earlier, timelines, embed, timeline, cutoff)
 
     @nn.nowrap
-    def blank_memory(self, timelines: Timelines) -> Memory:
-        return blank_memory(self.config, timelines.time.shape[0], self._kept(timelines))
-
-    @nn.nowrap
-    def _matched(self, timelines: Timelines) -> dict[str, Array]:
-        """The events' cells that get a match flag."""
-        flagged = self.config.match_flags and self.config.target_aware
-        return {f.name: timelines.fields[f.name] for f in self._own_fields if flagged and f.on_event and f.on_candidate}
-
-    @property
-    def _own_fields(self) -> tuple[Field, ...]:
-        """The fields that the layers' shapes follow from. The vector of any other is added to one of theirs."""
-        return tuple(field for field in self.fields if not field.is_added)
-
-    @nn.nowrap
-    def _kept(self, timelines: Timelines) -> dict[str, Array]:
-        """The events' cells that a memory keeps."""
-        return timelines.fields if self.config.window_aggregates else self._matched(timelines)
-
-    @nn.nowrap
-    def _related(
-        self, tokens: Float[Array, "B N D"], events: Timelines, position: Int[Array, "B N"], impressions: Impressions
-    ) -> Float[Array, "B N D"]:
-        """Returns each impression's tokens with their positions, ages and matches to its candidate added."""
-        kinds = {field.name: field.kind for field in self.fields}
-        if self.config.recency:
-            tokens += self.recency(position, seconds_between(events.time, impressions.time[:, None]))
-        flags = [match_flag(kinds[name], x, impressions.fields[name]) for name, x in self._matched(events).items()]
-        if flags:
-            tokens += self.matches(jnp.stack(flags, axis=-1))
-        return tokens
-
-    @nn.nowrap
-    def _mixture(self) -> nn.Module:
-        config = self.config
-
-        def experts(kinds: tuple[str, ...]) -> tuple[Expert, ...]:
-            """Returns experts with no parent, so that the mixture adopts and names them."""
-            return tuple(build("expert", kind, config, parent=None) for kind in kinds)
-
-        sizes = len(self.tasks), config.expert_width, config.tower
-        if config.mixture == "ple":
-            return Ple(experts(config.experts), experts(config.ple.own), *sizes, config.ple.levels)
-        if config.tables == "task":
-            return Stem(experts(config.experts), *sizes)
-        return HeteroMMoE(experts(config.experts), *sizes, config.mixture, own_tables=config.tables == "expert")
+    def shift_logits(self, params: Mapping[str, Any], shifts: Float[ArrayLike, " tasks"]) -> dict[str, Any]:
+        """Returns `params`, which are flat and by path, with a constant added to each task's logit."""
+        shifts = np.asarray(shifts, np.float32)
+        if self._build_mixture().ends_in_towers:
+            shift_by_path = {f"mixture/logit_{task}/bias": shift for task, shift in enumerate(shifts)}
+        else:
+            shift_by_path = {"logit/bias": shifts}
+        return {**params, **{path: params[path] + shift for path, shift in shift_by_path.items()}}
 
     @nn.nowrap
     def sides(self, batch: Batch) -> dict[str, dict[str, Array]]:
-        events = {} if self.config.encoder == "none" else batch.timelines.fields
+        events = batch.timelines.fields if self._has_encoder else {}
         return {"events": events, "candidates": batch.impressions.fields}
+
+    @property
+    def _has_encoder(self) -> bool:
+        return self.config.encoder != "none"
+
+    @property
+    def _base_fields(self) -> tuple[Field, ...]:
+        """The fields that decide the layers' shapes: all but those that were added to a trained model."""
+        return tuple(field for field in self.fields if not field.is_added)
+
+    @nn.nowrap
+    def _build_mixture(self) -> Mixture:
+        """Nothing has a parent yet, so the mixture adopts and names its experts, and the ranker the mixture."""
+        config = self.config
+        experts = tuple(build("expert", kind, config, parent=None) for kind in config.experts)
+        kind = "stem" if config.tables == "task" else config.mixture
+        sizes = {"tasks": len(self.tasks), "width": config.expert_width, "tower": config.tower}
+        return build("mixture", kind, config, experts=experts, **sizes, parent=None)
+
+    @nn.nowrap
+    def _add_level_vectors(self, vectors: dict[str, Array], cells: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Adds the vectors of the numbers' commonest exact values, for all such fields at once."""
+        fields = {i: field for i, field in enumerate(self.fields) if field.levels}
+        if not fields:
+            return vectors
+        names = [field.name for field in fields.values()]
+        tables = jnp.concatenate([getattr(self, f"levels_{i}")() for i in fields])
+        level_vectors = embed_levels(stack_cells(cells, names), [field.levels for field in fields.values()], tables)
+        sums = jnp.stack([vectors[name] for name in names]) + level_vectors
+        return vectors | dict(zip(names, jnp.unstack(sums), strict=True))
+
+    @nn.nowrap
+    def _fold_added_fields(self, vectors: dict[str, Array]) -> dict[str, Array]:
+        """Sums each added field's vector into that of a base field, from the last one backwards."""
+        folded = {field.name: vectors[field.name] for field in self._base_fields if field.on_candidate}
+        hosts = list(reversed(folded))
+        added = [field.name for field in self.fields if field.is_added and field.on_candidate]
+        for i, name in enumerate(added):
+            folded[hosts[i % len(hosts)]] += vectors[name]
+        return folded
+
+    @nn.nowrap
+    def _gather_aggregated_events(self, candidates: Candidates, timelines: Timelines, memory: State) -> History:
+        """Returns the events that window aggregates count. With a state, those are the latest `config.window`."""
+        if memory is not None:
+            parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, EventWindow))
+            windows = [part for part in parts if isinstance(part, EventWindow)]
+            if not windows:
+                raise InputError(
+                    f"model.window_aggregates counts the latest events, and the state of the {self.config.encoder} "
+                    "encoder does not hold them. Add an `EventWindow` to it, or use model.aggregates."
+                )
+            return windows[0].as_history(candidates)
+        if self.config.keeps_state:
+            latest = candidates.cutoff[:, None] + jnp.arange(-self.config.window, 0)[None]
+            return candidates.gather_history(timelines, latest)
+        return candidates.gather_history(timelines)
+
+
+def _make_candidates(vectors: Float[Array, "B F D"], impressions: Impressions) -> Candidates:
+    return Candidates(vectors, impressions.fields, impressions.time, impressions.timeline, impressions.cutoff)

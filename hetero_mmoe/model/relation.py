@@ -1,4 +1,6 @@
-"""How each past event stands to the candidate: how far back, how long ago, and what they have in common."""
+"""How a past event relates to the candidate: how many events back, how long ago, and what the two have in common."""
+
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -7,45 +9,83 @@ from jaxtyping import Array, Float, Int, Shaped
 from hetero_mmoe.batch import TIME_SHIFT, Kind
 from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.embedding import INITIAL_SCALE
-from hetero_mmoe.model.fields import is_present, ramps
+from hetero_mmoe.model.field_embed import is_present, ramps
 
 _EXACT_POSITIONS = 64
-_initial = nn.initializers.normal(INITIAL_SCALE)
+_initializer = nn.initializers.normal(INITIAL_SCALE)
+
+
+class RelationEmbed(nn.Module):
+    """Adds to each event's token a vector for its distance and age, and one for its match flags."""
+
+    width: int
+    adds_recency: bool
+
+    def setup(self) -> None:
+        self.recency = Recency(self.width)
+        self.matches = Linear(self.width, use_bias=False)
+
+    def __call__(
+        self,
+        tokens: Float[Array, "B N D"],
+        distance: Int[Array, "B N"],
+        age: Float[Array, "B N"],
+        flags: Sequence[Float[Array, "B N"]],
+    ) -> Float[Array, "B N D"]:
+        if self.adds_recency:
+            tokens += self.recency(distance, age)
+        if flags:
+            tokens += self.matches(jnp.stack(flags, axis=-1))
+        return tokens
 
 
 class Recency(nn.Module):
-    """Position and time-gap encoding. Position 0 is the latest event.
+    """Position and time-gap encoding. The distance is in events, and 0 for the latest. The age is in seconds.
 
-    Each of the latest 64 positions has a vector of its own. Piecewise-linear functions of the log
-    position (up to 2^16) and of the log age (up to 2^28 seconds, 8 years) cover any length.
+    Each of the first 64 distances has a vector of its own. Piecewise-linear functions of the log
+    distance (up to 2^16) and of the log age cover a history of any length.
     """
 
     width: int
 
     @nn.compact
-    def __call__(self, position: Int[Array, "B N"], age: Float[Array, "B N"]) -> Float[Array, "B N width"]:
-        table = self.param("positions", _initial, (_EXACT_POSITIONS + 1, self.width))
-        smooth = [ramps(jnp.log2(1 + jnp.maximum(position, 0)) / 16, 8), time_ramps(age)]
-        project = Linear(self.width, use_bias=False, kernel_init=_initial, name="project")
-        return jnp.take(table, position, axis=0, mode="clip") + project(jnp.concatenate(smooth, axis=-1))
+    def __call__(self, distance: Int[Array, "B N"], age: Float[Array, "B N"]) -> Float[Array, "B N width"]:
+        table = self.param("positions", _initializer, (_EXACT_POSITIONS + 1, self.width))
+        distance_ramps = ramps(jnp.log2(1 + jnp.maximum(distance, 0)) / 16, 8)
+        features = jnp.concatenate([distance_ramps, time_ramps(age)], axis=-1)
+        project = Linear(self.width, use_bias=False, kernel_init=_initializer, name="project")
+        return jnp.take(table, distance, axis=0, mode="clip") + project(features)
 
 
 def time_ramps(seconds: Float[Array, "*shape"]) -> Float[Array, "*shape pieces"]:
+    """Returns a piecewise-linear encoding of the log of a duration, up to 2^28 seconds, which is 8 years."""
     return ramps(jnp.log2(1 + seconds) / 28, 14)
 
 
 def seconds_between(earlier: Int[Array, "*#shape 2"], later: Int[Array, "*#shape 2"]) -> Float[Array, "*shape"]:
-    """Returns `later` less `earlier`. It subtracts integers first: float32 is too coarse for an epoch time."""
+    """Returns the seconds from `earlier` to `later`, or 0 if they are in the other order.
+
+    A time is a pair of integers. They are subtracted first, since float32 is too coarse for a time since the epoch.
+
+    Example:
+        >>> float(seconds_between(jnp.array([7, 0]), jnp.array([7, 2_000_000])))
+        2.0
+    """
     high, low = jnp.moveaxis(later - earlier, -1, 0)
-    carry = low < 0
-    return jnp.maximum((high - carry) * 2.0**TIME_SHIFT + (low + (carry << TIME_SHIFT)), 0) / 1e6
+    borrow = low < 0
+    microseconds = (high - borrow) * 2.0**TIME_SHIFT + (low + (borrow << TIME_SHIFT))
+    return jnp.maximum(microseconds, 0) / 1e6
 
 
 def match_flag(kind: Kind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]) -> Float[Array, "B N"]:
-    """1 where an event's cell equals the candidate's, and 0 where it is unlike it or either is missing.
+    """Compares the events' cells of one field with the candidate's: 1 if equal, and 0 if unlike or missing.
 
-    In between are the share of the candidate's ids that the event has, the closeness of two numbers,
-    and the cosine of two vectors.
+    For `ids` it is the share of the candidate's ids that the event has, for numbers their closeness,
+    and for vectors their cosine.
+
+    Example:
+        >>> match_flag("index", jnp.array([[3, 4, 3]]), jnp.array([3])).tolist()
+        [[1.0, 0.0, 1.0]]
     """
     candidate = candidate[:, None]
     match kind:
@@ -54,8 +94,8 @@ def match_flag(kind: Kind, events: Shaped[Array, "B N ..."], candidate: Shaped[A
         case "id":
             flag = (events == candidate).all(axis=-1) & is_present(candidate)
         case "ids":
-            found = (events[:, :, :, None] == candidate[:, :, None]).all(axis=-1).any(axis=2)
-            flag = (found & is_present(candidate)).sum(axis=-1) / is_present(candidate).sum(axis=-1)
+            is_in_event = (events[:, :, :, None] == candidate[:, :, None]).all(axis=-1).any(axis=2)
+            flag = (is_in_event & is_present(candidate)).sum(axis=-1) / is_present(candidate).sum(axis=-1)
         case "number":
             flag = jnp.exp(-8 * jnp.abs(events - candidate))
         case "vector":

@@ -1,12 +1,14 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
-from hetero_mmoe.batch import TIME_SHIFT, Field, Impressions, Timelines
+from hetero_mmoe.batch import TIME_SHIFT, Field, Timelines
 from hetero_mmoe.data.batching.batches import split_time
-from hetero_mmoe.model import HeteroMMoE, Mlp
+from hetero_mmoe.model import Candidates, Mlp
 from hetero_mmoe.model.encoders.pooling import DinEncoder, MeanEncoder
-from hetero_mmoe.model.mixture import Ple
+from hetero_mmoe.model.mixture import OneGateMoE, Ple, SharedBottom
 from hetero_mmoe.model.window_aggregates import WINDOWS, window_aggregates
 from tests.batches import random_batch, random_parameters, tiny_ranker
 
@@ -25,6 +27,11 @@ def norm(p, x):
 def applied(module, *inputs):
     variables = random_parameters(module, *inputs)
     return jax.jit(module.apply)(variables, *inputs), variables["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def aggregate(fields, timelines, candidates):
+    return window_aggregates(fields, candidates.gather_history(timelines), candidates.cells)
 
 
 def test_the_mean():
@@ -58,9 +65,11 @@ def test_aggregates_against_counting_by_hand():
     events = Timelines(
         {"store": ids(stores), "action": ids(actions), "spend": spend[None]}, split_time(now - ages[None] * 10**6)
     )
-    candidate = Impressions({"store": ids(np.array(2))}, split_time(np.array([now])), np.zeros(1, int), np.full(1, 25))
+    candidate = Candidates(
+        None, {"store": ids(np.array(2))}, split_time(np.array([now])), np.zeros(1, int), np.full(1, 25)
+    )
     seen = np.arange(30) < 25
-    found = jax.jit(window_aggregates, static_argnums=0)(fields, *jax.device_put((events, seen[None], candidate)))
+    found = aggregate(fields, events, candidate)
     outcomes = [(actions == 1, actions > 0), (actions == 2, actions > 0), (np.nan_to_num(spend), np.isfinite(spend))]
     for group, matches in zip(found[0].reshape(2, len(WINDOWS), -1), [seen, seen & (stores == 2)], strict=True):
         for features, window in zip(group, WINDOWS, strict=True):
@@ -74,21 +83,20 @@ def test_aggregates_against_counting_by_hand():
 
 def test_an_event_whose_vector_points_away_from_the_candidates_counts_as_no_match():
     photos, times = np.array([[[1, 0], [-1, 0], [-1, 0], [-1, 0]]], np.float32), np.zeros((1, 4, 2), np.int32)
-    candidate = Impressions({"photo": photos[:, 0]}, times[:, 0], np.zeros(1, int), np.full(1, 4))
-    inputs = jax.device_put((Timelines({"photo": photos}, times), np.ones((1, 4), bool), candidate))
-    found = jax.jit(window_aggregates, static_argnums=0)((Field("photo", "vector", 2, on_event=True),), *inputs)
+    candidate = Candidates(None, {"photo": photos[:, 0]}, times[:, 0], np.zeros(1, int), np.full(1, 4))
+    found = aggregate((Field("photo", "vector", 2, on_event=True),), Timelines({"photo": photos}, times), candidate)
     np.testing.assert_allclose(found[0, :, -1], np.log1p([4, 1]) / 4, atol=1e-6)
 
 
 def test_one_gate_is_shared_and_a_shared_bottom_has_none():
-    (_, gates), _ = applied(HeteroMMoE((Mlp((3,)), Mlp((3,))), 2, 4, gating="one_gate"), TOKENS)
+    (_, gates), _ = applied(OneGateMoE((Mlp((3,)), Mlp((3,))), 2, 4), TOKENS)
     assert gates[0, 0, 0] == gates[0, 1, 0] != 0.5
-    (_, gates), p = applied(HeteroMMoE((Mlp((3,)), Mlp((3,))), 2, 4, gating="shared_bottom"), TOKENS)
+    (_, gates), p = applied(SharedBottom((Mlp((3,)), Mlp((3,))), 2, 4), TOKENS)
     assert (gates == 0.5).all() and "gate" not in p
 
 
 def test_in_ple_a_task_reaches_anothers_experts_only_through_the_shared_ones_of_a_later_level():
-    layer = Ple((Mlp((9,)),), (Mlp((9,)), Mlp((9,))), tasks=2, width=6, tower=(9,))
+    layer = Ple((Mlp((9,)),), tasks=2, width=6, tower=(9,), own=("mlp", "mlp"))
     variables = random_parameters(layer, TOKENS)
     gradient = jax.jit(jax.grad(lambda v, x: layer.apply(v, x)[0][0, 0]))(variables, TOKENS)["params"]
     experts = {name: p["layer_0"]["kernel"].any() for name, p in gradient.items() if "expert" in name}

@@ -31,7 +31,7 @@ def test_a_gain_acts_as_if_the_tokens_were_multiplied_by_it(layer):
     target, mask = [TOKENS[:, 0]] * isinstance(layer, TargetAttention), TOKENS[..., 0] > -1
     params, gain, apply = random_parameters(layer, *target, TOKENS, mask), TOKENS[0, 0], jax.jit(layer.apply)
     found, expected = (
-        jax.jit(functools.partial(layer.apply, method="after_norm" if target else "_folded"))(
+        jax.jit(functools.partial(layer.apply, method="attend_with_gain" if target else "_folded"))(
             params, *target, TOKENS, mask, gain
         ),
         apply(params, *target, TOKENS * gain, mask),

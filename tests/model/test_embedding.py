@@ -8,7 +8,7 @@ from hetero_mmoe.config import EmbeddingConfig
 from hetero_mmoe.model import MultiHashEmbed
 from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.embedding import hash_buckets
-from hetero_mmoe.model.fields import FieldEmbed
+from hetero_mmoe.model.field_embed import FieldEmbed
 from hetero_mmoe.model.relation import Recency, match_flag, seconds_between
 from tests.batches import random_parameters
 

@@ -47,7 +47,7 @@ def test_running_latents_follow_their_formula(null_slot):
 
     def run(layer, *inputs):
         latents, read = layer(*inputs, attend=True)
-        return layer.faded(latents, jnp.full(len(cuts), 100.0)), read
+        return layer.decay_latents(latents, jnp.full(len(cuts), 100.0)), read
 
     variables = jax.jit(functools.partial(layer.init, method=run))(jax.random.key(0), *inputs)
     variables = jax.tree.map(lambda p: np.random.default_rng(p.size).normal(0, 0.5, p.shape).astype("f4"), variables)

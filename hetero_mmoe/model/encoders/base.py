@@ -1,33 +1,153 @@
-"""What every encoder is."""
+"""The two kinds of encoder: the full one, which reads timelines, and the simple one, which is handed tokens."""
 
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
 
 import flax.linen as nn
-from jaxtyping import Array, Bool, Float
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
+from hetero_mmoe.batch import Field, Timelines
 from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.model.encoders.inputs import Candidates, History
+from hetero_mmoe.model.encoders.window import NEVER, EventWindow
+from hetero_mmoe.model.fields import EventEmbedder
+from hetero_mmoe.model.relation import RelationEmbed, match_flag
+
+Encoding = tuple[Float[Array, "B intents D"], Float[Array, "B H N"] | None]
+"""The user's intent, as any number of vectors. Then, for reports, each head's weight on each event, or None."""
+
+State = Any
+"""A pytree of the encoder's choice. Its arrays have fixed shapes, and their first axis is over timelines."""
 
 
-class Encoder(nn.Module):
-    """Turns a candidate and its user's events into vectors of intent, which the experts take beside the fields.
+class TimelineEncoder(nn.Module):
+    """The full kind of encoder. It gets ids and times, and embeds only the events that it wants.
+
+    A subclass defines `__call__`. Or it sets `keeps_state` and defines `read_state`, and also `initial_state` and
+    `update_state` if the latest `config.window` events are not the state that it needs.
 
     Attributes:
         config: The model's settings, such as its `width`.
-        keeps_state: Whether it encodes events without the candidate into a memory, as `StreamingEncoder` does.
-            Such an encoder is trained in passes over timelines, and can be served from user states.
+        fields: The model's inputs, with their names and kinds.
+        relation: The model's layer behind `add_relations`.
+        keeps_state: Whether it sums up events in a state, without knowing the candidate. Such an encoder trains on
+            timelines that many rows share, and can be served from user states.
     """
 
     config: ModelConfig
+    fields: tuple[Field, ...] = dataclasses.field(default=(), kw_only=True)
+    relation: RelationEmbed | None = dataclasses.field(default=None, kw_only=True)
     role: ClassVar = "encoder"
     shared_keys: ClassVar[tuple[str, ...]] = ()
-    keeps_state: ClassVar = False
+    keeps_state: ClassVar[bool] = False
 
-    def __call__(
+    def __call__(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+        """Encodes each candidate's history. No event at or after a candidate's cut-off may change its result."""
+        if not self.keeps_state:
+            raise NotImplementedError(f"{type(self).__name__} must define `__call__`, or set `keeps_state`.")
+        empty = self.initial_state(timelines)
+        state = self.update_state(empty, timelines, embed, candidates.timeline, candidates.cutoff)
+        return self.read_state(state, candidates)
+
+    @nn.nowrap
+    def encode(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+        """What a model calls. It takes these arguments also where `__call__` takes others, as in `Encoder`."""
+        return self(candidates, timelines, embed)
+
+    @nn.nowrap
+    def initial_state(self, timelines: Timelines) -> State:
+        """Returns the states of T users with no events. It may read only the shapes of `timelines`, and no weights."""
+        return self.empty_window(timelines)
+
+    def update_state(
+        self,
+        state: State,
+        timelines: Timelines,
+        embed: EventEmbedder,
+        timeline: Int[Array, " B"],
+        cutoff: Int[Array, " B"],
+    ) -> State:
+        """Goes on from the T states, and returns B: each is that of a `timeline` after its first `cutoff` events."""
+        return state.advance(embed(), timelines, timeline, cutoff)
+
+    def read_state(self, state: State, candidates: Candidates) -> Encoding:
+        """Encodes B candidates, given a state for each. The weights are of the latest events, oldest first."""
+        raise NotImplementedError(f"{type(self).__name__} keeps a state, so it must define `read_state`.")
+
+    @property
+    def candidate_fields(self) -> tuple[Field, ...]:
+        """The fields of `Candidates.vectors`, in order."""
+        return tuple(field for field in self.fields if field.on_candidate and not field.is_added)
+
+    @property
+    def shared_fields(self) -> tuple[Field, ...]:
+        """The fields that candidates and events both have, and that can therefore match."""
+        return tuple(field for field in self.candidate_fields if field.on_event)
+
+    @property
+    def _flagged_fields(self) -> tuple[Field, ...]:
+        return self.shared_fields if self.config.match_flags and self.config.target_aware else ()
+
+    @nn.nowrap
+    def add_relations(
+        self, tokens: Float[Array, "B K D"], candidates: Candidates, history: History
+    ) -> Float[Array, "B K D"]:
+        """Adds each event's position, age and match flags to its token, as far as the config switches those on."""
+        if self.relation is None:
+            raise ValueError(f"{type(self).__name__} can add relations only as the encoder of a model.")
+        flags = [
+            match_flag(field.kind, history.cells[field.name], candidates.cells[field.name])
+            for field in self._flagged_fields
+        ]
+        return self.relation(tokens, history.distance, history.age, flags)
+
+    @nn.nowrap
+    def empty_window(self, timelines: Timelines) -> EventWindow:
+        """Returns T windows of `config.window` empty slots, with room for the cells that the model reads from them."""
+        kept_fields = self.fields if self.config.window_aggregates else self._flagged_fields
+        examples = {field.name: timelines.fields[field.name] for field in kept_fields if field.on_event}
+        shape = (timelines.time.shape[0], self.config.window)
+        return EventWindow(
+            tokens=jnp.zeros((*shape, self.config.width)),
+            time=jnp.full((*shape, 2), NEVER, jnp.int32),
+            cells={name: jnp.zeros((*shape, *cells.shape[2:]), cells.dtype) for name, cells in examples.items()},
+        )
+
+
+class Encoder(TimelineEncoder):
+    """The simple kind of encoder. Each event arrives as one token, with its position, age and match flags added.
+
+    A subclass defines `__call__`. If it also sets `keeps_state`, its state is the latest `config.window` events.
+    """
+
+    def __call__(  # type: ignore[override]
         self, candidate: Float[Array, "B D"], events: Float[Array, "B N D"], mask: Bool[Array, "B N"]
-    ) -> tuple[Float[Array, "B intents D"], Float[Array, "B H N"] | None]:
-        """Returns the intent, and for the report each event's weight in it, or None.
+    ) -> Encoding:
+        """Encodes each candidate's `events`, which are oldest first.
 
-        The `events` are oldest first. Where `mask` is false they are padding or the future, which come last and
-        may hold any numbers.
+        Where `mask` is false they are padding or the future, which come last and may hold any numbers.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `__call__`.")
+
+    @nn.nowrap
+    def encode(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+        if self.keeps_state:
+            return super().__call__(candidates, timelines, embed)
+        history = candidates.gather_history(timelines)
+        tokens = self.add_relations(embed()[candidates.timeline], candidates, history)
+        return self(candidates.summed, tokens, history.mask)
+
+    def read_state(self, state: EventWindow, candidates: Candidates) -> Encoding:
+        history = state.as_history(candidates)
+        tokens = self.add_relations(state.tokens, candidates, history)
+        # A window has its empty slots first, and `__call__` expects them last.
+        empty_slots = (~history.mask).sum(axis=1)
+        intent, weights = self(candidates.summed, _roll(tokens, -empty_slots, 1), _roll(history.mask, -empty_slots, 1))
+        return intent, None if weights is None else _roll(weights, empty_slots, 2)
+
+
+def _roll(array: Array, shifts: Int[Array, " B"], axis: int) -> Array:
+    """Rolls each row along `axis` by its own shift."""
+    return jax.vmap(lambda row, shift: jnp.roll(row, shift, axis - 1))(array, shifts)

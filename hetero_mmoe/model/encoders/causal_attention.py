@@ -98,7 +98,7 @@ class RunningLatents(nn.Module):
         read = self._mixed(*jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (choice, chunks, carried)))
         return at_cuts, self.out(read.swapaxes(1, 2).reshape(count, -1, width)[:, :length].astype(tokens.dtype))
 
-    def faded(self, latents: Latents, elapsed: Float[Array, " B"]) -> Float[Array, "B L D"]:
+    def decay_latents(self, latents: Latents, elapsed: Float[Array, " B"]) -> Float[Array, "B L D"]:
         """The latents `elapsed` seconds after their latest event."""
         logits = latents.mass - self._decay(elapsed[:, None])
         weights = self._softmax(logits, jnp.ones((1, 1, 1, 2), bool))

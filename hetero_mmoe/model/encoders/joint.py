@@ -5,11 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.config import ModelConfig
-from hetero_mmoe.model.attention import TargetAttention, after_norm
+from hetero_mmoe.model.attention import TargetAttention, attend_with_gain
 from hetero_mmoe.model.cpu_layers import Linear, Norm
 from hetero_mmoe.model.encoders.base import Encoder
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.registry import register_encoder
+
+ATTENTION_KEYS = ("model.attention", "model.latents", "model.kv_rank")
+IDLE_WITHOUT_STATE = {"model.window": "it needs model.encoder=streaming"}
 
 
 class Block(nn.Module):
@@ -20,16 +23,18 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
         attention = build("attention", self.config.attention, self.config, name="attention")
-        x += after_norm(attention, *Norm(name="attention_norm")(x), mask)
+        normed, gain = Norm(name="attention_norm")(x)
+        x += attend_with_gain(attention, normed, mask, gain)
         return feed_forward(x, self.config.ffn)
 
 
 def feed_forward(
     x: Float[Array, "*shape D"], hidden: int, out_init: nn.initializers.Initializer = nn.linear.default_kernel_init
 ) -> Float[Array, "*shape D"]:
-    """x + FFN(norm(x)), with its parameters in the calling module."""
-    down = Linear(x.shape[-1], kernel_init=out_init, name="down")
-    return x + down(nn.relu(Linear(hidden, name="up")(*Norm(name="ffn_norm")(x))))
+    """Returns x + FFN(norm(x)). The parameters belong to the calling module."""
+    normed, gain = Norm(name="ffn_norm")(x)
+    activations = nn.relu(Linear(hidden, name="up")(normed, gain))
+    return x + Linear(x.shape[-1], kernel_init=out_init, name="down")(activations)
 
 
 @register_encoder("joint")
@@ -46,19 +51,36 @@ class JointEncoder(Encoder):
         ((2, 2, 32), (2, 2, 10))
     """
 
+    @classmethod
+    def find_idle_keys(cls, config: ModelConfig) -> dict[str, str]:
+        idle = {} if cls.keeps_state else dict(IDLE_WITHOUT_STATE)
+        if not config.blocks:
+            return idle | dict.fromkeys((*ATTENTION_KEYS, "model.ffn"), "model.blocks is 0")
+        if config.attention != "mla":
+            idle["model.latents"] = "it needs model.attention=mla"
+        if config.attention != "mha_lowrank":
+            idle["model.kv_rank"] = "it needs model.attention=mha_lowrank"
+        return idle
+
     @nn.compact
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, candidate: Float[Array, "B D"], events: Float[Array, "B N D"], mask: Bool[Array, "B N"]
     ) -> tuple[Float[Array, "B 2 D"], Float[Array, "B H N"]]:
-        """Returns the user's intent (the encoded candidate, and what it read) and each event's relevance."""
-        config, dtype = self.config, jnp.dtype(self.config.dtype)
+        """Returns the user's intent (the encoded candidate, and what it read) and the attention to each event."""
+        config = self.config
+        dtype = jnp.dtype(config.dtype)
+
+        # The candidate is token 0. A learned marker tells it from the events.
         marker = self.param("marker", nn.initializers.normal(0.1), (1, candidate.shape[-1]))
-        x = jnp.concatenate([(candidate + marker)[:, None], jnp.where(mask[..., None], events, 0)], axis=1)
-        x, with_candidate = x.astype(dtype), jnp.pad(mask, ((0, 0), (1, 0)), constant_values=True)
+        events = jnp.where(mask[..., None], events, 0)
+        x = jnp.concatenate([(candidate + marker)[:, None], events], axis=1).astype(dtype)
+        token_mask = jnp.pad(mask, ((0, 0), (1, 0)), constant_values=True)
         for depth in range(config.blocks):
-            x = Block(config, name=f"block_{depth}")(x, with_candidate)
-        x, gain = Norm(name="norm")(x)
-        target = x[:, 0] * gain[None].astype(dtype)
+            x = Block(config, name=f"block_{depth}")(x, token_mask)
+
+        normed, gain = Norm(name="norm")(x)
+        encoded_candidate = normed[:, 0] * gain[None].astype(dtype)
+        event_mask = token_mask.at[:, 0].set(False)
         read = TargetAttention(config.heads, config.null_slot, dtype, name="read")
-        summary, relevance = read.after_norm(target, x, with_candidate.at[:, 0].set(False), gain)
-        return jnp.stack([target, summary], axis=1), relevance[..., 1:]
+        summary, weights = read.attend_with_gain(encoded_candidate, normed, event_mask, gain)
+        return jnp.stack([encoded_candidate, summary], axis=1), weights[..., 1:]
