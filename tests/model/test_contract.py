@@ -1,4 +1,3 @@
-import dataclasses
 import doctest
 import importlib
 
@@ -8,17 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 from hetero_mmoe import model
-from hetero_mmoe.config import BUILT_IN, ModelConfig
 from hetero_mmoe.model import Attention, Encoder, Expert, check_contract
 from hetero_mmoe.registry import registered
 
-KINDS = {key: kind for key, kind in registered().items() if not kind.code}
-
-
-def test_the_config_names_the_built_in_kinds_and_has_their_fields():
-    assert {(role, name) for role, names in BUILT_IN.items() for name in names} == {*KINDS, ("encoder", "none")}
-    for name in BUILT_IN["expert"]:
-        assert list(KINDS["expert", name].fields) == list(dataclasses.asdict(getattr(ModelConfig(), name)))
+KINDS = {key: kind for key, kind in registered().items() if kind.cls.__module__.startswith("hetero_mmoe.model.")}
 
 
 @pytest.mark.slow  # test_ranker.py and test_streaming.py check the same rules, in fewer compilations

@@ -16,7 +16,10 @@ from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.model.relation import RelationEmbed, match_flag
 
 Encoding = tuple[Float[Array, "B intents D"], Float[Array, "B H N"] | None]
-"""The user's intent, as any number of vectors. Then, for reports, each head's weight on each event, or None."""
+"""The user's intent, as any number of vectors. Then, for reports, each head's weight on each event, or None.
+
+The weights' columns are the timeline's positions. With a state they are the latest N events, the latest last.
+"""
 
 State = Any
 """A pytree of the encoder's choice. Its arrays have fixed shapes, and their first axis is over timelines."""
@@ -34,6 +37,10 @@ class TimelineEncoder(nn.Module):
         relation: The model's layer behind `add_relations`.
         keeps_state: Whether it sums up events in a state, without knowing the candidate. Such an encoder trains on
             timelines that many rows share, and can be served from user states.
+        can_be_packed: For a next-item task: whether it starts afresh after a gap of over `ANOTHER_USER` seconds, so
+            that one timeline may hold several users.
+        returns_user_vector: For a next-item task: whether its first vector of intent is the user vector as it is, and
+            it reads only the candidates' `timeline` and `cutoff`.
     """
 
     config: ModelConfig
@@ -42,6 +49,8 @@ class TimelineEncoder(nn.Module):
     role: ClassVar = "encoder"
     shared_keys: ClassVar[tuple[str, ...]] = ()
     keeps_state: ClassVar[bool] = False
+    can_be_packed: ClassVar[bool] = False
+    returns_user_vector: ClassVar[bool] = False
 
     def __call__(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
         """Encodes each candidate's history. No event at or after a candidate's cut-off may change its result."""
@@ -73,7 +82,7 @@ class TimelineEncoder(nn.Module):
         return state.advance(embed(), timelines, timeline, cutoff)
 
     def read_state(self, state: State, candidates: Candidates) -> Encoding:
-        """Encodes B candidates, given a state for each. The weights are of the latest events, oldest first."""
+        """Encodes B candidates, given a state for each."""
         raise NotImplementedError(f"{type(self).__name__} keeps a state, so it must define `read_state`.")
 
     @property
