@@ -3,7 +3,7 @@ import pytest
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.decisions import decisions, in_words
+from hetero_mmoe.data.decisions import describe_decisions, list_decisions
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.id_tables import Usage, megabytes, with_tables
 from hetero_mmoe.data.tally import tally
@@ -26,7 +26,7 @@ def store(tmp_path_factory):
 
 def tables(store, settings=None):
     config = resolve(settings or {})
-    return decisions(fit(store, config), config)["tables"]
+    return list_decisions(fit(store, config), config)["tables"]
 
 
 def test_each_field_gets_a_size_and_a_schedule_of_its_own(store):
@@ -36,7 +36,7 @@ def test_each_field_gets_a_size_and_a_schedule_of_its_own(store):
         (3000, 2**15, True),
     ]
     assert found["store"]["l2"] > found["item"]["l2"]
-    first, second = in_words(decisions(fit(store), resolve({})))
+    first, second = describe_decisions(list_decisions(fit(store), resolve({})))
     assert first.startswith("Table of store: 300 ids in 4,096 x 32 (0.5 MB), kept across epochs")
     assert "restarted with each epoch" in second
 
