@@ -18,7 +18,6 @@ import uvicorn
 from hetero_mmoe.service.app import application
 from hetero_mmoe.service.connections import server_config
 from hetero_mmoe.service.database import open_database
-from hetero_mmoe.service.served import Served
 from hetero_mmoe.service.service import Service
 from tests.logs import START
 from tests.runs import start
@@ -65,7 +64,7 @@ class Client:
 @contextlib.contextmanager
 def in_a_thread(path, states, tables=None, token="", without_log=False):
     with contextlib.closing(open_database(str(states))) as database:
-        app = application(Service(lambda: Served(path, tables or {}, database, without_log), database), token)
+        app = application(Service(path, tables or {}, database, without_log), token)
         server = uvicorn.Server(server_config(app))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             (thread := threading.Thread(target=server.run, args=[[listener]])).start()

@@ -75,7 +75,7 @@ def recommend(example, trained, folder):
         rows = [(f"u{i % 500}", START + i, i * i % 97) for i in range(3000)]
         trained_on(shop, {"events": columns(rows)}, {"train.steps": 10})
     arguments = ["recommend", f"--workdir={shop}/run", "--k=20", f"--output={folder}/p.csv"]
-    return arguments, "serving.recommend", lambda: read_csv(folder / "p.csv")
+    return arguments, "serving.recommender.recommend", lambda: read_csv(folder / "p.csv")
 
 
 def embed(example, trained, folder):

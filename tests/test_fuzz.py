@@ -11,7 +11,7 @@ import yaml
 from hetero_mmoe.campaign import pipeline
 from hetero_mmoe.data import description
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving.state import UserState, from_bytes
+from hetero_mmoe.serving.state import UserState, read_state
 
 DESCRIPTION = """
 impressions: {path: shown.csv, columns: [a, b]}
@@ -132,9 +132,9 @@ def test_the_loader_of_user_states():
         data = whole[:at] + chance.randbytes(chance.choice([0, 1, 4])) + whole[at + chance.choice([1, 4, 99]) :]
         if data != whole:
             with pytest.raises(InputError):
-                from_bytes(data, state)
+                read_state(data, state)
         try:  # with a checksum that fits
-            loaded = from_bytes(data[:-8] + xxhash.xxh3_64_digest(data[:-8]), state)
+            loaded = read_state(data[:-8] + xxhash.xxh3_64_digest(data[:-8]), state)
         except InputError:
             continue
-        assert [array.shape for array in loaded.memory] == [(1, 3), (2,)]
+        assert [array.shape for array in loaded.ranker_memory] == [(1, 3), (2,)]

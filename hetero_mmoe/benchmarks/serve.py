@@ -24,10 +24,8 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import simulated
 from hetero_mmoe.scoring.scorer import ranker
 from hetero_mmoe.serving import Server
-from hetero_mmoe.serving.engine import Engine
-from hetero_mmoe.serving.export import write_export
-from hetero_mmoe.serving.live import live
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.export.writer import write_export
+from hetero_mmoe.serving.live import build_server
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.random_keys import key_of
@@ -45,8 +43,8 @@ def run(
     say(measure.estimate(40 + len(lengths) * (3 * len(counts) + 1) * (seconds + 1) + joint_calls + requests / 80))
     say("Making two models")
     store = datasets.load("simulator", None, _SIMULATOR)
-    models = [_model(store, encoder, max(lengths)) for encoder in ("joint", "streaming")]
-    joint, streaming = (Server(*model) for model in models)
+    joint = _build_untrained_server(store, "joint", max(lengths))
+    streaming = _build_untrained_server(store, "streaming", max(lengths))
     stores = list(store.names(store.sides[0]["key"]).values())
     random, context = np.random.default_rng(0), {"user_id": "someone", "time_ms": _NOW_MS}
 
@@ -83,7 +81,8 @@ def run(
     if requests and importlib.util.find_spec("fastapi"):
         candidates, past = (pa.table(x).to_pylist() for x in (some_ads(500), some_events(1024, _NOW_MS - 2000)))
         with files.scratch() as scratch:
-            write_export(*models[1], export := scratch / "export")
+            export = scratch / "export"
+            write_export(streaming, export)
             # An export holds no table of users, so it is given that of the log.
             users = simulated.write(_SIMULATOR, scratch / "log", "parquet").with_name("users.parquet")
             request = {"candidates": candidates, "context": context}
@@ -91,12 +90,12 @@ def run(
         yield about | {"records": [*records, found]}
 
 
-def _model(store: Store, encoder: str, length: int) -> tuple[Engine, Featuriser]:
+def _build_untrained_server(store: Store, encoder: str, length: int) -> Server:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
     workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
     params = jax.jit(lambda seed: ranker(workdir).init(key_of(seed), example))(np.uint32(0))["params"]
-    return live(workdir, flatten_dict(params, sep="/"))
+    return build_server(workdir, flatten_dict(params, sep="/"))
 
 
 def _in_turns(

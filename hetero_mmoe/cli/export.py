@@ -1,4 +1,4 @@
-"""Writes a trained ranker as jax.export functions for CPU, CUDA and TPU, with its featurisation."""
+"""Writes a trained model as jax.export functions for CPU, CUDA and TPU, with its featurisation."""
 
 from absl import flags
 
@@ -19,17 +19,21 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     import jax
 
-    from hetero_mmoe.serving.export import describe_personal_data, write_export
-    from hetero_mmoe.serving.loading import is_export, opened
+    from hetero_mmoe.serving.export import is_export
+    from hetero_mmoe.serving.export.side_tables import describe_personal_data
+    from hetero_mmoe.serving.export.writer import write_export
+    from hetero_mmoe.serving.loading import open_server
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files
-    if is_export(files.expanded(values.workdir)):
+    workdir = files.expanded(values.workdir)
+    output = files.expanded(values.output)
+    if is_export(workdir):
         raise InputError(f"{values.workdir} is an export already. Name the folder that `train` wrote.")
-    outputs.check_folder(output := files.expanded(values.output))
-    engine, featuriser = opened(files.expanded(values.workdir), settings.tables(values), print)
-    write_export(engine, featuriser, output)
+    outputs.check_folder(output)
+    server = open_server(workdir, settings.tables(values), print)
+    write_export(server, output)
     size = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
     print(f"Wrote {output} ({size / 1e6:,.1f} MB). Open it with hetero_mmoe.serving.load.")
-    for line in describe_personal_data(featuriser):
+    for line in describe_personal_data(server.featuriser):
         print(line)

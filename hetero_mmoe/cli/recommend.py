@@ -28,12 +28,12 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.devices import runtime
-    from hetero_mmoe.serving.recommend import recommend
+    from hetero_mmoe.serving.recommender.recommend import recommend
 
     runtime.set_up()
-    workdir, output = files.expanded(values.workdir), files.expanded(values.output)
-    done = recommend(
-        workdir,
+    output = files.expanded(values.output)
+    counts = recommend(
+        files.expanded(values.workdir),
         output,
         values.k,
         values.users,
@@ -42,6 +42,6 @@ def run(values: flags.FlagValues) -> None:
         Notation(**settings.notation(values), exact_ids=values.exact_ids),
         settings.tables(values),
     )
-    print(f"Wrote up to {values.k:,} items for each of {done.rows:,} users to {output}.")
-    if done.without_history:
-        print(f"{done.without_history:,} of them have no event, and get what new users start with.")
+    print(f"Wrote up to {values.k:,} items for each of {counts.users:,} users to {output}.")
+    if counts.without_history:
+        print(f"{counts.without_history:,} of them have no event, and get what new users start with.")

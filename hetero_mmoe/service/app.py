@@ -18,11 +18,12 @@ from hetero_mmoe import __version__
 from hetero_mmoe.errors import CellError, InputError
 from hetero_mmoe.service import bodies
 from hetero_mmoe.service.database import UnavailableError
+from hetero_mmoe.service.examples import examples
 from hetero_mmoe.service.guard import Guard
 from hetero_mmoe.service.journal import MisfitError
 from hetero_mmoe.service.metrics import Measured
-from hetero_mmoe.service.served import Served
 from hetero_mmoe.service.service import ReloadError, Service
+from hetero_mmoe.serving.server import Server
 
 _WRITING_THREADS = 8
 
@@ -48,7 +49,7 @@ def application(service: Service, token: str) -> FastAPI:
     routes = {getattr(route, "path", "") for route in app.routes}
     app.add_middleware(Guard, token=token)
     app.add_middleware(Measured, metrics=service.metrics, routes=routes)
-    app.openapi = lambda: _openapi(app, service.served, token)  # type: ignore[method-assign]
+    app.openapi = lambda: _openapi(app, service.histories.server, token)  # type: ignore[method-assign]
     return app
 
 
@@ -88,20 +89,22 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _openapi(app: FastAPI, served: Served, token: str) -> dict[str, Any]:
+def _openapi(app: FastAPI, server: Server, token: str) -> dict[str, Any]:
     """Describes the routes that the model in use answers, each with an example."""
-    found = get_openapi(title="hetero_mmoe", version=__version__, summary=f"Model {served.model}", routes=app.routes)
-    for path in [path for path, own in found["paths"].items() if "requestBody" in own.get("post", ())]:
-        if path in served.examples:
-            found["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"] = served.examples[
-                path
-            ]
+    summary = f"Model {server.identity.hex()}"
+    schema = get_openapi(title="hetero_mmoe", version=__version__, summary=summary, routes=app.routes)
+    example_bodies = examples(server.featuriser)
+    for path, methods in list(schema["paths"].items()):
+        if "requestBody" not in methods.get("post", ()):
+            continue
+        if path in example_bodies:
+            methods["post"]["requestBody"]["content"]["application/json"]["example"] = example_bodies[path]
         else:
-            del found["paths"][path]
+            del schema["paths"][path]
     if token:
-        found["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        found["security"] = [{"token": []}]
-    return found
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"token": []}]
+    return schema
 
 
 async def _refusal(_: Request, error: Exception) -> Response:

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import to_json
 
-MOST_BYTES, MOST_ROWS, MOST_COLUMNS = 4 << 20, 10_000, 1024
+MOST_BYTES = 4 << 20
+MOST_ROWS = 10_000
+MOST_COLUMNS = 1024
 _MOST_EXPANDED_BYTES = 64 << 20  # of the context once every candidate has a copy, and of the columns' dotted names
-Rows = Annotated[list[dict[str, Any]], Field(max_length=MOST_ROWS)]
+JsonRows = Annotated[list[dict[str, Any]], Field(max_length=MOST_ROWS)]
 User = str | int | float
 UnknownIds = Annotated[dict[str, int], Field(description="By column, how many of its ids training never met.")]
 _OWN = "With `events` or `impressions`, the history is these alone, and none is stored."
@@ -26,16 +28,20 @@ class Body(BaseModel):
 
 
 class WithHistory(Body):
-    events: Rows | None = Field(None, description=f"Rows like those of `history.events`. {_OWN}")
-    impressions: Rows | None = Field(None, description="Earlier impressions, with their labels.")
+    events: JsonRows | None = Field(None, description=f"Rows like those of `history.events`. {_OWN}")
+    impressions: JsonRows | None = Field(None, description="Earlier impressions, with their labels.")
+
+    @property
+    def brings_history(self) -> bool:
+        return self.events is not None or self.impressions is not None
 
 
 class Events(WithHistory):
-    events: Rows | None = Field(None, description="Rows like those of `history.events`, of any users, in any order.")
+    events: JsonRows | None = Field(None, description="Rows like `history.events`, of any users, in any order.")
 
 
 class Score(WithHistory):
-    candidates: Rows = Field(description="Rows like the impressions. Side tables fill in the columns that they lack.")
+    candidates: JsonRows = Field(description="Rows like the impressions. Side tables fill in what they lack.")
     context: dict[str, Any] = Field({}, description="The cells that all candidates share: the user and the time.")
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from jaxtyping import Bool
 
 from hetero_mmoe.data.clock import UNITS, wall_clock
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.serving.requests import Featurised
+from hetero_mmoe.serving.featuriser import Featurised
 from hetero_mmoe.tables.times import Microseconds
 
 
@@ -25,7 +25,7 @@ def without_erased(description: Description, logged: Featurised | None, erased_u
     if description.history.from_impressions:
         for wait in {description.history.outcome_wait, *(label.window for label in description.labels)}:
             is_erased |= np.isin(logged.time - wait, erased_times)
-    return None if is_erased.all() else logged.where(~is_erased)
+    return None if is_erased.all() else logged.select(~is_erased)
 
 
 def _may_be_rounded_up(description: Description, times: Microseconds, moment: int) -> Bool[np.ndarray, " events"]:

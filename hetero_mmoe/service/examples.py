@@ -8,7 +8,7 @@ from typing import Any
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import NO_OUTCOME
 from hetero_mmoe.data.prepare.join import key_slot
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.times import HOUR, SECOND, is_pattern
 
@@ -18,16 +18,17 @@ _MICROSECONDS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 0.001}
 
 def examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
     """Returns the bodies by path."""
-    description, found = featuriser.description, dict[str, dict[str, Any]]()
-    last, history = description.clock.last if description.clock else 0, description.history
-    if not description.next_item:
-        context = _context(
-            description, description.impressions.notation, last + (history.delay if history else 0) + HOUR
-        )
+    description = featuriser.description
+    history = description.history
+    last = description.clock.last if description.clock else 0
+    bodies: dict[str, dict[str, Any]] = {}
+    if featuriser.networks.ranker:
+        delay = history.delay if history else 0
+        context = _context(description, description.impressions.notation, last + delay + HOUR)
         candidates = [_cells(featuriser, description.features, name) for name in ("a", "b")]
-        found["/score"] = found["/rank"] = {"context": context, "candidates": candidates}
+        bodies["/score"] = bodies["/rank"] = {"context": context, "candidates": candidates}
     if description.recommends:
-        found["/recommend"] = {"user": _USER, "k": 10}
+        bodies["/recommend"] = {"user": _USER, "k": 10}
     if history:
         source = history.events or description.impressions
         event = _context(description, source.notation, last)
@@ -37,8 +38,8 @@ def examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
         for label in () if history.events else description.labels:
             event[label.column] = next(iter(label.positive), 1 if label.at_least is None else label.at_least)
             event |= {label.time: None} if label.time else {}
-        found["/events"] = {"events": [event]}
-    return found | {"/forget": {"users": [_USER]}, "/reload": {}}
+        bodies["/events"] = {"events": [event]}
+    return bodies | {"/forget": {"users": [_USER]}, "/reload": {}}
 
 
 def _engagement(featuriser: Featuriser, column: str) -> str | None:

@@ -1,24 +1,22 @@
-"""A user's history for one model: the events of the model's log, and those that were posted.
+"""Users' states for one model, from the events of the model's log and those that were posted.
 
-A state only saves time. It says how much of the journal it has read, so any state that was saved is right, whichever
-request or replica saved it last. Where it cannot simply go on, as after a late event, it is built again. Its checksum
-covers the user's revision, so an erasure or a corrected label ends it on every replica.
+A saved state only saves time. It comes in a snapshot that says how much of the journal it has read, so any snapshot
+is right, whichever request or replica saved it last. Where it cannot simply go on, as after a late event, it is built
+again. Its checksum covers the user's revision, so an erasure or a corrected label ends it on every replica.
 """
 
 import contextlib
+import dataclasses
 import functools
 import struct
 import time
-import zlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from hetero_mmoe import __version__
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batching.totals import NEVER
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.data.event_keys import repeated
@@ -27,41 +25,31 @@ from hetero_mmoe.service import journal
 from hetero_mmoe.service.database import Database, Derived, Revision, UnavailableError
 from hetero_mmoe.service.erasure import tombstone_time, without_erased
 from hetero_mmoe.service.old_journals import convert_old_journals
-from hetero_mmoe.service.packed import packed, unpacked
 from hetero_mmoe.service.signature import claim_database
+from hetero_mmoe.service.snapshots import Snapshot, pack_events, pack_snapshot, unpack_events, unpack_snapshot
 from hetero_mmoe.service.state_cache import StateCache
-from hetero_mmoe.serving.predictor import Kept, Predictor
-from hetero_mmoe.serving.requests import Featurised, Featuriser, in_time_order
+from hetero_mmoe.serving.featuriser import Featurised, Featuriser, merge_events
+from hetero_mmoe.serving.server import Server
+from hetero_mmoe.serving.state import UserState
 from hetero_mmoe.tables.times import DAY, HOUR
 
-_MOST_PENDING, _ROWS_AT_A_TIME = 4096, 4096
+_MOST_PENDING = 4096  # events in a snapshot that is saved
+_ROWS_AT_A_TIME = 4096
 _WHOLE_LOG = ids.MISSING  # no user has this key. Under it, `rebuild` marks that it has written all the others
 _REBUILD = "Run `rebuild` with the export's workdir and this --states."
 
 
-class Found(NamedTuple):
-    kept: Kept
-    events: int
-    is_rebuilt: bool
-
-
-class _State(NamedTuple):
-    kept: Kept
-    latest: int  # the time of the last event in `kept`
-    events: int  # in `kept`
-    entries: int  # of the journal, that it has read
-    pending: Featurised | None  # the events after `latest`, such as outcomes that are not known yet
-
-
 class Histories:
-    def __init__(self, predictor: Predictor, database: Database) -> None:
-        self._predictor = predictor
-        self._featuriser = predictor.featuriser
-        self._rules = predictor.description.history
+    """Keeps the states of `server`'s users in a database."""
+
+    def __init__(self, server: Server, database: Database) -> None:
+        self.server = server
+        self.model = server.identity.hex()
+        self._featuriser = server.featuriser
+        self._rules = server.description.history
         self._database = database
-        self._model = predictor.identity.hex()
-        self._states = StateCache(database, self._model)
-        self._model_stamp = predictor.identity + _digest_of_tables(self._featuriser)
+        self._snapshots = StateCache(database, self.model)
+        self._model_stamp = server.identity + _hash_side_tables(self._featuriser)
         self._needs_log = False
 
     def join_database(self, without_log: bool = False, is_same_log: bool = False) -> list[str]:
@@ -74,24 +62,33 @@ class Histories:
             self._refuse_export(without_log)
         claim_database(self._featuriser, self._database, is_same_log)
         convert_old_journals(self._featuriser, self._database)
-        self._database.use(self._model)
+        self._database.use(self.model)
         if not self._needs_log:
             return ["The export has no log, so users have only the events that are posted."]
         return self._note_period()
 
-    def before(self, user: int, cutoff: int) -> Found:
+    def fetch_state(self, user: int, cutoff: int) -> tuple[UserState, bool]:
+        """Returns the state of a user's events before `cutoff`, and whether it had to be built from all of them."""
         if not self._rules or user == ids.MISSING:
-            return Found(self._predictor.blank, 0, False)
+            return self.server.empty_state, False
         revision = self._database.revision(user)  # first: whatever changes from now on outdates what is saved below
-        stamp = self._stamp(revision)
-        saved = self._saved(user, stamp)
-        state = self._caught_up(user, saved) if saved and saved.latest < cutoff else None
-        settled = self._settled(state or self._from_the_start(user, self._logged(user, revision)), cutoff)
-        is_newer = settled is not saved and settled.latest >= (saved.latest if saved else NEVER + 1)
-        if is_newer and len(settled.pending.time if settled.pending else ()) <= _MOST_PENDING:
-            self._states.put(user, Derived(_packed(settled, stamp), revision.erased_until))
-        final = self._advanced(settled, cutoff)
-        return Found(final.kept, final.events, state is None and final.events > 0)
+        stamp = self._make_stamp(revision)
+        saved = unpack_snapshot(self._snapshots.get(user), stamp, self.server.identity, user)
+
+        snapshot = None
+        if saved and saved.latest < cutoff:
+            snapshot = self._read_new_entries(user, saved)
+        is_rebuilt = snapshot is None
+        if snapshot is None:
+            snapshot = self._read_all_events(user, self._read_logged_events(user, revision))
+
+        snapshot = self._advance_to_present(snapshot, cutoff)
+        if _is_worth_saving(snapshot, saved):
+            self._snapshots.put(user, Derived(pack_snapshot(snapshot, stamp), revision.erased_until))
+        state = self._advance(snapshot, cutoff).state
+        # A replica with another model may have filed an entry here that this model takes for another user's.
+        state = dataclasses.replace(state, user=user)
+        return state, is_rebuilt and state.events > 0
 
     def erase(self, users: Iterable[int]) -> set[int]:
         """Returns those of the users who had a history."""
@@ -99,8 +96,9 @@ class Histories:
         in_log = set()
         for user in users:
             logged = None
-            with contextlib.suppress(UnavailableError):  # a damaged copy is no reason to keep it
-                logged = self._logged(user, self._database.revision(user)) if self._rules else None
+            if self._rules:
+                with contextlib.suppress(UnavailableError):  # a damaged copy is no reason to keep it
+                    logged = self._read_logged_events(user, self._database.revision(user))
             times[user] = tombstone_time(logged)
             if logged:
                 in_log.add(user)
@@ -110,23 +108,23 @@ class Histories:
     def rebuild(self, users: Sequence[int]) -> None:
         """Writes the states of some users of the log, and their events of it, which an export will need."""
         logs = {}
-        states = {}
+        snapshots = {}
         for user in users:
             revision = self._database.revision(user)
-            if logged := self._logged(user, revision):
-                copy = zlib.compress(packed(_groups(logged), self._predictor.identity), 1)
-                state = self._settled(self._from_the_start(user, logged), LATEST)
-                logs[user] = Derived(copy, revision.erased_until)
-                states[user] = Derived(_packed(state, self._stamp(revision)), revision.erased_until)
-        self._database.put(self._model, "log", logs)
-        self._database.put(self._model, "state", states)
+            logged = self._read_logged_events(user, revision)
+            if logged:
+                snapshot = self._advance_to_present(self._read_all_events(user, logged), LATEST)
+                logs[user] = Derived(pack_events(logged, self.server.identity), revision.erased_until)
+                snapshots[user] = Derived(pack_snapshot(snapshot, self._make_stamp(revision)), revision.erased_until)
+        self._database.put(self.model, "log", logs)
+        self._database.put(self.model, "state", snapshots)
 
     def mark_rebuilt(self) -> None:
-        self._database.put(self._model, "log", {_WHOLE_LOG: Derived(b"", 0)})
+        self._database.put(self.model, "log", {_WHOLE_LOG: Derived(b"", 0)})
 
     def has_log(self) -> bool:
         """Raises if an export had its log in the database, and has lost it."""
-        if self._featuriser.log is not None or self._database.get(self._model, "log", _WHOLE_LOG) is not None:
+        if self._featuriser.log is not None or self._database.get(self.model, "log", _WHOLE_LOG) is not None:
             return True
         if self._needs_log:
             raise UnavailableError(
@@ -163,79 +161,83 @@ class Histories:
             )
         return notices
 
-    def _stamp(self, revision: Revision) -> bytes:
+    def _make_stamp(self, revision: Revision) -> bytes:
+        """Returns all that a user's snapshot depends on, besides the length of the journal."""
         return self._model_stamp + struct.pack("<?qq", self.has_log(), *revision)
 
-    def _logged(self, user: int, revision: Revision) -> Featurised | None:
-        logged = self._copied_log(user) if self._featuriser.log is None else self._featuriser.logged_events(user)
-        return without_erased(self._predictor.description, logged, revision.erased_until)
+    def _read_logged_events(self, user: int, revision: Revision) -> Featurised | None:
+        if self._featuriser.log is None:
+            logged = self._read_copied_events(user)
+        else:
+            logged = self._featuriser.read_logged_events(user)
+        return without_erased(self.server.description, logged, revision.erased_until)
 
-    def _copied_log(self, user: int) -> Featurised | None:
-        if (data := self._database.get(self._model, "log", user)) is None:
+    def _read_copied_events(self, user: int) -> Featurised | None:
+        """Returns the logged events that `rebuild` put into the database for an export."""
+        data = self._database.get(self.model, "log", user)
+        if data is None:
             return None
-        with contextlib.suppress(zlib.error):
-            if groups := unpacked(zlib.decompress(data), self._predictor.identity):
-                return _events(groups)
-        raise UnavailableError(f"This user's logged events are damaged in the database. {_REBUILD}")
+        events = unpack_events(data, self.server.identity)
+        if events is None:
+            raise UnavailableError(f"This user's logged events are damaged in the database. {_REBUILD}")
+        return events
 
-    def _saved(self, user: int, stamp: bytes) -> _State | None:
-        if not ((data := self._states.get(user)) and (groups := unpacked(data, stamp))):
-            return None
-        parts = len(Kept._fields)
-        kept, (latest, events, entries) = (
-            Kept(*(tuple(x.values()) for x in groups[:parts])),
-            groups[parts]["at"].tolist(),
-        )
-        return _State(kept, latest, events, entries, _events(groups[parts + 1 :]))
+    def _read_new_entries(self, user: int, snapshot: Snapshot) -> Snapshot | None:
+        """Returns the snapshot with the journal's newer entries, or None if one may repeat or precede its events."""
+        entries = self._database.rows(user, snapshot.entries_read)
+        if not entries:
+            return snapshot
+        posted = journal.events_of(self._featuriser, entries)
+        if posted:
+            is_late = posted.time[0] <= snapshot.latest
+            may_be_pending = snapshot.pending and np.isin(posted.time, snapshot.pending.time).any()
+            if is_late or may_be_pending:
+                return None
+        pending = merge_events([snapshot.pending, posted])
+        return Snapshot(snapshot.state, snapshot.entries_read + len(entries), pending)
 
-    def _caught_up(self, user: int, state: _State) -> _State | None:
-        """Returns the state with the journal's newer entries, or None if one may repeat or precede an event of it."""
-        if not (entries := self._database.rows(user, state.entries)):
-            return state
-        new = journal.events_of(self._featuriser, entries)
-        if new and (new.time[0] <= state.latest or (state.pending and np.isin(new.time, state.pending.time).any())):
-            return None
-        return state._replace(entries=state.entries + len(entries), pending=in_time_order([state.pending, new]))
-
-    def _from_the_start(self, user: int, logged: Featurised | None) -> _State:
-        """Returns a state in which all of a user's events are pending. One that is logged and posted counts once."""
+    def _read_all_events(self, user: int, logged: Featurised | None) -> Snapshot:
+        """Returns a snapshot in which all of a user's events are pending. One that is logged and posted counts once."""
         entries = self._database.rows(user, 0)
-        if (posted := journal.events_of(self._featuriser, entries)) and logged:
-            posted = posted.where(~repeated(posted.key, logged.key))
-        return _State(self._predictor.blank, NEVER, 0, len(entries), in_time_order([logged, posted]))
+        posted = journal.events_of(self._featuriser, entries)
+        if posted and logged:
+            posted = posted.select(~repeated(posted.key, logged.key))
+        return Snapshot(self.server.empty_state, len(entries), merge_events([logged, posted]))
 
-    def _settled(self, state: _State, cutoff: int) -> _State:
-        """Returns the state to save: one that a request of the present may use."""
-        return self._advanced(state, min(cutoff, time.time_ns() // 1000 - (self._rules.delay if self._rules else 0)))
+    def _advance_to_present(self, snapshot: Snapshot, cutoff: int) -> Snapshot:
+        """Returns the snapshot to save. It stops at the present, since the next request may see nothing later."""
+        assert self._rules is not None
+        present_cutoff = time.time_ns() // 1000 - self._rules.delay
+        return self._advance(snapshot, min(cutoff, present_cutoff))
 
-    def _advanced(self, state: _State, until: int) -> _State:
-        if not state.pending or state.pending.time[0] >= until:
-            return state
-        taken, left = (state.pending.where((state.pending.time < until) == side) for side in (True, False))
-        kept, events = self._predictor.after(state.kept, taken), state.events + len(taken.time)
-        return _State(kept, int(taken.time[-1]), events, state.entries, left if len(left.time) else None)
+    def _advance(self, snapshot: Snapshot, cutoff: int) -> Snapshot:
+        """Returns the snapshot whose state has taken in the pending events before `cutoff`."""
+        pending = snapshot.pending
+        if pending is None or pending.time[0] >= cutoff:
+            return snapshot
+        is_due = pending.time < cutoff
+        state = self.server.advance(snapshot.state, pending.select(is_due))
+        still_pending = None if is_due.all() else pending.select(~is_due)
+        return Snapshot(state, snapshot.entries_read, still_pending)
 
 
-def _digest_of_tables(featuriser: Featuriser) -> bytes:
+def _is_worth_saving(snapshot: Snapshot, saved: Snapshot | None) -> bool:
+    """A request about the past gives an older snapshot than the saved one, and may leave most events pending."""
+    if snapshot is saved or not snapshot.state.events:
+        return False
+    if saved and snapshot.latest < saved.latest:
+        return False
+    return snapshot.pending is None or len(snapshot.pending.time) <= _MOST_PENDING
+
+
+def _hash_side_tables(featuriser: Featuriser) -> bytes:
     """Posted events are joined with the side tables, so a state holds only for their content, and for one release."""
     digest = xxhash.xxh3_128(__version__.encode())
-    for slot, column in (entry for side in featuriser.sides for entry in sorted(side.items())):
-        width = int(pool.lengths(column).max()) if (pool := featuriser.pools.get(slot)) else 0
-        for part in np.array_split(column, len(column) // _ROWS_AT_A_TIME + 1):
-            digest.update((pool.take(part, width) if pool else part).tobytes())
+    for side in featuriser.sides:
+        for slot, column in sorted(side.items()):
+            pool = featuriser.pools.get(slot)
+            width = int(pool.lengths(column).max()) if pool else 0
+            for rows in np.array_split(column, len(column) // _ROWS_AT_A_TIME + 1):
+                cells = pool.take(rows, width) if pool else rows
+                digest.update(cells.tobytes())
     return digest.digest()
-
-
-def _packed(state: _State, stamp: bytes) -> bytes:
-    kept = [{str(i): array for i, array in enumerate(part)} for part in state.kept]
-    return packed([*kept, {"at": np.array(state[1:4], np.int64)}, *_groups(state.pending)], stamp)
-
-
-def _groups(events: Featurised | None) -> list[dict[str, np.ndarray]]:
-    if events is None:
-        return []
-    return [{"user": events.user, "time": events.time, "key": events.key}, events.fields, events.next_item_fields]
-
-
-def _events(groups: list[dict[str, np.ndarray]]) -> Featurised | None:
-    return Featurised(fields=groups[1], next_item_fields=groups[2], **groups[0]) if groups else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.posted import TABLES, Row, outcome_columns
-from hetero_mmoe.serving.requests import Featurised, Featuriser, in_time_order
+from hetero_mmoe.serving.featuriser import Featurised, Featuriser, merge_events
 from hetero_mmoe.tables.header import folded
 
 
@@ -32,11 +32,11 @@ def _featurised(featuriser: Featuriser, rows: list[tuple[str, Row]]) -> Featuris
     """Rows of several requests may spell times in ways that cannot share a column. Those are read apart."""
     try:
         events, impressions = ([cells for name, cells in rows if name == table] for table in TABLES)
-        return featuriser.events(events, impressions)
+        return featuriser.read_events(events, impressions)
     except InputError as error:
         if len(rows) == 1:
             raise MisfitError(
                 f"The model cannot read an event that was posted for this user ({error}) "
                 "A model with other columns needs --states of its own."
             ) from None
-    return in_time_order([_featurised(featuriser, part) for part in (rows[: len(rows) // 2], rows[len(rows) // 2 :])])
+    return merge_events([_featurised(featuriser, part) for part in (rows[: len(rows) // 2], rows[len(rows) // 2 :])])

@@ -15,7 +15,6 @@ from hetero_mmoe.service.app import application
 from hetero_mmoe.service.connections import server_config
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.guard import TOKEN
-from hetero_mmoe.service.served import Served
 from hetero_mmoe.service.service import Service
 
 
@@ -24,23 +23,20 @@ def serve(
 ) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests under way are answered."""
     token = os.environ.get(TOKEN, "").strip()
-    with _bound(host, port, token) as listener, contextlib.closing(open_database(states)) as database:
-
-        def load() -> Served:
-            say(f"Loading and compiling {path.resolve()}.")
-            return Served(path, tables, database, without_log)
-
-        service = Service(load, database, say)
+    with _bind(host, port, token) as listener, contextlib.closing(open_database(states)) as database:
+        service = Service(path, tables, database, without_log, say)
         config = server_config(application(service, token))
         listener.listen(config.backlog)
         address, port = listener.getsockname()[:2]
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-        say(f"Model {service.served.model[:8]} is ready at {url}. Try it at {url}/docs")
+        if ":" in address:  # IPv6
+            address = f"[{address}]"
+        url = f"http://{address}:{port}"
+        say(f"Model {service.histories.model[:8]} is ready at {url}. Try it at {url}/docs")
         with contextlib.suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 
 
-def _bound(host: str, port: int, token: str) -> socket.socket:
+def _bind(host: str, port: int, token: str) -> socket.socket:
     with contextlib.ExitStack() as unless_bound:
         try:
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

@@ -13,7 +13,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import Database
 from hetero_mmoe.service.posted import TABLES, Post, PostedTable, Row, compact_json
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.tables.header import folded
 
 

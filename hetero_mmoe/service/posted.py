@@ -19,7 +19,7 @@ import xxhash
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import Entry
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
@@ -66,7 +66,7 @@ def as_entries(
     for table in tables.values():
         table.check_users_and_times(latest)
     events, impressions = (tables[name].rows if name in tables else [] for name in TABLES)
-    featuriser.events(events, impressions, latest, unknown)
+    featuriser.read_events(events, impressions, latest, unknown)
     entries = collections.defaultdict(list)
     for table in tables.values():
         seen = collections.Counter[tuple[int, str]]()
@@ -93,7 +93,7 @@ class PostedTable:
         table = ObjectTable(self.rows, self._name)
         user_column = str(self._description.user)
         chunk = column_of(table, user_column, self._notation)
-        users = self._featuriser.user_fingerprints(chunk.ids(user_column, is_user=True))
+        users = self._featuriser.fingerprint_users(chunk.ids(user_column, is_user=True))
         if not users.all():
             raise chunk.refuse(user_column, int(users.argmin()), "is no user. Fill it, or leave the event out.")
         time_column = str(self._description.time)
@@ -118,7 +118,7 @@ class PostedTable:
         user_column = str(self._description.user)
         del compared[user_column]  # so that an entry keeps its key when it moves to another user's journal
         spellings = stored[user_column]
-        users = self._featuriser.user_fingerprints(pa.array(spellings, pa.string())).tolist()
+        users = self._featuriser.fingerprint_users(pa.array(spellings, pa.string())).tolist()
         later = set(outcome_columns(self._description)) if self._name == "impressions" else set()
         for i, row in enumerate(self.rows):
             others = {folded(column): cell for column, cell in row.items() if column not in self._kinds}

@@ -10,8 +10,8 @@ from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.histories import Histories
-from hetero_mmoe.serving.loading import is_export, opened
-from hetero_mmoe.serving.predictor import Predictor
+from hetero_mmoe.serving.export import is_export
+from hetero_mmoe.serving.loading import open_server
 
 _USERS_AT_A_TIME = 128
 
@@ -22,12 +22,14 @@ def rebuild(
     """Returns the number of users. A service may go on using the database meanwhile."""
     if is_export(workdir):
         raise InputError(f"{workdir} is an export, which has no log. Name the workdir that it was made from.")
-    predictor = Predictor(*opened(workdir, tables, notify))
-    if not (predictor.description.history and (log := predictor.featuriser.log) is not None):
+    server = open_server(workdir, tables, notify)
+    log = server.featuriser.log
+    if log is None or not server.description.history:
         raise InputError(f"The model in {workdir} was trained without `history`, so its users have no states.")
-    users = (owners := log.events["user"])[1:][owners[1:] != owners[:-1]]
+    owners = log.events["user"]
+    users = owners[1:][owners[1:] != owners[:-1]]  # events are sorted by user, and event 0 is blank
     with contextlib.closing(open_database(states)) as database:
-        histories = Histories(predictor, database)
+        histories = Histories(server, database)
         for notice in histories.join_database(is_same_log=is_same_log):
             notify(notice)
         for start in track(range(0, len(users), _USERS_AT_A_TIME), "Building states", transient=True):

@@ -18,7 +18,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import Database
 from hetero_mmoe.service.old_journals import old_columns
 from hetero_mmoe.service.posted import notation_of
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.times import DAY, SECOND, is_pattern
 

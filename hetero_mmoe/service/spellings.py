@@ -12,7 +12,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.spelling import Spelling, as_array, variants
 from hetero_mmoe.service.database import Database, Move
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 
 
 def regroup_journals(featuriser: Featuriser, database: Database) -> None:
@@ -20,7 +20,7 @@ def regroup_journals(featuriser: Featuriser, database: Database) -> None:
     if not featuriser.description.history:  # then the model has not claimed the database
         return
     for spelled in database.spellings():
-        owners = featuriser.user_fingerprints(as_array([spelling for _, spelling in spelled])).tolist()
+        owners = featuriser.fingerprint_users(as_array([spelling for _, spelling in spelled])).tolist()
         moves = [Move(user, spelling, owner) for (user, spelling), owner in zip(spelled, owners, strict=True)]
         moves = [move for move in moves if move.owner != move.user]
         if moves:
@@ -33,7 +33,7 @@ def keys_by_person(featuriser: Featuriser, database: Database, texts: Sequence[s
 
     def add_keys(spellings: Sequence[str]) -> None:
         as_written = ids.fingerprint(as_array(spellings)).tolist()
-        as_matched = featuriser.user_fingerprints(as_array(spellings)).tolist()
+        as_matched = featuriser.fingerprint_users(as_array(spellings)).tolist()
         for person, *found in zip(_people(featuriser, spellings), as_written, as_matched, strict=True):
             if person in keys:
                 keys[person].update(found)

@@ -1,6 +1,10 @@
-"""A Flax model as the plain functions that an `Engine` calls. Their first argument is the weights, as a list."""
+"""A Flax model as the plain functions that a `Runtime` calls. runtime.py lists their arguments.
 
-from collections.abc import Sequence
+An encoder's state may be any pytree. It enters and leaves these functions as a flat tuple of arrays, so that nothing
+else in serving depends on its type.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,83 +13,135 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Int
 
+from hetero_mmoe import compiling
 from hetero_mmoe.batch import Batch, Impressions, Timelines
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import quadratic
 from hetero_mmoe.model.ranker import Ranker
-from hetero_mmoe.next_item.model import Recommender, next_item_scores
-from hetero_mmoe.serving.engine import COUNTS, Cells, MemoryArrays
+from hetero_mmoe.serving.cells import COUNTS, Cells
+from hetero_mmoe.serving.runtime import Function, Runtime, name_functions, split_name
+from hetero_mmoe.serving.state import StatePart
 
 Weights = Sequence[jax.Array]
 
 
 class ModelFunctions:
-    """What both kinds of model have: a memory that events advance, if the model `streams`.
+    """What a ranker and a next-item model share: their weights, and the way that they take a history.
 
-    `paths` name the weights, in order. `no_events` has a blank cell for each field of the events that are read.
+    Attributes:
+        model: The Flax module.
+        weight_paths: The paths of the parameters, in the order in which the functions take them.
+        blank_event: One row of cells for each field of the events that the model reads.
+        keeps_state: Whether its encoder has a state. Otherwise it is given the latest events, if it reads any.
+        blank_encoder_state: The arrays of that state before any event.
     """
 
-    def __init__(self, model: Any, paths: Sequence[str], no_events: Cells, streams: bool) -> None:
+    def __init__(self, model: Any, weight_paths: Sequence[str], blank_event: Cells, keeps_state: bool) -> None:
         self.model = model
-        self.paths = tuple(paths)
-        self.no_events = no_events
-        self.streams = streams
-        memory = model.blank_memory(_batch_of_one(Timelines(no_events, np.zeros((1, 2))))) if streams else ()
-        arrays, self._structure = jax.tree.flatten(memory)
-        self.blank: MemoryArrays = tuple(map(np.asarray, arrays))
+        self.weight_paths = tuple(weight_paths)
+        self.blank_event = blank_event
+        self.keeps_state = keeps_state
+        self._blank_state = ()
+        if keeps_state:
+            timelines = add_batch_axis(Timelines(blank_event, np.zeros((1, 2), np.int32)))
+            self._blank_state = jax.tree.map(jnp.asarray, model.blank_memory(timelines))
+        self.blank_encoder_state: StatePart = tuple(map(np.asarray, self._flatten_state(self._blank_state)))
+
+    def build_runtime(self, kinds: Iterable[str], params: dict[str, Array], fitted: Fitted, config: Config) -> Runtime:
+        """Returns a runtime with the functions of these `kinds`, and with `advance` if there is a state."""
+        is_given_events = bool(self.blank_event) and not self.keeps_state
+        history_length = config.data.history_length if is_given_events else 0
+        return Runtime(
+            functions=self.jit(name_functions(kinds, self.keeps_state, history_length)),
+            weights=jax.device_put([params[path] for path in self.weight_paths]),
+            fitted=fitted,
+            blank_event=self.blank_event,
+            blank_encoder_state=self.blank_encoder_state,
+            history_length=history_length,
+            max_ids=config.data.max_ids,
+            config=config,
+            weight_paths=self.weight_paths,
+        )
+
+    def jit(self, names: Iterable[str]) -> dict[str, Function]:
+        """Returns the methods by a runtime's names for them. One method serves `score_64` and `score_256` alike."""
+        kinds = {name: split_name(name)[0] for name in names}
+        jitted = {kind: compiling.jit(getattr(self, kind)) for kind in set(kinds.values())}
+        return {name: jitted[kind] for name, kind in kinds.items()}
 
     def advance(
-        self, weights: Weights, memory: Any, fields: Cells, times: Int[Array, "events 2"], count: Int[Array, ""]
-    ) -> tuple[jax.Array, ...]:
-        timelines = _batch_of_one(Timelines(fields, times))
-        later = self._bind(weights).remember(timelines, jnp.zeros(1, jnp.int32), count[None], self._memory(memory))
-        return tuple(jax.tree.leaves(later))
+        self, weights: Weights, arrays: Sequence[Array], events: Cells, times: Int[Array, "N 2"], count: Int[Array, ""]
+    ) -> tuple[Array, ...]:
+        timelines = add_batch_axis(Timelines(events, times))
+        timeline = jnp.zeros(1, jnp.int32)
+        state = self.bind(weights).remember(timelines, timeline, count[None], self.unflatten_state(arrays))
+        self._check_same_shapes(state)
+        return self._flatten_state(state)
 
-    def _bind(self, weights: Weights) -> Any:
-        return self.model.bind({"params": unflatten_dict(dict(zip(self.paths, weights, strict=True)), sep="/")})
+    def bind(self, weights: Weights) -> Any:
+        params = dict(zip(self.weight_paths, weights, strict=True))
+        return self.model.bind({"params": unflatten_dict(params, sep="/")})
 
-    def _memory(self, arrays: Any) -> Any:
-        return jax.tree.unflatten(self._structure, arrays)
+    def unflatten_state(self, arrays: Sequence[Array]) -> Any:
+        """Returns the encoder's state, in the encoder's own type."""
+        blank_leaves, structure = jax.tree.flatten(self._blank_state)
+        leaves = [array.view(blank.dtype) for array, blank in zip(arrays, blank_leaves, strict=True)]
+        return jax.tree.unflatten(structure, leaves)
+
+    def _flatten_state(self, state: Any) -> tuple[Array, ...]:
+        """NumPy's files cannot name a type that JAX added, such as bfloat16. Its bits travel as unsigned integers."""
+        arrays = []
+        for leaf in jax.tree.leaves(state):
+            is_added_type = leaf.dtype.isbuiltin == 2  # as NumPy marks the types of other packages
+            arrays.append(leaf.view(f"u{leaf.dtype.itemsize}") if is_added_type else leaf)
+        return tuple(arrays)
+
+    def _check_same_shapes(self, state: Any) -> None:
+        """Stored states are read in the blank one's types and shapes, so one that differed would be misread."""
+        before = _describe_leaves(self._blank_state)
+        after = _describe_leaves(state)
+        if before != after:
+            raise InputError(
+                f"The encoder's empty state is {before}, and after some events it is {after}. "
+                "Give both the same types and shapes."
+            )
 
 
 class RankerFunctions(ModelFunctions):
-    def __init__(self, model: Ranker, paths: Sequence[str], no_events: Cells) -> None:
-        super().__init__(model, paths, no_events, streams=bool(no_events) and model.config.keeps_state)
-        self.reads_timeline = bool(no_events) and not self.streams
+    def __init__(self, model: Ranker, weight_paths: Sequence[str], blank_event: Cells) -> None:
+        super().__init__(model, weight_paths, blank_event, keeps_state=bool(blank_event) and model.config.keeps_state)
 
     def score(
-        self, weights: Weights, past: Any, fields: Cells, time: Int[Array, " 2"]
+        self, weights: Weights, history: Any, candidates: Cells, time: Int[Array, " 2"]
     ) -> Float[Array, "candidates tasks"]:
-        """Mapped over the candidates, so that whatever does not depend on them is computed once."""
-        cells, times, count = past if self.reads_timeline else ({}, np.zeros((0, 2), np.int32), 0)
-        memory = self._memory(past) if self.streams else None
+        """Maps a batch of one over the candidates, so that whatever does not depend on them is computed once."""
+        state = None
+        timeline = Timelines({}, np.zeros((0, 2), np.int32))
+        cutoff = 0
+        if self.keeps_state:
+            state = self.unflatten_state(history)
+        elif self.blank_event:
+            events, times, cutoff = history
+            timeline = Timelines(events, times)
 
-        def score_one(candidate: Any) -> jax.Array:
-            impression = Impressions(candidate, time, jnp.int32(0), count, candidate.get(COUNTS))
-            batch = _batch_of_one(Batch(Timelines(cells, times), impression))
-            model = self._bind(weights)
-            return model.predict(model.encode(batch, model.embed(batch), memory)).logits[0]
+        def score_one(candidate: dict[str, Any]) -> Float[Array, " tasks"]:
+            cells = {name: cell for name, cell in candidate.items() if name != COUNTS}
+            impression = Impressions(cells, time, jnp.int32(0), cutoff, candidate.get(COUNTS))
+            batch = add_batch_axis(Batch(timeline, impression))
+            model = self.bind(weights)
+            encoded = model.encode(batch, model.embed(batch), state)
+            return model.predict(encoded).logits[0]
 
-        with quadratic.portable():
-            return jax.vmap(score_one)(fields)
-
-
-class NextItemFunctions(ModelFunctions):
-    def __init__(self, model: Recommender, paths: Sequence[str], no_events: Cells) -> None:
-        super().__init__(model, paths, no_events, streams=True)
-
-    def user_vector(self, weights: Weights, past: Any) -> Float[Array, "1 width"]:
-        memory = self._memory(past)
-        return self._bind(weights).users(memory.tokens, memory.time)
-
-    def item_vectors(self, weights: Weights, fields: Cells) -> Float[Array, "items width"]:
-        return self._bind(weights).items(fields)
-
-    def score(self, weights: Weights, past: Any, fields: Cells, _: jax.Array) -> Float[Array, "candidates 2"]:
-        """Returns the scores that a ranker reads."""
-        model = self._bind(weights)
-        anchors = model.variables["params"]["anchors"]
-        return next_item_scores(self.user_vector(weights, past), model.items(fields), anchors)
+        with quadratic.portable():  # an export must run on any device, so it cannot have a kernel of cuDNN
+            return jax.vmap(score_one)(candidates)
 
 
-def _batch_of_one(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
+def add_batch_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
+
+
+def _describe_leaves(tree: Any) -> str:
+    """Returns a text such as "int32[1, 4], bool[1]"."""
+    return ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(tree))

@@ -1,27 +1,47 @@
-"""Scores and ranks one user's raw candidates, or recommends items, from raw events or from a kept state."""
+"""Scores and ranks one user's raw candidates, or recommends items.
 
+Every request takes three steps: read the raw rows, find the user's state, and run the networks on both. The state is
+the caller's, or is built from the events that came with the request, or from those in the model's log.
+"""
+
+import dataclasses
 import time as wall_clock
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from hetero_mmoe.activity import doing
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving.engine import Engine
-from hetero_mmoe.serving.predictor import History, Kept, Predictor, UnknownIds
-from hetero_mmoe.serving.requests import Featuriser
-from hetero_mmoe.serving.state import UserState, check_model, from_bytes
+from hetero_mmoe.serving import results
+from hetero_mmoe.serving.cells import COUNTS
+from hetero_mmoe.serving.featuriser import Featurised, Featuriser
+from hetero_mmoe.serving.recommender.served import ServedRecommender
+from hetero_mmoe.serving.runtime import Runtime
+from hetero_mmoe.serving.state import UserState, check_same_model, read_state
 from hetero_mmoe.tables.objects import ObjectTable, Rows
-from hetero_mmoe.tables.reader import column_of
 from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.tasks import scores_of
 
 Context = Mapping[str, Any] | None
 
 
 class OutOfOrderError(InputError):
     """An event or a request is too early for a user state. The state is as it was."""
+
+
+class Request(NamedTuple):
+    """One user's candidates, after `Server.read_request`."""
+
+    table: ObjectTable  # as they were given
+    candidates: Featurised | None  # None if there are none. The request then has no user and no time
+    user: int = ids.MISSING
+    cutoff: int = 0  # it may see the events before this time, which is its own less `delay`
 
 
 class Server:
@@ -32,33 +52,63 @@ class Server:
     An export has no log and refuses that: `events=[]` says that a user has no history.
     `context` has the cells that all candidates share, such as the user and the time.
     A `collections.Counter` that is passed as `unknown_ids` gains each column's number of ids that training never met.
+
+    Attributes:
+        identity: A hash of the weights and of what they were fitted to. A workdir and its exports share it.
+        ranker: The network that scores candidates, unless the model only recommends.
+        recommender: The next-item model, if there is one. A ranker may have one just to read its scores.
+        empty_state: The state of a user with no events.
     """
 
-    def __init__(self, engine: Engine, featuriser: Featuriser) -> None:
-        self._predictor, self._description = Predictor(engine, featuriser), featuriser.description
-        self.tasks = tuple(task.name for task in self._description.tasks)
+    def __init__(
+        self, identity: bytes, featuriser: Featuriser, ranker: Runtime | None, recommender: ServedRecommender | None
+    ) -> None:
+        self.identity = identity
+        self.featuriser = featuriser
+        self.ranker = ranker
+        self.recommender = recommender
+        self.description = featuriser.description
+        self.tasks = tuple(task.name for task in self.description.tasks)
+        self._fitted_tasks = featuriser.fitted.tasks(self.description)
+        self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
+        self.empty_state = self._make_empty_state()
 
+    @property
+    def runtimes(self) -> list[Runtime]:
+        """The model's networks, with the ranker first."""
+        runtimes = []
+        if self.ranker:
+            runtimes.append(self.ranker)
+        if self.recommender:
+            runtimes.append(self.recommender.runtime)
+        return runtimes
+
+    @doing("Compiling every shape of request")
     def compile(self) -> None:
         """Compiles every shape that a request can have, so that none has to wait for that."""
-        self._predictor.compile()
+        self.featuriser.fingerprint_users(pa.array([], pa.string()))  # the first call gathers the known ids
+        for runtime in self.runtimes:
+            runtime.compile()
 
     def score(
         self,
-        candidates: Rows,
+        candidates: Rows | Request,
         context: Context = None,
         *,
         events: Rows | None = None,
         impressions: Rows | None = None,
         state: UserState | None = None,
-        unknown_ids: UnknownIds = None,
+        unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
         """Returns what `predict` writes: a column of scores for each task, in the candidates' order."""
-        table = ObjectTable(candidates, "candidates", context)
-        return self._predictor.scored(table, self._history(events, impressions, state, unknown_ids), unknown_ids)
+        self._check_history(state, events, impressions)
+        request = self.read_request(candidates, context, unknown_ids)
+        scores = self._score_request(request, state, events, impressions, unknown_ids)
+        return results.tabulate_scores(self._fitted_tasks, scores)
 
     def rank(
         self,
-        candidates: Rows,
+        candidates: Rows | Request,
         context: Context = None,
         *,
         events: Rows | None = None,
@@ -66,17 +116,22 @@ class Server:
         state: UserState | None = None,
         by: str | None = None,
         bid: str | None = None,
-        unknown_ids: UnknownIds = None,
+        unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
-        """The best first: each candidate's `row` in the input, its `value`, and its scores. Ties keep their order.
+        """Returns each candidate's `row` in the input, its `value` and its scores, the best first.
 
         The value is the score of the task `by`, by default the first. With `bid`, a column of the candidates,
         it is the bid times the scores of `by` and of all that `by` is given; `by` then defaults to the last
-        binary task.
+        binary task. Ties keep their order.
         """
-        table = ObjectTable(candidates, "candidates", context)
-        history = self._history(events, impressions, state, unknown_ids)
-        return self._predictor.ranked(table, history, by, bid, unknown_ids)
+        self._check_history(state, events, impressions)
+        request = self.read_request(candidates, context, unknown_ids)
+        by = results.choose_ranking_task(self._fitted_tasks, by, has_bids=bool(bid))
+        scores = self._score_request(request, state, events, impressions, unknown_ids)
+        bids = None
+        if bid and request.candidates:
+            bids = results.read_bids(request.table, bid, self.description.notation)
+        return results.tabulate_ranking(self._fitted_tasks, scores, by, bids)
 
     def recommend(
         self,
@@ -86,30 +141,37 @@ class Server:
         events: Rows | None = None,
         impressions: Rows | None = None,
         state: UserState | None = None,
-        unknown_ids: UnknownIds = None,
+        unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
         """Returns one user's `k` best items of the whole catalogue, as `rank`, `item` and `score`.
 
         The score is the probability that the item is the next. `user` is an id, as in the log. Without a user or
         events, the items are those for a new user.
         """
+        self._check_history(state, events, impressions)
+        recommender = self.get_recommender()
         if user is not None:
-            history = self._history(events, impressions, state, unknown_ids)
-            return self._predictor.recommended(k, lambda: history(self._predictor.user_key(user, unknown_ids), LATEST))
-        if state is None:
-            return self._predictor.recommended(k, lambda: self._predictor.of_one_user(events, impressions, unknown_ids))
-        self._check(state, events, impressions)
-        return self._predictor.recommended(k, lambda: self._kept(state))
+            fingerprint = self.featuriser.read_user(user, unknown_ids)
+            state = self._find_state(fingerprint, LATEST, state, events, impressions, unknown_ids)
+        elif state is None:
+            history = self.featuriser.read_events(events, impressions, unknown_ids=unknown_ids)
+            if history and np.ptp(history.user):
+                raise InputError(f"The events have several of {self.description.user!r}. Pass one user's.")
+            state = self.advance(self.empty_state, history)
+        return recommender.recommend(state, k)
 
     def new_state(self) -> UserState:
         """Returns the state of a user with no events."""
-        if (ranker := self._predictor.ranker) and not ranker.blank:
-            raise InputError("Only a model with model.encoder=streaming and a history has states. Pass `events`.")
-        return self._state(0, 0, 0, self._predictor.blank)
+        if not all(runtime.keeps_state for runtime in self.runtimes):
+            raise InputError(
+                "Only a model with a history, and an encoder that keeps a state as model.encoder=streaming does, "
+                "has states. Pass `events`."
+            )
+        return self.empty_state
 
     def load_state(self, data: bytes) -> UserState:
         """Returns the state that `UserState.to_bytes` wrote."""
-        return from_bytes(data, self.new_state())
+        return read_state(data, self.new_state())
 
     def update(
         self,
@@ -119,82 +181,186 @@ class Server:
         impressions: Rows | None = None,
         before: Any = None,
         late: Literal["refuse", "skip"] = "refuse",
-        unknown_ids: UnknownIds = None,
+        unknown_ids: Counter[str] | None = None,
     ) -> UserState:
-        """The state after more of its user's events, in any order. Give all the events of an instant at once.
+        """Returns the state after more of its user's events, in any order. Give all the events of an instant at once.
 
         An event that is not later than the state's latest raises `OutOfOrderError`, or with `late="skip"`
         is left out. So are those from the time `before` on, if one is given. Without it, an event that is dated
         more than a day from now is refused: no real event could follow it.
         """
-        self._check(state)
+        self._check_state(state)
         if late not in ("refuse", "skip"):
             raise InputError(f"`late` cannot be {late!r}. It takes 'refuse' or 'skip'.")
-        latest = wall_clock.time_ns() // 1000 + DAY if before is None else None
-        found = self._predictor.featuriser.events(events, impressions, latest, unknown_ids)
-        if found is None:
+        tomorrow = wall_clock.time_ns() // 1000 + DAY
+        latest = tomorrow if before is None else None
+        new_events = self.featuriser.read_events(events, impressions, latest, unknown_ids)
+        if new_events is None:
             return state
-        user = state.user if state.events else int(found.user[0])
-        if (found.user != np.uint64(user)).any():
-            raise InputError(f"A state is one user's, and an event has another {self._description.user!r}.")
-        is_late = found.time <= state.time if state.events else np.zeros(len(found.time), bool)
-        if is_late.any() and late == "refuse":
-            raise OutOfOrderError(
-                f"An event at {self._shown(found.time[0])} is not later than the state's latest, at "
-                f"{self._shown(state.time)}. Build the state again with it, or pass late='skip'."
-            )
-        taken = found.where(~is_late if before is None else ~is_late & (found.time < self._time(before)))
-        if not len(taken.time):
+
+        user = state.user if state.events else int(new_events.user[0])
+        if (new_events.user != np.uint64(user)).any():
+            raise InputError(f"A state is one user's, and an event has another {self.description.user!r}.")
+        if state.events and new_events.time[0] <= state.time:
+            if late == "refuse":
+                raise OutOfOrderError(
+                    f"An event at {_format_utc(new_events.time[0])} is not later than the state's latest, at "
+                    f"{_format_utc(state.time)}. Build the state again with it, or pass late='skip'."
+                )
+            new_events = new_events.select(new_events.time > state.time)
+        if before is not None:
+            new_events = new_events.select(new_events.time < self.featuriser.read_time(before, "before", "update"))
+        return self.advance(state, new_events, keep_shapes=True)
+
+    # A caller that keeps the states, as the HTTP service does, takes a request in steps, with the next three methods.
+
+    def read_request(
+        self, candidates: Rows | Request, context: Context = None, unknown_ids: Counter[str] | None = None
+    ) -> Request:
+        """Reads raw candidates, to learn whose state they need. `score` and `rank` take the result for them."""
+        if isinstance(candidates, Request):
+            return candidates
+        table = ObjectTable(candidates, "candidates", context)
+        if not self.ranker:
+            raise InputError("The model has a `next_item` task, and scores no candidates. Use `recommend`.")
+        if not table.length:
+            return Request(table, None)
+
+        featurised = self.featuriser.read_candidates(table, unknown_ids)
+        cutoff = int(featurised.time[0])
+        if self.description.history:
+            if np.ptp(featurised.user) or np.ptp(featurised.time):
+                raise InputError(
+                    "The candidates of a request have one user and one time. `predict` scores a whole log."
+                )
+            cutoff -= self.description.history.delay
+        return Request(table, featurised, int(featurised.user[0]), cutoff)
+
+    def get_recommender(self) -> ServedRecommender:
+        """Raises unless the model can recommend."""
+        if not (self.recommender and self.recommender.catalogue):
+            raise InputError("The model has no `next_item` task, so it cannot recommend. Use `score` or `rank`.")
+        return self.recommender
+
+    def advance(self, state: UserState, events: Featurised | None, keep_shapes: bool = False) -> UserState:
+        """Returns the state after events that are its user's, in time order, and later than its own. `update` checks.
+
+        A state that is to be stored by `to_bytes` must `keep_shapes`, which may evict the items met longest ago.
+        """
+        if events is None or not len(events.time):
             return state
-        kept = self._predictor.after(self._kept(state), taken, fixed_size=True)
-        return self._state(user, int(taken.time[-1]), state.events + len(taken.time), kept)
+        if self.ranker:
+            memory = self.ranker.advance(state.ranker_memory, events.fields, events.time)
+            state = dataclasses.replace(state, ranker_memory=memory)
+        if self._counter:
+            counts = self._counter.updated(state.counts, events.fields, events.time)
+            state = dataclasses.replace(state, counts=counts)
+        if self.recommender:
+            state = self.recommender.advance(state, events, keep_shapes)
+        return dataclasses.replace(
+            state, user=int(events.user[-1]), time=int(events.time[-1]), events=state.events + len(events.time)
+        )
 
-    def _history(
-        self, events: Rows | None, impressions: Rows | None, state: UserState | None, unknown_ids: UnknownIds
-    ) -> History:
-        if state is None and events is None and impressions is None:
-            return self._predictor.from_log
-        if state is None:
-            return self._predictor.from_rows(events, impressions, unknown_ids)
-        self._check(state, events, impressions)
+    def _make_empty_state(self) -> UserState:
+        state = UserState(self.identity)
+        if self.ranker:
+            state = dataclasses.replace(state, ranker_memory=self.ranker.blank_memory)
+        if self._counter:
+            state = dataclasses.replace(state, counts=self._counter.blank)
+        if self.recommender:
+            state = self.recommender.add_empty_parts(state)
+        return state
 
-        def kept(user: int, cutoff: int) -> Kept:
-            self._check_moment(state, user, cutoff)
-            return self._kept(state)
+    def _score_request(
+        self,
+        request: Request,
+        state: UserState | None,
+        events: Rows | None,
+        impressions: Rows | None,
+        unknown_ids: Counter[str] | None,
+    ) -> results.Scores:
+        assert self.ranker is not None
+        candidates = request.candidates
+        if candidates is None:
+            return np.zeros((0, len(self.tasks)))
+        state = self._find_state(request.user, request.cutoff, state, events, impressions, unknown_ids)
 
-        return kept
+        cells = dict(candidates.fields)
+        if self.recommender:
+            cells |= self.recommender.score_for_ranker(state, candidates, self.featuriser)
+        if self._counter:
+            cells[COUNTS] = self._counter.counts(state.counts, candidates.fields, candidates.time)
+        logits = self.ranker.score(state.ranker_memory, cells, int(candidates.time[0]))
+        return scores_of(self._fitted_tasks, logits)
 
-    def _state(self, user: int, time: int, events: int, kept: Kept) -> UserState:
-        arrays = kept.ranker + kept.next_item, kept.counts + kept.own_items
-        return UserState(self._predictor.identity, user, time, events, *arrays)
+    def _find_state(
+        self,
+        user: int,
+        cutoff: int,
+        state: UserState | None,
+        events: Rows | None,
+        impressions: Rows | None,
+        unknown_ids: Counter[str] | None,
+    ) -> UserState:
+        """Returns the state of a user's events before `cutoff`, from whichever source the request has."""
+        if state is not None:
+            self._check_state_fits_request(state, user, cutoff)
+            return state
+        if events is None and impressions is None:
+            history = self._read_logged_events(user)
+        else:
+            history = self.featuriser.read_events(events, impressions, unknown_ids=unknown_ids)
+        if history is None:
+            return self.empty_state
+        is_visible = (history.user == np.uint64(user)) & (history.time < cutoff)
+        return self.advance(self.empty_state, history.select(is_visible))
 
-    def _kept(self, state: UserState) -> Kept:
-        memories, counts = len(self._predictor.blank.ranker), len(self._predictor.blank.counts)
-        return Kept(state.memory[:memories], state.memory[memories:], state.counts[:counts], state.counts[counts:])
+    def _read_logged_events(self, user: int) -> Featurised | None:
+        reads_events = any(self.empty_state.parts)
+        if user == ids.MISSING or not reads_events:
+            return None
+        if self.featuriser.log is not None:
+            return self.featuriser.read_logged_events(user)
+        if self._has_two_sources:
+            remedy = "Pass `events` and `impressions`, or `events=[], impressions=[]`"
+        else:
+            remedy = "Pass `events`, or `events=[]`"
+        raise InputError(
+            f"An export has no log, so it does not know this user's history. {remedy} for a user who has none."
+        )
 
-    def _check_moment(self, state: UserState, user: int, cutoff: int) -> None:
-        if state.events and state.user != user:
-            raise InputError(f"The state is that of another {self._description.user!r} than the request's.")
-        if state.events and state.time >= cutoff:
+    @property
+    def _has_two_sources(self) -> bool:
+        """Whether the model's histories have both `events` and `impressions`."""
+        history = self.description.history
+        return bool(history and history.events and history.from_impressions)
+
+    def _check_history(self, state: UserState | None, events: Rows | None, impressions: Rows | None) -> None:
+        """Refuses a request that gives its history in two ways, or gives half of it."""
+        if state is not None:
+            self._check_state(state)
+            if events is not None or impressions is not None:
+                raise InputError("Pass a state or events, not both. `update` adds events to a state.")
+        if self._has_two_sources and (events is None) != (impressions is None):
+            raise InputError("The model's histories have both `events` and `impressions`. Pass [] if one has none.")
+
+    def _check_state(self, state: UserState) -> None:
+        if not isinstance(state, UserState):
+            raise InputError(f"`state` cannot be a {type(state).__name__}. Get one from `new_state` or `load_state`.")
+        check_same_model(state.model, self.identity)
+
+    def _check_state_fits_request(self, state: UserState, user: int, cutoff: int) -> None:
+        if not state.events:
+            return
+        if state.user != user:
+            raise InputError(f"The state is that of another {self.description.user!r} than the request's.")
+        if state.time >= cutoff:
             raise OutOfOrderError(
-                f"The request may see only events before {self._shown(cutoff)}, its time less `delay`, and the state "
-                f"has one at {self._shown(state.time)}. Use an earlier state, or pass the events. An impression's "
+                f"The request may see only events before {_format_utc(cutoff)}, its time less `delay`, and the state "
+                f"has one at {_format_utc(state.time)}. Use an earlier state, or pass the events. An impression's "
                 "outcomes are dated when they become known: `update(..., before=TIME)` leaves those for later."
             )
 
-    def _check(self, state: UserState, events: Rows | None = None, impressions: Rows | None = None) -> None:
-        if not isinstance(state, UserState):
-            raise InputError(f"`state` cannot be a {type(state).__name__}. Get one from `new_state` or `load_state`.")
-        check_model(state.model, self._predictor.identity)
-        if events is not None or impressions is not None:
-            raise InputError("Pass a state or events, not both. `update` adds events to a state.")
 
-    def _time(self, cell: Any) -> int:
-        chunk = column_of(ObjectTable([{"before": cell}], "update"), "before", self._description.notation)
-        try:
-            return int(chunk.times("before").earliest[0])
-        except InputError:
-            return int(chunk.times("before", time_format="auto").earliest[0])
-
-    def _shown(self, time: Any) -> str:
-        return f"{np.datetime64(int(time), 'us')}Z"
+def _format_utc(microseconds: int) -> str:
+    return f"{np.datetime64(int(microseconds), 'us')}Z"

@@ -1,6 +1,8 @@
-"""What a streaming model keeps of a user, and its form as bytes. docs/serving.md has the layout."""
+"""All that a model needs of one user's events, and its form as bytes. docs/serving.md has the layout."""
 
+import dataclasses
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,52 +15,93 @@ FORMAT_VERSION = 1
 _MAGIC = b"HMUS"
 _HEADER = struct.Struct("<4sI16sQqQ")  # magic, version, model, user, time, events
 _CHECKSUM_BYTES = 8
+_REMEDY = "Build it again from the user's events."
+
+StatePart = tuple[np.ndarray, ...]
+"""Arrays that only the code which made them can interpret. A model that has no use for a part leaves it empty."""
+PART_NAMES = ("ranker_memory", "next_item_memory", "counts", "repeat_counts")
+"""Stored states have their parts in this order."""
 
 
 @dataclass(frozen=True, eq=False)
 class UserState:
-    """Immutable, and of one size for a model. `Server` makes, updates and loads it."""
+    """A summary of one user's events. It is immutable: `Server` makes it, and returns a new one after more events.
 
-    model: bytes = field(repr=False)  # the identity of the one that made it
-    user: int = field(repr=False)  # a fingerprint
-    time: int  # of the latest event, in microseconds since the epoch
-    events: int  # how many it has taken in. While there are none, it has no user and no time
-    memory: tuple[np.ndarray, ...] = field(repr=False)  # the encoder's
-    counts: tuple[np.ndarray, ...] = field(default=(), repr=False)  # the lifelong ones, if the model takes them
+    Every request is answered from a state, also one that brings its own events. A state that `Server.new_state`
+    began keeps its shapes, so that `to_bytes` need not store them.
+
+    Attributes:
+        model: The identity of the model that made it.
+        user: The fingerprint of the user's id.
+        time: That of the latest event, in microseconds since the epoch.
+        events: How many it has taken in. While there are none, `user` and `time` mean nothing.
+        ranker_memory: What the ranker's `Runtime` keeps of the events.
+        next_item_memory: The same for the next-item model.
+        counts: The lifelong counts that the ranker reads.
+        repeat_counts: How often and how lately the user met each item, for recommending it again.
+    """
+
+    model: bytes = field(repr=False)
+    user: int = field(default=0, repr=False)
+    time: int = 0
+    events: int = 0
+    ranker_memory: StatePart = field(default=(), repr=False)
+    next_item_memory: StatePart = field(default=(), repr=False)
+    counts: StatePart = field(default=(), repr=False)
+    repeat_counts: StatePart = field(default=(), repr=False)
+
+    @property
+    def parts(self) -> list[StatePart]:
+        return [getattr(self, name) for name in PART_NAMES]
+
+    def replace_parts(self, parts: Iterable[StatePart]) -> "UserState":
+        return dataclasses.replace(self, **dict(zip(PART_NAMES, parts, strict=True)))  # type: ignore[arg-type]
 
     def to_bytes(self) -> bytes:
-        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)
-        arrays = (array.astype(array.dtype.newbyteorder("<")) for array in self.memory + self.counts)
-        content = header + b"".join(array.tobytes() for array in arrays)
+        """Returns what `Server.load_state` reads."""
+        pieces = [_HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)]
+        for part in self.parts:
+            pieces += [array.astype(array.dtype.newbyteorder("<")).tobytes() for array in part]
+        content = b"".join(pieces)
         return content + xxhash.xxh3_64_digest(content)
 
 
-def from_bytes(data: bytes, blank: UserState) -> UserState:
-    """Returns the state that `data` holds. `blank` is a state of the model that is to use it."""
+def read_state(data: bytes, template: UserState) -> UserState:
+    """Returns the state that `data` holds. `template` is any state of the model that is to use it."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"A user state is loaded from the bytes of `to_bytes`, not from a {type(data).__name__}.")
-    data, remedy = bytes(data), "Build it again from the user's events."
+    data = bytes(data)
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
-        raise InputError(f"These bytes are not a user state. {remedy}")
+        raise InputError(f"These bytes are not a user state. {_REMEDY}")
     _, version, model, user, time, events = _HEADER.unpack_from(data)
     files.check_version("The user state", version, FORMAT_VERSION)
-    content, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
-    if xxhash.xxh3_64_digest(content) != checksum:
-        raise InputError(f"The user state is damaged or cut short. {remedy}")
-    check_model(model, blank.model)
-    starts = np.cumsum([_HEADER.size, *(array.nbytes for array in blank.memory + blank.counts)]).tolist()
-    if starts.pop() != len(content):
-        raise InputError(f"The user state has the wrong size for its model. {remedy}")
-    arrays = tuple(
-        np.frombuffer(content, like.dtype.newbyteorder("<"), like.size, start).reshape(like.shape)
-        for like, start in zip(blank.memory + blank.counts, starts, strict=True)
-    )
-    return UserState(model, user, time, events, arrays[: len(blank.memory)], arrays[len(blank.memory) :])
+
+    content = data[:-_CHECKSUM_BYTES]
+    if xxhash.xxh3_64_digest(content) != data[-_CHECKSUM_BYTES:]:
+        raise InputError(f"The user state is damaged or cut short. {_REMEDY}")
+    check_same_model(model, template.model)
+    return UserState(model, user, time, events).replace_parts(_read_parts(content, template))
 
 
-def check_model(found: bytes, expected: bytes) -> None:
-    if found != expected:
+def _read_parts(content: bytes, template: UserState) -> list[StatePart]:
+    """Returns the arrays that follow the header. They have the types and shapes of the template's."""
+    array_bytes = sum(array.nbytes for part in template.parts for array in part)
+    if len(content) != _HEADER.size + array_bytes:
+        raise InputError(f"The user state has the wrong size for its model. {_REMEDY}")
+    offset = _HEADER.size
+    parts = []
+    for template_part in template.parts:
+        arrays = []
+        for like in template_part:
+            values = np.frombuffer(content, like.dtype.newbyteorder("<"), like.size, offset)
+            arrays.append(values.reshape(like.shape))
+            offset += like.nbytes
+        parts.append(tuple(arrays))
+    return parts
+
+
+def check_same_model(of_state: bytes, of_server: bytes) -> None:
+    if of_state != of_server:
         raise InputError(
-            f"The user state was made by another model ({found.hex()[:8]}, not {expected.hex()[:8]}). "
-            "Build it again from the user's events."
+            f"The user state was made by another model ({of_state.hex()[:8]}, not {of_server.hex()[:8]}). {_REMEDY}"
         )

@@ -6,14 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hetero_mmoe import datasets
+from hetero_mmoe import datasets, serving
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.histories import Histories
-from hetero_mmoe.serving.loading import opened
-from hetero_mmoe.serving.predictor import Predictor
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 from tests.logs import START, describe, fingerprints, read_csv, write_csv
 
 RELEASED = Path(__file__).parents[1] / "released/v5/shop"
@@ -59,21 +57,22 @@ def rewritten(data, change):
 
 
 @functools.cache
-def predictor_of(path):
-    return Predictor(*opened(path))
+def server_of(path):
+    return serving.load(path)
 
 
 @contextlib.contextmanager
 def joined(path, states):
     """Yields a model's histories, and their database."""
     with contextlib.closing(open_database(str(states))) as database:
-        histories = Histories(predictor_of(path), database)
+        histories = Histories(server_of(path), database)
         histories.join_database()
         yield histories, database
 
 
 def history_length(histories, user):
-    return histories.before(fingerprints(user)[0], LATEST).events
+    state, _ = histories.fetch_state(fingerprints(user)[0], LATEST)
+    return state.events
 
 
 def files_with(folder, text):

@@ -9,10 +9,10 @@ import redis
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.service.database import Derived, Entry, open_database
 from hetero_mmoe.service.erasure import without_erased
-from hetero_mmoe.serving.requests import Featurised
+from hetero_mmoe.serving.featuriser import Featurised
 from hetero_mmoe.tables.times import DAY, HOUR, MINUTE
 from tests.logs import fingerprints
-from tests.service.shop import files_with, history_length, joined, predictor_of
+from tests.service.shop import files_with, history_length, joined, server_of
 from tests.services import event, in_a_thread, redis_url, request_of, scores
 
 
@@ -89,7 +89,7 @@ def test_a_later_log_keeps_only_what_happened_after_the_erasure(workdir):
     rounded = [20_000 * DAY + 10 * HOUR + MINUTE - 1000, 20_001 * DAY - 1000]  # written as 10:00, and as the date
     after = [now + 7000, now + 7000 + MINUTE, now + HOUR, 20_002 * DAY - 1000]
     times = np.sort(before + rounded + after)
-    kept = without_erased(predictor_of(workdir).description, Featurised(times, times, {}, {}, times), now)
+    kept = without_erased(server_of(workdir).description, Featurised(times, times, {}, {}, times), now)
     assert kept.time.tolist() == after
 
 

@@ -18,7 +18,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.service import connections
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.peer import find_peer
-from hetero_mmoe.service.served import Served
+from hetero_mmoe.serving import Server
 from tests.logs import read_csv, write_csv
 from tests.services import event, in_a_thread, redis_url, request_of
 
@@ -101,7 +101,7 @@ def test_an_idle_connection_outlasts_that_and_a_balancers_minute(client, monkeyp
 
 def test_every_error_is_json(client, monkeypatch):
     assert exchange(client, "nonsense\r\n\r\n")[0] == 400
-    monkeypatch.setattr(Served, "score", lambda *_: 1 / 0)
+    monkeypatch.setattr(Server, "score", lambda *_, **__: 1 / 0)
     for status, request in {404: ["/none"], 405: ["/score"], 500: ["/score", request_of("a")]}.items():
         found, answer = client.send(*request)
         assert found == status and list(answer) == ["error"]

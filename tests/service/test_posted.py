@@ -16,10 +16,10 @@ from hetero_mmoe.service.journal import events_of
 from hetero_mmoe.service.old_journals import convert_old_journals
 from hetero_mmoe.service.posted import PostedTable, as_entries
 from hetero_mmoe.service.spellings import regroup_journals
-from hetero_mmoe.serving.requests import Featuriser
+from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.tables.objects import ObjectTable
 from tests.logs import START, fingerprints
-from tests.service.shop import RELEASED, describe_shop, featuriser_of, files_with, predictor_of, rewritten
+from tests.service.shop import RELEASED, describe_shop, featuriser_of, files_with, rewritten, server_of
 from tests.services import event, request_of
 
 
@@ -48,7 +48,7 @@ def test_other_columns_tell_rows_apart_and_are_not_stored(client, database_file)
 
 
 def test_a_retry_is_one_event_to_a_model_with_more_columns(workdir):
-    before = predictor_of(workdir).featuriser
+    before = server_of(workdir).featuriser
     history = dataclasses.replace(before.description.history, features=("item", "tags", "price"))
     after = dataclasses.replace(before, description=dataclasses.replace(before.description, history=history))
     old, new = (next(PostedTable(x, "events", [event("a", 1) | {"price": 2}]).posts()) for x in (before, after))
@@ -67,7 +67,7 @@ def test_described_fields_of_records_are_kept_without_their_siblings(tmp_path):
 
 
 def test_a_row_means_the_same_whatever_rows_it_is_read_with(workdir):
-    featuriser = predictor_of(workdir).featuriser
+    featuriser = server_of(workdir).featuriser
     times = ["2023-11-15 12:00", "2023-11-15 12:00:10.123", "2023-11-15", START, START + 0.5, 1000 * START + 1]
     times += ["2023-11-15T13:05:00+01:00", "25/11/2023 10:00", 1_701_010_112]
     cells = [{"item": 1, "tags": "a|b"}, {"item": "x", "Tags": ["c"]}, {"item": 2.0, "tags": []}]
@@ -158,8 +158,8 @@ def peak_bytes(call):
 def test_keys_that_all_differ_cost_no_more_than_their_size(client, workdir, extra):
     rows = [event("wide", 1, i) | extra(i) for i in range(2000)]
     dense = 8 * len(rows) ** 2
-    featuriser = predictor_of(workdir).featuriser
-    assert peak_bytes(lambda: featuriser.events(rows, [])) < dense / 8
+    featuriser = server_of(workdir).featuriser
+    assert peak_bytes(lambda: featuriser.read_events(rows, [])) < dense / 8
     assert peak_bytes(lambda: as_entries(featuriser, rows, [])) < dense / 4
     assert client("/events", {"events": rows})["added"] == 2000
 
@@ -172,7 +172,7 @@ def test_so_it_is_in_a_dataframe(workdir):
 
 
 def test_old_journals_keep_their_cells_and_know_a_retry(released_states, tmp_path):
-    featuriser = predictor_of(RELEASED / "run").featuriser
+    featuriser = server_of(RELEASED / "run").featuriser
     (user,) = fingerprints("0003")
     retry = {"user": "0003", "time": START + 100_000, "item": "000", "action": "order", "event_id": 99}
     with contextlib.closing(open_database(released_states)) as database:

@@ -10,8 +10,8 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from hetero_mmoe import serving
 from hetero_mmoe.model import SelfAttention, quadratic
-from hetero_mmoe.serving.export import _functions, write_export
-from hetero_mmoe.serving.live import live
+from hetero_mmoe.serving.export.writer import export_function, write_export
+from hetero_mmoe.serving.live import build_server
 from hetero_mmoe.storage.saved_model import best_model
 from hetero_mmoe.storage.workdir import open_workdir
 from tests.batches import random_parameters
@@ -46,14 +46,14 @@ def test_a_gpu_before_ampere_does_without_it(monkeypatch):
 def test_self_attention_in_bfloat16_is_served_and_exported(ampere, shop, joint, tmp_path):
     run = open_workdir(joint[0])
     config = dataclasses.replace(run.config, model=dataclasses.replace(run.config.model, dtype="bfloat16"))
-    write_export(*live(dataclasses.replace(run, config=config), best_model(joint[0])), tmp_path / "export")
+    write_export(build_server(dataclasses.replace(run, config=config), best_model(joint[0])), tmp_path / "export")
     _, candidates, context = shop.request(0)
     assert len(serving.load(tmp_path / "export").score(candidates, context, **NO_PAST)) == len(candidates)
 
 
 def test_no_product_behind_a_score_is_rounded(streaming):
-    engine, featuriser = live(open_workdir(streaming[0]), best_model(streaming[0]))
-    for _, function, arguments in _functions(engine, featuriser.fitted):
-        text = jax.export.export(function, platforms=["cuda"])(engine.params, *arguments).mlir_module()
+    runtime = streaming[1].ranker
+    for name in runtime.functions:
+        text = export_function(runtime, name).mlir_module()
         products = re.findall(r"stablehlo.dot_general.*", text)
         assert products and all("HIGHEST" in product for product in products)

@@ -17,7 +17,6 @@ from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.newer_tables import newer_tables
 from hetero_mmoe.data.prepare.scoring_log import build_for_scoring
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving.loading import opened
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.warm_start.earlier import Earlier
@@ -242,12 +241,12 @@ def test_a_request_is_matched_and_its_unknown_ids_are_counted(ranker):
     server = serving.load(ranker)
     assert server.score(wrong, events=damaged(events)) == server.score(rows, events=events)
 
-    _, featuriser = opened(ranker)
+    featuriser = serving.load(ranker).featuriser
     unknown = Counter()
-    featuriser.candidates(ObjectTable(wrong, "candidates"), unknown)
-    featuriser.events(events | {"action": ["refund"] * 10}, None, unknown=unknown)
+    featuriser.read_candidates(ObjectTable(wrong, "candidates"), unknown)
+    featuriser.read_events(events | {"action": ["refund"] * 10}, None, unknown_ids=unknown)
     assert unknown == {"item": 1, "tags": 1, "action": 10}
-    assert featuriser.user_fingerprints(pa.array(["1", "99"])).tolist() == fingerprints("0001", "0099")
+    assert featuriser.fingerprint_users(pa.array(["1", "99"])).tolist() == fingerprints("0001", "0099")
 
 
 def test_an_export_gets_no_id_of_a_person(tmp_path):

@@ -14,9 +14,9 @@ from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Mlp
 from hetero_mmoe.scoring.scorer import ranker
-from hetero_mmoe.serving.export import write_export
-from hetero_mmoe.serving.live import live
-from hetero_mmoe.serving.loading import opened
+from hetero_mmoe.serving.export.writer import write_export
+from hetero_mmoe.serving.live import build_server
+from hetero_mmoe.serving.loading import open_server
 from hetero_mmoe.storage.workdir import Workdir
 from tests.logs import START, prepared, shown
 from tests.other_jax import REFUSALS, refuse, remove_config
@@ -60,9 +60,9 @@ def export_untrained(store, path, settings):
     shapes = flatten_dict(jax.eval_shape(ranker(workdir).init, jax.random.key(0), example)["params"], sep="/")
     random = np.random.default_rng(0)
     params = {name: random.normal(0, 0.4, like.shape).astype(np.float32) for name, like in shapes.items()}
-    model = live(workdir, params)
-    write_export(*model, path)
-    return scores(serving.Server(*model))
+    server = build_server(workdir, params)
+    write_export(server, path)
+    return scores(server)
 
 
 def scores(server):
@@ -84,7 +84,7 @@ def test_the_functions_are_rebuilt_from_the_config_and_the_users_saved_code(with
     export, expected = with_own_expert
     refuse(monkeypatch, refused)
     notices = []
-    server = serving.Server(*opened(export, notify=notices.append))
+    server = open_server(export, notify=notices.append)
     np.testing.assert_allclose(scores(server), expected, atol=1e-6)
     assert "so they were rebuilt" in notices[-1]
 

@@ -12,8 +12,8 @@ from hetero_mmoe.data.description import parse
 from hetero_mmoe.data.personal import personal_columns, personal_tables
 from hetero_mmoe.data.prepare.newer_tables import table_number
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving import export
-from hetero_mmoe.serving.loading import opened
+from hetero_mmoe.serving.export.side_tables import describe_personal_data, name_table
+from hetero_mmoe.serving.export.writer import strip_folders
 from tests.logs import BASIC, START, describe, fingerprints, prepared, shown
 from tests.runs import contents, train_arguments
 
@@ -78,7 +78,7 @@ def test_an_export_asks_for_its_tables_of_users_and_then_gives_the_workdirs_scor
 
 
 def test_the_command_says_what_an_export_holds(people):
-    assert list(export.describe_personal_data(opened(people / "run")[1])) == [
+    assert list(describe_personal_data(serving.load(people / "run").featuriser)) == [
         "It leaves out the table users, which describes users. Serve it with --table=users=FILE.",
         "It leaves out the table homes, which describes users. Serve it with --table=homes=FILE.",
         "It holds the table items.",
@@ -133,8 +133,8 @@ def test_a_table_is_personal_if_it_has_the_users_column(tmp_path, table, key, is
 )
 def test_the_name_that_a_refusal_gives_a_table_is_one_that_the_flag_takes(tmp_path, paths, names):
     written = BASIC | {"tables": [{"path": f"data/{path}", "key": "user"} for path in paths]}
-    description = parse(export._without_folders(written), "an export", tmp_path)
-    assert [export.table_name(description, number) for number in (0, 1)] == names
+    description = parse(strip_folders(written), "an export", tmp_path)
+    assert [name_table(description, number) for number in (0, 1)] == names
     assert [table_number(description, name) for name in names] == [0, 1]
 
 

@@ -11,7 +11,7 @@ import xxhash
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring import scorer as scoring
-from hetero_mmoe.serving import OutOfOrderError, Server, live
+from hetero_mmoe.serving import OutOfOrderError, live
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import best_model
 from hetero_mmoe.storage.workdir import open_workdir
@@ -141,7 +141,7 @@ def test_any_number_of_candidates_takes_one_of_a_few_compilations(streaming, cap
 
 @pytest.mark.parametrize("model", ["joint", "streaming"])
 def test_a_cell_with_more_ids_than_training_saw_compiles_nothing_new(model, request, caplog):
-    server = Server(*live.open_live(request.getfixturevalue(model)[0]))
+    server = live.open_live(request.getfixturevalue(model)[0])
 
     def scores(tags):
         cell = {"tags": list(range(tags))}
@@ -164,7 +164,7 @@ def test_a_model_that_gives_nan_is_refused_and_nothing_is_written(shop, joint, t
     for module in ("predict", "live"):
         monkeypatch.setattr(f"hetero_mmoe.serving.{module}.best_model", lambda _: params)
     with pytest.raises(InputError, match="not a number"):
-        Server(*live.open_live(joint[0])).score(ADS, NOW)
+        live.open_live(joint[0]).score(ADS, NOW)
     with pytest.raises(InputError, match="not a number"):
         predict(joint[0], str(shop.folder / "shown.csv"), tmp_path / "out.csv")
     assert not list(tmp_path.iterdir())
@@ -215,7 +215,7 @@ def test_an_event_from_the_future_is_refused_and_does_not_block_the_state(stream
 def test_a_state_of_another_model_or_release_or_a_damaged_one_is_refused(streaming):
     workdir, server, _ = streaming
     saved, params = server.new_state().to_bytes(), best_model(workdir)
-    other = Server(*live.live(open_workdir(workdir), params | {"encoder/latents": params["encoder/latents"] + 1}))
+    other = live.build_server(open_workdir(workdir), params | {"encoder/latents": params["encoder/latents"] + 1})
     for use in (lambda: other.load_state(saved), lambda: other.update(server.new_state(), event(0))):
         with pytest.raises(InputError, match="another model"):
             use()

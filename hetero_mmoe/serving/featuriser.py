@@ -1,0 +1,262 @@
+"""Raw candidates and events as a network takes them. The casts and joins are those of `prepare`, so they agree."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Int64, UInt64
+
+from hetero_mmoe.batch import Field
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
+from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.clock import format_time, hour_and_weekday
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.event_keys import EventKeys, event_keys
+from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
+from hetero_mmoe.data.prepare.events import EventReader
+from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.table_ids import log_tables
+from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.data.unknown_ids import count_unknown
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.serving.cells import Cells, pad_to
+from hetero_mmoe.serving.recommender.inputs import NetworkFields, divide_fields, make_repeat_cells
+from hetero_mmoe.tables.header import folded
+from hetero_mmoe.tables.objects import ObjectTable, Rows
+from hetero_mmoe.tables.reader import Source, column_of
+
+
+class Featurised(NamedTuple):
+    """Some candidates, or some events."""
+
+    user: UInt64[np.ndarray, " rows"]
+    time: Int64[np.ndarray, " rows"]
+    fields: Cells  # for the ranker, if there is one
+    next_item_fields: Cells  # for the next-item model, if there is one. It has its own vocabularies and scales
+    key: UInt64[np.ndarray, " rows"]  # tells an event that is both logged and posted: see `event_keys`
+
+    def select(self, rows: np.ndarray) -> "Featurised":
+        """Returns the rows that a mask or an array of positions selects."""
+        fields = {name: column[rows] for name, column in self.fields.items()}
+        next_item_fields = {name: column[rows] for name, column in self.next_item_fields.items()}
+        return Featurised(self.user[rows], self.time[rows], fields, next_item_fields, self.key[rows])
+
+
+def merge_events(groups: Sequence[Featurised | None]) -> Featurised | None:
+    """Returns one user's events in time order, or None if there are none. In an instant, earlier groups come first."""
+    filled = [group for group in groups if group and len(group.time)]
+    if not filled:
+        return None
+    if len(filled) == 1:
+        return filled[0]
+    events = jax.tree.map(_concatenate_padded, *filled)
+    return events.select(np.argsort(events.time, stable=True))
+
+
+def _concatenate_padded(*columns: np.ndarray) -> np.ndarray:
+    """Cells of `ids` differ in width, so the narrower ones are padded."""
+    _, *cell_shape = np.max([column.shape for column in columns], axis=0)
+    return np.concatenate([pad_to(column, (len(column), *cell_shape)) for column in columns])
+
+
+@dataclass(frozen=True)
+class Featuriser:
+    """Reads raw rows for one model. Where a method takes `unknown_ids`, it adds the ids that training never met."""
+
+    description: Description
+    fitted: Fitted
+    sides: list[Columns]  # the side tables
+    pools: dict[str, Pool]  # their lists of ids and their vectors
+    max_ids: int
+    log: Log | None = None  # the model's own, which an export lacks
+    exported_ids: KnownIds = dataclasses.field(default_factory=dict)  # what an export has in place of the log's
+
+    @functools.cached_property
+    def networks(self) -> NetworkFields:
+        return divide_fields(self.description, self.fitted)
+
+    @functools.cached_property
+    def known_ids(self) -> KnownIds:
+        """The ids that training met."""
+        if isinstance(self.log, Store):
+            return known_ids(self.log)
+        return self.exported_ids
+
+    def read_candidates(self, table: ObjectTable, unknown_ids: Counter[str] | None = None) -> Featurised:
+        """Reads a table that has at least one row."""
+        pools = pool_writer(self.description, ArraysInMemory(), self.pools)
+        source = dataclasses.replace(self.description.impressions, path="candidates", table=table)
+        (chunk,) = self._make_row_reader(pools).read(source, list(self.description.features), [])
+        _, columns, _ = chunk
+        return self._featurise(columns, pools.pools(), unknown_ids, are_events=False)
+
+    def read_events(
+        self,
+        events: Rows | None,
+        impressions: Rows | None,
+        latest: int | None = None,
+        unknown_ids: Counter[str] | None = None,
+    ) -> Featurised | None:
+        """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
+        sources = self._make_event_sources(events, impressions)
+        if not sources:
+            return None
+        history = self.description.history
+        if history is None:
+            raise InputError("The model was trained without `history`, so it has no use for events.")
+        if "impressions" in sources and not history.from_impressions:
+            raise InputError("The model's histories have no impressions. Pass `events` alone.")
+
+        pools = pool_writer(self.description, ArraysInMemory(), self.pools)
+        chunks: list[Columns] = []
+        reader = EventReader(self._make_row_reader(pools), history, pools, chunks.append, self.known_ids)
+        for name, source in sources.items():
+            if name == "events" and history.events:
+                reader.add_table(source)
+            else:  # a model with no table of events takes impressions under either name
+                reader.add_log(source)
+        self._check_events(reader, latest)
+        if unknown_ids is not None:
+            unknown_ids.update(reader.unknown)
+
+        columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        if not len(columns["time"]):
+            return None
+        if self.description.clock:
+            columns["time"] = self.description.clock.last_tick(columns["time"], columns["until"])
+        order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
+        columns = {name: column[order] for name, column in columns.items()}
+        return self._featurise(columns, pools.pools(), unknown_ids, are_events=True)
+
+    def read_logged_events(self, user: int) -> Featurised | None:
+        """Returns a user's events in the model's log, or None if there are none."""
+        assert self.log is not None
+        users = self.log.events["user"]
+        start = np.searchsorted(users, np.uint64(user), side="left")
+        end = np.searchsorted(users, np.uint64(user), side="right")
+        if start == end:
+            return None
+        columns = {name: np.array(column[start:end]) for name, column in self.log.events.items()}
+        return self._featurise(columns, self.log.pools, None, are_events=True)
+
+    def read_user(self, user: object, unknown_ids: Counter[str] | None = None) -> int:
+        """Returns the fingerprint of a user's id, which is read like a cell of the log."""
+        chunk = column_of(ObjectTable([{"user": user}], "the request"), "user", self.description.notation)
+        fingerprints = self.fingerprint_users(chunk.ids("user", is_user=True))
+        if unknown_ids is not None:
+            unknown_ids.update(count_unknown(self.description, self.known_ids, {"user": fingerprints}, {}))
+        return int(fingerprints[0])
+
+    def read_time(self, cell: Any, argument: str, method: str) -> int:
+        """Reads a time as the log writes them, or else in any usual form. An error names the argument and method."""
+        chunk = column_of(ObjectTable([{argument: cell}], method), argument, self.description.notation)
+        try:
+            times = chunk.times(argument)
+        except InputError:
+            times = chunk.times(argument, time_format="auto")
+        return int(times.earliest[0])
+
+    def respell(self, column: str, texts: pa.Array) -> pa.Array:
+        """Returns a column's ids in the spelling of training, such as 0017 for 17. No id affects another."""
+        known = self._respelled_columns.get(folded(column))
+        return known.respell(texts) if known else texts
+
+    def fingerprint_users(self, texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
+        """Returns the fingerprints that candidates and events with these users' ids get."""
+        return ids.fingerprint(self.respell(str(self.description.user), texts))
+
+    def make_cells(self, fitted: Fitted, field: Field, columns: Columns, pools: dict[str, Pool]) -> np.ndarray:
+        """Returns one field's cells for the network that has `fitted`, from columns as a store holds them."""
+        log = Log(self.description, {}, {}, pools)
+        return device_cells(log, fitted, field, columns[slot(log, field)], self.max_ids)
+
+    def make_blank_event(self, fitted: Fitted) -> Cells:
+        """Returns the cells of the log's event 0, which is blank."""
+        assert self.log is not None
+        columns = {name: column[:1] for name, column in self.log.events.items()}
+        event_fields = [field for field in fitted.fields if field.on_event]
+        return {field.name: self.make_cells(fitted, field, columns, self.log.pools) for field in event_fields}
+
+    def _featurise(
+        self, columns: Columns, pools: dict[str, Pool], unknown_ids: Counter[str] | None, are_events: bool
+    ) -> Featurised:
+        """Turns columns as a store holds them into the cells of each network."""
+        if unknown_ids is not None:
+            unknown_ids.update(count_unknown(self.description, self.known_ids, columns, pools))
+        hour, weekday = hour_and_weekday(columns["time"], self.description.timezone)
+        with_calendar = columns | {"hour": hour, "weekday": weekday}
+        fields = self._make_network_cells(self.networks.ranker, with_calendar, pools, are_events)
+        next_item_fields = self._make_network_cells(self.networks.next_item, with_calendar, pools, are_events)
+        if are_events:
+            next_item_fields |= make_repeat_cells(self.description, columns)
+            key = self._event_keys.of(self.description, columns)
+        else:
+            key = columns["user"]  # which nothing reads
+        return Featurised(columns["user"], columns["time"], fields, next_item_fields, key)
+
+    def _make_network_cells(
+        self, fitted: Fitted | None, columns: Columns, pools: dict[str, Pool], are_events: bool
+    ) -> Cells:
+        if fitted is None:
+            return {}
+        cells = {}
+        for field in fitted.fields:
+            is_on_this_side = field.on_event if are_events else field.on_candidate
+            if not is_on_this_side or field.name in self.networks.computed:
+                continue
+            column = self.make_cells(fitted, field, columns, pools)
+            if field.kind == "ids":  # counting costs time for each place, so spare the padding if no id is lost
+                usual_width = fitted.widths[field.name]
+                if not column[:, usual_width:].any():
+                    column = column[:, :usual_width]
+            cells[field.name] = column
+        return cells
+
+    def _make_event_sources(self, events: Rows | None, impressions: Rows | None) -> dict[str, Source]:
+        """Returns those of the two that have rows. Each is read in the notation of its file in training."""
+        history = self.description.history
+        impression_file = self.description.impressions
+        event_file = history.events if history and history.events else impression_file
+        sources = {}
+        for name, rows, file in [("events", events, event_file), ("impressions", impressions, impression_file)]:
+            if rows is None:
+                continue
+            table = ObjectTable(rows, name)
+            if table.length:
+                sources[name] = Source(name, notation=file.notation, table=table)
+        return sources
+
+    def _check_events(self, reader: EventReader, latest: int | None) -> None:
+        if reader.anonymous:
+            user_column = self.description.user
+            raise InputError(f"{reader.anonymous:,} events have no {user_column!r}. Fill it, or leave them out.")
+        if latest is not None and reader.latest > latest:
+            raise InputError(
+                f"An event is dated {format_time(reader.latest, 'UTC')} UTC, which is in the future, and would block "
+                "all earlier ones. Mend its time, or pass `before` to leave such events out."
+            )
+
+    def _make_row_reader(self, pools: PoolWriter) -> RowReader:
+        return RowReader(self.description, self.sides, pools, respell=lambda _, name, texts: self.respell(name, texts))
+
+    @functools.cached_property
+    def _event_keys(self) -> EventKeys:
+        return event_keys((self.description, self.sides))
+
+    @functools.cached_property
+    def _respelled_columns(self) -> KnownIds:
+        """By folded name, the known ids of each column that is not under `exact_ids`."""
+        sources = log_tables(self.description)
+        columns = {}
+        for name, known in with_side_keys(self.known_ids, self.description, self.sides).items():
+            if not any(source.notation.has_exact_ids(name) for source in sources):
+                columns[folded(name)] = known
+        return columns

@@ -1,0 +1,105 @@
+"""The items that a server may recommend: how a newer side table changes them, and how an export stores them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from jaxtyping import Bool, Float32, UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.data.catalogue import LATEST, as_known, item_columns
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.prepare.newer_tables import NewerTables
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.top_items import Items
+from hetero_mmoe.next_item.transitions import Transitions
+from hetero_mmoe.serving.featuriser import Featuriser
+from hetero_mmoe.serving.runtime import Runtime
+from hetero_mmoe.tasks import NOT_A_NUMBER
+
+_NAMES_FILE = "items.parquet"
+_ITEMS_AT_A_TIME = 4096
+
+
+class ServedCatalogue(NamedTuple):
+    items: Items  # their vectors, and all else that scores them
+    names: pa.Array  # their ids as the log writes them
+
+
+def update_catalogue(
+    catalogue: ServedCatalogue, runtime: Runtime, featuriser: Featuriser, newer: NewerTables
+) -> ServedCatalogue:
+    """Adds and removes items as the newer tables do. All are embedded again, since any attribute may have changed."""
+    old = catalogue.items
+    if old.is_known is None or not runtime.has_function("item_vectors"):
+        raise InputError("This export is too old to take a newer table. Export its workdir again.")
+    item_ids, names = newer.catalogue(old.ids, catalogue.names)
+    old_positions = ids.positions(old.ids, item_ids)  # -1 for a new item
+    is_known = (old_positions >= 0) & old.is_known[old_positions]
+    vectors = _embed_items(runtime, featuriser, item_ids, is_known, width=old.vectors.shape[1])
+    items = dataclasses.replace(old, ids=item_ids, vectors=vectors, is_known=is_known)
+    return ServedCatalogue(items, names)
+
+
+def _embed_items(
+    runtime: Runtime,
+    featuriser: Featuriser,
+    item_ids: UInt64[np.ndarray, " items"],
+    is_known: Bool[np.ndarray, " items"],
+    width: int,
+) -> Float32[np.ndarray, "items width"]:
+    """An item that training never met is embedded by its attributes alone."""
+    item_slot = featuriser.description.slot(str(featuriser.description.item))
+    item_fields = [field for field in runtime.fitted.fields if field.on_candidate]
+    count = len(item_ids)
+    size = min(count, _ITEMS_AT_A_TIME)
+    vectors = np.empty((count, width), np.float32)
+    for start in range(0, count, size):
+        rows = np.arange(start, start + size).clip(max=count - 1)  # the last piece repeats an item, to keep the shape
+        columns = item_columns(featuriser, item_ids[rows], LATEST)
+        columns = as_known(columns, item_slot, is_known[rows])
+        cells = {}
+        for field in item_fields:
+            cells[field.name] = featuriser.make_cells(runtime.fitted, field, columns, featuriser.pools)
+        vectors[rows] = runtime.embed_items(cells)
+    if not np.isfinite(vectors.sum()):
+        raise InputError(NOT_A_NUMBER)
+    return vectors
+
+
+def write_catalogue(catalogue: ServedCatalogue, folder: ArrayFolder) -> None:
+    items = catalogue.items
+    arrays = {
+        "ids": items.ids,
+        "vectors": items.vectors,
+        "weights": items.weights,
+        "is_known": items.is_known,
+        "transition_weights": items.transition_weights,
+    }
+    folder.append("items", {name: array for name, array in arrays.items() if array is not None})
+    if items.transitions:
+        folder.append("transitions", vars(items.transitions))
+    pq.write_table(pa.table({"item": catalogue.names}), folder.path / _NAMES_FILE)
+
+
+def read_catalogue(folder: ArrayFolder, description: Description) -> ServedCatalogue | None:
+    """Returns the catalogue of an export, if its model recommends."""
+    task = description.recommends
+    if task is None:
+        return None
+    arrays = folder.read("items")
+    transition_arrays = folder.read("transitions")
+    items = Items(
+        ids=arrays["ids"],
+        vectors=arrays["vectors"],
+        weights=arrays.get("weights"),
+        repeats=task.repeats,
+        is_known=arrays.get("is_known"),
+        transitions=Transitions(**transition_arrays) if transition_arrays else None,
+        transition_weights=arrays.get("transition_weights"),
+    )
+    names = pq.read_table(folder.path / _NAMES_FILE)["item"].combine_chunks()
+    return ServedCatalogue(items, names)

@@ -1,0 +1,181 @@
+"""Batch recommendation: the best items of the whole catalogue for each user, as a table."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Int64, UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.catalogue import LATEST
+from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.known_ids import known_ids
+from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
+from hetero_mmoe.data.prepare.scoring_log import as_trained, build_for_scoring
+from hetero_mmoe.data.prepare.table_ids import Respeller
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.data.unknown_ids import describe_unknown
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
+from hetero_mmoe.next_item.pretraining import open_next_item_run
+from hetero_mmoe.next_item.top_items import check_k, top_k
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.table_writer import check_name, table_writer
+from hetero_mmoe.storage.workdir import Workdir, open_workdir
+from hetero_mmoe.tables.frames import Location
+from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.reader import Reader, Source
+
+SCHEMA = pa.schema({"user": pa.string(), "rank": pa.int64(), "item": pa.string(), "score": pa.float32()})
+_USERS_AT_A_TIME = 2**17
+
+
+class UserCounts(NamedTuple):
+    users: int
+    without_history: int
+
+
+class Recommendations(NamedTuple):
+    counts: UserCounts
+    batches: Iterator[pa.RecordBatch]  # of `SCHEMA`. They are computed as they are read
+
+
+class _Users(NamedTuple):
+    names: pa.Array  # their ids as their table writes them
+    fingerprints: UInt64[np.ndarray, " users"]
+
+
+def recommend(
+    workdir: Path,
+    output: Path,
+    k: int = 10,
+    users: str | None = None,
+    events: Sequence[str] = (),
+    notify: Callable[[str], object] = lambda _: None,
+    notation: Notation | None = None,
+    tables: TableFiles | None = None,
+) -> UserCounts:
+    """Writes what `open_recommendations` gives for a workdir's path and some files."""
+    check_k(k)
+    check_name(output)
+    for table in [users, *events, *(tables or {}).values()]:
+        if table:
+            outputs.check_not_input(output, str(table))
+    run = open_workdir(workdir)
+    outputs.check_table(output, SCHEMA.names, ("rank", "score"))
+    user_file = str(files.expanded(users)) if users else None
+    event_files = [str(files.expanded(table)) for table in events]
+    with (
+        open_recommendations(run, k, user_file, event_files, tables, notation, notify) as recommendations,
+        table_writer(output, SCHEMA, notify) as write,
+    ):
+        for batch in recommendations.batches:
+            write(batch)
+    return recommendations.counts
+
+
+@contextlib.contextmanager
+def open_recommendations(
+    workdir: Workdir,
+    k: int = 10,
+    users: Location | None = None,
+    events: Sequence[Location] = (),
+    tables: TableFiles | None = None,
+    notation: Notation | None = None,
+    notify: Callable[[str], object] = lambda _: None,
+) -> Iterator[Recommendations]:
+    """Gives the `k` best items for each of the table `users`, by default for all that have events.
+
+    Histories come from the tables `events`, by default from the model's own. `tables` are newer copies of side tables.
+    Read the batches inside the block, since the histories are in temporary files.
+    """
+    check_k(k)
+    if not workdir.store.description.recommends:
+        raise InputError(f"The model in {workdir.path} has no `next_item` task, so it cannot recommend. Use `predict`.")
+    notation = notation or Notation()
+    store = workdir.store
+    run = open_next_item_run(workdir)
+    params = best_model(run.path)
+    known = known_ids(store)
+    newer = newer_tables(store, tables or {}, notation, known)
+    item_ids, item_names = newer.catalogue(run.store.recommended, store.texts(run.store.recommended))
+    changes = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
+
+    with files.scratch() as scratch:
+        user_source = None if users is None else _describe_user_table(store, users, notation)
+        newer_store = dataclasses.replace(store, **changes)
+        log, notices, respeller = build_for_scoring(newer_store, known, None, events, notation, scratch, user_source)
+        if user_source:
+            audience = _read_users(store, [user_source], respeller)
+            notices += describe_unknown(store.description, known, {"user": audience.fingerprints}, {}, "users")
+        elif events:
+            audience = _read_users(store, [_describe_user_table(store, table, notation) for table in events], respeller)
+        else:
+            audience = _list_logged_users(store)
+        for notice in newer.notices + notices:
+            notify(notice)
+
+        cutoffs = np.full(len(audience.names), LATEST)
+        start, end = visible_range(log.events, audience.fingerprints, cutoffs).values()
+        counts = UserCounts(len(audience.names), without_history=int((start == end).sum()))
+        scorer = CatalogueScorer(run, dataclasses.replace(run.store, **changes), log)
+        yield Recommendations(counts, _find_top_items(scorer, params, k, start, end, audience.names, item_names))
+
+
+def _find_top_items(
+    scorer: CatalogueScorer,
+    params: Params,
+    k: int,
+    start: Int64[np.ndarray, " users"],
+    end: Int64[np.ndarray, " users"],
+    user_names: pa.Array,
+    item_names: pa.Array,
+) -> Iterator[pa.RecordBatch]:
+    """Each user's history is the events of the scorer's log from `start` to `end`."""
+    items = scorer.items(params, LATEST)
+    for first in range(0, len(user_names), _USERS_AT_A_TIME):
+        piece = slice(first, first + _USERS_AT_A_TIME)
+        user_vectors = scorer.users(params, start[piece], end[piece])
+        for group in scorer.groups(start[piece], end[piece]):
+            users = first + group
+            logits = items.scores(user_vectors[group], scorer.own(start[users], end[users]))
+            row, rank, item, score = top_k(logits, k)
+            user_column = user_names.take(users[row]).cast(pa.string())
+            item_column = item_names.take(item).cast(pa.string())
+            yield pa.record_batch([user_column, rank, item_column, score], SCHEMA)
+
+
+def _describe_user_table(store: Store, table: Location, notation: Notation) -> Source:
+    """Returns a table whose users are to be read as those of the model's events were."""
+    history = store.description.history
+    event_file = history.events if history and history.events else store.description.impressions
+    return as_trained(store, event_file, table, notation)
+
+
+def _list_logged_users(store: Store) -> _Users:
+    """Returns the users that have events in the store, sorted by their ids."""
+    users = store.events["user"]
+    starts_a_user = users[1:] != users[:-1]  # event 0 is blank
+    names = store.texts(users[1:][starts_a_user]).sort()
+    return _Users(names, ids.fingerprint(names))
+
+
+def _read_users(store: Store, tables: Sequence[Source], respeller: Respeller) -> _Users:
+    """Returns the distinct users of `tables`, in the order in which they first appear."""
+    column = str(store.description.user)
+    name_chunks = [pa.array([], pa.string())]
+    fingerprint_chunks = [np.zeros(0, np.uint64)]
+    for table in tables:
+        for chunk in Reader(table).read([column]):
+            names = chunk.ids(column, is_user=True).unique().drop_null().cast(pa.string())
+            name_chunks.append(names)
+            fingerprint_chunks.append(ids.fingerprint(respeller(chunk, column, names)))
+    fingerprints = np.concatenate(fingerprint_chunks)
+    _, first_rows = np.unique(fingerprints, return_index=True)
+    first_rows.sort()
+    return _Users(pa.concat_arrays(name_chunks).take(first_rows), fingerprints[first_rows])

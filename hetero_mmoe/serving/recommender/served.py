@@ -1,0 +1,75 @@
+"""A next-item model at the service of one user's requests."""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+
+from hetero_mmoe.data import own_items
+from hetero_mmoe.data.prepare.newer_tables import NewerTables
+from hetero_mmoe.next_item.top_items import check_k, top_k
+from hetero_mmoe.serving.cells import Cells
+from hetero_mmoe.serving.featuriser import Featurised, Featuriser
+from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue, update_catalogue
+from hetero_mmoe.serving.runtime import Runtime
+from hetero_mmoe.serving.state import UserState
+
+
+class ServedRecommender:
+    """Owns a state's `next_item_memory` and `repeat_counts`.
+
+    Attributes:
+        runtime: The network.
+        catalogue: The items to recommend. A model that only gives its scores to a ranker has none.
+    """
+
+    def __init__(self, runtime: Runtime, catalogue: ServedCatalogue | None) -> None:
+        self.runtime = runtime
+        self.catalogue = catalogue
+        self._repeat_counter = None
+        if catalogue:
+            self._repeat_counter = own_items.OwnCounter(*runtime.fitted.capacities.values())
+
+    def add_empty_parts(self, state: UserState) -> UserState:
+        repeat_counts = self._repeat_counter.blank if self._repeat_counter else ()
+        return dataclasses.replace(state, next_item_memory=self.runtime.blank_memory, repeat_counts=repeat_counts)
+
+    def advance(self, state: UserState, events: Featurised, keep_shapes: bool) -> UserState:
+        """Returns the state with this model's parts after the events. `Server.advance` does the rest."""
+        cells = events.next_item_fields
+        memory = self.runtime.advance(state.next_item_memory, cells, events.time)
+        repeat_counts = state.repeat_counts
+        if self._repeat_counter:
+            repeat_counts = self._repeat_counter.updated(repeat_counts, cells, events.time, keep_shapes)
+        return dataclasses.replace(state, next_item_memory=memory, repeat_counts=repeat_counts)
+
+    def recommend(self, state: UserState, k: int) -> pa.Table:
+        assert self.catalogue is not None
+        check_k(k)
+        user_vector = self.runtime.embed_user(state.next_item_memory)
+        logits = self.catalogue.items.scores(user_vector, own_items.held_items(state.repeat_counts))
+        _, rank, item, score = top_k(logits, k)
+        return pa.table({"rank": rank, "item": self.catalogue.names.take(item), "score": score})
+
+    def score_for_ranker(self, state: UserState, candidates: Featurised, featuriser: Featuriser) -> Cells:
+        """Returns the candidates' cells in those of the ranker's fields that are next-item scores, if it has any."""
+        networks = featuriser.networks
+        if not networks.computed:
+            return {}
+        time = int(candidates.time[0])
+        scores = self.runtime.score(state.next_item_memory, candidates.next_item_fields, time)
+        if time < networks.computed_from:  # as in training, where these rows had none
+            scores = np.full_like(scores, np.nan)
+
+        cells = {}
+        for field in featuriser.fitted.fields:
+            if field.name in networks.computed:
+                column = scores[:, networks.computed.index(field.name)]
+                cells[field.name] = featuriser.fitted.scale(field, column)
+        return cells
+
+    def replace_tables(self, featuriser: Featuriser, newer: NewerTables) -> "ServedRecommender":
+        """Returns the recommender of the items in newer side tables, which `featuriser` has already."""
+        if self.catalogue is None:
+            return self
+        return ServedRecommender(self.runtime, update_catalogue(self.catalogue, self.runtime, featuriser, newer))
