@@ -49,9 +49,8 @@ class Field:
     buckets: int = 0  # of a large field: its table's rows. 0 leaves them to the config
     columns: int = 0  # of that table. 0 is the model's width
     restarts: bool = False  # whether that table starts every epoch from zero
-    is_added: bool = (
-        False  # by a warm start. It has no vector, counts or match flag of its own, so no layer changes shape
-    )
+    # Whether a warm start added it. Then it has no vector, counts or match flag of its own, so no layer changes shape.
+    is_added: bool = False
 
     @property
     def is_large(self) -> bool:
@@ -73,7 +72,7 @@ class Impressions(NamedTuple):
     time: Int[Array, "B 2"]
     timeline: Int[Array, " B"]
     cutoff: Int[Array, " B"]
-    counts: Float[Array, "B groups channels scales_and_age"] | None = None  # see `data.counts`
+    counts: Float[Array, "B groups channels scales_and_age"] | None = None  # see `data.batching.counts`
 
 
 class Batch(NamedTuple):
@@ -82,11 +81,16 @@ class Batch(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """The outcomes of a batch. A padding row has weight zero."""
+    """The outcomes of a batch. A padding row has weight zero.
+
+    Only a loss that reads requests gets `request`: for each row, the position of the first row that it was ranked
+    together with. So rows are of one request if their numbers are equal, and every number is below B.
+    """
 
     labels: Float[Array, "B tasks"]  # 0 or 1, or an amount
     final: Bool[Array, "B tasks"]  # false where the label's window has not closed
     weight: Float[Array, " B"]
+    request: Int[Array, " B"] | None = None
 
 
 class Examples(NamedTuple):

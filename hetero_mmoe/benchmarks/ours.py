@@ -15,8 +15,7 @@ from hetero_mmoe.devices import runtime
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.model.fields import FieldModel
-from hetero_mmoe.training.losses import conditional_loss
-from hetero_mmoe.training.step import Trainer
+from hetero_mmoe.training.objective import build_ranking_trainer
 
 VERSIONS = {"jax": jax.__version__}
 
@@ -38,28 +37,25 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
         fields = [Field(f"f{i}", "id", workload.ids) for i in range(w.FIELDS)]
         tasks = [Task("click"), Task("like")]
     config = resolve({"model": model, "train.batch_size": workload.batch_size})
-    trainer = Trainer(
-        Ranker(tuple(fields), tuple(tasks), config.model),
-        config.train,
-        10**6,
-        training_rows=10**6,
-        loss=conditional_loss,
-    )
+    ranker = Ranker(tuple(fields), tuple(tasks), config.model)
+    trainer = build_ranking_trainer(ranker, config.train, total_steps=10**6, training_rows=10**6)
     placement = Placement(config.train, trainer.model)
     rows = w.SEGMENT_ROWS if workload.encoder == "streaming" else 1
     cutoffs = workload.history + w.EVENTS_BETWEEN_ROWS * np.arange(rows, dtype=np.int32)
     layout = placement.layout(workload.batch_size // rows, int(cutoffs[-1]))
     batches = [_examples(trainer.model, workload, layout, cutoffs, seed) for seed in range(w.DISTINCT_BATCHES)]
 
-    state = placement.placed(trainer.initial, np.uint32(0), jax.tree.map(lambda x: x[0, 0], batches[0].batch))
-    step = placement.training_step(trainer.step, state, placement.put(batches[:1]), trainer.total_steps)
+    example = jax.tree.map(lambda array: array[0, 0], batches[0].batch)
+    state = placement.initialise(trainer.init_state, np.uint32(0), example)
+    step = placement.compile_step(trainer.step, state, placement.put(batches[:1]), trainer.total_steps)
     upcoming = itertools.cycle(batches)
 
     def steps(count: int) -> None:
         nonlocal state
         report = None
         for examples in itertools.islice(upcoming, count):
-            previous, (state, report) = report, step(state, placement.put([examples]))
+            previous = report
+            state, report = step(state, placement.put([examples]))
             jax.block_until_ready(previous)  # as in `train`, the host is one step ahead
         jax.block_until_ready(state)
 
@@ -71,7 +67,9 @@ def _examples(
 ) -> Examples:
     """Returns a random batch, in which each timeline of `layout` has a row for each of `cutoffs`."""
     shape = (*layout[:2], layout[2] * len(cutoffs))
-    random, events, outcomes = np.random.default_rng(seed), (*layout, cutoffs[-1]), (*shape, len(model.tasks))
+    events = (*layout, cutoffs[-1])
+    outcomes = (*shape, len(model.tasks))
+    random = np.random.default_rng(seed)
 
     def some_ids(shape: tuple[int, ...]) -> np.ndarray:
         return ids.halves(ids.scramble(random.integers(workload.ids, size=shape)))

@@ -14,7 +14,11 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 
 SILENCE_SECONDS = 30  # after which a process counts as dead, and the others stop
-_MESSAGE_BYTES, _SECONDS_BETWEEN_SIGNS = 2048, 10
+_MESSAGE_BYTES = 2048
+_KEEP_ALIVE_SECONDS = 10
+# The first character of the leader's message.
+_SUCCEEDED = "+"
+_FAILED = "-"
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -23,7 +27,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     JAX detects what is None from Slurm, MPI, Kubernetes or Cloud TPU.
     """
     # JAX would listen on every interface, though only this machine can reach a coordinator on loopback.
-    bind = coordinator if coordinator and coordinator.startswith(("127.", "localhost:", "[::1]")) else None
+    is_loopback = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]"))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         jax.distributed.initialize(
@@ -32,7 +36,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
             process_id,
             cluster_detection_method=None if None in (coordinator, processes, process_id) else "deactivate",
             heartbeat_timeout_seconds=SILENCE_SECONDS,
-            coordinator_bind_address=bind,
+            coordinator_bind_address=coordinator if is_loopback else None,
         )
     except ValueError as error:
         raise InputError(
@@ -49,24 +53,26 @@ def by_leader(action: Callable[[], object]) -> str:
     """The leader acts while the others wait. All get the text that it returns. If it fails, all fail."""
     if not is_leader():
         message = _broadcast("")
-        if message.startswith("-"):
+        if message.startswith(_FAILED):
             raise InputError(message[1:])
         return message[1:]
     try:
-        with _signs_of_work():
+        with _keep_alive():
             result = action()
     except BaseException as error:
+        reason = str(error) if isinstance(error, InputError) else f"Process 0 has stopped: {error!r}"
         with contextlib.suppress(RuntimeError, ValueError):  # the others may have been stopped too
-            _broadcast(f"-{error}" if isinstance(error, InputError) else f"-Process 0 has stopped: {error!r}")
+            _broadcast(_FAILED + reason)
         raise
-    return _broadcast(f"+{result if isinstance(result, str) else ''}")[1:]
+    text = result if isinstance(result, str) else ""
+    return _broadcast(_SUCCEEDED + text)[1:]
 
 
 def _broadcast(text: str) -> str:
-    """Returns the leader's text, once it has stopped giving signs of work."""
+    """Returns the leader's text, in every process."""
     if jax.process_count() == 1:
         return text
-    while anyone(False):
+    while anyone(False):  # the leader's `_keep_alive` says True for as long as it works
         pass
     sent = np.frombuffer(text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
     received = np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8)
@@ -74,15 +80,16 @@ def _broadcast(text: str) -> str:
 
 
 @contextlib.contextmanager
-def _signs_of_work() -> Iterator[None]:
+def _keep_alive() -> Iterator[None]:
     """Meets the waiting processes now and then. One long wait for the leader would time out."""
     done = threading.Event()
 
-    def give_signs() -> None:
-        while not done.wait(_SECONDS_BETWEEN_SIGNS):
+    def meet_others() -> None:
+        while not done.wait(_KEEP_ALIVE_SECONDS):
             anyone(True)
 
-    (thread := threading.Thread(target=give_signs, daemon=True)).start()
+    thread = threading.Thread(target=meet_others, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -90,13 +97,17 @@ def _signs_of_work() -> Iterator[None]:
         thread.join()
 
 
-def anyone(wants: bool) -> bool:
-    return bool(multihost_utils.process_allgather(np.int32(wants)).any()) if jax.process_count() > 1 else wants
+def anyone(flag: bool) -> bool:
+    """Returns whether the flag is set in any process. All must call this together."""
+    if jax.process_count() == 1:
+        return flag
+    return bool(multihost_utils.process_allgather(np.int32(flag)).any())
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path as `files.atomic` does, for a folder that all processes write into."""
-    with contextlib.ExitStack() as leaders:
-        yield path.with_name(by_leader(lambda: leaders.enter_context(files.atomic(path)).name))
-        by_leader(leaders.close)
+    with contextlib.ExitStack() as stack:  # only the leader's gets an entry
+        partial_name = by_leader(lambda: stack.enter_context(files.atomic(path)).name)
+        yield path.with_name(partial_name)
+        by_leader(stack.close)

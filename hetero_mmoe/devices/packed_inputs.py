@@ -16,24 +16,27 @@ from jaxtyping import Array, UInt32
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Stacks:
-    """A tree of arrays, in which those of one shape and type are stacked along the second axis."""
+class _Stacks:
+    """A tree of arrays, in which those of one shape and type are stacked."""
 
     arrays: list[Any]
     structure: Any = field(metadata={"static": True})
-    places: tuple[int, ...] = field(metadata={"static": True})  # the stack of each leaf
+    leaf_stacks: tuple[int, ...] = field(metadata={"static": True})  # which of `arrays` each leaf is in
 
     @classmethod
-    def of(cls, tree: Any, stack: Callable[..., Any]) -> "Stacks":
+    def from_tree(cls, tree: Any, stack: Callable[[list[Any]], Any]) -> "_Stacks":
         leaves, structure = jax.tree.flatten(tree)
-        kinds = dict[tuple, int]()
-        places = tuple(kinds.setdefault((x.shape, x.dtype), len(kinds)) for x in leaves)
-        groups = ([x for x, place in zip(leaves, places, strict=True) if place == i] for i in kinds.values())
-        return cls([stack(group, axis=1) for group in groups], structure, places)
+        alike: dict[tuple, list[Any]] = {}
+        for leaf in leaves:
+            alike.setdefault((leaf.shape, leaf.dtype), []).append(leaf)
+        keys = list(alike)
+        leaf_stacks = tuple(keys.index((leaf.shape, leaf.dtype)) for leaf in leaves)
+        return cls([stack(arrays) for arrays in alike.values()], structure, leaf_stacks)
 
-    def tree(self, axis: int) -> Any:
-        pieces = [iter(jnp.unstack(x, axis=axis)) for x in self.arrays]
-        return self.structure.unflatten(next(pieces[place]) for place in self.places)
+    def to_tree(self) -> Any:
+        """Returns the tree, from stacks that lie along the first axis."""
+        unstacked = [iter(jnp.unstack(array)) for array in self.arrays]
+        return self.structure.unflatten(next(unstacked[index]) for index in self.leaf_stacks)
 
 
 @jax.tree_util.register_dataclass
@@ -46,22 +49,31 @@ class PackedInputs:
 
 def pack(inputs: Any) -> PackedInputs:
     """Returns a tree of arrays as one array. Each has the devices as its first axis, and is boolean or has 32 bits."""
-    arrays, structure = jax.tree.flatten(Stacks.of(inputs, np.stack))
-    assert all(x.dtype == bool or x.itemsize == 4 for x in arrays)
-    words = [(x.astype(np.uint32) if x.dtype == bool else x.view(np.uint32)).reshape(len(x), -1) for x in arrays]
-    return PackedInputs(np.concatenate(words, axis=1), structure, tuple((x.shape[1:], x.dtype) for x in arrays))  # type: ignore[arg-type]
+    stacks = _Stacks.from_tree(inputs, lambda arrays: np.stack(arrays, axis=1))
+    arrays, structure = jax.tree.flatten(stacks)
+    parts = []
+    for array in arrays:
+        assert array.dtype == bool or array.itemsize == 4
+        part = array.astype(np.uint32) if array.dtype == bool else array.view(np.uint32)
+        parts.append(part.reshape(len(array), -1))
+    words: Any = np.concatenate(parts, axis=1)
+    return PackedInputs(words, structure, tuple((array.shape[1:], array.dtype) for array in arrays))
 
 
 def unpack(packed: PackedInputs) -> Any:
     """Returns one device's inputs as the tree that was packed."""
-    arrays, words, end = [], packed.words.ravel(), 0
+    words = packed.words.ravel()
+    arrays = []
+    start = 0
     for shape, dtype in packed.contents:
-        part = words[end : (end := end + math.prod(shape))].reshape(shape)
+        end = start + math.prod(shape)
+        part = words[start:end].reshape(shape)
         arrays.append(part > 0 if dtype.kind == "b" else jax.lax.bitcast_convert_type(part, dtype))
-    return jax.tree.unflatten(packed.structure, arrays).tree(axis=0)
+        start = end
+    return jax.tree.unflatten(packed.structure, arrays).to_tree()
 
 
 def scan(function: Callable[[Any, Any], Any], carry: Any, micro_batches: Any) -> Any:
     """Returns `jax.lax.scan`'s result. It slices a few stacks, where that would slice each field."""
-    stacks = Stacks.of(micro_batches, lambda group, axis: jnp.stack(group).swapaxes(0, axis))
-    return jax.lax.scan(lambda carry, own: function(carry, own.tree(axis=0)), carry, stacks)
+    stacks = _Stacks.from_tree(micro_batches, lambda arrays: jnp.stack(arrays).swapaxes(0, 1))
+    return jax.lax.scan(lambda carry, micro_batch: function(carry, micro_batch.to_tree()), carry, stacks)

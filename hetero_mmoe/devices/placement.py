@@ -15,102 +15,122 @@ from hetero_mmoe.devices.packed_inputs import PackedInputs, pack, unpack
 from hetero_mmoe.model.fields import FieldModel
 
 AXIS = "devices"
-SMALL_ARRAY = 2**16
+SMALL_ARRAY = 2**16  # numbers. Under this size, an array is worth copying to share one operation with others
 _LONG_RUN = 1000  # steps, in which faster code makes up for its longer compiling
+_LEAST_TOKENS_PER_ROW = 8
 
 
 class Placement:
     """Inputs are split along their first axis. All else is replicated, except large tables if they are sharded."""
 
     def __init__(self, config: TrainConfig, model: FieldModel) -> None:
-        self._config = config
-        # The streaming encoder's scan costs the same for one timeline as for several.
-        self._tokens = config.micro_batch_tokens * (4 if model.config.keeps_state else 1)
+        self._parallel = config.parallel
+        self._micro_batch_tokens = config.micro_batch_tokens
+        if model.config.keeps_state:  # a scan over time costs about the same for one timeline as for several
+            self._micro_batch_tokens *= 4
         self._mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda device: device.process_index), AXIS)
-        self.shards_tables = config.shard_tables and not any(n % self._mesh.size for n in model.buckets().values())
-        self._sharded = list(model.large_tables().values()) if self.shards_tables else []
+        tables_divide = all(rows % self._mesh.size == 0 for rows in model.buckets().values())
+        self.shards_tables = config.shard_tables and tables_divide
+        self._sharded_paths = list(model.large_tables().values()) if self.shards_tables else []
 
     def layout(self, rows: int, length: int) -> tuple[int, int, int]:
-        """The shape (devices, micro-batches, rows) that holds `rows` with histories of `length` events."""
-        share = -(-rows // self._mesh.size)
-        most = max(self._tokens // max(length, 8), 1) if jax.default_backend() == "cpu" else share
-        micro_batches = -(-share // most)
-        return self._mesh.size, micro_batches, -(-share // micro_batches)
+        """Returns the shape (devices, micro-batches, rows) that holds `rows` with histories of `length` events."""
+        device_rows = -(-rows // self._mesh.size)
+        micro_batches = 1
+        if jax.default_backend() == "cpu":  # where a micro-batch should fit in a core's cache
+            max_rows = max(self._micro_batch_tokens // max(length, _LEAST_TOKENS_PER_ROW), 1)
+            micro_batches = -(-device_rows // max_rows)
+        return self._mesh.size, micro_batches, -(-device_rows // micro_batches)
 
     def own(self, rows: np.ndarray) -> np.ndarray:
-        """The part of a layout that this process has to read."""
+        """Returns the part of a layout that is for this process's devices."""
         return rows[[device.process_index == jax.process_index() for device in self._mesh.devices]]
 
     def put(self, inputs: Any) -> PackedInputs:
         """Sends this process's part of the inputs to its devices."""
         sharding = NamedSharding(self._mesh, P(AXIS))
-        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), pack(inputs))
+        return jax.tree.map(lambda words: jax.make_array_from_process_local_data(sharding, words), pack(inputs))
 
     def sharding(self, path: str) -> NamedSharding:
         """Returns the sharding of the array at `path` in the parameters or in the training state."""
-        return NamedSharding(self._mesh, P(AXIS) if any(table in path for table in self._sharded) else P())
+        is_sharded = any(table in path for table in self._sharded_paths)
+        return NamedSharding(self._mesh, P(AXIS) if is_sharded else P())
 
     def shardings(self, tree: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: self.sharding(jax.tree_util.keystr(path)), tree)
+        return jax.tree.map_with_path(lambda path, _: self.sharding(format_path(path)), tree)
 
     @doing("Drawing the first weights")
-    def placed(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """The function's result, computed where it belongs: no device ever holds the whole of a sharded table."""
+    def initialise(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Computes the function's result where it belongs, so that no device holds the whole of a sharded table."""
 
-        def constrained(*arguments: Any) -> Any:
+        def compute_in_place(*arguments: Any) -> Any:
             result = function(*arguments)
             return jax.lax.with_sharding_constraint(result, self.shardings(result))
 
-        return jax.jit(constrained, compiler_options=compiling.options("once"))(*arguments)
+        return jax.jit(compute_in_place, compiler_options=compiling.options("once"))(*arguments)
 
     def from_host(self, tree: Any) -> Any:
         """Returns copies on the devices. A step overwrites its state, so no two arrays may share memory."""
 
-        def placed(array: Any, sharding: NamedSharding) -> jax.Array:
+        def place(array: Any, sharding: NamedSharding) -> jax.Array:
             if isinstance(array, jax.Array) and array.sharding == sharding:
                 return array
-            return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
+            return jax.make_array_from_callback(array.shape, sharding, lambda shard: np.array(array[shard]))
 
-        return jax.tree.map(placed, tree, self.shardings(tree))
+        return jax.tree.map(place, tree, self.shardings(tree))
 
     @doing("Compiling the training step")
-    def training_step(self, step: Callable[..., Any], state: Any, inputs: PackedInputs, steps: int) -> Any:
-        """Spreads and compiles `step(state, inputs) -> (state, report)` for so many `steps`, in place."""
-        spread = self._spread(step, state, lambda specs: (specs, P()), donated=(0,))
-        return spread.lower(state, inputs).compile(compiling.options("long" if steps >= _LONG_RUN else "briefly"))
+    def compile_step(self, step: Callable[..., Any], state: Any, inputs: PackedInputs, steps: int) -> Any:
+        """Compiles `step(state, inputs) -> (state, report)` for a run of so many `steps`. It overwrites its state."""
+        options = compiling.options("long" if steps >= _LONG_RUN else "briefly")
+        return self.spread(step, state, updates_state=True).lower(state, inputs).compile(options)
 
     @doing("Compiling the model for scoring")
     def forward(self, function: Callable[..., Any], params: Any, inputs: PackedInputs) -> Any:
-        """Likewise for `function(params, inputs)`, whose result must be the same on all devices."""
-        spread = self._spread(compiling.exact(function), params, lambda _: P(), donated=())
+        """Compiles `function(params, inputs)`, whose result must be the same on all devices."""
+        spread = self.spread(compiling.exact(function), params, updates_state=False)
         return spread.lower(params, inputs).compile(compiling.options("briefly"))
 
-    def _spread(self, function: Any, first: Any, out_specs: Callable[[Any], Any], donated: tuple[int, ...]) -> Any:
-        def on_device(first: Any, inputs: PackedInputs) -> Any:
-            return function(first, unpack(inputs))
+    def spread(self, function: Callable[..., Any], state: Any, updates_state: bool) -> Any:
+        """Returns `function(state, inputs)` as a function of packed inputs, which every device runs on its share."""
 
-        if self._config.parallel == "pmap":
-            return jax.pmap(on_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
-        specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings(first))
+        def run_on_device(state: Any, inputs: PackedInputs) -> Any:
+            return function(state, unpack(inputs))
+
+        donated = (0,) if updates_state else ()
+        if self._parallel == "pmap":
+            return jax.pmap(run_on_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
+        state_specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings(state))
         mapped = jax.shard_map(
-            on_device,
+            run_on_device,
             mesh=self._mesh,
-            in_specs=(specs, P(AXIS)),
-            out_specs=out_specs(specs),
+            in_specs=(state_specs, P(AXIS)),
+            out_specs=(state_specs, P()) if updates_state else P(),
             check_vma=False,
         )
         return jax.jit(mapped, donate_argnums=donated)
 
 
+def format_path(path: jax.tree_util.KeyPath) -> str:
+    """Returns a leaf's path in a pytree as text, such as "encoder/read/query"."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 def on_host(tree: Any) -> Any:
     """Returns the arrays as NumPy's, but for sharded tables. On a CPU, that copies nothing."""
-    return jax.tree.map(lambda x: np.asarray(x) if getattr(x, "is_fully_replicated", True) else x, tree)
+
+    def convert(array: Any) -> Any:
+        is_sharded = isinstance(array, jax.Array) and not array.is_fully_replicated
+        return array if is_sharded else np.asarray(array)
+
+    return jax.tree.map(convert, tree)
 
 
 def sum_over_devices(tree: Any) -> Any:
     """Returns the `psum` of a tree. Small arrays are sent as one, since devices must meet for each array."""
     leaves, structure = jax.tree.flatten(tree)
-    small, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.size < SMALL_ARRAY})
-    sums = unravel(jax.lax.psum(small, AXIS))
-    summed = [sums[i] if i in sums else jax.lax.psum(leaf, AXIS) for i, leaf in enumerate(leaves)]
-    return jax.tree.unflatten(structure, summed)
+    small = {index: leaf for index, leaf in enumerate(leaves) if leaf.size < SMALL_ARRAY}
+    flat, unravel = ravel_pytree(small)
+    small_sums = unravel(jax.lax.psum(flat, AXIS))
+    sums = [small_sums[index] if index in small else jax.lax.psum(leaf, AXIS) for index, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, sums)

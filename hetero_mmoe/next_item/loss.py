@@ -4,12 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import unflatten_dict
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, UInt32
 
 from hetero_mmoe.config import Config
-from hetero_mmoe.model.fields import FieldModel, Rows
-from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.model.fields import FieldModel
+from hetero_mmoe.training.gradients import ObjectiveValue
 from hetero_mmoe.training.step import Trainer
 
 _LARGEST_MARGIN = 60  # e^60 times thousands still fits a float32
@@ -28,21 +27,25 @@ def sampled_softmax_loss(
     """
     count = len(users)
     negatives = jax.lax.optimization_barrier(items[count:].T)  # or their gradient would transpose the whole B x S
-    margins = users @ negatives - (users * items[:count]).sum(axis=1, keepdims=True) - log_draws[None]
+    positive_scores = (users * items[:count]).sum(axis=1, keepdims=True)
+    margins = users @ negatives - positive_scores - log_draws[None]
     odds = jnp.where(skipped, 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
     return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
 
-class NextItemTrainer(Trainer):
-    def _loss(self, dense: Params, rows: Rows, examples: Any) -> tuple[Float[Array, ""], Float[Array, " tasks"]]:
-        passes, weight, bits, log_draws, seeds = examples
-        users, items = self.model.apply({"params": unflatten_dict(dense, sep="/")}, passes, rows, seeds)
-        skipped = (bits[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1 > 0
-        skipped = skipped.reshape(weight.size, -1)[:, : len(log_draws)]
-        losses = self.loss(users.reshape(weight.size, -1), items, skipped, log_draws)
-        total = losses @ weight.ravel() / self.config.batch_size
-        return total, total[None]
+def next_item_objective(model: FieldModel, rows: Any, examples: Any) -> ObjectiveValue:
+    passes, weight, skipped_bits, log_draws, seeds = examples
+    users, items = model(passes, rows, seeds)
+    skipped = _unpack_bits(skipped_bits, len(log_draws))
+    losses = sampled_softmax_loss(users.reshape(weight.size, -1), items, skipped, log_draws)
+    total = losses @ weight.ravel()
+    return ObjectiveValue(total, total[None], is_real=weight > 0)
 
 
 def build_trainer(model: FieldModel, config: Config, steps: int, rows: int) -> Trainer:
-    return NextItemTrainer(model, config.train, steps, rows, sampled_softmax_loss)
+    return Trainer(model, next_item_objective, config.train, steps, rows)
+
+
+def _unpack_bits(words: UInt32[Array, "B words"], count: int) -> Bool[Array, "B count"]:
+    bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
+    return bits.reshape(len(words), -1)[:, :count] > 0

@@ -17,15 +17,17 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import checksums, files
 
 FORMAT_VERSION = 1
-MODELS, _CHECKSUMS = "models", "checksums.json"
+MODELS = "models"
+_CHECKSUMS = "checksums.json"
 Params = dict[str, Array]
 """Parameters by path, such as "encoder/read/query"."""
 Shardings = Callable[[str], jax.sharding.Sharding]
 
 
 def best_step(workdir: Path) -> int:
-    """The step of the latest model, which is the best, since only a better one is saved."""
-    if steps := saved_steps(workdir / MODELS):
+    """Returns the step of the latest model, which is the best, since only a better one is saved."""
+    steps = saved_steps(workdir / MODELS)
+    if steps:
         return steps[0]
     if (workdir / "metrics.json").exists():
         raise InputError(f"{workdir / MODELS} is missing or damaged. Restore it from a copy.")
@@ -33,14 +35,14 @@ def best_step(workdir: Path) -> int:
 
 
 def best_model(workdir: Path, sharding: Shardings | None = None) -> Params:
-    """The best model's parameters: on the devices, or with no `sharding` on the host."""
+    """Returns the best model's parameters: on the devices, or with no `sharding` on the host."""
     folder = workdir.absolute() / MODELS / str(best_step(workdir))
     verify(folder, "Restore it from a copy, or train in a new --workdir.")
     return read_arrays(folder, sharding)
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The steps that `folder` has a subfolder for, the latest first."""
+    """Returns the steps that `folder` has a subfolder for, the latest first."""
     return sorted((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), reverse=True)
 
 
@@ -49,7 +51,7 @@ def write_checksums(folder: Path) -> None:
 
 
 def verify(folder: Path, remedy: str) -> None:
-    """The first release wrote no checksums."""
+    """Refuses a folder whose files do not fit its checksums. The first release wrote none."""
     if (folder / _CHECKSUMS).exists():
         checksums.verify(folder, files.read_versioned(folder / _CHECKSUMS, FORMAT_VERSION)["files"], remedy)
 
@@ -60,8 +62,10 @@ def write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder / "arrays", {name.replace("/", "."): array for name, array in arrays.items()})
     except ValueError as error:  # as TensorStore reports a full disk
-        if found := re.search(r"os_error_code='(\d+)'", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder.parent)) from None
+        match = re.search(r"os_error_code='(\d+)'", str(error))
+        if match:
+            code = int(match[1])
+            raise OSError(code, os.strerror(code), str(folder.parent)) from None
         raise
 
 
@@ -69,7 +73,7 @@ def write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
 def read_arrays(folder: Path, sharding: Shardings | None = None) -> dict[str, Any]:
     """Returns the arrays in the shapes and types that were saved. Orbax would cast to others without a word."""
 
-    def target(name: str, saved: Any) -> Any:
+    def make_target(name: str, saved: Any) -> Any:
         if sharding is None:
             return np.empty(saved.shape, saved.dtype)
         return jax.ShapeDtypeStruct(saved.shape, saved.dtype, sharding=sharding(name.replace(".", "/")))
@@ -77,7 +81,8 @@ def read_arrays(folder: Path, sharding: Shardings | None = None) -> dict[str, An
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             saved = checkpointer.metadata(folder / "arrays").item_metadata.tree
-            arrays = checkpointer.restore(folder / "arrays", {name: target(name, saved[name]) for name in saved})
+            targets = {name: make_target(name, saved[name]) for name in saved}
+            arrays = checkpointer.restore(folder / "arrays", targets)
     except Exception as error:  # Orbax and TensorStore raise many kinds, and wrap them in plain ones
         cause = textwrap.shorten(str(error.__cause__ or error), 120)
         raise InputError(f"{folder} is missing or damaged ({cause}). Restore it from a copy.") from None

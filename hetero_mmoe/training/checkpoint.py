@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from hetero_mmoe.devices import cluster
+from hetero_mmoe.devices.placement import format_path, on_host
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import (
@@ -23,10 +25,12 @@ from hetero_mmoe.storage.saved_model import (
     write_arrays,
     write_checksums,
 )
-from hetero_mmoe.training.step import State
+from hetero_mmoe.training import packing
+from hetero_mmoe.training.state import State
 
 FORMAT_VERSION = 1
 _PROGRESS = "progress.json"
+_STORED_NAMES = {"params": "dense", "optimizer_state": "moments"}  # of the state's fields, where they differ
 
 
 @dataclass
@@ -48,90 +52,73 @@ class Checkpoints:
 
     def __init__(self, workdir: Path) -> None:
         self._workdir = workdir
-        self._states, self._models = workdir.absolute() / "checkpoints", workdir.absolute() / MODELS
+        self._states = workdir.absolute() / "checkpoints"
+        self._models = workdir.absolute() / MODELS
         self.damage: list[str] = []  # what is wrong with the checkpoints that were passed over
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, the latest first."""
+        return saved_steps(self._states)
 
     def progress(self) -> Progress:
         """Returns the progress of the latest whole checkpoint, of a finished run's metrics.json, or of a new run."""
-        self.damage, found = [], Progress()
-        for step in saved_steps(self._states):
-            try:
-                verify(self._states / str(step), "")
-                found = Progress(
-                    **files.read_versioned(self._states / str(step) / _PROGRESS, FORMAT_VERSION)["progress"]
-                )
-                break
-            except files.LaterFormatError:
-                raise
-            except InputError as error:
-                self.damage.append(str(error).strip())
-        return found if found.finished else self._finished() or found
+        progress = self._read_latest_progress()
+        if progress.finished:
+            return progress
+        return self._read_finished_progress() or progress
 
-    def _finished(self) -> Progress | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            run = json.loads((self._workdir / "metrics.json").read_bytes())["train"]
-            if run["best_step"] in saved_steps(self._models):  # only the ratios of rows and seconds were kept
-                return Progress(
-                    run["steps"], run["rows_per_s"], 1.0, run["input_wait"], run["best_step"], finished=True
-                )
-        return None
-
-    def to_resume(self) -> Progress:
-        """Returns `progress`, but refuses to start again where that would delete a model."""
+    def find_resume_point(self) -> Progress:
+        """Returns `progress`, but refuses to start again from step 0 where that would delete a model."""
         progress = self.progress()
-        if (
-            not progress.step
-            and saved_steps(self._models)
-            and (self.damage or not any(map(files.is_leftover, self._states.glob("*"))))
-        ):
-            cause = self.damage[0] if self.damage else f"{self._states} is missing or empty."
-            raise InputError(
-                f"{cause} So the run cannot go on. Its best model so far still works, for `predict`, `evaluate` and "
-                "`export`. To train again, use a new --workdir."
-            )
-        return progress
+        if progress.step or not saved_steps(self._models):
+            return progress
+        died_before_first_checkpoint = any(files.is_leftover(path) for path in self._states.glob("*"))
+        if died_before_first_checkpoint and not self.damage:
+            return progress
+        cause = self.damage[0] if self.damage else f"{self._states} is missing or empty."
+        raise InputError(
+            f"{cause} So the run cannot go on. Its best model so far still works, for `predict`, `evaluate` and "
+            "`export`. To train again, use a new --workdir."
+        )
 
     def save(self, state: State, progress: Progress) -> None:
-        saved = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress)}
-        cluster.by_leader(lambda: files.remove(self._states / str(progress.step)))  # a damaged one
-        with cluster.atomic(self._states / str(progress.step)) as partial:
-            write_arrays(partial, _by_path(state))
-            cluster.by_leader(lambda: files.write_json(partial / _PROGRESS, saved))
+        folder = self._states / str(progress.step)
+        arrays = _name_arrays(packing.unpack(on_host(state)))
+        arrays = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses empty ones
+        record = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress)}
+        cluster.by_leader(lambda: files.remove(folder))  # a damaged one
+        with cluster.atomic(folder) as partial:
+            write_arrays(partial, arrays)
+            cluster.by_leader(lambda: files.write_json(partial / _PROGRESS, record))
             cluster.by_leader(lambda: write_checksums(partial))
         cluster.by_leader(lambda: self._prune(progress))
 
-    def _prune(self, progress: Progress) -> None:
-        states, models = {progress.step}, {progress.best_step}
-        earlier = [step for step in saved_steps(self._states) if step < progress.step]
-        if earlier and not progress.finished:
-            with contextlib.suppress(InputError, KeyError):
-                saved = files.read_versioned(self._states / str(earlier[0]) / _PROGRESS, FORMAT_VERSION)
-                models.add(saved["progress"]["best_step"])
-                states.add(earlier[0])
-        for folder, kept in ((self._states, states), (self._models, models)):
-            for path in folder.glob("*"):
-                if (path.name.isdecimal() and int(path.name) not in kept) or files.is_leftover(path):
-                    files.remove(path)
-
-    def restore(self, step: int, like: State, sharding: Shardings) -> State:
-        """Onto today's devices, whichever saved it."""
-        path, wanted = self._states / str(step), _by_path(like)
-        found = read_arrays(path, sharding)
-        for name, array in wanted.items():
-            if name not in found or (found[name].shape, found[name].dtype) != (array.shape, array.dtype):
-                raise InputError(f"{path} does not fit the model at {name}. Is it from another run?")
-        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
-
-    def steps(self) -> list[int]:
-        return saved_steps(self._states)
+    def restore(self, step: int, shapes: State, sharding: Shardings) -> State:
+        """Fills `Trainer.state_shapes` from a checkpoint. All is on the host, but for sharded tables."""
+        folder = self._states / str(step)
+        stored = on_host(read_arrays(folder, sharding))
+        plain_shapes = jax.eval_shape(packing.unpack, shapes)._replace(total_steps=None)
+        arrays = []
+        for name, like in _name_arrays(plain_shapes).items():
+            array = stored.get(name) if like.size else np.zeros(like.shape, like.dtype)
+            if array is None or array.shape != like.shape or array.dtype != like.dtype:
+                raise InputError(f"{folder} does not fit the model at {name}. Is it from another run?")
+            arrays.append(array)
+        state = jax.tree.unflatten(jax.tree.structure(plain_shapes), arrays)
+        return packing.pack_like(state._replace(total_steps=shapes.total_steps), shapes)
 
     def squares(self) -> dict[str, Any]:
         """Returns the latest checkpoint's Adagrad sums, by the paths of their tables."""
-        if not (steps := self.steps()):
+        steps = self.steps()
+        if not steps:
             return {}
-        verify(folder := self._states / str(steps[0]), "Restore it from a copy, or delete that folder to go without.")
-        arrays = read_arrays(folder).items()
-        return {x.removeprefix("tables/").removesuffix("/squares"): a for x, a in arrays if x.endswith("/squares")}
+        folder = self._states / str(steps[0])
+        verify(folder, "Restore it from a copy, or delete that folder to go without.")
+        squares = {}
+        for name, array in read_arrays(folder).items():
+            if name.startswith("tables/") and name.endswith("/squares"):
+                squares[name.removeprefix("tables/").removesuffix("/squares")] = array
+        return squares
 
     def save_model(self, step: int, params: Params, save_extras: Callable[[Path], None] | None = None) -> None:
         # Until the next checkpoint prunes it, this mark tells a killed run from a copy that has no checkpoints.
@@ -144,7 +131,54 @@ class Checkpoints:
                 cluster.by_leader(lambda: save_extras(partial))
             cluster.by_leader(lambda: write_checksums(partial))
 
+    def _read_latest_progress(self) -> Progress:
+        self.damage = []
+        for step in self.steps():
+            try:
+                verify(self._states / str(step), "")
+                return Progress(**self._read_progress(step))
+            except files.LaterFormatError:
+                raise
+            except InputError as error:
+                self.damage.append(str(error).strip())
+        return Progress()
 
-def _by_path(state: State) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    def _read_progress(self, step: int) -> dict[str, Any]:
+        return files.read_versioned(self._states / str(step) / _PROGRESS, FORMAT_VERSION)["progress"]
+
+    def _read_finished_progress(self) -> Progress | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            summary = json.loads((self._workdir / "metrics.json").read_bytes())["train"]
+            if summary["best_step"] in saved_steps(self._models):
+                return Progress(  # the file has only rates, so this is the progress of one second
+                    step=summary["steps"],
+                    rows=summary["rows_per_s"],
+                    seconds=1.0,
+                    waiting_seconds=summary["input_wait"],
+                    best_step=summary["best_step"],
+                    finished=True,
+                )
+        return None
+
+    def _prune(self, progress: Progress) -> None:
+        kept_states = {progress.step}
+        kept_models = {progress.best_step}
+        earlier_steps = [step for step in self.steps() if step < progress.step]
+        if earlier_steps and not progress.finished:
+            with contextlib.suppress(InputError, KeyError):
+                kept_models.add(self._read_progress(earlier_steps[0])["best_step"])
+                kept_states.add(earlier_steps[0])
+        for folder, kept in ((self._states, kept_states), (self._models, kept_models)):
+            for path in folder.glob("*"):
+                is_outdated = path.name.isdecimal() and int(path.name) not in kept
+                if is_outdated or files.is_leftover(path):
+                    files.remove(path)
+
+
+def _name_arrays(state: State) -> dict[str, Any]:
+    """Returns an unpacked state's arrays by their names in a checkpoint. `total_steps` follows from the config."""
+    arrays = {}
+    for field, tree in state._replace(total_steps=None)._asdict().items():
+        for path, array in jax.tree.leaves_with_path({_STORED_NAMES.get(field, field): tree}):
+            arrays[format_path(path).replace(".", "/")] = array  # `read_arrays` cannot tell a dot from a slash
+    return arrays

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import numpy as np
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.decisions import describe_decisions, list_decisions
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.devices.placement import Placement, on_host
+from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.step import State, Trainer
+from hetero_mmoe.training.state import State
+from hetero_mmoe.training.step import Trainer
 from hetero_mmoe.training.step_schedule import StepSchedule
 
 
@@ -67,19 +67,22 @@ class Job(abc.ABC):
         """Measures the model before its first step, if that could be the best one. Random weights cannot."""
         return None
 
+    def round_batch_shapes(self) -> None:  # noqa: B027
+        """Pads the batches to round sizes, so that runs on like data share a compiled step. A job need not."""
+
     def plan_steps(self) -> StepSchedule:
         restarts_tables = any(field.restarts for field in self.workdir.fitted.fields)
         return StepSchedule(self.workdir.config.train, self.feed.steps_per_epoch, restarts_tables)
 
     def initialise_state(self, trainer: Trainer) -> State:
-        return self.placement.placed(trainer.initial, np.uint32(self.workdir.config.seed), self.feed.example())
+        seed = np.uint32(self.workdir.config.seed)
+        return self.placement.initialise(trainer.init_state, seed, self.feed.example())
 
     def restore_state(self, trainer: Trainer, step: int) -> State:
         """Returns the state of the checkpoint at `step`, on the devices."""
-        shapes = jax.eval_shape(trainer.initial, np.uint32(0), self.feed.example())
-        checkpoints = Checkpoints(self.workdir.path)
-        state = checkpoints.restore(step, jax.eval_shape(State.by_path, shapes), self.placement.sharding)
-        return self.placement.from_host(on_host(state).bundled(shapes.bundles))
+        shapes = trainer.state_shapes(self.feed.example())
+        state = Checkpoints(self.workdir.path).restore(step, shapes, self.placement.sharding)
+        return self.placement.from_host(state)
 
     def list_decisions(self) -> dict[str, Any]:
         """Returns the content of decisions.json: what the training rows have decided about the model."""

@@ -18,7 +18,7 @@ _LOG = "log.jsonl"
 
 
 def read_log(workdir: Path) -> list[dict[str, Any]]:
-    """The records, without a last line that a killed run left unfinished."""
+    """Returns the records, without a last line that a killed run left unfinished."""
     records = []
     with contextlib.suppress(FileNotFoundError, ValueError):
         for line in (workdir / _LOG).read_text(encoding="utf-8").splitlines():
@@ -27,7 +27,7 @@ def read_log(workdir: Path) -> list[dict[str, Any]]:
 
 
 class Journal:
-    """Hears of a run's progress and reports nothing, as every process but the leader should."""
+    """Writes nothing. Of several processes, all but the leader have this one."""
 
     def record(self, step: int, kind: str, values: dict[str, Any]) -> None: ...
 
@@ -36,9 +36,11 @@ class Journal:
     def say(self, line: str) -> None: ...
 
 
-class _LeadersJournal(Journal):
+class _WrittenJournal(Journal):
     def __init__(self, log: TextIO, board: SummaryWriter, bar: rich.progress.Progress) -> None:
-        self._log, self._board, self._bar = log, board, bar
+        self._log = log
+        self._board = board
+        self._bar = bar
 
     def record(self, step: int, kind: str, values: dict[str, Any]) -> None:
         self._log.write(json.dumps({"step": step, kind: values}, allow_nan=False) + "\n")
@@ -55,12 +57,12 @@ class _LeadersJournal(Journal):
 
 
 @contextlib.contextmanager
-def journal(workdir: Path, step: int, total_steps: int) -> Iterator[Journal]:
+def open_journal(workdir: Path, step: int, total_steps: int) -> Iterator[Journal]:
     """Continues from `step`. What a killed run logged after its last checkpoint is dropped."""
     if not cluster.is_leader():
         yield Journal()
         return
-    kept = [record for record in read_log(workdir) if step and record["step"] <= step]
+    kept = [record for record in read_log(workdir) if record["step"] <= step] if step else []
     files.write_text(workdir / _LOG, "".join(json.dumps(record) + "\n" for record in kept))
     console = Console(stderr=True)
     bar = rich.progress.Progress(
@@ -77,4 +79,4 @@ def journal(workdir: Path, step: int, total_steps: int) -> Iterator[Journal]:
     # An absolute path, or a folder called "s3:..." would be taken for a bucket.
     board = SummaryWriter(str(workdir.absolute() / "tensorboard"), purge_step=step + 1)
     with bar, board, (workdir / _LOG).open("a", encoding="utf-8") as log:
-        yield _LeadersJournal(log, board, bar)
+        yield _WrittenJournal(log, board, bar)

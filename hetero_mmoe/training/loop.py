@@ -13,13 +13,14 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
-from hetero_mmoe.devices.runtime import stop_requests
+from hetero_mmoe.devices.runtime import catch_stop_signals
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage import files
 from hetero_mmoe.training.job import Start
 from hetero_mmoe.training.run import Run, Stopwatch
 from hetero_mmoe.training.set_up import check_keys, open_job
-from hetero_mmoe.training.step import Report, State
+from hetero_mmoe.training.state import State
+from hetero_mmoe.training.step import Report
 
 __all__ = ["train"]
 
@@ -60,14 +61,14 @@ def run_loop(run: Run, should_continue: Callable[[], bool] = lambda: True) -> No
     placement = run.job.placement
     if progress.finished:
         return
-    with run.open_journal(), stop_requests() as stop_request:
+    with run.open_journal(), catch_stop_signals() as stop_request:
         state = run.load_state()
         steps = range(progress.step, schedule.last)
         batches = prefetched(lambda step: placement.put(run.job.feed.load(step)), steps)
         first_batch = next(batches)
         batches = itertools.chain([first_batch], batches)
-        train_step = placement.training_step(run.trainer.step, state, first_batch, schedule.last)
-        restart_tables = jax.jit(run.trainer.restarted, out_shardings=placement.shardings(state))
+        train_step = placement.compile_step(run.trainer.step, state, first_batch, schedule.last)
+        restart_tables = jax.jit(run.trainer.restart_tables, out_shardings=placement.shardings(state))
 
         while not progress.finished:
             if schedule.restarts_tables(progress.step):

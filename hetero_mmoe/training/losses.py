@@ -1,79 +1,199 @@
-"""Losses for each impression and task. The caller weights and reduces them."""
+"""The losses that `train.loss` names. Each gives a value for every row and task, which the caller sums."""
 
-import itertools
-import math
-from collections.abc import Callable
+import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from hetero_mmoe.batch import Targets, Task
+from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.model.kinds import build
+from hetero_mmoe.registry import register_loss
 from hetero_mmoe.tasks import conditions
 
-__all__ = ["conditional_loss", "esmm_loss"]
+__all__ = ["conditional_loss", "esmm_loss", "listwise_loss"]
 
-Loss = Callable[[Float[Array, "B tasks"], Targets, tuple[Task, ...]], Float[Array, "B tasks"]]
+Logits = Float[Array, "B tasks"]
+RowLosses = Float[Array, "B tasks"]
 
 
-def conditional_loss(
-    logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]
-) -> Float[Array, "B tasks"]:
+def conditional_loss(logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
     """Returns each task's own loss times the row's weight, where all that the task is given is positive."""
     _check_shapes(logits, targets)
-    is_given = np.array([np.isin(range(len(tasks)), conditions(tasks, task.name)) for task in tasks])
-    defined = ((targets.labels > 0)[:, None] | ~is_given[None]).all(axis=2)
     losses = Task.loss(tasks[0], logits, targets.labels)  # all binary tasks at once
-    for i, task in enumerate(tasks):
+    for index, task in enumerate(tasks):
         if type(task).loss is not Task.loss:
-            losses = losses.at[:, i].set(task.loss(logits[:, i], targets.labels[:, i]))
-    return jnp.where(defined & targets.final, losses, 0) * targets.weight[:, None]
+            losses = losses.at[:, index].set(task.loss(logits[:, index], targets.labels[:, index]))
+    return jnp.where(_is_labelled(targets, tasks), losses, 0) * targets.weight[:, None]
 
 
-def esmm_loss(logits: Float[Array, "B tasks"], targets: Targets, tasks: tuple[Task, ...]) -> Float[Array, "B tasks"]:
-    """Cross entropy, times the row's weight, of the product of probabilities on every impression.
+def esmm_loss(logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
+    """Returns the cross entropy, times the row's weight, of the product of probabilities on every impression.
 
     For an order given a click, the outcome is "clicked and ordered", and its probability pCTR * pCTO.
     An amount keeps its conditional loss.
     """
     _check_shapes(logits, targets)
     losses = []
-    for i, task in enumerate(tasks):
-        chain = [*conditions(tasks, task.name), i]
+    for index, task in enumerate(tasks):
+        given = conditions(tasks, task.name)
         if not task.is_binary:
-            losses.append(_all_positive(targets, chain[:-1]) * task.loss(logits[:, i], targets.labels[:, i]))
+            losses.append(_are_all_positive(targets, given) * task.loss(logits[:, index], targets.labels[:, index]))
             continue
-        passes, fails = jax.nn.log_sigmoid(logits[:, chain]), jax.nn.log_sigmoid(-logits[:, chain])
+        chain = [*given, index]
+        log_passes = jax.nn.log_sigmoid(logits[:, chain])
+        log_fails = jax.nn.log_sigmoid(-logits[:, chain])
+        log_positive = log_passes.sum(axis=1)
         # 1 - product is the sum over the link that fails first, which loses no precision.
-        log_no = jax.nn.logsumexp(jnp.cumsum(passes, axis=1) - passes + fails, axis=1)
-        losses.append(-jnp.where(_all_positive(targets, chain), passes.sum(axis=1), log_no))
+        log_negative = jax.nn.logsumexp(jnp.cumsum(log_passes, axis=1) - log_passes + log_fails, axis=1)
+        losses.append(-jnp.where(_are_all_positive(targets, chain), log_positive, log_negative))
     return jnp.where(targets.final, jnp.stack(losses, axis=1), 0) * targets.weight[:, None]
 
 
-LOSSES: dict[str, Loss] = {"conditional": conditional_loss, "esmm": esmm_loss}
-"""By the values of `train.loss`."""
+def listwise_loss(logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
+    """Returns, for each positive row i, the cross entropy of a softmax over the rows j of its request:
 
+        -w_i log(w_i p_i / sum_j w_j p_j),   with the rows' weights w and probabilities p = sigmoid(logit)
 
-def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:
-    """The mean squared correlation, over the real rows, between a feature of one expert and a feature of another.
-
-    The products of a row with itself are left out. With them, unrelated features would score 1 / rows.
+    The softmax is of log p and not of the logit, so the true probabilities minimise it however many rows are positive.
+    So do their multiples: it needs a pointwise loss beside it, to fix the level. Only rows that have the task's label
+    take part. An amount gets zeros.
     """
-    (_, experts, width), rows, mask = outputs.shape, is_real.sum(), is_real[:, None, None]
-    outputs = jnp.where(mask, outputs.astype(jnp.float32), 0)
-    centred = jnp.where(mask, outputs - outputs.sum(axis=0, keepdims=True) / rows.clip(min=1), 0)
-    scaled = centred * jax.lax.rsqrt((centred**2).sum(axis=0, keepdims=True) + 1e-3)
-    lengths, total = (scaled**2).sum(axis=2), jnp.float32(0)
-    for one, other in itertools.combinations(range(experts), 2):
-        total += ((scaled[:, one].T @ scaled[:, other]) ** 2).sum() - lengths[:, one] @ lengths[:, other]
-    return total / (max(math.comb(experts, 2), 1) * width**2)
+    _check_shapes(logits, targets)
+    if targets.request is None:
+        raise ValueError("A listwise loss needs `targets.request`. A Loss gets that if it sets reads_requests = True.")
+    weight = targets.weight[:, None]
+    is_binary = np.array([[task.is_binary for task in tasks]])
+    takes_part = _is_labelled(targets, tasks) & (weight > 0) & is_binary
+    scores = jax.nn.log_sigmoid(logits) + jnp.log(jnp.where(weight > 0, weight, 1))
+    log_shares = _log_softmax_by_request(scores, takes_part, targets.request)
+    return jnp.where(takes_part & (targets.labels > 0), -weight * log_shares, 0)
 
 
-def _all_positive(targets: Targets, positions: list[int]) -> Array:
-    return (targets.labels[:, positions] > 0).all(axis=1)
+class Loss:
+    """The base of what `train.loss` names. A subclass's fields become the config keys `train.NAME.FIELD`.
+
+    Attributes:
+        reads_requests: Whether the rows that were ranked together must arrive together, with `targets.request`.
+        max_request_rows: A larger request is then cut into parts, which count as requests.
+
+    Example:
+        >>> class Focal(Loss):
+        ...     gamma: float = 2.0
+        ...
+        ...     def __call__(self, logits, targets, tasks):
+        ...         errors = jnp.abs(targets.labels - jax.nn.sigmoid(logits))
+        ...         return errors**self.gamma * conditional_loss(logits, targets, tasks)
+        >>> Focal(gamma=3).check_contract()
+    """
+
+    role: ClassVar = "loss"
+    shared_keys: ClassVar[tuple[str, ...]] = ()  # fields that take the value of the key `train.FIELD`
+    reads_requests: bool = False
+    max_request_rows: int = 128
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=True)
+
+    def __call__(self, logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
+        """Returns each row's loss for each task. It must be 0 where the row's weight is, or its label is not final."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method __call__(logits, targets, tasks).")
+
+    def check_contract(self) -> None:
+        """Raises an AssertionError that says which rule the loss breaks, on a click and an order given the click."""
+
+        def require(is_kept: Any, rule: str) -> None:
+            if not is_kept:
+                raise AssertionError(f"{type(self).__name__} breaks the contract: {rule}.")
+
+        @jax.jit
+        @jax.value_and_grad
+        def differentiate(logits: Logits, targets: Targets) -> Float[Array, ""]:
+            if not self.reads_requests:
+                targets = targets._replace(request=None)
+            losses = self(logits, targets, (Task("click"), Task("order", given="click")))
+            require(jnp.shape(losses) == logits.shape, "it must return [rows, tasks], like the logits")
+            return losses.sum()
+
+        # Requests with one, no and two positives. The last two rows are padding.
+        request = np.array([0, 0, 0, 3, 3, 5, 5, 5, 8, 9], np.int32)
+        clicks = [1, 0, 0, 0, 0, 1, 1, 0, 1, 0]
+        orders = [1, 0, 0, 0, 0, 1, 0, 0, 1, 0]
+        labels = np.array([clicks, orders], np.float32).T
+        weight = np.array([1, 1, 2, 1, 1, 1, 0.5, 1, 0, 0], np.float32)
+        targets = Targets(labels, np.ones(labels.shape, bool), weight, request)
+        logits = np.random.default_rng(0).normal(size=labels.shape).astype(np.float32)
+
+        total, gradient = differentiate(logits, targets)
+        require(np.isfinite([total, *gradient.ravel()]).all(), "it and its gradient must be finite")
+        require(not gradient[weight == 0].any(), "a row of weight 0, which is padding, must not count")
+        _, open_gradient = differentiate(logits, targets._replace(final=~targets.final))
+        require(not open_gradient.any(), "a label that is not final must not count")
+
+        half_totals = []
+        for half in (slice(0, 5), slice(5, 10)):
+            half_targets = Targets(labels[half], targets.final[half], weight[half], request[half] - half.start)
+            half_totals.append(differentiate(logits[half], half_targets)[0])
+        require(
+            np.isclose(sum(half_totals), total, rtol=1e-4),
+            "a row's loss must not depend on the rest of its micro-batch, but for its request if `reads_requests`",
+        )
 
 
-def _check_shapes(logits: Float[Array, "B tasks"], targets: Targets) -> None:
+@register_loss("conditional")
+class Conditional(Loss):
+    def __call__(self, logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
+        return conditional_loss(logits, targets, tasks)
+
+
+@register_loss("esmm")
+class Esmm(Loss):
+    def __call__(self, logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
+        return esmm_loss(logits, targets, tasks)
+
+
+@register_loss("listwise")
+class Listwise(Loss):
+    """The conditional loss, which keeps the scores calibrated, plus `weight` times a softmax over each request."""
+
+    weight: float = 1.0
+    max_request_rows: int = 128
+    reads_requests = True
+
+    def __call__(self, logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
+        return conditional_loss(logits, targets, tasks) + self.weight * listwise_loss(logits, targets, tasks)
+
+
+def build_loss(config: TrainConfig) -> Loss:
+    return build("loss", config.loss, config)
+
+
+def _is_labelled(targets: Targets, tasks: tuple[Task, ...]) -> Bool[Array, "B tasks"]:
+    """Returns where a task's label is final, and all the tasks that it is given are positive."""
+    is_given = np.array([np.isin(range(len(tasks)), conditions(tasks, task.name)) for task in tasks])
+    is_defined = ((targets.labels > 0)[:, None] | ~is_given[None]).all(axis=2)
+    return is_defined & targets.final
+
+
+def _are_all_positive(targets: Targets, task_indices: list[int]) -> Bool[Array, " B"]:
+    return (targets.labels[:, task_indices] > 0).all(axis=1)
+
+
+def _log_softmax_by_request(
+    scores: Float[Array, "B tasks"], takes_part: Bool[Array, "B tasks"], request: Int[Array, " B"]
+) -> Float[Array, "B tasks"]:
+    """Returns the log-softmax over those rows of each request that take part. The others' values mean nothing."""
+    rows = len(scores)
+    masked = jnp.where(takes_part, jax.lax.stop_gradient(scores), -jnp.inf)
+    maxima = jax.ops.segment_max(masked, request, rows)[request]
+    shifted = jnp.where(takes_part, scores - maxima, 0)
+    sums = jax.ops.segment_sum(jnp.where(takes_part, jnp.exp(shifted), 0), request, rows)[request]
+    return shifted - jnp.log(jnp.where(takes_part, sums, 1))
+
+
+def _check_shapes(logits: Logits, targets: Targets) -> None:
     if logits.shape != targets.labels.shape:
         raise ValueError(f"Logits of shape {logits.shape} do not fit labels of shape {targets.labels.shape}.")

@@ -4,24 +4,31 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.training.state import ParamTree
 
-Shares = Sequence[Sequence[float]]
+LevelShares = Sequence[Sequence[float]]
 """For each feature, the share of the training rows in each of its levels."""
-_PATH = "training_only/{}/bias"  # as biases, they are not decayed
-_HEAD_START = 10  # they must learn faster than the model, or it would take over their effect
+_SCALE = 10  # the offsets must learn faster than the model, or it would take over their effect
 
 
-def initial(shares: Shares, tasks: int) -> Params:
-    return {_PATH.format(i): jnp.zeros((len(own), tasks)) for i, own in enumerate(shares)}
+def init_offsets(level_shares: LevelShares, tasks: int) -> ParamTree:
+    """Returns an offset for each feature, level and task. They are named as biases, so that they are not decayed."""
+    offsets = {}
+    for feature, shares in enumerate(level_shares):
+        offsets[str(feature)] = {"bias": np.zeros((len(shares), tasks), np.float32)}
+    return {"training_only": offsets} if offsets else {}
 
 
-def of_rows(params: Params, shares: Shares, levels: Int[Array, "B features"]) -> Float[Array, "B tasks"]:
+def compute_offsets(
+    params: ParamTree, level_shares: LevelShares, levels: Int[Array, "B features"]
+) -> Float[Array, "B tasks"]:
     """A feature's offsets multiply the odds by 1 on average. So a score without them is that of an average level."""
     total = jnp.zeros((1, 1))
-    for i, own in enumerate(shares):
-        table = _HEAD_START * params[_PATH.format(i)]
-        total += table[levels[:, i]] - jax.nn.logsumexp(table, axis=0, b=jnp.array(own)[:, None], keepdims=True)
+    for feature, shares in enumerate(level_shares):
+        table = _SCALE * params["training_only"][str(feature)]["bias"]
+        log_mean = jax.nn.logsumexp(table, axis=0, b=jnp.array(shares)[:, None], keepdims=True)
+        total += table[levels[:, feature]] - log_mean
     return total

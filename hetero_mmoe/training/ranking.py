@@ -21,9 +21,9 @@ from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.training.calibration import calibrate
-from hetero_mmoe.training.feed import feed
+from hetero_mmoe.training.feed import RowFeed, feed, group_training_requests
 from hetero_mmoe.training.job import Job, Validation
-from hetero_mmoe.training.losses import LOSSES
+from hetero_mmoe.training.objective import build_ranking_trainer
 from hetero_mmoe.training.step import Trainer
 
 
@@ -32,6 +32,7 @@ class RankingJob(Job):
 
     @staticmethod
     def fit(store: Store, config: Config, folder: Path) -> Fitted:
+        group_training_requests(store, config.train)  # to refuse a log without any before its workdir is made
         fitted = fit(store, config)
         for stage in plugins.find_stages(store.description, config):
             fitted = stage.fit(fitted, store, config, folder)
@@ -55,7 +56,11 @@ class RankingJob(Job):
         config = self.workdir.config.train
         rows = self.workdir.store.rows("train").stop
         shares = [levels["shares"] for levels in self.workdir.fitted.training_only.values()]
-        return Trainer(self.model, config, steps, rows, LOSSES[config.loss], shares)
+        return build_ranking_trainer(self.model, config, steps, rows, shares)
+
+    def round_batch_shapes(self) -> None:
+        if isinstance(self.feed, RowFeed):
+            self.feed.round_capacities(max(self.workdir.config.train.batch_size // 4, 1))
 
     def validate(self, params: Params) -> Validation:
         return self._measure(calibrate(params, self.workdir, self._scorer))

@@ -18,8 +18,9 @@ from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import Params, best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job, Validation
-from hetero_mmoe.training.journal import Journal, journal
-from hetero_mmoe.training.step import Report, State
+from hetero_mmoe.training.journal import Journal, open_journal
+from hetero_mmoe.training.state import State
+from hetero_mmoe.training.step import Report
 
 
 class Stopwatch:
@@ -51,15 +52,14 @@ class Run:
         self._folder = job.workdir.path
         self._config = job.workdir.config.train
         self._checkpoints = Checkpoints(self._folder)
-        self.progress = self._checkpoints.to_resume()
+        self.progress = self._checkpoints.find_resume_point()
         self._journal = Journal()
-        self._parameters = jax.jit(self.trainer.parameters)
 
     @contextlib.contextmanager
     def open_journal(self) -> Iterator[None]:
         """Opens the logs and the progress bar, and says what is about to be trained."""
         step = self.progress.step
-        with journal(self._folder, step, self.schedule.last) as self._journal:
+        with open_journal(self._folder, step, self.schedule.last) as self._journal:
             cluster.by_leader(lambda: files.write_json(self._folder / "decisions.json", self.job.list_decisions()))
             for line in [*self.job.describe(), *describe_cap(self.job.workdir.store)]:
                 self._journal.say(line)
@@ -89,19 +89,23 @@ class Run:
         for report in reports:
             rows += self.job.feed.size(progress.step)
             progress.step += 1
-            self._check_finite("loss", [*report.losses, report.gradient_norm])
+            self._check_finite("loss", [*report.task_losses, *report.auxiliary_losses.values(), report.gradient_norm])
         progress.rows += rows
         progress.seconds += seconds
         progress.waiting_seconds += stopwatch.waiting_seconds
 
-        losses = np.sum([report.losses for report in reports], axis=0, dtype=float) * self._config.batch_size / rows
+        summed_losses = np.sum([report.task_losses for report in reports], axis=0, dtype=float)
+        losses = summed_losses * self._config.batch_size / rows
         tasks = [task.name for task in self.job.workdir.tasks]
-        values = {
+        values: dict[str, Any] = {
             "loss": dict(zip(tasks, losses.tolist(), strict=True)),
             "gradient_norm": float(reports[-1].gradient_norm),
-            "learning_rate": float(reports[-1].rate),
+            "learning_rate": float(reports[-1].learning_rate),
             "rows_per_s": rows / seconds,
         }
+        for name in reports[-1].auxiliary_losses:
+            mean = np.mean([report.auxiliary_losses[name] for report in reports], dtype=float)
+            values.setdefault("auxiliary_loss", {})[name] = float(mean)
         self._journal.record(progress.step, "train", values)
         self._journal.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
 
@@ -112,7 +116,7 @@ class Run:
     @doing("Saving a checkpoint")
     def save_checkpoint(self, state: State) -> None:
         self._check_finite("parameter", jax.device_get(_sum_each_array((state.average, state.tables))))
-        self._checkpoints.save(on_host(state).by_path(), self.progress)
+        self._checkpoints.save(state, self.progress)
 
     @doing("Evaluating the best model")
     def evaluate_best_model(self) -> tuple[dict[str, Any], dict[str, Scores]]:
@@ -131,7 +135,7 @@ class Run:
         }
 
     def _read_params(self, state: State) -> Params:
-        return self.job.placement.from_host(state.bundles.split(on_host(self._parameters(state))))
+        return self.job.placement.from_host(self.trainer.averaged_params(state))
 
     def _keep_if_best(self, validation: Validation) -> None:
         """Saves the model if its loss is the lowest yet, and ends the run at its last step or by early stopping."""

@@ -43,7 +43,8 @@ def test_a_class_is_added_only_where_it_pays():
 
 
 def test_classes_cut_no_history(tmp_path, monkeypatch):
-    monkeypatch.setattr(plans, "_LEAST_SAVING", (0.01, 1))
+    monkeypatch.setattr(plans, "_LEAST_SAVED_SHARE", 0.01)
+    monkeypatch.setattr(plans, "_LEAST_SAVED_EVENTS", 1)
     store = prepared(tmp_path, {"shown": shown(100)}, history={"from_impressions": True})
     groups = jax.device_get(feed_of(store, resolve({})).load(0))
     assert [group.batch.timelines.time.shape[3] for group in groups] == [16, 32, 64]

@@ -8,7 +8,7 @@ from hetero_mmoe import datasets
 from hetero_mmoe.batch import Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
-from hetero_mmoe.data.batching.segments import segments
+from hetero_mmoe.data.batching.segments import cut_segments
 from hetero_mmoe.data.batching.stream_batches import stream_pieces
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.model import Ranker
@@ -39,7 +39,7 @@ def test_an_epoch_uses_each_row_once_in_steps_of_about_one_size(store):
             )
             <= 12
         )
-        seen += feed._gathered(0, feed.plan.rows(step)[0])[0][real].tolist()
+        seen += feed.gather(0, feed.plan.rows(step)[0]).rows[real].tolist()
     assert sorted(seen) == list(range(store.rows("train").stop))
 
 
@@ -47,7 +47,7 @@ def test_a_segment_is_one_users_and_its_pass_is_bounded(tmp_path):
     events = {"user": ["u"] * 3000, "time": START + np.arange(3000), "item": ["i"] * 3000}
     ads = shown(100, time=START + 30 * np.arange(100), user=["u", "u", "v", ""] * 25)
     store = prepared(tmp_path, {"shown": ads, "events": events}, history={"events": "events.csv"})
-    found, columns = segments(store, most_rows=7, reach=100), store.impressions
+    found, columns = cut_segments(store, max_rows=7, reach=100), store.impressions
     assert found.size.sum() == 80
     for first, size, begin, end in zip(*found, strict=True):
         assert len(set(columns["user"][first : first + size])) == 1 <= size <= 7
@@ -58,7 +58,7 @@ def test_a_segment_is_one_users_and_its_pass_is_bounded(tmp_path):
 def test_one_pass_gives_the_loss_of_scoring_each_impression_alone(store):
     config = resolve(STREAMING | {"data.history_length": -1, "model.experts": "mlp"})
     feed, fitted = feed_of(store, config), fit(store)
-    rows, batch = jax.tree.map(lambda x: x[0, 0], feed._gathered(0, feed.plan.rows(0)[0]))
+    rows, batch = jax.tree.map(lambda x: x[0, 0], feed.gather(0, feed.plan.rows(0)[0])[:2])
     batcher, model = Batcher(store, fitted, config), Ranker(fitted.fields, (Task("a"), Task("b", "a")), config.model)
     params = random_parameters(model, batch)
     loss = jax.jit(

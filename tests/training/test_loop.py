@@ -13,7 +13,7 @@ from hetero_mmoe.config import filled, resolve
 from hetero_mmoe.data.chosen_settings import choose_ranker_settings
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import read_arrays
-from hetero_mmoe.training import sparse
+from hetero_mmoe.training import row_adagrad
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.feed import Feed
 from hetero_mmoe.training.journal import read_log
@@ -97,7 +97,7 @@ def test_a_long_epoch_lowers_the_rate_unless_it_is_set(tmp_path):
 def test_tables_restart_with_each_epoch(trained, example):
     epoch = -(-datasets.load(str(example)).rows("train").stop // TINY["train.batch_size"])
     assert epoch < 40
-    assert final_state(trained)["tables/field_0/ids/table/stamps"].min() == 39 // epoch * epoch * sparse.TICKS
+    assert final_state(trained)["tables/field_0/ids/table/stamps"].min() == 39 // epoch * epoch * row_adagrad.TICKS
     assert final_state(trained)["tables/field_0/ids/table/weights"].any()
 
 

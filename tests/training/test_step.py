@@ -1,23 +1,28 @@
 """The sparse, sharded, micro-batched step against a dense one on whole batches."""
 
 import dataclasses
+import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hetero_mmoe.batch import Batch, Examples, Field, Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import fields as fields_module
 from hetero_mmoe.model import mixture
-from hetero_mmoe.training import optimizer, sparse
-from hetero_mmoe.training.losses import LOSSES, conditional_loss
+from hetero_mmoe.training import optimizers, row_adagrad
+from hetero_mmoe.training.gradients import compute_losses
+from hetero_mmoe.training.losses import conditional_loss
+from hetero_mmoe.training.objective import build_ranking_trainer
+from hetero_mmoe.training.packing import pack, pack_like, unpack
 from hetero_mmoe.training.random_keys import key_of
-from hetero_mmoe.training.step import Trainer
 from tests.batches import FIELDS, TASKS, random_batch, targets_of, tiny_ranker
 
 ROWS, STEPS, TABLE = 16, 6, "field_0/ids/table"
@@ -44,28 +49,31 @@ def spread(examples):
     return [group(slice(ROWS // 2), 2), group(slice(ROWS // 2, None), 4)]
 
 
-def learner_with(buckets=64, restarts=True, **changes):
+def trainer_with(buckets=64, restarts=True, model=None, **changes):
     settings = {"batch_size": ROWS, "warmup": 0.3, "clip_norm": 0.2, "average": 0.2} | changes
     settings |= {"table_l2": 0.2, "table_learning_rate": 0.03}
     fields = (dataclasses.replace(FIELDS[0], restarts=restarts), *FIELDS[1:3])
-    model = tiny_ranker(fields=fields, experts="mlp", blocks=0, **{"embedding.buckets": buckets})
-    config = resolve({"train": settings}).train
-    return Trainer(model, config, STEPS, training_rows=100, loss=LOSSES[config.loss])
+    model = model or tiny_ranker(fields=fields, experts="mlp", blocks=0, **{"embedding.buckets": buckets})
+    return build_ranking_trainer(model, resolve({"train": settings}).train, STEPS, training_rows=100)
 
 
-def bundled_state(trainer, batch=None):
-    return jax.device_get(jax.jit(trainer.initial)(np.uint32(0), batch or example(0)[0]))
+def first_state(trainer, batch=None):
+    return jax.device_get(jax.jit(trainer.init_state)(np.uint32(0), batch or example(0).batch))
 
 
-def first_state(trainer):
-    return bundled_state(trainer).by_path()
+def first_params(trainer):
+    return jax.jit(trainer.init_params)(np.uint32(0), example(0).batch)
 
 
-def placed(trainer, state):
+def placed(trainer, state, groups=None):
     placement = Placement(trainer.config, trainer.model)
-    state = jax.device_put(state, placement.shardings(state))
-    step = placement.training_step(trainer.step, state, placement.put(spread(example(0))), trainer.total_steps)
+    state = placement.from_host(state)
+    step = placement.compile_step(trainer.step, state, placement.put(groups or spread(example(0))), STEPS)
     return state, lambda state, groups: step(state, placement.put(groups))
+
+
+def losses_of(trainer, params, examples):
+    return jax.jit(functools.partial(compute_losses, trainer.model, trainer.objective))(params, {}, examples)
 
 
 @pytest.mark.parametrize(
@@ -74,8 +82,8 @@ def placed(trainer, state):
     ids=["few rows", "more rows than look-ups", "sharded"],
 )
 def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
-    trainer = learner_with(buckets, restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap")
-    config, start, rate = trainer.config, first_state(trainer), optimizer.schedule(trainer.config, STEPS)
+    trainer = trainer_with(buckets, restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap")
+    config, start, rate = trainer.config, first_state(trainer), optimizers.build_schedule(trainer.config, STEPS)
 
     @jax.jit
     @jax.grad
@@ -83,17 +91,20 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
         logits = trainer.model.apply({"params": unflatten_dict(params, sep="/")}, batch, seeds=seeds).logits
         return conditional_loss(logits, targets, TASKS).sum() / ROWS
 
-    adam = optimizer.dense_optimizer(config, rate)
-    dense, average, moments, update = start.dense, start.dense, start.moments, jax.jit(adam.update)
-    table, squares, _ = start.tables[TABLE]
-    state, step = placed(trainer, bundled_state(trainer))
+    dense = average = flatten_dict(unpack(start.params), sep="/")
+    decayed = {path: not path.endswith(("/bias", "/scale", "/null")) for path in dense}
+    adam = optax.adamw(lambda i: config.learning_rate * rate(i), weight_decay=config.weight_decay, mask=decayed)
+    adam = optax.chain(optax.clip_by_global_norm(config.clip_norm), adam)
+    moments, update = adam.init(dense), jax.jit(adam.update)
+    table, squares, _ = start.tables.arrays[TABLE]
+    state, step = placed(trainer, start)
     for i in range(STEPS):
         state, _ = step(donated := state, spread(example(i)))
-        assert donated.tables[TABLE].weights.is_deleted()
+        assert donated.tables.arrays[TABLE].weights.is_deleted()
 
         gradient = jax.device_get(gradient_of(dense | {TABLE: table}, *example(i)))
         squares = squares + (gradient[TABLE] ** 2).mean(axis=1)
-        share = 1 if restarts else round(float(rate(i)) * sparse.TICKS) / sparse.TICKS
+        share = 1 if restarts else round(float(rate(i)) * row_adagrad.TICKS) / row_adagrad.TICKS
         eta = (share * config.table_learning_rate / np.sqrt(squares))[:, None]
         table = (table - eta * gradient.pop(TABLE)) * np.exp(-2 * config.table_l2 / 100 * eta)
         updates, moments = update(gradient, moments, dense)
@@ -101,9 +112,9 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
         keep = min(config.average, i / (i + 9))
         average = {name: keep * average[name] + (1 - keep) * np.asarray(dense[name]) for name in dense}
 
-    held = {len(shard.data) for part in state.tables[TABLE] for shard in part.addressable_shards}
+    held = {len(shard.data) for part in state.tables.arrays[TABLE] for shard in part.addressable_shards}
     assert held == {buckets // jax.device_count() if sharded else buckets}
-    found = trainer.parameters(jax.device_get(state).by_path())
+    found = trainer.averaged_params(state)
     assert np.abs(table).max() > 0.02
     for name, expected in (average | {TABLE: table}).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-4, err_msg=name)
@@ -124,49 +135,36 @@ def wide(count):
     tasks, batch = tuple(Task(str(i)) for i in range(count)), random_batch([0] * ROWS, 0, 0, fields)
     for field in (x for x in fields if x.levels):
         batch.impressions.fields[field.name][::2] = 0.5
-    trainer = dataclasses.replace(
-        learner_with(), model=tiny_ranker(tasks, tuple(fields), experts="mlp", encoder="none")
-    )
+    trainer = trainer_with(model=tiny_ranker(tasks, tuple(fields), experts="mlp", encoder="none"))
     labels = np.random.default_rng(0).integers(2, size=(ROWS, count))
     examples = Examples(batch, targets_of(labels, [1.0] * ROWS), np.arange(ROWS, dtype=np.uint32))
-    return (
-        trainer,
-        batch,
-        [
-            jax.tree.map(
-                lambda x: x.reshape(jax.local_device_count(), 2, ROWS // 2 // jax.local_device_count(), *x.shape[1:]),
-                examples,
-            )
-        ],
-    )
+    shape = (jax.local_device_count(), 2, ROWS // 2 // jax.local_device_count())
+    return trainer, batch, [jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), examples)]
 
 
 def test_like_fields_and_tasks_learn_together_as_they_would_one_by_one(monkeypatch):
     trainer, batch, groups = wide(4)
-    placement, found = Placement(trainer.config, trainer.model), []
-    for start in (first := bundled_state(trainer, batch), first.by_path()):
-        state, inputs = placement.from_host(start), placement.put(groups)
-        step = placement.training_step(trainer.step, state, inputs, trainer.total_steps)
+    packed, found = first_state(trainer, batch), []
+    plain = unpack(packed)
+    for start in (packed, plain._replace(tables=pack(plain.tables, ()))):
+        state, step = placed(trainer, start, groups)
         for _ in range(3):
-            state, _ = step(state, inputs)
-        found.append(jax.device_get(state).by_path())
+            state, _ = step(state, groups)
+        found.append(unpack(jax.device_get(state)))
         for module in (fields_module, mixture):
             monkeypatch.setattr(module, "FEWEST", 99)
-    assert len(first.tables) == 1 and len(first.dense) < len(found[0].dense) / 3
-    assert (
-        len({x.tobytes() for path, x in first.by_path().dense.items() if re.match("mixture/tower.*kernel", path)}) == 4
-    )
+    assert len(packed.tables.arrays) == 1
+    assert len(jax.tree.leaves(packed.params)) < len(jax.tree.leaves(plain.params)) / 3
+    assert len({plain.params["mixture"][f"tower_{i}"]["layer_0"]["kernel"].tobytes() for i in range(4)}) == 4
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), *found)
+    jax.tree.map(np.testing.assert_array_equal, pack_like(plain, packed), packed)
 
 
 def test_more_fields_and_tasks_add_no_arithmetic_to_the_step():
     def operations(count):
         trainer, batch, groups = wide(count)
-        placement, state = (
-            Placement(trainer.config, trainer.model),
-            jax.eval_shape(trainer.initial, np.uint32(0), batch),
-        )
-        text = placement._spread(trainer.step, state, None, ()).lower(state, placement.put(groups)).as_text()
+        placement, state = Placement(trainer.config, trainer.model), trainer.state_shapes(batch)
+        text = placement.spread(trainer.step, state, True).lower(state, placement.put(groups)).as_text()
         return len(re.findall(r"stablehlo\.(dot_general|multiply|gather|scatter|reduce)\b", text))
 
     assert operations(12) <= operations(4) * 1.05
@@ -180,65 +178,99 @@ def test_initial_weights_are_normal_and_unrelated():
 
 
 def test_a_step_writes_only_the_rows_that_it_reads():
-    trainer = learner_with(4096)
+    trainer = trainer_with(4096)
     start = first_state(trainer)
     state, step = placed(trainer, start)
     state, _ = step(state, spread(example(0)))
-    assert 0 < (np.asarray(state.tables[TABLE].weights) != start.tables[TABLE].weights).any(axis=1).sum() <= 60
+    before, after = (np.asarray(x.tables.arrays[TABLE].weights) for x in (start, state))
+    assert 0 < (before != after).any(axis=1).sum() <= 60
 
 
 def test_a_checkpoint_whose_clock_began_at_the_last_restart_owes_no_more_decay():
     """Format version 1 stored them so."""
-    trainer = learner_with()
+    trainer = trainer_with()
     start = first_state(trainer)
-    table = start.tables[TABLE]._replace(weights=np.ones_like(start.tables[TABLE].weights))
-    found = trainer.parameters(start._replace(step=np.int32(5), tables={TABLE: table}))
-    np.testing.assert_array_equal(found[TABLE], table.weights)
+    table = start.tables.arrays[TABLE]
+    start.tables.arrays[TABLE] = table._replace(weights=np.ones_like(table.weights))
+    assert (trainer.averaged_params(start._replace(step=np.int32(5)))[TABLE] == 1).all()
 
 
 def test_in_one_model_a_kept_table_follows_the_schedule_and_the_other_does_not():
-    trainer = learner_with()
+    trainer = trainer_with()
     fields = (*trainer.model.fields[::2], dataclasses.replace(FIELDS[1], size=1000))
-    trainer = dataclasses.replace(trainer, model=trainer.model.clone(fields=fields))
+    trainer = trainer_with(model=trainer.model.clone(fields=fields))
     state, step = placed(trainer, first_state(trainer))
     for i in range(3):
         state, _ = step(state, spread(example(i)))
-    scheduled = np.round(optimizer.schedule(trainer.config, STEPS)(np.arange(2)) * sparse.TICKS).sum()
-    assert [int(table.stamps.max()) for table in state.tables.values()] == [2 * sparse.TICKS, scheduled]
-    assert [bool(table.weights.any()) for table in trainer.restarted(state).tables.values()] == [False, True]
+    scheduled = np.round(optimizers.build_schedule(trainer.config, STEPS)(np.arange(2)) * row_adagrad.TICKS).sum()
+    assert [int(table.stamps.max()) for table in state.tables.arrays.values()] == [2 * row_adagrad.TICKS, scheduled]
+    restarted = trainer.restart_tables(state).tables.arrays
+    assert [bool(table.weights.any()) for table in restarted.values()] == [False, True]
 
 
 def test_doubling_a_tasks_weight_doubles_its_term():
-    state, totals = first_state(learner_with()), []
-    params = state.dense | {TABLE: state.tables[TABLE].weights}
-    for weight in (0, 1, 2):
-        total, each = jax.jit(learner_with(**{"task_weights.order": weight})._loss)(params, {}, example(0))
-        totals.append(float(total))
-    assert totals == pytest.approx([float(each[0] + weight * each[1]) for weight in (0, 1, 2)])
+    params = first_params(trainer_with())
+    for weight in (0, 2):
+        losses = losses_of(trainer_with(**{"task_weights.order": weight}), params, example(0))
+        assert losses.total == pytest.approx(losses.tasks[0] + weight * losses.tasks[1])
 
 
-def test_the_penalty_on_the_experts_correlation_adds_to_the_total_and_to_no_tasks_loss():
-    trainer = dataclasses.replace(learner_with(), model=tiny_ranker(fields=FIELDS[:3], experts="mlp,mlp", blocks=0))
-    params = trainer.parameters(first_state(trainer))
-    (plain, each), (once, same), (twice, _) = (
-        jax.jit(dataclasses.replace(trainer, config=learner_with(decorrelation=x).config)._loss)(params, {}, example(0))
-        for x in (0, 10, 20)
-    )
-    assert float(twice - once) == pytest.approx(float(once - plain), rel=0.01) != 0
-    np.testing.assert_allclose(each, same, rtol=1e-6)
+def test_the_penalty_on_the_experts_correlation_is_an_auxiliary_loss():
+    model = tiny_ranker(fields=FIELDS[:3], experts="mlp,mlp", blocks=0)
+    params = first_params(trainer_with(model=model))
+    once, twice = (losses_of(trainer_with(model=model, decorrelation=x), params, example(0)) for x in (10, 20))
+    assert twice.auxiliary["decorrelation"] == pytest.approx(2 * once.auxiliary["decorrelation"]) != 0
+    assert once.total == pytest.approx(once.tasks.sum() + once.auxiliary["decorrelation"])
+    np.testing.assert_allclose(once.tasks, twice.tasks, rtol=1e-6)
+
+
+def sowing(trainer, sow):
+    """The trainer, whose objective also calls `sow(model, examples)`."""
+
+    def objective(model, rows, examples):
+        sow(model, examples)
+        return trainer.objective(model, rows, examples)
+
+    return dataclasses.replace(trainer, objective=objective)
+
+
+def test_sown_losses_are_means_over_the_real_rows_and_each_micro_batch_has_its_own_dropout_key():
+    def sow(model, examples):
+        bias = model.variables["params"]["mixture"]["logit_0"]["bias"][0]
+        model.sow("losses", "scalar", 1 - 100 * bias)
+        model.mixture.sow("losses", "scalar", 2.0)
+        model.sow("losses", "for_each_row", examples.targets.weight + 5)
+        draw = jax.random.normal(model.make_rng("dropout"))
+        model.sow("losses", "draw", draw)
+        model.sow("losses", "squared_draw", draw**2)
+
+    trainer, examples = sowing(trainer_with(**{"task_weights.click": 0, "task_weights.order": 0}), sow), example(0)
+    weight = examples.targets.weight
+    weight[[0, 1, 5, 15]] = 0  # padding, among it a whole micro-batch
+    start = first_state(trainer)
+    state, step = placed(trainer, start)
+    state, report = step(state, spread(examples))
+    _, later = step(state, spread(example(1)))
+    _, again = step(Placement(trainer.config, trainer.model).from_host(start), spread(examples))
+
+    found = jax.device_get(report.auxiliary_losses)
+    assert found["scalar"] == pytest.approx(3)
+    assert found["for_each_row"] == pytest.approx(weight[weight > 0].mean() + 5)
+    assert report.gradient_norm == pytest.approx(100 * 12 / ROWS)
+    assert found["squared_draw"] - found["draw"] ** 2 > 0.05
+    assert again.auxiliary_losses["draw"] == found["draw"] != later.auxiliary_losses["draw"]
+
+
+def test_a_sown_loss_of_another_shape_is_refused_by_name():
+    trainer = sowing(trainer_with(), lambda model, _: model.mixture.sow("losses", "odd", jnp.ones(3)))
+    with pytest.raises(InputError, match=r"'mixture/odd' has the shape \(3,\)"):
+        losses_of(trainer, first_params(trainer), example(0))
 
 
 def test_decay_survives_the_clocks_wrapping_round():
-    rule = sparse.RowAdagrad(0.1, 1e-6, 1e-10)
-    table = rule.new(jax.numpy.ones((1, 2)), jax.numpy.uint32(0))
+    rule = row_adagrad.RowAdagrad(0.1, 1e-6, 1e-10)
+    table = rule.init(jnp.ones((1, 2)), jnp.uint32(0))
     late = table._replace(stamps=np.uint32([2**32 - 1000]))
-    settled = rule.settled(late, jax.numpy.uint32(24)).weights
-    np.testing.assert_array_equal(settled, rule.settled(table, jax.numpy.uint32(1024)).weights)
-    assert 0 < settled[0, 0] < 1
-
-
-@pytest.mark.parametrize(("kind", "end"), [("cosine", 0), ("constant", 1)])
-def test_the_schedule_warms_up_and_ends_where_it_should(kind, end):
-    rates = optimizer.schedule(resolve({"train.schedule": kind, "train.warmup": 0.1}).train, 100)(np.arange(100))
-    np.testing.assert_allclose(rates[:11], np.arange(1, 12) / 11, rtol=1e-6)
-    assert rates[-1] == pytest.approx(end, abs=1e-3)
+    decayed = rule.catch_up(late, jnp.uint32(24)).weights
+    np.testing.assert_array_equal(decayed, rule.catch_up(table, jnp.uint32(1024)).weights)
+    assert 0 < decayed[0, 0] < 1

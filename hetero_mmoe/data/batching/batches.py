@@ -11,44 +11,51 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, slot
-from hetero_mmoe.data.store import Log
+from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.training_only import level
 
 PADDING = -1
+"""In place of a row's number. Such a row gets the cells of row 0, and weight 0."""
 
 
 class Batcher:
     """Gathers rows of a log. The rows' leading axes lead every array of the batch.
 
-    With `training`, the range of the training rows, array sizes depend on those rows alone.
-    `counts` are another batcher's for the same log, which saves working them out again.
+    Args:
+        log: The impressions and their events.
+        fitted: The fields, and how their cells are scaled.
+        config: It limits the histories, and the ids in a cell.
+        training: The range of the training rows, if array sizes are to depend on those alone.
+        counts: Another batcher's for the same log, which saves working them out again.
+
+    Attributes:
+        length: The most events that a row's history is given.
+        streams: Whether the model reads those events through a state.
     """
 
     def __init__(
         self, log: Log, fitted: Fitted, config: Config, training: slice | None = None, counts: LogCounts | None = None
     ) -> None:
-        self._log, self._fitted = log, fitted
-        self.counts = counts or (LogCounts(log, fitted, config.data.max_ids) if fitted.has_counts else None)
-        longest = int(log.history_lengths(training or slice(None)).max(initial=0))
-        limit = config.data.history_length if config.model.reads_history else 0
-        needed = -(-max(longest, 1) // 8) * 8 if log.events else 0
-        self.length = needed if limit == UNLIMITED else min(limit, needed)
+        self._log = log
+        self._fitted = fitted
+        if counts is None and fitted.has_counts:
+            counts = LogCounts(log, fitted, config.data.max_ids)
+        self.counts = counts
+        self.length = _find_history_length(log, config, training or slice(None))
         self.streams = config.model.keeps_state and self.length > 0
-        self._widths = {}
+        self._ids_per_cell = {}
         for field in fitted.fields:
             if field.kind == "ids":
-                most = fitted.widths[field.name] if training else log.pools[slot(log, field)].longest
-                self._widths[field.name] = min(max(most, 1), config.data.max_ids)
-
-    def event_rows(self, rows: Int[np.ndarray, "*rows"], length: int) -> Int64[np.ndarray, "*rows N"]:
-        """The latest events of each history, oldest first, then the blank event 0."""
-        return _between(*self._latest(rows, length), length)
+                longest = fitted.widths[field.name] if training else log.pools[slot(log, field)].longest
+                self._ids_per_cell[field.name] = min(max(longest, 1), config.data.max_ids)
 
     def batch(self, rows: Int[np.ndarray, "... B"], length: int | None = None) -> Batch:
-        """A timeline for each row, cut or padded to `length`, by default the longest that the model reads."""
-        length, timeline = length or self.length, np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
-        rows = np.maximum(rows, 0)  # padding repeats row 0
-        return self.shared(*self._latest(rows, length), length, rows, timeline)
+        """Returns a timeline for each row, cut or padded to `length`, by default the longest that the model reads."""
+        length = length or self.length
+        timeline = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
+        rows = np.maximum(rows, 0)
+        begin, end = self._find_latest_events(rows, length)
+        return self.shared(begin, end, length, rows, timeline)
 
     def shared(
         self,
@@ -58,30 +65,62 @@ class Batcher:
         rows: Int[np.ndarray, "... B"],
         timeline: Int[np.ndarray, "... B"],
     ) -> Batch:
-        """Timelines of the events from `begin` to `end`, padded to `length`, and rows that each read one of them."""
-        log, fields, events = self._log, self._fitted.fields, _between(begin, end, length)
-        cutoff = np.where(rows == PADDING, 0, log.impressions["end"][rows] - np.take_along_axis(begin, timeline, -1))
+        """Returns timelines of the events from `begin` to `end`, padded to `length`, and rows that each read one."""
+        log = self._log
+        fields = self._fitted.fields
+        events = _list_events(begin, end, length)
+        if self.length:
+            event_cells = {field.name: self.cells(log.events, field, events) for field in fields if field.on_event}
+            timelines = Timelines(event_cells, split_time(log.events["time"][events]))
+        else:
+            timelines = Timelines({}, split_time(events))
+
+        events_seen = log.impressions["end"][rows] - np.take_along_axis(begin, timeline, axis=-1)
+        cutoff = np.where(rows == PADDING, 0, events_seen)
         rows = np.maximum(rows, 0)
-        return Batch(
-            Timelines(
-                {f.name: self._cells(log.events, f, events) for f in fields if f.on_event and self.length},
-                split_time(log.events["time"][events] if self.length else events),
-            ),
-            Impressions(
-                {f.name: self._cells(log.impressions, f, rows) for f in fields if f.on_candidate},
-                split_time(log.impressions["time"][rows]),
-                timeline.astype(np.int32),
-                cutoff.astype(np.int32),
-                self.counts[rows] if self.counts else None,
-            ),
+        impressions = Impressions(
+            {field.name: self.cells(log.impressions, field, rows) for field in fields if field.on_candidate},
+            split_time(log.impressions["time"][rows]),
+            timeline.astype(np.int32),
+            cutoff.astype(np.int32),
+            self.counts[rows] if self.counts else None,
         )
+        return Batch(timelines, impressions)
+
+    def targets(
+        self, rows: Int[np.ndarray, "... B"], weight_scale: float = 1.0, request: np.ndarray | None = None
+    ) -> Targets:
+        columns = self._log.impressions
+        is_padding = rows == PADDING
+        rows = np.maximum(rows, 0)
+        weight = np.where(is_padding, 0, columns["weight"][rows].astype(float) * weight_scale)
+        labels = self._log.outcomes(rows)
+        return Targets(labels.astype(np.float32), columns["final"][rows], weight.astype(np.float32), request)
+
+    def levels(self, rows: Int[np.ndarray, "... B"]) -> Int32[np.ndarray, "... B features"] | None:
+        """Returns the level of each `training_only` feature, or None if there is none."""
+        levels = []
+        for name, feature in self._fitted.training_only.items():
+            column = self._log.impressions[self._log.description.slot(name)]
+            levels.append(level(column[np.maximum(rows, 0)], feature["marks"]))
+        return np.stack(levels, axis=-1) if levels else None
+
+    def cells(self, table: Columns, field: Field, rows: np.ndarray | EllipsisType) -> np.ndarray:
+        """Returns a field's cells in some rows of a stored table, as the model takes them."""
+        stored = table[slot(self._log, field)][rows]
+        return device_cells(self._log, self._fitted, field, stored, self._ids_per_cell.get(field.name, 0))
+
+    def event_rows(self, rows: Int[np.ndarray, "*rows"], length: int) -> Int64[np.ndarray, "*rows N"]:
+        """Returns the latest events of each history, oldest first, and then the blank event 0."""
+        begin, end = self._find_latest_events(rows, length)
+        return _list_events(begin, end, length)
 
     def packed(
         self, events: Int64[np.ndarray, "... N"], hidden: np.ndarray | None = None, shifts: np.ndarray | None = None
     ) -> Timelines:
         """Returns timelines that each hold several users' events. The `hidden` ones go without their item's id."""
         log = self._log
-        cells = {f.name: self._cells(log.events, f, events) for f in self._fitted.fields if f.on_event}
+        cells = {f.name: self.cells(log.events, f, events) for f in self._fitted.fields if f.on_event}
         if hidden is not None:
             cells[str(log.description.item)][hidden] = 0
         time = split_time(log.events["time"][events])
@@ -96,34 +135,17 @@ class Batcher:
 
     def item_cells(self, stored: Columns) -> dict[str, np.ndarray]:
         """Returns the items' stored columns as the model takes them."""
-        return {f.name: self._cells(stored, f, ...) for f in self._fitted.fields if f.on_candidate}
+        return {f.name: self.cells(stored, f, ...) for f in self._fitted.fields if f.on_candidate}
 
-    def targets(self, rows: Int[np.ndarray, "... B"], weight_scale: float = 1.0) -> Targets:
-        columns, real = self._log.impressions, rows != PADDING
-        rows = np.maximum(rows, 0)
-        weight = np.where(real, columns["weight"][rows].astype(float) * weight_scale, 0).astype(np.float32)
-        return Targets(self._log.outcomes(rows).astype(np.float32), columns["final"][rows], weight)
-
-    def levels(self, rows: Int[np.ndarray, "... B"]) -> Int32[np.ndarray, "... B features"] | None:
-        """The level of each `training_only` feature, or None if there is none."""
-        columns = [
-            level(self._log.impressions[self._log.description.slot(name)][np.maximum(rows, 0)], own["marks"])
-            for name, own in self._fitted.training_only.items()
-        ]
-        return np.stack(columns, axis=-1) if columns else None
-
-    def _latest(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
+    def _find_latest_events(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where the last `length` events of each row's history begin and end."""
         end = self._log.impressions["end"][rows]
         return np.maximum(self._log.impressions["start"][rows], end - length), end
 
-    def _cells(self, table: Columns, field: Field, rows: np.ndarray | EllipsisType) -> np.ndarray:
-        stored = table[slot(self._log, field)][rows]
-        return device_cells(self._log, self._fitted, field, stored, self._widths.get(field.name, 0))
 
-
-def _between(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
-    events = begin[..., None] + np.arange(length)
-    return np.where(events < end[..., None], events, 0)
+def find_weight_scale(store: Store) -> float:
+    """Returns the factor that gives the training rows a mean weight of 1, so that the weights' unit does not matter."""
+    return 1 / store.impressions["weight"][store.rows("train")].mean(dtype=float)
 
 
 def split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 2"]:
@@ -131,4 +153,22 @@ def split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 
 
 
 def padded(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.ndarray, "..."]:
-    return np.pad(rows, (0, int(np.prod(shape)) - len(rows)), constant_values=PADDING).reshape(shape)
+    """Returns the rows in this shape, filled up with `PADDING`."""
+    missing = int(np.prod(shape)) - len(rows)
+    return np.pad(rows, (0, missing), constant_values=PADDING).reshape(shape)
+
+
+def _find_history_length(log: Log, config: Config, rows: slice) -> int:
+    """Returns the config's limit or, if that is less, the longest history of these rows, rounded up."""
+    if not (log.events and config.model.reads_history):
+        return 0
+    longest = int(log.history_lengths(rows).max(initial=1))
+    rounded = -(-longest // 8) * 8
+    if config.data.history_length == UNLIMITED:
+        return rounded
+    return min(config.data.history_length, rounded)
+
+
+def _list_events(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
+    events = begin[..., None] + np.arange(length)
+    return np.where(events < end[..., None], events, 0)

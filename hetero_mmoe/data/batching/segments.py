@@ -1,15 +1,16 @@
-"""For the streaming encoder: runs of one user's training impressions, which share a pass over the timeline."""
+"""For an encoder that keeps a state: runs of one user's training rows, which share a pass over the timeline."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, Int64
+from jaxtyping import Int, Int64
 
 from hetero_mmoe.config import UNLIMITED
-from hetero_mmoe.data.batching.batches import PADDING
+from hetero_mmoe.data.batching.requests import Requests
+from hetero_mmoe.data.batching.runs import concatenate_runs, find_run_starts, mark_changes, measure_runs
 from hetero_mmoe.data.store import Store
 
-_LEAST_SPAN = 64
+_LEAST_SPAN = 64  # the events that may always lie between a segment's first and last row
 
 
 class Segments(NamedTuple):
@@ -21,35 +22,37 @@ class Segments(NamedTuple):
     def rows(
         self, chosen: Int[np.ndarray, "*shape T"], capacity: int
     ) -> tuple[Int64[np.ndarray, "*shape B"], Int64[np.ndarray, "*shape B"]]:
-        """The rows of each T segments, padded to `capacity`, and to which of the T each belongs."""
-        sizes = np.where(chosen == PADDING, 0, self.size[chosen])
-        ends, places = sizes.cumsum(axis=-1), np.arange(capacity)
-        timeline = (places[:, None] >= ends[..., None, :-1]).sum(axis=-1)
-        rows = places + np.take_along_axis(self.first[chosen] - (ends - sizes), timeline, axis=-1)
-        return np.where(places < ends[..., -1:], rows, PADDING), timeline
+        """Returns the rows of each T segments, padded to `capacity`, and to which of the T each belongs."""
+        return concatenate_runs(self.first, self.size, chosen, capacity)
 
 
-def segments(store: Store, most_rows: int, reach: int) -> Segments:
-    """Cuts each user's training rows into even runs. A pass starts `reach` events before its first impression.
+def cut_segments(store: Store, max_rows: int, reach: int, requests: Requests | None = None) -> Segments:
+    """Cuts each user's training rows into even runs. A pass starts `reach` events before its first row.
 
-    A run is cut again where many events lie between its impressions, so that no pass is much longer than `reach`.
+    A run is cut again where many events lie between its rows, so that no pass is much longer than `reach`.
+
+    With `requests`, each of which must be one user's, no cut falls inside one. A segment may then have up to a request
+    more than `max_rows`, and its rows are positions in the requests' `order`.
     """
-    user, start, end = (store.impressions[name][store.rows("train")] for name in ("user", "start", "end"))
-    rows, new_user = np.arange(len(user)), _changes(user)
-    counts = np.diff(np.flatnonzero(new_user), append=len(rows))[new_user.cumsum() - 1]
-    opens = new_user | _changes((rows - _latest(new_user)) * -(-counts // most_rows) // counts)
+    rows = requests.order if requests else store.rows("train")
+    user = store.impressions["user"][rows]
+    history_start = store.impressions["start"][rows]
+    history_end = store.impressions["end"][rows]
+    # Every row goes where the first row of its request does.
+    leader = find_run_starts(requests.is_first) if requests else np.arange(len(user))
+
+    is_new_user = mark_changes(user)
+    _, user_sizes = measure_runs(is_new_user)
+    user_size = np.repeat(user_sizes, user_sizes)
+    part_count = -(-user_size // max_rows)
+    part = (leader - find_run_starts(is_new_user)) * part_count // user_size
+    is_first = is_new_user | mark_changes(part)
     if reach != UNLIMITED:
-        opens |= _changes((end - end[_latest(opens)]) // max(reach // 4, _LEAST_SPAN))
-    first = np.flatnonzero(opens)
-    size = np.diff(first, append=len(rows))
-    begin = start[first] if reach == UNLIMITED else np.maximum(start[first], end[first] - reach)
-    return Segments(first, size, begin, end[first + size - 1])
+        events_since_first = history_end[leader] - history_end[find_run_starts(is_first)]
+        is_first |= mark_changes(events_since_first // max(reach // 4, _LEAST_SPAN))
 
-
-def _changes(values: np.ndarray) -> Bool[np.ndarray, " rows"]:
-    return np.r_[True, values[1:] != values[:-1]]
-
-
-def _latest(marks: Bool[np.ndarray, " rows"]) -> Int64[np.ndarray, " rows"]:
-    """Returns, for each row, the position of the last marked row up to it."""
-    return np.flatnonzero(marks)[marks.cumsum() - 1]
+    first, size = measure_runs(is_first)
+    begin = history_start[first]
+    if reach != UNLIMITED:
+        begin = np.maximum(begin, np.minimum.reduceat(history_end, first) - reach)
+    return Segments(first, size, begin, np.maximum.reduceat(history_end, first))

@@ -1,0 +1,110 @@
+"""The loss of a batch and its gradients, summed over micro-batches and devices.
+
+A micro-batch is small enough to stay in a core's cache. Every term is a sum over rows, divided by a constant, so the
+result does not depend on how the batch is cut.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Bool, Float
+
+from hetero_mmoe.devices.packed_inputs import scan
+from hetero_mmoe.devices.placement import sum_over_devices
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.model.fields import FieldModel
+from hetero_mmoe.training.packing import unpack
+from hetero_mmoe.training.random_keys import key_of
+from hetero_mmoe.training.state import ParamTree
+from hetero_mmoe.training.tables import Positions, TableWeights, WorkingTables
+
+
+class ObjectiveValue(NamedTuple):
+    """Sums over the rows of a micro-batch."""
+
+    total: Float[Array, ""]  # what is minimised
+    tasks: Float[Array, " tasks"]  # what is logged
+    is_real: Bool[Array, "*rows"]  # false for the rows that do not count, such as padding
+
+
+Objective = Callable[[Any, Any, Any], ObjectiveValue]
+"""A function of the bound model, the rows that it looks up in the large tables, and a micro-batch of examples."""
+
+
+class Losses(NamedTuple):
+    total: Float[Array, ""]
+    tasks: Float[Array, " tasks"]
+    auxiliary: dict[str, Float[Array, ""]]
+    real_rows: Float[Array, ""]
+
+
+def compute_gradients(
+    model: FieldModel,
+    objective: Objective,
+    params: ParamTree,
+    working: WorkingTables,
+    examples_by_class: list[Any],
+    batch_size: int,
+) -> tuple[Losses, ParamTree, TableWeights]:
+    """Returns the losses, and the total's gradients for `params` and for the working copies of the large tables.
+
+    The total and the tasks' losses are divided by `batch_size`. The auxiliary ones are means over the real rows.
+    """
+
+    def compute_total(trained: tuple[ParamTree, TableWeights], positions: Positions, examples: Any) -> Any:
+        dense, table_weights = trained
+        losses = compute_losses(model, objective, unpack(dense), working.look_up(table_weights, positions), examples)
+        return losses.total / batch_size, losses
+
+    def add_micro_batch(gradients: Any, micro_batch: tuple[Positions, Any]) -> tuple[Any, Losses]:
+        new_gradients, losses = jax.grad(compute_total, has_aux=True)((params, working.weights), *micro_batch)
+        return optax.tree.add(gradients, new_gradients), losses
+
+    gradients = optax.tree.zeros_like((params, working.weights))
+    class_losses = []
+    for index, examples in enumerate(examples_by_class):
+        gradients, losses = scan(add_micro_batch, gradients, (working.find_positions(index), examples))
+        class_losses.append(losses)
+
+    sums = jax.tree.map(lambda *parts: jnp.concatenate(parts).sum(axis=0), *class_losses)
+    sums, (dense_gradients, table_gradients) = sum_over_devices((sums, gradients))
+    auxiliary = {name: value / sums.real_rows.clip(min=1) for name, value in sums.auxiliary.items()}
+    losses = Losses(sums.total / batch_size, sums.tasks / batch_size, auxiliary, sums.real_rows)
+    return losses, dense_gradients, table_gradients
+
+
+def compute_losses(model: FieldModel, objective: Objective, params: ParamTree, rows: Any, examples: Any) -> Losses:
+    """Returns the sums over one micro-batch of the objective, and of the losses that the model's modules sow."""
+    # A row's seed follows from the run's seed, the step and the row. So each micro-batch has a key of its own.
+    dropout_key = key_of(examples.seeds[0])
+    value: Any
+    value, collections = model.apply(
+        {"params": params},
+        rows,
+        examples,
+        method=objective,
+        rngs={"dropout": dropout_key},
+        mutable=["losses", "intermediates"],
+    )
+    auxiliary = _sum_sown_losses(collections.get("losses", {}), value.is_real)
+    total = value.total + sum(auxiliary.values())
+    return Losses(total, value.tasks, auxiliary, value.is_real.sum(dtype=jnp.float32))
+
+
+def _sum_sown_losses(sown: Any, is_real: Bool[Array, "*rows"]) -> dict[str, Float[Array, ""]]:
+    """Sums each name's values over the real rows, and over the modules that sowed it. A scalar holds for every row."""
+    sums: dict[str, Any] = {}
+    for path, values in flatten_dict(sown).items():
+        name = path[-1]
+        for value in jax.tree.leaves(values):
+            if jnp.shape(value) not in ((), is_real.shape):
+                raise InputError(
+                    f"The auxiliary loss {'/'.join(path)!r} has the shape {jnp.shape(value)}. "
+                    f"Sow a scalar, or a value for each row, which here is the shape {is_real.shape}."
+                )
+            sums[name] = sums.get(name, 0) + jnp.where(is_real, value, 0).sum(dtype=jnp.float32)
+    return sums

@@ -1,0 +1,77 @@
+"""What a ranker is trained to minimise."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from hetero_mmoe.batch import Examples
+from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.model.ranker import Ranker
+from hetero_mmoe.training.gradients import ObjectiveValue
+from hetero_mmoe.training.losses import build_loss
+from hetero_mmoe.training.offsets import LevelShares, compute_offsets, init_offsets
+from hetero_mmoe.training.step import Trainer
+
+
+def build_ranking_trainer(
+    model: Ranker, config: TrainConfig, total_steps: int, training_rows: int, level_shares: LevelShares = ()
+) -> Trainer:
+    objective = functools.partial(ranking_objective, config=config, level_shares=level_shares)
+    offsets = init_offsets(level_shares, len(model.tasks))
+    return Trainer(model, objective, config, total_steps, training_rows, extra_params=offsets)
+
+
+def ranking_objective(
+    model: Ranker, rows: Any, examples: Examples, *, config: TrainConfig, level_shares: LevelShares
+) -> ObjectiveValue:
+    """Returns the weighted sum of the tasks' losses."""
+    embedded = model.embed(examples.batch, rows)
+    encoded = model.encode(examples.batch, embedded)
+    logits = model.predict(encoded, examples.seeds).logits
+    if examples.levels is not None:
+        logits += compute_offsets(model.variables["params"], level_shares, examples.levels)
+
+    task_losses = build_loss(config)(logits, examples.targets, model.tasks).sum(axis=0)
+    task_weights = jnp.array([config.task_weights.get(task.name, 1.0) for task in model.tasks])
+    is_real = examples.targets.weight > 0
+    if config.decorrelation:
+        correlation = expert_correlation(_find_expert_outputs(model), is_real)
+        model.sow("losses", "decorrelation", config.decorrelation * correlation)
+    return ObjectiveValue(task_losses @ task_weights, task_losses, is_real)
+
+
+def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:
+    """Returns the mean squared correlation, over the real rows, between a feature of one expert and one of another.
+
+    The products of a row with itself are left out. With them, unrelated features would score 1 / rows.
+    """
+    _, experts, width = outputs.shape
+    mask = is_real[:, None, None]
+    outputs = jnp.where(mask, outputs.astype(jnp.float32), 0)
+    means = outputs.sum(axis=0, keepdims=True) / is_real.sum().clip(min=1)
+    centred = jnp.where(mask, outputs - means, 0)
+    standardised = centred * jax.lax.rsqrt((centred**2).sum(axis=0, keepdims=True) + 1e-3)
+    squared_norms = (standardised**2).sum(axis=2)
+
+    total = jnp.float32(0)
+    for one, other in itertools.combinations(range(experts), 2):
+        correlations = standardised[:, one].T @ standardised[:, other]
+        total += (correlations**2).sum() - squared_norms[:, one] @ squared_norms[:, other]
+    pairs = max(math.comb(experts, 2), 1)
+    return total / (pairs * width**2)
+
+
+def _find_expert_outputs(model: Ranker) -> Float[Array, "B E W"]:
+    sown = model.variables.get("intermediates", {}).get("mixture", {})
+    if "expert_outputs" not in sown:
+        raise InputError(
+            f"train.decorrelation needs the experts' outputs, which the mixture {model.config.mixture!r} does not "
+            'give. Let it call self.sow("intermediates", "expert_outputs", outputs), with [batch, experts, width].'
+        )
+    return sown["expert_outputs"][-1]

@@ -1,0 +1,171 @@
+"""Trains the large embedding tables, of which a step reads and updates only the rows that its batch looks up."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float, Int, UInt32
+
+from hetero_mmoe.batch import Field
+from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.data.id_tables import rate_and_l2
+from hetero_mmoe.model.fields import FieldModel
+from hetero_mmoe.training import packing, working_rows
+from hetero_mmoe.training.packing import PackedTree
+from hetero_mmoe.training.row_adagrad import TICKS, RowAdagrad
+from hetero_mmoe.training.state import ParamTree, State
+from hetero_mmoe.training.working_rows import WorkingRows
+
+_SMALL_GRADIENT = 0.05  # of one impression's loss
+
+TableWeights = dict[str, Float[Array, "rows columns"]]
+"""By the tables' paths."""
+Positions = dict[str, dict[str, Int[Array, "fields ..."]]]
+"""Where a micro-batch's look-ups are in the working copies: by path, and under it by "events" and "candidates"."""
+
+
+@dataclass(frozen=True)
+class LazyRows:
+    """Stands for `weights[positions]`, and gathers only the part that is indexed."""
+
+    weights: Float[Array, "rows columns"]
+    positions: Int[Array, "T N ..."]
+
+    def __getitem__(self, index: Any) -> Float[Array, "... columns"]:
+        return self.weights[self.positions[index]]
+
+
+class WorkingTables(NamedTuple):
+    """One step's copies of the rows that it needs. The loss is differentiated with respect to their `weights`."""
+
+    rows: dict[str, WorkingRows]  # by path
+    fields: dict[str, list[str]]  # whose tables are packed at each path
+
+    @property
+    def weights(self) -> TableWeights:
+        return {path: rows.copy.weights for path, rows in self.rows.items()}
+
+    def find_positions(self, length_class: int) -> Positions:
+        """Returns the positions for one class of the step's batch, with a leading axis of micro-batches."""
+        positions = {path: rows.positions[length_class] for path, rows in self.rows.items()}
+        return jax.tree.map(lambda array: array.swapaxes(0, 1), positions)
+
+    def look_up(self, weights: TableWeights, positions: Positions) -> dict[str, dict[str, Any]]:
+        """Returns the rows that the model takes in place of its large tables, by field and side."""
+        rows = collections.defaultdict[str, dict[str, Any]](dict)
+        for path, fields in self.fields.items():
+            for side, side_positions in positions[path].items():
+                if side == "events":  # an encoder may embed only some of them
+                    parts: Any = [LazyRows(weights[path], part) for part in jnp.unstack(side_positions)]
+                else:  # one gather for all fields of a pack
+                    parts = jnp.unstack(weights[path][side_positions])
+                for field, part in zip(fields, parts, strict=True):
+                    rows[field][side] = part
+        return dict(rows)
+
+
+@dataclass(frozen=True)
+class LargeTables:
+    """Pure functions of a state's `tables` and `clock`.
+
+    A table is either kept throughout a run, and follows the schedule, or restarts every epoch, at a constant rate.
+    """
+
+    model: FieldModel
+    config: TrainConfig
+    training_rows: int
+    rate_multiplier: Callable[[str], float]
+
+    def split_off(self, params: ParamTree) -> tuple[ParamTree, PackedTree]:
+        """Returns the parameters without the large tables, and those tables' first state."""
+        dense = flatten_dict(params, sep="/")
+        weights = {path: dense.pop(path) for path in self._fields if path in dense}
+        packed = packing.pack(unflatten_dict(weights, sep="/"), self._plan_layout(weights))
+        tables = {path: self.build_optimizer(path).init(array, jnp.uint32(0)) for path, array in packed.arrays.items()}
+        return unflatten_dict(dense, sep="/"), PackedTree(tables, packed.layout)
+
+    def restart(self, state: State) -> PackedTree:
+        """Zeroes the tables that restart. Otherwise a rare id's row would meet its own labels again."""
+        tables = dict(state.tables.arrays)
+        for path, table in state.tables.arrays.items():
+            if self._fields[path].restarts:
+                now = self._read_clock(path, state)
+                tables[path] = self.build_optimizer(path).init(jnp.zeros_like(table.weights), now)
+        return dataclasses.replace(state.tables, arrays=tables)
+
+    def read_weights(self, state: State) -> PackedTree:
+        """Returns the whole tables' weights, with all their decay so far."""
+        weights = {}
+        for path, table in state.tables.arrays.items():
+            weights[path] = self.build_optimizer(path).catch_up(table, self._read_clock(path, state)).weights
+        return dataclasses.replace(state.tables, arrays=weights)
+
+    def gather(self, state: State, batches: list[Any]) -> WorkingTables:
+        """Copies the rows that the batches look up, with all their decay so far."""
+        field_sizes = self.model.buckets()
+        fields = {}
+        look_ups = {}
+        sizes = {}
+        for path in state.tables.arrays:
+            fields[path] = [self._fields[member].name for member in state.tables.list_members(path)]
+            look_ups[path] = [self.model.look_ups(fields[path], batch) for batch in batches]
+            sizes[path] = sum(field_sizes[field] for field in fields[path])
+
+        working = {}
+        for path, rows in working_rows.gather(state.tables.arrays, look_ups, sizes).items():
+            copy = self.build_optimizer(path).catch_up(rows.copy, self._read_clock(path, state))
+            working[path] = rows._replace(copy=copy)
+        return WorkingTables(working, fields)
+
+    def update(
+        self, state: State, working: WorkingTables, gradients: TableWeights, scheduled_rate: Any
+    ) -> tuple[PackedTree, UInt32[Array, ""]]:
+        """Returns the tables and the clock after a step, in which the schedule gives this share of the full rate."""
+        clock_rate = scheduled_rate if self._has_kept_tables else 1.0
+        clock_ticks = jnp.round(clock_rate * TICKS).astype(jnp.uint32)
+        tables = {}
+        for path, rows in working.rows.items():
+            ticks = jnp.uint32(TICKS) if self._fields[path].restarts else clock_ticks
+            updated = self.build_optimizer(path).update(rows.copy, gradients[path], ticks)
+            tables[path] = working_rows.scatter(rows, updated)
+        return dataclasses.replace(state.tables, arrays=tables), state.clock + clock_ticks
+
+    def build_optimizer(self, path: str) -> RowAdagrad:
+        learning_rate, l2 = rate_and_l2(self._fields[path], self.config)
+        return RowAdagrad(
+            learning_rate * self.rate_multiplier(path),
+            l2=l2 / self.training_rows,  # it is a prior, so its weight beside the mean loss falls as the data grows
+            initial_squares=(_SMALL_GRADIENT / self.config.batch_size) ** 2,
+        )
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, Field]:
+        """The large fields, by the paths of their tables."""
+        paths = self.model.large_tables()
+        return {paths[field.name]: field for field in self.model.fields if field.is_large}
+
+    @property
+    def _has_kept_tables(self) -> bool:
+        return not all(field.restarts for field in self._fields.values())
+
+    def _read_clock(self, path: str, state: State) -> UInt32[Array, ""]:
+        """The state has one clock. If that follows the schedule, the tables that restart count steps instead."""
+        if self._has_kept_tables and self._fields[path].restarts:
+            return state.step.astype(jnp.uint32) * TICKS
+        return state.clock
+
+    def _plan_layout(self, weights: TableWeights) -> packing.Layout:
+        """Packs tables that are read and updated alike, so that the step does not grow with the number of fields."""
+        keys: dict[packing.Member, Hashable] = {}
+        for path, array in weights.items():
+            field = self._fields[path]
+            if field.kind == "id" and not field.on_event and not self.config.shard_tables:
+                rows, columns = array.shape
+                keys[packing.Member(path, (rows,))] = (self.rate_multiplier(path), field.restarts, columns)
+        return packing.group_members(keys)
