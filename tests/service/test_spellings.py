@@ -68,7 +68,7 @@ def test_an_email_address_is_one_person_and_an_id_in_base_62_is_not(literal, tmp
 def test_an_export_reads_and_erases_what_another_model_kept_under_other_spellings(workdir, literal, states, tmp_path):
     main(["export", f"--workdir={workdir}", f"--output={tmp_path}/export"])
     main(["rebuild", f"--workdir={workdir}", f"--states={states}"])
-    logged = len(literal.logged_events(*fingerprints("ann")).time)
+    logged = len(literal.read_logged_events(*fingerprints("ann")).time)
     with contextlib.closing(open_database(states)) as replica:
         replica.append(as_entries(literal, [event("aNn", 250, "her-item"), event("Bob", 250, "his-item")], []))
         with in_a_thread(tmp_path / "export", states) as client:
