@@ -6,8 +6,9 @@ After the colon comes complete_journey, kuairand, simulator or quick.
 """
 
 import bases
-import published
 from ml_collections import ConfigDict
+
+from hetero_mmoe.config.presets import PRESETS
 
 _OLD, _FULL, _DEFAULT = "counts + MMoE", "both", "our default"
 _MLPS, _NO_SEQUENCE = {"model.experts": "mlp,mlp,mlp"}, {"model.encoder": "none"}
@@ -21,7 +22,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
         "+ sequence": _MLPS,
         "+ mixed experts": _NO_SEQUENCE,
         _FULL: {},
-        "as published": published.CHANGES,
+        "as published": PRESETS["published"].settings,
         _DEFAULT: {"model.next_item_score": "auto"},
         "LightGBM": {"lightgbm": {}},
     }

@@ -9,11 +9,13 @@ import traceback
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import xxhash
 
 from hetero_mmoe import registry
+from hetero_mmoe.class_checksums import SCRIPTS, is_users_file
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import checksums, files
 
@@ -25,30 +27,46 @@ class Program:
     module: str
     sources: dict[str, bytes]  # by their paths in that folder
 
+    def is_unchanged_in(self, folder: Path) -> bool:
+        paths = {folder / name: source for name, source in self.sources.items()}
+        return all(path.is_file() and path.read_bytes() == source for path, source in paths.items())
+
 
 _loaded: dict[tuple[Path, str], tuple[Program, registry.Kinds]] = {}
 
 
 def load(location: str) -> registry.Kinds:
-    """The kinds that a file or a module registers. A file is looked for here, and then beside the config file."""
+    """Returns the kinds that a file or a module registers. A file is looked for here, then beside the config file."""
     if location.endswith(".py"):
-        places = (Path(folder) / files.expanded(location) for folder in (".", *reversed(sys.path)))
-        if file := next((place for place in places if place.is_file()), None):
-            return _run(file.resolve().parent, file.stem)
+        for folder in (".", *reversed(sys.path)):
+            file = Path(folder) / files.expanded(location)
+            if file.is_file():
+                return _run(file.resolve().parent, file.stem)
     elif all(part.isidentifier() for part in location.split(".")):
-        top = location.partition(".")[0]
-        for folder in (Path(folder).resolve() for folder in (".", *sys.path)):
-            if (folder / f"{top}.py").is_file() or (folder / location.replace(".", "/")).with_suffix(".py").is_file():
-                return _run(folder, location)
-        if (spec := importlib.util.find_spec(top)) and spec.submodule_search_locations:
-            return _run(Path(next(iter(spec.submodule_search_locations))).parent, location)
+        root = _find_root_of(location)
+        if root:
+            return _run(root, location)
     raise InputError(f"Config key imports names {location!r}, which is neither a Python file nor a module.")
+
+
+def _find_root_of(module: str) -> Path | None:
+    """Returns the folder that a module's dotted name starts from."""
+    package = module.partition(".")[0]
+    for name in (".", *sys.path):
+        folder = Path(name).resolve()
+        if (folder / f"{package}.py").is_file() or (folder / f"{module.replace('.', '/')}.py").is_file():
+            return folder
+    spec = importlib.util.find_spec(package)
+    if spec and spec.submodule_search_locations:
+        return Path(next(iter(spec.submodule_search_locations))).parent
+    return None
 
 
 def save(kinds: Sequence[registry.Kind], folder: Path) -> list[dict[str, Any]]:
     """Writes the programs that `kinds` came from into `folder`. Returns what `load_saved` needs."""
-    programs, saved = list({id(kind.program): kind.program for kind in kinds if kind.program}.values()), []
-    for number, program in enumerate(programs):
+    programs = {id(kind.program): kind.program for kind in kinds if kind.program}
+    saved = []
+    for number, program in enumerate(programs.values()):
         for name, source in program.sources.items():
             with files.atomic(folder / str(number) / name) as partial:
                 partial.write_bytes(source)
@@ -57,7 +75,7 @@ def save(kinds: Sequence[registry.Kind], folder: Path) -> list[dict[str, Any]]:
 
 
 def load_saved(saved: Sequence[dict[str, Any]], folder: Path) -> registry.Kinds:
-    """The kinds of the programs that `save` wrote."""
+    """Returns the kinds of the programs that `save` wrote."""
     kinds: registry.Kinds = {}
     for number, program in enumerate(saved):
         checksums.verify(folder / str(number), program["checksums"], "The model was trained with it: restore it.")
@@ -66,39 +84,49 @@ def load_saved(saved: Sequence[dict[str, Any]], folder: Path) -> registry.Kinds:
 
 
 def users_error(error: BaseException, paths: Collection[str] = registry.user_files) -> InputError | None:
-    """The error as a message with the user's own line, if it passed through one of their files."""
-    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
-    if not (own := [(path, line) for path, line in places if path in paths]):
+    """Returns the error as a message with the user's own line, if it passed through one of their files."""
+    users_lines = [(path, line) for path, line in _list_lines(error) if path in paths]
+    if not users_lines:
         return None
+    path, line = users_lines[-1]
     problem = error.msg if isinstance(error, SyntaxError) else " ".join(str(error).strip().splitlines()[:3])
-    return InputError(f"{own[-1][0]}, line {own[-1][1]}: {type(error).__name__}: {problem}")
+    return InputError(f"{path}, line {line}: {type(error).__name__}: {problem}")
+
+
+def _list_lines(error: BaseException) -> list[tuple[str, int | None]]:
+    """Returns the files and lines that an error passed through, with the innermost last."""
+    lines = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        lines.append((error.filename, error.lineno))
+    return lines
 
 
 def _run(folder: Path, module: str) -> registry.Kinds:
     """Runs the module, unless its files are as they were when it last ran."""
-    if known := _loaded.get((folder, module)):
-        paths = {folder / name: source for name, source in known[0].sources.items()}
-        if all(path.is_file() and path.read_bytes() == source for path, source in paths.items()):
-            return known[1]
-    with _own_modules(folder, module) as own, registry.collected() as kinds:
+    if (folder, module) in _loaded:
+        program, kinds = _loaded[folder, module]
+        if program.is_unchanged_in(folder):
+            return kinds
+    with _importing_afresh(folder, module) as paths, registry.collected() as kinds:
         try:
             _execute(folder, module)
         except Exception as error:  # the user's own code
-            paths_met = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
-            paths_met = {x for x in (*paths_met, getattr(error, "filename", "")) if x and _is_own(x, folder, module)}
-            raise users_error(error, paths_met) or InputError(f"{module} cannot be imported: {error}") from None
-    program = Program(module, {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(own)})
-    registry.user_files.update(map(str, own))
-    code = xxhash.xxh3_64_hexdigest(b"\0".join(sorted(program.sources.values())))
-    kinds = {key: dataclasses.replace(kind, code=code, program=program) for key, kind in kinds.items()}
+            users_paths = {path for path, _ in _list_lines(error) if is_users_file(Path(path), folder, module)}
+            raise users_error(error, users_paths) or InputError(f"{module} cannot be imported: {error}") from None
+    program = Program(module, {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)})
+    registry.user_files.update(map(str, paths))
+    file_checksum = xxhash.xxh3_64_hexdigest(b"\0".join(sorted(program.sources.values())))
+    kinds = {
+        key: dataclasses.replace(kind, program=program, file_checksum=file_checksum) for key, kind in kinds.items()
+    }
     _loaded[folder, module] = program, kinds
     return kinds
 
 
 def _execute(folder: Path, module: str) -> None:
     """A single file runs under a name of its own, since it may be called like a module of Python's, such as code.py."""
-    if not (file := folder / f"{module}.py").is_file():
+    file = folder / f"{module}.py"
+    if not file.is_file():
         importlib.import_module(module)
         return
     spec: Any = importlib.util.spec_from_file_location(f"imported_{module.replace('.', '_')}", file)
@@ -107,17 +135,11 @@ def _execute(folder: Path, module: str) -> None:
 
 
 @contextlib.contextmanager
-def _own_modules(folder: Path, module: str) -> Iterator[set[Path]]:
-    """Lets the block import afresh from `folder`, and forgets those modules after it. The set gets their files."""
-
-    def taken_out(is_wanted: Any) -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name, loaded in list(sys.modules.items()) if is_wanted(name, loaded)}
-
-    def is_own(name: str, loaded: Any) -> bool:
-        file = vars(loaded).get("__file__") if hasattr(loaded, "__dict__") else None
-        return name not in ("__main__", "__mp_main__", "<run_path>") and _is_own(str(file), folder, module)
-
-    earlier, paths, writes = taken_out(is_own), set[Path](), sys.dont_write_bytecode
+def _importing_afresh(folder: Path, module: str) -> Iterator[set[Path]]:
+    """Lets the block import the user's modules in `folder` anew, and then forgets them. The set gets their files."""
+    earlier_modules = _take_out_modules(folder, module)
+    dont_write_bytecode = sys.dont_write_bytecode
+    paths = set[Path]()
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
     importlib.invalidate_caches()
@@ -125,17 +147,16 @@ def _own_modules(folder: Path, module: str) -> Iterator[set[Path]]:
         yield paths
     finally:
         sys.path.remove(str(folder))
-        sys.dont_write_bytecode = writes
-        paths.update(Path(loaded.__file__) for loaded in taken_out(is_own).values())
-        sys.modules.update(earlier)
+        sys.dont_write_bytecode = dont_write_bytecode
+        paths.update(Path(str(loaded.__file__)) for loaded in _take_out_modules(folder, module).values())
+        sys.modules.update(earlier_modules)
 
 
-def _is_own(file: str, folder: Path, module: str) -> bool:
-    """Whether a file is part of the user's program. An installed library is not, unless `module` is in it."""
-    if not (file.endswith(".py") and (path := Path(file)).is_relative_to(folder)):
-        return False
-    is_library = bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
-        Path(__file__).parent
-    )
-    is_library |= path.is_relative_to(Path(traceback.__file__).parent)
-    return not is_library or path.relative_to(folder).parts[0].removesuffix(".py") == module.partition(".")[0]
+def _take_out_modules(folder: Path, module: str) -> dict[str, ModuleType]:
+    """Removes the modules of the user's program from `sys.modules`, and returns them."""
+    taken = {}
+    for name, loaded in list(sys.modules.items()):
+        file = str(getattr(loaded, "__dict__", {}).get("__file__"))  # getattr would wake a lazy module
+        if name not in SCRIPTS and file.startswith(str(folder)) and is_users_file(Path(file), folder, module):
+            taken[name] = sys.modules.pop(name)
+    return taken

@@ -46,6 +46,8 @@ def stores(tmp_path_factory):
         ("plain", {"model.experts": "mlp"}, {"model.dcn.rank": 4, "model.dcn.layers": 1}, "has no dcn"),
         ("plain", {"model.experts": "mlp"}, {"train.decorrelation": 1}, "only one expert"),
         ("plain", {}, {"model.ple.levels": 1}, "model.mixture=ple"),
+        ("plain", {}, {"train.muon.momentum": 0.5}, "train.optimizer=muon"),
+        ("plain", {"preset": "published"}, {"model.null_slot": True}, "no `history`"),
         ("plain", {}, {"train.loss": "esmm"}, "`given`"),
         ("plain", {}, {"train.warm_rate": 1}, "no warm start"),
         ("plain", {}, {"data.select.method": "MID"}, "data.select.k"),
@@ -100,6 +102,12 @@ def test_flags_count_even_at_their_default_and_an_absent_part_may_be_switched_of
     check_keys(published, stores["plain"], tmp_path / "run", None)
 
 
+def test_a_runs_own_config_json_is_a_config_for_another(stores, tmp_path):
+    check_keys(resolve(as_dict(resolve({"train.steps": 5}))), stores["plain"], tmp_path, None)
+    with pytest.raises(InputError, match=r"^model.blocks can have no effect"):
+        check_keys(resolve(as_dict(resolve({"model.blocks": 2}))), stores["plain"], tmp_path, None)
+
+
 def test_a_stored_run_resumes_and_a_warm_start_inherits(stores, tmp_path):
     config = resolve({"model.attention": "mha"})
     start_or_resume(tmp_path, config, stores["plain"], lambda own: fit(stores["plain"], own))
@@ -118,6 +126,8 @@ def test_a_stored_run_resumes_and_a_warm_start_inherits(stores, tmp_path):
         ("plain", {"variants": {"a": {}, "b": {"model.mixture": "one_gate"}}}, "same model"),
         ("plain", {"variants": {"a": {}, "b": {"model.fm": False, "train.table_l2": 3}}}, "same model"),
         ("plain", {"variants": {"a": {"lightgbm": {}}, "b": {"lightgbm": {}, "model.width": 8}}}, "same model"),
+        ("history", {"variants": {"a": {}, "b": {"preset": "published"}}}, None),
+        ("plain", {"variants": {"a": {"model.experts": "mlp"}}, "search": {"model.dcn.rank": [1, 2]}}, "has no dcn"),
         ("plain", {"variants": {"a": {}}, "base": {"model.blocks": 2}}, "In every variant, model.blocks"),
         ("plain", {"variants": {"a": {}}, "search": {"model.blocks": [1, 2]}}, "`search` has model.blocks"),
         ("history", {"variants": {"a": {}, "b": {"model.next_item_score": False}}}, "same model"),

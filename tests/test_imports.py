@@ -127,7 +127,7 @@ def test_ablate_trains_it_and_later_commands_use_the_saved_code(mine, tmp_path, 
 def test_train_saves_the_code_for_a_new_process_and_resumes_only_with_it(mine, tmp_path, capsys, use):
     data = describe(tmp_path, {"shown": shown(200)}, history={"delay": "0s"})
     main(arguments := train_arguments(data, tmp_path / "w", imports=mine, **USES[use]))
-    mine.write_text(f"{SOURCE}# edited\n")
+    mine.write_text(SOURCE.replace("return ", "return 1 / 0, "))
     assert "has changed" in refusal(arguments, capsys)
     mine.unlink()
     assert "report.html" in run(["evaluate", f"--workdir={tmp_path}/w"])
@@ -138,7 +138,7 @@ def test_a_class_that_was_imported_as_usual_is_refused_once_it_is_edited(trained
         (tmp_path / "usual.py").write_text(source)
         imports._execute(tmp_path, "usual")
 
-    monkeypatch.setattr(registry, "_scopes", [dict(registry.registered())])
+    monkeypatch.setattr(registry, "_scopes", [{}])
     import_as_usual(SOURCE)
     copy, config = shutil.copytree(trained, tmp_path / "w"), resolve(TINY | {"model.experts": "wide"})
     files.write_versioned(copy / "run.json", files.read_versioned(copy / "run.json", 9) | workdir.saved_form(config))
@@ -149,7 +149,7 @@ def test_a_class_that_was_imported_as_usual_is_refused_once_it_is_edited(trained
 
 
 def test_in_a_config_file_only_the_class_counts_as_its_code(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_scopes", [dict(registry.registered())])
+    monkeypatch.setattr(registry, "_scopes", [{}])
     codes = []
     for source in (SOURCE, f"{SOURCE}\nSEEDS = 5", SOURCE.replace("gelu", "softplus")):
         (tmp_path / "c.py").write_text(f"{source}\nget_config = lambda: {{'model.experts': 'wide'}}")

@@ -9,7 +9,8 @@ PACKAGE = ROOT / "hetero_mmoe"
 FLOORS = {
     "core": """
         __init__ activity errors schema limits storage.files storage.checksums cores hashing clusters
-        registry imports config presets config_file metrics leaks tasks batch text_tables page compiling spark_session
+        class_checksums registry imports config config_file
+        metrics leaks tasks batch text_tables page compiling spark_session
         tables storage.outputs storage.table_writer data datasets model devices storage
         plugins scoring training evaluation
     """,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from hetero_mmoe import config_file
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.storage import files
@@ -49,6 +48,7 @@ def run(values: flags.FlagValues) -> None:
         _show(workdir)
         return
 
+    from hetero_mmoe import config_file
     from hetero_mmoe.studies import outputs, results, runner
     from hetero_mmoe.studies.trials import tunings_of
 
@@ -63,7 +63,8 @@ def run(values: flags.FlagValues) -> None:
     chosen = _chosen(values, experiment, runs, tunings)
     results.check_replaceable(workdir)
     outputs.check_outputs(workdir)
-    runner.check_settings(begun)
+    for name in runner.check_settings(begun, to_run={run.variant.name for run in chosen}):
+        say(f"Warning: the code of {name!r} has changed. The tables show it as it was.")
     if values.dry_run:
         _list(chosen, tunings)
         return
@@ -94,12 +95,12 @@ def _planned(written: "Experiment", tunings: list["Tuning"], workdir: Path) -> t
     from hetero_mmoe.studies.runs import runs_of
     from hetero_mmoe.studies.trials import with_winners
 
-    experiment = runner.as_started(with_winners(written, tunings), workdir)
+    experiment = runner.with_saved_defaults(with_winners(written, tunings), workdir)
     return experiment, list(runs_of(experiment, workdir))
 
 
 def _experiment(values: flags.FlagValues) -> "Experiment":
-    from hetero_mmoe import datasets
+    from hetero_mmoe import config_file, datasets
     from hetero_mmoe.studies.experiment import parse
 
     replaced = {"split": values.split} if values.split else {}

@@ -32,7 +32,6 @@ from hetero_mmoe.cli import (
     train,
 )
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.imports import users_error
 from hetero_mmoe.storage import files
 
 __all__ = ["main"]
@@ -91,8 +90,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt as interrupt:
         _exit(130, f"Interrupted. {interrupt}")
     except Exception as error:
-        if own := users_error(error):
-            _exit(2, f"Error: {own}")
+        from hetero_mmoe.imports import users_error
+
+        mistake = users_error(error)
+        if mistake:
+            _exit(2, f"Error: {mistake}")
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)

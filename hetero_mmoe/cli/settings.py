@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from hetero_mmoe import config_file
-from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 from hetero_mmoe.tables.notation import SETTINGS
+
+if TYPE_CHECKING:
+    from hetero_mmoe.config import Config
 
 _PREFIX = "config."
 OVERRIDE_HELP = "Overrides one key, with or without --config. docs/configuration.md lists them."
@@ -78,21 +79,23 @@ def overrides(values: flags.FlagValues) -> dict[str, str]:
     return {key: value for key, value in given.items() if value is not None}
 
 
-def config(values: flags.FlagValues) -> Config:
-    return resolve(_from_file(values) | overrides(values))
+def read_given_keys(values: flags.FlagValues) -> dict[str, Any]:
+    """Returns the keys that the config file and the flags give. A flag wins."""
+    from hetero_mmoe import config_file  # --help does without the config's libraries
+    from hetero_mmoe.config import flatten
 
-
-def changes(values: flags.FlagValues) -> dict[str, Any]:
-    """Returns the keys that the user has set. A config file lists all keys, so there only a changed one counts."""
-    defaults = flatten(as_dict(Config()))
-    return {key: x for key, x in _from_file(values).items() if x != defaults.get(key)} | overrides(values)
-
-
-def _from_file(values: flags.FlagValues) -> dict[str, Any]:
     written = config_file.read(values.config) if values.config else {}
     if "variants" in written:
         raise InputError(f"--config={values.config} is an experiment. Run it with `ablate`.")
-    return flatten(written)
+    return flatten(written) | overrides(values)
+
+
+def config(values: flags.FlagValues) -> "Config":
+    """Returns the config for a command that builds no model. It imports no JAX, unless the user's own files do."""
+    from hetero_mmoe.config import resolve, resolve_plain_keys
+
+    given = read_given_keys(values)
+    return resolve(given) if given.get("imports") else resolve_plain_keys(given)
 
 
 def path(text: str | None) -> Path | None:

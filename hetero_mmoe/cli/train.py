@@ -1,10 +1,18 @@
-"""Trains a ranker, and prints its metrics. Run again, it resumes."""
+"""Trains a ranker, and prints its metrics. Run again, or with --workdir alone, it resumes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
+
+if TYPE_CHECKING:
+    from hetero_mmoe.config import Config
+    from hetero_mmoe.data.store import Store
+    from hetero_mmoe.warm_start.start import WarmStart
 
 EXAMPLE = "train --workdir=runs/first --config.model.attention=mha"
 REQUIRED = ("workdir",)
@@ -19,6 +27,7 @@ def define(values: flags.FlagValues) -> None:
     text = "With --init_from: trains even on a day whose labels the starting model finds wildly unlikely."
     flags.DEFINE_bool("insist", False, text, flag_values=values)
     settings.define_data(values, "simulator")
+    values["data"].help += " A run that is resumed has its own."
     settings.define_config(values)
     text = "For a run of several processes: HOST:PORT of process 0, or `auto` to let JAX detect the cluster."
     flags.DEFINE_string("coordinator", None, text, flag_values=values)
@@ -27,63 +36,102 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    workdir, start = files.expanded(values.workdir), None
-    if values.init_from:
-        from hetero_mmoe.warm_start.start import WarmStart
+    from hetero_mmoe.storage.workdir import check_usable, holds_run, resolve_for_workdir
 
-        if not values["data"].present:
-            raise InputError("--init_from needs --data: the description of the new log.")
-        start = WarmStart(values.init_from, values.forget, values.insist)
-        start.check_apart(workdir)
-    elif values.forget is not None or values.insist:
-        raise InputError("--forget and --insist need --init_from. Without it, training reads only the log of --data.")
-    config = start.config(settings.changes(values)) if start else settings.config(values)
+    workdir = files.expanded(values.workdir)
+    given = settings.read_given_keys(values)
+    start = _open_start(values, workdir)
+    config = start.config(given) if start and not holds_run(workdir) else resolve_for_workdir(workdir, given)
     _check_cluster(values, config.train.parallel)
-
-    from hetero_mmoe import datasets
-    from hetero_mmoe.cli import display
-    from hetero_mmoe.devices import cluster, runtime
-    from hetero_mmoe.storage.workdir import check_usable, holds_run, kept_settings, list_fields
-
     check_usable(workdir, config)
     for key in settings.overrides(values):
         if key.startswith("simulator.") and values.data != "simulator" and not holds_run(workdir):
             raise InputError(f"{key} can have no effect, since --data is not the simulator. Leave out this key.")
-    if kept := ", ".join(f"{key}={value}" for key, value in kept_settings(workdir, config).items()):
-        print(f"This run began in an earlier release, and keeps {kept}. For today's defaults, use a new --workdir.")
-    store = None
 
-    def load() -> None:
-        nonlocal store
-        earlier = start.earlier if start else None
-        store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
-        display.summary(store, config, list_fields(workdir))
-        if values.forget is not None:
-            _say_who_is_erased(store.manifest["carried"], values.init_from)
+    from hetero_mmoe.devices import cluster, runtime
 
     runtime.set_up()
     if values.coordinator:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
-    cluster.by_leader(load)
+    stores: list[Store] = []  # only the leader loads one
+    cluster.by_leader(lambda: stores.append(_load_data(values, config, workdir, start)))
+    store = stores[0] if stores else None
 
     from hetero_mmoe.training.loop import train
-    from hetero_mmoe.training.set_up import check_keys
 
-    check_keys(config, store, workdir, start, settings.changes(values))
     results = train(config, store, workdir, start)
+    _show_results(results, config, store, workdir)
+
+
+def _resumes_with_saved_data(values: flags.FlagValues, workdir: Path) -> bool:
+    from hetero_mmoe.storage.workdir import holds_run
+
+    return holds_run(workdir) and not values["data"].present and not values.data_dir
+
+
+def _open_start(values: flags.FlagValues, workdir: Path) -> "WarmStart | None":
+    """Returns the warm start that the flags ask for, or that the run which is resumed began as."""
+    from hetero_mmoe.storage.workdir import find_starting_model
+
+    has_saved_data = _resumes_with_saved_data(values, workdir)
+    init_from = values.init_from
+    if not init_from and has_saved_data:
+        init_from = find_starting_model(workdir)
+    if not init_from:
+        if values.forget is not None or values.insist:
+            raise InputError(
+                "--forget and --insist need --init_from. Without it, training reads only the log of --data."
+            )
+        return None
+    if not (values["data"].present or has_saved_data):
+        raise InputError("--init_from needs --data: the description of the new log.")
+
+    from hetero_mmoe.warm_start.start import WarmStart
+
+    start = WarmStart(init_from, values.forget, values.insist)
+    start.check_apart(workdir)
+    return start
+
+
+def _load_data(values: flags.FlagValues, config: "Config", workdir: Path, start: "WarmStart | None") -> "Store":
+    from hetero_mmoe import datasets
+    from hetero_mmoe.cli import display
+    from hetero_mmoe.storage.workdir import list_fields, open_saved_store
+
+    earlier = start.earlier if start else None
+    if _resumes_with_saved_data(values, workdir):
+        store = open_saved_store(workdir)
+        if earlier and earlier.model != store.manifest.get("earlier_model"):
+            raise InputError(
+                f"{workdir} did not begin from that model as it is now, or it began with --forget. "
+                "Resume it with the --init_from and --forget that it began with."
+            )
+    else:
+        store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
+    display.summary(store, config, list_fields(workdir))
+    if start and values.forget is not None:
+        _say_who_is_erased(store.manifest["carried"], values.init_from or str(start.workdir.path))
+    return store
+
+
+def _show_results(results: dict[str, Any], config: "Config", store: "Store | None", workdir: Path) -> None:
+    from hetero_mmoe.cli import display
+
     display.metrics(results)
     for warning in results["warnings"]:
         print(f"Warning: {warning}")
-    for name in (name for name, weight in config.train.task_weights.items() if not weight):
-        print(f"Task {name!r} has weight 0 and was not trained, so its metrics mean nothing.")
+    for name, weight in config.train.task_weights.items():
+        if not weight:
+            print(f"Task {name!r} has weight 0 and was not trained, so its metrics mean nothing.")
     if config.data.select.k:
         print(f"The selected fields, with their scores, are in {workdir / 'selection.json'}.")
-    if results["train"]["best_step"] == 0:
+    best_step = results["train"]["best_step"]
+    if best_step == 0:
         print("The starting model validated best, and is kept whole. Its histories and side tables are the new ones.")
         if store is not None and store.description.time:
             print("The next warm start gets these rows too.")
-    speed, best = results["train"]["rows_per_s"], results["train"]["best_step"]
-    print(f"Trained at {speed:,.0f} rows/s. The model of step {best:,} and metrics.json are in {workdir}.")
+    speed = results["train"]["rows_per_s"]
+    print(f"Trained at {speed:,.0f} rows/s. The model of step {best_step:,} and metrics.json are in {workdir}.")
 
 
 def _say_who_is_erased(counts: dict[str, int], old_workdir: str) -> None:

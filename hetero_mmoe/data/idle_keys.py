@@ -1,105 +1,225 @@
-"""The config keys that can have no effect, given the other keys and the description. A user may not set those."""
+"""The config keys that can have no effect, given the other keys and the description. A user may not set those.
+
+The rules here are about the data and the plain keys. What one kind does not read is said by its class: see registry.py.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from hetero_mmoe.config import BUILT_IN, Config, Unset, as_dict, flatten
+from hetero_mmoe import registry
+from hetero_mmoe.config import Config, as_dict, flatten
+from hetero_mmoe.config.keys import DEFAULTS, NO_ENCODER
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.errors import InputError
 
-Rule = tuple[bool, str, str]
-"""Whether it holds, the keys that it makes idle, and why. A key that ends in a dot stands for all under it."""
 
-_OF_ATTENTION = "model.attention model.latents model.kv_rank"
-_OF_TRANSFORMER = f"{_OF_ATTENTION} model.blocks model.heads"
-_OF_ENCODER = f"{_OF_TRANSFORMER} model.ffn model.match_flags model.null_slot model.target_aware model.recency"
-_OF_TIMELINES = "data.history_length train.length_classes"
-_OF_STATE = "model.window model.counted_values train.segment_rows"
-_OF_HISTORY = "model.encoder model.aggregates model.window_aggregates model.next_item_score"
-_OF_MIXTURE = "model.mixture model.experts model.tables model.expert_width model.tower train.decorrelation"
-_OF_RANKER = (
-    "model.mlp. model.dcn. model.cin. model.ple. model.fm model.exact_values model.match_flags model.target_aware "
-    "model.window_aggregates model.next_item_score model.kv_rank train.loss train.task_weights. "
-    "train.length_classes train.segment_rows"
-)
-_OF_TABLES = "model.embedding. train.table_learning_rate train.table_l2 train.restart_tables train.shard_tables"
+class Rule(NamedTuple):
+    keys: list[str]  # one that ends in a dot stands for all under it
+    reason: str
+
+
+_OF_ENCODER = [
+    "model.attention",
+    "model.latents",
+    "model.kv_rank",
+    "model.blocks",
+    "model.heads",
+    "model.ffn",
+    "model.match_flags",
+    "model.null_slot",
+    "model.target_aware",
+    "model.recency",
+    "model.window",
+    "model.counted_values",
+    "train.segment_rows",
+]
+_OF_TIMELINES = ["data.history_length", "train.length_classes"]
+_OF_HISTORY = ["model.encoder", "model.aggregates", "model.window_aggregates", "model.next_item_score"]
+_OF_RANKER = [
+    "model.mixture",
+    "model.experts",
+    "model.tables",
+    "model.expert_width",
+    "model.tower",
+    "model.fm",
+    "model.exact_values",
+    "model.window_aggregates",
+    "model.next_item_score",
+    "train.decorrelation",
+    "train.loss",
+    "train.task_weights.",
+    "train.segment_rows",
+]
+_OF_TABLES = [
+    "model.embedding.",
+    "train.table_learning_rate",
+    "train.table_l2",
+    "train.restart_tables",
+    "train.shard_tables",
+]
+_KEY_OF_ROLE = {
+    "encoder": "model.encoder",
+    "attention": "model.attention",
+    "mixture": "model.mixture",
+    "loss": "train.loss",
+    "optimizer": "train.optimizer",
+}
 _SWITCHED_OFF = (False, "none", None)  # and 0. To switch off a part that is absent asks for what the user gets
 
 
-def find_idle_keys(config: Config, description: Description, is_warm_start: bool = False) -> dict[str, str]:
-    """Returns each key that can have no effect, with the reason."""
-    rules = list(_common_rules(config, description, is_warm_start))
-    rules += _next_item_rules(config) if description.next_item else _ranker_rules(config, description)
-    read_by_users_kinds = {f"model.{key}" for kind in config.model.outside for key in kind.cls.shared_keys}
+def find_idle_keys(
+    config: Config, description: Description, is_warm_start: bool = False, other_keys: Iterable[str] = ()
+) -> dict[str, str]:
+    """Returns each key that can have no effect, with the reason.
+
+    Of a kind that the model lacks, it lists only the keys that are given, or are among `other_keys`.
+    """
+    rules = list(_list_common_rules(config, description, is_warm_start))
+    if description.next_item:
+        rules += _list_recommender_rules(config)
+    else:
+        rules += _list_ranker_rules(config, description)
+
+    model_keys = flatten(as_dict(config)).keys()
+    keys = dict.fromkeys([*model_keys, *config.given, *other_keys])
+    read_by_users_kinds = set()
+    for prefix, section in config.sections_with_kinds.items():
+        for kind in section.outside:
+            read_by_users_kinds.update(f"{prefix}.{key}" for key in getattr(kind.cls, "shared_keys", ()))
+
     idle: dict[str, str] = {}
-    for holds, names, reason in rules:
-        for key in flatten(as_dict(config)).keys() - read_by_users_kinds if holds else ():
-            if any(key.startswith(name) if name.endswith(".") else key == name for name in names.split()):
-                idle.setdefault(key, reason)
+    for rule in rules:
+        sections = tuple(name for name in rule.keys if name.endswith("."))
+        for key in keys:
+            if (key in rule.keys or key.startswith(sections)) and key not in read_by_users_kinds:
+                idle.setdefault(key, rule.reason)
+    for key in keys:
+        reason = None if key in model_keys else _explain_absent_kind(config, key)
+        if reason:
+            idle.setdefault(key, reason)
     return idle
 
 
-def _common_rules(config: Config, description: Description, is_warm_start: bool) -> Iterator[Rule]:
-    kinds = {kind for name, kind in description.kinds.items() if name not in config.data.exclude}
-    yield not config.data.select.k, "data.select.method data.select.task", "data.select.k is 0"
-    yield not is_warm_start, "train.warm_rate", "this is no warm start"
-    yield not (kinds & {"id", "ids"} or description.history), _OF_TABLES, "the model has no `id` or `ids` feature"
-    yield "ids" not in kinds, "data.max_ids", "the model has no `ids` feature"
-    yield config.model.embedding.buckets > 0, "model.embedding.megabytes", "model.embedding.buckets lifts the budget"
+def _explain_absent_kind(config: Config, key: str) -> str | None:
+    """Returns why a key of the form `SECTION.KIND.FIELD` is idle, or None if the model has that kind."""
+    prefix, _, rest = key.partition(".")
+    name = rest.rpartition(".")[0]
+    section = config.sections_with_kinds.get(prefix)
+    if section is None or any(kind.name == name for kind in section.list_kinds()):
+        return None
+    for role in section.roles:
+        if name in registry.list_names(role, registry.list_users_kinds() | config.imported_kinds):
+            return f"model.experts has no {name}" if role == "expert" else f"it needs {_KEY_OF_ROLE[role]}={name}"
+    return None
 
 
-def _next_item_rules(config: Config) -> Iterator[Rule]:
-    yield True, f"{_OF_MIXTURE} {_OF_RANKER}", "it is for rankers, and the task is `next_item`"
-    yield config.model.attention == "mha", "model.latents model.blocks", "with model.attention=mha there are no latents"
+def _list_common_rules(config: Config, description: Description, is_warm_start: bool) -> Iterator[Rule]:
+    feature_kinds = {kind for name, kind in description.kinds.items() if name not in config.data.exclude}
+    if not config.data.select.k:
+        yield Rule(["data.select.method", "data.select.task"], "data.select.k is 0")
+    if not is_warm_start:
+        yield Rule(["train.warm_rate"], "this is no warm start")
+    if not (feature_kinds & {"id", "ids"} or description.history):
+        yield Rule(_OF_TABLES, "the model has no `id` or `ids` feature")
+    if "ids" not in feature_kinds:
+        yield Rule(["data.max_ids"], "the model has no `ids` feature")
+    if config.model.embedding.buckets:
+        yield Rule(["model.embedding.megabytes"], "model.embedding.buckets lifts the budget")
+    yield from _ask_kind(config, "optimizer", config.train.optimizer)
 
 
-def _ranker_rules(config: Config, description: Description) -> Iterator[Rule]:
+def _list_recommender_rules(config: Config) -> Iterator[Rule]:
     model = config.model
-    of_encoder = f"{_OF_ENCODER} {_OF_STATE}"
-    yield True, "model.reads train.negatives", "it is for a description whose only task is `next_item`"
-    yield not description.history, f"{_OF_HISTORY} {_OF_TIMELINES} {of_encoder}", "the description has no `history`"
-    of_events = f"model.encoder model.window_aggregates train.length_classes {of_encoder}"
-    yield not config.data.history_length, of_events, "data.history_length is 0"
-    yield model.encoder == "none", of_encoder, "model.encoder is none"
-    yield not model.reads_history, _OF_TIMELINES, "model.encoder is none"
-    yield not model.keeps_state, "model.counted_values train.segment_rows", "it needs model.encoder=streaming"
-    yield not model.aggregates, "model.counted_values", "model.aggregates is false"
-    yield not model.target_aware, "model.match_flags", "model.target_aware is false"
-    if model.encoder in BUILT_IN["encoder"]:  # a user's own may read any key
-        yield not model.keeps_state, "model.window", "it needs model.encoder=streaming"
-        yield model.encoder in ("din", "mean"), _OF_TRANSFORMER, f"model.encoder={model.encoder} has no attention"
-        yield model.encoder == "din", "model.null_slot", "model.encoder=din has no softmax"
-        yield model.encoder == "joint" and not model.blocks, f"{_OF_ATTENTION} model.ffn", "model.blocks is 0"
-        yield model.attention != "mla", "model.latents", "it needs model.attention=mla"
-        yield model.attention != "mha_lowrank", "model.kv_rank", "it needs model.attention=mha_lowrank"
-    for kind in BUILT_IN["expert"]:
-        yield kind not in model.gated_experts, f"model.{kind}.", f"model.experts has no {kind}"
-    yield model.mixture != "ple", "model.ple.", "it needs model.mixture=ple"
-    has_one_expert = len(model.gated_experts) == 1 and model.tables != "task"
-    yield has_one_expert, "train.decorrelation model.tables", "there is only one expert"
-    yield not any(task.given for task in description.tasks), "train.loss", "no task is `given` another"
-    numbers = {name for name, kind in description.features.items() if kind == "number"} - {*config.data.exclude}
-    yield not numbers, "model.exact_values", "the model has no `number` feature"
+    for_rankers = "it is for rankers, and the task is `next_item`"
+    yield Rule(_OF_RANKER + _list_sections(config, "expert", "mixture", "loss"), for_rankers)
+    is_encoder_set = "model.encoder" in config.given | config.from_preset | config.inherited
+    if is_encoder_set and model.encoder != "streaming":
+        yield Rule(["model.reads"], "it needs model.encoder=streaming")
+        yield from _list_encoder_rules(config)
+        return
+    # The recommender's default encoder reads a window with layers of its own, and has no candidate to look at.
+    yield Rule(["model.match_flags", "model.target_aware", "model.kv_rank", "train.length_classes"], for_rankers)
+    if model.attention == "mha":
+        yield Rule(["model.latents", "model.blocks"], "with model.attention=mha there are no latents")
 
 
-def find_set_keys(config: Config, defaults: Config) -> list[str]:
-    """Returns the keys whose values are not those of `defaults`, or are given where the data could have chosen."""
-    usual = flatten(as_dict(defaults))
-    return [
-        key
-        for key, value in flatten(as_dict(config)).items()
-        if value != usual.get(key) or (isinstance(usual.get(key), Unset) and not isinstance(value, Unset))
-    ]
+def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rule]:
+    model = config.model
+    of_encoder = _OF_ENCODER + _list_sections(config, "encoder", "attention")
+    yield Rule(["model.reads", "train.negatives"], "it is for a description whose only task is `next_item`")
+    if not description.history:
+        yield Rule(_OF_HISTORY + _OF_TIMELINES + of_encoder, "the description has no `history`")
+    if not config.data.history_length:
+        of_events = ["model.encoder", "model.window_aggregates", "train.length_classes"]
+        yield Rule(of_events + of_encoder, "data.history_length is 0")
+    if model.encoder == NO_ENCODER:
+        yield Rule(of_encoder, "model.encoder is none")
+    if not model.reads_history:
+        yield Rule(_OF_TIMELINES, "model.encoder is none")
+    if not model.keeps_state:
+        yield Rule(["model.counted_values", "train.segment_rows"], "it needs model.encoder=streaming")
+    if not model.aggregates:
+        yield Rule(["model.counted_values"], "model.aggregates is false")
+    yield from _list_encoder_rules(config)
+
+    yield from _ask_kind(config, "mixture", model.mixture)
+    for name in model.gated_experts:
+        yield from _ask_kind(config, "expert", name)
+    if model.has_one_expert and model.find_kind("mixture", model.mixture).is_built_in:
+        yield Rule(["train.decorrelation", "model.tables"], "there is only one expert")
+
+    if config.train.loss in ("conditional", "esmm") and not any(task.given for task in description.tasks):
+        yield Rule(["train.loss"], "no task is `given` another")  # which is all that those two differ in
+    yield from _ask_kind(config, "loss", config.train.loss)
+    numbers = [name for name, kind in description.features.items() if kind == "number"]
+    if set(numbers) <= set(config.data.exclude):
+        yield Rule(["model.exact_values"], "the model has no `number` feature")
 
 
-def refuse_idle_keys(keys: Iterable[str], config: Config, idle: Mapping[str, str], where: str = "") -> None:
-    """Refuses those of the user's `keys` that are `idle`, or that belong to a kind which the model lacks."""
-    values = flatten(as_dict(config))
-    by_reason: dict[str, list[str]] = {}
-    for key in dict.fromkeys(keys):
-        if key not in values:
-            by_reason.setdefault(f"the model has no {key.split('.')[1]}", []).append(key)
-        elif key in idle and values[key] not in _SWITCHED_OFF:
-            by_reason.setdefault(idle[key], []).append(key)
-    if by_reason:
-        findings = [f"{', '.join(names)} can have no effect, since {reason}" for reason, names in by_reason.items()]
+def _list_encoder_rules(config: Config) -> Iterator[Rule]:
+    model = config.model
+    if not model.target_aware:
+        yield Rule(["model.match_flags"], "model.target_aware is false")
+    if model.encoder != NO_ENCODER:
+        yield from _ask_kind(config, "encoder", model.encoder)
+
+
+def _ask_kind(config: Config, role: registry.Role, name: str) -> Iterator[Rule]:
+    """Yields the rules of a kind's class. A user's subclass may read more than its base, so it inherits none."""
+    section = config.train if role in config.train.roles else config.model
+    kind = section.find_kind(role, name)
+    if hasattr(kind.cls, "find_idle_keys") and (kind.is_built_in or "find_idle_keys" in vars(kind.cls)):
+        for key, reason in kind.cls.find_idle_keys(section).items():
+            yield Rule([key], reason)
+
+
+def _list_sections(config: Config, *roles: registry.Role) -> list[str]:
+    """Returns how the keys of the chosen kinds of these roles start."""
+    starts = []
+    for prefix, section in config.sections_with_kinds.items():
+        starts += [f"{prefix}.{kind.name}." for kind in section.list_kinds() if kind.role in roles]
+    return starts
+
+
+def list_set_keys(config: Config) -> dict[str, object]:
+    """Returns the keys that the user answers for, with their values.
+
+    Those are the given ones, unless they only repeat what a warm start inherits. A config that has every key, as a
+    run's config.json does, is a record of a model and not a list of wishes, so there the defaults do not count.
+    """
+    given = config.given
+    unchanged = config.inherited
+    if given.keys() >= DEFAULTS.keys():
+        unchanged = flatten(as_dict(Config())) | unchanged
+    return {key: value for key, value in given.items() if key not in unchanged or unchanged[key] != value}
+
+
+def refuse_idle_keys(settings: Mapping[str, object], idle: Mapping[str, str], where: str = "") -> None:
+    """Refuses those of the user's `settings` that are `idle`. `where` starts the message."""
+    keys_by_reason: dict[str, list[str]] = {}
+    for key, value in settings.items():
+        if key in idle and value not in _SWITCHED_OFF:
+            keys_by_reason.setdefault(idle[key], []).append(key)
+    findings = [f"{', '.join(keys)} can have no effect, since {reason}" for reason, keys in keys_by_reason.items()]
+    if findings:
         raise InputError(f"{where}{'; '.join(findings)}. Leave out each of these keys.")

@@ -31,9 +31,10 @@ def check_contract(cls: type, **settings: Any) -> None:
         >>> from hetero_mmoe.model import Dcn
         >>> check_contract(Dcn, rank=2)
     """
-    kind = dataclasses.replace(kind_of(cls, _NAME, "unknown"), settings=tuple(settings.items()))
+    kind = kind_of(cls, _NAME, "unknown")
+    kind_settings = {f"{_NAME}.{field}": value for field, value in settings.items()}
     choice: dict[str, Any] = {"experts": (_NAME,)} if kind.role == "expert" else {kind.role: _NAME}
-    config = dataclasses.replace(_SMALL, outside=(kind,), **choice)
+    config = dataclasses.replace(_SMALL, outside=(kind,), kind_settings=kind_settings, **choice)
 
     def require(is_kept: Any, rule: str) -> None:
         if not is_kept:

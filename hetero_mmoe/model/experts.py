@@ -1,11 +1,12 @@
 """The kinds of expert. A new kind is one registered subclass of `Expert`."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hetero_mmoe.config import NotEmpty, Range
 from hetero_mmoe.model.cpu_layers import product
 from hetero_mmoe.registry import register_expert
 
@@ -38,7 +39,7 @@ class Mlp(Expert):
         (2, 4)
     """
 
-    hidden: tuple[int, ...] = (128,)
+    hidden: tuple[Annotated[int, Range(1)], ...] = (128,)
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
@@ -48,7 +49,6 @@ class Mlp(Expert):
         return x
 
 
-@register_expert("dcn")
 class Dcn(Expert):
     """DCN-v2's cross network: x' = x0 * (W x + b) + x.
 
@@ -61,8 +61,8 @@ class Dcn(Expert):
         (2, 40)
     """
 
-    layers: int = 2
-    rank: int = 0
+    layers: Annotated[int, Range(1)] = 2
+    rank: Annotated[int, Range(0)] = 0
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
@@ -71,6 +71,13 @@ class Dcn(Expert):
             low = nn.Dense(self.rank, False, x.dtype, name=f"reduce_{depth}")(x) if self.rank else x
             x = x0 * nn.Dense(x0.shape[-1], dtype=x.dtype, name=f"cross_{depth}")(low) + x
         return x
+
+
+@register_expert("dcn")
+class LowRankDcn(Dcn):
+    """The ranker's cross network. Its input is all the fields, so by default its matrices have a low rank."""
+
+    rank: Annotated[int, Range(0)] = 32
 
 
 @register_expert("cin")
@@ -87,7 +94,7 @@ class Cin(Expert):
         (2, 9)
     """
 
-    maps: tuple[int, ...] = (8, 8)
+    maps: Annotated[tuple[Annotated[int, Range(1)], ...], NotEmpty] = (8, 8)
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.config import ModelConfig, NotEmpty, Range
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.experts import INITIAL_BIAS, Expert, Mlp
 from hetero_mmoe.model.kinds import build
@@ -174,8 +174,8 @@ class Ple(Mixture):
         levels: The number of levels, each with new copies of all experts.
     """
 
-    own: tuple[str, ...] = ("mlp",)
-    levels: int = 2
+    own: Annotated[tuple[str, ...], NotEmpty] = ("mlp",)
+    levels: Annotated[int, Range(1)] = 2
     ends_in_towers: ClassVar = True
 
     @nn.compact

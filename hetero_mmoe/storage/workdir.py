@@ -1,6 +1,5 @@
-"""A run's folder: what it holds, and what may be written into it. docs/training.md shows the layout."""
+"""A run's folder: opening it, making it, and resuming it. docs/training.md shows the layout."""
 
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -8,27 +7,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetero_mmoe import __version__, imports
-from hetero_mmoe.config import Config, as_dict, filled, flatten
+from hetero_mmoe import __version__, imports, registry
+from hetero_mmoe.config import Config, Settings, as_dict, fill_defaults, flatten, resolve
+from hetero_mmoe.config.resolving import load_imports
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.prepare.cache import fingerprint_of, meaning
+from hetero_mmoe.data.prepare.cache import fingerprint_of
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.storage.migrations import as_meant, saved_config, saved_fitted, saved_settings
+from hetero_mmoe.storage.changes import (
+    list_code_changes,
+    list_config_changes,
+    list_data_changes,
+    refuse_changes,
+    saved_form,
+)
+from hetero_mmoe.storage.migrations import list_saved_codes, saved_choices, saved_config, saved_fitted, saved_settings
 from hetero_mmoe.tasks import Task
 
-FORMAT_VERSION = 3
-_RUN, _CONFIG, _DATA, _CODE = "run.json", "config.json", "data", "imports"
+FORMAT_VERSION = 4
 NEXT_ITEM = "next_item"  # the folder of a ranker's next-item model
-_FREE_TO_CHANGE = (
-    "imports",  # the code is compared, not its path
-    "train.checkpoint_every",
-    "train.log_every",
-    "train.parallel",
-    "train.shard_tables",
-    "train.micro_batch_tokens",
-)
+_RUN = "run.json"
+_CONFIG = "config.json"
+_DATA = "data"
+_CODE = "imports"
+_PROGRESS = ("checkpoints", "models", "metrics.json")  # a run that has none of these has nothing to lose
+_REPORTS = ("decisions.json", "log.jsonl", "tensorboard", "evaluation.json", "report.html")
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,10 @@ class Workdir:
 
 def open_workdir(path: Path, verify: bool = True) -> Workdir:
     run = _read_run(path)
-    config = saved_config(run, imports.load_saved(run.get("imports", ()), path / _CODE))
-    if edited := _code_changes(run, config):  # a kind that a script or a config file has registered
-        raise InputError(f"{path} was trained with other code: {edited[0]}. Undo that edit, or train again.")
+    config = saved_config(run, _load_saved_kinds(path, run))
+    edits = list_edited_code(path, config)  # of a kind that a script or a config file has registered
+    if edits:
+        raise InputError(f"{path} was trained with other code: {edits[0]}. Undo that edit, or train again.")
     return Workdir(path, config, saved_fitted(run), open_store(path / _DATA, verify))
 
 
@@ -62,58 +67,102 @@ def list_fields(path: Path) -> list[str]:
     return [field.name for field in saved_fitted(_read_run(path)).fields] if holds_run(path) else []
 
 
-def saved_form(config: Config) -> dict[str, Any]:
-    """The config as a run or a record keeps it, with a checksum for the code of each of the user's kinds."""
-    return {
-        "config": as_dict(config),
-        "kinds": {f"{kind.role} {kind.name}": kind.code for kind in config.model.outside + config.train.outside},
-    }
+def open_saved_store(path: Path) -> Store:
+    """Returns the run's own copy of its data, so that it can resume without being told the data again."""
+    try:
+        return open_store(path / _DATA)
+    except files.LaterFormatError:
+        raise
+    except InputError:
+        raise InputError(
+            f"The data in {path / _DATA} is missing or damaged. Give --data to prepare it again."
+        ) from None
+
+
+def is_warm_start(path: Path) -> bool:
+    return holds_run(path) and bool(saved_fitted(_read_run(path)).warm_start)
+
+
+def find_starting_model(path: Path) -> Path | None:
+    """Returns the workdir that the run at `path` started from, if it has recorded one and that is still there."""
+    relative = _read_run(path).get("init_from")
+    if relative and holds_run(path / relative):
+        return (path / relative).resolve()
+    return None
+
+
+def resolve_for_workdir(path: Path, settings: Settings) -> Config:
+    """Returns the config to train with in `path`.
+
+    For a new folder, that is `resolve(settings)`. A run that is there keeps its saved config, so `settings` need not
+    repeat it. A key that they do give must agree with it, unless it has no effect on the model.
+    """
+    if not holds_run(path):
+        return resolve(settings)
+    run = _read_run(path)
+    if isinstance(settings, Config):
+        settings = resolve(settings)
+        given = settings.given
+        kinds = settings.imported_kinds | settings.users_kinds
+    else:
+        given = flatten(settings or {})
+        kinds = load_imports(given)
+
+    inherited = saved_settings(run)
+    saved_codes = list_saved_codes(run)
+    for label, kind in kinds.items():
+        if saved_codes.get(label, kind.code) != kind.code:  # the class may have been mended, and its defaults with it
+            for key in _list_defaulted_keys(run, kind):
+                inherited.pop(key, None)
+    if not saved_codes.keys() <= kinds.keys():
+        kinds = _load_saved_kinds(path, run) | kinds
+    config = fill_defaults(resolve(given, kinds, inherited), saved_choices(run))
+    if not _is_mended(path, config):
+        refuse_changes(path, "another config", list_changes(path, config))
+    return config
+
+
+def _list_defaulted_keys(run: dict[str, Any], kind: registry.Kind) -> list[str]:
+    """Returns the saved keys of a kind that the user had not set. Runs from before format 4 do not tell."""
+    keys = [key for key in saved_settings(run) if key.split(".")[1:-1] == [kind.name]]
+    return [key for key in keys if key not in run.get("given", keys)]
+
+
+def list_changes(path: Path, config: Config) -> list[str]:
+    """Returns how every key of `config`, given or not, and the user's code differ from those of the run."""
+    return list_config_changes(_read_run(path), config) + list_edited_code(path, config)
+
+
+def list_edited_code(path: Path, config: Config) -> list[str]:
+    run = _read_run(path)
+    return list_code_changes(run, config, lambda: _load_saved_kinds(path, run))
+
+
+def _is_mended(path: Path, config: Config) -> bool:
+    """Returns whether only the user's code has changed, in a run that stopped before it had anything to lose."""
+    if any((path / name).exists() for name in _PROGRESS) or not list_edited_code(path, config):
+        return False
+    run = _read_run(path)
+    defaulted = tuple(f"{key} " for kind in config.users_kinds.values() for key in _list_defaulted_keys(run, kind))
+    return all(change.startswith(defaulted) for change in list_config_changes(run, config))
 
 
 def check_usable(path: Path, config: Config) -> None:
-    """Refuses a folder that holds something else: other files, or a run with other settings."""
+    """Refuses a folder that holds something else: other files, or a run with other settings than those given."""
     if path.exists() and not path.is_dir():
         raise InputError(f"--workdir={path} is a file. Name a folder.")
-    if (path / _RUN).exists():
-        if not _was_mended(path, config):
-            refuse_changes(path, "another config", config_changes(run := _read_run(path), as_meant(config, run)))
+    if holds_run(path):
+        resolve_for_workdir(path, config)
         return
-    own: tuple[str, ...] = (
-        _CONFIG,
-        _DATA,
-        NEXT_ITEM,
-        "checkpoints",
-        "models",
-        "metrics.json",
-        "decisions.json",
-        "log.jsonl",
-        "tensorboard",
-    )
-    own += (_CODE,) * bool(config.imports and not (path / _CODE / "0").is_dir())  # which a killed start may have left
-    outputs.check_drawn((path / name for name in (*own, "evaluation.json", "report.html")), has_record=False)
-
-
-def _was_mended(path: Path, config: Config) -> bool:
-    """Returns whether only the user's code has changed, in a run that stopped before it had anything to lose."""
-    edits = _code_changes(run := _read_run(path), config)
-    has_begun = any((path / name).exists() for name in ("checkpoints", "models", "metrics.json"))
-    return bool(edits) and not has_begun and config_changes(run, as_meant(config, run)) == edits
-
-
-def kept_settings(path: Path, config: Config) -> dict[str, Any]:
-    """Returns the keys for which a run of an earlier release keeps its own value over today's default."""
-    if not (path / _RUN).exists() or "chosen" in _read_run(path):
-        return {}
-    given, meant = (flatten(as_dict(c)) for c in (config, as_meant(config, _read_run(path))))
-    return {key: value for key, value in meant.items() if value != given[key]}
+    names = [_CONFIG, _DATA, NEXT_ITEM, *_PROGRESS, *_REPORTS]
+    if config.imports and not (path / _CODE / "0").is_dir():  # which a killed start may have left
+        names.append(_CODE)
+    outputs.check_drawn((path / name for name in names), has_record=False)
 
 
 def check_same_data(path: Path, store: Store) -> None:
-    if (path / _RUN).exists():
-        before = _with_keep_as_list(meaning(_read_run(path)["data"]))
-        now = _with_keep_as_list(meaning(store.manifest["identity"]))
-        changes = [_data_change(key, before.get(key), now.get(key)) for key in before | now]
-        refuse_changes(path, "other data", [change for change in changes if change])
+    if holds_run(path):
+        refuse_changes(path, "other data", list_data_changes(_read_run(path)["data"], store.manifest["identity"]))
 
 
 def start_or_resume(
@@ -121,106 +170,52 @@ def start_or_resume(
     config: Config,
     store: Store,
     fit: Callable[[Config], Fitted],
-    choose_settings: Callable[[Config], dict[str, Any]],
+    choose_settings: Callable[[Config], dict[str, Any]] = lambda config: {},
+    init_from: Path | None = None,
 ) -> None:
     """Makes the workdir, or checks the one that is there. The caller holds its lock.
 
-    A new run calls `fit`. Its unset keys get the values that `choose_settings` returns.
+    Args:
+        fit: Is called for a new run, with its final config.
+        choose_settings: Returns values for the keys of a new run that the user has left out.
+        init_from: The workdir that a warm start begins from.
     """
     check_usable(path, config)
-    files.sweep(path)
-    identity = store.manifest["identity"]
-    if (path / _RUN).exists() and _was_mended(path, config):
-        check_same_data(path, store)
-        files.remove(path / _CODE)
-    if not (path / _RUN).exists() or _was_mended(path, config):
-        choices = choose_settings(config)
-        config = filled(config, choices)
-        run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config), "chosen": choices}
-        run |= {"data": identity, "fitted": fit(config).to_json()}
-        files.write_versioned(
-            path / _RUN, run | {"imports": imports.save(config.model.outside + config.train.outside, path / _CODE)}
-        )
     check_same_data(path, store)
-    files.write_json(path / _CONFIG, as_dict(as_meant(config, _read_run(path))))
+    files.sweep(path)
+    config = resolve_for_workdir(path, config)
+    if not holds_run(path) or _is_mended(path, config):
+        given = set(saved_form(config)["given"])
+        if holds_run(path):
+            given.update(_read_run(path).get("given", ()))
+            files.remove(path / _CODE)
+        choices = choose_settings(config)
+        config = fill_defaults(config, choices)
+        run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config)}
+        run |= {"given": sorted(given), "chosen": choices, "data": store.manifest["identity"]}
+        run["fitted"] = fit(config).to_json()
+        run["imports"] = imports.save(list(config.users_kinds.values()), path / _CODE)
+        if init_from:
+            run["init_from"] = os.path.relpath(init_from.resolve(), path.resolve())  # so both can be moved together
+        files.write_versioned(path / _RUN, run)
+    files.write_json(path / _CONFIG, as_dict(config))
+    if store.path != path / _DATA:
+        _keep_copy(store, path / _DATA)
+
+
+def _keep_copy(store: Store, folder: Path) -> None:
+    """Copies the store into `folder`, unless a whole copy is there."""
     try:
-        open_store(path / _DATA)
+        open_store(folder)
     except files.LaterFormatError:
         raise
     except InputError:  # absent or damaged
-        files.remove(path / _DATA)
-        with files.atomic(path / _DATA) as partial:
+        files.remove(folder)
+        with files.atomic(folder) as partial:
             partial.mkdir()
             for file in store.path.iterdir():
                 _link_or_copy(file, partial / file.name)
-        open_store(path / _DATA)  # which verifies the copy
-
-
-def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:
-    """The workdir with today's free settings. None if this process sees no run of `config` and that data there.
-
-    `start_or_resume` has verified its store, in this process or in the leader.
-    """
-    if not (path / _RUN).exists():
-        return None
-    run = _read_run(path)
-    if config_changes(run, as_meant(config, run)) or fingerprint_of(run["data"]) != fingerprint:
-        return None
-    return Workdir(path, as_meant(config, run), saved_fitted(run), open_store(path / _DATA, verify=False))
-
-
-def _read_run(path: Path) -> dict[str, Any]:
-    if not (path / _RUN).exists():
-        raise InputError(f"{path} is not a workdir: it has no {_RUN}. Name the folder that `train` wrote.")
-    run = files.read_versioned(path / _RUN, FORMAT_VERSION)
-    if not {"config", "data", "fitted"} <= set(run):
-        raise InputError(f"{path / _RUN} is damaged. Restore it from a copy.")
-    return run
-
-
-def config_changes(run: dict[str, Any], config: Config, among: tuple[str, ...] = ("",)) -> list[str]:
-    """What differs from the run, in words: among the keys that start with one of `among`, and in the user's code."""
-    before, now = saved_settings(run), flatten(as_dict(config))
-    keys = before | now if "kinds" in run else before  # the first release saved no fields of a user's expert
-    changes = [
-        f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
-        for key in keys
-        if before.get(key) != now.get(key) and key.startswith(among) and key not in _FREE_TO_CHANGE
-    ]
-    return changes + (_code_changes(run, config) if "" in among else [])
-
-
-def _code_changes(run: dict[str, Any], config: Config) -> list[str]:
-    now = saved_form(config)["kinds"]
-    return [
-        f"the code of the {kind} has changed"
-        for kind, code in run.get("kinds", {}).items()
-        if now.get(kind, code) != code
-    ]
-
-
-def _with_keep_as_list(identity: dict[str, Any]) -> dict[str, Any]:
-    """Returns it with `keep` as the user wrote it, and not as a key for each entry."""
-    kept = [name for key, name in identity.items() if key.startswith("keep.")]
-    others = {key: value for key, value in identity.items() if not key.startswith("keep.")}
-    return others | {"keep": json.dumps(kept, ensure_ascii=False) if kept else None}
-
-
-def _data_change(key: str, before: Any, now: Any) -> str | None:
-    if before == now:
-        return None
-    if key == "history.outcome_wait":
-        return f"an impression's outcomes {'were known at once (`history.delay: 0s`)' if now else 'waited a day'}"
-    if str(before).startswith("content ") and str(now).startswith("content "):
-        return f"the content of `{key.removesuffix('.source')}` has changed"
-    before, now = ("not set" if value is None else value for value in (before, now))
-    return f"`{key}` was {before} and is now {now}"
-
-
-def refuse_changes(path: Path, what: str, changes: list[str]) -> None:
-    if changes:
-        listed = "; ".join(changes[:5]) + (f"; and {len(changes) - 5} more" if len(changes) > 5 else "")
-        raise InputError(f"{path} holds a run with {what}: {listed}. Undo that to resume, or choose a new --workdir.")
+        open_store(folder)  # which verifies the copy
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -228,3 +223,37 @@ def _link_or_copy(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:
+    """Returns the workdir to train in, or None if this process sees no run of `config` and of that data there.
+
+    `start_or_resume` has verified its store, in this process or in the leader.
+    """
+    if not holds_run(path):
+        return None
+    run = _read_run(path)
+    try:
+        config = resolve_for_workdir(path, config)
+    except InputError:
+        return None
+    if list_edited_code(path, config) or fingerprint_of(run["data"]) != fingerprint:
+        return None
+    return Workdir(path, config, saved_fitted(run), open_store(path / _DATA, verify=False))
+
+
+def _read_run(path: Path) -> dict[str, Any]:
+    if not holds_run(path):
+        raise InputError(f"{path} is not a workdir: it has no {_RUN}. Name the folder that `train` wrote.")
+    run = files.read_versioned(path / _RUN, FORMAT_VERSION)
+    if not {"config", "data", "fitted"} <= set(run):
+        raise InputError(f"{path / _RUN} is damaged. Restore it from a copy.")
+    return run
+
+
+def _load_saved_kinds(path: Path, run: dict[str, Any]) -> registry.Kinds:
+    return imports.load_saved(run.get("imports", ()), path / _CODE)
+
+
+def config_changes(saved: dict[str, Any], config: Config) -> list[str]:
+    return list_config_changes(saved, config) + list_code_changes(saved, config)

@@ -1,6 +1,6 @@
 """Refuses an experiment that sets keys to no effect, or that would compare a model with itself.
 
-Variants that have begun are exempt, so that the command which started an experiment resumes it.
+Variants that have begun are exempt, since they passed the rules that held when they began.
 """
 
 import functools
@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Collection
 from typing import Any
 
-from hetero_mmoe.config import UNLIMITED, Config, as_dict, filled, flatten
+from hetero_mmoe.config import UNLIMITED, Config, as_dict, fill_defaults, flatten
 from hetero_mmoe.data.chosen_settings import choose_ranker_settings
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.id_tables import rate_and_l2
-from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
+from hetero_mmoe.data.idle_keys import find_idle_keys, list_set_keys, refuse_idle_keys
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.pretraining import find_cut
@@ -32,7 +32,7 @@ _DECIDED_BY_FITTING = {
 }
 _OF_SELECTION = {"data.select.k", "data.select.method", "data.select.task"}
 _OF_READING_EVENTS = {"model.encoder", "model.window_aggregates", "data.history_length"}
-_OF_RECORDS = ("imports", "train.log_every", "train.checkpoint_every")
+_OF_RECORDS = ("imports", "preset", "train.log_every", "train.checkpoint_every")
 
 
 def check_variants(experiment: Experiment, store: Store, begun: Collection[str]) -> None:
@@ -41,13 +41,30 @@ def check_variants(experiment: Experiment, store: Store, begun: Collection[str])
     rankers = [variant for variant in variants if variant.learner == "ranker"]
     for variant in rankers:
         if variant.name not in begun:
-            refuse_idle_keys(variant.changes, variant.config, idle[variant.name], f"Variant {variant.name!r}: ")
-    for variant in () if begun else rankers:
-        shared = [key for key in find_set_keys(variant.config, Config()) if key not in variant.changes]
-        unused = {key: reason for key, reason in idle[variant.name].items() if all(key in x for x in idle.values())}
-        refuse_idle_keys(shared, variant.config, unused, "In every variant, ")
-        for key in (variant.search.keys() & unused) - _DECIDED_BY_FITTING:  # one search may serve many logs
-            raise InputError(f"`search` has {key}, which can have no effect, since {unused[key]}. Remove it.")
+            changes = {key: value for key, value in variant.config.given.items() if key in variant.changes}
+            refuse_idle_keys(changes, idle[variant.name], f"Variant {variant.name!r}: ")
+    if not begun:
+        for variant in rankers:
+            _check_shared_keys(variant, idle)
+    _check_distinct(experiment, store, begun, idle)
+
+
+def _check_shared_keys(variant: Variant, idle: dict[str, dict[str, str]]) -> None:
+    """Refuses a key of `base` or of `search` that has no effect in any variant. `idle` is by variant."""
+    always_idle = {
+        key: reason for key, reason in idle[variant.name].items() if all(key in keys for keys in idle.values())
+    }
+    from_base = {key: value for key, value in list_set_keys(variant.config).items() if key not in variant.changes}
+    refuse_idle_keys(from_base, always_idle, "In every variant, ")
+    for key in variant.search:
+        if key in always_idle and key not in _DECIDED_BY_FITTING:  # one search may serve many logs
+            raise InputError(f"`search` has {key}, which can have no effect, since {always_idle[key]}. Remove it.")
+
+
+def _check_distinct(
+    experiment: Experiment, store: Store, begun: Collection[str], idle: dict[str, dict[str, str]]
+) -> None:
+    variants = experiment.variants.values()
     settings = {variant.name: _settings_in_effect(variant, store, idle[variant.name]) for variant in variants}
     fitted_settings = functools.cache(lambda name: _fitted_settings(experiment.variants[name], store))
     for one, other in itertools.combinations(variants, 2):
@@ -66,13 +83,14 @@ def check_variants(experiment: Experiment, store: Store, begun: Collection[str])
 def _idle_in(variant: Variant, store: Store) -> dict[str, str]:
     """Returns the keys that have no effect, whatever the variant's search tries."""
     if variant.learner != "ranker":
-        unread = (key for key in flatten(as_dict(Config())) if not key.startswith(variant.reads))
+        keys = [*flatten(as_dict(variant.config)), *variant.config.given]
+        unread = (key for key in keys if not key.startswith(variant.reads))
         without_history = {} if store.description.history else find_idle_keys(variant.config, store.description)
         return dict.fromkeys(unread, f"{variant.learner} does not read it") | without_history
-    idle = find_idle_keys(variant.config, store.description)
+    idle = find_idle_keys(variant.config, store.description, other_keys=variant.search)
     for key, values in variant.search.items():
         for value in extremes(values):
-            also = find_idle_keys(with_settings(variant, {key: value}).config, store.description)
+            also = find_idle_keys(with_settings(variant, {key: value}).config, store.description, other_keys=idle)
             idle = {name: reason for name, reason in idle.items() if name in also}
     return idle
 
@@ -95,18 +113,30 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
             settings["data.history_length"] = longest
         if "model.encoder" in idle or "data.history_length" in idle:  # two ways to read no events
             idle = {*idle, *_OF_READING_EVENTS}
-    has_one_expert = len(config.model.gated_experts) == 1 and config.model.tables != "task"
-    if has_one_expert or (config.model.mixture == "one_gate" and len(store.description.tasks) == 1):
-        settings["model.mixture"] = "mmoe"
+    settings["model.mixture"] = _name_equal_mixture(config, store)
+    if settings["model.mixture"] == "stem":
+        settings["model.tables"] = "task"
     for task in store.description.tasks:
         settings.setdefault(f"train.task_weights.{task.name}", 1)
     return {key: value for key, value in settings.items() if key not in idle and key not in _OF_RECORDS}
 
 
+def _name_equal_mixture(config: Config, store: Store) -> str:
+    """Returns one name for all the built-in mixtures that come to the same model here."""
+    model = config.model
+    if model.tables == "task":
+        return "stem"
+    if model.mixture in ("one_gate", "shared_bottom") and model.has_one_expert:
+        return "mmoe"
+    if model.mixture == "one_gate" and len(store.description.tasks) == 1:
+        return "mmoe"
+    return model.mixture
+
+
 def _fill_settings(config: Config, store: Store) -> Config:
-    """Returns the config that training would use. Asking the job for it would import JAX."""
+    """Returns the config that training would use."""
     choose_settings = choose_next_item_settings if store.description.next_item else choose_ranker_settings
-    return filled(config, choose_settings(store, config))
+    return fill_defaults(config, choose_settings(store, config))
 
 
 def _fitted_settings(variant: Variant, store: Store) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from pydantic import Field
 
 from hetero_mmoe.config import Config, as_dict, default_config, flatten, resolve
+from hetero_mmoe.config.editable import EditableConfig
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.schema import Schema
 from hetero_mmoe.studies.search_space import Space, checked_space, extremes
@@ -137,7 +138,13 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
 
 def _plain(value: Any) -> Any:
     """Returns `value` with a dict for every ConfigDict in it, in the order of its keys."""
-    return {key: _plain(own) for key, own in value.items()} if isinstance(value, ConfigDict | Mapping) else value
+    if isinstance(value, EditableConfig):
+        return flatten(value)  # which leaves out the keys that were not assigned to
+    if isinstance(value, Config):
+        return value.given
+    if isinstance(value, ConfigDict | Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return value
 
 
 def folders_of(variants: Iterable[str]) -> dict[str, str]:
@@ -201,7 +208,7 @@ def _options_and_settings(learner: str, changes: dict[str, Any]) -> tuple[dict[s
 
 def with_settings(variant: Variant, more: dict[str, Any]) -> Variant:
     options, settings = _options_and_settings(variant.learner, more)
-    config = resolve(flatten(as_dict(variant.config)) | settings)
+    config = resolve(variant.config.given | settings, inherited=variant.config.inherited)
     return dataclasses.replace(
         variant, changes=variant.changes | more, config=config, options=variant.options | options
     )

@@ -16,7 +16,7 @@ from hetero_mmoe.studies.trials import Tuning
 FORMAT_VERSION = 1
 NAME = "results.json"
 _ALPHA = 0.05
-_OF_THE_VARIANT = ("format_version", "config", "kinds", "learner", "options")
+_OF_THE_VARIANT = ("format_version", "config", "given", "kinds", "learner", "options")
 _Measures = dict[tuple[str, str, str], tuple[Measured, int]]  # by variant, task and metric, with the number of users
 
 

@@ -1,18 +1,21 @@
 """Prepares an experiment's data once, and does the runs that are not finished."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from hetero_mmoe import datasets
+from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import prepare
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.migrations import as_meant
-from hetero_mmoe.storage.workdir import check_same_data, check_usable, config_changes, refuse_changes
+from hetero_mmoe.storage.changes import list_code_changes, list_config_changes, refuse_changes
+from hetero_mmoe.storage.migrations import saved_given_keys, saved_settings
+from hetero_mmoe.storage.workdir import check_same_data, check_usable, holds_run, list_changes, list_edited_code
 from hetero_mmoe.studies import learners, worker
 from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import Experiment, with_settings
@@ -73,35 +76,86 @@ def _check_same_rules(runs: Sequence[Run], store: Store) -> None:
         )
 
 
-def as_started(experiment: Experiment, workdir: Path) -> Experiment:
-    """The experiment with the defaults of the release that started it, so that all its runs are alike.
+def with_saved_defaults(experiment: Experiment, workdir: Path) -> Experiment:
+    """Returns the experiment with the defaults that it began with, so that its later runs are like the first.
 
-    That takes a finished run of every variant, and all those of LightGBM, whose inputs differ between
-    releases. Short of that, `check_settings` names what has changed.
+    That takes a finished run of every variant, or a new variant would have other defaults than those that it is
+    compared with. It also takes all those of LightGBM, whose inputs differ between releases. Short of that,
+    `check_settings` names what has changed.
     """
     runs = list(runs_of(experiment, workdir))
     records = {run.variant.name: run.record() for run in runs if run.status == "finished"}
-    trees_to_do = any(run.variant.learner == "lightgbm" and run.status != "finished" for run in runs)
-    if trees_to_do or len(records) < len(experiment.variants):
+    has_trees_to_do = any(run.variant.learner == "lightgbm" and run.status != "finished" for run in runs)
+    if has_trees_to_do or len(records) < len(experiment.variants):
         return experiment
     variants = {
-        name: dataclasses.replace(variant, config=as_meant(variant.config, records[name]))
+        name: dataclasses.replace(variant, config=inherit_defaults(variant.config, records[name]))
         for name, variant in experiment.variants.items()
     }
     return dataclasses.replace(experiment, variants=variants)
 
 
-def check_settings(runs: Sequence[Run]) -> None:
-    """Refuses, with no need of the data, to mix runs with unlike settings in one table."""
+def inherit_defaults(config: Config, record: dict[str, Any]) -> Config:
+    """Returns the config with the record's value for each key that was left out then, and is left out now.
+
+    A key that was set then keeps today's value. So a variant that has lost a key differs from its stored runs, and is
+    not mistaken for them.
+    """
+    now = flatten(as_dict(config))
+    set_keys = {*saved_given_keys(record), *config.given, *config.from_preset}
+    inherited = {
+        key: value
+        for key, value in saved_settings(record).items()
+        if key not in set_keys and now.get(key, value) != value
+    }
+    return resolve(config.given, config.imported_kinds, inherited) if inherited else config
+
+
+def check_settings(runs: Sequence[Run], to_run: Collection[str]) -> list[str]:
+    """Refuses, with no need of the data, to mix runs with unlike settings in one table.
+
+    A variant whose code has changed cannot go on, but the others can. Unless it is among those `to_run`, it is left as
+    it is. Returns the names of such variants.
+    """
+    outdated = []
     for run in runs:
+        if run.status not in ("started", "finished"):
+            continue
+        variant = run.variant
+        edits = _list_edits(run)
+        if edits and variant.name not in to_run:
+            outdated.append(variant.name)
+            continue
+        other_way = f"To run {variant.name!r} anew and keep the other variants, remove {run.folder.parent}."
         if run.status == "started":
-            check_usable(run.folder, run.config)
-        elif run.status == "finished":
-            record, variant = run.record(), run.variant
-            changes = config_changes(record, run.config, variant.reads)
-            if (before := (record["learner"], record["options"])) != (now := (variant.learner, variant.options)):
-                changes.append(f"the learner was {before} and is now {now}")
-            refuse_changes(run.folder, "another config", changes)
+            check_usable(run.folder, run.config)  # which accepts mended code, if the run has nothing to lose
+        if run.status == "finished" or not edits:
+            refuse_changes(run.folder, "another config", _list_changes(run), other_way)
+    return list(dict.fromkeys(outdated))
+
+
+def _list_edits(run: Run) -> list[str]:
+    """Returns the changes in the user's code that the run uses."""
+    if holds_run(run.folder):
+        return list_edited_code(run.folder, run.config)
+    if run.status == "finished" and run.variant.learner == "ranker":
+        return list_code_changes(run.record(), run.config)
+    return []
+
+
+def _list_changes(run: Run) -> list[str]:
+    """Compares every key, and not only those given, since the file says all that there is to a variant."""
+    changes = []
+    if run.status == "finished":
+        record = run.record()
+        changes += list_config_changes(record, run.config, run.variant.reads)
+        before = (record["learner"], record["options"])
+        now = (run.variant.learner, run.variant.options)
+        if before != now:
+            changes.append(f"the learner was {before} and is now {now}")
+    if not changes and holds_run(run.folder):  # only the workdir has the values that the data chose
+        return list_changes(run.folder, run.config)
+    return changes + _list_edits(run)
 
 
 def do(runs: Sequence[Run], store: Store, location: str, say: Callable[[str], object]) -> None:
@@ -122,6 +176,7 @@ def _attempt(run: Run, store: Store, location: str, say: Callable[[str], object]
     if run.status == "failed":
         try:
             check_usable(run.folder, run.config)
+            refuse_changes(run.folder, "another config", _list_changes(run))
             check_same_data(run.folder, store)
         except InputError:  # its settings or its data have been mended
             files.remove(run.folder)

@@ -20,10 +20,10 @@ from jaxtyping import Float
 from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.workdir import saved_form
+from hetero_mmoe.storage.changes import saved_form
 from hetero_mmoe.studies.experiment import Experiment, Variant
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Resampled = Float[np.ndarray, "tasks metrics resamples"]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from hetero_mmoe.config import as_dict
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.workdir import refuse_changes
+from hetero_mmoe.storage.changes import refuse_changes
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.runs import Run, variant_folder
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from hetero_mmoe import config_file
-from hetero_mmoe.config import as_dict, resolve
+from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
@@ -74,7 +74,8 @@ def _main(run: Run, store: Path, location: str) -> None:
 
 def _with_classes(run: Run) -> Run:
     """The run with the user's kinds loaded in this process."""
-    if (config := resolve(as_dict(run.variant.config))) != run.variant.config:
+    config = resolve(run.variant.config.given, inherited=run.variant.config.inherited)
+    if config != run.variant.config:
         raise InputError("The code of one of its kinds was edited after the experiment began.")
     return dataclasses.replace(run, variant=dataclasses.replace(run.variant, config=config))
 

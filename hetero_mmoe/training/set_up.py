@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -10,29 +10,23 @@ import jax
 from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, TrainConfig
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
-from hetero_mmoe.data.idle_keys import find_idle_keys, find_set_keys, refuse_idle_keys
+from hetero_mmoe.data.idle_keys import find_idle_keys, list_set_keys, refuse_idle_keys
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.model.contract import check_shapes
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.workdir import Workdir, holds_run, reopen, start_or_resume
+from hetero_mmoe.storage.workdir import Workdir, holds_run, is_warm_start, open_saved_store, reopen, start_or_resume
 from hetero_mmoe.training.job import Job, Recipe, Start
 from hetero_mmoe.training.shared_counts import share_counts
 
 
-def check_keys(
-    config: Config, store: Store | None, folder: Path, start: Start | None, flags: Iterable[str] = ()
-) -> None:
-    """Refuses the keys of a new run that can have no effect. A warm start is not blamed for those that it inherits.
-
-    A config does not show a key that was set to its default, so the command line adds the keys of its `flags`.
-    """
-    keys = find_set_keys(config, start.workdir.config) if start else [*flags, *find_set_keys(config, Config())]
+def check_keys(config: Config, store: Store | None, folder: Path, start: Start | None) -> None:
+    """Refuses the keys of a new run that can have no effect."""
 
     def check() -> None:
         if store is not None and not holds_run(folder):
-            refuse_idle_keys(keys, config, find_idle_keys(config, store.description, start is not None))
+            refuse_idle_keys(list_set_keys(config), find_idle_keys(config, store.description, start is not None))
 
     cluster.by_leader(check)
 
@@ -58,14 +52,26 @@ def _make_workdir(
 ) -> str:
     """Locks the folder, and makes a workdir there or checks the one that it holds. Returns the data's fingerprint."""
     if store is None:
-        raise InputError("Process 0 needs the store.")
+        if not holds_run(folder):
+            raise InputError("A new run needs the store, in process 0 if there are several.")
+        store = open_saved_store(folder)
+    if not start and is_warm_start(folder):
+        raise InputError(
+            f"{folder} began from another model. Resume it with the same --init_from, or `start` in Python."
+        )
     _check_tasks(config.train, store)
     if start:
         start.check(store, config, folder)
     recipe: Recipe = start or plugins.find_job_class(store.description)
     stack.enter_context(files.locked(folder, wait=False))
-    choose_settings = functools.partial(recipe.choose_settings, store)
-    start_or_resume(folder, config, store, functools.partial(recipe.fit, store, folder=folder), choose_settings)
+    start_or_resume(
+        folder,
+        config,
+        store,
+        fit=functools.partial(recipe.fit, store, folder=folder),
+        choose_settings=functools.partial(recipe.choose_settings, store),
+        init_from=start.workdir.path if start else None,
+    )
     return store.manifest["fingerprint"]
 
 

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import numpy as np
 import xxhash
 
 from hetero_mmoe import plugins
-from hetero_mmoe.config import Config, as_dict, flatten, resolve
+from hetero_mmoe.config import Config, Settings, as_dict, flatten, resolve
+from hetero_mmoe.config.resolving import load_imports
 from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fields_of
@@ -93,17 +94,19 @@ class WarmStart:
         """For `datasets.load`, which then adds the model's events to the new data's. Those are verified here."""
         return earlier_of(open_workdir(self.workdir.path), forget=self._forget)
 
-    def config(self, settings: Mapping[str, Any] | None = None) -> Config:
-        """Returns the model's own config with `settings`, by dotted key. Those that would reshape it are refused."""
-        old, settings = self.workdir.config, dict(settings or {})
-        saved = flatten(as_dict(old))
-        own = None if settings.get("imports") else {(kind.role, kind.name): kind for kind in old.model.outside}
-        config = resolve({key: x for key, x in saved.items() if key not in _NOT_INHERITED} | settings, own)
+    def config(self, settings: Settings = None) -> Config:
+        """Returns the model's own config with `settings`. Those that would reshape the model are refused."""
+        trained = self.workdir.config
+        saved = flatten(as_dict(trained))
+        given = settings.given if isinstance(settings, Config) else flatten(settings or {})
+        inherited = {key: value for key, value in saved.items() if key not in _NOT_INHERITED}
+        config = resolve(given, trained.users_kinds | load_imports(given), inherited)
         for key, value in flatten(as_dict(config)).items():
             if key.startswith(_FIXED) and key not in _FREE and value != saved.get(key):
                 raise self._refusal(f"{key} was {saved.get(key)} and is now {value}")
-        if edited := [kind for kind in config.model.outside if kind not in old.model.outside]:
-            raise self._refusal(f"the code of the {edited[0].role} {edited[0].name} has changed")
+        for kind in config.model.outside:
+            if kind not in trained.model.outside:
+                raise self._refusal(f"the code of the {kind.role} {kind.name} has changed")
         return config
 
     def check_apart(self, workdir: Path) -> None:

@@ -13,8 +13,7 @@ from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving import rebuilding
-from hetero_mmoe.serving.export import FORMAT_VERSION
+from hetero_mmoe.serving.export import FORMAT_VERSION, rebuilding
 from hetero_mmoe.storage import checksums, files
 from hetero_mmoe.storage.workdir import open_workdir, reopen
 from hetero_mmoe.training.ranking import RankingJob
@@ -51,7 +50,7 @@ def test_its_config_and_data_count_as_unchanged_and_its_checkpoint_fits(stored):
     folder, expected = stored
     config, store = resolve(expected["config"]), datasets.load(str(folder / "dataset.yaml"))
     run = reopen(folder / "joint", config, store.manifest["fingerprint"])
-    assert Run(run, RankingJob(run))._first_state().step == config.train.steps
+    assert Run(RankingJob(run)).load_state().step == config.train.steps
 
 
 def and_refused(*exports):
@@ -91,14 +90,13 @@ def test_functions_in_a_form_that_nothing_here_reads_are_rebuilt(stored):
     np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)
 
 
-def test_the_command_that_started_a_run_resumes_it(stored, capsys):
+@pytest.mark.parametrize("command", ["the first", "its workdir alone"])
+def test_a_run_resumes(stored, command):
     folder, expected = stored
-    flags = [f"--config.{key}={value}" for key, value in expected["config"].items()]
+    flags = [f"--data={folder}/dataset.yaml", *(f"--config.{key}={value}" for key, value in expected["config"].items())]
     before = json.loads((folder / "joint/metrics.json").read_text())["test"]["click"]["logloss"]
-    main(["train", f"--data={folder}/dataset.yaml", f"--workdir={folder}/joint", *flags])
+    main(["train", f"--workdir={folder}/joint", *(flags if command == "the first" else [])])
     assert json.loads((folder / "joint/metrics.json").read_text())["test"]["click"]["logloss"] == pytest.approx(before)
-    version = json.loads((folder / "joint/run.json").read_text())["format_version"]
-    assert ("model.aggregates=False" in capsys.readouterr().out) == (version == 1)
 
 
 def test_a_stored_description_may_have_its_weight_among_the_features(stored):

@@ -7,11 +7,11 @@ import pytest
 from matplotlib.collections import PathCollection
 from matplotlib.colors import to_hex
 
-from hetero_mmoe.storage.migrations import as_meant
-from hetero_mmoe.storage.workdir import config_changes
+from hetero_mmoe.storage.changes import list_config_changes
 from hetero_mmoe.studies import formats
 from hetero_mmoe.studies.experiment import with_settings
 from hetero_mmoe.studies.figures import figures
+from hetero_mmoe.studies.runner import inherit_defaults
 from hetero_mmoe.studies.tables import tables, warnings
 from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
@@ -47,7 +47,7 @@ def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
     for own in results["variants"]:
         variant, saved = variants[own["name"]], own | {"format_version": 2 if "fm" in own["config"]["model"] else 1}
         assert own["changes"] == variant.changes
-        assert config_changes(saved, as_meant(variant.config, saved), variant.reads) == []
+        assert list_config_changes(saved, inherit_defaults(variant.config, saved), variant.reads) == []
         assert [run["seed"] for run in own["runs"]] == list(variant.seeds)
 
 

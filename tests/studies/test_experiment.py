@@ -109,10 +109,13 @@ def test_an_experiment_of_the_first_release_goes_on_with_its_defaults(tmp_path):
         with (
             pytest.raises(InputError, match="was False and is now True") if run is second else contextlib.nullcontext()
         ):
-            runner.check_settings(list(runs_of(runner.as_started(experiment, tmp_path), tmp_path)))
+            runner.check_settings(
+                list(runs_of(runner.with_saved_defaults(experiment, tmp_path), tmp_path)), experiment.variants
+            )
         config = flatten(released["variants"][0]["config"]) | run.variant.changes
         run.folder.mkdir(parents=True)
         record = {"format_version": 1, "config": config, "learner": "ranker", "options": {}}
         (run.folder / "record.json").write_text(json.dumps(record))
-    runner.check_settings(runs := list(runs_of(runner.as_started(experiment, tmp_path), tmp_path)))
+    runs = list(runs_of(runner.with_saved_defaults(experiment, tmp_path), tmp_path))
+    runner.check_settings(runs, experiment.variants)
     assert (runs[-1].config.model.aggregates, runs[-1].config.model.dropout, runs[-1].seed) == (False, 0.2, 2)

@@ -45,7 +45,8 @@ def learn(run: Run, store: Store) -> Learned:
     positions = trained_tasks(run.config, store)
     facts = sizes(params) | {key: results["train"][key] for key in ("rows_per_s", "steps", "best_step")}
     facts |= {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
-    facts |= {} if store.description.next_item else _experts(workdir, params, positions)
+    if not store.description.next_item:
+        facts |= _probe_experts(workdir, params, positions)
     return Learned(
         {split: {name: (i, own[:, i]) for name, i in positions.items()} for split, own in scores.items()},
         facts | {"collisions": _collisions(workdir)},
@@ -76,21 +77,31 @@ def sizes(params: Params) -> dict[str, int]:
     return {"parameters": sum(array.size for array in params.values()) - in_tables, "table_parameters": in_tables}
 
 
-def _experts(workdir: Workdir, params: Params, positions: dict[str, int]) -> dict[str, Any]:
-    """Returns the gates' mean weights and the experts' correlation, on evenly spaced validation rows."""
-    store, settings, valid = workdir.store, (workdir.fitted, workdir.config), workdir.store.rows("valid")
-    count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (Batcher(store, *settings).length + 1), 2))
+def _probe_experts(workdir: Workdir, params: Params, positions: dict[str, int]) -> dict[str, Any]:
+    """Returns the gates' mean weights and the experts' correlation, on evenly spaced validation rows.
+
+    A user's mixture may have no gates, or may not show its experts' outputs.
+    """
+    store = workdir.store
+    valid = store.rows("valid")
+    length = Batcher(store, workdir.fitted, workdir.config).length
+    count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (length + 1), 2))
     rows = np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int))
-    batch = Batcher(plugins.add_columns(workdir, store, rows), *settings).batch(rows)
+    batch = Batcher(plugins.add_columns(workdir, store, rows), workdir.fitted, workdir.config).batch(rows)
     apply = jax.jit(functools.partial(scoring.ranker(workdir).apply, explain=True, mutable="intermediates"))
-    output, kept = apply({"params": unflatten_dict(params, sep="/")}, batch)
-    expert_outputs = np.asarray(kept["intermediates"]["mixture"]["expert_outputs"][0], float).swapaxes(0, 1)
-    shares, names = np.mean(np.asarray(output.gates, float), axis=0).tolist(), workdir.config.model.expert_names
-    pairs = [alignment(one, other) for one, other in itertools.combinations(expert_outputs, 2)]
-    return {
-        "gates": {task: dict(zip(names, shares[i], strict=True)) for task, i in positions.items()},
-        "expert_correlation": float(np.mean(pairs)) if pairs else None,
-    }
+    output, variables = apply({"params": unflatten_dict(params, sep="/")}, batch)
+
+    facts: dict[str, Any] = {"expert_correlation": None}
+    names = workdir.config.model.expert_names
+    if output.gates is not None and output.gates.shape[-1] == len(names):
+        shares = np.mean(np.asarray(output.gates, float), axis=0).tolist()
+        facts["gates"] = {task: dict(zip(names, shares[i], strict=True)) for task, i in positions.items()}
+    sown = variables.get("intermediates", {}).get("mixture", {}).get("expert_outputs")
+    if sown:
+        expert_outputs = np.asarray(sown[0], float).swapaxes(0, 1)
+        pairs = [alignment(one, other) for one, other in itertools.combinations(expert_outputs, 2)]
+        facts["expert_correlation"] = float(np.mean(pairs)) if pairs else None
+    return facts
 
 
 def alignment(one: Float[np.ndarray, "rows W"], other: Float[np.ndarray, "rows W"]) -> float:

@@ -1,0 +1,370 @@
+"""Every plain key, with its type, its range and its default. docs/configuration.md says what each one does.
+
+The keys of a kind, such as `model.dcn.rank`, are not here. They are the fields of its class: see registry.py.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from hetero_mmoe import registry
+from hetero_mmoe.errors import check_choice
+from hetero_mmoe.registry import Key, Kind, Role
+from hetero_mmoe.schema import NotEmpty, Range
+
+UNLIMITED = -1  # as a history's length
+NO_ENCODER = "none"
+
+Combiner = Literal["sum", "concat", "weighted"]
+Positive = Annotated[int, Range(1)]
+Count = Annotated[int, Range(0)]
+NonNegative = Annotated[float, Range(0)]
+Seed = Annotated[int, Range(0, 2**32 - 1)]
+
+_NO_KEY = {"is_key": False}  # the metadata of a field that no flag can set
+
+
+class Section:
+    """A group of keys, such as those under `train`."""
+
+    named_arguments: frozenset[str]
+
+    def __new__(cls, *_: Any, **arguments: Any) -> Self:
+        """Notes the keys in a call like `ModelConfig(width=32)`, which count as given even at their defaults."""
+        section = super().__new__(cls)
+        is_copy = len(arguments) == len(dataclasses.fields(cls))  # type: ignore[arg-type]  # as by `replace`
+        object.__setattr__(section, "named_arguments", frozenset(() if is_copy else arguments))
+        return section
+
+
+@dataclass(frozen=True, kw_only=True)
+class SectionWithKinds(Section):
+    """A section whose keys choose kinds, such as `model.encoder`.
+
+    Attributes:
+        outside: The user's own kinds, among those chosen.
+        kind_settings: The values that differ from a chosen kind's defaults, by `KIND.FIELD`.
+    """
+
+    roles: ClassVar[tuple[Role, ...]]
+    outside: tuple[Kind, ...] = field(default=(), metadata=_NO_KEY)
+    kind_settings: dict[str, Any] = field(default_factory=dict, hash=False, metadata=_NO_KEY)
+
+    def list_choices(self) -> Iterator[tuple[str, Role, str]]:
+        """Yields the key, the role and the name of each kind that a plain key chooses."""
+        raise NotImplementedError
+
+    def find_kind(self, role: Role, name: str) -> Kind:
+        """Returns a kind with its class. For a built-in one, that imports JAX."""
+        users_kinds = registry.list_users_kinds() | {(kind.role, kind.name): kind for kind in self.outside}
+        if (role, name) in users_kinds:
+            return users_kinds[role, name]
+        check_choice(f"The {role}", name, registry.list_names(role, users_kinds))
+        return registry.load_built_in(role, name)
+
+    def list_kinds(self) -> list[Kind]:
+        """Returns the chosen kinds."""
+        return [self.find_kind(role, name) for _, role, name in self.list_choices()]
+
+    def list_keys_of(self, kind: Kind) -> dict[str, Key]:
+        """Returns a kind's keys by field. One that is named like a plain key has none, as that name is taken."""
+        return {} if kind.name in self.__dataclass_fields__ else kind.keys
+
+    def settings_of(self, kind: Kind) -> dict[str, Any]:
+        """Returns the values of a kind's keys, by field."""
+        settings = {name: key.default for name, key in self.list_keys_of(kind).items() if key.has_default}
+        for key, value in self.kind_settings.items():
+            kind_name, _, name = key.rpartition(".")
+            if kind_name == kind.name and kind.has_field(name):  # kinds of two roles may share a name
+                settings[name] = value
+        return settings
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelled key
+
+        def __getattr__(self, name: str) -> SimpleNamespace:
+            """Makes a kind's keys read like plain ones: `config.model.dcn.rank`."""
+            if not name.startswith("_") and "outside" in vars(self):  # which it lacks while it is being unpickled
+                users_kinds = {(kind.role, kind.name): kind for kind in self.outside}
+                for role in self.roles:
+                    if name in registry.list_names(role, users_kinds):
+                        return SimpleNamespace(**self.settings_of(self.find_kind(role, name)))
+            raise AttributeError(f"{type(self).__name__} has no key or kind {name!r}.")
+
+
+@dataclass(frozen=True)
+class SelectConfig(Section):
+    k: Count = 0
+    method: Literal["FCQ", "FCD", "FRQ", "MID", "MIQ", "RFCQ", "RFRQ", "RF"] = "FCQ"
+    task: str = ""
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    history_length: Annotated[int, Range(UNLIMITED)] = 64
+    max_ids: Positive = 16
+    exclude: tuple[str, ...] = ()
+    select: SelectConfig = SelectConfig()
+
+
+@dataclass(frozen=True)
+class EmbeddingConfig(Section):
+    buckets: Annotated[int, Range(0, 2**31 - 1)] = 0
+    megabytes: Annotated[int, Range(1, 2**15)] = 256
+    hashes: Annotated[int, Range(1, 16)] = 2
+    combiner: Combiner = "sum"
+    vocabulary: bool = False
+
+
+@dataclass(frozen=True)
+class ModelConfig(SectionWithKinds):
+    roles = ("expert", "encoder", "attention", "mixture")
+
+    width: Positive = 32
+    exact_values: Annotated[int, Range(0, 4096)] = 256
+    embedding: EmbeddingConfig = EmbeddingConfig()
+    encoder: str = "joint"
+    attention: str = "mla"
+    blocks: Count = 1
+    heads: Positive = 2
+    latents: Positive = 8
+    window: Positive = 64
+    reads: Positive = 1
+    kv_rank: Positive = 8
+    ffn: Positive = 64
+    match_flags: bool = True
+    null_slot: bool = True
+    target_aware: bool = True
+    recency: bool = True
+    aggregates: bool = True
+    counted_values: Annotated[int, Range(0, 2**20)] = 0
+    window_aggregates: bool = False
+    fm: bool = True
+    next_item_score: bool | None = None
+    mixture: str = "mmoe"
+    experts: Annotated[tuple[str, ...], NotEmpty] = ("mlp", "dcn", "cin")
+    tables: Literal["shared", "expert", "task"] = "shared"
+    expert_width: Annotated[int, Range(2)] = 64
+    tower: tuple[Positive, ...] = (32,)
+    dropout: Annotated[float, Range(0, 0.9)] = 0.15
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+    def list_choices(self) -> Iterator[tuple[str, Role, str]]:
+        for name in self.experts:
+            yield "model.experts", "expert", name
+        if self.encoder != NO_ENCODER:
+            yield "model.encoder", "encoder", self.encoder
+        yield "model.attention", "attention", self.attention
+        yield "model.mixture", "mixture", self.mixture
+
+    def list_kinds(self) -> list[Kind]:
+        return super().list_kinds() + [self.find_kind("expert", name) for name in self.task_experts]
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether the encoder summarises a timeline in a state, which serving can keep."""
+        if self.encoder in (NO_ENCODER, ModelConfig.encoder) and not self.outside:
+            return False  # known without the class, so that preparing data with the defaults imports no JAX
+        return self.encoder != NO_ENCODER and self.find_kind("encoder", self.encoder).cls.keeps_state
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether batches need timelines. The lifelong counts do not."""
+        return self.encoder != NO_ENCODER or self.window_aggregates
+
+    @property
+    def task_experts(self) -> tuple[str, ...]:
+        """The kinds of expert that each task has to itself. Only PLE has any."""
+        if self.mixture != "ple":
+            return ()
+        return self.settings_of(self.find_kind("mixture", "ple")).get("own", ())
+
+    @property
+    def gated_experts(self) -> tuple[str, ...]:
+        """The kinds of expert that a task's gate chooses from."""
+        return self.experts + self.task_experts
+
+    @property
+    def has_one_expert(self) -> bool:
+        """Whether a gate would have nothing to choose from. With tables for each task, every expert has copies."""
+        return len(self.gated_experts) == 1 and self.tables != "task" and self.mixture != "stem"
+
+    @property
+    def expert_names(self) -> list[str]:
+        """The names of the gated experts in reports: `mlp 1`, `mlp 2`, `own cin`."""
+        labels = [*self.experts, *(f"own {name}" for name in self.task_experts)]
+        names = []
+        for position, label in enumerate(labels):
+            number = labels[: position + 1].count(label)
+            names.append(f"{label} {number}" if labels.count(label) > 1 else label)
+        return names
+
+
+@dataclass(frozen=True)
+class TrainConfig(SectionWithKinds):
+    roles = ("loss", "optimizer")
+
+    batch_size: Positive = 512
+    epochs: Count = 0
+    steps: Count = 0
+    learning_rate: NonNegative = 3e-3
+    warm_rate: NonNegative | None = None
+    schedule: Literal["cosine", "constant"] = "cosine"
+    warmup: Annotated[float, Range(0, 0.9)] = 0.03
+    weight_decay: NonNegative = 0.05
+    clip_norm: NonNegative = 1.0
+    average: Annotated[float, Range(0, 0.99999)] = 0.99
+    table_learning_rate: NonNegative | None = None
+    table_l2: NonNegative | None = None
+    restart_tables: bool | None = None
+    loss: str = "conditional"
+    optimizer: str = "adamw"
+    decorrelation: NonNegative = 0.0
+    negatives: Positive = 1024
+    task_weights: dict[str, NonNegative] = field(default_factory=dict, hash=False)  # each entry is a key
+    eval_every: Count = 0
+    patience: Count = 3
+    checkpoint_every: Positive = 1000
+    log_every: Positive = 20
+    parallel: Literal["pmap", "mesh"] = "pmap"
+    shard_tables: bool = False
+    length_classes: Annotated[int, Range(1, 16)] = 3
+    segment_rows: Positive = 32
+    micro_batch_tokens: Positive = 2048
+
+    def list_choices(self) -> Iterator[tuple[str, Role, str]]:
+        yield "train.loss", "loss", self.loss
+        yield "train.optimizer", "optimizer", self.optimizer
+
+
+@dataclass(frozen=True)
+class SimulatorConfig(Section):
+    seed: Seed = 0
+    users: Annotated[int, Range(10)] = 3000
+    stores: Annotated[int, Range(20)] = 1500
+    days: Annotated[int, Range(4)] = 56
+    lasting_taste: bool = True
+    recency: bool = True
+    reordering: bool = True
+    habit: bool = True
+    crosses: bool = True
+    task_correlation: bool = True
+    temperament: bool = True
+
+
+@dataclass(frozen=True)
+class Config(Section):
+    """All the settings of a run. Two configs are equal if their values are, wherever those came from.
+
+    Attributes:
+        written: What the user gave to `resolve`, by dotted key.
+        from_preset: What the preset sets. The user's keys win over these.
+        imported_kinds: All that `imports` has registered, chosen or not.
+        inherited: The values that an earlier run or the data have put in place of the defaults.
+    """
+
+    seed: Seed = 0
+    imports: tuple[str, ...] = ()
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    simulator: SimulatorConfig = SimulatorConfig()
+    preset: str = ""
+    written: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
+    from_preset: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
+    inherited: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
+    imported_kinds: registry.Kinds = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys that the user gave, with their values: to `resolve`, to a constructor, or to `replace`."""
+        resolved = DEFAULTS | self.inherited | self.from_preset | self.written
+        given = dict(self.written)
+        for key, section, setting in _walk(self):
+            if setting.name in section.named_arguments and key in DEFAULTS:
+                given[key] = getattr(section, setting.name)
+        for key, value in list_values(self).items():
+            if key not in resolved or resolved[key] != value:
+                given[key] = value
+        return given
+
+    @property
+    def sections_with_kinds(self) -> dict[str, ModelConfig | TrainConfig]:
+        return {"model": self.model, "train": self.train}
+
+    @property
+    def users_kinds(self) -> registry.Kinds:
+        return {(kind.role, kind.name): kind for kind in self.model.outside + self.train.outside}
+
+
+def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Section, dataclasses.Field]]:
+    """Yields each plain key under `section`, with the section and the field that hold its value."""
+    for setting in dataclasses.fields(section):
+        value = getattr(section, setting.name)
+        if isinstance(value, Section):
+            yield from _walk(value, f"{prefix}{setting.name}.")
+        elif setting.metadata != _NO_KEY:
+            yield prefix + setting.name, section, setting
+
+
+def list_values(config: Config) -> dict[str, Any]:
+    """Returns the values by dotted key, but for the kinds' defaults, which only their classes know."""
+    values = {}
+    for key, section, setting in _walk(config):
+        value = getattr(section, setting.name)
+        if isinstance(value, dict):
+            values |= {f"{key}.{name}": entry for name, entry in value.items()}
+        else:
+            values[key] = value
+    for prefix, section in config.sections_with_kinds.items():
+        values |= {f"{prefix}.{key}": value for key, value in section.kind_settings.items()}
+    return values
+
+
+def as_plain_dict(section: Any) -> dict[str, Any]:
+    """Returns the plain keys under `section` and their values, nested."""
+    content = {}
+    for setting in dataclasses.fields(section):
+        value = getattr(section, setting.name)
+        if isinstance(value, Section):
+            content[setting.name] = as_plain_dict(value)
+        elif setting.metadata != _NO_KEY:
+            content[setting.name] = dict(value) if isinstance(value, dict) else value
+    return content
+
+
+def as_dict(config: Config) -> dict[str, Any]:
+    """Returns every key and its value, nested, with those of the chosen kinds. It resolves to an equal config."""
+    content = as_plain_dict(config)
+    for prefix, section in config.sections_with_kinds.items():
+        for kind in section.list_kinds():
+            settings = section.settings_of(kind)
+            if settings:
+                content[prefix].setdefault(kind.name, {}).update(settings)
+    return content
+
+
+_Section = TypeVar("_Section", bound=Section)
+
+
+def replace_values(section: _Section, values: Mapping[str, Any], prefix: str = "") -> _Section:
+    """Returns `section` with those `values` that belong to plain keys. They have been checked."""
+    changes: dict[str, Any] = {}
+    for setting in dataclasses.fields(section):  # type: ignore[arg-type]
+        key = prefix + setting.name
+        current = getattr(section, setting.name)
+        if isinstance(current, Section):
+            changes[setting.name] = replace_values(current, values, f"{key}.")
+        elif setting.metadata == _NO_KEY:
+            continue
+        elif isinstance(current, dict):
+            entries = {name.removeprefix(f"{key}."): values[name] for name in values if name.startswith(f"{key}.")}
+            changes[setting.name] = current | entries
+        elif key in values:
+            changes[setting.name] = values[key]
+    return dataclasses.replace(section, **changes)  # type: ignore[type-var]
+
+
+TYPES: dict[str, Any] = {key: setting.type for key, _, setting in _walk(Config())}
+DEFAULTS: dict[str, Any] = list_values(Config())

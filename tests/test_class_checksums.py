@@ -1,0 +1,145 @@
+"""Which edits of a user's files count as a change of a class."""
+
+import itertools
+
+import pytest
+
+from hetero_mmoe import imports
+
+FILES = {
+    "mine.py": '''
+"""Ideas."""
+import functools
+import sizes
+from math import floor as rounded, pi
+from shapes import *
+from hetero_mmoe.model import Expert, register_expert
+
+SCALE = 2
+UNUSED = 3
+x = 4
+STEPS = {}
+STEPS["first"] = 1
+
+def step(function):
+    STEPS[function.__name__] = function
+    return function
+
+@step
+def last(x):
+    return x + 5
+
+class Base(Expert):
+    offset: int = 6
+
+@register_expert("wide")
+class Wide(Base):
+    """One layer."""
+
+    def __call__(self, x):
+        return helper(x) + rounded(sizes.UNITS) + len(STEPS) + SIDES
+
+def helper(x):
+    return SCALE * x
+
+def unrelated():
+    return 7
+''',
+    "sizes.py": "from deeper import BASE\nUNITS = BASE + 8\nOTHER = 9",
+    "deeper.py": "BASE = 10",
+    "shapes.py": "SIDES = 11\nCORNERS = 12",
+}
+NEW_CLASS = """
+@register_expert("new")
+class New(Base):
+    def __call__(self, x):
+        STEPS.clear()
+        return helper(x)
+
+def helper"""
+
+
+@pytest.fixture
+def checksum(tmp_path):
+    numbers = itertools.count()
+
+    def of_edited_files(old="", new="", files=FILES):
+        assert any(old in source for source in files.values())
+        folder = tmp_path / str(next(numbers))
+        folder.mkdir()
+        for name, source in files.items():
+            (folder / name).write_text(source.replace(old, new))
+        return imports.load(str(folder / "mine.py"))["expert", "wide"].code
+
+    return of_edited_files
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("SCALE = 2", "# why\n\n\nSCALE = (2)  # so"),
+        ("One layer.", "One wide layer."),
+        ("def helper(x):", 'def helper(x):\n    """Scales."""'),
+        ("\ndef helper", NEW_CLASS),
+        ("import functools", "import functools, os"),
+        ("rounded, pi", "rounded"),
+        ("UNUSED = 3", "UNUSED = 0"),
+        ("x = 4", "x = 0"),
+        ("return 7", "return 0"),
+        ("OTHER = 9", "OTHER = 0"),
+        ("CORNERS = 12", "CORNERS = 0"),
+        ("def unrelated", "print(SCALE, Wide)\ndef unrelated"),
+    ],
+)
+def test_what_the_class_does_not_use_changes_nothing(checksum, old, new):
+    assert checksum(old, new) == checksum()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("helper(x) +", "helper(x) -"),
+        ("SCALE * x", "SCALE + x"),
+        ("SCALE = 2", "SCALE = 2.0"),
+        ("UNUSED = 3", "SCALE += 1"),
+        ("UNUSED = 3", "if pi:\n    SCALE = 0"),
+        ("UNUSED = 3", "sizes.UNITS = 0"),
+        ("UNUSED = 3", "def reset():\n    global SCALE\n    SCALE = 0\nreset()"),
+        ("floor as", "ceil as"),
+        ("offset: int = 6", "offset: int = 0"),
+        ('["first"] = 1', '["first"] = 0'),
+        ("def unrelated", "STEPS.update(more=1)\ndef unrelated"),
+        ("x + 5", "x + 0"),
+        ("BASE + 8", "BASE + 0"),
+        ("BASE = 10", "BASE = 0"),
+        ("SIDES = 11", "SIDES = 0"),
+    ],
+)
+def test_what_it_uses_does(checksum, old, new):
+    assert checksum(old, new) != checksum()
+
+
+def test_a_class_inside_a_function_counts_what_it_takes_from_there(checksum):
+    source = """
+from hetero_mmoe.model import Expert, register_expert
+
+def make(scale):
+    offset = 1
+    seeds = 2
+
+    @register_expert("wide")
+    class Wide(Expert):
+        def __call__(self, x):
+            return x + offset
+
+make(3)
+"""
+    files = {"mine.py": source}
+    assert checksum("seeds = 2", "seeds = 5", files) == checksum(files=files)
+    assert checksum("offset = 1", "offset = 5", files) != checksum(files=files)
+    files = {"mine.py": source.replace("x + offset", "x * scale")}
+    assert checksum("make(3)", "make(4)", files) != checksum(files=files)
+
+
+def test_the_checksum_stays_what_runs_have_stored(checksum):
+    assert checksum() == "72d8d19405ed3119"
