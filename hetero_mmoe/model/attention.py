@@ -1,4 +1,7 @@
-"""Attention over padded tokens. Whatever the padding holds, it reaches no output and no gradient."""
+"""Attention over padded tokens. Whatever the padding holds, it reaches no output and no gradient.
+
+In the einsums, b is the row, n a token, l a latent and h a head. d and e are the model's width, and c a head's.
+"""
 
 from typing import Any, ClassVar
 
@@ -13,38 +16,37 @@ from hetero_mmoe.model.softmax import masked_softmax
 from hetero_mmoe.registry import register_attention
 
 _Gain = Float[Array, " D"] | None
-"""Multiplies every token. It is that of the norm before a layer, which costs less on the layer's weights."""
+"""The gain of the norm before a layer. Multiplying the layer's weights by it costs less than multiplying each token."""
 
 
-def _gained(gain: _Gain, *projections: Float[Array, "D H d"]) -> list[Float[Array, "D H d"]]:
-    return [p if gain is None else p * gain[:, None, None].astype(p.dtype) for p in projections]
-
-
-class _Heads(nn.Module):
+class _MultiHead(nn.Module):
     """What all kinds of attention have: heads, their projections, and a null slot for each."""
 
     heads: int = 2
     null_slot: bool = True
     dtype: DTypeLike = jnp.float32
 
-    def projections(self, width: int, *names: str) -> list[Float[Array, "D H d"]]:
+    def make_projection(self, name: str, width: int, gain: _Gain = None) -> Float[Array, "D H d"]:
+        """Returns a parameter that projects a token to the heads, with the `gain` of its inputs folded in."""
         if width % self.heads:
             raise ValueError(f"A width of {width} cannot be shared among {self.heads} heads.")
         shape = (width, self.heads, width // self.heads)
-        return [jnp.asarray(self.param(name, nn.initializers.normal(width**-0.5), shape), self.dtype) for name in names]
+        projection = jnp.asarray(self.param(name, nn.initializers.normal(width**-0.5), shape), self.dtype)
+        return projection if gain is None else projection * gain[:, None, None].astype(self.dtype)
 
-    def weights(self, logits: Float[Array, "B H Q N"], mask: Bool[Array, "B N"]) -> Float[Array, "B H Q N"]:
-        null = self.null()
-        return masked_softmax(logits, mask[:, None, None], None if null is None else null[None, :, None, None])
-
-    def null(self) -> Float[Array, " H"] | None:
+    def make_null_logits(self) -> Float[Array, " H"] | None:
         return jnp.asarray(self.param("null", nn.initializers.ones, (self.heads,))) if self.null_slot else None
 
-    def unpadded(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+    def softmax_over_tokens(self, logits: Float[Array, "B H Q N"], mask: Bool[Array, "B N"]) -> Float[Array, "B H Q N"]:
+        null = self.make_null_logits()
+        return masked_softmax(logits, mask[:, None, None], None if null is None else null[None, :, None, None])
+
+    def zero_padding(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
+        """A weight of zero is not enough, since zero times a NaN in the padding is a NaN."""
         return jnp.where(mask[..., None], tokens, 0).astype(self.dtype)
 
 
-class Attention(_Heads):
+class Attention(_MultiHead):
     """Lets tokens read each other: `(tokens, mask) -> tokens`. Its own fields are config keys, `model.KIND.FIELD`.
 
     Attributes:
@@ -58,16 +60,17 @@ class Attention(_Heads):
 
     def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
         """Returns what each token read. Those where `mask` is false are padding, and may hold any numbers."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `__call__`.")
 
 
 def attend_with_gain(
-    layer: Attention, unit: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Float[Array, " D"]
+    layer: Attention, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: Float[Array, " D"]
 ) -> Float[Array, "B N D"]:
-    """Returns `layer(unit * gain, mask)`. Latent attention folds the norm's gain into its weights instead."""
-    if type(layer) is LatentAttention:
-        return layer._folded(unit, mask, gain)
-    return layer((unit * gain[None, None]).astype(unit.dtype), mask).astype(unit.dtype)
+    """Returns `layer(tokens * gain, mask)`. Latent attention folds the gain into its weights instead."""
+    if type(layer) is LatentAttention:  # not a subclass, whose `__call__` may do more
+        return layer.attend_with_gain(tokens, mask, gain)
+    scaled = (tokens * gain[None, None]).astype(tokens.dtype)
+    return layer(scaled, mask).astype(tokens.dtype)
 
 
 @register_attention("mla")
@@ -93,33 +96,45 @@ class LatentAttention(Attention):
     shared_keys: ClassVar = (*Attention.shared_keys, "latents")
 
     def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
-        return self._folded(tokens, mask, None)
+        return self.attend_with_gain(tokens, mask, None)
 
     @nn.compact
-    def _folded(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain) -> Float[Array, "B N D"]:
-        x, width = self.unpadded(tokens, mask), tokens.shape[-1]
+    def attend_with_gain(
+        self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain
+    ) -> Float[Array, "B N D"]:
+        """Returns what the call does for `tokens * gain`."""
+        rows, _, width = tokens.shape
+        tokens = self.zero_padding(tokens, mask)
         scale = (width // self.heads) ** -0.5
         latents = self.param("latents", nn.initializers.normal(1.0), (self.latents, width)).astype(self.dtype)
 
-        query, key, value, out = self.projections(width, "query", "key", "value", "out")
-        key, value = _gained(gain, key, value)
-        probes = scale * jnp.einsum("le,ehc,dhc->hld", latents, query, key)
-        weights = self.weights(_scores(jnp.broadcast_to(probes, (len(x), *probes.shape)), x), mask)
-        pooled = (_flat(weights) @ x).reshape(len(x), *probes.shape)
+        # The latents attend to the tokens.
+        query = self.make_projection("query", width)
+        key = self.make_projection("key", width, gain)
+        value = self.make_projection("value", width, gain)
+        out = self.make_projection("out", width)
+        absorbed_queries = scale * jnp.einsum("le,ehc,dhc->hld", latents, query, key)
+        absorbed_queries = jnp.broadcast_to(absorbed_queries, (rows, *absorbed_queries.shape))
+        weights = self.softmax_over_tokens(_dot_with_tokens(absorbed_queries, tokens), mask)
+        pooled = (_merge_heads(weights) @ tokens).reshape(absorbed_queries.shape)
         z = latents[None] + jnp.einsum("bhld,dhc,ehc->ble", pooled, value, out)
 
-        query, key, value, out = self.projections(width, "back_query", "back_key", "back_value", "back_out")
-        (query,) = _gained(gain, query)
-        probes = scale * jnp.einsum("ble,ehc,dhc->bhld", z, key, query)
-        weights = nn.softmax(_scores(probes, x), axis=2)
-        return product(_flat(weights).mT, _flat(jnp.einsum("ble,ehc,dhc->bhld", z, value, out)))
+        # The tokens attend to the latents.
+        query = self.make_projection("back_query", width, gain)
+        key = self.make_projection("back_key", width)
+        value = self.make_projection("back_value", width)
+        out = self.make_projection("back_out", width)
+        absorbed_keys = scale * jnp.einsum("ble,ehc,dhc->bhld", z, key, query)
+        absorbed_values = jnp.einsum("ble,ehc,dhc->bhld", z, value, out)
+        weights = nn.softmax(_dot_with_tokens(absorbed_keys, tokens), axis=2)
+        return product(_merge_heads(weights).mT, _merge_heads(absorbed_values))
 
 
-def _scores(probes: Float[Array, "B H L D"], tokens: Float[Array, "B N D"]) -> Float[Array, "B H L N"]:
-    return jnp.einsum("bqd,bnd->bqn", _flat(probes), tokens).reshape(*probes.shape[:3], -1)
+def _dot_with_tokens(vectors: Float[Array, "B H L D"], tokens: Float[Array, "B N D"]) -> Float[Array, "B H L N"]:
+    return jnp.einsum("bqd,bnd->bqn", _merge_heads(vectors), tokens).reshape(*vectors.shape[:3], -1)
 
 
-def _flat(x: Float[Array, "B H L C"]) -> Float[Array, "B HL C"]:
+def _merge_heads(x: Float[Array, "B H L C"]) -> Float[Array, "B HL C"]:
     """Merges the axes of heads and latents. With three axes, a product's gradients need no transposed copies."""
     return x.reshape(len(x), -1, x.shape[-1])
 
@@ -139,19 +154,26 @@ class SelfAttention(Attention):
     """
 
     kv_rank: int | None = None
-    supplied: ClassVar = ("kv_rank",)  # the config sets it through `LowRankAttention`
+    supplied: ClassVar = ("kv_rank",)  # a config sets it through `LowRankAttention`
 
     @nn.compact
     def __call__(self, tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
-        x, width = self.unpadded(tokens, mask), tokens.shape[-1]
-        query, out = self.projections(width, "query", "out")
-        source = x
+        tokens = self.zero_padding(tokens, mask)
+        width = tokens.shape[-1]
+        head_width = width // self.heads
+        query = self.make_projection("query", width)
+        out = self.make_projection("out", width)
+
+        compressed = tokens
         if self.kv_rank is not None:
-            source = nn.Dense(self.kv_rank, use_bias=False, dtype=self.dtype, name="compress")(x)
-        project: dict[str, Any] = {"features": query.shape[1:], "use_bias": False, "dtype": self.dtype}
-        keys, values = (nn.DenseGeneral(**project, name=name)(source) for name in ("key", "value"))
-        queries = jnp.einsum("bnd,dhc->bnhc", x, query) * query.shape[-1] ** -0.5
-        return jnp.einsum("bnhc,dhc->bnd", quadratic.attend(queries, keys, values, mask, self.null()), out)
+            compressed = nn.Dense(self.kv_rank, use_bias=False, dtype=self.dtype, name="compress")(tokens)
+        to_heads: dict[str, Any] = {"features": (self.heads, head_width), "use_bias": False, "dtype": self.dtype}
+        keys = nn.DenseGeneral(**to_heads, name="key")(compressed)
+        values = nn.DenseGeneral(**to_heads, name="value")(compressed)
+        queries = jnp.einsum("bnd,dhc->bnhc", tokens, query) * head_width**-0.5
+
+        attended = quadratic.attend(queries, keys, values, mask, self.make_null_logits())
+        return jnp.einsum("bnhc,dhc->bnd", attended, out)
 
 
 @register_attention("mha_lowrank")
@@ -161,7 +183,7 @@ class LowRankAttention(SelfAttention):
     shared_keys: ClassVar = (*Attention.shared_keys, "kv_rank")
 
 
-class TargetAttention(_Heads):
+class TargetAttention(_MultiHead):
     """One query, the candidate, attends to the tokens. Projections are absorbed as in `LatentAttention`.
 
     Attributes:
@@ -184,12 +206,18 @@ class TargetAttention(_Heads):
     def attend_with_gain(
         self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"], gain: _Gain
     ) -> tuple[Float[Array, "B D"], Float[Array, "B H N"]]:
-        """Returns what the call does for `tokens * gain`, with a `Norm`'s gain folded into the weights."""
-        x = self.unpadded(tokens, mask)
-        query, key, value, out = self.projections(tokens.shape[-1], "query", "key", "value", "out")
-        key, value = _gained(gain, key, value)
-        queries = jnp.einsum("be,ehc->bhc", target.astype(self.dtype), query) * query.shape[-1] ** -0.5
-        probes = jnp.einsum("bhc,dhc->bhd", queries, key)
-        weights = self.weights(jnp.einsum("bhd,bnd->bhn", probes, x)[:, :, None], mask)[:, :, 0]
-        pooled = jnp.einsum("bhn,bnd->bhd", weights, x)
-        return jnp.einsum("bhc,ehc->be", jnp.einsum("bhd,dhc->bhc", pooled, value), out), weights
+        """Returns what the call does for `tokens * gain`."""
+        tokens = self.zero_padding(tokens, mask)
+        width = tokens.shape[-1]
+        query = self.make_projection("query", width)
+        key = self.make_projection("key", width, gain)
+        value = self.make_projection("value", width, gain)
+        out = self.make_projection("out", width)
+
+        queries = jnp.einsum("be,ehc->bhc", target.astype(self.dtype), query) * (width // self.heads) ** -0.5
+        absorbed_queries = jnp.einsum("bhc,dhc->bhd", queries, key)
+        logits = jnp.einsum("bhd,bnd->bhn", absorbed_queries, tokens)
+        weights = self.softmax_over_tokens(logits[:, :, None], mask)[:, :, 0]
+        pooled = jnp.einsum("bhn,bnd->bhd", weights, tokens)
+        values = jnp.einsum("bhd,dhc->bhc", pooled, value)
+        return jnp.einsum("bhc,ehc->be", values, out), weights

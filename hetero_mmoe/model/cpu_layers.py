@@ -15,9 +15,10 @@ class Norm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*shape D"]) -> tuple[Float[Array, "*shape D"], Float[Array, " D"]]:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + 1e-6)
-        return unit.astype(x.dtype), jnp.asarray(self.param("scale", nn.initializers.ones, x.shape[-1:]))
+        x32 = x.astype(jnp.float32)
+        normed = x32 * jax.lax.rsqrt(jnp.square(x32).mean(axis=-1, keepdims=True) + 1e-6)
+        gain = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return normed.astype(x.dtype), jnp.asarray(gain)
 
 
 class Linear(nn.Module):
@@ -30,10 +31,13 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*shape D"], gain: Float[Array, " D"] | None = None) -> Float[Array, "*shape F"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        if gain is not None:
+            kernel = gain[:, None] * kernel
         rows = x.reshape(-1, x.shape[-1])
-        y = product(rows, jnp.asarray(kernel if gain is None else gain[:, None] * kernel, x.dtype))
+        y = product(rows, jnp.asarray(kernel, x.dtype))
         if self.use_bias:
             bias = self.param("bias", nn.initializers.zeros, (self.features,))
+            # Added as a product with ones, so that its gradient is a product too, and not a sum over the rows.
             y += jnp.dot(jnp.ones_like(rows[:, :1]), bias[None].astype(x.dtype), precision="highest")
         return y.reshape(*x.shape[:-1], self.features)
 

@@ -21,7 +21,7 @@ class MultiHashEmbed(nn.Module):
         concat    [r_1, ..., r_k], each of width / k
         weighted  w_1 r_1 + ... + w_k r_k
 
-    The weights are the id's own: w - 1 is the sum of k extra columns of its rows. Two ids share an
+    Each id has its weights: w - 1 is the sum of k extra columns of its rows. Two ids share an
     embedding only if all their rows coincide, and an id that was never seen has one at once.
 
     Ids are integers of any shape. JAX has no 64-bit integers by default, so `uint32` is reserved for 64-bit ids in
@@ -52,7 +52,8 @@ class MultiHashEmbed(nn.Module):
 
     def look_up(self, ids: Integer[ArrayLike, "..."]) -> Float[Array, "... k columns"]:
         """Returns the table's rows that each id picks."""
-        return jnp.take(self.get_table(), hash_buckets(_split_ids(ids), self.buckets, self.hashes), axis=0, mode="clip")
+        row_numbers = hash_buckets(_split_ids(ids), self.buckets, self.hashes)
+        return jnp.take(self.get_table(), row_numbers, axis=0, mode="clip")
 
     @nn.compact
     def get_table(self) -> Float[Any, "buckets columns"]:
@@ -62,6 +63,7 @@ class MultiHashEmbed(nn.Module):
         return self.param("table", nn.initializers.normal(INITIAL_SCALE), (self.buckets, columns[self.combiner]))
 
     def combine(self, rows: Float[Array, "*shape k columns"]) -> Float[Array, "*shape width"]:
+        """Returns the embedding that an id's k table rows make."""
         if self.combiner == "concat":
             return rows.reshape(*rows.shape[:-2], self.width)
         if self.combiner == "weighted":
@@ -82,7 +84,8 @@ def _split_ids(given: Integer[ArrayLike, "..."]) -> UInt32[Array, "... 2"]:
                 "For plain ids, pass `ids.astype('int32')`."
             )
         return jnp.asarray(ids)
-    high = ids >> 32 if ids.dtype.itemsize == 8 else -(ids < 0).astype(np.int32)
+    sign_extension = -(ids < 0).astype(np.int32)
+    high = ids >> 32 if ids.dtype.itemsize == 8 else sign_extension
     return jnp.stack([ids.astype(np.uint32), high.astype(np.uint32)], axis=-1)
 
 
@@ -93,7 +96,7 @@ class VocabularyEmbed(nn.Module):
     width: int
 
     def look_up(self, ids: UInt32[Array, "*shape 2"]) -> Float[Array, "*shape 1 width"]:
-        return jnp.take(self.get_table(), _own_rows(ids, self.rows), axis=0, mode="clip")
+        return jnp.take(self.get_table(), _vocabulary_rows(ids, self.rows), axis=0, mode="clip")
 
     @nn.compact
     def get_table(self) -> Float[Any, "rows width"]:
@@ -106,20 +109,24 @@ class VocabularyEmbed(nn.Module):
 def rows_end_to_end(
     ids: UInt32[Any, "F *shape 2"], sizes: Sequence[int], config: EmbeddingConfig
 ) -> Int[Array, "F *shape k"]:
-    """Returns the rows that F fields' ids pick in their tables, which have these `sizes` and lie end to end."""
-    own = np.array(sizes, np.uint32).reshape(-1, *(1,) * (ids.ndim - 1))
-    rows = _own_rows(ids, own) if config.vocabulary else hash_buckets(ids, own, config.hashes)
-    return rows + (own.cumsum(axis=0) - own).astype(np.int32)
+    """Returns the row numbers that F fields' ids pick in the concatenation of their tables, which have these sizes."""
+    buckets = np.expand_dims(np.array(sizes, np.uint32), tuple(range(1, ids.ndim)))
+    offsets = (buckets.cumsum(axis=0) - buckets).astype(np.int32)
+    if config.vocabulary:
+        return offsets + _vocabulary_rows(ids, buckets)
+    return offsets + hash_buckets(ids, buckets, config.hashes)
 
 
-def _own_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int | np.ndarray) -> Int[Array, "*shape 1"]:
+def _vocabulary_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int | np.ndarray) -> Int[Array, "*shape 1"]:
+    """With a vocabulary, the host has put each id's row number into its low half."""
     return jnp.minimum(jnp.asarray(ids)[..., :1], rows - 1).astype(jnp.int32)
 
 
 def hash_buckets(ids: UInt32[ArrayLike, "*shape 2"], buckets: int | np.ndarray, hashes: int) -> Int[Array, "*shape k"]:
-    """The rows that each id picks. Saved tables depend on this function: it must never change."""
+    """Returns the row numbers that each id picks. Saved tables depend on this function: it must never change."""
     low, high = jnp.moveaxis(jnp.asarray(ids), -1, 0)
-    seeds = (0x9E3779B9 * np.arange(1, hashes + 1)).astype(np.uint32).reshape(*(1,) * low.ndim, hashes)
+    seeds = (0x9E3779B9 * np.arange(1, hashes + 1)).astype(np.uint32)
+    seeds = np.expand_dims(seeds, tuple(range(low.ndim)))
     mixed = mix_bits(mix_bits(low[..., None] + seeds) ^ high[..., None])
     return (mixed % np.uint32(buckets)).astype(jnp.int32)
 

@@ -24,7 +24,7 @@ class Expert(nn.Module):
     shared_keys: ClassVar[tuple[str, ...]] = ()  # fields that take the value of `model`'s key of that name instead
 
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `__call__`.")
 
 
 @register_expert("mlp")
@@ -66,10 +66,13 @@ class Dcn(Expert):
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
-        x = x0 = fields.reshape(len(fields), -1)
+        x0 = fields.reshape(len(fields), -1)
+        x = x0
         for depth in range(self.layers):
-            low = nn.Dense(self.rank, False, x.dtype, name=f"reduce_{depth}")(x) if self.rank else x
-            x = x0 * nn.Dense(x0.shape[-1], dtype=x.dtype, name=f"cross_{depth}")(low) + x
+            reduced = x
+            if self.rank:
+                reduced = nn.Dense(self.rank, use_bias=False, dtype=x.dtype, name=f"reduce_{depth}")(x)
+            x = x0 * nn.Dense(x0.shape[-1], dtype=x.dtype, name=f"cross_{depth}")(reduced) + x
         return x
 
 
@@ -98,23 +101,29 @@ class Cin(Expert):
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
-        x, sums = fields, []
-        for depth, size in enumerate(self.maps):
-            pairs = (x.shape[1], fields.shape[1])
-            initial = nn.initializers.normal((pairs[0] * pairs[1]) ** -0.5)
-            kernel = jnp.asarray(self.param(f"kernel_{depth}", initial, (size, *pairs)), x.dtype)
+        maps = fields
+        sums = []
+        for depth, map_count in enumerate(self.maps):
+            shape = (map_count, maps.shape[1], fields.shape[1])
+            initializer = nn.initializers.normal((shape[1] * shape[2]) ** -0.5)
+            kernel = jnp.asarray(self.param(f"kernel_{depth}", initializer, shape), fields.dtype)
             # Summing over the width first needs only inner products, so the last maps are never formed.
-            sums.append(jnp.einsum("bij,hij->bh", jnp.einsum("bid,bjd->bij", x, fields), kernel))
+            inner_products = jnp.einsum("bid,bjd->bij", maps, fields)
+            sums.append(jnp.einsum("bij,hij->bh", inner_products, kernel))
             if depth + 1 < len(self.maps):
-                x = _next_maps(kernel, x, fields)
+                maps = _compute_next_maps(kernel, maps, fields)
         return jnp.concatenate(sums, axis=-1)
 
 
-def _next_maps(
+def _compute_next_maps(
     kernel: Float[Array, "H I F"], maps: Float[Array, "B I D"], fields: Float[Array, "B F D"]
 ) -> Float[Array, "B H D"]:
     """Returns a CIN layer's maps. With the batch and the width as the last axis, no large array is transposed."""
-    (size, inputs, count), (rows, _, width) = kernel.shape, fields.shape
-    mixed = product(kernel.transpose(2, 0, 1).reshape(-1, inputs), maps.swapaxes(0, 1).reshape(inputs, -1))
-    summed = (mixed.reshape(count, size, -1) * fields.swapaxes(0, 1).reshape(count, 1, -1)).sum(axis=0)
-    return summed.reshape(size, rows, width).swapaxes(0, 1)
+    new_count, old_count, field_count = kernel.shape
+    rows, _, width = fields.shape
+    flat_kernel = kernel.transpose(2, 0, 1).reshape(field_count * new_count, old_count)
+    flat_maps = maps.swapaxes(0, 1).reshape(old_count, rows * width)
+    flat_fields = fields.swapaxes(0, 1).reshape(field_count, 1, rows * width)
+    mixed_maps = product(flat_kernel, flat_maps).reshape(field_count, new_count, rows * width)
+    new_maps = (mixed_maps * flat_fields).sum(axis=0)
+    return new_maps.reshape(new_count, rows, width).swapaxes(0, 1)

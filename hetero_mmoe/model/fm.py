@@ -12,14 +12,15 @@ class FactorisationMachine(nn.Module):
     """logit_t = w_t . sum_{i<j} x_i * x_j / sqrt(pairs)
 
     It starts as a sum of dot products, as in matrix factorisation. Experts with random weights take
-    many epochs to find those, and until then the L2 pull empties the tables. For the same reason,
-    weight decay draws w back to where it started, and not to zero.
+    many epochs to find those, and until then the L2 penalty shrinks the tables to zero. For the same
+    reason, the parameter is w's difference from its start, so that weight decay pulls w there and not to zero.
     """
 
     tasks: int
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B tasks"]:
-        products = (fields.sum(axis=1) ** 2 - (fields**2).sum(axis=1)) / 2
+        pair_products = (fields.sum(axis=1) ** 2 - (fields**2).sum(axis=1)) / 2
         weights = INITIAL_WEIGHT + self.param("kernel", nn.initializers.zeros, (fields.shape[2], self.tasks))
-        return products @ weights / math.sqrt(math.comb(fields.shape[1], 2))
+        pairs = math.comb(fields.shape[1], 2)
+        return pair_products @ weights / math.sqrt(pairs)

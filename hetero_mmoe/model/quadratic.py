@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -12,8 +13,10 @@ from jaxtyping import Array, Bool, Float
 from hetero_mmoe.model.softmax import softmax_parts
 
 Heads = Float[Array, "B N H d"]
-_SCORES_AT_A_TIME = {"cpu": 2**20}  # elsewhere, 2^26
-_FEWEST_QUERIES, _WIDEST_HEAD = 32, 128
+_LOGITS_IN_A_CHUNK_ON_CPU = 2**20
+_LOGITS_IN_A_CHUNK_ELSEWHERE = 2**26
+_FEWEST_QUERIES_IN_A_CHUNK = 32
+_CUDNN_WIDEST_HEAD = 128
 _is_portable = contextvars.ContextVar("is_portable", default=False)
 
 
@@ -22,8 +25,9 @@ def attend(
 ) -> Heads:
     """Returns softmax(q k) v, for queries that are already scaled."""
     if _fits_cudnn(queries):
-        return fused(queries, keys, values, mask, null, "cudnn")
-    return chunked(queries, keys, values, mask, null, _SCORES_AT_A_TIME.get(jax.default_backend(), 2**26))
+        return attend_fused(queries, keys, values, mask, null, "cudnn")
+    most_logits = _LOGITS_IN_A_CHUNK_ON_CPU if jax.default_backend() == "cpu" else _LOGITS_IN_A_CHUNK_ELSEWHERE
+    return attend_in_chunks(queries, keys, values, mask, null, most_logits)
 
 
 @contextlib.contextmanager
@@ -37,8 +41,8 @@ def portable() -> Iterator[None]:
 
 
 def _fits_cudnn(queries: Heads) -> bool:
-    """Its kernel takes half precision, on Ampere or later. `fused` makes a head wider."""
-    if _is_portable.get() or queries.dtype != jnp.bfloat16 or queries.shape[-1] >= _WIDEST_HEAD:
+    """Its kernel takes half precision, on Ampere or later. A head must have room for the feature that we add."""
+    if _is_portable.get() or queries.dtype != jnp.bfloat16 or queries.shape[-1] >= _CUDNN_WIDEST_HEAD:
         return False
     return _compute_capability() >= 8
 
@@ -49,27 +53,38 @@ def _compute_capability() -> float:
     return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
 
 
-def chunked(
-    queries: Heads, keys: Heads, values: Heads, mask: Bool[Array, "B N"], null: Float[Array, " H"] | None, scores: int
+def attend_in_chunks(
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
+    mask: Bool[Array, "B N"],
+    null: Float[Array, " H"] | None,
+    most_logits: int,
 ) -> Heads:
-    """Holds about `scores` scores at a time. The backward pass computes them again instead of keeping them."""
-    rows, length, heads, size = queries.shape
-    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
-    slot = None if null is None else null[None, :, None, None]
+    """Takes the queries in chunks of about `most_logits` logits. The backward pass computes those again."""
+    rows, length, heads, head_width = queries.shape
+    queries = queries.swapaxes(1, 2)
+    keys = keys.swapaxes(1, 2)
+    values = values.swapaxes(1, 2)
+    null_logits = None if null is None else null[None, :, None, None]
 
-    def some(chunk: Array) -> Array:
-        weights, total = softmax_parts(jnp.einsum("bhqc,bhnc->bhqn", chunk, keys), mask[:, None, None], slot)
-        return (jnp.einsum("bhqn,bhnc->bhqc", weights.astype(values.dtype), values) / total).astype(values.dtype)
+    def attend_chunk(chunk: Float[Array, "B H Q d"]) -> Float[Array, "B H Q d"]:
+        logits = jnp.einsum("bhqc,bhnc->bhqn", chunk, keys)
+        numerators, denominator = softmax_parts(logits, mask[:, None, None], null_logits)
+        weighted_sum = jnp.einsum("bhqn,bhnc->bhqc", numerators.astype(values.dtype), values)
+        return (weighted_sum / denominator).astype(values.dtype)
 
-    chunks = -(-length // max(scores // (rows * heads * length), _FEWEST_QUERIES))
-    if chunks == 1:
-        return some(queries).swapaxes(1, 2)
-    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -length % chunks), (0, 0)))
-    parts = jax.lax.map(jax.checkpoint(some), jnp.moveaxis(queries.reshape(rows, heads, chunks, -1, size), 2, 0))
-    return jnp.moveaxis(parts, 0, 2).reshape(queries.shape)[:, :, :length].swapaxes(1, 2)
+    queries_in_a_chunk = max(most_logits // (rows * heads * length), _FEWEST_QUERIES_IN_A_CHUNK)
+    chunk_count = math.ceil(length / queries_in_a_chunk)
+    if chunk_count == 1:
+        return attend_chunk(queries).swapaxes(1, 2)
+    padded = jnp.pad(queries, ((0, 0), (0, 0), (0, -length % chunk_count), (0, 0)))
+    chunks = jnp.moveaxis(padded.reshape(rows, heads, chunk_count, -1, head_width), 2, 0)
+    attended = jax.lax.map(jax.checkpoint(attend_chunk), chunks)
+    return jnp.moveaxis(attended, 0, 2).reshape(padded.shape)[:, :, :length].swapaxes(1, 2)
 
 
-def fused(
+def attend_fused(
     queries: Heads,
     keys: Heads,
     values: Heads,
@@ -77,23 +92,25 @@ def fused(
     null: Float[Array, " H"] | None,
     kernel: Literal["cudnn", "xla"],
 ) -> Heads:
-    """The kernel wants real keys first, an even length and a head size in eights, and knows no null slot.
+    """The kernel wants unmasked keys first, an even length and a head's width in eights, and knows no null slot.
 
-    So the slot becomes a first key with no value, whose score comes from an extra feature that is 1 in each query.
+    So the slot becomes a first key with no value, whose logit comes from an extra feature that is 1 in each query.
     """
-    rows, length, _, size = queries.shape
-    order = jnp.argsort(~mask, axis=1, stable=True)[:, :, None, None]
-    keys, values = (jnp.take_along_axis(x, order, axis=1) for x in (keys, values))
-    padding = ((0, 0), (1, 1 - length % 2), (0, 0), (0, 8 - size % 8))
-    queries, keys, values = (jnp.pad(x, padding) for x in (queries, keys, values))
-    score = -1e4 if null is None else null.astype(keys.dtype)[None]
-    mixed = jax.nn.dot_product_attention(
-        queries.at[..., size].set(1),
-        keys.at[:, 0, :, size].set(score),
+    rows, length, _, head_width = queries.shape
+    unmasked_first = jnp.argsort(~mask, axis=1, stable=True)[:, :, None, None]
+    padding = ((0, 0), (1, 1 - length % 2), (0, 0), (0, 8 - head_width % 8))
+    queries = jnp.pad(queries, padding)
+    keys = jnp.pad(jnp.take_along_axis(keys, unmasked_first, axis=1), padding)
+    values = jnp.pad(jnp.take_along_axis(values, unmasked_first, axis=1), padding)
+
+    null_logits = -1e4 if null is None else null.astype(keys.dtype)[None]
+    attended = jax.nn.dot_product_attention(
+        queries.at[..., head_width].set(1),
+        keys.at[:, 0, :, head_width].set(null_logits),
         values,
         scale=1.0,
         query_seq_lengths=jnp.full(rows, queries.shape[1], jnp.int32),
         key_value_seq_lengths=1 + mask.sum(axis=1, dtype=jnp.int32),
         implementation=kernel,
     )
-    return mixed[:, 1 : length + 1, :, :size]
+    return attended[:, 1 : length + 1, :, :head_width]

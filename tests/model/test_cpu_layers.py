@@ -28,12 +28,11 @@ def test_a_norm_and_a_linear_layer_give_the_values_and_gradients_of_flaxs():
 
 @pytest.mark.parametrize("layer", [LatentAttention(), TargetAttention()], ids=type)
 def test_a_gain_acts_as_if_the_tokens_were_multiplied_by_it(layer):
-    target, mask = [TOKENS[:, 0]] * isinstance(layer, TargetAttention), TOKENS[..., 0] > -1
+    target = [TOKENS[:, 0]] if isinstance(layer, TargetAttention) else []
+    mask = TOKENS[..., 0] > -1
     params, gain, apply = random_parameters(layer, *target, TOKENS, mask), TOKENS[0, 0], jax.jit(layer.apply)
     found, expected = (
-        jax.jit(functools.partial(layer.apply, method="attend_with_gain" if target else "_folded"))(
-            params, *target, TOKENS, mask, gain
-        ),
+        jax.jit(functools.partial(layer.apply, method="attend_with_gain"))(params, *target, TOKENS, mask, gain),
         apply(params, *target, TOKENS * gain, mask),
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)

@@ -24,11 +24,13 @@ def gradients_and_values(attend, null, dtype=jnp.float32):
 
 
 def plain(null):
-    return gradients_and_values(functools.partial(quadratic.chunked, scores=2**30), null)
+    return gradients_and_values(functools.partial(quadratic.attend_in_chunks, most_logits=2**30), null)
 
 
 @pytest.mark.parametrize("null", NULLS)
-@pytest.mark.parametrize("path", [("chunked", {"scores": 1}), ("fused", {"kernel": "xla"})], ids=["chunked", "fused"])
+@pytest.mark.parametrize(
+    "path", [("attend_in_chunks", {"most_logits": 1}), ("attend_fused", {"kernel": "xla"})], ids=["chunked", "fused"]
+)
 def test_each_fast_path_has_the_values_and_gradients_of_the_plain_one(path, null):
     found = gradients_and_values(functools.partial(getattr(quadratic, path[0]), **path[1]), null)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, plain(null))
