@@ -32,7 +32,8 @@ def find_file(cls: type) -> Path | None:
         file = Path(inspect.getfile(cls))
     except (OSError, TypeError):
         return None
-    return file if file.is_file() and not file.is_relative_to(Path(__file__).parent) else None
+    is_source = file.suffix in (".py", "") and file.is_file()
+    return file if is_source and not file.is_relative_to(Path(__file__).parent) else None
 
 
 def is_users_file(file: Path, folder: Path, module: str) -> bool:

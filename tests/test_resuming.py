@@ -1,4 +1,4 @@
-"""A run's saved config is the base of whatever resumes it. No test here takes a step."""
+"""A run's saved config is the base of whatever resumes it."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from hetero_mmoe import registry
+from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import Config, default_config, resolve
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
@@ -17,8 +18,8 @@ from hetero_mmoe.studies import runner
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.runs import runs_of
 from hetero_mmoe.warm_start.start import WarmStart
-from tests.logs import prepared, shown
-from tests.runs import refusal
+from tests.logs import START, describe, prepared, shown
+from tests.runs import refusal, train_arguments
 
 SOURCE = """
 from hetero_mmoe.model import Expert, register_expert
@@ -152,6 +153,25 @@ def test_with_damaged_data_a_run_asks_for_its_description(store, tmp_path, capsy
     begin(tmp_path, {}, store)
     next((tmp_path / "data").iterdir()).unlink()
     assert "Give --data" in refusal(["train", f"--workdir={tmp_path}"], capsys)
+
+
+@pytest.mark.slow
+def test_a_warm_start_resumes_from_its_workdir_alone_while_its_starting_model_is_there(tmp_path, capsys):
+    monday = describe(tmp_path / "monday", {"shown": shown(200)})
+    tuesday = describe(tmp_path / "tuesday", {"shown": shown(200, time=range(START + 1000, START + 1200))})
+    main(train_arguments(monday, tmp_path / "runs/old", **{"train.steps": 4}))
+    main(["train", f"--data={tuesday}", f"--workdir={tmp_path}/runs/new", f"--init_from={tmp_path}/runs/old"])
+    moved = (tmp_path / "runs").rename(tmp_path / "moved")
+    expected = json.loads((moved / "new/metrics.json").read_text())["test"]
+    for name in ("checkpoints", "models", "metrics.json"):  # as if it had been killed at once
+        files.remove(moved / "new" / name)
+    shutil.rmtree(tmp_path / "tuesday")
+
+    (moved / "old").rename(moved / "elsewhere")
+    assert "began from another model" in refusal(["train", f"--workdir={moved}/new"], capsys)
+    (moved / "elsewhere").rename(moved / "old")
+    main(["train", f"--workdir={moved}/new"])
+    assert json.loads((moved / "new/metrics.json").read_text())["test"] == expected
 
 
 def plan(folder, variants, **base):

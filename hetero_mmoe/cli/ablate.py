@@ -52,44 +52,52 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.studies import outputs, results, runner
     from hetero_mmoe.studies.trials import tunings_of
 
-    written, say = _experiment(values), functools.partial(print, flush=True)
+    say = functools.partial(print, flush=True)
+    written = _read_experiment(values)
     tunings = tunings_of(written, workdir)
     if values.trials and not tunings:
         raise InputError("--trials needs an experiment with a `search`. docs/experiments.md shows one.")
     for tuning in tunings:
         tuning.check()
-    experiment, runs = _planned(written, tunings, workdir)
+    experiment, runs = _plan_runs(written, tunings, workdir)
     begun = [*runs, *(trial for tuning in tunings if not tuning.has_only_failures for trial in tuning.trials)]
-    chosen = _chosen(values, experiment, runs, tunings)
+    chosen = _choose_runs(values, experiment, runs, tunings)
+    chosen_names = {run.variant.name for run in chosen}
     results.check_replaceable(workdir)
     outputs.check_outputs(workdir)
-    for name in runner.check_settings(begun, to_run={run.variant.name for run in chosen}):
+    for name in runner.check_settings(begun, to_run=chosen_names):
         say(f"Warning: the code of {name!r} has changed. The tables show it as it was.")
     if values.dry_run:
-        _list(chosen, tunings)
+        _list_runs(chosen, tunings)
         return
 
     store = runner.load_data(experiment, config_file.file_of(values.config).parent, settings.path(values.data_dir))
     runner.check(experiment, begun, store)
-    if own := [tuning for tuning in tunings if any(run.variant.name == tuning.variant.name for run in chosen)]:
-        from hetero_mmoe.studies.tuning import tune
+    chosen_tunings = [tuning for tuning in tunings if tuning.variant.name in chosen_names]
+    for tuning in chosen_tunings:
+        from hetero_mmoe.studies.tuning import tune  # an experiment with no search does without Optuna
 
-        for tuning in own:
-            tune(tuning, store, values.config, say)
-    experiment, runs = _planned(written, tunings, workdir)
-    chosen = [run for run in _chosen(values, experiment, runs, tunings) if not run.variant.search]
+        tune(tuning, store, values.config, say)
+    experiment, runs = _plan_runs(written, tunings, workdir)
+    chosen = [run for run in _choose_runs(values, experiment, runs, tunings) if not run.variant.search]
     runner.do(chosen, store, values.config, say)
     with files.locked(workdir / "runs", wait=True):
         files.sweep(workdir)
-        _show(workdir, results.collect(*_planned(written, tunings, workdir), tunings))
-    failed = [(run, run.failure) for run in chosen if run.status == "failed"]
-    failed += [(last, last.error) for x in own if not x.winner for last in x.trials[-1:] if last.error]
+        _show(workdir, results.collect(*_plan_runs(written, tunings, workdir), tunings))
+    _exit_if_any_failed(chosen, chosen_tunings)
+
+
+def _exit_if_any_failed(runs: list["Run"], tunings: list["Tuning"]) -> None:
+    failed = [(run, run.failure) for run in runs if run.status == "failed"]
+    for tuning in tunings:
+        if tuning.trials and not tuning.winner and tuning.trials[-1].error:
+            failed.append((tuning.trials[-1], tuning.trials[-1].error))
     if failed:
         lines = (f"Failed: {run}. {reason} See {run.log}." for run, reason in failed)
         sys.exit("\n".join([*lines, "The same command tries those again."]))
 
 
-def _planned(written: "Experiment", tunings: list["Tuning"], workdir: Path) -> tuple["Experiment", list["Run"]]:
+def _plan_runs(written: "Experiment", tunings: list["Tuning"], workdir: Path) -> tuple["Experiment", list["Run"]]:
     """Returns the experiment with what the workdir has settled, and its runs."""
     from hetero_mmoe.studies import runner
     from hetero_mmoe.studies.runs import runs_of
@@ -99,7 +107,7 @@ def _planned(written: "Experiment", tunings: list["Tuning"], workdir: Path) -> t
     return experiment, list(runs_of(experiment, workdir))
 
 
-def _experiment(values: flags.FlagValues) -> "Experiment":
+def _read_experiment(values: flags.FlagValues) -> "Experiment":
     from hetero_mmoe import config_file, datasets
     from hetero_mmoe.studies.experiment import parse
 
@@ -115,23 +123,26 @@ def _experiment(values: flags.FlagValues) -> "Experiment":
     return parse(config_file.read(values.config), settings.overrides(values), **replaced)
 
 
-def _chosen(
+def _choose_runs(
     values: flags.FlagValues, experiment: "Experiment", runs: list["Run"], tunings: list["Tuning"]
 ) -> list["Run"]:
     """Returns the runs that the flags ask for. With tuning, a shard has whole variants, so each is tuned once."""
     known = {spelling: name for name, variant in experiment.variants.items() for spelling in (variant.folder, name)}
-    asked = [part.strip() for text in values.variants or () for part in ([text] if text in known else text.split(","))]
+    asked = []
+    for text in values.variants or ():
+        asked += [text] if text in known else [part.strip() for part in text.split(",")]  # a name may have commas
     names = {known.get(name) or check_choice("--variants", name, experiment.variants) for name in asked}
     shard = re.fullmatch(r"(\d+)/(\d+)", values.shard or "0/1")
     if not shard or int(shard[1]) >= int(shard[2]):
         raise InputError(f"--shard={values.shard} must be I/N with I below N, such as 0/4 to 3/4.")
-    own, wanted = slice(int(shard[1]), None, int(shard[2])), [x for x in experiment.variants if x in names or not names]
+    share = slice(int(shard[1]), None, int(shard[2]))
+    wanted = [name for name in experiment.variants if name in names or not names]
     if tunings:
-        return [run for run in runs if run.variant.name in wanted[own]]
-    return [run for run in runs if run.variant.name in wanted][own]
+        return [run for run in runs if run.variant.name in wanted[share]]
+    return [run for run in runs if run.variant.name in wanted][share]
 
 
-def _list(runs: list["Run"], tunings: list["Tuning"]) -> None:
+def _list_runs(runs: list["Run"], tunings: list["Tuning"]) -> None:
     from hetero_mmoe.cli import display
 
     rows = [
@@ -140,9 +151,11 @@ def _list(runs: list["Run"], tunings: list["Tuning"]) -> None:
     ]
     display.print_table(["variant", "seed", "state", "changes"], rows, labels=4)
     print(f"{len(runs)} runs, of which {sum(run.status == 'finished' for run in runs)} are finished.")
-    for tuning in (x for x in tunings if not x.is_over and any(run.variant.name == x.variant.name for run in runs)):
-        done = sum(trial.is_over for trial in tuning.trials)
-        print(f"{tuning.variant.name} is tuned first: {done} of {tuning.budget} trials are done.")
+    names = {run.variant.name for run in runs}
+    for tuning in tunings:
+        if not tuning.is_over and tuning.variant.name in names:
+            done = sum(trial.is_over for trial in tuning.trials)
+            print(f"{tuning.variant.name} is tuned first: {done} of {tuning.budget} trials are done.")
     print("The names of tasks, features and options are checked when the data is read.")
 
 

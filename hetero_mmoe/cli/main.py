@@ -151,7 +151,8 @@ def _parse(command: ModuleType, arguments: list[str]) -> tuple[flags.FlagValues,
         raise InputError(f"`{arguments[0]}` has no flag {unknown}. {suggest(unknown, known)}") from None
     except flags.Error as error:
         raise InputError(f"{error}. See `{arguments[0]} --help`.") from None
-    if subjects := getattr(command, "SUBJECTS", ()):
+    subjects = getattr(command, "SUBJECTS", ())
+    if subjects:
         if len(extra) != 1 or extra[0] not in subjects:
             raise InputError(f"`{arguments[0]}` takes one of {', '.join(subjects)}. For example: {command.EXAMPLE}")
     elif extra:
@@ -178,13 +179,16 @@ def _check_paths(values: flags.FlagValues) -> None:
 
 
 def _help(name: str, command: ModuleType) -> str:
-    values, lines = _flags(command), [f"{name}: {command.__doc__}"]
-    described = {
-        f"--{key}": values[key].help.partition(";\n")[0]  # absl adds a line to a repeatable flag
-        + (" Required." if key in command.REQUIRED and not values[key].default else "")
-        + (f" Default: {values[key].default_unparsed}." if values[key].default else "")
-        for key in values
-    }
+    values = _flags(command)
+    lines = [f"{name}: {command.__doc__}"]
+    described = {}
+    for key in values:
+        text = values[key].help.partition(";\n")[0]  # absl adds a line to a repeatable flag
+        if values[key].default:
+            text += f" Default: {values[key].default_unparsed}."
+        elif key in command.REQUIRED:
+            text += " Required."
+        described[f"--{key}"] = text
     if "config" in values:
         described["--config.KEY"] = settings.OVERRIDE_HELP
     for flag, text in described.items():

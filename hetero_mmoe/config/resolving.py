@@ -8,7 +8,7 @@ import dataclasses
 import difflib
 import typing
 from collections.abc import Collection, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -29,7 +29,7 @@ from hetero_mmoe.errors import InputError, check_choice, suggest
 from hetero_mmoe.registry import Key, Kind, Role
 from hetero_mmoe.schema import check_setting
 
-Settings = Config | ConfigDict | Mapping[str, Any] | None
+Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any] | None
 """What may stand wherever a config is taken. A mapping is nested, or has dotted keys."""
 
 _AUTOMATIC_AT_ZERO = ("train.epochs", "train.eval_every")
@@ -225,7 +225,7 @@ def _find_kind(role: Role, name: str, users_kinds: registry.Kinds) -> Kind:
 
 def _list_kind_keys(config: Config, users_kinds: registry.Kinds, names: Collection[str] | None) -> dict[str, Key]:
     """Returns the dotted keys of the kinds with these `names`, chosen or not, or of all kinds if that is None."""
-    keys = {}
+    keys: dict[str, Key] = {}
     for prefix, section in config.sections_with_kinds.items():
         for role in section.roles:
             for name in registry.list_names(role, users_kinds):

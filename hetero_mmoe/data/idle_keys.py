@@ -82,7 +82,7 @@ def find_idle_keys(
 
     model_keys = flatten(as_dict(config)).keys()
     keys = dict.fromkeys([*model_keys, *config.given, *other_keys])
-    read_by_users_kinds = set()
+    read_by_users_kinds = set[str]()
     for prefix, section in config.sections_with_kinds.items():
         for kind in section.outside:
             read_by_users_kinds.update(f"{prefix}.{key}" for key in getattr(kind.cls, "shared_keys", ()))

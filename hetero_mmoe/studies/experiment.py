@@ -24,7 +24,7 @@ METRICS = {"auc": 0, "logloss": 1, "rmse": 0, "mae": 1, "ndcg@10": 0, "hr@10": 1
 HIGHER_IS_BETTER = ("auc", "ndcg@10", "hr@10", "mrr")
 SPLITS = ("test", "valid")
 _LEARNERS = ("lightgbm", "als", "selection")  # beside "ranker"
-_READ_BY_THOSE = (
+_READ_BY_OTHER_LEARNERS = (
     "seed",
     "data.",
     "simulator.",
@@ -90,7 +90,7 @@ class Variant:
     @property
     def reads(self) -> tuple[str, ...]:
         """How the config keys start that can change its results."""
-        return _READ_BY_THOSE if self.learner in _LEARNERS else ("",)
+        return _READ_BY_OTHER_LEARNERS if self.learner in _LEARNERS else ("",)
 
 
 @dataclass(frozen=True)
@@ -115,13 +115,28 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     if "variants" not in written and "grid" not in written:
         raise InputError("The file is no experiment: it has no `variants`. docs/experiments.md shows one.")
     keys = _Keys.checked(_plain(written) | replaced, "The experiment")
-    base, deltas = flatten(keys.base) | dict(overrides), _deltas(keys)
-    first_seed, primary = resolve(base).seed, tuple(_contrast(item, deltas) for item in keys.primary)
-    variants, folders = {}, folders_of(deltas)
+    base = flatten(keys.base) | dict(overrides)
+    base_config = resolve(base)
+    deltas = _list_deltas(keys)
+    primary = tuple(_parse_contrast(item, deltas) for item in keys.primary)
+
+    folders = folders_of(deltas)
+    variants = {}
     for name, delta in deltas.items():
-        count = max(keys.seeds, keys.primary_seeds * any(name in contrast[:2] for contrast in primary))
-        variants[name] = _variant(name, folders[name], base, delta, tuple(range(first_seed, first_seed + count)))
-    variants |= _searching(variants, keys, flatten(as_dict(resolve(base))))
+        is_primary = any(name in (contrast.variant, contrast.against) for contrast in primary)
+        count = max(keys.seeds, keys.primary_seeds) if is_primary else keys.seeds
+        seeds = tuple(range(base_config.seed, base_config.seed + count))
+        variants[name] = _parse_variant(name, folders[name], base, delta, seeds)
+    variants |= _add_searches(variants, keys, flatten(as_dict(base_config)))
+    _check_names(keys, variants)
+    reference = check_choice("`reference`", keys.reference or next(iter(variants)), variants)
+
+    fields = {key: value for key, value in keys if key in Experiment.__dataclass_fields__}
+    fields.update(variants=variants, primary=primary, reference=reference)
+    return Experiment(**fields)
+
+
+def _check_names(keys: _Keys, variants: dict[str, Variant]) -> None:
     for one, other in itertools.combinations(variants.values(), 2):
         if one.folder == other.folder:
             raise InputError(f"The variants {one.name!r} and {other.name!r} would share a folder. Rename one.")
@@ -131,9 +146,6 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
             check_choice(f"A variant in `{key}`", name, variants)
     if keys.along:
         check_choice("`along`", keys.along, flatten(keys.grid))
-    reference = check_choice("`reference`", keys.reference or next(iter(variants)), variants)
-    own: dict[str, Any] = {"variants": variants, "primary": primary, "reference": reference}
-    return Experiment(**{key: value for key, value in keys if key in Experiment.__dataclass_fields__} | own)
 
 
 def _plain(value: Any) -> Any:
@@ -150,24 +162,29 @@ def _plain(value: Any) -> Any:
 def folders_of(variants: Iterable[str]) -> dict[str, str]:
     """Returns each variant's folder. A long name is cut, and gets a hash if it is then like another."""
     plain = {name: re.sub(r"[^\w=+]+", "-", name.lower()).strip("-") for name in variants}
-    uses, folders = Counter(whole[:_LONGEST_FOLDER] for whole in plain.values()), {}
+    uses = Counter(whole[:_LONGEST_FOLDER] for whole in plain.values())
+    folders = {}
     for name, whole in plain.items():
         cut = whole[:_LONGEST_FOLDER]
         folders[name] = f"{cut}-{xxhash.xxh32_hexdigest(name.encode())}" if cut != whole and uses[cut] > 1 else cut
     return folders
 
 
-def _deltas(keys: _Keys) -> dict[str, dict[str, Any]]:
+def _list_deltas(keys: _Keys) -> dict[str, dict[str, Any]]:
     """Returns the changes of every variant at every point of the grid, by name."""
-    named, grid = keys.variants, flatten(keys.grid)
-    if single := [key for key, values in grid.items() if not isinstance(values, list | tuple | range)]:
-        raise InputError(f"`grid[{single[0]!r}]` must be a list, and is {grid[single[0]]!r}.")
+    named = keys.variants
+    grid = flatten(keys.grid)
+    for key, values in grid.items():
+        if not isinstance(values, list | tuple | range):
+            raise InputError(f"`grid[{key!r}]` must be a list, and is {values!r}.")
     deltas = {}
     for (name, delta), *point in itertools.product((named or {"": {}}).items(), *grid.values()):
         changes = dict(zip(grid, point, strict=True))
-        if both := changes.keys() & flatten(delta).keys():
+        both = changes.keys() & flatten(delta).keys()
+        if both:
             raise InputError(f"Variant {name!r} sets {min(both)}, and so does `grid`. Remove one.")
-        if name and (learner := _learner(changes)) not in ("ranker", _learner(delta)):
+        learner = _find_learner(changes)
+        if name and learner not in ("ranker", _find_learner(delta)):
             raise InputError(f"`grid` has keys of {learner}, and {name!r} is no {learner} variant.")
         words = [f"{key.rpartition('.')[2]}={value}" for key, value in changes.items()]
         deltas[", ".join(filter(None, [str(name), *words]))] = delta | changes
@@ -176,21 +193,24 @@ def _deltas(keys: _Keys) -> dict[str, dict[str, Any]]:
     return deltas
 
 
-def _learner(delta: dict[str, Any]) -> str:
+def _find_learner(delta: dict[str, Any]) -> str:
     return next((kind for kind in _LEARNERS if any(str(key).split(".")[0] == kind for key in delta)), "ranker")
 
 
-def _variant(name: str, folder: str, base: dict[str, Any], delta: dict[str, Any], seeds: tuple[int, ...]) -> Variant:
+def _parse_variant(
+    name: str, folder: str, base: dict[str, Any], delta: dict[str, Any], seeds: tuple[int, ...]
+) -> Variant:
     try:
         changes = json.loads(json.dumps(flatten(delta), allow_nan=False))
     except (TypeError, ValueError) as error:
         raise InputError(f"Variant {name!r} must hold only text, finite numbers and lists of them ({error}).") from None
-    learner = _learner(delta)
+    learner = _find_learner(delta)
     if not isinstance(delta.get(learner, {}), dict):
         raise InputError(f"`{learner}` of variant {name!r} must be a dict, and is {delta[learner]!r}.")
-    options, settings = _options_and_settings(learner, changes)
-    if key := next((key for key in settings if key == "seed" or key.startswith("simulator.")), None):
-        raise InputError(f"Variant {name!r} sets {key}, but variants share their seeds and rows. Set it in `base`.")
+    options, settings = _split_off_options(learner, changes)
+    for key in settings:
+        if key == "seed" or key.startswith("simulator."):
+            raise InputError(f"Variant {name!r} sets {key}, but variants share their seeds and rows. Set it in `base`.")
     try:
         variant = Variant(name, folder, changes, resolve(base | settings), learner, options, seeds, {})
     except InputError as error:
@@ -200,31 +220,35 @@ def _variant(name: str, folder: str, base: dict[str, Any], delta: dict[str, Any]
     return variant
 
 
-def _options_and_settings(learner: str, changes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_off_options(learner: str, changes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the changes that are the learner's own, without its name, and those of the config."""
     options = {key.partition(".")[2]: value for key, value in changes.items() if key.startswith(f"{learner}.")}
     return options, {key: value for key, value in changes.items() if not key.startswith(f"{learner}.")}
 
 
 def with_settings(variant: Variant, more: dict[str, Any]) -> Variant:
-    options, settings = _options_and_settings(variant.learner, more)
-    config = resolve(variant.config.given | settings, inherited=variant.config.inherited)
+    options, settings = _split_off_options(variant.learner, more)
+    config = resolve(variant.config.given | settings, variant.config.imported_kinds, variant.config.inherited)
     return dataclasses.replace(
         variant, changes=variant.changes | more, config=config, options=variant.options | options
     )
 
 
-def _searching(variants: dict[str, Variant], keys: _Keys, usual: dict[str, Any]) -> dict[str, Variant]:
+def _add_searches(variants: dict[str, Variant], keys: _Keys, usual: dict[str, Any]) -> dict[str, Variant]:
     """Returns the variants to tune, each with the keys of its learner that it does not set itself."""
-    space, tuned = checked_space(keys.search, usual), {}
+    space = checked_space(keys.search, usual)
+    tuned = {}
     for name, variant in variants.items():
-        own = {
-            key: x for key, x in space.items() if _learner({key: x}) == variant.learner and key not in variant.changes
+        search = {
+            key: values
+            for key, values in space.items()
+            if _find_learner({key: values}) == variant.learner and key not in variant.changes
         }
-        if own and name not in keys.untuned:
-            tuned[name] = dataclasses.replace(variant, search=own)
+        if search and name not in keys.untuned:
+            tuned[name] = dataclasses.replace(variant, search=search)
     for key, values in space.items():
-        if not (takers := [variant for variant in tuned.values() if key in variant.search]):
+        takers = [variant for variant in tuned.values() if key in variant.search]
+        if not takers:
             raise InputError(f"No variant would be tuned on {key}: each sets it, is `untuned`, or has another learner.")
         for variant, value in itertools.product(takers, extremes(values)):
             try:
@@ -234,10 +258,11 @@ def _searching(variants: dict[str, Variant], keys: _Keys, usual: dict[str, Any])
     return tuned
 
 
-def _contrast(item: Any, variants: Iterable[str]) -> Contrast:
+def _parse_contrast(item: Any, variants: Iterable[str]) -> Contrast:
     if not isinstance(item, list | tuple) or len(item) not in (3, 4) or item[0] == item[1]:
         raise InputError(f"`primary` lists {item!r}. An item is (variant, another, task) or that and a metric.")
     for name in item[:2]:
         check_choice("A variant in `primary`", name, variants)
-    check_choice("A metric in `primary`", (contrast := Contrast(*item)).metric, METRICS)
+    contrast = Contrast(*item)
+    check_choice("A metric in `primary`", contrast.metric, METRICS)
     return contrast

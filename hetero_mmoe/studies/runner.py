@@ -25,7 +25,8 @@ from hetero_mmoe.studies.search_space import extremes
 
 def load_data(experiment: Experiment, beside: Path, data_dir: Path | None) -> Store:
     """Paths start from `beside`, the experiment's folder."""
-    data, origin = experiment.data, "The experiment's `data`"
+    data = experiment.data
+    origin = "The experiment's `data`"
     if callable(data):
         return datasets.generated(data, origin)
     if isinstance(data, Mapping):
@@ -182,7 +183,8 @@ def _attempt(run: Run, store: Store, location: str, say: Callable[[str], object]
             files.remove(run.folder)
     run.folder.mkdir(exist_ok=True)
     run.begin()
-    if reason := worker.in_new_process(run, store, location):
+    reason = worker.in_new_process(run, store, location)
+    if reason:
         run.fail(reason)
         say(f"    Failed: {reason}")
     else:

@@ -8,6 +8,7 @@ failure.txt     why its last attempt failed
 
 import contextlib
 import dataclasses
+import functools
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ class Run:
     def config(self) -> Config:
         return dataclasses.replace(self.variant.config, seed=self.seed)
 
+    @functools.cached_property
+    def saved_config(self) -> dict[str, Any]:
+        """The config as the record keeps it. That takes the kinds' classes, and so Flax."""
+        return saved_form(self.config)
+
     @property
     def log(self) -> Path:
         return self.folder / "output.log"
@@ -48,7 +54,9 @@ class Run:
     def status(self) -> str:
         if (self.folder / "record.json").exists():
             return "finished"
-        return "failed" if self.failure else "started" if self.log.exists() else "to do"
+        if self.failure:
+            return "failed"
+        return "started" if self.log.exists() else "to do"
 
     @property
     def failure(self) -> str | None:
@@ -66,7 +74,7 @@ class Run:
             with files.atomic(self.folder / "resampled.npz") as partial:
                 np.savez(partial, allow_pickle=False, **resampled)
         learner = {"learner": self.variant.learner, "options": self.variant.options}
-        settings = {"format_version": FORMAT_VERSION, **saved_form(self.config), **learner}
+        settings = {"format_version": FORMAT_VERSION, **self.saved_config, **learner}
         files.write_versioned(self.folder / "record.json", settings | record)
 
     def record(self) -> dict[str, Any]:

@@ -39,7 +39,9 @@ class Trial(Run):
         """One that `failed` met an error in learning, which its settings may have caused. That trial is spent."""
         if not self.is_over:
             return "unfinished"
-        return "failed" if self.error else "stopped early" if self.record()["stopped_early"] else "complete"
+        if self.error:
+            return "failed"
+        return "stopped early" if self.record()["stopped_early"] else "complete"
 
     @property
     def error(self) -> str | None:
@@ -53,7 +55,8 @@ class Trial(Run):
 
     @property
     def losses(self) -> dict[int, float]:
-        if not (path := self.folder / _LOSSES).exists():
+        path = self.folder / _LOSSES
+        if not path.exists():
             return {}
         return {int(percent): loss for percent, loss in files.read_versioned(path, FORMAT_VERSION)["losses"].items()}
 
@@ -94,7 +97,8 @@ class Tuning:
 
     def check(self) -> None:
         """Refuses another search than the one begun, and more trials once the winner's runs may have read test rows."""
-        if (before := self._plan()["search"]) != self.variant.search and not self.has_only_failures:
+        before = self._plan()["search"]
+        if before != self.variant.search and not self.has_only_failures:
             refuse_changes(self.folder, "another search", [f"it was {before} and is now {self.variant.search}"])
         done = len(self._plan()["settings"])
         if self._has_runs and not done:
@@ -121,7 +125,8 @@ class Tuning:
         files.write_versioned(self.folder / _PLAN, plan)
 
     def _plan(self) -> dict[str, Any]:
-        if not (path := self.folder / _PLAN).exists():
+        path = self.folder / _PLAN
+        if not path.exists():
             return {"format_version": FORMAT_VERSION, "search": self.variant.search, "settings": [], "exhausted": False}
         return files.read_versioned(path, FORMAT_VERSION)
 
@@ -133,5 +138,6 @@ def tunings_of(experiment: Experiment, workdir: Path) -> list[Tuning]:
 
 def with_winners(experiment: Experiment, tunings: list[Tuning]) -> Experiment:
     """Returns the experiment with each winner's settings. A variant whose `search` remains is not ready to run."""
-    winners = [dataclasses.replace(best.variant, search={}) for tuning in tunings if (best := tuning.winner)]
-    return dataclasses.replace(experiment, variants=experiment.variants | {x.name: x for x in winners})
+    winners = filter(None, (tuning.winner for tuning in tunings))
+    tuned = {winner.variant.name: dataclasses.replace(winner.variant, search={}) for winner in winners}
+    return dataclasses.replace(experiment, variants=experiment.variants | tuned)

@@ -22,13 +22,15 @@ def tune(tuning: Tuning, store: Store, location: str, say: Callable[[str], objec
         if tuning.has_only_failures:  # their cause may have been mended
             tuning.forget()
         while not tuning.is_over:
-            if trial := next((trial for trial in tuning.trials if not trial.is_over), None):
+            trial = next((trial for trial in tuning.trials if not trial.is_over), None)
+            if trial:
                 _attempt(trial, tuning, store, location, say)
                 if not trial.is_over:  # a crash or a full disk, which must not use up the budget
                     return
             else:
                 tuning.add(search.proposed(tuning.variant, tuning.trials))
-        if (winner := tuning.winner) and winner.variant.learner == "ranker":
+        winner = tuning.winner
+        if winner and winner.variant.learner == "ranker":
             _hand_over(winner, run_folder(tuning.folder, winner.seed))
 
 
@@ -37,7 +39,8 @@ def _attempt(trial: Trial, tuning: Tuning, store: Store, location: str, say: Cal
     say(f"[{trial.number + 1}/{tuning.budget}] {trial}: {settings or 'its own settings'}")
     trial.folder.mkdir(exist_ok=True)
     trial.begin()
-    if reason := worker.in_new_process(trial, store, location):
+    reason = worker.in_new_process(trial, store, location)
+    if reason:
         trial.fail(reason)
     if trial.error:
         say(f"    Failed: {trial.error}")
@@ -49,4 +52,6 @@ def _hand_over(winner: Trial, folder: Path) -> None:
     """The first seed would train the very same model again. With a copy, it only has to be judged."""
     if not folder.exists():
         with files.atomic(folder) as partial:
-            shutil.copytree(winner.folder, partial, ignore=lambda at, _: _NOT_OF_THE_MODEL * (at == str(winner.folder)))
+            shutil.copytree(
+                winner.folder, partial, ignore=lambda at, _: _NOT_OF_THE_MODEL if at == str(winner.folder) else ()
+            )

@@ -35,6 +35,7 @@ from hetero_mmoe.studies.trials import Trial
 
 def in_new_process(run: Run, store: Store, location: str) -> str | None:
     """Returns why the run failed, if it did. On Ctrl-C, it waits for the run to save."""
+    _ = run.saved_config  # worked out here and sent along, so that LightGBM's process need not import Flax
     process = multiprocessing.get_context("spawn").Process(target=_main, args=(run, store.path, location))
     process.start()
     try:
@@ -46,7 +47,7 @@ def in_new_process(run: Run, store: Store, location: str) -> str | None:
     if run.status == "finished":
         return None
     if process.exitcode and process.exitcode < 0:
-        hint = " It may have run out of memory." * (process.exitcode == -signal.SIGKILL)
+        hint = " It may have run out of memory." if process.exitcode == -signal.SIGKILL else ""
         return f"Its process was ended by {signal.Signals(-process.exitcode).name}.{hint}"
     said = run.log.read_text(encoding="utf-8", errors="replace").strip() if run.log.exists() else ""
     return said.rpartition("\n")[2] or f"Its process ended with status {process.exitcode}."
@@ -67,13 +68,16 @@ def _main(run: Run, store: Path, location: str) -> None:
     except (InputError, OSError, KeyboardInterrupt) as error:
         sys.exit(str(error))
     except Exception as error:
-        if own := users_error(error):
-            sys.exit(str(own))
+        mistake = users_error(error)
+        if mistake:
+            sys.exit(str(mistake))
         raise
 
 
 def _with_classes(run: Run) -> Run:
     """The run with the user's kinds loaded in this process."""
+    if not run.config.users_kinds:
+        return run
     config = resolve(run.variant.config.given, inherited=run.variant.config.inherited)
     if config != run.variant.config:
         raise InputError("The code of one of its kinds was edited after the experiment began.")
@@ -81,19 +85,21 @@ def _with_classes(run: Run) -> Run:
 
 
 def _stop_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)
 
 
 def perform(run: Run, store: Store) -> None:
-    began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
+    began = datetime.datetime.now(datetime.UTC)
+    started = time.perf_counter()
     record: dict[str, Any] = {"seed": run.seed, "data": store.manifest["fingerprint"]}
     record["store_version"] = store.manifest["format_version"]
     record |= provenance()
     if isinstance(run, Trial):
         try:
-            record["stopped_early"] = _tried(run, store)
+            record["stopped_early"] = _run_trial(run, store)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # such as a loss that is not finite, or a value that LightGBM refuses
@@ -106,17 +112,17 @@ def perform(run: Run, store: Store) -> None:
     record |= {"started": began.isoformat(timespec="seconds"), "seconds": round(seconds, 1)}
     drawn = {}
     for split in SPLITS:
-        record[split], drawn[split] = _judged(store, store.rows(split), learned.scores[split])
+        record[split], drawn[split] = _evaluate(store, store.rows(split), learned.scores[split])
     record["doubts"] = doubt_tasks(store, run.config.data.exclude, "valid", record["valid"])
     run.finish(record | learned.facts, drawn)
 
 
-def _tried(trial: Trial, store: Store) -> bool:
+def _run_trial(trial: Trial, store: Store) -> bool:
     """Reports the trial's validation loss, and returns whether it was stopped early, as only a ranker can be."""
     if trial.variant.learner == "ranker":
-        from hetero_mmoe.studies.learners.ranker import tried  # the others do without Flax
+        from hetero_mmoe.studies.learners.ranker import run_trial  # the others do without Flax
 
-        return tried(trial, store)
+        return run_trial(trial, store)
     rows, splits = store.rows("valid"), store.manifest["splits"]
     without_test = dataclasses.replace(store, manifest=store.manifest | {"splits": splits | {"test": [0, 0]}})
     scores = learners.named(trial.variant.learner).learn(trial, without_test).scores["valid"]
@@ -128,7 +134,7 @@ def _tried(trial: Trial, store: Store) -> bool:
     return False
 
 
-def _judged(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:
+def _evaluate(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:
     """Returns each task's metrics and resamples, on all its rows and on those whose item training never met."""
     labels, weights, users = store.outcomes(rows), store.impressions["weight"][rows], store.impressions["user"][rows]
     drawn_as = cluster_keys(store, rows)

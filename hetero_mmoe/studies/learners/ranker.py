@@ -54,7 +54,7 @@ def learn(run: Run, store: Store) -> Learned:
     )
 
 
-def tried(trial: Trial, store: Store) -> bool:
+def run_trial(trial: Trial, store: Store) -> bool:
     """Trains until the trial ends or falls behind, and returns whether it was stopped early. It judges no test row."""
     from hetero_mmoe.studies.search import is_poor  # a plain run does without Optuna
 
