@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from hetero_mmoe import class_checksums
-from hetero_mmoe.schema import Range, is_flag_type  # noqa: F401  (kinds may import Range from here)
+from hetero_mmoe.schema import is_flag_type
 
 Role = Literal["expert", "encoder", "attention", "mixture", "loss", "optimizer"]
 
