@@ -62,6 +62,7 @@ def compute_gradients(
 
     def add_micro_batch(gradients: Any, micro_batch: tuple[Positions, Any]) -> tuple[Any, Losses]:
         new_gradients, losses = jax.grad(compute_total, has_aux=True)((params, working.weights), *micro_batch)
+        # XLA scatters the look-ups' gradients straight into this sum, so a table's size costs nothing here.
         return optax.tree.add(gradients, new_gradients), losses
 
     gradients = optax.tree.zeros_like((params, working.weights))

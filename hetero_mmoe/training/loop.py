@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 
-from hetero_mmoe.config import Config
+from hetero_mmoe.config import Config, Settings
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.devices.runtime import catch_stop_signals
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import resolve_for_workdir
 from hetero_mmoe.training.job import Start
 from hetero_mmoe.training.run import Run, Stopwatch
 from hetero_mmoe.training.set_up import check_keys, open_job
@@ -26,17 +27,19 @@ __all__ = ["train"]
 
 
 def train(
-    config: Config, store: Store | None, workdir: str | os.PathLike[str], start: Start | None = None
+    config: Settings, store: Store | None, workdir: str | os.PathLike[str], start: Start | None = None
 ) -> dict[str, Any]:
     """Trains, or goes on from the last checkpoint, and returns what it writes to metrics.json.
 
     Args:
-        config: The settings. For a warm start, they come from `start.config(...)`.
-        store: The prepared data. Of several processes only process 0 needs it, and the others map its copy.
+        config: A `Config`, `default_config()` or a mapping of keys. For a warm start, it is `start.config(...)`.
+            A run that is resumed has its saved config, and the keys that are given must agree with that.
+        store: The prepared data. With None, a run resumes on its own copy. Of several processes, only 0 needs it.
         workdir: The run's folder.
         start: A `WarmStart`, to begin from a trained model. The store must have been loaded with its `earlier`.
     """
     folder = files.expanded(workdir)
+    config = resolve_for_workdir(folder, config)
     check_keys(config, store, folder, start)
     metrics, _ = train_and_score(config, store, folder, start)
     return metrics

@@ -1,7 +1,7 @@
 """The losses that `train.loss` names. Each gives a value for every row and task, which the caller sums."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hetero_mmoe.batch import Targets, Task
-from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.config import Range, TrainConfig
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.registry import register_loss
 from hetero_mmoe.tasks import conditions
@@ -159,8 +159,8 @@ class Esmm(Loss):
 class Listwise(Loss):
     """The conditional loss, which keeps the scores calibrated, plus `weight` times a softmax over each request."""
 
-    weight: float = 1.0
-    max_request_rows: int = 128
+    weight: Annotated[float, Range(0)] = 1.0
+    max_request_rows: Annotated[int, Range(2)] = 128
     reads_requests = True
 
     def __call__(self, logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:

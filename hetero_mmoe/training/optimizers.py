@@ -3,14 +3,14 @@
 import dataclasses
 import math
 import re
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from hetero_mmoe.config import TrainConfig
+from hetero_mmoe.config import Range, TrainConfig
 from hetero_mmoe.devices.placement import format_path
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.registry import register_optimizer
@@ -95,8 +95,8 @@ class Optimizer:
 class AdamW(Optimizer):
     """Adam with decoupled weight decay."""
 
-    b1: float = 0.9
-    b2: float = 0.999
+    b1: Annotated[float, Range(0, 0.99999)] = 0.9
+    b2: Annotated[float, Range(0, 0.99999)] = 0.999
 
     def build(self, learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
         return optax.adamw(learning_rate, self.b1, self.b2, weight_decay=weight_decay, mask=self.decay_mask)
@@ -112,9 +112,9 @@ class Muon(Optimizer):
         rms: The root mean square of a matrix's update, in learning rates. AdamW's is about 0.2, so one rate suits both.
     """
 
-    momentum: float = 0.95
-    iterations: int = 5
-    rms: float = 0.2
+    momentum: Annotated[float, Range(0, 0.99999)] = 0.95
+    iterations: Annotated[int, Range(1)] = 5
+    rms: Annotated[float, Range(0)] = 0.2
 
     def build(self, learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
         def find_all_axes(params: ParamTree) -> Any:

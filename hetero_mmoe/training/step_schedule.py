@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from hetero_mmoe.config import TrainConfig
 
-_AUTOMATIC_EPOCHS, _AUTOMATIC_STEPS = 4, 1000
+# Unless `train.epochs` is set, a run has at least so many epochs, and enough for so many steps.
+_AUTOMATIC_EPOCHS = 4
+_AUTOMATIC_STEPS = 1000
 _FEWEST_STEPS_BETWEEN_VALIDATIONS = 50
 
 
@@ -21,22 +23,27 @@ class StepSchedule:
         return min(epochs * self.epoch, self.config.steps or epochs * self.epoch)
 
     def next_pause(self, step: int) -> int:
-        """The first step after `step` at which anything is due."""
+        """Returns the first step after `step` at which anything is due."""
         periods = [self.config.log_every, self.config.checkpoint_every, self._eval_every]
-        periods += [self.epoch] if self.restarting or self.validates(step - step % self.epoch + self.epoch) else []
-        return min(self.last, *(step - step % period + period for period in periods))
+        if self.restarting or self.validates(_next_multiple(step, self.epoch)):
+            periods.append(self.epoch)
+        return min(self.last, *(_next_multiple(step, period) for period in periods))
 
     def restarts_tables(self, step: int) -> bool:
         return self.restarting and step > 0 and step % self.epoch == 0
 
     def validates(self, step: int) -> bool:
         """Returns whether to validate. Before a validation inside an epoch, the last whole epoch gets one too."""
-        following = min(self.last, step - step % self._eval_every + self._eval_every)
-        return self._is_scheduled(step) or (step % self.epoch == 0 and following < step + self.epoch)
+        if self._is_scheduled(step):
+            return True
+        next_scheduled = min(self.last, _next_multiple(step, self._eval_every))
+        return step % self.epoch == 0 and next_scheduled < step + self.epoch
 
     def counts_for_patience(self, step: int) -> bool:
         """Tables that have just restarted are no sign of overfitting, so of a later epoch only the end counts."""
-        return step < self.epoch or step % self.epoch == 0 if self.restarting else self._is_scheduled(step)
+        if self.restarting:
+            return step < self.epoch or step % self.epoch == 0
+        return self._is_scheduled(step)
 
     def saves(self, step: int) -> bool:
         return self.validates(step) or step % self.config.checkpoint_every == 0
@@ -47,3 +54,7 @@ class StepSchedule:
     @property
     def _eval_every(self) -> int:
         return self.config.eval_every or self.epoch * math.ceil(_FEWEST_STEPS_BETWEEN_VALIDATIONS / self.epoch)
+
+
+def _next_multiple(step: int, period: int) -> int:
+    return step - step % period + period

@@ -105,8 +105,10 @@ def test_a_number_outcome_is_summed_from_both_ends_of_its_range(tmp_path):
 
 
 def test_each_event_is_summed_once_however_many_rows_see_it(tmp_path, monkeypatch):
-    summed, running = [], totals._running
-    monkeypatch.setattr(totals, "_running", lambda *arguments: summed.append(len(arguments[1])) or running(*arguments))
+    summed, running = [], totals._accumulate
+    monkeypatch.setattr(
+        totals, "_accumulate", lambda *arguments: summed.append(len(arguments[1])) or running(*arguments)
+    )
     monkeypatch.setattr(log_counts, "_PART", 100)
     ads = shown(3000, item=[0, 1, 2] * 1000)
     counts_of(prepared(tmp_path, {"shown": ads}, history={"delay": "0s"}, calendar=[]))

@@ -3,7 +3,7 @@
 import functools
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.batching.cells import device_cells
-from hetero_mmoe.data.batching.counts import Counts, as_of, keys_of, outcomes_of
-from hetero_mmoe.data.batching.totals import NO_KEY, Totals, totals_before
+from hetero_mmoe.data.batching.counts import Counts, compute_channels, compute_keys, decay_to
+from hetero_mmoe.data.batching.totals import NO_KEY, Totals, sum_events_before
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.storage import files
@@ -30,7 +30,9 @@ class LogCounts:
     """A row's counts are of the events from its `start` to its `end`, which are those of its history."""
 
     def __init__(self, log: Log, fitted: Fitted, max_ids: int) -> None:
-        self._log, self._fitted, self._max_ids = log, fitted, max_ids
+        self._log = log
+        self._fitted = fitted
+        self._max_ids = max_ids
 
     def __getitem__(self, rows: Int[np.ndarray, "*rows"]) -> np.ndarray:
         if self._stored is not None:
@@ -55,42 +57,60 @@ class LogCounts:
     @doing("Counting what each user has met")
     def _computed(self) -> tuple[Counts, Int64[np.ndarray, " rows"]]:
         """The counts, in a file that has no name and so cannot be left behind, and each row's place in it."""
-        places, done = np.empty(len(self._log), np.int64), 0
+        places = np.empty(len(self._log), np.int64)
+        written = 0
         with tempfile.TemporaryFile(dir=files.cache_root()) as file:
-            for rows in self._parts():
-                file.write((counts := self._counted(rows)).data)
-                places[rows], done = done + np.arange(len(rows)), done + len(rows)
+            for rows in self._split_into_parts():
+                counts = self._count(rows)
+                file.write(counts.data)
+                places[rows] = written + np.arange(len(rows))
+                written += len(rows)
             file.flush()
-            return np.asarray(np.memmap(file, np.float32, "r", shape=(done, *counts.shape[1:]))), places
+            mapped = np.memmap(file, np.float32, "r", shape=(written, *counts.shape[1:]))
+        return np.asarray(mapped), places
 
-    def _parts(self) -> Iterator[Int64[np.ndarray, " rows"]]:
-        start, end = self._log.impressions["start"], self._log.impressions["end"]
-        start = np.where(end > start, start, -1 - np.arange(len(start)))  # a row with no history may go anywhere
+    def _split_into_parts(self) -> Iterator[Int64[np.ndarray, " rows"]]:
+        """Yields the rows of some users at a time, whose events are consecutive."""
+        start = self._log.impressions["start"]
+        has_history = self._log.impressions["end"] > start
+        start = np.where(has_history, start, -1 - np.arange(len(start)))  # a row with no history may go anywhere
         order = np.argsort(start, kind="stable")
         start = start[order]
-        part = (start.clip(min=0) + np.searchsorted(start, start)) // _PART
+        earlier_events = start.clip(min=0)
+        earlier_rows = np.searchsorted(start, start)
+        part = (earlier_events + earlier_rows) // _PART
         yield from np.split(order, np.flatnonzero(np.diff(part)) + 1)
 
-    def _counted(self, rows: Int64[np.ndarray, " rows"]) -> Counts:
-        log, fitted = self._log, self._fitted
-        user, time, start, end = (log.impressions[name][rows] for name in ("user", "time", "start", "end"))
-        seen = end > start
-        events = np.arange(start[seen].min(), end[seen].max()) if seen.any() else np.arange(0)
-        ends = np.where(seen, end - (events[0] if seen.any() else 0), 0)
-        outcomes = {f.name: self._cells(log.events, f, events) for f in fitted.counted if _is_outcome(f)}
-        totals = Totals.of_events(log.events["time"][events], outcomes_of(fitted.counted, outcomes, len(events)))
+    def _count(self, rows: Int64[np.ndarray, " rows"]) -> Counts:
+        log = self._log
+        fitted = self._fitted
+        start = log.impressions["start"][rows]
+        end = log.impressions["end"][rows]
+        has_history = end > start
+        first_event = start[has_history].min() if has_history.any() else 0
+        ends = np.where(has_history, end - first_event, 0)
+        events = first_event + np.arange(ends.max(initial=0))
 
-        def group(keys: Callable[[Columns, np.ndarray], np.ndarray], capacity: int) -> np.ndarray:
-            met, asked = _owned(keys(log.events, events), log.events["user"][events]), keys(log.impressions, rows)
-            return as_of(totals_before(totals, met, _owned(asked, user), ends, capacity), asked, time)
+        outcomes = {field.name: self._cells(log.events, field, events) for field in filter(_is_outcome, fitted.counted)}
+        channels = compute_channels(fitted.counted, outcomes, len(events))
+        event_totals = Totals.of_events(log.events["time"][events], channels)
 
-        groups = [group(lambda _, at: np.ones((len(at), 1), np.uint64), 0)]
-        groups += [group(functools.partial(self._keys, f), fitted.capacities.get(f.name, 0)) for f in fitted.shared]
+        def count_group(event_keys: np.ndarray, row_keys: np.ndarray, capacity: int) -> np.ndarray:
+            event_keys = _mix_in_users(event_keys, log.events["user"][events])
+            query_keys = _mix_in_users(row_keys, log.impressions["user"][rows])
+            totals = sum_events_before(event_totals, event_keys, query_keys, ends, capacity)
+            return decay_to(totals, row_keys, log.impressions["time"][rows])
+
+        groups = [count_group(np.ones((len(events), 1), np.uint64), np.ones((len(rows), 1), np.uint64), capacity=0)]
+        for field in fitted.shared:
+            event_keys = self._keys(field, log.events, events)
+            row_keys = self._keys(field, log.impressions, rows)
+            groups.append(count_group(event_keys, row_keys, fitted.capacities.get(field.name, 0)))
         return np.stack(groups, axis=1)
 
     def _keys(self, field: Field, table: Columns, rows: Int64[np.ndarray, " rows"]) -> UInt64[np.ndarray, "rows K"]:
         pieces = np.array_split(rows, len(rows) // _CELLS_AT_A_TIME + 1)  # a vector's cells are wide
-        return np.concatenate([keys_of(field, self._cells(table, field, piece)) for piece in pieces])
+        return np.concatenate([compute_keys(field, self._cells(table, field, piece)) for piece in pieces])
 
     def _cells(self, table: Columns, field: Field, rows: Int64[np.ndarray, " rows"]) -> np.ndarray:
         column = slot(self._log, field)
@@ -101,11 +121,11 @@ class LogCounts:
 def signature(fitted: Fitted, max_ids: int) -> str:
     """Returns a hash of all that the counts depend on, besides the log."""
     learned = fitted.knots, fitted.centres, fitted.scales, fitted.vocabularies, fitted.capacities
-    fields = [
-        (f.name, f.kind, f.on_candidate, f.on_event, f.common, *(own.get(f.name) for own in learned))
-        for f in fitted.counted
-        if f.on_event
-    ]
+    fields = []
+    for field in fitted.counted:
+        if field.on_event:
+            learned_values = [by_field.get(field.name) for by_field in learned]
+            fields.append((field.name, field.kind, field.on_candidate, field.on_event, field.common, *learned_values))
     return xxhash.xxh3_128_hexdigest(json.dumps([max_ids, fields]).encode())
 
 
@@ -113,6 +133,6 @@ def _is_outcome(field: Field) -> bool:
     return not field.on_candidate and field.kind in ("id", "number")
 
 
-def _owned(keys: UInt64[np.ndarray, "rows K"], users: UInt64[np.ndarray, " rows"]) -> UInt64[np.ndarray, "rows K"]:
-    """Keys that no two users share, so that many users can be counted as one sequence."""
+def _mix_in_users(keys: UInt64[np.ndarray, "rows K"], users: UInt64[np.ndarray, " rows"]) -> np.ndarray:
+    """Returns keys that no two users share, so that many users can be counted as one sequence."""
     return np.where(keys == NO_KEY, keys, ids.scramble(ids.scramble(keys) ^ users[:, None]))

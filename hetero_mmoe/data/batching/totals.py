@@ -2,6 +2,8 @@
 
 For one key, the sums after an event are   outcomes + (the sums before) * 2 ** -(time since then / half-life).
 Sorted by key, that is one bidiagonal system for all keys, which LAPACK solves in one pass.
+
+An event may have several keys. An entry is one key of one event.
 """
 
 from typing import NamedTuple
@@ -31,75 +33,102 @@ class Totals(NamedTuple):
     def blank(cls, count: int, channels: int) -> "Totals":
         return cls(np.full((count, channels), NEVER), np.zeros((count, channels, len(HALF_LIVES)), np.float32))
 
-    def take(self, rows: Int[np.ndarray, "*rows"], found: Bool[np.ndarray, "*rows"]) -> "Totals":
-        """Blank where not `found`."""
-        taken = Totals.blank(found.size, self.latest.shape[1])
+    @classmethod
+    def concatenate(cls, parts: list["Totals"]) -> "Totals":
+        return cls(np.concatenate([part.latest for part in parts]), np.concatenate([part.sums for part in parts]))
+
+    def take(self, rows: Int[np.ndarray, "*rows"], is_found: Bool[np.ndarray, "*rows"]) -> "Totals":
+        """Returns the totals in these rows, and blank ones where `is_found` is false."""
+        taken = Totals.blank(is_found.size, self.latest.shape[1])
         for target, source in zip(taken, self, strict=True):
-            target[found.ravel()] = source[rows[found]]
-        return Totals(*(x.reshape(*found.shape, *x.shape[1:]) for x in taken))
+            target[is_found.ravel()] = source[rows[is_found]]
+        return Totals(*(array.reshape(*is_found.shape, *array.shape[1:]) for array in taken))
 
 
-def totals_before(
+def sum_events_before(
     events: Totals,
-    keys: UInt64[np.ndarray, "events K"],
-    asked: UInt64[np.ndarray, "rows A"],
+    event_keys: UInt64[np.ndarray, "events K"],
+    query_keys: UInt64[np.ndarray, "rows Q"],
     ends: Int[np.ndarray, " rows"],
     capacity: int = 0,
 ) -> Totals:
-    """Returns, for each key that a row asks for, the totals of the events before the row's end that have it.
+    """Returns, for each key that a row queries, the totals of the events before the row's end that have it.
 
-    With a `capacity`, only that many keys are held: a new one replaces the one that was met longest ago.
+    With a `capacity`, only that many keys are kept at a time: a new one evicts the least recently seen.
     """
-    event, column = np.nonzero(keys)  # an entry for each key of each event
-    met, stops = keys[event, column], np.searchsorted(event, ends)[:, None]
-    oldest = _oldest_held(met, capacity) if capacity else np.zeros(len(met) + 1, int)
+    entry_events, entry_columns = np.nonzero(event_keys)
+    entry_keys = event_keys[entry_events, entry_columns]
+    entry_count = len(entry_keys)
+    entry_ends = np.searchsorted(entry_events, ends)[:, None]
+    oldest_kept = _find_oldest_kept(entry_keys, capacity) if capacity else np.zeros(entry_count + 1, int)
 
-    wanted, asked_rank = np.unique(asked, return_inverse=True)
-    rank = np.searchsorted(wanted, met).clip(max=len(wanted) - 1)
-    entries = np.flatnonzero(wanted[rank] == met)
+    # Number the queried keys, and sort the entries that have one by that number and then by time.
+    distinct_keys, query_numbers = np.unique(query_keys, return_inverse=True)
+    numbers = np.searchsorted(distinct_keys, entry_keys).clip(max=len(distinct_keys) - 1)
+    entries = np.flatnonzero(distinct_keys[numbers] == entry_keys)
     if not len(entries):
-        return events.take(asked_rank, np.zeros(asked.shape, bool))
-    entries = entries[np.argsort(rank[entries], kind="stable")]
-    rank = rank[entries]
-    goes_on = np.r_[False, (rank[1:] == rank[:-1]) & (entries[:-1] >= oldest[entries[1:]])]
+        return events.take(query_numbers, np.zeros(query_keys.shape, bool))
+    entries = entries[np.argsort(numbers[entries], kind="stable")]
+    numbers = numbers[entries]
 
-    last = np.searchsorted(rank * len(met) + entries, asked_rank * len(met) + stops) - 1
-    found = (last >= 0) & (rank[last] == asked_rank) & (entries[last] >= oldest[stops])
-    return _running(events, event[entries], goes_on).take(last, found)
+    # An entry adds to the one before it if that has the same key, and the key was not evicted in between.
+    continues = np.r_[False, (numbers[1:] == numbers[:-1]) & (entries[:-1] >= oldest_kept[entries[1:]])]
+    running_totals = _accumulate(events, entry_events[entries], continues)
+
+    last = np.searchsorted(numbers * entry_count + entries, query_numbers * entry_count + entry_ends) - 1
+    is_found = (last >= 0) & (numbers[last] == query_numbers) & (entries[last] >= oldest_kept[entry_ends])
+    return running_totals.take(last, is_found)
 
 
-def _running(events: Totals, order: Int[np.ndarray, " entries"], goes_on: Bool[np.ndarray, " entries"]) -> Totals:
-    """The totals after each of the events in `order`. They start from zero wherever `goes_on` is false."""
+def find_latest_keys(keys: UInt64[np.ndarray, "events K"], most: int) -> UInt64[np.ndarray, " keys"]:
+    """Returns the `most` distinct keys that were seen last, the latest at the end."""
+    latest_first = keys[keys != NO_KEY][::-1]
+    distinct, distance_from_end = np.unique(latest_first, return_index=True)
+    return distinct[np.argsort(distance_from_end)[:most]][::-1]
+
+
+def _accumulate(events: Totals, order: Int[np.ndarray, " entries"], continues: Bool[np.ndarray, " entries"]) -> Totals:
+    """Returns the totals after each of the events in `order`. They start from zero wherever `continues` is false."""
     latest = events.latest[order]
-    gaps = np.where(goes_on[1:], np.diff(latest[:, 0]), 0) / 1e6
-    sums, band = np.empty((*latest.shape, len(HALF_LIVES)), np.float32), np.ones((2, len(order)), order="F")
+    gap_seconds = np.where(continues[1:], np.diff(latest[:, 0]), 0) / 1e6
+    sums = np.empty((*latest.shape, len(HALF_LIVES)), np.float32)
+    bands = np.ones((2, len(order)), order="F")  # the diagonal, and the one below it
     for scale, half_life in enumerate(HALF_LIVES):
-        band[1, :-1] = -np.exp2(-gaps / half_life) * goes_on[1:]
-        sums[..., scale] = dtbtrs(band, events.sums[order, :, scale], uplo="L", diag="U")[0]
-    marks = np.where((latest != NEVER) | ~goes_on[:, None], np.arange(len(order))[:, None], 0)
-    return Totals(np.take_along_axis(latest, np.maximum.accumulate(marks, axis=0), axis=0), sums)
+        bands[1, :-1] = -np.exp2(-gap_seconds / half_life) * continues[1:]
+        sums[..., scale], _ = dtbtrs(bands, events.sums[order, :, scale], uplo="L", diag="U")
+
+    # A channel's latest time is that of the last entry that has one, since the sums last started from zero.
+    sets_latest = (latest != NEVER) | ~continues[:, None]
+    sources = np.maximum.accumulate(np.where(sets_latest, np.arange(len(order))[:, None], 0), axis=0)
+    return Totals(np.take_along_axis(latest, sources, axis=0), sums)
 
 
-def _oldest_held(keys: UInt64[np.ndarray, " entries"], capacity: int) -> Int64[np.ndarray, " entries_and_one"]:
-    """Returns, before each entry and after the last, the position from which on every key is still held."""
-    order, count = np.argsort(keys, kind="stable"), len(keys)
-    repeats = keys[order[1:]] == keys[order[:-1]]
-    if count - repeats.sum() <= capacity:
+def _find_oldest_kept(keys: UInt64[np.ndarray, " entries"], capacity: int) -> Int64[np.ndarray, " entries_and_one"]:
+    """Returns, before each entry and after the last, the position from which on no key has been evicted."""
+    count = len(keys)
+    order = np.argsort(keys, kind="stable")
+    is_repeat = keys[order[1:]] == keys[order[:-1]]
+    if count - is_repeat.sum() <= capacity:
         return np.zeros(count + 1, np.int64)
-    earlier, later = np.full(count, -1), np.full(count, count)
-    earlier[order[1:][repeats]], later[order[:-1][repeats]] = order[:-1][repeats], order[1:][repeats]
-    found, oldest, held, next_entry = [0], 0, 0, later.tolist()
-    for entry, previous in enumerate(earlier.tolist()):
-        held += previous < oldest
-        if held > capacity:
-            while next_entry[oldest] <= entry:  # its key has been met again since
+
+    earlier = order[:-1][is_repeat]
+    later = order[1:][is_repeat]
+    previous_with_key = np.full(count, -1)
+    previous_with_key[later] = earlier
+    next_with_key = np.full(count, count)
+    next_with_key[earlier] = later
+    next_entries = next_with_key.tolist()
+
+    oldest = 0
+    kept_keys = 0
+    oldest_kept = [0]
+    for entry, previous in enumerate(previous_with_key.tolist()):
+        if previous < oldest:
+            kept_keys += 1
+        if kept_keys > capacity:
+            while next_entries[oldest] <= entry:  # its key has been seen again since
                 oldest += 1
-            oldest, held = oldest + 1, capacity
-        found.append(oldest)
-    return np.array(found)
-
-
-def latest_keys(keys: UInt64[np.ndarray, "events K"], most: int) -> UInt64[np.ndarray, " keys"]:
-    """The `most` distinct keys that were met last, the latest at the end."""
-    distinct, from_end = np.unique(keys[keys != NO_KEY][::-1], return_index=True)
-    return distinct[np.argsort(from_end)[:most]][::-1]
+            oldest += 1
+            kept_keys = capacity
+        oldest_kept.append(oldest)
+    return np.array(oldest_kept)
