@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
 from hetero_mmoe.config import Config
-from hetero_mmoe.model.fields import FieldModel
+from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.training.gradients import ObjectiveValue
 from hetero_mmoe.training.step import Trainer
 
@@ -33,7 +33,7 @@ def sampled_softmax_loss(
     return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
 
-def next_item_objective(model: FieldModel, rows: Any, examples: Any) -> ObjectiveValue:
+def next_item_objective(model: FieldModel, rows: TableRows, examples: Any) -> ObjectiveValue:
     passes, weight, skipped_bits, log_draws, seeds = examples
     users, items = model(passes, rows, seeds)
     skipped = _unpack_bits(skipped_bits, len(log_draws))

@@ -16,11 +16,11 @@ from jaxtyping import Array, Bool, Float
 from hetero_mmoe.devices.packed_inputs import scan
 from hetero_mmoe.devices.placement import sum_over_devices
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model.fields import FieldModel
+from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.training.packing import unpack
 from hetero_mmoe.training.random_keys import key_of
 from hetero_mmoe.training.state import ParamTree
-from hetero_mmoe.training.tables import Positions, TableWeights, WorkingTables
+from hetero_mmoe.training.tables import LookedUp, Positions, TableWeights, WorkingTables
 
 
 class ObjectiveValue(NamedTuple):
@@ -31,7 +31,7 @@ class ObjectiveValue(NamedTuple):
     is_real: Bool[Array, "*rows"]  # false for the rows that do not count, such as padding
 
 
-Objective = Callable[[Any, Any, Any], ObjectiveValue]
+Objective = Callable[[Any, TableRows, Any], ObjectiveValue]
 """A function of the bound model, the rows that it looks up in the large tables, and a micro-batch of examples."""
 
 
@@ -55,17 +55,20 @@ def compute_gradients(
     The total and the tasks' losses are divided by `batch_size`. The auxiliary ones are means over the real rows.
     """
 
-    def compute_total(trained: tuple[ParamTree, TableWeights], positions: Positions, examples: Any) -> Any:
-        dense, table_weights = trained
-        losses = compute_losses(model, objective, unpack(dense), working.look_up(table_weights, positions), examples)
+    def compute_total(params: ParamTree, looked_up: LookedUp, examples: Any) -> tuple[Float[Array, ""], Losses]:
+        losses = compute_losses(model, objective, unpack(params), working.split_by_field(looked_up), examples)
         return losses.total / batch_size, losses
 
     def add_micro_batch(gradients: Any, micro_batch: tuple[Positions, Any]) -> tuple[Any, Losses]:
-        new_gradients, losses = jax.grad(compute_total, has_aux=True)((params, working.weights), *micro_batch)
-        # XLA scatters the look-ups' gradients straight into this sum, so a table's size costs nothing here.
-        return optax.tree.add(gradients, new_gradients), losses
+        dense_gradients, table_gradients = gradients
+        positions, examples = micro_batch
+        differentiate = jax.grad(compute_total, argnums=(0, 1), has_aux=True)
+        (of_params, of_look_ups), losses = differentiate(params, working.look_up(positions), examples)
+        dense_gradients = optax.tree.add(dense_gradients, of_params)
+        table_gradients = working.add_gradients(table_gradients, positions, of_look_ups)
+        return (dense_gradients, table_gradients), losses
 
-    gradients = optax.tree.zeros_like((params, working.weights))
+    gradients = (optax.tree.zeros_like(params), working.zero_gradients())
     class_losses = []
     for index, examples in enumerate(examples_by_class):
         gradients, losses = scan(add_micro_batch, gradients, (working.find_positions(index), examples))
@@ -78,7 +81,9 @@ def compute_gradients(
     return losses, dense_gradients, table_gradients
 
 
-def compute_losses(model: FieldModel, objective: Objective, params: ParamTree, rows: Any, examples: Any) -> Losses:
+def compute_losses(
+    model: FieldModel, objective: Objective, params: ParamTree, rows: TableRows, examples: Any
+) -> Losses:
     """Returns the sums over one micro-batch of the objective, and of the losses that the model's modules sow."""
     # A row's seed follows from the run's seed, the step and the row. So each micro-batch has a key of its own.
     dropout_key = key_of(examples.seeds[0])

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from hetero_mmoe.batch import Examples
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.model.fields import TableRows
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.training.gradients import ObjectiveValue
 from hetero_mmoe.training.losses import build_loss
@@ -28,7 +28,7 @@ def build_ranking_trainer(
 
 
 def ranking_objective(
-    model: Ranker, rows: Any, examples: Examples, *, config: TrainConfig, level_shares: LevelShares
+    model: Ranker, rows: TableRows, examples: Examples, *, config: TrainConfig, level_shares: LevelShares
 ) -> ObjectiveValue:
     """Returns the weighted sum of the tasks' losses."""
     embedded = model.embed(examples.batch, rows)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import TrainConfig
 from hetero_mmoe.data.id_tables import rate_and_l2
-from hetero_mmoe.model.fields import FieldModel
+from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.training import packing, working_rows
 from hetero_mmoe.training.packing import PackedTree
 from hetero_mmoe.training.row_adagrad import TICKS, RowAdagrad
@@ -28,46 +28,51 @@ TableWeights = dict[str, Float[Array, "rows columns"]]
 """By the tables' paths."""
 Positions = dict[str, dict[str, Int[Array, "fields ..."]]]
 """Where a micro-batch's look-ups are in the working copies: by path, and under it by "events" and "candidates"."""
-
-
-@dataclass(frozen=True)
-class LazyRows:
-    """Stands for `weights[positions]`, and gathers only the part that is indexed."""
-
-    weights: Float[Array, "rows columns"]
-    positions: Int[Array, "T N ..."]
-
-    def __getitem__(self, index: Any) -> Float[Array, "... columns"]:
-        return self.weights[self.positions[index]]
+LookedUp = dict[str, dict[str, Float[Array, "fields ... columns"]]]
+"""The rows at some `Positions`."""
 
 
 class WorkingTables(NamedTuple):
-    """One step's copies of the rows that it needs. The loss is differentiated with respect to their `weights`."""
+    """One step's copies of the rows that it needs.
+
+    The loss is differentiated with respect to the rows that a micro-batch looks up, and not to these copies. Otherwise
+    each micro-batch could make a gradient as large as the whole step's.
+    """
 
     rows: dict[str, WorkingRows]  # by path
     fields: dict[str, list[str]]  # whose tables are packed at each path
-
-    @property
-    def weights(self) -> TableWeights:
-        return {path: rows.copy.weights for path, rows in self.rows.items()}
 
     def find_positions(self, length_class: int) -> Positions:
         """Returns the positions for one class of the step's batch, with a leading axis of micro-batches."""
         positions = {path: rows.positions[length_class] for path, rows in self.rows.items()}
         return jax.tree.map(lambda array: array.swapaxes(0, 1), positions)
 
-    def look_up(self, weights: TableWeights, positions: Positions) -> dict[str, dict[str, Any]]:
-        """Returns the rows that the model takes in place of its large tables, by field and side."""
+    def look_up(self, positions: Positions) -> LookedUp:
+        looked_up = {}
+        for path, sides in positions.items():
+            weights = self.rows[path].copy.weights
+            looked_up[path] = {side: weights[side_positions] for side, side_positions in sides.items()}
+        return looked_up
+
+    def split_by_field(self, looked_up: LookedUp) -> TableRows:
+        """Returns the rows as the model takes them in place of its large tables."""
         rows = collections.defaultdict[str, dict[str, Any]](dict)
-        for path, fields in self.fields.items():
-            for side, side_positions in positions[path].items():
-                if side == "events":  # an encoder may embed only some of them
-                    parts: Any = [LazyRows(weights[path], part) for part in jnp.unstack(side_positions)]
-                else:  # one gather for all fields of a pack
-                    parts = jnp.unstack(weights[path][side_positions])
-                for field, part in zip(fields, parts, strict=True):
-                    rows[field][side] = part
+        for path, sides in looked_up.items():
+            for side, stacked in sides.items():
+                for field, field_rows in zip(self.fields[path], jnp.unstack(stacked), strict=True):
+                    rows[field][side] = field_rows
         return dict(rows)
+
+    def zero_gradients(self) -> TableWeights:
+        return {path: jnp.zeros_like(rows.copy.weights) for path, rows in self.rows.items()}
+
+    def add_gradients(self, gradients: TableWeights, positions: Positions, of_look_ups: LookedUp) -> TableWeights:
+        """Returns the copies' gradients, with that of each look-up added to its row."""
+        gradients = dict(gradients)
+        for path, sides in positions.items():
+            for side, side_positions in sides.items():
+                gradients[path] = gradients[path].at[side_positions].add(of_look_ups[path][side])
+        return gradients
 
 
 @dataclass(frozen=True)

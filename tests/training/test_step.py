@@ -186,16 +186,6 @@ def test_a_step_writes_only_the_rows_that_it_reads():
     assert 0 < (before != after).any(axis=1).sum() <= 60
 
 
-def test_a_micro_batch_adds_its_look_ups_gradients_without_making_a_gradient_for_the_whole_working_copy():
-    """That rests on a rewrite by XLA. Without it, a step on a CPU would be much slower."""
-    trainer = trainer_with(buckets=97)
-    placement, state = Placement(trainer.config, trainer.model), trainer.state_shapes(example(0).batch)
-    text = placement.compile_step(trainer.step, state, placement.put(spread(example(0))), STEPS).as_text()
-    operations = re.findall(r"= f32\[97,8\]\S* ([\w-]+)\(", text)
-    assert "scatter" in operations
-    assert "add" not in operations
-
-
 def test_a_checkpoint_whose_clock_began_at_the_last_restart_owes_no_more_decay():
     """Format version 1 stored them so."""
     trainer = trainer_with()
