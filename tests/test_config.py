@@ -148,6 +148,13 @@ def test_the_data_chooses_only_what_nobody_has_set(config, width):
     assert fill_defaults(resolve(config), {"model.width": 64}).model.width == width
 
 
+def test_what_replace_has_removed_stays_removed():
+    config = resolve({"model.dcn.rank": 2, "train.task_weights.click": 2, "train.steps": 5})
+    train = dataclasses.replace(config.train, task_weights={})
+    edited = dataclasses.replace(config, model=ModelConfig(blocks=2), train=train)
+    assert resolve(edited) == edited == resolve({"model.blocks": 2, "train.steps": 5})
+
+
 def test_auto_leaves_the_choice_to_the_data():
     config = resolve({"train.epochs": 0, "train.table_l2": "auto"})
     train = fill_defaults(config, {"train.epochs": 3, "train.table_l2": 8}).train

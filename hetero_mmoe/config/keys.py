@@ -260,8 +260,9 @@ class Config(Section):
     Attributes:
         written: What the user gave to `resolve`, by dotted key.
         from_preset: What the preset sets. The user's keys win over these.
-        imported_kinds: All that `imports` has registered, chosen or not.
         inherited: The values that an earlier run or the data have put in place of the defaults.
+        resolved: All values as `resolve` left them. One that differs now was changed by `dataclasses.replace`.
+        imported_kinds: All that `imports` has registered, chosen or not.
     """
 
     seed: Seed = 0
@@ -274,17 +275,20 @@ class Config(Section):
     written: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
     from_preset: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
     inherited: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
+    resolved: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
     imported_kinds: registry.Kinds = field(default_factory=dict, compare=False, repr=False, metadata=_NO_KEY)
 
     @property
     def given(self) -> dict[str, Any]:
         """The keys that the user gave, with their values: to `resolve`, to a constructor, or to `replace`."""
-        resolved = DEFAULTS | self.inherited | self.from_preset | self.written
-        given = dict(self.written)
+        values = list_values(self)
+        resolved = self.resolved or DEFAULTS
+        removed = resolved.keys() - values.keys()  # such as a task's weight
+        given = {key: value for key, value in self.written.items() if key not in removed}
         for key, section, setting in _walk(self):
             if setting.name in section.named_arguments and key in DEFAULTS:
                 given[key] = getattr(section, setting.name)
-        for key, value in list_values(self).items():
+        for key, value in values.items():
             if key not in resolved or resolved[key] != value:
                 given[key] = value
         return given

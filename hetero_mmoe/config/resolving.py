@@ -55,7 +55,7 @@ def resolve(
     config = dataclasses.replace(config, imported_kinds=kinds)
     config = _add_kinds(config, registry.list_users_kinds() | kinds)
     _check_rules_of_kinds(config)
-    return config
+    return _mark_resolved(config)
 
 
 def resolve_plain_keys(settings: Settings) -> Config:
@@ -69,7 +69,16 @@ def resolve_plain_keys(settings: Settings) -> Config:
         keys = [key for key in unchecked if key.startswith(f"{prefix}.") and _find_type(key) is None]
         kind_settings = {key.removeprefix(f"{prefix}."): unchecked[key] for key in keys}
         sections[prefix] = dataclasses.replace(section, kind_settings=kind_settings)
-    return dataclasses.replace(config, **sections)
+    return _mark_resolved(dataclasses.replace(config, **sections))
+
+
+def list_given(settings: Settings) -> dict[str, Any]:
+    """Returns the keys that `settings` give, dotted, with their values still unchecked."""
+    if isinstance(settings, Config):
+        return settings.given
+    if not isinstance(settings, ConfigDict | Mapping | None):
+        raise InputError(f"A config must be a Config or a mapping of its keys, and not {settings!r}.")
+    return flatten(settings or {})
 
 
 def load_imports(given: Mapping[str, Any]) -> registry.Kinds:
@@ -96,7 +105,11 @@ def fill_defaults(config: Config, choices: Mapping[str, Any]) -> Config:
         inherited=config.inherited | taken,
     )
     _check_plain_rules(config)
-    return config
+    return _mark_resolved(config)
+
+
+def _mark_resolved(config: Config) -> Config:
+    return dataclasses.replace(config, resolved=list_values(config))
 
 
 def _is_automatic(key: str, value: Any) -> bool:
@@ -115,11 +128,7 @@ def _check_edits(config: Config) -> Config:
 
 def _build_from_plain_keys(settings: Settings, inherited: Mapping[str, Any]) -> Config:
     """Returns a config with no kinds yet. Their keys wait, unchecked, in `written`, `from_preset` and `inherited`."""
-    if isinstance(settings, Config):
-        settings = settings.given
-    if not isinstance(settings, ConfigDict | Mapping | None):
-        raise InputError(f"A config must be a Config or a mapping of its keys, and not {settings!r}.")
-    written = _check_plain_values(flatten(settings or {}))
+    written = _check_plain_values(list_given(settings))
     if written.get("preset", "").lower() == "none":
         written["preset"] = ""
     from_preset = {}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hetero_mmoe import __version__, imports, registry
-from hetero_mmoe.config import Config, Settings, as_dict, fill_defaults, flatten, resolve
-from hetero_mmoe.config.resolving import load_imports
+from hetero_mmoe.config import Config, Settings, as_dict, fill_defaults, resolve
+from hetero_mmoe.config.resolving import list_given, load_imports
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.prepare.cache import fingerprint_of
 from hetero_mmoe.data.store import Store, open_store
@@ -100,12 +100,11 @@ def resolve_for_workdir(path: Path, settings: Settings) -> Config:
     if not holds_run(path):
         return resolve(settings)
     run = _read_run(path)
+    given = list_given(settings)
     if isinstance(settings, Config):
         settings = resolve(settings)
-        given = settings.given
         kinds = settings.imported_kinds | settings.users_kinds
     else:
-        given = flatten(settings or {})
         kinds = load_imports(given)
 
     inherited = saved_settings(run)
