@@ -17,6 +17,7 @@ from hetero_mmoe.storage.workdir import open_workdir, resolve_for_workdir, start
 from hetero_mmoe.studies import runner
 from hetero_mmoe.studies.experiment import parse
 from hetero_mmoe.studies.runs import runs_of
+from hetero_mmoe.training.loop import train
 from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import START, describe, prepared, shown
 from tests.runs import refusal, train_arguments
@@ -87,8 +88,8 @@ def test_a_given_key_is_compared_even_at_its_default(store, tmp_path, settings, 
 
 def test_a_key_with_no_effect_on_the_model_may_change(store, tmp_path):
     begin(tmp_path, {"train.log_every": 7, "train.checkpoint_every": 9}, store)
-    train = resolve_for_workdir(tmp_path, {"train.log_every": 3}).train
-    assert (train.log_every, train.checkpoint_every) == (3, 9)
+    config = resolve_for_workdir(tmp_path, {"train.log_every": 3})
+    assert (config.train.log_every, config.train.checkpoint_every) == (3, 9)
 
 
 def test_a_preset_is_saved_and_does_not_undo_the_users_keys_later(store, tmp_path):
@@ -153,6 +154,14 @@ def test_with_damaged_data_a_run_asks_for_its_description(store, tmp_path, capsy
     begin(tmp_path, {}, store)
     next((tmp_path / "data").iterdir()).unlink()
     assert "Give --data" in refusal(["train", f"--workdir={tmp_path}"], capsys)
+
+
+def test_from_python_a_run_needs_neither_its_config_nor_its_data(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "w")
+    expected = json.loads((folder / "metrics.json").read_text())["test"]["click"]["logloss"]
+    assert train(default_config(), None, str(folder))["test"]["click"]["logloss"] == pytest.approx(expected)
+    with pytest.raises(InputError, match="seed was 0 and is now 1"):
+        train({"seed": 1}, None, folder)
 
 
 @pytest.mark.slow

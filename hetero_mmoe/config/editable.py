@@ -22,8 +22,8 @@ class EditableConfig(ConfigDict):
 
     @property
     def untouched(self) -> set[str]:
-        """The keys that still have their defaults. It is kept in `vars`, as any attribute would become a key."""
-        return vars(self).setdefault("_untouched", set())
+        """The keys that still have their defaults. It is kept in `__dict__`, as any attribute would become a key."""
+        return self.__dict__.setdefault("_untouched", set())
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
@@ -32,7 +32,7 @@ class EditableConfig(ConfigDict):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """ConfigDict makes a copy by assigning to every key."""
         super().__setstate__(state)
-        vars(self).update(_untouched=set(state.get("_untouched", ())), _roles=state.get("_roles", ()))
+        self.__dict__.update(_untouched=set(state.get("_untouched", ())), _roles=state.get("_roles", ()))
 
     def __contains__(self, name: str) -> bool:
         return super().__contains__(name) or name in self._unopened_kinds()
@@ -47,7 +47,7 @@ class EditableConfig(ConfigDict):
         return super().__getitem__(name)
 
     def _unopened_kinds(self) -> dict[str, registry.Role]:
-        roles = vars(self).get("_roles", ())
+        roles = self.__dict__.get("_roles", ())
         return {name: role for role in roles for name in registry.list_names(role, {}) if name not in self._fields}
 
 

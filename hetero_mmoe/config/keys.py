@@ -314,7 +314,7 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Section, datacl
 
 def list_values(config: Config) -> dict[str, Any]:
     """Returns the values by dotted key, but for the kinds' defaults, which only their classes know."""
-    values = {}
+    values: dict[str, Any] = {}
     for key, section, setting in _walk(config):
         value = getattr(section, setting.name)
         if isinstance(value, dict):
