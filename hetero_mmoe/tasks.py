@@ -122,9 +122,13 @@ class NextItemTask(Task):
     def measure(
         self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
     ) -> dict[str, Any]:
-        scores = scores[~np.isnan(scores)]
-        gains = metrics.rank_gains(scores)
-        return {"rows": len(scores)} | {name: float(x.mean()) if len(x) else None for name, x in gains.items()}
+        return self.measure_ranks(scores[~np.isnan(scores)])
+
+    def measure_ranks(self, ranks: Values) -> dict[str, Any]:
+        means: dict[str, Any] = {"rows": len(ranks)}
+        for name, gains in metrics.rank_gains(ranks).items():
+            means[name] = float(gains.mean()) if len(ranks) else None
+        return means
 
 
 ANY_EVENT = NextItemTask("next_item")  # what a next-item model predicts where no task says otherwise

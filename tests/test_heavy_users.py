@@ -3,13 +3,13 @@
 import numpy as np
 
 from hetero_mmoe.config import filled, resolve
-from hetero_mmoe.data.catalogue import catalogue_of
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.data.heavy_users import describe_cap, is_within_cap
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item import pretraining
+from hetero_mmoe.next_item.catalogue import build_catalogue
 from hetero_mmoe.next_item.feed import NextItemFeed
-from hetero_mmoe.next_item.log_encoder import recommender
+from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.settings import choose_next_item_settings
 from tests.logs import START, prepared, shown
 from tests.next_item.test_next_item import NEXT, trained_on
@@ -49,8 +49,8 @@ def test_a_crawler_changes_no_setting_of_a_recommender_and_not_its_cost(tmp_path
         store = prepared(tmp_path / str(crawled), {"events": events_with_a_crawler(crawled)}, **NEXT)
         config = filled(resolve({}), choose_next_item_settings(store, resolve({})))
         fitted = fit(store, config)
-        placement = Placement(config.train, recommender(config, fitted))
-        feed = NextItemFeed(store, fitted, config, catalogue_of(store, store), placement)
+        placement = Placement(config.train, build_model(config, fitted))
+        feed = NextItemFeed(store, fitted, config, build_catalogue(store, store), placement)
         assert bool(describe_cap(store)) == bool(crawled)
         return config, fitted.fields[0].buckets, fitted.capacities, feed.steps_per_epoch
 

@@ -6,7 +6,7 @@ from jaxtyping import Bool, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.own_items import is_target
+from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.hashing import hash_rows
 from hetero_mmoe.tables.times import EARLIEST, SECOND
 from hetero_mmoe.tasks import NextItemTask

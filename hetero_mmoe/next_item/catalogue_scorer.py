@@ -1,4 +1,4 @@
-"""What scoring a whole catalogue takes: its items' vectors, and each history's own items."""
+"""What scoring a whole catalogue takes: its items' vectors, and the past items of each history."""
 
 import functools
 from pathlib import Path
@@ -6,20 +6,27 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import UInt64
+from jaxtyping import Int64, UInt64
 
-from hetero_mmoe.data import own_items
-from hetero_mmoe.data.catalogue import as_known, catalogue_of, item_columns, spans
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.catalogue import as_known, item_columns, item_slot
+from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.next_item.log_encoder import Ends, LogEncoder
+from hetero_mmoe.data.target_events import is_target
+from hetero_mmoe.next_item.catalogue import build_catalogue
+from hetero_mmoe.next_item.log_encoder import Histories, LogEncoder
+from hetero_mmoe.next_item.past_items import PastItems, count_past_items
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS, Items
-from hetero_mmoe.next_item.transitions import Transitions, transitions_of
+from hetero_mmoe.next_item.transitions import Transitions, count_transitions
 from hetero_mmoe.storage.saved_model import MODELS, Params, best_step
 from hetero_mmoe.storage.workdir import Workdir
 
-_SCORES_AT_A_TIME, _EVENTS_AT_A_TIME = 2**23, 2**18
-_LATEST_AT_A_TIME, _LARGE_BASKET = 2**15, 128
-_COUNTS = "counts.npz"
+# What a group of histories may need at once.
+_MOST_SCORES = 2**23
+_MOST_EVENTS = 2**18
+_MOST_LATEST_ITEMS = 2**15  # each of which brings its neighbours
+_LARGE_BASKET = 128
+_COUNTS_FILE = "counts.npz"
 
 
 class ItemCounts(NamedTuple):
@@ -29,20 +36,20 @@ class ItemCounts(NamedTuple):
     transitions: Transitions | None
 
     def save(self, model_folder: Path) -> None:
-        pairs = vars(self.transitions) if self.transitions else {}
-        np.savez(model_folder / _COUNTS, allow_pickle=False, known=self.known, **pairs)
+        arrays = vars(self.transitions) if self.transitions else {}
+        np.savez(model_folder / _COUNTS_FILE, allow_pickle=False, known=self.known, **arrays)
 
 
-def count_items(workdir: Workdir, among: np.ndarray | None = None) -> ItemCounts:
-    """Counts in the workdir's training events. Transitions lead to the rows `among`, by default to all of training."""
-    catalogue = catalogue_of(workdir.store, workdir.store)
-    transitions = transitions_of(workdir.store, among) if workdir.config.model.aggregates else None
+def count_items(workdir: Workdir, rows: Int64[np.ndarray, " rows"] | None = None) -> ItemCounts:
+    """Counts in the workdir's training events. Transitions lead to `rows`, by default to all the training rows."""
+    catalogue = build_catalogue(workdir.store, workdir.store)
+    transitions = count_transitions(workdir.store, rows) if workdir.config.model.aggregates else None
     return ItemCounts(catalogue.items[catalogue.events > 0], transitions)
 
 
 def load_item_counts(workdir: Workdir) -> ItemCounts:
     """Returns those of the best model, whose folder `best_model` verifies. Format version 2 did not store them."""
-    path = workdir.path / MODELS / str(best_step(workdir.path)) / _COUNTS
+    path = workdir.path / MODELS / str(best_step(workdir.path)) / _COUNTS_FILE
     if not path.exists():
         return count_items(workdir)
     with np.load(path, allow_pickle=False) as saved:
@@ -57,35 +64,46 @@ class CatalogueScorer(LogEncoder):
     def __init__(self, workdir: Workdir, store: Store, log: Log | None = None) -> None:
         super().__init__(workdir.config, workdir.fitted, store if log is None else log)
         assert store.description.next_item is not None
-        self.store, self.task, self.catalogue = store, store.description.next_item, catalogue_of(store, workdir.store)
-        self._slot, self._workdir = store.description.slot(str(store.description.item)), workdir
+        self.store = store
+        self.task = store.description.next_item
+        self.catalogue = build_catalogue(store, workdir.store)
+        self._slot = item_slot(store.description)
+        self._workdir = workdir
 
     @functools.cached_property
     def _saved_counts(self) -> ItemCounts:
         return load_item_counts(self._workdir)
 
-    def items(self, params: Params, time: int, counts: ItemCounts | None = None) -> Items:
-        """Returns the catalogue, with what its side tables said at `time`. The `counts` default to the best model's."""
+    def embed_catalogue(self, params: Params, time: int, counts: ItemCounts | None = None) -> Items:
+        """Returns the items, with what their side tables said at `time`. The `counts` default to the best model's."""
         counts = counts or self._saved_counts
-        of_own, of_neighbours = jax.device_get([params.get(REPEAT_WEIGHTS), params.get(TRANSITION_WEIGHTS)])
-        transitions = None if of_neighbours is None else counts.transitions
         ids = self.catalogue.items
         is_known = np.isin(ids, counts.known)
-        vectors = self.item_vectors(
-            params, len(ids), lambda at: as_known(item_columns(self.store, ids[at], time), self._slot, is_known[at])
-        )
-        return Items(ids, vectors, of_own, self.task.repeats, is_known, transitions, of_neighbours)
 
-    def own(self, start: Ends, end: Ends) -> own_items.OwnItems:
-        """Returns the own items of some histories."""
-        history, rows = spans(start, end)
-        items, times, engagements = (self.log.events[name][rows] for name in (self._slot, "time", "engagement"))
-        return own_items.of_events(
-            history, items, times, rows + 1 - start[history], own_items.is_target(self.task, engagements)
+        def get_columns(items: Int64[np.ndarray, " items"]) -> Columns:
+            return as_known(item_columns(self.store, ids[items], time), self._slot, is_known[items])
+
+        return Items(
+            ids=ids,
+            vectors=self.embed_items(params, len(ids), get_columns),
+            repeat_weights=jax.device_get(params.get(REPEAT_WEIGHTS)),
+            repeats=self.task.repeats,
+            is_known=is_known,
+            transitions=counts.transitions if TRANSITION_WEIGHTS in params else None,
+            transition_weights=jax.device_get(params.get(TRANSITION_WEIGHTS)),
         )
 
-    def groups(self, start: Ends, end: Ends) -> list[Ends]:
-        """Returns the histories' numbers in groups that are small enough to score together."""
-        cost = np.maximum((end - start) / _EVENTS_AT_A_TIME, len(self.catalogue.items) / _SCORES_AT_A_TIME)
-        cost = np.maximum(cost, np.minimum(end - start, _LARGE_BASKET) / _LATEST_AT_A_TIME)  # each has its neighbours
-        return np.split(np.arange(len(end)), np.flatnonzero(np.diff(cost.cumsum().astype(int))) + 1)
+    def count_past_items(self, histories: Histories) -> PastItems:
+        history, rows = expand_ranges(histories.start, histories.end)
+        events = self.log.events
+        positions = rows + 1 - histories.start[history]
+        are_targets = is_target(self.task, events["engagement"][rows])
+        return count_past_items(history, events[self._slot][rows], events["time"][rows], positions, are_targets)
+
+    def group_histories(self, histories: Histories) -> list[Int64[np.ndarray, " histories"]]:
+        """Returns the histories' numbers, in consecutive groups that are small enough to score together."""
+        lengths = histories.end - histories.start
+        share_of_group = np.maximum(lengths / _MOST_EVENTS, np.minimum(lengths, _LARGE_BASKET) / _MOST_LATEST_ITEMS)
+        share_of_group = np.maximum(share_of_group, len(self.catalogue.items) / _MOST_SCORES)
+        group = share_of_group.cumsum().astype(int)
+        return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(group)) + 1)

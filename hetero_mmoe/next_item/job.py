@@ -1,6 +1,7 @@
-"""Training for a `next_item` task: packed timelines, shared negatives, and validation over the whole catalogue."""
+"""Training for a `next_item` task: shared negatives, and validation over the whole catalogue."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,22 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.heavy_users import capped_rows
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, ItemCounts, count_items, load_item_counts
+from hetero_mmoe.next_item.corrections import fit_corrections
 from hetero_mmoe.next_item.feed import NextItemFeed
 from hetero_mmoe.next_item.loss import build_trainer
-from hetero_mmoe.next_item.ranks import Ranks, judged
-from hetero_mmoe.next_item.repeat_weights import repeat_weights
-from hetero_mmoe.next_item.settings import choose_next_item_settings, in_force
+from hetero_mmoe.next_item.ranks import RankedRows
+from hetero_mmoe.next_item.results import evaluate_recommender
+from hetero_mmoe.next_item.settings import choose_next_item_settings, list_settings
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
-from hetero_mmoe.next_item.transition_weights import with_transition_weights
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params, best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.step import Trainer
 
-_VALIDATED_SCORES, _FEWEST_VALIDATED = 2**28, 2048
+_MOST_VALIDATION_SCORES = 2**28  # histories times items
+_FEWEST_VALIDATION_HISTORIES = 2048
 
 
 class NextItemJob(Job):
@@ -39,8 +40,9 @@ class NextItemJob(Job):
         return fit(store, config)
 
     def __init__(self, workdir: Workdir) -> None:
-        self.workdir, self._scorer = workdir, CatalogueScorer(workdir, workdir.store)
-        self.placement = Placement(workdir.config.train, self._scorer.model)
+        self.workdir = workdir
+        self._scorer = CatalogueScorer(workdir, workdir.store)
+        self.placement = self._scorer.placement
         self.feed = NextItemFeed(workdir.store, workdir.fitted, workdir.config, self._scorer.catalogue, self.placement)
 
     def trainer(self, steps: int) -> Trainer:
@@ -48,34 +50,41 @@ class NextItemJob(Job):
         return build_trainer(self._scorer.model, self.workdir.config, steps, rows)
 
     def validate(self, params: Params) -> Validation:
-        """Fits the weights of the users' own items and of transitions first."""
-        task = self._scorer.task
+        """Fits the corrections first, unless `model.aggregates` is off."""
         params = jax.device_get(params)
         if not np.isfinite([array.sum() for array in params.values()]).all():
             return Validation.diverged(params)
-        ranks = Ranks(self._scorer, params, self._validation_rows, self._counts)
-        if self.workdir.config.model.aggregates and (task.repeats or task.engagement):
-            ranks.items.weights = repeat_weights(ranks)
-        if self.workdir.config.model.aggregates:
-            ranks.items.transitions = self._counts.transitions
-            ranks.items = with_transition_weights(ranks)
-        fitted = {REPEAT_WEIGHTS: ranks.items.weights, TRANSITION_WEIGHTS: ranks.items.transition_weights}
-        params = params | {path: jnp.asarray(x) for path, x in fitted.items() if x is not None}
-        return self._measure(params, ranks, self._counts)
+        rows = RankedRows(self._scorer, params, self._validation_rows, self._counts)
+        if self._counts.transitions:
+            # Otherwise every past item is barred, and there is none to raise or lower.
+            may_recommend_past_items = self._scorer.task.repeats or bool(self._scorer.task.engagement)
+            rows.items = fit_corrections(rows, self._counts.transitions, may_recommend_past_items)
+        corrections = {REPEAT_WEIGHTS: rows.items.repeat_weights, TRANSITION_WEIGHTS: rows.items.transition_weights}
+        params = params | {path: jnp.asarray(weights) for path, weights in corrections.items() if weights is not None}
+        return self._measure(params, rows, self._counts)
 
     def validate_trained(self, params: Params, trained: Workdir) -> Validation:
         saved = best_model(trained.path)
-        fitted = {path: saved[path] for path in (REPEAT_WEIGHTS, TRANSITION_WEIGHTS) if path in saved}
-        params = jax.device_get(params) | fitted
+        corrections = {path: saved[path] for path in (REPEAT_WEIGHTS, TRANSITION_WEIGHTS) if path in saved}
+        params = jax.device_get(params) | corrections
         counts = load_item_counts(trained)
-        return self._measure(params, Ranks(self._scorer, params, self._validation_rows, counts), counts)
+        return self._measure(params, RankedRows(self._scorer, params, self._validation_rows, counts), counts)
 
-    def _measure(self, params: Params, ranks: Ranks, counts: ItemCounts) -> Validation:
-        task = self._scorer.task
-        rows = self._validation_rows
-        found = task.measure(np.ones(len(rows)), ranks.of_model(), np.ones(len(rows)), rows, None)
-        said = f"validation HR@10 {found['hr@10']:.4f}, NDCG@10 {found['ndcg@10']:.4f}"
-        return Validation(params, {task.name: found}, 1 - (found["ndcg@10"] + found["mrr"]) / 2, said, counts.save)
+    def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
+        return evaluate_recommender(self._scorer, jax.device_get(params))
+
+    def list_decisions(self) -> dict[str, Any]:
+        return super().list_decisions() | {"settings": list_settings(self.workdir.config)}
+
+    def _measure(self, params: Params, rows: RankedRows, counts: ItemCounts) -> Validation:
+        metrics = self._scorer.task.measure_ranks(rows.rank_by_model())
+        return Validation(
+            params,
+            metrics={self._scorer.task.name: metrics},
+            loss=1 - (metrics["ndcg@10"] + metrics["mrr"]) / 2,
+            summary=f"validation HR@10 {metrics['hr@10']:.4f}, NDCG@10 {metrics['ndcg@10']:.4f}",
+            save_extras=counts.save,
+        )
 
     @functools.cached_property
     def _counts(self) -> ItemCounts:
@@ -83,15 +92,10 @@ class NextItemJob(Job):
 
     @functools.cached_property
     def _validation_rows(self) -> Int64[np.ndarray, " rows"]:
-        """Those of every so many histories, if there are too many to score against the whole catalogue."""
+        """Those of every n-th history, if there are too many to score against the whole catalogue."""
         store = self.workdir.store
         rows = capped_rows(store, "valid")
-        _, history = np.unique(store.impressions["end"][rows], return_inverse=True)
-        most = max(_VALIDATED_SCORES // len(store.catalogue), _FEWEST_VALIDATED)
-        return rows[history % -(-(history.max() + 1) // most) == 0]
-
-    def list_decisions(self) -> dict[str, Any]:
-        return super().list_decisions() | {"settings": in_force(self.workdir.config)}
-
-    def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
-        return judged(self._scorer, jax.device_get(params))
+        histories, history_of_row = np.unique(store.impressions["end"][rows], return_inverse=True)
+        most_histories = max(_MOST_VALIDATION_SCORES // len(store.catalogue), _FEWEST_VALIDATION_HISTORIES)
+        stride = math.ceil(len(histories) / most_histories)
+        return rows[history_of_row % stride == 0]

@@ -1,114 +1,137 @@
 """Runs a next-item model over a log: the vectors of items, and of users after any of their events."""
 
-import dataclasses
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jaxtyping import Float32, Int64
+from jaxtyping import Array, Float, Float32, Int, Int64
 
 from hetero_mmoe import compiling
+from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.batching.batches import Batcher, split_time
-from hetero_mmoe.data.catalogue import spans
+from hetero_mmoe.data.batching.stream_batches import PieceShape, count_pieces
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log
+from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model.encoders.streaming import NEVER
-from hetero_mmoe.next_item.model import Recommender
-from hetero_mmoe.next_item.window_reader import count_tokens_read
+from hetero_mmoe.next_item.anchors import ANCHORS
+from hetero_mmoe.next_item.batch import EventBatcher, list_events
+from hetero_mmoe.next_item.model import build_model
+from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
+from hetero_mmoe.scoring.state_scan import Request, State, StateScan
 from hetero_mmoe.storage.saved_model import Params
-from hetero_mmoe.tasks import ANY_EVENT, NOT_A_NUMBER
+from hetero_mmoe.tasks import NOT_A_NUMBER
 
-_TIMELINES, _PIECE, _WINDOWS, _ITEMS = 32, 64, 256, 4096  # the shapes that are compiled
-_EVENTS_IN_A_PART = 2**18
-Ends = Int64[np.ndarray, " histories"]
+_ITEMS_IN_A_BATCH = 4096
+_PIECE_SIZES = ((16, 1), (16, 4), (16, 16), (64, 1), (64, 4), (64, 16), (64, 64))  # events, and histories
+_EVENTS_ENCODED_IN_A_STEP = 2**13
+_EVENTS_READ_IN_A_STEP = 2**15
+_COST_OF_READING = 0.25  # an event in a state, where encoding it costs 1
+_COST_OF_COMPILING = 2**18  # in the same unit
 
 
-def recommender(config: Config, fitted: Fitted) -> Recommender:
-    # The models of earlier releases were validated on one window whatever they read, and keep those scores.
-    tokens_kept = count_tokens_read(config.model) if fitted.keeps_tokens_read else config.model.window
-    return Recommender(fitted.fields, (ANY_EVENT,), config.model, tokens_kept=tokens_kept)
+class Histories(NamedTuple):
+    """Ranges of a log's events, each from its user's first."""
+
+    start: Int64[np.ndarray, " histories"]
+    end: Int64[np.ndarray, " histories"]
+
+    @classmethod
+    def of_rows(cls, log: Log, rows: Int[np.ndarray, " rows"]) -> "Histories":
+        return cls(log.impressions["start"][rows], log.impressions["end"][rows])
+
+    def take(self, histories: np.ndarray) -> "Histories":
+        return Histories(self.start[histories], self.end[histories])
+
+    def deduplicate(self) -> tuple["Histories", Int64[np.ndarray, " histories"]]:
+        """Returns the distinct histories, and which of those each one is."""
+        keys = self.start + self.end  # users' ranges never overlap, so the sum tells histories apart
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        return self.take(first), inverse
+
+
+class _Events(NamedTuple):
+    timelines: Timelines
 
 
 class LogEncoder:
-    """A history is a range of the log's events, from its user's first."""
+    """It is also the `StateReader` of its scan, so its user vectors come from the states that serving would keep."""
 
     def __init__(self, config: Config, fitted: Fitted, log: Log) -> None:
-        self.model, self.log, self._batcher = recommender(config, fitted), log, Batcher(log, fitted, config)
-        # With a window as long as a piece, a memory holds the tokens of the whole piece.
-        by_piece = dataclasses.replace(self.model, tokens_kept=_PIECE)
-        self._blank = by_piece.blank_memory
-        self._advance, self._items, self._users = (
-            _compiled(model, method)
-            for model, method in ((by_piece, "remember"), (self.model, "items"), (self.model, "users"))
-        )
+        self.model = build_model(config, fitted)
+        self.log = log
+        self.placement = Placement(config.train, self.model)
+        self._batcher = EventBatcher(log, fitted, config)
+        self._scan = StateScan(self, self.placement, programs={})
+        self._compiled_shapes: set[PieceShape] = set()
+        self._embed_cells = compiling.jit(lambda params, cells: self._bind(params).item_vectors(cells))
 
-    def item_vectors(
-        self, params: Params, count: int, stored: Callable[[np.ndarray], Columns]
+    def embed_items(
+        self, params: Params, count: int, get_columns: Callable[[np.ndarray], Columns]
     ) -> Float32[np.ndarray, "count D"]:
-        """Returns the vectors of `count` items. `stored` gives the columns of some of them, by their positions."""
-        tree = jax.device_put(unflatten_dict(params, sep="/"))
+        """Returns the vectors of `count` items. `get_columns` gives the stored columns of some, by their positions."""
+        params = jax.device_put(_select_layers(params))
         vectors = np.empty((count, self.model.config.width), np.float32)
-        for at in pieces(count, min(_ITEMS, count)):
-            vectors[at] = self._items(tree, self._batcher.item_cells(stored(at)))
+        for batch in split_into_batches(count, min(_ITEMS_IN_A_BATCH, count)):
+            vectors[batch] = self._embed_cells(params, self._batcher.convert_items(get_columns(batch)))
         if not np.isfinite(vectors.sum()):
             raise InputError(NOT_A_NUMBER)
         return vectors
 
-    def users(self, params: Params, start: Ends, end: Ends) -> Float32[np.ndarray, "histories D"]:
-        """Returns the user vector of each history. A user's events are encoded once for all of them."""
-        tree, window = jax.device_put(unflatten_dict(params, sep="/")), self.model.tokens_kept
-        vectors = np.empty((len(end), self.model.config.width), np.float32)
-        firsts, user = np.unique(start, return_inverse=True)
-        np.maximum.at(lasts := firsts.copy(), user, end)
-        part_of = (lasts - firsts).cumsum() // _EVENTS_IN_A_PART
-        for part in np.unique(part_of):
-            events, tokens = self._tokens(tree, firsts[part_of == part], lasts[part_of == part])
-            histories = np.flatnonzero(part_of[user] == part)
-            for at in (histories[piece] for piece in pieces(len(histories), _WINDOWS)):
-                rows = end[at, None] + np.arange(-window, 0)
-                is_real, time = rows >= start[at, None], split_time(self.log.events["time"][rows.clip(min=0)])
-                time[~is_real] = NEVER
-                place = np.searchsorted(events, end[at] - 1)[:, None] + np.arange(1 - window, 1)
-                vectors[at] = self._users(tree, tokens[np.where(is_real, place, -1)], time)
-        return vectors
+    def encode_users(self, params: Params, histories: Histories) -> Float32[np.ndarray, "histories D"]:
+        """Returns the user vector after each history. A user's events are encoded once for all of them."""
+        params = _select_layers(params)
+        params = jax.device_put(params, self.placement.shardings(params))
+        shape = self._choose_piece_shape(histories)
+        self._compiled_shapes.add(shape)
+        return self._scan.run(params, np.arange(len(histories.end)), histories.start, histories.end, shape)
 
-    def _tokens(self, tree: Any, start: Ends, end: Ends) -> tuple[Int64[np.ndarray, " events"], np.ndarray]:
-        """Returns the rows of some users' events and their tokens, followed by one blank token.
+    def load(self, request: Request) -> _Events:
+        return _Events(self._batcher.gather_timelines(list_events(request.begin, request.end, request.length)))
 
-        The users are packed end to end into a few timelines, which are encoded a piece at a time.
-        """
-        user, events = spans(start, end)
-        timeline = ((end - start).cumsum() - (end - start))[user] * _TIMELINES // max(len(events), 1)
-        place = np.arange(len(events)) - np.searchsorted(timeline, timeline)
-        grid = np.zeros((_TIMELINES, (place.max(initial=0) // _PIECE + 1) * _PIECE), np.int64)
-        grid[timeline, place] = events
-        found, memory = np.zeros((len(events) + 1, self.model.config.width), np.float32), None
-        by_piece, shifts = np.argsort(place // _PIECE, stable=True), self._batcher.shifts(grid)
-        for number, own in enumerate(np.split(by_piece, np.bincount(place // _PIECE).cumsum()[:-1])):
-            columns = slice(number * _PIECE, (number + 1) * _PIECE)
-            timelines = self._batcher.packed(grid[:, columns], shifts=shifts[:, columns])
-            cuts = jnp.arange(_TIMELINES), jnp.full(_TIMELINES, _PIECE)
-            memory = self._advance(tree, timelines, *cuts, memory or self._blank(timelines))
-            found[own] = np.asarray(memory.tokens)[timeline[own], place[own] % _PIECE]
-        return events, found
+    def make_empty_states(self, params: Params, timelines: Timelines) -> State:
+        return self._bind(params).blank_memory(timelines)
 
+    def advance_states(
+        self, params: Params, batch: _Events, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
+    ) -> State:
+        return self._bind(params).remember(batch.timelines, timeline, cutoff, earlier)
 
-def distinct_histories(start: Ends, end: Ends) -> tuple[Ends, Ends, Int64[np.ndarray, " rows"]]:
-    """Returns the start and end of each distinct history, and each row's. Users' ranges never overlap."""
-    _, first, history = np.unique(start + end, return_index=True, return_inverse=True)
-    return start[first], end[first], history
+    def read_states(self, params: Params, batch: _Events, states: State) -> Float[Array, "B D"]:
+        return self._bind(params).user_vectors(states)
+
+    def _bind(self, params: Params) -> Any:
+        return self.model.bind({"params": unflatten_dict(params, sep="/")})
+
+    def _choose_piece_shape(self, histories: Histories) -> PieceShape:
+        """Returns the shape with the least padding: users may have 5 events or 5,000, and one history or many."""
+        events_read = self.model.count_events_read()
+
+        def estimate_cost(shape: PieceShape) -> float:
+            cost_of_a_piece = shape.events + shape.histories * events_read * _COST_OF_READING
+            cost = count_pieces(histories.start, histories.end, shape) * cost_of_a_piece
+            return cost if shape in self._compiled_shapes else cost + _COST_OF_COMPILING
+
+        shapes = []
+        for events, reads in _PIECE_SIZES:
+            events_in_a_step = min(_EVENTS_ENCODED_IN_A_STEP, len(self.log.events["time"]))
+            lanes = min(math.ceil(events_in_a_step / events), _EVENTS_READ_IN_A_STEP // (reads * events_read))
+            if lanes or reads == 1:
+                shapes.append(PieceShape(max(lanes, 1), events, reads))
+        return min(shapes, key=estimate_cost)
 
 
-def _compiled(model: Recommender, method: str) -> Any:
-    return compiling.jit(lambda tree, *x: model.apply({"params": tree}, *x, method=method))
+def _select_layers(params: Params) -> Params:
+    """Leaves out what validation adds to the parameters, so that one compiled function serves before and after."""
+    added = (REPEAT_WEIGHTS, TRANSITION_WEIGHTS, f"{ANCHORS}/")
+    return {path: array for path, array in params.items() if not path.startswith(added)}
 
 
-def pieces(count: int, size: int) -> Iterator[Int64[np.ndarray, " size"]]:
-    """Yields the numbers up to `count` in pieces of one size. The last repeats its last number."""
-    return (np.arange(start, start + size).clip(max=count - 1) for start in range(0, count, size))
+def split_into_batches(count: int, size: int) -> Iterator[Int64[np.ndarray, " size"]]:
+    """Yields the numbers up to `count` in batches of one size. The last batch is filled up with the last number."""
+    for start in range(0, count, size):
+        yield np.arange(start, start + size).clip(max=count - 1)

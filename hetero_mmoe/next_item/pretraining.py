@@ -14,16 +14,16 @@ from jaxtyping import Int64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, built_in_part, filled, flatten, resolve
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.summary import split_summary
 from hetero_mmoe.data.prepare.targets import all_items
 from hetero_mmoe.data.store import SPLITS, Store
+from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.settings import choose_next_item_settings
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 from hetero_mmoe.tasks import ANY_EVENT, NextItemTask
@@ -84,7 +84,7 @@ def with_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) -
 
 def _filled_fields(events: Store) -> set[str]:
     """Returns the fields that some training event has. The values of any other would only be noise later."""
-    description, rows = events.description, training_events(events)
+    description, rows = events.description, find_training_events(events)
     columns = {name: events.events.get(description.slot(name)) for name in description.kinds}
     return {name for name, column in columns.items() if column is not None and np.nan_to_num(column[rows]).any()}
 

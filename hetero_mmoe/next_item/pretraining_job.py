@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.catalogue import item_columns
 from hetero_mmoe.data.clock import format_time
 from hetero_mmoe.devices import cluster
+from hetero_mmoe.next_item.anchors import ANCHORS
 from hetero_mmoe.next_item.job import NextItemJob
+from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -53,14 +56,14 @@ class PretrainingJob(NextItemJob):
         """Returns the samples of users and items that stand in for all of them in `next_item_scores`."""
         store = self.workdir.store
         random = np.random.default_rng(0)
-        items, log_draws = self.feed.negatives(random)
+        drawn, log_draws = self.feed.negatives.draw(random)
         rows = np.sort(random.integers(store.rows("train").stop, size=_TYPICAL_USERS))
+
+        def get_columns(positions: np.ndarray) -> Columns:
+            return item_columns(store, store.catalogue[drawn[positions]], self.feed.table_time)
+
         return {
-            "anchors/users": self._scorer.users(
-                params, store.impressions["start"][rows], store.impressions["end"][rows]
-            ),
-            "anchors/items": self._scorer.item_vectors(
-                params, len(items), lambda at: item_columns(store, store.catalogue[items[at]], self.feed.latest)
-            ),
-            "anchors/log_draws": log_draws,
+            f"{ANCHORS}/users": self._scorer.encode_users(params, Histories.of_rows(store, rows)),
+            f"{ANCHORS}/items": self._scorer.embed_items(params, len(drawn), get_columns),
+            f"{ANCHORS}/log_draws": log_draws,
         }

@@ -9,7 +9,7 @@ from hetero_mmoe.evaluation import figures
 from hetero_mmoe.evaluation.results import FORMAT_VERSION, by_history_length
 from hetero_mmoe.metrics import metric_rows, shown, titles
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
-from hetero_mmoe.next_item.ranks import RARE, judged
+from hetero_mmoe.next_item.results import RARE, evaluate_recommender
 from hetero_mmoe.scoring.task_metrics import metrics_by_task
 from hetero_mmoe.storage.saved_model import best_model, best_step
 from hetero_mmoe.storage.workdir import Workdir
@@ -18,7 +18,7 @@ from hetero_mmoe.training.journal import read_log
 
 def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Returns the metrics of the validation and test rows, with baselines, and the test rows' by history length."""
-    results, ranks = judged(CatalogueScorer(workdir, store), best_model(workdir.path))
+    results, ranks = evaluate_recommender(CatalogueScorer(workdir, store), best_model(workdir.path))
     test = store.rows("test")
     lengths = {x: metrics_by_task(store, test, ranks["test"], at) for x, at in by_history_length(store, test).items()}
     about = {"format_version": FORMAT_VERSION, "step": best_step(workdir.path), "catalogue": len(store.catalogue)}

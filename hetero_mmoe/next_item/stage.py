@@ -41,6 +41,6 @@ class NextItemStage(Stage):
     def add_metrics(self, workdir: Workdir, store: Store, metrics: dict[str, Any]) -> dict[str, Any]:
         if not workdir.fitted.pretraining:
             return metrics
-        from hetero_mmoe.next_item.ranks import with_next_item_task
+        from hetero_mmoe.next_item.results import add_next_item_results
 
-        return with_next_item_task(metrics, workdir, store)
+        return add_next_item_results(metrics, workdir, store)

@@ -7,22 +7,24 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float32, Int64, UInt64
 
-from hetero_mmoe.data import ids, own_items
-from hetero_mmoe.data.own_items import OwnItems
+from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.past_items import PastItems, compute_repeat_features
 from hetero_mmoe.next_item.transitions import Transitions
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
-REPEAT_WEIGHTS, TRANSITION_WEIGHTS = "repeats/weights", "transitions/weights"
-ItemScores = Float32[np.ndarray, "users items"]
-_Numbers = Int64[np.ndarray, " entries"]
+# Their paths among a model's parameters.
+REPEAT_WEIGHTS = "repeats/weights"
+TRANSITION_WEIGHTS = "transitions/weights"
+
+ItemScores = Float32[np.ndarray, "histories items"]
 
 
-class Entries(NamedTuple):
-    """Some items of some histories, whose scores get a linear term."""
+class SparseFeatures(NamedTuple):
+    """The features of a few items for each history. Those of all other items are zero."""
 
-    history: _Numbers
-    item: _Numbers
+    history: Int64[np.ndarray, " entries"]
+    item: Int64[np.ndarray, " entries"]  # its number in the catalogue
     features: Float32[np.ndarray, "entries features"]
 
     def add_to(self, scores: ItemScores, weights: Float32[np.ndarray, " features"]) -> None:
@@ -31,67 +33,78 @@ class Entries(NamedTuple):
 
 @dataclass
 class Items:
-    """score(i) = u . v_i, + a term if i is one of the user's own items, + one if it is a neighbour of the latest."""
+    """A catalogue as a model scores it: by a dot product, and two linear corrections.
+
+        score(i) = scale (u . v_i + w . repeat features(i)) + t . transition strengths(i)
+
+    Only the user's past items have repeat features, and only the neighbours of the latest ones have strengths.
+    """
 
     ids: UInt64[np.ndarray, " items"]  # sorted
     vectors: Float32[np.ndarray, "items D"]
-    weights: Float32[np.ndarray, " features"] | None  # of the own items
+    repeat_weights: Float32[np.ndarray, " features"] | None  # w
     repeats: bool  # whether an item that the user has had may come again
     is_known: Bool[np.ndarray, " items"] | None = None  # whether training met it
     transitions: Transitions | None = None
-    transition_weights: Float32[np.ndarray, " features"] | None = None  # the last scales the score so far
+    transition_weights: Float32[np.ndarray, " features"] | None = None  # t, and then the scale
 
-    def scores(self, users: Float32[np.ndarray, "users D"], own: OwnItems) -> ItemScores:
+    def scores(self, users: Float32[np.ndarray, "histories D"], past: PastItems) -> ItemScores:
         """Returns the logits of the next item, with -inf for those that may not come."""
-        scores = self.products(users)
-        if self.weights is not None:
-            self.own_entries(scores, own).add_to(scores, self.weights)
+        scores = self.compute_products(users)
+        if self.repeat_weights is not None:
+            self.find_repeat_features(scores, past).add_to(scores, self.repeat_weights)
         if self.transition_weights is not None:
             scores *= self.transition_weights[-1]
-            self.neighbours(own).add_to(scores, self.transition_weights[:-1])
-        return self.without_barred(scores, *self.listed(own))
+            self.find_transition_features(past).add_to(scores, self.transition_weights[:-1])
+        self.bar_repeats(scores, past)
+        return scores
 
-    def products(self, users: Float32[np.ndarray, "users D"]) -> ItemScores:
+    def compute_products(self, users: Float32[np.ndarray, "histories D"]) -> ItemScores:
         if not np.isfinite(users).all():
             raise InputError(NOT_A_NUMBER)
         return users @ self.vectors.T
 
-    def listed(self, own: OwnItems) -> tuple[OwnItems, _Numbers]:
-        """Returns the own items that are in the catalogue, and their numbers."""
-        at = ids.positions(self.ids, own.item)
-        return own.where(at >= 0), at[at >= 0]
+    def find_repeat_features(self, products: ItemScores, past: PastItems) -> SparseFeatures:
+        """To those of `compute_repeat_features`, it adds the item's log probability by the `products` alone."""
+        item = ids.positions(self.ids, past.item)
+        log_probability = products[past.history, item] - logsumexp(products)[past.history]
+        features = np.column_stack([compute_repeat_features(past), log_probability])
+        return _keep_listed(past.history, item, features)
 
-    def own_entries(self, products: ItemScores, own: OwnItems) -> Entries:
-        """Their features are those of `own_items.features`, and last the log probability by the vectors alone."""
-        at = ids.positions(self.ids, own.item)
-        log_probability = products[own.history, at] - log_totals(products)[own.history]
-        features = np.column_stack([own_items.features(own), log_probability])
-        return Entries(own.history[at >= 0], at[at >= 0], features[at >= 0])
-
-    def neighbours(self, own: OwnItems) -> Entries:
+    def find_transition_features(self, past: PastItems) -> SparseFeatures:
         assert self.transitions is not None
-        history, item, strengths = self.transitions.of(own)
-        at = self._of_neighbours[item]
-        return Entries(history[at >= 0], at[at >= 0], strengths[at >= 0])
+        history, neighbour, strengths = self.transitions.find_neighbours(past)
+        return _keep_listed(history, self._number_of_neighbour[neighbour], strengths)
+
+    def count_targets(self, past: PastItems) -> SparseFeatures:
+        """Returns how often each history has had each item, as one feature."""
+        return _keep_listed(past.history, ids.positions(self.ids, past.item), past.target_count[:, None])
+
+    def bar_repeats(self, scores: ItemScores, past: PastItems) -> None:
+        """Sets to -inf the scores of the items that each user has had, if those may not come again."""
+        if not self.repeats:
+            history, item, counts = self.count_targets(past)
+            was_target = counts[:, 0] > 0
+            scores[history[was_target], item[was_target]] = -np.inf
 
     @functools.cached_property
-    def _of_neighbours(self) -> Int64[np.ndarray, " neighbours"]:
+    def _number_of_neighbour(self) -> Int64[np.ndarray, " neighbours"]:
         assert self.transitions is not None
         return ids.positions(self.ids, self.transitions.items)
 
-    def is_barred(self, own: OwnItems) -> Bool[np.ndarray, " entries"]:
-        return (own.times_had > 0) & (not self.repeats)
 
-    def without_barred(self, scores: np.ndarray, own: OwnItems, at: _Numbers) -> np.ndarray:
-        barred = self.is_barred(own)
-        scores[own.history[barred], at[barred]] = -np.inf
-        return scores
+def _keep_listed(history: np.ndarray, item: np.ndarray, features: np.ndarray) -> SparseFeatures:
+    """Drops the entries whose items are not in the catalogue, and so have the number -1."""
+    is_listed = item >= 0
+    return SparseFeatures(history[is_listed], item[is_listed], features[is_listed])
 
 
-def log_totals(scores: ItemScores) -> Float32[np.ndarray, " users"]:
-    """Returns each row's logsumexp."""
-    top = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
-    return top[:, 0] + np.log(np.maximum(np.exp(shifted := scores - top, out=shifted).sum(axis=1), 1))
+def logsumexp(scores: ItemScores) -> Float32[np.ndarray, " histories"]:
+    """Unlike SciPy's, it makes only one copy of the scores, and is finite where they are all -inf."""
+    largest = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
+    odds = scores - largest
+    np.exp(odds, out=odds)
+    return largest[:, 0] + np.log(np.maximum(odds.sum(axis=1), 1))
 
 
 def check_k(k: object) -> None:
@@ -100,15 +113,17 @@ def check_k(k: object) -> None:
 
 
 def top_k(scores: ItemScores, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the row, the rank, the item's number and its probability, for each row's best items that may come."""
-    chosen = best(scores, k)
-    logits = np.take_along_axis(scores, chosen, axis=1)
-    row, place = np.nonzero(logits > -np.inf)
-    return row, place + 1, chosen[row, place], np.exp(logits[row, place] - log_totals(scores)[row])
+    """Returns the history, the rank, the item's number and its probability, for the best items that may come."""
+    items = find_best(scores, k)
+    logits = np.take_along_axis(scores, items, axis=1)
+    history, place = np.nonzero(logits > -np.inf)
+    probabilities = np.exp(logits[history, place] - logsumexp(scores)[history])
+    return history, place + 1, items[history, place], probabilities
 
 
-def best(scores: ItemScores, k: int) -> Int64[np.ndarray, "users k"]:
-    """Returns the numbers of each row's `k` highest scores, from the highest down."""
+def find_best(scores: ItemScores, k: int) -> Int64[np.ndarray, "histories k"]:
+    """Returns the numbers of each history's `k` best items, from the best down."""
     k = min(k, scores.shape[1])
-    chosen = np.sort(np.argpartition(scores, -k, axis=1)[:, -k:], axis=1)
-    return np.take_along_axis(chosen, np.argsort(-np.take_along_axis(scores, chosen, 1), axis=1, stable=True), 1)
+    items = np.sort(np.argpartition(scores, -k, axis=1)[:, -k:], axis=1)
+    order = np.argsort(-np.take_along_axis(scores, items, axis=1), axis=1, stable=True)
+    return np.take_along_axis(items, order, axis=1)

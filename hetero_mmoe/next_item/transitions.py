@@ -1,93 +1,129 @@
-"""Which items came shortly before and after each item in training. They recall what vectors blur: a rare pair.
+"""Which items came shortly before and after each item in training. The counts keep what vectors blur: a rare pair.
 
-Workdirs of format version 2 do not store them, and count them again. So `transitions_of` must keep its results.
+Workdirs of format version 2 do not store them, and count them again. So `count_transitions` must keep its results.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
-from jaxtyping import Float32, Int, Int64, UInt64
+from jaxtyping import Bool, Float32, Int, Int64, UInt64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.catalogue import spans
-from hetero_mmoe.data.own_items import OwnItems
+from hetero_mmoe.data.catalogue import item_slot
+from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.next_item.past_items import PastItems
 
-_MOST_TARGETS, _MOST_PAIRS, _LONGEST_SPAN, _NEIGHBOURS, _LATEST = 2**20, 2**22, 8, 64, 8
-STRENGTHS = 6  # of a history's neighbour
-_SMOOTHING, _POWER, _GAIN = 3, 0.25, 10
+STRENGTHS = 6  # the features of a history's neighbour
+
+_MOST_TARGETS = 2**20
+_MOST_PAIRS = 2**22
+_MOST_EVENTS_BACK = 8  # that a target is paired with
+_MOST_NEIGHBOURS = 64  # that an item keeps
+_LATEST_ITEMS = 8  # of a history, whose neighbours count
+# A pair's count is divided by (targets + _SMOOTHING) ** _POWER for each of its items.
+_SMOOTHING = 3
+_POWER = 0.25
+_GAIN = 10  # a feature is log(1 + _GAIN * strength)
 
 
 @dataclass(frozen=True)
 class Transitions:
-    """A sparse matrix, row by row. A strength is a count of pairs, discounted if its items are common."""
+    """A sparse matrix in compressed rows. A strength is a count of pairs, discounted if its items are common."""
 
     items: UInt64[np.ndarray, " items"]  # sorted
-    starts: Int64[np.ndarray, " items_and_one"]
-    neighbours: Int[np.ndarray, " pairs"]
+    starts: Int64[np.ndarray, " items_and_one"]  # of each item's pairs
+    neighbours: Int[np.ndarray, " pairs"]  # positions in `items`
     strengths: Float32[np.ndarray, "pairs 3"]  # the neighbour came next, a little later, and before
 
-    def of(self, own: OwnItems) -> tuple[np.ndarray, np.ndarray, Float32[np.ndarray, "entries 6"]]:
+    def find_neighbours(self, past: PastItems) -> tuple[np.ndarray, np.ndarray, Float32[np.ndarray, "entries 6"]]:
         """Returns each history with the neighbours of its latest items, and their strengths.
 
-        The first three are from the items of the latest instant, and the others from the items before.
+        The first three strengths come from the items of the latest instant, and the others from the items before.
         """
-        later, item = _later_items(own), ids.positions(self.items, own.item)
-        used = np.flatnonzero((later < _LATEST) & (item >= 0))
-        source, pair = spans(self.starts[item[used]], self.starts[item[used] + 1])
-        later = later[used][source]
-        keys, entry = np.unique(
-            own.history[used][source] * len(self.items) + self.neighbours[pair], return_inverse=True
-        )
-        place, strengths = 2 * entry + (later > 0), self.strengths[pair] / (1 + later[:, None])
-        sums = np.stack([np.bincount(place, x, 2 * len(keys)) for x in strengths.T], axis=1, dtype=np.float32)
-        return keys // len(self.items), keys % len(self.items), np.log1p(_GAIN * sums).reshape(len(keys), STRENGTHS)
+        recency = _rank_by_recency(past)
+        item = ids.positions(self.items, past.item)
+        sources = np.flatnonzero((recency < _LATEST_ITEMS) & (item >= 0))
+        source_of_pair, pairs = expand_ranges(self.starts[item[sources]], self.starts[item[sources] + 1])
+        sources = sources[source_of_pair]
+
+        keys, entry = np.unique(past.history[sources] * len(self.items) + self.neighbours[pairs], return_inverse=True)
+        strengths = self.strengths[pairs] / (1 + recency[sources, None])
+        bins = 2 * entry + (recency[sources] > 0)
+        sums = np.stack([np.bincount(bins, column, 2 * len(keys)) for column in strengths.T], axis=1, dtype=np.float32)
+        history, neighbour = np.divmod(keys, len(self.items))
+        return history, neighbour, np.log1p(_GAIN * sums).reshape(len(keys), STRENGTHS)
 
 
 @doing("Counting transitions")
-def transitions_of(store: Store, among: Int64[np.ndarray, " rows"] | None = None) -> Transitions:
-    """Pairs each of the latest targets with the last events that it could see. Nearer instants count more.
+def count_transitions(store: Store, rows: Int64[np.ndarray, " rows"] | None = None) -> Transitions:
+    """Pairs each of the latest `rows`, by default of training, with the last events that it sees.
 
-    The targets are `among` those rows, by default all the training rows.
+    A pair counts 1 / d, where the earlier event is in the d-th instant before the row's.
     """
-    slot = store.description.slot(str(store.description.item))
-    among = np.arange(store.rows("train").stop) if among is None else among
-    rows = np.sort(among[np.argsort(store.impressions["time"][among], stable=True)[-_MOST_TARGETS:]])
-    start, end, targets = (store.impressions[name][rows] for name in ("start", "end", slot))
-    seen = end[None] - np.arange(1, min(_MOST_PAIRS // len(rows), _LONGEST_SPAN) + 1)[:, None]
-    earlier = np.where(seen >= start[None], store.events[slot][seen.clip(min=0)], np.uint64(ids.MISSING))
-    items = np.union1d(targets, earlier)
-    target, shape = np.searchsorted(items, targets).astype(np.int32), (len(items), len(items))
-    scale = scipy.sparse.diags_array(
-        (np.bincount(target, minlength=len(items)) + _SMOOTHING) ** -_POWER, dtype=np.float32
-    )
+    if rows is None:
+        rows = np.arange(store.rows("train").stop)
+    by_time = np.argsort(store.impressions["time"][rows], stable=True)
+    rows = np.sort(rows[by_time[-_MOST_TARGETS:]])
+    target_ids = store.impressions[item_slot(store.description)][rows]
+    earlier_ids, distance = _look_back(store, rows, min(_MOST_PAIRS // len(rows), _MOST_EVENTS_BACK))
 
-    times = store.events["time"][seen.clip(min=0)]
-    distance = 1 + np.vstack([np.zeros_like(times[:1], bool), times[1:] != times[:-1]]).cumsum(axis=0, dtype=np.int8)
+    items = np.union1d(target_ids, earlier_ids)
+    targets = np.searchsorted(items, target_ids).astype(np.int32)
+    popularity = np.bincount(targets, minlength=len(items))
+    discount = scipy.sparse.diags_array((popularity + _SMOOTHING) ** -_POWER, dtype=np.float32)
 
-    def counted(chosen: np.ndarray) -> scipy.sparse.csr_array:
-        is_pair = chosen & (earlier != ids.MISSING) & (earlier != targets[None])
-        pairs = np.searchsorted(items, earlier[is_pair]).astype(np.int32), target[is_pair.nonzero()[1]]
-        return scale @ scipy.sparse.csr_array((1 / distance[is_pair].astype(np.float32), pairs), shape) @ scale
+    def count_pairs(is_counted: Bool[np.ndarray, "back rows"]) -> scipy.sparse.csr_array:
+        is_pair = is_counted & (earlier_ids != ids.MISSING) & (earlier_ids != target_ids[None])
+        earlier = np.searchsorted(items, earlier_ids[is_pair]).astype(np.int32)
+        later = targets[is_pair.nonzero()[1]]
+        weights = 1 / distance[is_pair].astype(np.float32)
+        counts = scipy.sparse.csr_array((weights, (earlier, later)), (len(items), len(items)))
+        return discount @ counts @ discount
 
-    following, later = counted(distance == 1), counted(distance > 1)
-    kinds = following, later, (following + later).T.tocsr()
-    total = (following + later + kinds[2] / 2).tocoo()
-    order = np.lexsort((total.col, -total.data, total.row))
-    kept = order[np.arange(len(order)) - np.searchsorted(total.row, total.row) < _NEIGHBOURS]
-    item, neighbour = total.row[kept], total.col[kept]
-    strengths = (
-        np.stack([kind[item, neighbour] for kind in kinds], axis=1) if len(kept) else np.zeros((0, 3), np.float32)
-    )
+    return _keep_strongest(items, count_pairs(distance == 1), count_pairs(distance > 1))
+
+
+def _look_back(
+    store: Store, rows: Int64[np.ndarray, " rows"], count: int
+) -> tuple[UInt64[np.ndarray, "count rows"], Int[np.ndarray, "count rows"]]:
+    """Returns the items of the histories' last `count` events, latest first, and how many instants back each is."""
+    events = store.impressions["end"][rows][None] - np.arange(1, count + 1)[:, None]
+    is_in_history = events >= store.impressions["start"][rows][None]
+    events = events.clip(min=0)
+    items = np.where(is_in_history, store.events[item_slot(store.description)][events], np.uint64(ids.MISSING))
+    times = store.events["time"][events]
+    is_new_instant = np.vstack([np.ones_like(times[:1], bool), times[1:] != times[:-1]])
+    return items, is_new_instant.cumsum(axis=0, dtype=np.int8)
+
+
+def _keep_strongest(
+    items: UInt64[np.ndarray, " items"], came_next: scipy.sparse.csr_array, came_later: scipy.sparse.csr_array
+) -> Transitions:
+    came_after = came_next + came_later
+    came_before = came_after.T.tocsr()
+    total = (came_after + came_before / 2).tocoo()
+    strongest_first = np.lexsort((total.col, -total.data, total.row))
+    place_in_row = np.arange(len(total.row)) - np.searchsorted(total.row, total.row)
+    kept = strongest_first[place_in_row < _MOST_NEIGHBOURS]
+
+    item = total.row[kept]
+    neighbour = total.col[kept]
+    strengths = np.zeros((0, 3), np.float32)
+    if len(kept):
+        strengths = np.stack([counts[item, neighbour] for counts in (came_next, came_later, came_before)], axis=1)
     return Transitions(items, np.searchsorted(item, np.arange(len(items) + 1)), neighbour, strengths)
 
 
-def _later_items(own: OwnItems) -> Int64[np.ndarray, " entries"]:
-    """Returns how many of its history's items each one was last met before. Those of one instant tie."""
-    order, later = np.lexsort((-own.time, own.history)), np.zeros(len(own.time), np.int64)
-    history, time = own.history[order], own.time[order]
-    opens = (np.diff(history, prepend=-1) != 0) | (np.diff(time, prepend=0) != 0)
-    later[order] = np.maximum.accumulate(np.arange(len(order)) * opens) - np.searchsorted(history, history)
-    return later
+def _rank_by_recency(past: PastItems) -> Int64[np.ndarray, " entries"]:
+    """Returns how many of its history's items were met later than each one. Those of one instant tie."""
+    latest_first = np.lexsort((-past.time, past.history))
+    history = past.history[latest_first]
+    time = past.time[latest_first]
+    starts_instant = (np.diff(history, prepend=-1) != 0) | (np.diff(time, prepend=0) != 0)
+    first_of_instant = np.maximum.accumulate(np.where(starts_instant, np.arange(len(history)), 0))
+    ranks = np.zeros(len(history), np.int64)
+    ranks[latest_first] = first_of_instant - np.searchsorted(history, history)
+    return ranks

@@ -1,6 +1,6 @@
 """Reads the window of a user's latest tokens into a user vector, at every position of a timeline in one pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,6 +13,17 @@ from hetero_mmoe.model.dropout import dropout
 from hetero_mmoe.model.encoders.causal_attention import ANOTHER_USER
 from hetero_mmoe.model.relation import seconds_between
 from hetero_mmoe.model.softmax import masked_softmax
+
+
+class _Pairs(NamedTuple):
+    """How each of the last Q positions stands to each of the last N tokens."""
+
+    is_visible: Bool[Array, "T Q N"]
+    log_instants: Float[Array, "T Q N"]  # the token's age
+    log_seconds: Float[Array, "T Q N"]
+
+    def keep_last(self, queries: int, tokens: int) -> "_Pairs":
+        return _Pairs(*(array[:, -queries:, -tokens:] for array in self))
 
 
 class WindowReader(nn.Module):
@@ -36,30 +47,31 @@ class WindowReader(nn.Module):
         last: int,
         seeds: UInt32[Array, " T"] | None = None,
     ) -> Float[Array, "T last D"]:
-        """Returns the user vectors after each of the `last` positions."""
-        config, is_self_attention = self.config, self.config.attention == "mha"
-        # A layer is computed only at the positions that the layers above it read.
-        reach = config.window - 1 if is_self_attention else 0
-        positions = [min(last + above * reach, tokens.shape[1]) for above in range(config.reads, -1, -1)]
-        visible, ages = _relations(time, config.window, positions[0])
-        latest = (visible & (ages[0] == 0)).astype(tokens.dtype)
-        x = (latest / latest.sum(axis=2, keepdims=True)) @ tokens
+        """Returns the user vectors after each of the `last` positions. `seeds` switch dropout on."""
+        config = self.config
+        is_self_attention = config.attention == "mha"
 
-        def added(change: Array, place: int) -> Array:
-            return x + (change if seeds is None else dropout(change, config.dropout, seeds + place))
+        def count_positions(layers_above: int) -> int:
+            """A layer is computed only at the latest positions: those that the layers above it read."""
+            reach = config.window - 1 if is_self_attention else 0
+            return min(last + layers_above * reach, tokens.shape[1])
+
+        def drop_out(change: Array, sublayer: int) -> Array:
+            return change if seeds is None else dropout(change, config.dropout, seeds + sublayer)
+
+        pairs = _relate_positions(time, config.window, count_positions(config.reads))
+        is_of_latest_instant = (pairs.is_visible & (pairs.log_instants == 0)).astype(tokens.dtype)
+        x = (is_of_latest_instant / is_of_latest_instant.sum(axis=2, keepdims=True)) @ tokens
 
         for depth in range(config.reads):
             source = x if is_self_attention else tokens
-            x = x[:, -positions[depth + 1] :]
-            pairs = np.s_[:, -x.shape[1] :, -source.shape[1] :]
-            read = _Read(config.heads, name=f"read_{depth}")(
-                x, source, visible[pairs], (ages[0][pairs], ages[1][pairs])
-            )
-            x = added(read, 2 * depth + 1)
+            x = x[:, -count_positions(config.reads - depth - 1) :]
+            attention = _AgeBiasedAttention(config.heads, name=f"read_{depth}")
+            x += drop_out(attention(x, source, pairs.keep_last(x.shape[1], source.shape[1])), 2 * depth + 1)
+
             hidden = nn.relu(Linear(config.ffn, name=f"up_{depth}")(*Norm(name=f"ffn_norm_{depth}")(x)))
-            x = added(
-                Linear(config.width, kernel_init=nn.initializers.zeros, name=f"down_{depth}")(hidden), 2 * depth + 2
-            )
+            down = Linear(config.width, kernel_init=nn.initializers.zeros, name=f"down_{depth}")
+            x += drop_out(down(hidden), 2 * depth + 2)
         return nn.RMSNorm(name="norm")(x.astype(jnp.float32))
 
 
@@ -73,49 +85,48 @@ def count_tokens_read(config: ModelConfig) -> int:
     return (config.reads + 1) * (config.window - 1) + 1
 
 
-def _relations(
-    time: Int[Array, "T N 2"], window: int, last: int
-) -> tuple[Bool[Array, "T Q N"], tuple[Float[Array, "T Q N"], Float[Array, "T Q N"]]]:
-    """Returns which tokens each of the `last` positions sees, and their log ages in instants and in seconds."""
-    steps = jnp.pad(seconds_between(time[:, :-1], time[:, 1:]), ((0, 0), (1, 0)))
-    instant, user = ((steps > least).cumsum(axis=1) for least in (0, ANOTHER_USER))
-    back = np.arange(time.shape[1])[-last:, None] - np.arange(time.shape[1])[None]
-    visible = (user[:, -last:, None] == user[:, None]) & ((back >= 0) & (back < window))[None]
+def _relate_positions(time: Int[Array, "T N 2"], window: int, last: int) -> _Pairs:
+    """Each of the `last` positions sees the tokens of its own user in the `window` that ends with it."""
+    gaps = jnp.pad(seconds_between(time[:, :-1], time[:, 1:]), ((0, 0), (1, 0)))
+    instant = (gaps > 0).cumsum(axis=1)
+    user = (gaps > ANOTHER_USER).cumsum(axis=1)
+
+    positions = np.arange(time.shape[1])
+    distance = positions[-last:, None] - positions[None]
+    is_in_window = (distance >= 0) & (distance < window)
+    is_same_user = user[:, -last:, None] == user[:, None]
     instants = jnp.maximum(instant[:, -last:, None] - instant[:, None], 0).astype(jnp.float32)
-    return visible, (jnp.log1p(instants), jnp.log1p(seconds_between(time[:, None], time[:, -last:, None])) / 4)
+    seconds = seconds_between(time[:, None], time[:, -last:, None])
+    return _Pairs(is_same_user & is_in_window[None], jnp.log1p(instants), jnp.log1p(seconds) / 4)
 
 
-class _Read(nn.Module):
+class _AgeBiasedAttention(nn.Module):
+    """softmax(q . k / sqrt(d) - a log(1 + instants) - b log(1 + seconds) / 4) v, with rates a and b for each head."""
+
     heads: int
 
     @nn.compact
-    def __call__(
-        self,
-        x: Float[Array, "T Q D"],
-        tokens: Float[Array, "T N D"],
-        visible: Bool[Array, "T Q N"],
-        ages: tuple[Float[Array, "T Q N"], Float[Array, "T Q N"]],
-    ) -> Float[Array, "T Q D"]:
-        def by_head(name: str, normed: tuple[Array, Array]) -> Float[Array, "T H M d"]:
-            initial = _identity if name == "value" else nn.initializers.normal(0.02)
-            projected = Linear(x.shape[-1], use_bias=False, kernel_init=initial, name=name)(*normed)
+    def __call__(self, x: Float[Array, "T Q D"], tokens: Float[Array, "T N D"], pairs: _Pairs) -> Float[Array, "T Q D"]:
+        width = x.shape[-1]
+
+        def project_to_heads(name: str, normed: tuple[Array, Array], kernel_init: Any) -> Float[Array, "T H M d"]:
+            projected = Linear(width, use_bias=False, kernel_init=kernel_init, name=name)(*normed)
             return projected.reshape(*projected.shape[:2], self.heads, -1).swapaxes(1, 2)
 
-        source = Norm(name="token_norm")(tokens)
-        queries, keys, values = (
-            by_head("query", Norm(name="query_norm")(x)),
-            by_head("key", source),
-            by_head("value", source),
-        )
+        normed_tokens = Norm(name="token_norm")(tokens)
+        queries = project_to_heads("query", Norm(name="query_norm")(x), nn.initializers.normal(0.02))
+        keys = project_to_heads("key", normed_tokens, nn.initializers.normal(0.02))
+        values = project_to_heads("value", normed_tokens, _identity)
+
         # The rates move faster than other weights, and weight decay pulls them to where they start.
-        start = np.stack([np.linspace(0.5, 1.5, self.heads), np.zeros(self.heads)]).astype(np.float32)
-        rates = (start + 4 * self.param("decay", nn.initializers.zeros, start.shape))[:, None, :, None, None]
-        scores = (
-            (queries * queries.shape[-1] ** -0.5) @ keys.mT - rates[0] * ages[0][:, None] - rates[1] * ages[1][:, None]
-        )
-        mixed = masked_softmax(scores, visible[:, None], None).astype(values.dtype) @ values
-        out = Linear(x.shape[-1], use_bias=False, kernel_init=_identity, name="out")
-        return out(mixed.swapaxes(1, 2).reshape(x.shape))
+        initial_rates = np.stack([np.linspace(0.5, 1.5, self.heads), np.zeros(self.heads)]).astype(np.float32)
+        rates = initial_rates + 4 * self.param("decay", nn.initializers.zeros, initial_rates.shape)
+        per_instant, per_second = rates[:, None, :, None, None]
+
+        scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+        scores = scores - per_instant * pairs.log_instants[:, None] - per_second * pairs.log_seconds[:, None]
+        mixed = masked_softmax(scores, pairs.is_visible[:, None], None).astype(values.dtype) @ values
+        return Linear(width, use_bias=False, kernel_init=_identity, name="out")(mixed.swapaxes(1, 2).reshape(x.shape))
 
 
 def _identity(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Float[Array, "D D"]:

@@ -17,7 +17,6 @@ import xxhash
 from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, Settings, as_dict, flatten, resolve
 from hetero_mmoe.config.resolving import load_imports
-from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fields_of
 from hetero_mmoe.data.heavy_users import cap_events
@@ -26,6 +25,7 @@ from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.storage import checksums, files
 from hetero_mmoe.storage.saved_model import MODELS, best_step, saved_steps
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
@@ -145,9 +145,9 @@ class WarmStart:
 
     def choose_settings(self, store: Store, config: Config) -> dict[str, Any]:
         """Returns the schedule: one epoch, or enough for new parts, with the rest slowed to move no further."""
-        rows = (
-            len(cap_events(store, training_events(store))) if store.description.next_item else store.rows("train").stop
-        )
+        rows = store.rows("train").stop
+        if store.description.next_item:
+            rows = len(cap_events(store, find_training_events(store)))
         epoch, has_new_parts = math.ceil(rows / config.train.batch_size), any(self._new_parts(store, config))
         wanted = min(math.ceil(_STEPS_FOR_NEW_PARTS / epoch), _MOST_EPOCHS) if has_new_parts else 1
         return {"train.epochs": wanted, "train.warm_rate": _RATE / (config.train.epochs or wanted)}

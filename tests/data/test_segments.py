@@ -9,7 +9,7 @@ from hetero_mmoe.batch import Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
 from hetero_mmoe.data.batching.segments import cut_segments
-from hetero_mmoe.data.batching.stream_batches import stream_pieces
+from hetero_mmoe.data.batching.stream_batches import PieceShape, count_pieces, plan_pieces
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.training.losses import conditional_loss
@@ -72,16 +72,18 @@ def test_one_pass_gives_the_loss_of_scoring_each_impression_alone(store):
 def test_lanes_bring_each_row_its_whole_history_once(store, seed):
     random = np.random.default_rng(seed)
     rows = random.choice(len(store), random.integers(1, 900), replace=False)
-    count, length, capacity = random.integers(1, 9, 3).tolist()
-    plan, found = stream_pieces(store, rows, count, length, capacity), []
-    for lane in range(count):
+    start, end = store.impressions["start"][rows], store.impressions["end"][rows]
+    shape = PieceShape(*random.integers(1, 9, 3).tolist())
+    plan, found = plan_pieces(start, end, shape), []
+    for lane in range(shape.lanes):
         remembered = []
-        for begin, fresh, advance, readers in zip(*(x[:, lane] for x in plan), strict=True):
-            remembered = [] if fresh else remembered
-            for row in readers[readers != PADDING]:
-                start, end = store.impressions["start"][row], store.impressions["end"][row]
-                assert 0 <= end - begin <= length
-                assert [*remembered, *range(begin, end)] == list(range(start, end))
-                found.append(row)
+        for begin, stop, is_first, advance, histories in zip(*(x[:, lane] for x in plan), strict=True):
+            remembered = [] if is_first else remembered
+            assert len(set(store.events["user"][begin:stop])) <= 1
+            for history in histories[histories != PADDING]:
+                assert begin <= end[history] <= stop <= begin + shape.events
+                assert [*remembered, *range(begin, end[history])] == list(range(start[history], end[history]))
+                found.append(history)
             remembered = [*remembered, *range(begin, begin + advance)]
-    assert sorted(found) == sorted(rows)
+    assert sorted(found) == list(range(len(rows)))
+    assert count_pieces(start, end, shape) == len(plan_pieces(start, end, shape._replace(lanes=1)).begin)

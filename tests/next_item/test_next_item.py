@@ -7,25 +7,21 @@ import math
 import jax
 import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict
 
 from hetero_mmoe import serving
-from hetero_mmoe.batch import Passes
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, filled, resolve
-from hetero_mmoe.data import ids, own_items
-from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.catalogue import training_events
+from hetero_mmoe.data import ids
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.next_item.feed import expected_draws
+from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.job import NextItemJob
-from hetero_mmoe.next_item.log_encoder import LogEncoder
 from hetero_mmoe.next_item.loss import sampled_softmax_loss
+from hetero_mmoe.next_item.negatives import compute_expected_draws
+from hetero_mmoe.next_item.past_items import count_past_items
 from hetero_mmoe.next_item.settings import choose_next_item_settings
-from hetero_mmoe.next_item.transitions import transitions_of
+from hetero_mmoe.next_item.transitions import count_transitions
 from hetero_mmoe.storage.workdir import Workdir
-from tests.batches import random_parameters
 from tests.logs import START, describe, prepared, read_csv, write_csv
 from tests.runs import refusal
 from tests.services import in_a_thread
@@ -150,7 +146,7 @@ def test_the_neighbours_of_a_history_are_those_of_a_slow_loop(tmp_path):
     random = np.random.default_rng(0)
     walks = {user: random.integers(12, size=3 + user % 11).tolist() for user in range(40)}
     rows = [(user, START + i, item) for user, walk in walks.items() for i, item in enumerate(walk)]
-    found = transitions_of(prepared(tmp_path, {"events": columns(rows)}, **NEXT))
+    found = count_transitions(prepared(tmp_path, {"events": columns(rows)}, **NEXT))
     counts, pairs = np.bincount([x for walk in walks.values() for x in walk[:-2]]), np.zeros((12, 12, 3))
     for walk in (walk[:-2] for walk in walks.values()):  # no validation or test event counts
         for (i, a), (j, b) in itertools.combinations(enumerate(walk), 2):
@@ -158,8 +154,8 @@ def test_the_neighbours_of_a_history_are_those_of_a_slow_loop(tmp_path):
             pairs[a, b, int(j - i > 1)] += strength
             pairs[b, a, 2] += strength
     names, times = ids.of_texts([str(item) for item in range(12)]), np.array([1, 2, 3, 3])
-    own = own_items.of_events(times * 0, names[[7, 2, 4, 9]], times, np.arange(1, 5), times > 0)
-    _, neighbours, strengths = found.of(own)
+    own = count_past_items(times * 0, names[[7, 2, 4, 9]], times, np.arange(1, 5), times > 0)
+    _, neighbours, strengths = found.find_neighbours(own)
     expected = np.log1p(10 * np.hstack([pairs[4] + pairs[9], pairs[2] / 3 + pairs[7] / 4]))
     np.testing.assert_allclose(
         strengths, expected[[names.tolist().index(x) for x in found.items[neighbours]]], rtol=1e-5
@@ -238,7 +234,7 @@ def test_a_setting_replaces_what_the_task_chooses_even_if_it_is_the_rankers_defa
     written.model.width = 32
     assert filled(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 32
     with pytest.raises(InputError, match=r"model.encoder does not go with"):
-        choose_next_item_settings(store, resolve({"model.encoder": "joint"}))
+        choose_next_item_settings(store, resolve({"model.encoder": "none"}))
 
 
 def feed_of(store):
@@ -252,8 +248,8 @@ def test_a_negative_is_skipped_if_it_is_the_target_or_may_not_come_again(tmp_pat
     rows = [(user, START + i // 2, item) for user in range(9) for i, item in enumerate(random.permutation(40)[:12])]
     tasks = {"next": {"kind": "next_item", "repeats": repeats}}
     store = prepared(tmp_path, {"events": columns(rows)}, **NEXT | {"tasks": tasks})
-    events, (user, time, item) = training_events(store), (store.events[name] for name in ("user", "time", "f0"))
-    found = feed_of(store)._skipped(
+    events, (user, time, item) = find_training_events(store), (store.events[name] for name in ("user", "time", "f0"))
+    found = feed_of(store).negatives.find_skipped(
         events, ids.positions(store.catalogue, item[events]), np.arange(len(store.catalogue))
     )
     for event, skipped in zip(events, found, strict=True):
@@ -278,25 +274,10 @@ def test_sampled_negatives_estimate_the_softmax_over_all_items():
         is_own, log_draws = np.arange(2)[:, None] == drawn[None], np.log(draws[drawn], dtype=np.float32)
         return np.asarray(sampled_softmax_loss(users, items[np.r_[0, 1, drawn]], is_own, log_draws))
 
-    np.testing.assert_allclose(loss(np.arange(50), expected_draws(np.ones(50), 64)), exact, rtol=1e-5)
-    draws = expected_draws(np.arange(1.0, 51) ** -1, 20)
+    np.testing.assert_allclose(loss(np.arange(50), compute_expected_draws(np.ones(50), 64)), exact, rtol=1e-5)
+    draws = compute_expected_draws(np.arange(1.0, 51) ** -1, 20)
     assert draws.sum() == pytest.approx(20) and draws.max() == 1
     odds = [
         np.expm1(loss(np.searchsorted(draws.cumsum(), np.arange(20) + random.random(20)), draws)) for _ in range(400)
     ]
     np.testing.assert_allclose(np.mean(odds, axis=0), np.expm1(exact), rtol=0.1)
-
-
-@pytest.mark.parametrize(("attention", "reads"), [("mha", 1), ("mha", 2), ("mla", 2)])
-def test_scoring_gives_the_user_vectors_of_training(tmp_path, attention, reads):
-    rows = [("u", START + 60 * (i // 3), i % 7) for i in range(30)]  # baskets of three, which a window cuts
-    store = prepared(tmp_path, {"events": columns(rows)}, **NEXT)
-    config = resolve({"model": {"attention": attention, "reads": reads, "window": 4, "width": 4, "ffn": 4}})
-    config = filled(config, choose_next_item_settings(store, config))
-    fitted, events = fit(store, config), np.arange(1, 31)
-    encoder, batcher = LogEncoder(config, fitted, store), Batcher(store, fitted, config)
-    passes = Passes(batcher.packed(events[None]), events[None], batcher.item_cells({"f0": store.catalogue}))
-    variables = random_parameters(encoder.model, passes)
-    in_training = jax.jit(encoder.model.apply)(variables, passes)[0][0]
-    in_scoring = encoder.users(flatten_dict(variables["params"], sep="/"), np.ones(30, int), events + 1)
-    np.testing.assert_allclose(in_scoring, in_training, atol=1e-4)

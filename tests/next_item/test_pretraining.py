@@ -9,10 +9,10 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.catalogue import training_events
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item import pretraining
+from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
 from hetero_mmoe.storage.workdir import open_workdir
 from tests.logs import START, describe, prepared, read_csv, write_csv
@@ -65,7 +65,7 @@ def test_the_ranker_learns_from_the_scores_and_both_tasks_are_judged(both):
 
 def test_no_row_has_a_score_that_is_earlier_than_an_event_that_was_learned(both):
     run = open_workdir(both[0])
-    learned = run.store.events["time"][training_events(pretraining.open_next_item_run(run).store)]
+    learned = run.store.events["time"][find_training_events(pretraining.open_next_item_run(run).store)]
     rows = with_next_item_scores(run, run.store).impressions
     has_score = np.isfinite(rows["next_item_lift"])
     assert learned.max() < rows["time"][has_score].min() < rows["time"][run.store.rows("valid")].min()

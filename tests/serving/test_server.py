@@ -10,7 +10,7 @@ import xxhash
 
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.scoring import scorer as scoring
+from hetero_mmoe.scoring import state_scan
 from hetero_mmoe.serving import OutOfOrderError, live
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import best_model
@@ -56,7 +56,7 @@ def test_a_state_kept_as_bytes_from_request_to_request_gives_the_scores_of_predi
 
 
 def test_long_histories_take_other_pieces_to_the_same_scores(shop, streaming, tmp_path, monkeypatch):
-    monkeypatch.setattr(scoring, "_LONG_HISTORY", 0)
+    monkeypatch.setattr(state_scan, "_LONG_HISTORY", 0)
     predict(streaming[0], str(shop.folder / "shown.csv"), tmp_path / "out.csv")
     found = np.array(list(read_csv(tmp_path / "out.csv").values()), float).T
     np.testing.assert_allclose(found, streaming[2], atol=1e-5)

@@ -1,6 +1,7 @@
-"""For scoring with the streaming encoder: whole histories, in pieces of one shape that hand a memory on.
+"""Cuts whole histories into pieces of one shape, for a model that carries a state from each piece to the next.
 
-A lane takes one user after another, and a piece of that user's events at each step.
+Several lanes run side by side. A lane takes one user after another, and one piece of that user's events at each step.
+A history is read in the piece in which it ends, so a user's events are encoded once for all of that user's histories.
 """
 
 from typing import NamedTuple
@@ -9,48 +10,99 @@ import numpy as np
 from jaxtyping import Bool, Int, Int64
 
 from hetero_mmoe.data.batching.batches import PADDING
-from hetero_mmoe.data.store import Log
+from hetero_mmoe.data.ranges import expand_ranges
+
+
+class PieceShape(NamedTuple):
+    lanes: int
+    events: int  # in a piece
+    histories: int  # the most that are read in a piece. If more end there, the piece is repeated
 
 
 class Pieces(NamedTuple):
-    begin: Int64[np.ndarray, "*shape"]  # the first event
-    fresh: Bool[np.ndarray, "*shape"]  # whether it starts from a blank memory
-    advance: Int[np.ndarray, "*shape"]  # the events that the memory moves on by: 0 if more rows need this piece
-    rows: Int64[np.ndarray, "*shape S"]  # those whose history ends in the piece
+    begin: Int64[np.ndarray, "*shape"]  # a piece is this range of the log's events, which are all one user's
+    end: Int64[np.ndarray, "*shape"]
+    is_first: Bool[np.ndarray, "*shape"]  # of its user, so that it starts from an empty state
+    advance: Int[np.ndarray, "*shape"]  # how many of its events the state takes in: none if the piece is repeated
+    histories: Int64[np.ndarray, "*shape H"]  # the numbers of those that are read, then PADDING
 
 
-def stream_pieces(log: Log, rows: Int[np.ndarray, " rows"], count: int, length: int, capacity: int) -> Pieces:
-    """Pieces of `length` events and `capacity` rows, by step and by each of `count` lanes."""
-    rows = rows[np.lexsort((log.impressions["end"][rows], log.impressions["start"][rows]))]
-    starts, first_rows, user = np.unique(log.impressions["start"][rows], return_index=True, return_inverse=True)
-    stretch = np.maximum(log.history_lengths(rows) - 1, 0) // length
-    stretches = np.maximum.reduceat(stretch, first_rows) + 1
-    owner, number = _counted_out(stretches)
+def plan_pieces(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " histories"], shape: PieceShape) -> Pieces:
+    """Returns the pieces by step and by lane. A history is a range of a log's events, from its user's first."""
+    pieces, user = _cut_into_pieces(start, end, shape)
+    return _deal_to_lanes(pieces, user, shape.lanes)
 
-    crowd = np.bincount(_offsets(stretches)[user] + stretch, minlength=len(owner))
-    repeats = np.maximum(-(-crowd // capacity), 1)
-    of, repeat = _counted_out(repeats)
-    places = (repeat * capacity)[:, None] + np.arange(capacity)
+
+def count_pieces(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " histories"], shape: PieceShape) -> int:
+    return int(_count_copies(_cut_into_stretches(start, end, shape.events), shape).sum())
+
+
+class _Stretches(NamedTuple):
+    """Each user's events, in consecutive ranges of a piece's length. Each becomes one piece or several."""
+
+    user: Int64[np.ndarray, " stretches"]
+    begin: Int64[np.ndarray, " stretches"]
+    end: Int64[np.ndarray, " stretches"]
+    is_first: Bool[np.ndarray, " stretches"]
+    of_history: Int64[np.ndarray, " histories"]  # the stretch in which each history ends
+
+
+def _cut_into_stretches(start: np.ndarray, end: np.ndarray, length: int) -> _Stretches:
+    user_start, user_of_history = np.unique(start, return_inverse=True)
+    user_end = user_start.copy()
+    np.maximum.at(user_end, user_of_history, end)
+
+    counts = np.maximum(user_end - user_start - 1, 0) // length + 1
+    user, number = expand_ranges(np.zeros_like(counts), counts)
+    begin = user_start[user] + number * length
+    first_stretch = counts.cumsum() - counts
+    of_history = first_stretch[user_of_history] + np.maximum(end - start - 1, 0) // length
+    return _Stretches(user, begin, np.minimum(begin + length, user_end[user]), number == 0, of_history)
+
+
+def _count_copies(stretches: _Stretches, shape: PieceShape) -> Int64[np.ndarray, " stretches"]:
+    """Returns how many pieces each stretch needs, to hold all the histories that end in it."""
+    endings = np.bincount(stretches.of_history, minlength=len(stretches.user))
+    return np.maximum(-(-endings // shape.histories), 1)
+
+
+def _cut_into_pieces(start: np.ndarray, end: np.ndarray, shape: PieceShape) -> tuple[Pieces, np.ndarray]:
+    """Returns all the pieces in a row, user by user, and the user of each."""
+    stretches = _cut_into_stretches(start, end, shape.events)
+    copies = _count_copies(stretches, shape)
+    stretch, copy = expand_ranges(np.zeros_like(copies), copies)
+
+    by_stretch = np.argsort(stretches.of_history, stable=True)
+    last_stretch = stretches.of_history[by_stretch]
+    first_piece = copies.cumsum() - copies
+    places = first_piece[last_stretch] * shape.histories + _number_within_runs(last_stretch)
+    histories = np.full((len(stretch), shape.histories), PADDING)
+    histories.flat[places] = by_stretch
+
+    is_last_copy = copy == copies[stretch] - 1
     pieces = Pieces(
-        begin=(starts[owner] + number * length)[of],
-        fresh=number[of] == 0,
-        advance=np.where(repeat == repeats[of] - 1, length, 0).astype(np.int32),
-        rows=np.where(places < crowd[of, None], rows.take(_offsets(crowd)[of, None] + places, mode="clip"), PADDING),
+        begin=stretches.begin[stretch],
+        end=stretches.end[stretch],
+        is_first=stretches.is_first[stretch],
+        advance=np.where(is_last_copy, (stretches.end - stretches.begin)[stretch], 0).astype(np.int32),
+        histories=histories,
     )
-
-    lane = (_offsets(np.bincount(owner[of])) * count // len(of))[owner[of]]
-    _, step = _counted_out(np.bincount(lane))
-    grid = np.full((step.max() + 1, count), PADDING)
-    grid[step, lane] = np.arange(len(of))
-    laid = Pieces(*(array[grid] for array in pieces))
-    return laid._replace(rows=np.where(grid[..., None] == PADDING, PADDING, laid.rows))
+    return pieces, stretches.user[stretch]
 
 
-def _offsets(counts: Int[np.ndarray, " groups"]) -> Int64[np.ndarray, " groups"]:
-    return counts.cumsum() - counts
+def _deal_to_lanes(pieces: Pieces, user: Int64[np.ndarray, " pieces"], lanes: int) -> Pieces:
+    """Gives each lane whole users, and about equally many pieces."""
+    first_piece_of_user = np.searchsorted(user, user)
+    lane = first_piece_of_user * lanes // len(user)
+    step = _number_within_runs(lane)
+    grid = np.full((step.max() + 1, lanes), PADDING)
+    grid[step, lane] = np.arange(len(user))
+
+    dealt = Pieces(*(column[grid] for column in pieces))
+    is_idle = grid == PADDING  # such a lane repeats the last piece, and nothing reads it
+    return dealt._replace(histories=np.where(is_idle[..., None], PADDING, dealt.histories))
 
 
-def _counted_out(counts: Int[np.ndarray, " groups"]) -> tuple[Int64[np.ndarray, " items"], Int64[np.ndarray, " items"]]:
-    """[2, 1] -> [0, 0, 1], [0, 1, 0]: each item's group, and its number in that."""
-    group = np.repeat(np.arange(len(counts)), counts)
-    return group, np.arange(len(group)) - _offsets(counts)[group]
+def _number_within_runs(ascending: Int[np.ndarray, " values"]) -> Int64[np.ndarray, " values"]:
+    """[3, 3, 3, 8] -> [0, 1, 2, 0]"""
+    return np.arange(len(ascending)) - np.searchsorted(ascending, ascending)

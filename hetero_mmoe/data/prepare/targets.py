@@ -6,10 +6,10 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_copies import find_event_copies
-from hetero_mmoe.data.own_items import is_target
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tasks import NextItemTask
 

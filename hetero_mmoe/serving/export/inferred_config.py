@@ -43,10 +43,11 @@ def infer_configs(model: ExportedModel) -> list[Config]:
         "aggregates": model.fitted.has_counts,
     }
     readings = _infer_ranker(model, programs, known) if model.is_ranker else _infer_recommender(model, known)
+    inherited = {} if model.is_ranker else {"model.encoder": "streaming"}  # the only one that a recommender had
     configs = []
     for settings in readings:
         try:
-            config = resolve({"model": known | settings}, {})
+            config = resolve({"model": known | settings}, {}, inherited)
         except InputError:  # a misreading whose keys do not go together
             continue
         if config not in configs:

@@ -8,11 +8,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from hetero_mmoe import imports
-from hetero_mmoe.batch import Batch, Impressions, Passes, Timelines
+from hetero_mmoe.batch import Batch, Impressions, Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.ranker import Ranker
-from hetero_mmoe.next_item.log_encoder import recommender
+from hetero_mmoe.next_item.batch import NextItemBatch, example_batch
+from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
 from hetero_mmoe.serving.cells import COUNTS, make_blank_candidate
 from hetero_mmoe.serving.export import CODE_FOLDER
@@ -36,6 +37,7 @@ def rebuild_functions(model: ExportedModel) -> dict[str, Function]:
 
 def _read_config(model: ExportedModel, run: dict[str, Any]) -> Config:
     """Runs the export's copy of the user's files. Its errors finish a sentence of `Programs`."""
+    run = run | {"fitted": model.fitted.to_json()}  # which the migrations read, as in a run.json
     kinds = imports.load_saved(run["imports"], model.path / CODE_FOLDER)
     try:
         config = saved_config(run, kinds)
@@ -53,7 +55,7 @@ def _build_functions(model: ExportedModel, config: Config, weight_paths: Sequenc
     if model.is_ranker:
         ranker = Ranker(model.fitted.fields, model.tasks, config.model)
         return RankerFunctions(ranker, weight_paths, model.blank_event)
-    return NextItemFunctions(recommender(config, model.fitted), weight_paths, model.blank_event)
+    return NextItemFunctions(build_model(config, model.fitted), weight_paths, model.blank_event)
 
 
 def _infer_functions(model: ExportedModel) -> ModelFunctions:
@@ -94,21 +96,21 @@ def _list_paths_beside_the_layers(model: ExportedModel) -> list[str]:
     paths = []
     if model.config:
         paths += ["anchors/items", "anchors/log_draws", "anchors/users"]
-    if model.catalogue and model.catalogue.items.weights is not None:
+    if model.catalogue and model.catalogue.items.repeat_weights is not None:
         paths.append(REPEAT_WEIGHTS)
     if model.catalogue and model.catalogue.items.transition_weights is not None:
         paths.append(TRANSITION_WEIGHTS)
     return paths
 
 
-def _make_example(model: ExportedModel) -> Batch | Passes:
+def _make_example(model: ExportedModel) -> Batch | NextItemBatch:
     """Returns a batch of one blank candidate, after one blank event if the model reads events."""
     events = {name: cells[None] for name, cells in model.blank_event.items()}
     length = 1 if events else 0
     timelines = Timelines(events, np.zeros((1, length, 2), np.int32))
     candidate = make_blank_candidate(model.fitted)
     if not model.is_ranker:
-        return Passes(timelines, np.zeros((1, 1), np.int32), candidate)
+        return example_batch(timelines, candidate)
     counts = candidate.pop(COUNTS, None)
     zero = np.zeros(1, np.int32)
     return Batch(timelines, Impressions(candidate, np.zeros((1, 2), np.int32), zero, zero, counts))

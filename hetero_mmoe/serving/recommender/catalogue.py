@@ -75,7 +75,7 @@ def write_catalogue(catalogue: ServedCatalogue, folder: ArrayFolder) -> None:
     arrays = {
         "ids": items.ids,
         "vectors": items.vectors,
-        "weights": items.weights,
+        "weights": items.repeat_weights,
         "is_known": items.is_known,
         "transition_weights": items.transition_weights,
     }
@@ -95,7 +95,7 @@ def read_catalogue(folder: ArrayFolder, description: Description) -> ServedCatal
     items = Items(
         ids=arrays["ids"],
         vectors=arrays["vectors"],
-        weights=arrays.get("weights"),
+        repeat_weights=arrays.get("weights"),
         repeats=task.repeats,
         is_known=arrays.get("is_known"),
         transitions=Transitions(**transition_arrays) if transition_arrays else None,

@@ -8,9 +8,9 @@ import jax
 from jaxtyping import Array, Float
 
 from hetero_mmoe.data.catalogue import LATEST
+from hetero_mmoe.next_item.anchors import ANCHORS, next_item_scores
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
-from hetero_mmoe.next_item.log_encoder import recommender
-from hetero_mmoe.next_item.model import Recommender, next_item_scores
+from hetero_mmoe.next_item.model import Recommender, build_model
 from hetero_mmoe.next_item.pretraining import open_next_item_run
 from hetero_mmoe.serving.cells import Cells
 from hetero_mmoe.serving.featuriser import Featuriser
@@ -26,15 +26,14 @@ class NextItemFunctions(ModelFunctions):
         super().__init__(model, weight_paths, blank_event, keeps_state=True)
 
     def user_vector(self, weights: Weights, history: Any) -> Float[Array, "1 width"]:
-        memory = self.unflatten_state(history)
-        return self.bind(weights).users(memory.tokens, memory.time)
+        return self.bind(weights).user_vectors(self.unflatten_state(history))
 
     def item_vectors(self, weights: Weights, items: Cells) -> Float[Array, "items width"]:
-        return self.bind(weights).items(items)
+        return self.bind(weights).item_vectors(items)
 
     def score(self, weights: Weights, history: Any, candidates: Cells, _: jax.Array) -> Float[Array, "candidates 2"]:
         """Returns the scores that a ranker reads. They do not depend on the request's time."""
-        anchors = self.bind(weights).variables["params"]["anchors"]
+        anchors = self.bind(weights).variables["params"][ANCHORS]
         return next_item_scores(self.user_vector(weights, history), self.item_vectors(weights, candidates), anchors)
 
 
@@ -59,7 +58,7 @@ def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) 
         kinds += ["user_vector", "item_vectors"]
         catalogue = _build_catalogue(open_next_item_run(workdir), params)
 
-    model = recommender(config, networks.next_item)
+    model = build_model(config, networks.next_item)
     functions = NextItemFunctions(model, sorted(params), featuriser.make_blank_event(networks.next_item))
     runtime = functions.build_runtime(kinds, params, networks.next_item, config)
     return ServedRecommender(runtime, catalogue), further_params
@@ -67,5 +66,5 @@ def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) 
 
 def _build_catalogue(run: Workdir, params: Params) -> ServedCatalogue:
     store = dataclasses.replace(run.store, catalogue=run.store.recommended)
-    items = CatalogueScorer(run, store).items(params, LATEST)
+    items = CatalogueScorer(run, store).embed_catalogue(params, LATEST)
     return ServedCatalogue(items, run.store.texts(items.ids))

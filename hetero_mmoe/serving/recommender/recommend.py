@@ -21,6 +21,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.unknown_ids import describe_unknown
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
+from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.next_item.pretraining import open_next_item_run
 from hetero_mmoe.next_item.top_items import check_k, top_k
 from hetero_mmoe.storage import files, outputs
@@ -137,13 +138,14 @@ def _find_top_items(
     item_names: pa.Array,
 ) -> Iterator[pa.RecordBatch]:
     """Each user's history is the events of the scorer's log from `start` to `end`."""
-    items = scorer.items(params, LATEST)
+    items = scorer.embed_catalogue(params, LATEST)
     for first in range(0, len(user_names), _USERS_AT_A_TIME):
         piece = slice(first, first + _USERS_AT_A_TIME)
-        user_vectors = scorer.users(params, start[piece], end[piece])
-        for group in scorer.groups(start[piece], end[piece]):
+        histories = Histories(start[piece], end[piece])
+        user_vectors = scorer.encode_users(params, histories)
+        for group in scorer.group_histories(histories):
             users = first + group
-            logits = items.scores(user_vectors[group], scorer.own(start[users], end[users]))
+            logits = items.scores(user_vectors[group], scorer.count_past_items(histories.take(group)))
             row, rank, item, score = top_k(logits, k)
             user_column = user_names.take(users[row]).cast(pa.string())
             item_column = item_names.take(item).cast(pa.string())

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from hetero_mmoe.data import own_items
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
+from hetero_mmoe.next_item.past_items import PastItemCounter, unpack_past_items
 from hetero_mmoe.next_item.top_items import check_k, top_k
 from hetero_mmoe.serving.cells import Cells
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser
@@ -28,7 +28,7 @@ class ServedRecommender:
         self.catalogue = catalogue
         self._repeat_counter = None
         if catalogue:
-            self._repeat_counter = own_items.OwnCounter(*runtime.fitted.capacities.values())
+            self._repeat_counter = PastItemCounter(*runtime.fitted.capacities.values())
 
     def add_empty_parts(self, state: UserState) -> UserState:
         repeat_counts = self._repeat_counter.blank if self._repeat_counter else ()
@@ -40,14 +40,14 @@ class ServedRecommender:
         memory = self.runtime.advance(state.next_item_memory, cells, events.time)
         repeat_counts = state.repeat_counts
         if self._repeat_counter:
-            repeat_counts = self._repeat_counter.updated(repeat_counts, cells, events.time, keep_shapes)
+            repeat_counts = self._repeat_counter.update(repeat_counts, cells, events.time, keep_shapes)
         return dataclasses.replace(state, next_item_memory=memory, repeat_counts=repeat_counts)
 
     def recommend(self, state: UserState, k: int) -> pa.Table:
         assert self.catalogue is not None
         check_k(k)
         user_vector = self.runtime.embed_user(state.next_item_memory)
-        logits = self.catalogue.items.scores(user_vector, own_items.held_items(state.repeat_counts))
+        logits = self.catalogue.items.scores(user_vector, unpack_past_items(state.repeat_counts))
         _, rank, item, score = top_k(logits, k)
         return pa.table({"rank": rank, "item": self.catalogue.names.take(item), "score": score})
 

@@ -1,0 +1,146 @@
+"""Fits the weights of the repeat features and of the transitions, which correct the dot products. See `Items`.
+
+They are fitted on validation rows. The vectors have learned the training rows, and would get too much credit there.
+
+Only the top of a list matters, so the fit is a softmax regression of the target among a shortlist of each history's
+items. That shortlist depends on the weights. So a first round takes every item that they could raise. The repeat
+features change the top so much that a second round, on just the new top, then puts it in a better order.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Float32, Int64
+from scipy.optimize import minimize, minimize_scalar
+
+from hetero_mmoe.next_item.past_items import REPEAT_FEATURES
+from hetero_mmoe.next_item.ranks import Chunk, RankedRows
+from hetero_mmoe.next_item.top_items import Items, SparseFeatures, find_best, logsumexp
+from hetero_mmoe.next_item.transitions import STRENGTHS, Transitions
+
+_TOP_ITEMS = 32  # on each shortlist
+_MOST_ENTRIES = 2**18  # of all shortlists together. The histories are shuffled, and the rest are left out
+_L2 = 1.0  # on the change of the weights in a round
+_LEAST_SCALE = 0.05  # of the scores so far, so that the vectors still order the items that have no features
+
+
+class _Shortlists(NamedTuple):
+    """An entry for each history and item, sorted by history."""
+
+    history: Int64[np.ndarray, " entries"]
+    features: Float[np.ndarray, "entries F"]  # the strengths, any repeat features, and last the score so far
+    targets: Int64[np.ndarray, " entries"]  # how many rows follow this history with this item
+
+
+def fit_corrections(rows: RankedRows, transitions: Transitions, with_repeat_features: bool) -> Items:
+    """Returns the rows' items with fitted weights."""
+    items = dataclasses.replace(
+        rows.items,
+        repeat_weights=np.zeros(REPEAT_FEATURES + 1, np.float32) if with_repeat_features else None,
+        transitions=transitions,
+        transition_weights=np.append(np.zeros(STRENGTHS), 1).astype(np.float32),
+    )
+    items = _fit_round(items, rows, top_only=False)
+    if not with_repeat_features:
+        return items
+    items = _fit_round(items, rows, top_only=True)
+    return _calibrate(items, next(rows.iterate_chunks(shuffled=True)))
+
+
+def _fit_round(items: Items, rows: RankedRows, top_only: bool) -> Items:
+    """Fits new score = scale * score + change . features, and returns the items with the weights that give that."""
+    coefficients = _fit_softmax_regression(_gather_shortlists(items, rows, top_only))
+    strength_change, repeat_change, scale = np.split(coefficients, [STRENGTHS, -1])
+    transition_weights = scale * items.transition_weights + np.append(strength_change, np.float32(0))
+    items = dataclasses.replace(items, transition_weights=transition_weights)
+    if items.repeat_weights is not None:
+        items.repeat_weights = items.repeat_weights + repeat_change / transition_weights[-1]
+    return items
+
+
+def _gather_shortlists(items: Items, rows: RankedRows, top_only: bool) -> _Shortlists:
+    parts = []
+    histories = 0
+    for chunk in rows.iterate_chunks(shuffled=True):
+        part = _make_shortlists(items, chunk, top_only)
+        parts.append(part._replace(history=part.history + histories))
+        histories += len(chunk.users)
+        if sum(len(part.history) for part in parts) > _MOST_ENTRIES:
+            break
+    return _Shortlists(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
+    """Leaves out the items that may not come, and the histories whose shortlist has no target."""
+    scores = items.scores(chunk.users, chunk.past)
+    groups = [items.find_transition_features(chunk.past)]
+    if items.repeat_weights is not None:
+        groups.append(items.find_repeat_features(items.compute_products(chunk.users), chunk.past))
+
+    def flatten(history: np.ndarray, item: np.ndarray) -> Int64[np.ndarray, " entries"]:
+        """Returns the positions in the flattened scores."""
+        return np.ravel_multi_index((history, item), scores.shape).ravel()
+
+    listed = [flatten(np.arange(len(scores))[:, None], find_best(scores, _TOP_ITEMS))]
+    if not top_only:
+        # The past items if they have features, since the many neighbours below them would only blur their order.
+        raised = groups[-1]
+        listed.append(flatten(raised.history, raised.item))
+    entries = np.unique(np.concatenate(listed))
+    entries = entries[scores.flat[entries] > -np.inf]
+
+    wanted = np.sort(flatten(chunk.history, chunk.targets))
+    targets = np.searchsorted(wanted, entries, side="right") - np.searchsorted(wanted, entries, side="left")
+    history = entries // scores.shape[1]
+    has_target = np.bincount(history, targets)[history] > 0
+    entries = entries[has_target]
+
+    def densify(group: SparseFeatures) -> Float[np.ndarray, "entries features"]:
+        _, in_entries, in_group = np.intersect1d(entries, flatten(group.history, group.item), return_indices=True)
+        features = np.zeros((len(entries), group.features.shape[1]))
+        features[in_entries] = group.features[in_group]
+        return features
+
+    features = np.column_stack([*map(densify, groups), scores.flat[entries]])
+    return _Shortlists(history[has_target], features, targets[has_target])
+
+
+def _fit_softmax_regression(shortlists: _Shortlists) -> Float32[np.ndarray, " F"]:
+    """Returns the coefficients under which each history's targets are likeliest among its shortlist."""
+    features = shortlists.features
+    unchanged = np.append(np.zeros(features.shape[1] - 1), 1)
+    if not len(features):
+        return unchanged.astype(np.float32)
+    _, first_entries, history = np.unique(shortlists.history, return_index=True, return_inverse=True)
+    targets_of_history = np.bincount(history, shortlists.targets)
+    features_of_targets = shortlists.targets @ features
+
+    def compute_loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = features @ coefficients
+        largest = np.maximum.reduceat(logits, first_entries)
+        odds = np.exp(logits - largest[history])
+        totals = np.bincount(history, odds)
+        change = coefficients - unchanged
+        loss = targets_of_history @ (np.log(totals) + largest) - features_of_targets @ coefficients
+        expected_targets = odds * (targets_of_history / totals)[history]
+        gradient = expected_targets @ features - features_of_targets
+        return loss + _L2 * change @ change, gradient + 2 * _L2 * change
+
+    bounds = [(None, None)] * (len(unchanged) - 1) + [(_LEAST_SCALE, None)]
+    result = minimize(compute_loss_and_gradient, unchanged, jac=True, bounds=bounds, options={"ftol": 1e-7})
+    return result.x.astype(np.float32)
+
+
+def _calibrate(items: Items, chunk: Chunk) -> Items:
+    """Temperature scaling: makes the scores log probabilities among all items again. It changes no order."""
+    scores = items.scores(chunk.users, chunk.past)
+    target_scores = scores[chunk.history, chunk.targets]
+    may_come = target_scores > -np.inf
+
+    def compute_loss(factor: float) -> float:
+        losses = logsumexp(scores * np.float32(factor))[chunk.history] - factor * target_scores
+        return losses[may_come].sum(dtype=float)
+
+    factor = minimize_scalar(compute_loss, bounds=(0.5, 1 / _LEAST_SCALE), options={"xatol": 0.02}).x
+    return dataclasses.replace(items, transition_weights=items.transition_weights * np.float32(factor))

@@ -1,0 +1,152 @@
+"""The two ways to arrange the training targets in timelines: several users end to end, or one user to each."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, Int64
+
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.batching.batches import PADDING, padded
+from hetero_mmoe.data.batching.plan import Plan, length_classes
+from hetero_mmoe.data.batching.segments import Segments
+from hetero_mmoe.data.heavy_users import cap_events, capped_rows
+from hetero_mmoe.data.store import Store
+from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.next_item.batch import list_events
+from hetero_mmoe.next_item.catalogue import find_training_events
+from hetero_mmoe.next_item.recent_events import count_evicted
+from hetero_mmoe.next_item.training_rows import TrainingRows
+
+# An encoder that reads a copy of the timeline for each target gains nothing from many targets, and pays in memory.
+_TARGETS_WITH_COPIES = 8
+_COST_WITH_COPIES = 2  # in timelines, when the size of a micro-batch is chosen
+
+
+class Arrangement(NamedTuple):
+    """T timelines, and B slots for targets in them. Events are rows of the log; `...` is (devices, micro-batches)."""
+
+    events: Int64[np.ndarray, "... T N"]
+    keys: Int64[np.ndarray, "... T"]  # tell the timelines apart, for their dropout
+    targets: Int64[np.ndarray, "... B"]
+    is_target: Bool[np.ndarray, "... B"]  # false in a slot that is not trained
+    timeline: Int[np.ndarray, "... B"]
+    cutoff: Int[np.ndarray, "... B"]
+
+
+class PackedLayout:
+    """All training events lie end to end, with no padding. Each epoch cuts them at other places, and shuffles the cuts.
+
+    Every event has a slot. A target sees its user's events from the start of its timeline on.
+    """
+
+    def __init__(self, store: Store, rows: TrainingRows, config: Config, placement: Placement) -> None:
+        self._rows = rows
+        self._placement = placement
+        self._seed = config.seed
+        self._events = cap_events(store, find_training_events(store))
+        self._length = min(config.data.history_length, config.train.batch_size)
+        self._timelines = math.ceil(len(self._events) / self._length)
+        timelines_in_a_step = config.train.batch_size // self._length
+        self._shape = placement.layout(timelines_in_a_step, self._length)
+        self._shuffle = functools.lru_cache(maxsize=1)(self._shuffle_offsets)
+        self.steps_per_epoch = math.ceil(self._timelines / timelines_in_a_step)
+
+    def size(self, step: int) -> int:
+        """Returns the number of events in a step."""
+        return len(self._choose_offsets(step)) * self._length
+
+    def arrange(self, step: int) -> list[Arrangement]:
+        offsets = self._placement.own(padded(self._choose_offsets(step), self._shape))
+        positions = np.arange(self._length)
+        events = self._events.take(offsets[..., None] + positions, mode="wrap")
+
+        rows = self._rows.find(events)
+        lacks_history = self._rows.lacks_history(events, step)
+        unseen = events - self._rows.end[rows]  # the events just before a target, such as the rest of its basket
+        cutoff = np.where(lacks_history, 0, positions - unseen).clip(0, self._length)
+        # A target whose whole history lies before its timeline would be mistaken for a new user's.
+        is_target = (self._rows.event[rows] == events) & (lacks_history | (cutoff > 0))
+        is_target &= (offsets != PADDING)[..., None]
+        timeline = np.broadcast_to(np.arange(offsets.shape[-1])[:, None], events.shape)
+
+        slots = (array.reshape(*events.shape[:2], -1) for array in (events, is_target, timeline, cutoff))
+        return [Arrangement(events, offsets, *slots)]
+
+    def _choose_offsets(self, step: int) -> Int64[np.ndarray, " timelines"]:
+        """Returns where the step's timelines begin among the training events."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        return self._shuffle(epoch)[step_in_epoch :: self.steps_per_epoch]
+
+    def _shuffle_offsets(self, epoch: int) -> Int64[np.ndarray, " timelines"]:
+        random = np.random.default_rng([self._seed, epoch])
+        return random.permutation(self._timelines) * self._length + random.integers(self._length)
+
+
+class SingleUserLayout:
+    """A timeline has one user's events. Its targets are those whose histories begin at its first event.
+
+    A history begins where `count_evicted` says, so a target sees exactly the events that scoring would read.
+    """
+
+    def __init__(
+        self, store: Store, rows: TrainingRows, config: Config, placement: Placement, copies_timelines: bool
+    ) -> None:
+        self._rows = rows
+        self._placement = placement
+        self._trained_rows = capped_rows(store, "train")
+        longest = config.data.history_length
+        most_targets = min(_TARGETS_WITH_COPIES if copies_timelines else longest, config.train.batch_size)
+        self._segments = _cut_segments(
+            rows.start[self._trained_rows], rows.end[self._trained_rows], longest, most_targets
+        )
+
+        lengths = self._segments.end - self._segments.begin
+        needed = math.ceil(max(lengths.max(), 1) / 8) * 8
+        self._lengths = length_classes(lengths, min(needed, longest), config.train.length_classes)
+        self._plan = Plan(lengths, self._lengths, config.train.batch_size, config.seed, self._segments.size)
+        self.steps_per_epoch = self._plan.steps_per_epoch
+
+        cost = _COST_WITH_COPIES if copies_timelines else 1
+        self._shapes = []
+        self._slots = []
+        for bucket, length in enumerate(self._lengths):
+            shape = placement.layout(self._plan.capacities[bucket], cost * length)
+            self._shapes.append(shape)
+            self._slots.append(self._plan.most_rows(bucket, math.prod(shape[:2])))
+
+    def size(self, step: int) -> int:
+        """Returns the number of targets in a step."""
+        return self._plan.size(step)
+
+    def arrange(self, step: int) -> list[Arrangement]:
+        """Returns an arrangement for each bucket of lengths."""
+        return [self._arrange_bucket(bucket, segments, step) for bucket, segments in enumerate(self._plan.rows(step))]
+
+    def _arrange_bucket(self, bucket: int, segments: Int64[np.ndarray, " segments"], step: int) -> Arrangement:
+        devices, micro_batches, timelines = self._shapes[bucket]
+        # The segments come largest first, so dealing them out in turn gives the micro-batches equally many targets.
+        segments = padded(segments, (timelines, devices, micro_batches)).transpose(1, 2, 0)
+        segments = self._placement.own(segments)
+        begin = self._segments.begin[segments]
+        end = np.where(segments == PADDING, begin, self._segments.end[segments])
+        events = list_events(begin, end, self._lengths[bucket])
+
+        slots, timeline = self._segments.rows(segments, self._slots[bucket])
+        is_target = slots != PADDING
+        rows = self._trained_rows[slots]
+        targets = self._rows.event[rows]
+        has_history = is_target & ~self._rows.lacks_history(targets, step)
+        cutoff = np.where(has_history, self._rows.end[rows] - np.take_along_axis(begin, timeline, axis=-1), 0)
+        return Arrangement(events, segments, targets, is_target, timeline, cutoff)
+
+
+def _cut_segments(
+    start: Int64[np.ndarray, " rows"], end: Int64[np.ndarray, " rows"], longest: int, most_rows: int
+) -> Segments:
+    """Returns the runs of up to `most_rows` rows whose histories, cut to `longest` events, begin at the same event."""
+    begin = start + count_evicted(end - start, longest)
+    place_in_run = np.arange(len(begin)) - np.searchsorted(begin, begin)
+    first = np.flatnonzero(place_in_run % most_rows == 0)
+    return Segments(first, np.diff(first, append=len(begin)), begin[first], np.maximum.reduceat(end, first))

@@ -1,0 +1,146 @@
+"""Takes a model's state through the events of a log, and reads it at the end of each history.
+
+Ranking and the next item share this. It never looks inside a state, which may be any tree of arrays whose first axis
+is the timelines.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, Int64
+
+from hetero_mmoe.batch import Timelines
+from hetero_mmoe.cores import prefetched
+from hetero_mmoe.data.batching.batches import PADDING
+from hetero_mmoe.data.batching.stream_batches import Pieces, PieceShape, plan_pieces
+from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.scoring.parallel_forward import ParallelForward, Programs, collect_in_order
+from hetero_mmoe.storage.saved_model import Params
+
+State = Any
+
+# A user's pieces run one after another, so the other lanes would idle beside a very long history.
+_LONG_HISTORY = 4096
+_SHAPE_FOR_LONG_HISTORIES = PieceShape(lanes=1, events=1024, histories=64)
+
+
+class Request(NamedTuple):
+    """What a step needs from the log: T timelines, and whatever else its B histories are read with."""
+
+    begin: Int64[np.ndarray, "... T"]  # each timeline is this range of the log's events, padded to `length`
+    end: Int64[np.ndarray, "... T"]
+    length: int
+    rows: Int64[np.ndarray, "... B"]  # each history's number, or PADDING
+    timeline: Int64[np.ndarray, "... B"]  # the one in which it ends
+
+
+class StateReader(Protocol):
+    """A model's part in a scan. `batch` is a micro-batch of what `load` returned, and has `timelines`."""
+
+    def load(self, request: Request) -> Any: ...
+
+    def make_empty_states(self, params: Params, timelines: Timelines) -> State:
+        """Returns a state for each timeline."""
+
+    def advance_states(
+        self, params: Params, batch: Any, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
+    ) -> State:
+        """Returns a state for each cut: the `earlier` one of a `timeline`, after `cutoff` more events."""
+
+    def read_states(self, params: Params, batch: Any, states: State) -> Any:
+        """Returns the results of the B histories, whose `states` these are."""
+
+
+class _Step(NamedTuple):
+    batch: Any
+    is_first: Bool[Any, " T"]  # see `Pieces`
+    advance: Int[Any, " T"]
+    timeline: Int[Any, " B"]  # where each history ends
+    cutoff: Int[Any, " B"]
+
+
+class StateScan:
+    def __init__(self, reader: StateReader, placement: Placement, programs: Programs) -> None:
+        self._reader = reader
+        self._placement = placement
+        self._forward = ParallelForward(self._run_step, placement, programs)
+
+    def run(
+        self,
+        params: Params,
+        rows: Int[np.ndarray, " histories"],
+        start: Int[np.ndarray, " histories"],
+        end: Int[np.ndarray, " histories"],
+        shape: PieceShape,
+    ) -> Any:
+        """Returns the results of the histories from `start` to `end`. `rows` name them for the reader, and ascend."""
+        is_long = end - start > _LONG_HISTORY
+        groups = [(~is_long, shape), (is_long, _SHAPE_FOR_LONG_HISTORIES)]
+        scans = [self._scan(params, rows[at], start[at], end[at], shape) for at, shape in groups if at.any()]
+        return collect_in_order(itertools.chain(*scans))
+
+    def _scan(
+        self, params: Params, rows: np.ndarray, start: np.ndarray, end: np.ndarray, shape: PieceShape
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """Yields each step's rows and their results."""
+        layout = self._placement.layout(shape.lanes, shape.events)
+        plan = plan_pieces(start, end, shape._replace(lanes=math.prod(layout)))
+        plan = Pieces(*(column.reshape(-1, *layout, *column.shape[2:]) for column in plan))
+
+        def load_step(number: int) -> tuple[np.ndarray, _Step]:
+            pieces = Pieces(*(column[number] for column in plan))
+            histories = pieces.histories.reshape(*layout[:2], -1)
+            is_real = histories != PADDING
+            step_rows = np.where(is_real, rows[histories], PADDING)
+            timeline = np.broadcast_to(np.arange(layout[2]).repeat(shape.histories), histories.shape)
+            cutoff = np.where(is_real, end[histories] - np.take_along_axis(pieces.begin, timeline, axis=-1), 0)
+
+            local = self._placement.own
+            request = Request(local(pieces.begin), local(pieces.end), shape.events, local(step_rows), local(timeline))
+            cuts = (pieces.is_first, pieces.advance, timeline.astype(np.int32), cutoff.astype(np.int32))
+            return step_rows, _Step(self._reader.load(request), *map(local, cuts))
+
+        states = None
+        for step_rows, step in prefetched(load_step, range(len(plan.begin))):
+            if states is None:
+                states = self._make_placeholders(params, step.batch.timelines)
+            results, all_states = self._forward(params, (step, states))
+            states = jax.tree.map(self._placement.own, all_states)
+            yield step_rows, results
+
+    def _make_placeholders(self, params: Params, timelines: Timelines) -> State:
+        """Returns zeros in the shapes of the lanes' states. No lane reads them, since each starts with a new user."""
+        layout = timelines.time.shape[:2]
+        micro_batch = jax.tree.map(lambda array: array[0, 0], timelines)
+        shapes = jax.eval_shape(self._reader.make_empty_states, params, micro_batch)
+        return jax.tree.map(lambda leaf: np.zeros((*layout, *leaf.shape), _widen(leaf.dtype)), shapes)
+
+    def _run_step(self, params: Params, inputs: tuple[_Step, State]) -> tuple[Any, State]:
+        """Returns the results of a micro-batch's histories, and the states that its lanes carry on."""
+        step, carried = inputs
+        lanes = len(step.is_first)
+
+        def restart(empty: Array, kept: Array) -> Array:
+            is_first = step.is_first.reshape(lanes, *[1] * (kept.ndim - 1))
+            return jnp.where(is_first, empty, kept.astype(empty.dtype))
+
+        earlier = jax.tree.map(restart, self._reader.make_empty_states(params, step.batch.timelines), carried)
+        # One pass over the events gives the states at both kinds of cut: first the lanes', then the histories'.
+        timeline = jnp.concatenate([jnp.arange(lanes), step.timeline])
+        cutoff = jnp.concatenate([step.advance, step.cutoff])
+        states = self._reader.advance_states(params, step.batch, timeline, cutoff, earlier)
+        of_lanes = jax.tree.map(lambda leaf: leaf[:lanes].astype(_widen(leaf.dtype)), states)
+        of_histories = jax.tree.map(lambda leaf: leaf[lanes:], states)
+        return self._reader.read_states(params, step.batch, of_histories), of_lanes
+
+
+def _widen(dtype: np.dtype) -> np.dtype:
+    """Returns the type in which a part of a state goes from step to step. A step's inputs have 32 bits each."""
+    if dtype.itemsize == 4:
+        return dtype
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
