@@ -103,7 +103,7 @@ def pack_params(params: ParamTree, update_rule: Callable[[str], Hashable]) -> Pa
     family_sizes = collections.Counter(families.values())
 
     keys: dict[Member, Hashable] = {}
-    for path in sorted(shapes, key=_find_module_numbers):
+    for path in sorted(shapes, key=lambda path: (_find_module_numbers(path), path)):
         shape = shapes[path]
         if family_sizes[families[path]] >= FEWEST:
             leading_axes = shape[:1] if _is_table(path) else ()
@@ -146,7 +146,7 @@ def _unpack_one(packed: PackedTree) -> ParamTree:
         leaves, structure = jax.tree.flatten(arrays[members[0].path])
         leaf_parts = [_split(leaf, members) for leaf in leaves]
         for index, member in enumerate(members):
-            arrays[member.path] = structure.unflatten(parts[index] for parts in leaf_parts)
+            arrays[member.path] = jax.tree.unflatten(structure, [parts[index] for parts in leaf_parts])
     return unflatten_dict(arrays, sep="/")
 
 

@@ -81,7 +81,8 @@ def build_state(trained: Workdir, workdir: Workdir, trainer: Trainer, example: A
     for path, like in flatten_dict(plain_shapes.tables, sep="/").items():
         weights = source.carry_parameter(path, like.weights.shape)
         squares = source.carry_squares(path, len(weights))
-        tables[path] = TableState(weights, squares, stamps=np.zeros(len(weights), np.uint32))
+        stamps = np.zeros(len(weights), np.uint32)
+        tables[path] = TableState(weights, squares, stamps)  # type: ignore[arg-type]
 
     first_params = packing.pack_like(unflatten_dict(params, sep="/"), shapes.params)
     init_optimizer = jax.jit(trainer.init_optimizer, compiler_options=compiling.options("once"))

@@ -24,7 +24,7 @@ _LEAST_SAVED_EVENTS = 10**6
 def length_classes(lengths: Int[np.ndarray, " rows"], cap: int, most: int, per_octave: int = 1) -> tuple[int, ...]:
     """Chooses up to `most` lengths to pad to, the last being `cap`. Each is the round number that saves the most."""
     counts = np.bincount(np.minimum(lengths, cap))
-    round_lengths = []
+    round_lengths: list[int] = []
     for power in range(3, cap.bit_length()):
         spacing = max(2**power // per_octave, 16)
         round_lengths += range(2**power, min(2 ** (power + 1), cap), spacing)
