@@ -1,8 +1,12 @@
 """Random batches with every kind of field, for tests of the model and the step."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import numpy as np
 
+from hetero_mmoe import registry
 from hetero_mmoe.batch import Batch, Field, Impressions, Targets, Task, Timelines
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitted import fit
@@ -21,6 +25,15 @@ FIELDS = (
     Field("action", "id", 3, on_candidate=False, on_event=True, common=(2, 2**32 + 1)),
 )
 TASKS = (Task("click"), Task("order", given="click"))
+
+
+@contextlib.contextmanager
+def registered(*classes):
+    """Inside this, each class is a kind, under its name in lower case."""
+    with mock.patch.object(registry, "_scopes", [{}]):
+        for cls in classes:
+            getattr(registry, f"register_{cls.role}")(cls.__name__.lower())(cls)
+        yield
 
 
 def tiny_ranker(tasks=TASKS, fields=FIELDS, **changes):

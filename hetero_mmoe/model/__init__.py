@@ -3,7 +3,6 @@
 from hetero_mmoe.model.attention import Attention, LatentAttention, SelfAttention, TargetAttention
 from hetero_mmoe.model.contract import check_contract
 from hetero_mmoe.model.embedding import MultiHashEmbed
-from hetero_mmoe.model.encoders import pooling, streaming  # noqa: F401  (they register their encoders)
 from hetero_mmoe.model.encoders.base import Encoder, TimelineEncoder
 from hetero_mmoe.model.encoders.inputs import Candidates, History
 from hetero_mmoe.model.encoders.joint import JointEncoder

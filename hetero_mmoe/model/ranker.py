@@ -113,7 +113,7 @@ class Ranker(FieldModel):
             intent, attention = self.encoder.read_state(memory, targets)
             vectors.append(intent)
         elif embedded.events is not None:
-            intent, attention = self.encoder.encode(targets, timelines, embedded.events)
+            intent, attention = self.encoder.encode_timelines(targets, timelines, embedded.events)
             vectors.append(intent)
 
         if self.config.window_aggregates and (memory is not None or timelines.fields):

@@ -9,12 +9,14 @@ import jax
 
 from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, TrainConfig
+from hetero_mmoe.data.batching.counts import UserCounter
+from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
 from hetero_mmoe.data.idle_keys import find_idle_keys, list_set_keys, refuse_idle_keys
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError, suggest
-from hetero_mmoe.model.contract import check_shapes
+from hetero_mmoe.model.contract import check_user_classes
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import Workdir, holds_run, is_warm_start, open_saved_store, reopen, start_or_resume
 from hetero_mmoe.training.job import Job, Recipe, Start
@@ -35,7 +37,6 @@ def check_keys(config: Config, store: Store | None, folder: Path, start: Start |
 def open_job(config: Config, store: Store | None, folder: Path, start: Start | None = None) -> Iterator[Job]:
     """Yields the job of the workdir in `folder`, which stays locked meanwhile. All processes of a run call this."""
     _check_devices(config)
-    check_shapes(config.model)
     with contextlib.ExitStack() as stack:
         fingerprint = cluster.by_leader(lambda: _make_workdir(config, store, folder, start, stack))
         workdir = _open_in_every_process(config, store, folder, fingerprint)
@@ -68,11 +69,20 @@ def _make_workdir(
         folder,
         config,
         store,
-        fit=functools.partial(recipe.fit, store, folder=folder),
+        fit=functools.partial(_fit_and_check, recipe, store, folder),
         choose_settings=functools.partial(recipe.choose_settings, store),
         init_from=start.workdir.path if start else None,
     )
     return store.manifest["fingerprint"]
+
+
+def _fit_and_check(recipe: Recipe, store: Store, folder: Path, config: Config) -> Fitted:
+    """Fits a new run's fields, and tries the user's own classes on them before anything is written."""
+    fitted = recipe.fit(store, config, folder=folder)
+    if config.model.outside:
+        counts_shape = UserCounter(fitted).shape if fitted.has_counts else None
+        check_user_classes(config, fitted.fields, fitted.tasks(store.description), counts_shape)
+    return fitted
 
 
 def _open_in_every_process(config: Config, store: Store | None, folder: Path, fingerprint: str) -> Workdir:

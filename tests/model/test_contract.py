@@ -1,22 +1,37 @@
 import doctest
 import importlib
+import inspect
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
 
-from hetero_mmoe import model
-from hetero_mmoe.model import Attention, Encoder, Expert, check_contract
-from hetero_mmoe.registry import registered
+from hetero_mmoe import imports, model, registry
+from hetero_mmoe.config import resolve
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.model import Attention, Encoder, Expert, HeteroMMoE, Mixture, TimelineEncoder, check_contract
+from hetero_mmoe.model.contract import check_user_classes
+from hetero_mmoe.model.encoders.pooling import DinEncoder
+from tests.batches import FIELDS, TASKS, registered
+from tests.manual import IDEAS
+from tests.runs import TINY
 
-KINDS = {key: kind for key, kind in registered().items() if kind.cls.__module__.startswith("hetero_mmoe.model.")}
+ROLES = ("expert", "encoder", "attention", "mixture")
+BUILT_IN = [(role, name) for role in ROLES for name in registry.list_names(role, {}) if name != "none"]
+slow = pytest.mark.slow
 
 
-@pytest.mark.slow  # test_ranker.py and test_streaming.py check the same rules, in fewer compilations
-@pytest.mark.parametrize("key", KINDS, ids=lambda key: key[1])
-def test_every_built_in_kind_keeps_the_contract(key):
-    assert check_contract(KINDS[key].cls) is None
+@slow  # test_ranker.py and test_streaming.py check the same rules, in fewer compilations
+@pytest.mark.parametrize(("role", "name"), BUILT_IN)
+def test_every_built_in_kind_keeps_the_contract(role, name):
+    assert check_contract(registry.load_built_in(role, name).cls) is None
+
+
+@slow
+def test_the_manuals_examples_keep_the_contract(tmp_path):
+    (tmp_path / "ideas.py").write_text(IDEAS)
+    assert [check_contract(kind.cls) for kind in imports.load(str(tmp_path / "ideas.py")).values()] == [None] * 6
 
 
 class Unflattened(Expert):
@@ -27,6 +42,19 @@ class Unflattened(Expert):
 class BatchNormed(Expert):
     def __call__(self, fields):
         return (fields - fields.mean(axis=0, keepdims=True)).reshape(len(fields), -1)
+
+
+class AlwaysNoisy(Expert):
+    def __call__(self, fields):
+        return fields[:, 0] + jax.random.normal(self.make_rng("dropout"), fields[:, 0].shape)
+
+
+class Sowing(Expert):
+    is_finite: bool = True
+
+    def __call__(self, fields):
+        self.sow("losses", "size", fields if self.is_finite else jnp.log(0 * fields.sum()))
+        return fields[:, 0]
 
 
 class Unmasked(Attention):
@@ -47,15 +75,76 @@ class Mean(Encoder):
         return total / (mask.sum(axis=1)[:, None, None] if self.by_count else mask.shape[1]), None
 
 
+class Peeking(TimelineEncoder):
+    """Each `leak` is a mistake that is easy to make, and shows only in the scores."""
+
+    leak: str = ""
+
+    @nn.compact
+    def __call__(self, candidates, timelines, embed):
+        history = candidates.gather_history(timelines)
+        selectable = {
+            "selects before it masks": jnp.ones_like(history.mask),
+            "masks by time": history.age > 0,
+        }.get(self.leak, history.mask)
+        matches = model.match_flag("id", history.cells["store"], candidates.cells["store"])
+        position = model.select_top_k(matches, selectable, 2)
+        timeline = jnp.arange(len(position)) if self.leak == "takes the row as its timeline" else candidates.timeline
+        mask = position <= candidates.cutoff[:, None] - (self.leak != "is off by one")
+        total = jnp.where(mask[..., None], embed(timeline[:, None], position + (self.leak == "is off by one")), 0)
+        return nn.Dense(self.config.width, kernel_init=nn.initializers.zeros)(total), None
+
+
+class Counting(TimelineEncoder):
+    fault: str = ""
+    keeps_state = True
+
+    def initial_state(self, timelines):
+        return jnp.zeros(len(timelines.time))
+
+    def update_state(self, state, timelines, embed, timeline, cutoff):
+        if self.fault == "changes its type":
+            return cutoff
+        return cutoff + state[timeline] * (self.fault != "forgets")
+
+    def read_state(self, state, candidates):
+        return jnp.log1p(state)[:, None, None] * candidates.vectors[:, :1], None
+
+
+class Gateless(Mixture):
+    @nn.compact
+    def __call__(self, fields):
+        return nn.Dense(self.tasks)(self.experts[0](fields)), None
+
+
+class OnlyLogits(Mixture):
+    @nn.compact
+    def __call__(self, fields):
+        return nn.Dense(self.tasks)(self.experts[0](fields))
+
+
+class Squashed(HeteroMMoE):
+    def __call__(self, fields):
+        logits, gates = super().__call__(fields)
+        return jnp.tanh(logits), gates
+
+
 @pytest.mark.parametrize(
     ("cls", "settings", "rule"),
     [
-        (Unflattened, {}, "must return"),
-        (Unmasked, {}, "more padding"),
-        pytest.param(Last, {}, "masked out", marks=pytest.mark.slow),
-        pytest.param(BatchNormed, {}, "other rows", marks=pytest.mark.slow),
-        pytest.param(Mean, {}, "empty history", marks=pytest.mark.slow),
-        pytest.param(Mean, {"by_count": False}, "more padding", marks=pytest.mark.slow),
+        (Unflattened, {}, r"must return \[batch, features\]"),
+        (OnlyLogits, {}, "must return the logits"),
+        (Sowing, {}, "auxiliary loss must be a scalar"),
+        pytest.param(Sowing, {"is_finite": False}, "auxiliary losses and gradients must be finite", marks=slow),
+        pytest.param(AlwaysNoisy, {}, "has_rng", marks=slow),
+        pytest.param(BatchNormed, {}, "other rows", marks=slow),
+        pytest.param(Unmasked, {}, "more padding", marks=slow),
+        pytest.param(Last, {}, "masked out", marks=slow),
+        pytest.param(Mean, {}, "empty history", marks=slow),
+        pytest.param(Mean, {"by_count": False}, "more padding", marks=slow),
+        pytest.param(Counting, {"fault": "changes its type"}, "must keep its structure", marks=slow),
+        pytest.param(Counting, {"fault": "forgets"}, "in pieces", marks=slow),
+        pytest.param(Squashed, {}, "ends_in_towers", marks=slow),
     ],
 )
 def test_a_broken_rule_is_named(cls, settings, rule):
@@ -63,11 +152,67 @@ def test_a_broken_rule_is_named(cls, settings, rule):
         check_contract(cls, **settings)
 
 
-@pytest.mark.slow
-def test_the_public_layers_have_examples_that_run():
-    for name in sorted(set(model.__all__) - {"Attention", "Encoder", "Expert", "Output"}):
-        if not name.startswith("register_"):
-            names = vars(importlib.import_module(getattr(model, name).__module__))
-            known = {"jax": jax, "jnp": jnp, "nn": nn} | vars(model) | names
-            (example,) = doctest.DocTestFinder(recurse=False).find(getattr(model, name), name, globs=known)
-            assert example.examples and not doctest.DocTestRunner().run(example).failed, name
+@slow
+@pytest.mark.parametrize("cls", [Counting, Gateless, type("Kept", (DinEncoder,), {"keeps_state": True})])
+def test_classes_that_use_little_of_the_interface_keep_the_contract(cls):
+    assert check_contract(cls) is None
+
+
+def check_before_training(classes, settings):
+    with registered(*classes):
+        config = resolve(TINY | {"model.experts": "mlp"} | settings)
+    fields = [field for field in FIELDS if field.name in ("store", "price")]
+    return check_user_classes(config, fields, TASKS, None)
+
+
+@pytest.mark.parametrize(
+    ("leak", "rule"),
+    [
+        ("selects before it masks", "cut-off"),
+        pytest.param("masks by time", "cut-off", marks=slow),
+        pytest.param("is off by one", "cut-off", marks=slow),
+        pytest.param("takes the row as its timeline", "other rows", marks=slow),
+    ],
+)
+def test_training_refuses_an_encoder_that_leaks(leak, rule):
+    with pytest.raises(InputError, match=f"^Peeking, the encoder 'peeking', cannot be used: .*{rule}"):
+        check_before_training([Peeking], {"model.encoder": "peeking", "model.peeking.leak": leak})
+
+
+@slow
+def test_of_several_classes_only_the_broken_one_is_blamed():
+    settings = {"model.encoder": "peeking", "model.mixture": "gateless", "model.experts": "batchnormed"}
+    with pytest.raises(InputError, match=r"^BatchNormed, the expert 'batchnormed', cannot be used: .*other rows"):
+        check_before_training([Peeking, Gateless, BatchNormed], settings)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("cls", "settings", "message"),
+    [
+        (Counting, {"model.encoder": "counting", "model.window_aggregates": True}, "Add an `EventWindow`"),
+        (Gateless, {"model.mixture": "gateless", "train.decorrelation": 1}, "Gateless.*train.decorrelation needs"),
+    ],
+)
+def test_training_refuses_a_key_that_the_class_cannot_serve(cls, settings, message):
+    with pytest.raises(InputError, match=message):
+        check_before_training([cls], settings)
+
+
+def test_a_setting_that_the_class_lacks_is_refused():
+    with pytest.raises(TypeError, match="Mean has no field 'by_cuont'"):
+        check_contract(Mean, by_cuont=False)
+
+
+@slow
+def test_the_public_names_have_examples_that_run():
+    without_example = set()
+    for name in model.__all__:
+        public = getattr(model, name)
+        if name.startswith("register_") or ">>>" not in inspect.getdoc(public):
+            without_example.add(name)
+            continue
+        names = {"jax": jax, "jnp": jnp, "nn": nn} | vars(model) | vars(importlib.import_module(public.__module__))
+        (example,) = doctest.DocTestFinder(recurse=False).find(public, name, globs=names)
+        assert not doctest.DocTestRunner().run(example).failed, name
+    assert not without_example & {"Ranker", "HeteroMMoE", "JointEncoder", "Mlp", "Dcn", "Cin", "MultiHashEmbed"}

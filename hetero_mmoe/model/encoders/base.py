@@ -56,14 +56,16 @@ class TimelineEncoder(nn.Module):
         """Encodes each candidate's history. No event at or after a candidate's cut-off may change its result."""
         if not self.keeps_state:
             raise NotImplementedError(f"{type(self).__name__} must define `__call__`, or set `keeps_state`.")
-        empty = self.initial_state(timelines)
-        state = self.update_state(empty, timelines, embed, candidates.timeline, candidates.cutoff)
-        return self.read_state(state, candidates)
+        return self._encode_through_state(candidates, timelines, embed)
 
     @nn.nowrap
-    def encode(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+    def encode_timelines(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
         """What a model calls. It takes these arguments also where `__call__` takes others, as in `Encoder`."""
         return self(candidates, timelines, embed)
+
+    @nn.nowrap
+    def encode(self, *arguments: Any) -> Encoding:
+        return self.encode_timelines(*arguments)
 
     @nn.nowrap
     def initial_state(self, timelines: Timelines) -> State:
@@ -84,6 +86,12 @@ class TimelineEncoder(nn.Module):
     def read_state(self, state: State, candidates: Candidates) -> Encoding:
         """Encodes B candidates, given a state for each."""
         raise NotImplementedError(f"{type(self).__name__} keeps a state, so it must define `read_state`.")
+
+    @nn.nowrap
+    def _encode_through_state(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+        empty = self.initial_state(timelines)
+        state = self.update_state(empty, timelines, embed, candidates.timeline, candidates.cutoff)
+        return self.read_state(state, candidates)
 
     @property
     def candidate_fields(self) -> tuple[Field, ...]:
@@ -141,9 +149,9 @@ class Encoder(TimelineEncoder):
         raise NotImplementedError(f"{type(self).__name__} must define `__call__`.")
 
     @nn.nowrap
-    def encode(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+    def encode_timelines(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
         if self.keeps_state:
-            return super().__call__(candidates, timelines, embed)
+            return self._encode_through_state(candidates, timelines, embed)
         history = candidates.gather_history(timelines)
         tokens = self.add_relations(embed()[candidates.timeline], candidates, history)
         return self(candidates.summed, tokens, history.mask)
