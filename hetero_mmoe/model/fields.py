@@ -18,11 +18,10 @@ from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.relation import RelationEmbed
 from hetero_mmoe.model.together import FEWEST, together
 
-TableRows = dict[str, dict[str, Any]]
+TableRows = dict[str, dict[str, Array]]
 """The rows that a batch reads in the large tables: by field, and then by side, which is "events" or "candidates".
 
-A caller that passes these keeps the tables themselves out of the model, and so gets sparse gradients. The model only
-indexes each entry, with `[...]` or `[timeline, position]`, so an entry may gather its rows on demand.
+A caller that passes these keeps the tables themselves out of the model, and so gets sparse gradients.
 """
 Rows = TableRows
 
@@ -35,7 +34,7 @@ class FieldModel(nn.Module):
     config: ModelConfig = ModelConfig()
     sums_ids: ClassVar[bool] = False  # whether a cell with several ids gets their sum, in place of their mean
 
-    def sides(self, batch: Any) -> dict[str, dict[str, Array]]:
+    def sides(self, batch: Any) -> Mapping[str, Mapping[str, ArrayLike]]:
         """Returns the cells that the model embeds, under "events" and "candidates"."""
         raise NotImplementedError
 

@@ -173,7 +173,7 @@ class Ranker(FieldModel):
         return {**params, **{path: params[path] + shift for path, shift in shift_by_path.items()}}
 
     @nn.nowrap
-    def sides(self, batch: Batch) -> dict[str, dict[str, Array]]:
+    def sides(self, batch: Batch) -> Mapping[str, Mapping[str, ArrayLike]]:
         events = batch.timelines.fields if self._has_encoder else {}
         return {"events": events, "candidates": batch.impressions.fields}
 

@@ -37,18 +37,7 @@ def test_top_k_against_sorting(k):
         assert np.flatnonzero(weights[row, 0]).tolist() == best
 
 
-class RowsOnDemand:
-    def __init__(self, table, numbers):
-        self.table = table
-        self.numbers = numbers
-        self.shapes_read = []
-
-    def __getitem__(self, index):
-        self.shapes_read.append(self.numbers[index].shape)
-        return self.table[self.numbers[index]]
-
-
-def test_some_events_are_embedded_as_they_are_among_all_and_read_only_their_own_rows():
+def test_some_events_are_embedded_as_they_are_among_all():
     numbers = [Field(f"n{i}", "number", on_candidate=i < 3, on_event=True) for i in range(4)]  # embedded together
     fields = (*FIELDS, *numbers)
     model = tiny_ranker(fields=fields, encoder="mean", experts="mlp")
@@ -60,9 +49,8 @@ def test_some_events_are_embedded_as_they_are_among_all_and_read_only_their_own_
     @jax.jit
     def embed_both_ways(variables):
         bound = model.bind(variables)
-        rows = RowsOnDemand(variables["params"]["field_0"]["ids"]["table"], model.look_ups(["store"], batch)["events"][0])
+        rows = variables["params"]["field_0"]["ids"]["table"][model.look_ups(["store"], batch)["events"][0]]
         some = bound.embed(batch, {"store": {"events": rows}}).events(timeline, position)
-        assert rows.shapes_read == [(2, 3, 2)]
         return some, bound.embed(batch).events()[timeline, position.clip(max=4)]
 
     close(*embed_both_ways(variables))
