@@ -104,10 +104,25 @@ def test_the_drawn_timeline_is_what_the_ad_sees(here):
     assert history(store, 2) == ["x", "A", "y", "z", "B", "A"]
 
 
+def test_fitting_explaining_and_a_loop_of_ones_own(here, example, capsys):
+    import jax
+
+    shutil.copytree(example.parent, here / "example")
+    opening, explaining, loop = blocks("python", "python")[:3]
+    assert len(opening.splitlines()) <= 10
+    settings = str(tiny(**{"model.experts": "mlp", "model.blocks": 0, "train.steps": 10}))
+    names = executed(opening.replace('{"train.steps": 200}', settings) + explaining + loop)
+    assert "p_click" in capsys.readouterr().out
+    assert names["why"].effects["click"].shape == (3, 5)
+    batch, targets = next(names["model"].batches("train", batch_size=256))
+    compute_loss = jax.jit(names["compute_loss"])
+    assert compute_loss(names["params"], batch, targets) < compute_loss(names["model"].params, batch, targets)
+
+
 def test_training_and_predicting_from_python(here, example, trained):
     shutil.copytree(example.parent, here / "example")
     shutil.copytree(trained, here / "runs/mine")
-    names = executed(blocks("python", "python")[0].replace('{"train.steps": 200}', str(TINY)))
+    names = executed(blocks("python", "python")[3].replace('{"train.steps": 200}', str(TINY)))
     assert names["metrics"]["train"]["steps"] == 40
     assert len(pd.read_parquet(here / "scores.parquet")) == len(read_csv(here / "example/impressions.csv")["clicked"])
 
@@ -115,7 +130,7 @@ def test_training_and_predicting_from_python(here, example, trained):
 def test_the_layers_in_a_model_of_ones_own():
     import jax
 
-    names = executed(blocks("python", "python")[2])
+    names = executed(blocks("python", "python")[5])
     logits, _ = jax.eval_shape(names["Mine"]().init_with_output, jax.random.key(0), np.zeros((3, 5, 2), np.uint32))
     assert logits.shape == (3, 2)
 

@@ -1,5 +1,6 @@
 """The report's figures. Each is a row of panels."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,41 +9,39 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from hetero_mmoe import page
 
-
-def learning_curves(log: list[dict[str, Any]], tasks: list[str], best_step: int) -> Figure:
-    """Draws the losses. That of training is per impression, so a conditional task's is on another scale."""
-    titles = {
-        "loss": "Training loss per impression",
-        "ne": "Validation loss over a constant's",
-        "auc": "Validation AUC",
-    }
-    return _curves(log, tasks, best_step, titles)
+MOST_BARS = 20
+_LONGEST_LABEL = 36  # characters
+_LONGEST_TITLE = 26
+_MOST_PANELS_IN_A_ROW = 2
 
 
-def next_item_curves(log: list[dict[str, Any]], task: str, best_step: int) -> Figure:
-    titles = {"loss": "Training loss per event", "hr@10": "Validation HR@10", "ndcg@10": "Validation NDCG@10"}
-    return _curves(log, [task], best_step, titles)
+def draw_learning_curves(
+    log: list[dict[str, Any]], tasks: list[str], best_step: int, loss_title: str, metric_titles: dict[str, str]
+) -> Figure:
+    """Draws the training loss, and then a panel for each validation metric that `metric_titles` has."""
+    training = [record for record in log if "train" in record]
+    validation = [record for record in log if "valid" in record]
+    training_steps = [record["step"] for record in training]
+    validation_steps = [record["step"] for record in validation]
 
-
-def _curves(log: list[dict[str, Any]], tasks: list[str], best_step: int, titles: dict[str, str]) -> Figure:
-    """Draws the training loss, and then the validation metrics that are the other keys of `titles`."""
-    training, validation = ([record for record in log if kind in record] for kind in ("train", "valid"))
-    figure, (losses, *others) = page.panels(list(titles.values()))
+    figure, panels = page.panels([loss_title, *metric_titles.values()])
+    loss_panel = panels[0]
     for task in tasks:
-        losses.plot([r["step"] for r in training], [r["train"]["loss"][task] for r in training], ".-", markersize=3)
-        for panel, metric in zip(others, list(titles)[1:], strict=True):
-            values = np.array([r["valid"][task].get(metric) for r in validation], float)
-            panel.plot([r["step"] for r in validation], values, "o-")
-    for panel in (losses, *others):
+        losses = [record["train"]["loss"][task] for record in training]
+        loss_panel.plot(training_steps, losses, ".-", markersize=3)
+        for panel, metric in zip(panels[1:], metric_titles, strict=True):
+            values = np.array([record["valid"][task].get(metric) for record in validation], float)
+            panel.plot(validation_steps, values, "o-")
+    for panel in panels:
         panel.axvline(best_step, color="grey", linestyle=":")
         panel.set_xlabel("step")
         panel.set_xlim(left=0)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    figure.legend(list(losses.lines), [*tasks, "model kept"], loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(list(loss_panel.lines), [*tasks, "model kept"], loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def reliability(curves: dict[str, dict[str, list[float]]]) -> Figure:
+def draw_reliability(curves: dict[str, dict[str, list[float]]]) -> Figure:
     figure, panels = page.panels(list(curves))
     for panel, curve in zip(panels, curves.values(), strict=True):
         top = 1.05 * max(*curve["predicted"], *curve["observed"], 1e-6)
@@ -52,17 +51,61 @@ def reliability(curves: dict[str, dict[str, list[float]]]) -> Figure:
     return figure
 
 
-def gates(use: dict[str, dict[str, float]]) -> Figure:
-    figure, panels = page.panels(list(use))
-    for panel, shares in zip(panels, use.values(), strict=True):
-        bars = panel.bar(list(shares), list(shares.values()), color=[f"C{i}" for i in range(len(shares))])
+def draw_gates(gate_use: dict[str, dict[str, float]]) -> Figure:
+    figure, panels = page.panels(list(gate_use))
+    for panel, weights in zip(panels, gate_use.values(), strict=True):
+        colours = [f"C{i}" for i in range(len(weights))]
+        bars = panel.bar(list(weights), list(weights.values()), color=colours)
         panel.bar_label(bars, fmt="{:.0%}")
         panel.set(ylabel="mean gate weight", ylim=(0, 1.1))
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
-def attention(example: dict[str, Any]) -> Figure:
+def draw_importance(by_task: dict[str, dict[str, float]]) -> Figure:
+    """Draws the inputs that matter most to some task. The panels share one order, so that tasks can be compared."""
+    inputs = _choose_inputs(by_task)
+    labels = [_shorten(name, _LONGEST_LABEL) for name in inputs]
+    columns = min(len(by_task), _MOST_PANELS_IN_A_ROW)
+    rows = math.ceil(len(by_task) / columns)
+    width = 0.09 * max(map(len, labels)) + 0.4 + 3.6 * columns  # in inches
+    height = rows * (0.24 * len(inputs) + 1.0)
+
+    figure = Figure(figsize=(width, height), layout="constrained")
+    for i, (task, importances) in enumerate(by_task.items()):
+        values = [importances[name] for name in inputs]
+        panel = figure.add_subplot(rows, columns, i + 1)
+        panel.set(title=_shorten(task, _LONGEST_TITLE), xlabel="mean change in the logit")
+        bars = panel.barh(range(len(inputs)), values)
+        panel.bar_label(bars, fmt="{:.3f}", padding=3, fontsize="small")
+        panel.set_yticks(range(len(inputs)), labels)
+        panel.tick_params(labelleft=i % columns == 0)
+        panel.set(xlim=(0, 1.2 * max(*values, 1e-3)), ylim=(len(inputs) - 0.4, -0.6))
+        panel.xaxis.set_major_locator(MaxNLocator(4))
+    return figure
+
+
+def _choose_inputs(by_task: dict[str, dict[str, float]]) -> list[str]:
+    """Returns the inputs with the largest shares of some task's importance, in the order of the first task."""
+    shares: dict[str, float] = {}
+    for importances in by_task.values():
+        total = sum(importances.values()) or 1
+        for name, importance in importances.items():
+            shares[name] = max(shares.get(name, 0), importance / total)
+    chosen = sorted(shares, key=shares.__getitem__, reverse=True)[:MOST_BARS]
+    first_task = next(iter(by_task.values()))
+    return sorted(chosen, key=first_task.__getitem__, reverse=True)
+
+
+def _shorten(name: str, length: int) -> str:
+    """Cuts out the middle, since long names often differ only at one end."""
+    if len(name) <= length:
+        return name
+    half = length // 2
+    return f"{name[: half - 1]}\N{HORIZONTAL ELLIPSIS}{name[-half:]}"
+
+
+def draw_attention(example: dict[str, Any]) -> Figure:
     weights = [event["weight"] for event in example["events"]]
     figure = Figure(figsize=(8.8, 2.4), layout="constrained")
     panel = figure.add_subplot(xlabel="events back (1 is the latest)", ylabel="attention")

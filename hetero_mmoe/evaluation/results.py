@@ -1,71 +1,71 @@
-"""Everything that the report shows, as plain numbers: the content of evaluation.json."""
+"""Everything that a ranker's report shows, as plain numbers: the content of evaluation.json."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from hetero_mmoe import metrics, plugins
+from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.evaluation.attended import attended
-from hetero_mmoe.scoring import scorer as scoring
+from hetero_mmoe.evaluation.attention_example import build_attention_example
+from hetero_mmoe.scoring.effects import measure_importance
+from hetero_mmoe.scoring.scorer import Scorer, scorer
 from hetero_mmoe.scoring.suspects import doubt_tasks
-from hetero_mmoe.scoring.task_metrics import Scores, constant_warnings, counted_rows, metrics_by_task
-from hetero_mmoe.storage.saved_model import best_model, best_step
+from hetero_mmoe.scoring.task_metrics import Scores, TaskMetrics, constant_warnings, counted_rows, metrics_by_task
+from hetero_mmoe.storage.saved_model import Params, best_model, best_step
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import scores_of
 from hetero_mmoe.training.checkpoint import Checkpoints
 
 FORMAT_VERSION = 1
-_COLLAPSED = 0.9
-_LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
+_COLLAPSED_GATE = 0.9  # the mean weight on one expert
+_HISTORY_LENGTH_EDGES = (0, 1, 5, 17, 65, 257, 1025)
+
+Masks = dict[str, Bool[np.ndarray, " rows"]]
+"""Groups of rows, by name."""
+GateUse = dict[str, dict[str, float]]
+"""The mean gate weight, by task and expert."""
 
 
-def evaluate(workdir: Workdir, store: Store) -> dict[str, Any]:
-    """Metrics of the validation and test rows. Slices, reliability and gates are those of the test rows."""
-    scorer = scoring.scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
+def build_ranker_results(workdir: Workdir, store: Store) -> dict[str, Any]:
+    """Returns the metrics of the validation and the test rows. All else in the result is of the test rows."""
     params = best_model(workdir.path)
-    test = store.rows("test")
-    parts, gates = [], np.zeros(())
-    for output in scorer.outputs(params, test):
-        parts.append(scores_of(workdir.tasks, output.logits))
-        gates = gates + np.sum(np.asarray(output.gates), axis=0, dtype=float)
-    scores = np.concatenate(parts)
-    gate_use = _gate_use(workdir, gates / len(scores))
-    found, warnings = {"test": metrics_by_task(store, test, scores)}, []
+    log_scorer = scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
+    by_split = {}
+    warnings = []
     if "valid" in store.judged:
-        found = {"valid": metrics_by_task(store, valid := store.rows("valid"), scorer.scores(params, valid))} | found
-        warnings += constant_warnings(store, found["valid"], workdir.config.train.task_weights)
-    warnings += doubt_tasks(store, workdir.config.data.exclude, "test", found["test"])
-    warnings += [
-        f"The gate of {task} has collapsed: it gives {share:.0%} of its weight to expert {expert}."
-        for task, shares in gate_use.items()
-        for expert, share in shares.items()
-        if share > _COLLAPSED and len(shares) > 1
-    ]
+        valid = store.rows("valid")
+        by_split["valid"] = metrics_by_task(store, valid, log_scorer.scores(params, valid))
+        warnings += constant_warnings(store, by_split["valid"], workdir.config.train.task_weights)
+
+    test = store.rows("test")
+    scores, gate_use = _score_with_gates(workdir, log_scorer, params, test)
+    by_split["test"] = metrics_by_task(store, test, scores)
+    warnings += doubt_tasks(store, workdir.config.data.exclude, "test", by_split["test"])
+    warnings += _warn_of_collapsed_gates(gate_use)
+
     results = {
         "format_version": FORMAT_VERSION,
         "step": best_step(workdir.path),
-        **found,
-        "best_attainable": {split: _best_attainable(store, store.rows(split)) for split in found},
-        "slices": {
-            group: {name: metrics_by_task(store, test, scores, among) for name, among in masks.items() if among.any()}
-            for group, masks in _slices(workdir.store, store, test).items()
-        },
-        "reliability": _reliability(store, test, scores),
+        **by_split,
+        "best_attainable": {split: _measure_true_probabilities(store, store.rows(split)) for split in by_split},
+        "slices": _measure_slices(workdir.store, store, test, scores),
+        "reliability": _compute_reliability_curves(store, test, scores),
         "gates": gate_use,
-        "attention": attended(workdir, store, scorer, params, scores),
+        "importance": measure_importance(workdir, params, store, log_scorer.programs),
+        "attention": build_attention_example(workdir, store, log_scorer, params, scores),
         "warnings": warnings,
     }
     return plugins.add_metrics(workdir, store, results)
 
 
-def cautions(workdir: Workdir) -> list[str]:
-    """Returns a warning if training has not finished."""
+def warn_if_unfinished(workdir: Workdir) -> list[str]:
     progress = Checkpoints(workdir.path).progress()
     if progress.finished:
         return []
@@ -73,54 +73,106 @@ def cautions(workdir: Workdir) -> list[str]:
     return [f"Training has not finished. This is the best model up to step {step:,}."]
 
 
-def check_alike(workdir: Workdir, store: Store) -> None:
-    def refuse(difference: str) -> InputError:
-        return InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
+def check_data_fits(workdir: Workdir, store: Store) -> None:
+    """Refuses other data unless it has the model's tasks and all its inputs."""
+    difference = next(_list_differences(workdir, store), None)
+    if difference:
+        raise InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
 
+
+def _list_differences(workdir: Workdir, store: Store) -> Iterator[str]:
     trained = workdir.store.description
     if store.description.next_item_beside not in (None, trained.next_item_beside):
-        raise refuse("its `next_item` task is not that of the model")
-    if store.description.tasks != (tasks := trained.tasks):
-        wanted = ", ".join(task.name + (f" given {task.given}" if task.given else "") for task in tasks)
-        raise refuse(f"the tasks must be {wanted}")
-    if misfit := next(misfits(workdir.fitted, store), None):
-        raise refuse(misfit)
+        yield "its `next_item` task is not that of the model"
+    if store.description.tasks != trained.tasks:
+        tasks = [f"{task.name} given {task.given}" if task.given else task.name for task in trained.tasks]
+        yield f"the tasks must be {', '.join(tasks)}"
+    yield from misfits(workdir.fitted, store)
 
 
-def _best_attainable(store: Store, rows: slice) -> dict[str, Any]:
-    """The metrics of the true probabilities, for the tasks whose log records them."""
-    tasks, blank = store.description.tasks, np.zeros(len(store), np.float32)
-    truth = np.stack([store.impressions.get(f"truth{i}", blank)[rows] for i in range(len(tasks))], axis=1)
-    known = [task.name for i, task in enumerate(tasks) if f"truth{i}" in store.impressions]
-    return (
-        {name: values for name, values in metrics_by_task(store, rows, truth).items() if name in known} if known else {}
-    )
+def name_gate_weights(config: ModelConfig, count: int) -> list[str]:
+    """Returns the experts' names, or numbers if a user's mixture has gates over something else."""
+    if len(config.expert_names) == count:
+        return list(config.expert_names)
+    return [f"gate_{number}" for number in range(1, count + 1)]
 
 
-def by_history_length(store: Store, rows: slice) -> dict[str, Bool[np.ndarray, " rows"]]:
-    group = np.digitize(store.history_lengths(rows), _LENGTH_EDGES) - 1
-    names = [f"{low}-{high - 1}" for low, high in itertools.pairwise(_LENGTH_EDGES[1:])]
-    return {label: group == i for i, label in enumerate(["0", *names, f"{_LENGTH_EDGES[-1]} or more"])}
+def group_by_history_length(store: Store, rows: slice) -> Masks:
+    edges = _HISTORY_LENGTH_EDGES
+    ranges = [f"{low}-{high - 1}" for low, high in itertools.pairwise(edges[1:])]
+    names = ["0", *ranges, f"{edges[-1]} or more"]
+    group = np.digitize(store.history_lengths(rows), edges) - 1
+    return {name: group == i for i, name in enumerate(names)}
 
 
-def _slices(trained: Store, store: Store, rows: slice) -> dict[str, dict[str, Bool[np.ndarray, " rows"]]]:
-    slices = {"history length": by_history_length(store, rows)} if store.description.history else {}
-    if item := trained.manifest["item"]:
+def _score_with_gates(workdir: Workdir, log_scorer: Scorer, params: Params, rows: slice) -> tuple[Scores, GateUse]:
+    """The gate use is empty if the mixture gives no gates."""
+    score_parts = []
+    gate_sums: list[Float[np.ndarray, "tasks E"]] = []
+    for output in log_scorer.outputs(params, rows):
+        score_parts.append(scores_of(workdir.tasks, output.logits))
+        if output.gates is not None:
+            gate_sums.append(np.asarray(output.gates).sum(axis=0, dtype=float))
+    scores = np.concatenate(score_parts)
+    if not gate_sums:
+        return scores, {}
+
+    means = np.sum(gate_sums, axis=0) / len(scores)
+    experts = name_gate_weights(workdir.config.model, means.shape[1])
+    gate_use = {}
+    for task, weights in zip(workdir.tasks, means.tolist(), strict=True):
+        gate_use[task.name] = dict(zip(experts, weights, strict=True))
+    return scores, gate_use
+
+
+def _warn_of_collapsed_gates(gate_use: GateUse) -> Iterator[str]:
+    for task, weights in gate_use.items():
+        for expert, weight in weights.items():
+            if weight > _COLLAPSED_GATE and len(weights) > 1:
+                yield f"The gate of {task} has collapsed: it gives {weight:.0%} of its weight to expert {expert}."
+
+
+def _measure_true_probabilities(store: Store, rows: slice) -> TaskMetrics:
+    """Returns the best attainable metrics, for the tasks whose true probabilities a simulated log records."""
+    tasks = store.description.tasks
+    recorded = [i for i in range(len(tasks)) if f"truth{i}" in store.impressions]
+    if not recorded:
+        return {}
+    truth = np.zeros((rows.stop - rows.start, len(tasks)), store.impressions[f"truth{recorded[0]}"].dtype)
+    for i in recorded:
+        truth[:, i] = store.impressions[f"truth{i}"][rows]
+    by_task = metrics_by_task(store, rows, truth)
+    return {tasks[i].name: by_task[tasks[i].name] for i in recorded}
+
+
+def _measure_slices(trained: Store, store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, TaskMetrics]]:
+    """Returns the metrics of each group of rows that is not empty, for each way of grouping them."""
+    groupings = {}
+    if store.description.history:
+        groupings["history length"] = group_by_history_length(store, rows)
+    item = trained.manifest["item"]
+    if item:
         items = store.impressions[store.description.slot(item)][rows]
-        seen, known = trained.has_trained_on(items), items != ids.MISSING
-        slices[f"new {item}"] = {"seen in training": seen & known, "new": ~seen & known, "missing": ~known}
+        is_missing = items == ids.MISSING
+        is_seen = trained.has_trained_on(items) & ~is_missing
+        groupings[f"new {item}"] = {"seen in training": is_seen, "new": ~is_seen & ~is_missing, "missing": is_missing}
+
+    slices = {}
+    for grouping, masks in groupings.items():
+        slices[grouping] = {
+            name: metrics_by_task(store, rows, scores, mask) for name, mask in masks.items() if mask.any()
+        }
     return slices
 
 
-def _reliability(store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, list[float]]]:
-    labels, weights, curves = store.outcomes(rows), store.impressions["weight"][rows], {}
-    for i, (task, at) in enumerate(zip(store.description.tasks, counted_rows(store, rows).T, strict=True)):
-        if weights[at].sum():
-            predicted, observed, _ = metrics.reliability(labels[at, i], scores[at, i], weights[at])
+def _compute_reliability_curves(store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, list[float]]]:
+    labels = store.outcomes(rows)
+    weights = store.impressions["weight"][rows]
+    is_counted = counted_rows(store, rows)
+    curves = {}
+    for i, task in enumerate(store.description.tasks):
+        mask = is_counted[:, i]
+        if weights[mask].sum():
+            predicted, observed, _ = metrics.reliability(labels[mask, i], scores[mask, i], weights[mask])
             curves[task.name] = {"predicted": predicted.tolist(), "observed": observed.tolist()}
     return curves
-
-
-def _gate_use(workdir: Workdir, means: Float[np.ndarray, "tasks E"]) -> dict[str, dict[str, float]]:
-    tasks, names = workdir.store.description.tasks, workdir.config.model.expert_names
-    return {task.name: dict(zip(names, row, strict=True)) for task, row in zip(tasks, means.tolist(), strict=True)}

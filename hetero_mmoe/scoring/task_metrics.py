@@ -1,71 +1,91 @@
 """The metrics of a model's scores on the rows of a log."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, UInt64
+from jaxtyping import Bool, Float
 
-from hetero_mmoe.data import ids
+from hetero_mmoe.data.batching.requests import find_request_keys
 from hetero_mmoe.data.labels import defined
 from hetero_mmoe.data.store import Log, Store
 
 Scores = Float[np.ndarray, "rows tasks"]
+TaskMetrics = dict[str, dict[str, Any]]
+"""By task, and then by metric."""
 
 
 def counted_rows(log: Log, rows: slice) -> Bool[np.ndarray, "rows tasks"]:
-    """Returns where each task is defined and its label is final."""
+    """Returns where each task is defined and its label is final. Only those rows count for its loss and metrics."""
     return defined(log.description.tasks, log.impressions["labels"][rows]) & log.impressions["final"][rows]
 
 
 def metrics_by_task(
     log: Log, rows: slice, scores: Scores, among: Bool[np.ndarray, " rows"] | None = None
-) -> dict[str, dict[str, Any]]:
-    """The metrics of each task, over all of `rows` or those that `among` marks."""
-    labels, weights, users = log.outcomes(rows), log.impressions["weight"][rows], log.impressions["user"][rows]
-    counted = counted_rows(log, rows) if among is None else counted_rows(log, rows) & among[:, None]
-    requests, found = _requests(log, rows), {}
-    for i, (task, at) in enumerate(zip(log.description.tasks, counted.T, strict=True)):
-        own = None if requests is None else requests[at]
-        found[task.name] = task.measure(labels[at, i], scores[at, i], weights[at], users[at], own)
-    return found
-
-
-def _requests(log: Log, rows: slice) -> UInt64[np.ndarray, " rows"] | None:
-    """What names each row's request: its column, else its user and instant. 0 is unknown."""
-    if log.description.request:
-        return log.impressions["request"][rows]
-    if not (log.description.user and log.description.time):
-        return None
+) -> TaskMetrics:
+    """Returns the metrics of each task, over all of `rows` or over those that `among` marks."""
+    labels = log.outcomes(rows)
+    weights = log.impressions["weight"][rows]
     users = log.impressions["user"][rows]
-    return np.where(users == ids.MISSING, users, ids.scramble(users ^ ids.scramble(log.impressions["time"][rows])))
+    requests = find_request_keys(log, rows)
+    is_counted = counted_rows(log, rows)
+    if among is not None:
+        is_counted = is_counted & among[:, None]
+
+    metrics = {}
+    for i, task in enumerate(log.description.tasks):
+        mask = is_counted[:, i]
+        task_requests = None if requests is None else requests[mask]
+        metrics[task.name] = task.measure(labels[mask, i], scores[mask, i], weights[mask], users[mask], task_requests)
+    return metrics
 
 
-def constant_warnings(store: Store, validation: dict[str, dict[str, Any]], task_weights: dict[str, float]) -> list[str]:
-    """A warning for each trained task whose loss is no lower than a constant's, or whose AUC could be chance."""
-    rows, warnings = store.rows("valid"), []
-    counted, labels = counted_rows(store, rows), store.impressions["labels"][rows]
-    for i, (name, task) in enumerate(validation.items()):
-        if task_weights.get(name, 1) and not store.description.tasks[i].is_binary and (task["ne"] or 0) >= 1:
-            warnings.append(
-                f"The model of {name} is no better than a constant. On {task['rows']:,} validation rows its deviance "
-                f"is {task['ne']:.3f} times that of always predicting the mean."
-            )
-        if not task_weights.get(name, 1) or task.get("auc") is None:
+def constant_warnings(store: Store, validation: TaskMetrics, task_weights: Mapping[str, float]) -> list[str]:
+    """Returns a warning for each trained task whose model is no better than always predicting the mean."""
+    rows = store.rows("valid")
+    positives = (counted_rows(store, rows) & store.impressions["labels"][rows]).sum(axis=0)
+    warnings = []
+    for task, task_positives in zip(store.description.tasks, positives.tolist(), strict=True):
+        if not task_weights.get(task.name, 1):
             continue
-        positives = int(labels[counted[:, i], i].sum())
-        chance_error = ((task["rows"] + 1) / (12 * positives * (task["rows"] - positives))) ** 0.5
-        if task["ne"] >= 1 or task["auc"] < 0.5 + 2 * chance_error:
-            luck = " So small a gain could be chance." * (task["ne"] < 1)
+        metrics = validation[task.name]
+        evidence = _find_weak_ranking(metrics, task_positives) if task.is_binary else _find_weak_regression(metrics)
+        if evidence:
             warnings.append(
-                f"The model of {name} is no better than a constant. On {task['rows']:,} validation rows its AUC is "
-                f"{task['auc']:.3f}, and its log-loss is {task['ne']:.3f} times that of always predicting the mean."
-                + luck
+                f"The model of {task.name} is no better than a constant. On {metrics['rows']:,} validation rows "
+                + evidence
             )
     return warnings
 
 
-def combined_loss(store: Store, rows: slice, found: dict[str, Any], weights: Mapping[str, float]) -> float:
-    """Returns the loss for each row, from `metrics_by_task`. A task counts by its rows and its weight."""
-    own = [(weights.get(task.name, 1), found[task.name], task.loss_metric) for task in store.description.tasks]
-    return sum(weight * x["rows"] * (x[metric] or 0) for weight, x, metric in own) / (rows.stop - rows.start)
+def _find_weak_ranking(metrics: dict[str, Any], positives: int) -> str | None:
+    """Says so if the loss is no lower than a constant's, or the AUC is within two standard errors of chance."""
+    if metrics.get("auc") is None:
+        return None
+    evidence = (
+        f"its AUC is {metrics['auc']:.3f}, and its log-loss is {metrics['ne']:.3f} times that of always predicting "
+        "the mean."
+    )
+    if metrics["ne"] >= 1:
+        return evidence
+    negatives = metrics["rows"] - positives
+    standard_error = math.sqrt((metrics["rows"] + 1) / (12 * positives * negatives))  # of the AUC of random scores
+    if metrics["auc"] < 0.5 + 2 * standard_error:
+        return f"{evidence} So small a gain could be chance."
+    return None
+
+
+def _find_weak_regression(metrics: dict[str, Any]) -> str | None:
+    if metrics["ne"] is None or metrics["ne"] < 1:
+        return None
+    return f"its deviance is {metrics['ne']:.3f} times that of always predicting the mean."
+
+
+def combined_loss(store: Store, rows: slice, metrics: TaskMetrics, task_weights: Mapping[str, float]) -> float:
+    """Returns the mean loss of a row. Each task counts by its weight, and by the share of the rows that it has."""
+    total = 0.0
+    for task in store.description.tasks:
+        mean_loss = metrics[task.name][task.loss_metric] or 0
+        total += task_weights.get(task.name, 1) * metrics[task.name]["rows"] * mean_loss
+    return total / (rows.stop - rows.start)

@@ -1,22 +1,22 @@
-"""Batch prediction: a table of candidates in, a table of probabilities out."""
+"""Batch prediction: a table of candidates in, a table of scores out."""
 
-import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from hetero_mmoe.activity import doing
-from hetero_mmoe.data.known_ids import known_ids
-from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
-from hetero_mmoe.data.prepare.scoring_log import build_for_scoring
+from hetero_mmoe.data.prepare.newer_tables import TableFiles
+from hetero_mmoe.data.prepare.scoring_log import open_scoring_log
+from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.scorer import scorer
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import Params, best_model
 from hetero_mmoe.storage.table_writer import check_name, table_writer
-from hetero_mmoe.storage.workdir import open_workdir
+from hetero_mmoe.storage.workdir import Workdir, open_workdir
+from hetero_mmoe.tables.frames import locate, locate_all
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tasks import scores_of
 
@@ -44,36 +44,52 @@ def predict(
     missing: Sequence[str] | None = None,
     exact_ids: Sequence[str] | None = None,
 ) -> Scored:
-    """Writes a column of scores for each task, in the order of the input. `notify` hears of doubtful input.
+    """Writes a column of scores for each task, in the order of the input, and never holds them all in memory.
 
-    `tables` are newer copies of side tables. The other settings say how the files are written, and replace those
-    of the description.
+    `events` replace the model's own as the users' histories, and `tables` are newer copies of side tables. `notify`
+    hears of doubtful input. The other settings say how the files are written, and replace those of the description.
     """
     notation = Notation(decimal, dates, encoding, separator, missing, exact_ids=exact_ids)
-    workdir = files.expanded(workdir)
-    output = files.expanded(output)
-    if isinstance(events, str | os.PathLike):
-        events = [events]
-    check_name(output)
-    for table in (candidates, *events, *(tables or {}).values()):
-        outputs.check_not_input(output, str(table))
-    run = open_workdir(workdir)
+    output_path = files.expanded(output)
+    candidate_table = locate(candidates, "candidates")
+    event_tables = locate_all(events, "events")
+    side_tables = tables or {}
+    check_name(output_path)
+    for table in (candidate_table, *event_tables, *side_tables.values()):
+        if isinstance(table, str | os.PathLike):
+            outputs.check_not_input(output_path, os.fspath(table))
+
+    run = open_workdir(files.expanded(workdir))
     if run.store.description.next_item:
-        raise InputError(f"The model in {workdir} has a `next_item` task, and scores no candidates. Use `recommend`.")
-    params, description = best_model(workdir), run.store.description
-    schema = pa.schema([(task.column, pa.float64()) for task in description.tasks])
-    outputs.check_table(output, schema.names, schema.names)
-    with files.scratch() as scratch:
-        rows, *others = (str(files.expanded(table)) for table in (candidates, *events))
-        known = known_ids(run.store)
-        newer = newer_tables(run.store, tables or {}, notation, known)
-        base = dataclasses.replace(run.store, sides=newer.sides, pools=newer.pools)
-        log, notices, _ = build_for_scoring(base, known, rows, others, notation, scratch)
-        if notify:
-            for notice in newer.notices + notices:
-                notify(notice)
-        with table_writer(output, schema) as write:
-            for part in scorer(run, log).outputs(params, slice(0, len(log))) if len(log) else ():
-                write(pa.record_batch(list(scores_of(run.tasks, part.logits).T), schema))
-        no_history = int((log.history_lengths(slice(None)) == 0).sum()) if description.history and len(log) else 0
-    return Scored(len(log), no_history)
+        raise InputError(f"The model in {run.path} has a `next_item` task, and scores no candidates. Use `recommend`.")
+    params = best_model(run.path)
+    schema = build_schema(run)
+    outputs.check_table(output_path, schema.names, schema.names)
+
+    notify = notify or (lambda notice: None)
+    with open_scoring_log(run.store, candidate_table, event_tables, side_tables, notation, notify) as log:
+        with table_writer(output_path, schema) as write:
+            for scores in score_log(run, params, log):
+                write(scores)
+        return Scored(len(log), _count_rows_without_history(log))
+
+
+def build_schema(workdir: Workdir) -> pa.Schema:
+    return pa.schema([(task.column, pa.float64()) for task in workdir.tasks])
+
+
+def score_log(
+    workdir: Workdir, params: Params, log: Log, programs: dict[Any, Any] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yields the scores of a log's rows, a part at a time. `programs` keeps what is compiled, for a later call."""
+    if not len(log):
+        return
+    schema = build_schema(workdir)
+    for output in scorer(workdir, log, programs=programs).outputs(params, slice(0, len(log))):
+        yield pa.record_batch(list(scores_of(workdir.tasks, output.logits).T), schema)
+
+
+def _count_rows_without_history(log: Log) -> int:
+    if not log.description.history:
+        return 0
+    return int((log.history_lengths(slice(None)) == 0).sum())

@@ -38,13 +38,14 @@ def check_table(path: Path, columns: Sequence[str], numbers: Collection[str] = (
     _refuse_unless(is_own, path, "has other columns or rows than")
 
 
-def check_json(path: Path, keys: Collection[str]) -> None:
+def check_json(path: Path, keys: Collection[str], may_lack: Collection[str] = ()) -> None:
     if _holds_something(path):
         try:
             found = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError):
             found = None
-        _refuse_unless(isinstance(found, dict) and set(found) == set(keys), path, "has other keys than")
+        has_keys = isinstance(found, dict) and set(keys) - set(may_lack) <= set(found) <= set(keys)
+        _refuse_unless(has_keys, path, "has other keys than")
 
 
 def check_drawn(paths: Iterable[Path], has_record: bool) -> None:

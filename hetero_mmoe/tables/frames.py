@@ -1,7 +1,7 @@
 """A DataFrame or an Arrow table in the place of a file. It is read by the rules of Parquet, so both give one result."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -82,3 +82,11 @@ def locate_all(tables: Any, key: str) -> list[Location]:
 def _is_table(value: object) -> bool:
     """A dict in a list is one row, and no table."""
     return isinstance(value, str | os.PathLike | FrameTable) or is_frame(value)
+
+
+def tabulate_ids(ids: Any, column: str, key: str) -> FrameTable:
+    """Returns one id, or any collection of them, as a table with that one column."""
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        ids = [ids]
+    has_type = hasattr(ids, "dtype") or isinstance(ids, pa.Array | pa.ChunkedArray)
+    return FrameTable({column: ids if has_type else list(ids)}, key)

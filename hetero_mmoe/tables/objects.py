@@ -25,7 +25,8 @@ class _Column(NamedTuple):
     def cells(self) -> Any:
         cells = self.source
         for key in self.path:
-            cells = [_value(cell, key) for cell in cells]
+            # A plain dict is by far the commonest, and a call for each cell would slow every request.
+            cells = [cell.get(key) if type(cell) is dict else _value(cell, key) for cell in cells]
         return cells
 
 
@@ -105,7 +106,7 @@ def _cells_by_key(records: Iterable[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
 
 
 def _are_records(rows: Rows) -> bool:
-    return isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows)
+    return isinstance(rows, list | tuple) and all(isinstance(row, (dict, Mapping)) for row in rows)
 
 
 def _value(cell: Any, key: Any) -> Any:

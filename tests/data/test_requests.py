@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.batching.batches import PADDING
-from hetero_mmoe.data.batching.plain import iterate_batches
+from hetero_mmoe.data.batching.batches import PADDING, Batcher
+from hetero_mmoe.data.batching.plain import iterate_split
 from hetero_mmoe.data.batching.requests import group_requests
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
@@ -95,14 +95,15 @@ def test_a_log_whose_rows_are_all_alone_is_refused(tmp_path, keys):
 
 
 @pytest.mark.parametrize(("split", "seed", "whole"), [("train", 0, False), ("train", 1, True), ("valid", None, False)])
-def test_plain_batches_have_one_shape_and_each_row_once(store, split, seed, whole):
+def test_plain_batches_have_each_row_once(store, split, seed, whole):
     config = resolve({"data.history_length": 8})
-    batches = list(iterate_batches(store, fit(store, config), config, split, 50, seed, whole))
-    assert {batch.timelines.time.shape for batch, _ in batches} == {(50, 8, 2)}
+    rng = None if seed is None else np.random.default_rng(seed)
+    batches = list(iterate_split(Batcher(store, fit(store, config), config), store, split, 50, rng, whole))
+    assert {batch.timelines.time.shape for batch, _ in (batches if whole else batches[:-1])} == {(50, 8, 2)}
     high, low = np.concatenate([batch.impressions.time[targets.weight > 0] for batch, targets in batches]).T
     times, expected = ((high.astype(np.int64) << 30) + low).tolist(), store.impressions["time"][store.rows(split)]
     assert sorted(times) == sorted(expected)
-    assert (times == expected.tolist()) == (seed is None)
+    assert (times == sorted(expected)) == (seed is None)
     if whole:
         sizes = [n for _, t in batches for n in collections.Counter(t.request[t.weight > 0]).values()]
         assert sorted(sizes) == sorted(map(len, expected_requests(store, max_rows=50)))

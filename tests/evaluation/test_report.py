@@ -17,12 +17,19 @@ def workdir(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "w")
 
 
+def write_earlier_evaluation(workdir):
+    """Writes an evaluation.json with the keys that it had before it had `importance`."""
+    keys = "format_version step valid test best_attainable slices reliability gates attention warnings"
+    (workdir / "evaluation.json").write_text(json.dumps(dict.fromkeys(keys.split())))
+
+
 def evaluated(workdir):
     main(["evaluate", f"--workdir={workdir}"])
     return json.loads((workdir / "evaluation.json").read_text()), (workdir / "report.html").read_text()
 
 
 def test_the_evaluation_repeats_the_metrics_and_its_slices_add_up(workdir):
+    write_earlier_evaluation(workdir)
     (found, page), reported = evaluated(workdir), json.loads((workdir / "metrics.json").read_text())
     assert (found["valid"], found["test"]) == (reported["valid"], reported["test"])
     assert list(found["slices"]) == ["history length", "new store_id"]
@@ -35,7 +42,12 @@ def test_the_evaluation_repeats_the_metrics_and_its_slices_add_up(workdir):
     assert sum(event["weight"] for event in example["events"]) + example["null_slot"] == pytest.approx(1)
     assert {event["cells"]["@engagement"] for event in example["events"]} <= {"click", "add_to_cart", "order"}
     assert example["candidate"]["store_id"] in page
-    assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 4
+    assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 5
+
+    importance = found["importance"]["tasks"]["click"]
+    assert {"store_id", "@hour", "@history"} < set(importance)
+    assert list(importance.values()) == sorted(importance.values(), reverse=True)
+    assert "Importance of each field" in page
 
 
 def test_a_collapsed_gate_is_visible(workdir):

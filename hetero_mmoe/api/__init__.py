@@ -1,0 +1,1 @@
+"""The Python interface: `fit`, `load` and the `Model` that they return. It calls what the commands call."""

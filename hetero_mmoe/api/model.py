@@ -1,0 +1,230 @@
+"""A trained model, as Python programs use it."""
+
+import functools
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+from flax.traverse_util import unflatten_dict
+from jaxtyping import Float32
+
+from hetero_mmoe import datasets, plugins
+from hetero_mmoe.api.embeddings import embed_ids
+from hetero_mmoe.api.evaluation import evaluate_workdir
+from hetero_mmoe.api.explanation import Explanation, IdNames, explain_log
+from hetero_mmoe.batch import Batch, Targets
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.batching.batches import Batcher
+from hetero_mmoe.data.batching.plain import iterate_split
+from hetero_mmoe.data.prepare.scoring_log import NameListener, open_scoring_log
+from hetero_mmoe.data.store import SPLITS, Log
+from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.next_item.model import build_model as build_recommender
+from hetero_mmoe.scoring.scorer import ranker
+from hetero_mmoe.serving.predict import build_schema, score_log
+from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
+from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.workdir import Workdir
+from hetero_mmoe.tables.frames import Location, is_frame, locate, locate_all, tabulate_ids
+from hetero_mmoe.tables.notation import Notation
+
+LOGGER = logging.getLogger("hetero_mmoe")  # gets what a command would print about doubtful input
+
+Table = Any
+"""A pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of dicts, or a path."""
+
+
+class Model:
+    """A ranker or a recommender. `hetero_mmoe.fit` and `hetero_mmoe.load` return one."""
+
+    def __init__(self, workdir: Workdir) -> None:
+        self._workdir = workdir
+        self._description = workdir.store.description
+        self._params = best_model(workdir.path)
+        self._programs: dict[Any, Any] = {}  # compiled for scoring, and kept from call to call
+
+    def __repr__(self) -> str:
+        kind = "recommender" if self._description.next_item else "ranker"
+        return f"<hetero_mmoe.Model: a {kind} of {', '.join(task.name for task in self._description.tasks)}>"
+
+    @property
+    def config(self) -> Config:
+        """The run's settings, with the values that were chosen to suit the data."""
+        return self._workdir.config
+
+    @property
+    def workdir(self) -> Path:
+        """The folder of its files. If `fit` was given none, this one is removed together with the model."""
+        return self._workdir.path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json, such as `metrics["test"]["click"]["auc"]`."""
+        path = self.workdir / "metrics.json"
+        if not path.exists():
+            raise InputError(f"The run in {self.workdir} has not finished. Resume it, or call `evaluate`.")
+        return json.loads(path.read_text(encoding="utf-8"))
+
+    def predict(
+        self, candidates: Table, events: Table = None, tables: Mapping[str, Table] | None = None, **notation: Any
+    ) -> pa.Table:
+        """Returns a column of scores for each task, in the order of the rows, as the command `predict` writes them.
+
+        Args:
+            candidates: Rows like the impressions. They need no labels.
+            events: A table of events or a log of labelled impressions, or a list of those. Histories then come from
+                these alone. By default they come from the data that the model was trained on.
+            tables: Newer copies of side tables, each under its key column or the name of its file.
+            **notation: How the tables are written: `decimal`, `dates`, `encoding`, `separator`, `missing`, `exact_ids`.
+        """
+        self._check_is_ranker("predict")
+        with self._open_log(candidates, events, tables, notation) as log:
+            batches = score_log(self._workdir, self._params, log, self._programs)
+            return pa.Table.from_batches(batches, build_schema(self._workdir))
+
+    def explain(
+        self, candidates: Table, events: Table = None, tables: Mapping[str, Table] | None = None, **notation: Any
+    ) -> Explanation:
+        """Returns the rows' scores with their gates, the events attended to, and the effect of each field.
+
+        The arguments are those of `predict`. Each row is scored 16 times for each field, so pass the rows of interest.
+        """
+        self._check_is_ranker("explain")
+        names = IdNames(self._workdir.store)
+        with self._open_log(candidates, events, tables, notation, names.add) as log:
+            return explain_log(self._workdir, self._params, log, names, self._programs)
+
+    def recommend(
+        self,
+        users: Any = None,
+        k: int = 10,
+        events: Table = None,
+        tables: Mapping[str, Table] | None = None,
+        **notation: Any,
+    ) -> pa.Table:
+        """Returns each user's `k` best items, as the command `recommend` writes them. It needs a `next_item` task.
+
+        `users` are one id or several, or a frame or `Path` of a table with the user column. By default they are all
+        that have events. The other arguments are those of `predict`.
+        """
+        if not self._description.recommends:
+            raise InputError("The model has no `next_item` task, so it cannot recommend. Call `predict(frame)`.")
+        with open_recommendations(
+            self._workdir,
+            k,
+            self._locate_users(users),
+            locate_all(events, "events"),
+            tables,
+            Notation(**notation),
+            LOGGER.warning,
+        ) as recommendations:
+            return pa.Table.from_batches(recommendations.batches, SCHEMA)
+
+    def embeddings(self, field: str, ids: Any) -> Float32[np.ndarray, "ids width"]:
+        """Returns the vector that the model has learned for each of some ids of a field of kind `id` or `ids`."""
+        return embed_ids(self._workdir, self.module, self._params, field, ids, LOGGER.warning)
+
+    def evaluate(self, data: datasets.Data | None = None, all_rows: bool = False) -> dict[str, Any]:
+        """Writes evaluation.json and report.html into the workdir, as the command does, and returns the former.
+
+        `data` is other data with the same fields and tasks. With `all_rows`, every row of it is a test row.
+        """
+        if all_rows and data is None:
+            raise InputError("`all_rows` needs `data`. Leave both out to use the data that the model was trained on.")
+        results, _ = evaluate_workdir(self._workdir, data, None, all_rows, LOGGER.warning)
+        return results
+
+    def save(self, workdir: str | os.PathLike[str]) -> None:
+        """Copies the model into a new folder, which `load` and every command take as a workdir."""
+        target = files.expanded(workdir)
+        outputs.check_folder(target)
+        if target.resolve().is_relative_to(self.workdir.resolve()):
+            raise InputError(f"{target} is inside the model's own folder. Name one beside it.")
+        with files.locked(self.workdir, wait=False), files.atomic(target) as partial:
+            shutil.copytree(self.workdir, partial, ignore=_list_temporary_files)
+
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        """The Flax module. For a ranker, `module.apply({"params": params}, batch).logits` are the logits."""
+        if self._description.next_item:
+            return build_recommender(self.config, self._workdir.fitted)
+        return ranker(self._workdir)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the module's parameter tree. To change or donate it leaves this model as it is."""
+        return jax.tree.map(jnp.array, unflatten_dict(self._params, sep="/"))
+
+    def batches(
+        self, split: str = "train", batch_size: int | None = None, epoch: int = 0, whole_requests: bool = False
+    ) -> Iterator[tuple[Batch, Targets]]:
+        """Yields every row of a split once, as pairs of the module's input and the labels.
+
+        Args:
+            split: "train", whose rows are shuffled; or "valid" or "test", whose rows come in order of time.
+            batch_size: The most rows in a batch. By default `train.batch_size`.
+            epoch: Each gives another order of the training rows, which follows from the config's seed.
+            whole_requests: For a listwise loss: keeps the rows that were ranked together in one batch, and names them
+                in `targets.request`. Only then are batches padded, with rows of weight 0.
+        """
+        self._check_is_ranker("batches")
+        check_choice("`split`", split, SPLITS)
+        size = self.config.train.batch_size if batch_size is None else batch_size
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise InputError(f"`batch_size` cannot be {size!r}. It takes a whole number from 1.")
+        rng = np.random.default_rng([self.config.seed, epoch]) if split == "train" else None
+        return iterate_split(self._batcher, self._workdir.store, split, size, rng, whole_requests)
+
+    @functools.cached_property
+    def _batcher(self) -> Batcher:
+        """It is kept, since the next-item scores and the counts of a whole log take a while."""
+        log = plugins.add_columns(self._workdir, self._workdir.store)
+        return Batcher(log, self._workdir.fitted, self.config)
+
+    def _open_log(
+        self,
+        candidates: Table,
+        events: Table,
+        tables: Mapping[str, Table] | None,
+        notation: dict[str, Any],
+        on_names: NameListener | None = None,
+    ) -> AbstractContextManager[Log]:
+        return open_scoring_log(
+            self._workdir.store,
+            locate(candidates, "candidates"),
+            locate_all(events, "events"),
+            tables or {},
+            Notation(**notation),
+            LOGGER.warning,
+            on_names,
+        )
+
+    def _locate_users(self, users: Any) -> Location | None:
+        """Text is one user's id here, and no path."""
+        if users is None:
+            return None
+        if is_frame(users) or isinstance(users, os.PathLike | Mapping):
+            return locate(users, "users")
+        return tabulate_ids(users, str(self._description.user), "users")
+
+    def _check_is_ranker(self, method: str) -> None:
+        if self._description.next_item:
+            raise InputError(
+                f"`{method}` is for a ranker. This model has a `next_item` task alone, and scores no candidates. "
+                "Call `recommend(users)` for users' best items, or `embeddings(field, ids)` for vectors."
+            )
+
+
+def _list_temporary_files(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if files.is_lock(Path(name)) or files.is_leftover(Path(name))]

@@ -1,0 +1,200 @@
+"""How much each input moves a ranker's scores, measured by replacing it with the values of training rows.
+
+The inputs are the candidate's fields and, as one more, the user's history. A row that lends its value is a donor.
+Each replacement is a row of a new log, which is scored as any log is. So whatever follows from an input, such as
+the counts, the match flags and the next-item scores, follows the replacement too, and any encoder or mixture works.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from hetero_mmoe.activity import doing
+from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.fitted import slot
+from hetero_mmoe.data.ranges import expand_ranges
+from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.scoring.scorer import scorer
+from hetero_mmoe.storage.saved_model import Params
+from hetero_mmoe.storage.workdir import Workdir
+
+HISTORY = "@history"
+DONORS = 16  # for each input of a row that is explained
+_DONOR_SAMPLE = 2**14  # the training rows among which donors are chosen
+_LATEST_SHARE = 0.1  # of the training rows, which lend histories
+_MOST_ROWS_IN_A_LOG = 2**17
+_MOST_CELLS_IN_A_LOG = 2**23
+_IMPORTANCE_BUDGET = 2**15  # the rows that are scored, so that many fields mean a smaller sample and no longer wait
+_FEWEST_SAMPLED_ROWS = 64
+_MOST_SAMPLED_ROWS = 1024
+
+RowNumbers = Int[np.ndarray, " rows"]
+Donors = dict[str, Int[np.ndarray, "rows donors"]]
+"""By input: for each row, the rows of the reference store whose values replace its own."""
+
+
+class Effects(NamedTuple):
+    logits: Float[np.ndarray, "rows tasks"]  # of the rows as they are
+    gates: Float[np.ndarray, "rows tasks E"] | None
+    effects: Float[np.ndarray, "rows inputs tasks"]  # the logit, less its mean over the input's replacements
+
+
+def list_inputs(workdir: Workdir) -> list[str]:
+    """Returns the inputs that have an effect of their own. Next-item scores are not stored, and follow from those."""
+    store = workdir.store
+    fields = [field for field in workdir.fitted.fields if field.on_candidate]
+    names = [field.name for field in fields if slot(store, field) in store.impressions]
+    if store.description.history:
+        names.append(HISTORY)
+    return names
+
+
+@doing("Measuring the effect of each field")
+def measure_effects(workdir: Workdir, params: Params, log: Log, programs: dict[Any, Any]) -> Effects:
+    """Returns the effects on every row of `log`. All rows have the same donors, so no row affects another's result.
+
+    The log's pools must go on from those of the workdir's store, as those of `open_scoring_log` do.
+    """
+    replacer = _Replacer(workdir, params, log, workdir.store, programs)
+    shape = (len(log), DONORS)
+    donors = {name: np.broadcast_to(replacer.choose_donors(name, DONORS), shape) for name in replacer.inputs}
+    return replacer.measure(np.arange(len(log)), donors)
+
+
+@doing("Measuring the importance of each field")
+def measure_importance(workdir: Workdir, params: Params, store: Store, programs: dict[Any, Any]) -> dict[str, Any]:
+    """Returns, by task and input, how far the logit moves on average when the input takes a training row's value.
+
+    Each of a sample of the test rows gets one donor, at random. For a mean over rows, that is far more exact than
+    fewer rows with many donors each.
+    """
+    replacer = _Replacer(workdir, params, store, store, programs)
+    test = store.rows("test")
+    affordable = np.clip(_IMPORTANCE_BUDGET // (len(replacer.inputs) + 1), _FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS)
+    rng = np.random.default_rng(0)
+    rows = _sample_rows(np.arange(test.start, test.stop), int(affordable), rng)
+    donors = {name: rng.permutation(replacer.choose_donors(name, len(rows)))[:, None] for name in replacer.inputs}
+    means = np.abs(replacer.measure(rows, donors).effects).mean(axis=0)
+
+    by_task = {}
+    for task, importances in zip(workdir.tasks, means.T, strict=True):
+        largest_first = np.argsort(-importances, stable=True)
+        by_task[task.name] = {replacer.inputs[i]: float(importances[i]) for i in largest_first}
+    return {"rows": len(rows), "tasks": by_task}
+
+
+class _Replacer:
+    """Scores rows of `log`, with one input at a time replaced by the values of rows of `reference`."""
+
+    def __init__(self, workdir: Workdir, params: Params, log: Log, reference: Store, programs: dict[Any, Any]) -> None:
+        self._workdir = workdir
+        self._params = params
+        self._log = log
+        self._reference = reference
+        self._programs = programs
+        self.inputs = list_inputs(workdir)
+        self._slots = {field.name: slot(log, field) for field in workdir.fitted.fields if field.name in self.inputs}
+
+        lenders = reference.rows("train")
+        if not lenders.stop:  # with `--all_rows`, there are only test rows
+            lenders = reference.rows("test")
+        self._sample = _sample_rows(np.arange(lenders.start, lenders.stop), _DONOR_SAMPLE, np.random.default_rng(0))
+
+    def choose_donors(self, name: str, count: int) -> RowNumbers:
+        """Returns rows at evenly spaced quantiles of an input, so that even a few have its values in proportion."""
+        rows = self._sample
+        if name == HISTORY:
+            # Histories grow with time, and a ranker's earliest rows have no next-item scores.
+            times = self._reference.impressions["time"][rows]
+            rows = rows[times >= np.quantile(times, 1 - _LATEST_SHARE, method="lower")]
+            values = self._reference.history_lengths(rows)
+        else:
+            values = self._reference.impressions[self._slots[name]][rows]
+        quantiles = (np.arange(count) + 0.5) / count
+        return rows[np.argsort(values, stable=True)][(quantiles * len(rows)).astype(int)]
+
+    def measure(self, rows: RowNumbers, donors: Donors) -> Effects:
+        parts = list(self._measure_parts(rows, donors))
+        return Effects(
+            logits=np.concatenate([part.logits for part in parts]),
+            gates=None if parts[0].gates is None else np.concatenate([part.gates for part in parts]),
+            effects=np.concatenate([part.effects for part in parts]),
+        )
+
+    def _measure_parts(self, rows: RowNumbers, donors: Donors) -> Iterator[Effects]:
+        donor_count = donors[self.inputs[0]].shape[1]
+        variants = 1 + len(self.inputs) * donor_count
+        log_size = min(_MOST_ROWS_IN_A_LOG, _MOST_CELLS_IN_A_LOG // len(self._log.description.features))
+        part_size = max(log_size // variants, 1)
+        for start in range(0, len(rows), part_size):
+            part = slice(start, start + part_size)
+            log = self._build_log(rows[part], {name: chosen[part] for name, chosen in donors.items()}, variants)
+            output = scorer(self._workdir, log, programs=self._programs).at(self._params, np.arange(len(log)))
+
+            logits = np.asarray(output.logits, float).reshape(len(rows[part]), variants, -1)
+            unchanged = logits[:, 0]
+            replaced = logits[:, 1:].reshape(len(logits), len(self.inputs), donor_count, -1)
+            gates = None if output.gates is None else np.asarray(output.gates[::variants], float)
+            yield Effects(unchanged, gates, unchanged[:, None] - replaced.mean(axis=2))
+
+    def _build_log(self, rows: RowNumbers, donors: Donors, variants: int) -> Log:
+        """Returns a log that has each row as it is, followed by a copy of it for each donor of each input."""
+        description = self._log.description
+        names = ["user", "time", "start", "end", "hour", "weekday", *map(description.slot, description.features)]
+        columns = {name: self._log.impressions[name][rows] for name in names}
+        replacements = {
+            name: {column: self._reference.impressions[column][donors[name]]} for name, column in self._slots.items()
+        }
+        events = self._log.events
+        if HISTORY in donors:
+            events, histories, replacements[HISTORY] = self._gather_histories(rows, donors[HISTORY])
+            columns |= histories
+
+        grid = {name: np.repeat(column[:, None], variants, axis=1) for name, column in columns.items()}
+        for i, name in enumerate(self.inputs):
+            count = donors[name].shape[1]
+            copies = slice(1 + i * count, 1 + (i + 1) * count)
+            for column, values in replacements[name].items():
+                grid[column][:, copies] = values
+        return Log(description, {name: column.ravel() for name, column in grid.items()}, events, self._log.pools)
+
+    def _gather_histories(
+        self, rows: RowNumbers, donors: Int[np.ndarray, "rows donors"]
+    ) -> tuple[Columns, Columns, Columns]:
+        """Returns one table of events, the columns that point the rows into it, and those that point the donors.
+
+        A donor lends its time too, so that its events keep their ages. The hour and the weekday are fields apart.
+        """
+        blank_event = {name: column[:1] for name, column in self._log.events.items()}
+        events, of_rows = _append_histories(blank_event, self._log, rows)
+        events, of_donors = _append_histories(events, self._reference, donors.ravel())
+        return events, of_rows, {name: column.reshape(donors.shape) for name, column in of_donors.items()}
+
+
+def _append_histories(events: Columns, log: Log, rows: RowNumbers) -> tuple[Columns, Columns]:
+    """Returns `events` followed by the histories of some rows of a log, and the rows' columns that point there.
+
+    The users get new numbers, because a donor may be the row's own user, and the two copies must not be counted as one.
+    """
+    lengths = log.history_lengths(rows)
+    starts, user_of_row = np.unique(log.impressions["start"][rows], return_inverse=True)
+    longest = np.zeros(len(starts), np.int64)
+    np.maximum.at(longest, user_of_row, lengths)
+    user_of_event, positions = expand_ranges(starts, starts + longest)
+
+    new_users = events["user"][-1] + np.arange(1, len(starts) + 1, dtype=np.uint64)
+    new_starts = len(events["user"]) + longest.cumsum() - longest
+    added = {name: log.events[name][positions] for name in events} | {"user": new_users[user_of_event]}
+    pointers = {
+        "user": new_users[user_of_row],
+        "time": log.impressions["time"][rows],
+        "start": new_starts[user_of_row],
+        "end": new_starts[user_of_row] + lengths,
+    }
+    return {name: np.concatenate([events[name], added[name]]) for name in events}, pointers
+
+
+def _sample_rows(rows: RowNumbers, most: int, rng: np.random.Generator) -> RowNumbers:
+    return np.sort(rng.choice(rows, min(most, len(rows)), replace=False))
