@@ -11,6 +11,7 @@ from rich.table import Table
 from hetero_mmoe.cli.time_notes import list_assumptions, warn_of_empty_histories
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.prepare.leaky_features import write_keep
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import metric_rows, titles
 
@@ -19,15 +20,13 @@ def summary(store: Store, config: Config, already_read: Collection[str] = ()) ->
     """`already_read` are the features of a run that is resumed."""
     found, description = store.manifest["summary"], store.description
     splits = found["splits"].values()
-    rows = [
-        ["events to predict" if description.next_item else "impressions", *(f"{split['rows']:,}" for split in splits)]
-    ]
+    row_source = find_row_source(description)
+    rows = [[row_source.noun, *(f"{split['rows']:,}" for split in splits)]]
     if description.user:
         rows.append(["users", *(f"{split['users']:,}" for split in splits)])
     if description.time:
         rows += [[label, *(split["period"][i] for split in splits)] for i, label in enumerate(("from", "to"))]
-    labelled = () if description.next_item else description.tasks
-    for task in labelled:
+    for task in row_source.labelled_tasks:
         rates = [split["tasks"][task.name]["rate"] for split in splits]
         given = f" given {task.given}" if task.given else ""
         name, form = (task.name, ".2%") if task.is_binary else (f"mean {task.name}", ",.2f")
@@ -48,10 +47,11 @@ def summary(store: Store, config: Config, already_read: Collection[str] = ()) ->
 
 def _notes(store: Store, config: Config) -> Iterator[str]:
     found, description = store.manifest["summary"], store.description
+    row_source = find_row_source(description)
     sizes = {"impressions": len(store), "events": found["events"]}
     if description.history:
         yield f"Histories draw on {found['events']:,} events."
-    if description.next_item:
+    if row_source.is_events:
         yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
     if found.get("copied_events"):
         yield (
@@ -63,7 +63,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
     yield from store.manifest.get("id_notices", ())
     for table, counts in found["missing"].items():
         gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
-        if sizes[table] and not (description.next_item and table == "impressions"):
+        if sizes[table] and not (row_source.is_events and table == "impressions"):
             yield f"Missing values in {table}: {', '.join(gaps) or 'none'}."
         if anonymous := found[f"anonymous_{table}"]:
             yield f"{anonymous:,} {table} have no user, and so no part in any history."
@@ -72,7 +72,7 @@ def _notes(store: Store, config: Config) -> Iterator[str]:
             if count:
                 where = f"{Path(side.source.path).name}{' with an earlier time' * bool(side.time)}"
                 yield f"{count:,} {table} have a {' and '.join(side.key)} that is not in {where}."
-    for task in () if description.next_item else description.tasks:
+    for task in row_source.labelled_tasks:
         counts = [split["tasks"][task.name] for split in found["splits"].values()]
         if orphans := sum(count["orphans"] for count in counts):
             yield f"{orphans:,} rows have {task.name} without {task.given}: they do not count for {task.name}."

@@ -10,6 +10,7 @@ from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.description_keys import MICROSECONDS
 from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND
@@ -29,7 +30,7 @@ def list_assumptions(store: Store) -> Iterator[str]:
         wait = f"{_format_duration(delay)} after its time" if delay else "as soon as it happens"
         yield f"An event is known {wait} (`history.delay`). A row sees only what was known strictly before it."
         yield from _describe_outcomes(store)
-    labelled = () if description.next_item or not description.time else description.tasks
+    labelled = find_row_source(description).labelled_tasks if description.time else ()
     final = [task.name for task, x in zip(labelled, description.labels, strict=False) if not (x.window or x.time)]
     if final:
         yield f"No `window` or `time` is given for {', '.join(final)}: the latest rows' labels are taken as final."
@@ -131,8 +132,10 @@ def warn_of_empty_histories(store: Store) -> Iterator[str]:
 
 def _explain_empty_histories(store: Store) -> str:
     description = store.description
-    history, clock = description.history, description.clock
+    history = description.history
+    clock = description.clock
     assert history and clock
+    rows_are_events = find_row_source(description).is_events
     rows = np.arange(0, store.rows("train").stop, store.rows("train").stop // _SAMPLE_ROWS + 1)
     users = store.impressions["user"][rows]
     times = store.impressions["time"][rows]
@@ -142,11 +145,11 @@ def _explain_empty_histories(store: Store) -> str:
     def share_with_events(before: np.ndarray) -> float:
         """Returns the share of the rows whose user has an event before that time, other than the row itself."""
         found = visible_range(store.events, users, before)
-        is_itself = (before > times) & (bool(description.next_item) or history.from_impressions)
+        is_itself = (before > times) & (rows_are_events or history.from_impressions)
         return float(np.mean(found["end"] - found["start"] > is_itself))
 
     if share_with_events(np.full_like(times, 2**62)) < 1 - _NEARLY_ALL:
-        if history.events and not description.next_item:
+        if history.events and not rows_are_events:
             return f"The events are of other users. Check that {description.user!r} has the same ids in both tables."
         return f"Most values of {description.user!r} have one row. Name the column that a person keeps."
     if history.delay and share_with_events(times) >= 1 - _NEARLY_ALL:

@@ -24,11 +24,12 @@ from hetero_mmoe.data.table_owners import (
     fingerprint_key,
     read_earlier_uses,
 )
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
 
 _TABLE = "forgotten_keys"
-_ANOTHER_USER = np.uint64(1)
+_ANOTHER_USER = np.uint64(1)  # stands for all users who are not erased
 
 
 class KeyEraser:
@@ -38,14 +39,15 @@ class KeyEraser:
         self._users = users
         self._uses: dict[np.uint64, Uses] = {}  # by the fingerprint of the table's key
         description = earlier.description
-        for number in personal_tables(earlier) if description.user else ():
+        table_numbers = personal_tables(earlier) if description.user else []
+        for number in table_numbers:
             if description.user not in description.tables[number].key:
                 uses = concatenate_uses([read_earlier_uses(earlier, number), find_uses(earlier, number)])
                 self._uses[fingerprint_key(description.tables[number])] = uses.distinct()
         saved = ArrayFolder(earlier.path, earlier.manifest["arrays"]).read(_TABLE)
-        self._hashes = saved.get("hashes", np.zeros(0, np.uint64))
-        self._searched = set[np.uint64]()
-        self._in_side_tables = defaultdict[np.uint64, list[Uses]](list)
+        self._hashes = saved.get("hashes", np.zeros(0, np.uint64))  # of the keys to erase
+        self._searched = set[np.uint64]()  # the tables whose keys are among those by now
+        self._uses_in_side_tables = defaultdict[np.uint64, list[Uses]](list)
 
     def drops(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
         is_erased = np.zeros(len(chunk), bool)
@@ -68,7 +70,9 @@ class KeyEraser:
         users = np.where(is_erased, self._users[0], _ANOTHER_USER)
         for table in tables[sources.index(source) + 1 :]:
             if all(name in chunk for name in table.key):
-                self._in_side_tables[fingerprint_key(table)].append(Uses(users, _read_keys(row_reader, table, chunk)))
+                self._uses_in_side_tables[fingerprint_key(table)].append(
+                    Uses(users, _read_keys(row_reader, table, chunk))
+                )
 
     def write(self, folder: ArrayFolder) -> None:
         folder.append(_TABLE, {"hashes": self._hashes})
@@ -79,12 +83,14 @@ class KeyEraser:
     def _erase_keys(self, row_reader: RowReader, table: SideTable) -> None:
         """Adds the keys that no other user has, in the earlier logs, in the new one or in its side tables."""
         description = row_reader.description
-        name = fingerprint_key(table)
-        self._searched.add(name)
-        if description.user in table.key or not (name in self._uses or is_named_for_people(description, table)):
+        table_id = fingerprint_key(table)
+        self._searched.add(table_id)
+        if description.user in table.key or not (table_id in self._uses or is_named_for_people(description, table)):
             return
-        earlier = [self._uses[name]] if name in self._uses else []
-        uses = concatenate_uses([*earlier, *self._in_side_tables[name], _read_new_uses(row_reader, table)])
+        earlier_uses = [self._uses[table_id]] if table_id in self._uses else []
+        uses = concatenate_uses(
+            [*earlier_uses, *self._uses_in_side_tables[table_id], _read_new_uses(row_reader, table)]
+        )
         is_theirs = np.isin(uses.users, self._users)
         keys = np.setdiff1d(uses.keys[is_theirs], uses.keys[~is_theirs & (uses.users != ids.MISSING)])
         self._hashes = np.union1d(self._hashes, _hash_keys(table, keys))
@@ -93,13 +99,16 @@ class KeyEraser:
 def _read_new_uses(row_reader: RowReader, table: SideTable) -> Uses:
     """Reads ahead in the new log, since the side tables are stored before it."""
     description = row_reader.description
-    columns = [str(description.user), *table.key]
-    events = [description.history.events] if description.history and description.history.events else []
+    user = str(description.user)
+    columns = [user, *table.key]
+    sources = impression_sources(description)
+    if description.history and description.history.events:
+        sources.append(description.history.events)
     parts = []
-    for reader in map(Reader, dict.fromkeys([*impression_sources(description), *events])):
+    for reader in map(Reader, dict.fromkeys(sources)):
         if len(reader.present(columns)) == len(columns):
             for chunk in reader.read(columns):
-                parts.append(Uses(row_reader.key(chunk, columns[0]), _read_keys(row_reader, table, chunk)).distinct())
+                parts.append(Uses(row_reader.key(chunk, user), _read_keys(row_reader, table, chunk)).distinct())
     return concatenate_uses(parts)
 
 
@@ -108,5 +117,5 @@ def _read_keys(row_reader: RowReader, table: SideTable, chunk: Chunk) -> UInt64[
 
 
 def _hash_keys(table: SideTable, keys: UInt64[np.ndarray, " keys"]) -> UInt64[np.ndarray, " keys"]:
-    """Key 17 of one table is not key 17 of another."""
-    return ids.scramble(keys ^ fingerprint_key(table))
+    """Mixes the keys with their table, since key 17 of one table is not key 17 of another."""
+    return scramble(keys ^ fingerprint_key(table))

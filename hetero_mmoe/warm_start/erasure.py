@@ -11,7 +11,7 @@ import pyarrow as pa
 from jaxtyping import Bool, UInt64
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.id_matching import match_ids
 from hetero_mmoe.data.known_ids import id_columns, known_ids, stored_ids
@@ -19,6 +19,7 @@ from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.storage import files
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
@@ -39,32 +40,33 @@ def read_users(listed: UserList, store: Store) -> Users:
         )
     if isinstance(listed, str | os.PathLike):
         source = Source(str(files.expanded(listed)), (), store.description.notation, (column,))
-        texts = [text for chunk in Reader(source).read([column]) for text in chunk.ids(column, True).to_pylist()]
+        chunks: Iterable[Chunk] = Reader(source).read([column])
     else:
-        texts = Chunk({column: pa.array(map(str, listed), pa.string())}, "forget").ids(column, True).to_pylist()
-    texts = sorted(set(texts) - {None})
+        chunks = [Chunk({column: pa.array(map(str, listed), pa.string())}, "forget")]
+    texts = sorted({text for chunk in chunks for text in chunk.ids(column, True).drop_null().to_pylist()})
     known = known_ids(store)[column]
     renames = match_ids(texts, known, "--forget", "training", "leave them out of the list").renames
     respelled = known.respell(pa.array([renames.get(text, text) for text in texts], pa.string()))
     return np.unique(ids.fingerprint(respelled))
 
 
-def ids_only_of(users: Users, store: Store) -> dict[str, UInt64[np.ndarray, " ids"]]:
+def find_ids_only_of(users: Users, store: Store) -> dict[str, UInt64[np.ndarray, " ids"]]:
     """Returns, by column, the ids that those users' rows have and nobody else's do, such as their devices'."""
     if not len(users):
         return {}
     tables = [(table, np.isin(table["user"], users)) for table in (store.impressions, store.events) if table]
-    found = {}
+    ids_by_column = {}
     for name, slot in id_columns(store.description).items():
-        if slot:
-            theirs = []
-            others = []
-            for table, is_theirs in tables:
-                if slot in table:
-                    theirs.append(tally(stored_ids({slot: table[slot][is_theirs]}, slot, store.pools)).ids)
-                    others.append(tally(stored_ids({slot: table[slot][~is_theirs]}, slot, store.pools)).ids)
-            found[name] = np.setdiff1d(tally(theirs).ids, tally(others).ids)
-    return found | {str(store.description.user): users}
+        if not slot:
+            continue
+        theirs = []
+        others = []
+        for table, is_theirs in tables:
+            if slot in table:
+                theirs.append(tally(stored_ids({slot: table[slot][is_theirs]}, slot, store.pools)).ids)
+                others.append(tally(stored_ids({slot: table[slot][~is_theirs]}, slot, store.pools)).ids)
+        ids_by_column[name] = np.setdiff1d(tally(theirs).ids, tally(others).ids)
+    return ids_by_column | {str(store.description.user): users}
 
 
 class Eraser:
@@ -72,58 +74,76 @@ class Eraser:
 
     def __init__(self, earlier: Store, users: Users) -> None:
         self._earlier = earlier
-        self._hashes = ids.scramble(users)
+        self._listed_hashes = scramble(users)
         self._key_eraser = KeyEraser(earlier, users)
-        none = {"hashes": np.zeros(0, np.uint64), "until": np.zeros(0, np.int64)}
-        saved = ArrayFolder(earlier.path, earlier.manifest["arrays"]).read(_TABLE) or none
-        is_kept = ~np.isin(saved["hashes"], self._hashes)
-        hashes = np.concatenate([saved["hashes"][is_kept], self._hashes])
-        until = np.concatenate([saved["until"][is_kept], np.full(len(users), np.iinfo(np.int64).max)])
-        order = np.argsort(hashes)
-        self._erased = {"hashes": hashes[order], "until": until[order]}
-        self._latest = int(earlier.events["time"].max() if earlier.events and len(users) else 0)
-        self._met = set[int]()
+        self._erased = _merge_erasures(earlier, self._listed_hashes)
+        self._latest_time = 0  # of the erased rows, and of the earlier events
+        self._met_users = set[int]()  # the erased users that either log has
         if len(users):
-            known = known_ids(earlier)[str(earlier.description.user)].ids
-            assert known is not None
-            self._met.update(np.intersect1d(users, known).tolist())
+            if earlier.events:
+                self._latest_time = int(earlier.events["time"].max())
+            known_users = known_ids(earlier)[str(earlier.description.user)].ids
+            assert known_users is not None
+            self._met_users.update(np.intersect1d(users, known_users).tolist())
 
     def drops(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
-        """For a `RowReader`. A side table's row goes whatever its time, if its key has the user or is theirs."""
-        is_erased = self._drop_by_user(row_reader, source, chunk) | self._key_eraser.drops(row_reader, source, chunk)
+        """Tells a `RowReader` which rows to leave out.
+
+        A side table's row goes whatever its time, if its key has an erased user or belongs to one.
+        """
+        is_erased = self._find_rows_of_users(row_reader, source, chunk) | self._key_eraser.drops(
+            row_reader, source, chunk
+        )
         self._key_eraser.note_later_keys(row_reader, source, chunk, is_erased)
         return is_erased
 
-    def _drop_by_user(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
+    def _find_rows_of_users(self, row_reader: RowReader, source: Source, chunk: Chunk) -> Bool[np.ndarray, " rows"]:
         description = row_reader.description
         nothing = np.zeros(len(chunk), bool)
         if not len(self._erased["hashes"]):
             return nothing
         if not description.user:
             raise InputError("Users were erased from the model's log, so the description needs `user` to find them.")
-        keys = [table.key for table in description.tables if table.source == source]
-        is_side_table = bool(keys)
-        column = same_column(description.user, dict.fromkeys(keys[0] if is_side_table else chunk.cells, ""))
+        side_keys = [table.key for table in description.tables if table.source == source]
+        is_side_table = bool(side_keys)
+        names = side_keys[0] if is_side_table else chunk.cells
+        column = same_column(description.user, dict.fromkeys(names, ""))
         if column is None or column not in chunk:
             return nothing
         users = row_reader.key(chunk, column)
-        at = ids.positions(self._erased["hashes"], ids.scramble(users))
-        is_erased = at >= 0
+        positions = ids.positions(self._erased["hashes"], scramble(users))
+        is_erased = positions >= 0
         if is_erased.any() and description.time and not is_side_table:
             times = chunk.times(description.time).earliest
-            is_erased &= times <= self._erased["until"][at]
-            self._latest = int(times[is_erased].max(initial=self._latest))
-        self._met.update(users[is_erased].tolist())
+            is_erased &= times <= self._erased["until"][positions]
+            self._latest_time = int(times[is_erased].max(initial=self._latest_time))
+        self._met_users.update(users[is_erased].tolist())
         return is_erased
 
     def write(self, folder: ArrayFolder, description: Description) -> dict[str, int]:
         """Stores who is erased, and returns how many users were listed now, and how many of those the logs had."""
         until = self._erased["until"]
         if description.clock:
-            before = self._earlier.description.clock
-            latest = max(self._latest, description.clock.last, before.last if before else 0)
-            until = np.where(np.isin(self._erased["hashes"], self._hashes), latest, until)
+            earlier_clock = self._earlier.description.clock
+            earlier_end = earlier_clock.last if earlier_clock else 0
+            now = max(self._latest_time, description.clock.last, earlier_end)
+            until = np.where(np.isin(self._erased["hashes"], self._listed_hashes), now, until)
         folder.append(_TABLE, self._erased | {"until": until})
         self._key_eraser.write(folder)
-        met = ids.scramble(np.array(list(self._met), np.uint64))
-        return {"listed_users": len(self._hashes), "erased_users": int(np.isin(self._hashes, met).sum())}
+        was_met = np.isin(self._listed_hashes, scramble(np.array(list(self._met_users), np.uint64)))
+        return {"listed_users": len(self._listed_hashes), "erased_users": int(was_met.sum())}
+
+
+def _merge_erasures(earlier: Store, listed_hashes: UInt64[np.ndarray, " users"]) -> Columns:
+    """Returns the sorted `hashes` of all erased users, and `until` when each one's rows are dropped.
+
+    The users that are listed now lose every row, whatever its time.
+    """
+    saved = ArrayFolder(earlier.path, earlier.manifest["arrays"]).read(_TABLE)
+    if not saved:
+        saved = {"hashes": np.zeros(0, np.uint64), "until": np.zeros(0, np.int64)}
+    is_kept = ~np.isin(saved["hashes"], listed_hashes)
+    hashes = np.concatenate([saved["hashes"][is_kept], listed_hashes])
+    until = np.concatenate([saved["until"][is_kept], np.full(len(listed_hashes), np.iinfo(np.int64).max)])
+    order = np.argsort(hashes)
+    return {"hashes": hashes[order], "until": until[order]}

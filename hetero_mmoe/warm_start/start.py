@@ -31,10 +31,10 @@ from hetero_mmoe.storage.saved_model import MODELS, best_step, saved_steps
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.warm_start.broken_labels import refuse_broken_labels
+from hetero_mmoe.warm_start.carried_fields import read_in_parts
 from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.erasure import UserList, read_users
 from hetero_mmoe.warm_start.job import WarmJob
-from hetero_mmoe.warm_start.learned_rows import in_parts
 from hetero_mmoe.warm_start.refit import extended, without_ids
 
 _RATE, _STEPS_FOR_NEW_PARTS, _MOST_EPOCHS = 0.3, 300, 40
@@ -61,7 +61,7 @@ def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]
     if store.manifest["fingerprint"] == workdir.store.manifest["fingerprint"]:
         return store, []
     learned = earlier_of(workdir).learned(store.description, store.sides)
-    is_hidden = learned.recognise(in_parts(store.impressions), store.pools).may_be_learned
+    is_hidden = learned.recognise(read_in_parts(store.impressions), store.pools).may_be_learned
     is_hidden[store.rows("train")] = False
     if is_hidden[store.rows("test")].all():
         raise InputError(

@@ -15,7 +15,8 @@ from hetero_mmoe.data.description import Description, History
 from hetero_mmoe.data.event_keys import NO_OUTCOME
 from hetero_mmoe.data.known_ids import KnownIds
 from hetero_mmoe.data.labels import read_labels
-from hetero_mmoe.data.prepare.rows import POOLED, RowReader, blank
+from hetero_mmoe.data.prepare.row_hashes import hash_content, hash_unordered_lists
+from hetero_mmoe.data.prepare.rows import RowReader, blank
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.prepare.time_reader import LabelTimes
 from hetero_mmoe.tables.chunk import Chunk
@@ -47,7 +48,7 @@ class EventReader:
         self._known = known or {}
         self.unknown = Counter[str]()
         self._row_reader, self._history, self._pools, self._keep = row_reader, history, pools, keep
-        self._description, self._kinds = row_reader.description, _kinds(row_reader.description)
+        self._description = row_reader.description
         self.anonymous, self.untimed, self.latest = 0, 0, 0
 
     def add_table(self, source: Source) -> None:
@@ -148,17 +149,20 @@ class EventReader:
     def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
         has_user = columns["user"] != ids.MISSING
         self.anonymous += int((chosen & ~has_user).sum())
-        self._keep(self.tied({name: column[chosen & has_user] for name, column in columns.items()}))
+        events = {name: column[chosen & has_user] for name, column in columns.items()}
+        self._keep(add_tie_breaker(self._description, events, self._pools))
 
-    def tied(self, columns: Columns) -> Columns:
-        """Returns events with a hash of their content as `tie`: their order follows no id, label or file order."""
-        events = {name: columns[name] for name in ["user", "time", "engagement", *self._kinds]}
-        pools, tie = self._pools.pools(), np.zeros(len(events["user"]), np.uint64)
-        for name, column in events.items():
-            if self._kinds.get(name) in POOLED:
-                column = ids.scramble(pools[name].take(column, 4)).sum(axis=1)
-            tie = ids.scramble(tie ^ ids.scramble(column))
-        return events | {"tie": tie, "until": columns["until"]}
+
+def add_tie_breaker(description: Description, columns: Columns, pools: PoolWriter) -> Columns:
+    """Returns events with a hash of their content as `tie`, which orders those of one instant.
+
+    So their order follows no id, label or order of files.
+    """
+    slots = ["engagement", *_kinds(description)]
+    events = {name: columns[name] for name in ["user", "time", *slots]}
+    events["tie"] = hash_content(events, slots, pools.pools(), hash_unordered_lists)
+    events["until"] = columns["until"]
+    return events
 
 
 def _later(when: Columns, wait: int) -> Columns:

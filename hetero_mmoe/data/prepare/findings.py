@@ -12,6 +12,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.impressions import Staged, stage_impressions
 from hetero_mmoe.data.prepare.rounding import Grid
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.splits import impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
@@ -39,24 +40,26 @@ class Findings(NamedTuple):
     periods: list[tuple[int, int]]  # of all times
 
 
-def stage_log(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> Findings:
-    description, history = row_reader.description, row_reader.description.history
-    staged = Staged([], []) if description.next_item else stage_impressions(row_reader, database, gatherer)
+def stage_log(row_reader: RowReader, database: Staging, event_reader: EventReader | None) -> Findings:
+    description = row_reader.description
+    history = description.history
+    row_source = find_row_source(description)
+    staged = Staged([], []) if row_source.is_events else stage_impressions(row_reader, database, event_reader)
     unmatched = {"impressions": row_reader.unmatched.copy()}
-    if gatherer and history and history.events:
-        gatherer.add_table(history.events)
+    if event_reader and history and history.events:
+        event_reader.add_table(history.events)
         unmatched["events"] = row_reader.unmatched - unmatched["impressions"]
     return Findings(
         impressions=staged,
         unmatched=unmatched,
-        anonymous_events=gatherer.anonymous if gatherer else 0,
-        untimed_labels=gatherer.untimed if gatherer else 0,
+        anonymous_events=event_reader.anonymous if event_reader else 0,
+        untimed_labels=event_reader.untimed if event_reader else 0,
         repeated_hours=row_reader.times.repeated_hours,
         decimal_commas=row_reader.met_decimal_commas,
         units=row_reader.units,
         grids=row_reader.times.grids,
         coarse_times=row_reader.times.spans,
-        spans=_spans(database, "events" if description.next_item else "impressions") if description.time else [],
+        spans=_spans(database, row_source.table) if description.time else [],
         periods=[row_reader.times.period.ends] if row_reader.times.period.ends else [],
     )
 

@@ -1,6 +1,7 @@
 """Stages labelled impressions, and stores them split by split with their histories' ranges."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.row_clusters import drop_row_numbers
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.prepare.rows import RowReader, blank
 from hetero_mmoe.data.prepare.splits import ALL_ROWS, SplitRule, impression_sources
 from hetero_mmoe.data.prepare.staging import Staging
@@ -24,7 +26,8 @@ from hetero_mmoe.data.store import SPLITS
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.warm_start.earlier import Carrier
+
+SplitRanges = dict[str, list[int]]  # each split's first row and end
 
 
 class Staged(NamedTuple):
@@ -32,7 +35,7 @@ class Staged(NamedTuple):
     unmet: list[list[str]]  # for each task, the `positive` values that no row has
 
 
-def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventReader | None) -> Staged:
+def stage_impressions(row_reader: RowReader, database: Staging, event_reader: EventReader | None) -> Staged:
     description, history = row_reader.description, row_reader.description.history
     outcomes = list(history.outcomes) if history and history.from_impressions else []
     # With an events table, an outcome may be in that table alone.
@@ -54,18 +57,20 @@ def stage_impressions(row_reader: RowReader, database: Staging, gatherer: EventR
             source, [*description.features, *description.training_only, *own], required, optional
         ):
             check_zone(description, chunk, str(description.time), times, dates_too=True)
-            labels = (amounts := read_labels(description, chunk)) > 0
+            amounts = read_labels(description, chunk)
+            labels = amounts > 0
             for task, label in enumerate(description.labels):
                 if label.positive:
                     absent = cells.unmet(chunk.classes(label.column), label.positive)
                     unmet[task] = [value for value in unmet[task] if value in absent]
             label_times = row_reader.times.read_labels(chunk, labels)
-            if gatherer and history and history.from_impressions:
+            if event_reader and history and history.from_impressions:
                 _refuse_early_outcomes(description, chunk, columns, labels, label_times)
-                gatherer.add_impressions(chunk, columns, times, labels, label_times)
+                event_reader.add_impressions(chunk, columns, times, labels, label_times)
             for name in outcomes:
                 del columns[description.slot(name)]
-            position = np.arange(rows, rows := rows + len(chunk))
+            position = np.arange(rows, rows + len(chunk))
+            rows += len(chunk)
             columns |= read_weight_and_truth(description, chunk)
             columns |= {f"label{task}": label for task, label in enumerate(labels.T)}
             columns |= {f"known{task}": own.until * labels[:, task] for task, own in label_times.items()}
@@ -117,9 +122,9 @@ def write_impressions(
     folder: ArrayFolder,
     events: Columns,
     rule: SplitRule,
-    carrier: Carrier | None,
+    select_rows: Callable[[Columns], Columns] = lambda rows: rows,
 ) -> Int64[np.ndarray, " splits"]:
-    """Returns the number of rows in each split."""
+    """Returns the number of rows in each split. `select_rows` gets each sorted part, and returns what to write."""
     last = description.clock.last if description.clock else 0
     # A training label must be final when validation starts, as it would have to be in production.
     horizons = np.array([last if rule.training_end is None else rule.training_end, last, last])
@@ -137,24 +142,26 @@ def write_impressions(
             known = columns.pop(f"known{task}")
             if rule.training_end is not None:
                 columns["final"][:, task] &= (split > 0) | (known <= rule.training_end)
-        columns = carrier.unlearned(columns) if carrier else columns
+        columns = select_rows(columns)
         sizes += np.bincount(columns.pop("split"), minlength=len(SPLITS))
         folder.append("impressions", columns | derived(description, columns, events))
     return sizes
 
 
-def split_ranges(
-    description: Description, sizes: Int64[np.ndarray, " splits"], rule: SplitRule, learned: int = 0
-) -> dict[str, list[int]]:
-    """Returns each split's first row and end. `learned` rows were left out, as a warm start's model has had them."""
-    if not (sizes.any() if rule == ALL_ROWS else sizes.all()):
-        first, last = (description.clock.first, description.clock.last) if description.clock else (0, 0)
-        span = " to ".join(format_time(time, description.timezone) for time in (first, last))
-        rows = "events to predict" if description.next_item else "impressions"
+def find_split_ranges(
+    description: Description, sizes: Int64[np.ndarray, " splits"], rule: SplitRule, remark: str = ""
+) -> SplitRanges:
+    """Refuses a split that has no rows. The message adds the `remark` to the number of rows that there are."""
+    has_rows = sizes.any() if rule == ALL_ROWS else sizes.all()
+    if not has_rows:
+        period = ""
+        if description.time and description.clock:
+            first = format_time(description.clock.first, description.timezone)
+            last = format_time(description.clock.last, description.timezone)
+            period = f", from {first} to {last} ({description.timezone})"
+        rows = f"{sizes.sum():,} {find_row_source(description).noun}"
         raise InputError(
-            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {sizes.sum():,} {rows}"
-            f"{f' besides {learned:,} that the model has learned from' * bool(learned)}"
-            f"{f', from {span} ({description.timezone})' if description.time else ''}. Change `split`."
+            f"The split leaves no {SPLITS[sizes.argmin()]} rows: there are {rows}{remark}{period}. Change `split`."
         )
     ends = np.cumsum(sizes).tolist()
     return {name: [end - int(size), end] for name, size, end in zip(SPLITS, sizes, ends, strict=True)}

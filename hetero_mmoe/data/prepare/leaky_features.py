@@ -14,6 +14,7 @@ from hetero_mmoe.data.labels import defined
 from hetero_mmoe.data.plain_columns import plain_columns
 from hetero_mmoe.data.prepare.computed_features import find_computed_features
 from hetero_mmoe.data.prepare.row_clusters import Together
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.leaks.columns import Column, Leak, find_copies_of_amount, find_leaks
@@ -31,7 +32,7 @@ def find_leaky_features(
     log: Log, sides: Sequence[Columns], training_rows: int, item: str | None, together: Together
 ) -> dict[str, Leak]:
     """Returns how each feature gives away a label, if it does or may."""
-    if log.description.next_item or not training_rows:
+    if not (find_row_source(log.description).labelled_tasks and training_rows):
         return {}
     found: dict[str, Leak] = {}
     for name, leak in (*find_computed_features(log, sides, item, together), *_test_by_row(log, training_rows, item)):

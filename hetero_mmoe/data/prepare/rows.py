@@ -1,6 +1,5 @@
 """Raw rows to stored columns. Training and prediction both go through here, and nothing here is fitted."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -12,9 +11,9 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Arrays, Columns, Pool, PoolWriter
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.join import Join
+from hetero_mmoe.data.prepare.row_hashes import hash_content, hash_ordered_lists
 from hetero_mmoe.data.prepare.time_reader import TimeReader
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.hashing import hash_rows
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader, Source
 from hetero_mmoe.tables.times import Times
@@ -172,10 +171,7 @@ class RowReader:
 
     def hash_content(self, columns: Columns, fields: Iterable[str]) -> UInt64[np.ndarray, " rows"]:
         """Returns one hash for the rows that have the same user, time and fields."""
-        pools = self._pools.pools()
-        slots = map(self.description.slot, fields)
-        cells = (hash_rows(pools[x].take(columns[x], 4).T) if x in pools else columns[x] for x in slots)
-        return hash_rows(itertools.chain([columns["user"], columns["time"]], cells))
+        return hash_content(columns, map(self.description.slot, fields), self._pools.pools(), hash_ordered_lists)
 
     def _absent(self, reader: Reader, join: Join, name: str) -> InputError:
         for number, (table, side) in enumerate(zip(self.description.tables, self.sides, strict=True)):

@@ -21,11 +21,13 @@ from hetero_mmoe.data.batching.log_counts import signature
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fit
 from hetero_mmoe.data.prepare import spark_tasks as tasks
+from hetero_mmoe.data.prepare.build import Written
 from hetero_mmoe.data.prepare.events import write_blank_event
 from hetero_mmoe.data.prepare.findings import checked_clock, merged
-from hetero_mmoe.data.prepare.impressions import split_ranges
+from hetero_mmoe.data.prepare.impressions import find_split_ranges
 from hetero_mmoe.data.prepare.pieces import Piece, join_pieces
 from hetero_mmoe.data.prepare.row_clusters import Histogram, Together, choose_together
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.prepare.sides import check_period
 from hetero_mmoe.data.prepare.spark_tasks import Share, Shift, Work
 from hetero_mmoe.data.prepare.splits import Timeline, impression_sources, split_rule
@@ -55,7 +57,7 @@ def _build_store(
     if any(source.path.startswith(tfds.PREFIX) for source in sources):
         raise InputError("Spark reads files, and no TFDS dataset. Leave out --engine.")
     readers = {source: Reader(source) for source in dict.fromkeys(sources)}
-    description = with_zone(description, None, readers[description.impressions])
+    description = with_zone(description, readers[description.impressions])
     tables = [reader.parts for reader in readers.values()]
     size = sum(file.path.stat().st_size for table in tables for file in table)
     parts = max(size // _BYTES_IN_A_PART + 1, context.defaultParallelism)
@@ -80,7 +82,7 @@ def _build_store(
             work = _once(context, tasks.write_names_and_catalogue, work)
         with doing("Spark is sorting the impressions"):
             work, splits, together = _write_impressions(context, work, rows)
-            manifest = _once(context, tasks.finish, work, splits, found, together)
+            manifest = _once(context, tasks.finish, work, Written(splits, found, together))
         with doing("Spark is counting what each user has met"):
             return _with_counts(context, work._replace(arrays=manifest["arrays"]), manifest, config), spellings
 
@@ -101,7 +103,7 @@ def _sort(context: Any, work: Work, shares: list[Share], shuffled: Any) -> tuple
     sorting = shuffled.mapPartitionsWithIndex(lambda part, rows: [sort(events[part], part, rows)])
     pieces, impressions = zip(*context.runJob(sorting, list, list(range(work.parts))), strict=True)
     work = _join(context, work, pieces)
-    if work.description.next_item:
+    if find_row_source(work.description).is_events:
         return work, _each(context, partial(tasks.find_targets, work), list(enumerate(events)))
     return work, list(impressions)
 
@@ -151,13 +153,13 @@ def _write_impressions(context: Any, work: Work, rows: list[int]) -> tuple[Work,
     together = choose_together(work.description, histogram)
     rule = split_rule(work.description, timeline, together.cluster)
     sizes = np.array(_each(context, partial(tasks.split_sizes, work, rule), [(i,) for i in parts]))
-    splits, ranges = split_ranges(work.description, sizes.sum(axis=0), rule), _ranges(0, sizes.T.ravel())
+    splits, ranges = find_split_ranges(work.description, sizes.sum(axis=0), rule), _ranges(0, sizes.T.ravel())
     places = [(part, ranges[i :: len(parts)]) for i, part in enumerate(parts)]
     return _join(context, work, _each(context, partial(tasks.write_part, work, rule), places)), splits, together
 
 
 def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Config) -> dict[str, Any]:
-    if not (work.description.history and config.model.aggregates) or work.description.next_item:
+    if not (work.description.history and config.model.aggregates) or find_row_source(work.description).is_events:
         return manifest
     fitted: Fitted = _once(context, lambda: fit(mapped_store(work.path, manifest, work.description), config))
     rows = range(work.folder().length("impressions", "user"))

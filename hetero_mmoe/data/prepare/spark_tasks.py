@@ -22,7 +22,7 @@ from hetero_mmoe.data.prepare.events import EventReader, write_sorted_events
 from hetero_mmoe.data.prepare.findings import Findings, stage_log
 from hetero_mmoe.data.prepare.impressions import lots, write_impressions
 from hetero_mmoe.data.prepare.pieces import Piece, PieceWriter
-from hetero_mmoe.data.prepare.row_clusters import Histogram, Together, count_sets
+from hetero_mmoe.data.prepare.row_clusters import Histogram, count_sets
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
 from hetero_mmoe.data.prepare.sides import write_sides
 from hetero_mmoe.data.prepare.splits import SplitRule
@@ -90,7 +90,7 @@ def write_side_tables(work: Work) -> Work:
     pools = pool_writer(work.description, folder := work.folder(), {})
     respeller = Respeller(work.renames)
     with _staging() as database:
-        row_reader = RowReader(work.description, [], pools, build.name_keeper(database), respell=respeller)
+        row_reader = RowReader(work.description, [], pools, build.make_name_keeper(database), respell=respeller)
         write_sides(row_reader, database, folder)
         _save(database, "SELECT DISTINCT * FROM names", work.scratch / "names-sides.arrow")
     return work._replace(arrays=folder.index, longest=pools.longest, spellings=respeller.spellings)
@@ -105,10 +105,10 @@ def read_files(
     pools = pool_writer(description, folder := ArrayFolder(own), read_pools(work.folder(), work.longest, {}))
     respeller = Respeller(work.renames)
     with _staging() as database:
-        keep_names = build.name_keeper(database)
+        keep_names = build.make_name_keeper(database)
         row_reader = RowReader(description, work.sides(), pools, keep_names, (number, shares), readers, respeller)
-        gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events")) if history else None
-        found = stage_log(row_reader, database, gatherer)
+        event_reader = EventReader(row_reader, history, pools, partial(database.insert, "events")) if history else None
+        found = stage_log(row_reader, database, event_reader)
         _save(database, "SELECT DISTINCT * FROM names", work.scratch / f"names-{number}.arrow")
         for table in (table for table in ("events", "impressions") if table in database):
             for batch in database.batches(f'SELECT * FROM {table} ORDER BY "user"'):
@@ -185,7 +185,7 @@ def _shifted(batch: pa.RecordBatch, shift: Shift) -> Columns:
 def write_names_and_catalogue(work: Work) -> Work:
     _clear(work, "catalogue.")
     with _staging() as database:
-        build.name_keeper(database)
+        build.make_name_keeper(database)
         _load(database, "names", work.scratch.glob("names-*.arrow"))
         build.write_names_and_catalogue(work.description, database, folder := work.folder(), work.sides())
     return work._replace(arrays=folder.index)
@@ -210,13 +210,13 @@ def write_part(work: Work, rule: SplitRule, number: int, ranges: list[range]) ->
     writer = work.piece_writer(ranges)
     with _staging() as database:
         _load(database, "impressions", [work.scratch / f"impressions-{number}.arrow"])
-        write_impressions(work.description, database, writer, writer.read("events"), rule, None)
+        write_impressions(work.description, database, writer, writer.read("events"), rule)
     return writer.pieces()
 
 
-def finish(work: Work, splits: dict[str, list[int]], found: Findings, together: Together) -> dict[str, Any]:
+def finish(work: Work, written: build.Written) -> dict[str, Any]:
     _clear(work, "training.", "known.")
-    return build.finish(work.description, work.folder(), work.longest, splits, found, together, None)
+    return build.finish_store(work.description, work.folder(), work.longest, written)
 
 
 def count(work: Work, fitted: Fitted, max_ids: int, rows: range) -> list[Piece]:

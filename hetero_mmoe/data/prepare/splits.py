@@ -30,10 +30,9 @@ class Timeline(NamedTuple):
     time_at: Callable[[int], int]
 
 
-def staged_timeline(database: Staging, since: int | None) -> Timeline:
-    """Returns that of the rows after `since`, if there are any."""
-    later = f"impressions WHERE time > {since}"
-    among = later if since is not None and database.row(f"SELECT 1 FROM {later} LIMIT 1") else "impressions"
+def staged_timeline(database: Staging, after: int | None = None) -> Timeline:
+    """Returns the timeline of all rows, or of those that are later than `after`."""
+    among = "impressions" if after is None else f"impressions WHERE time > {after}"
     (rows,) = database.row(f"SELECT count(*) FROM {among}")
     return Timeline(rows, lambda rank: database.row(f"SELECT time FROM {among} ORDER BY time LIMIT 1 OFFSET {rank}")[0])
 

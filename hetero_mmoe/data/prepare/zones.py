@@ -16,10 +16,12 @@ from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, Microseconds, Times
 _LAST_ZONE = 12 * HOUR  # behind UTC
 
 
-def with_zone(description: Description, earlier: Description | None, impressions: Reader | None = None) -> Description:
+def with_zone(
+    description: Description, impressions: Reader | None = None, continued: Description | None = None
+) -> Description:
     """Returns the description with `has_zone`: as the first impressions show it.
 
-    They must agree with an `earlier` log's times, unless they are dates: a day with dates only may follow any log.
+    They must agree with the times of a log that is `continued`, unless they are dates: those may follow any log.
     """
     if description.notation.timezone or not description.time:
         return description
@@ -29,8 +31,8 @@ def with_zone(description: Description, earlier: Description | None, impressions
     times = chunk.times(description.time, required=False)
     has_zone, lacks_zone = _classify(chunk, times)
     are_dates = lacks_zone.any() and (times.span[times.span > 0] >= DAY).all()
-    if earlier and earlier.has_zone is not None and not are_dates:
-        return dataclasses.replace(description, has_zone=earlier.has_zone)
+    if continued and continued.has_zone is not None and not are_dates:
+        return dataclasses.replace(description, has_zone=continued.has_zone)
     return dataclasses.replace(description, has_zone=bool(has_zone.any()) if (has_zone | lacks_zone).any() else None)
 
 
