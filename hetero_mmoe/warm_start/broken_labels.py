@@ -14,6 +14,7 @@ from scipy.special import rel_entr
 
 from hetero_mmoe import metrics
 from hetero_mmoe.data.clock import format_time, wall_clock
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.scorer import scorer
@@ -51,7 +52,7 @@ class _Before(NamedTuple):
 
 def refuse_broken_labels(model: Workdir, store: Store, untrained: set[str]) -> None:
     """Refuses a store, naming the day and the task. With several processes, all must call it."""
-    if store.description.next_item:
+    if not find_row_source(store.description).labelled_tasks:
         return
     rows = _sample_new_rows(model.store, store)
     scores = scores_of(model.tasks, scorer(model, store, rows).at(best_model(model.path), rows).logits)
@@ -74,7 +75,7 @@ def refuse_broken_labels(model: Workdir, store: Store, untrained: set[str]) -> N
         for day in np.unique(days[is_counted[:, new]]):
             at = is_counted[:, new] & (days == day)
             sample = _Day(outcomes[at, new], scores[at, old], weights[at], has_known_item[at])
-            for finding in _findings(task, sample, before):
+            for finding in _list_findings(task, sample, before):
                 date = format_time(int(times[at][0]), description.timezone)[:10]
                 where = f"on {date}" if description.time else "in this log"
                 raise InputError(
@@ -108,11 +109,11 @@ def _summarise_task(model: Workdir, task: int) -> _Before | None:
         auc = json.loads((model.path / "metrics.json").read_bytes())["test"][model.tasks[task].name].get("auc")
         if auc is not None:
             test = store.rows("test")
-            lowest_auc = auc - 2 * _auc_error(is_positive[test][is_counted[test]])
+            lowest_auc = auc - 2 * _estimate_auc_error(is_positive[test][is_counted[test]])
     return _Before(float(share), float(np.median(outcomes[is_counted & is_positive].astype(float))), lowest_auc)
 
 
-def _findings(task: Task, day: _Day, before: _Before) -> Iterator[str]:
+def _list_findings(task: Task, day: _Day, before: _Before) -> Iterator[str]:
     """Yields what is wrong, in words. A model may be miscalibrated, so a level must differ from its log's too."""
     is_positive = day.outcomes > 0
     count = len(is_positive)
@@ -123,7 +124,7 @@ def _findings(task: Task, day: _Day, before: _Before) -> Iterator[str]:
     if task.is_binary:
         if _are_far_apart(share, expected, rows) and _are_far_apart(share, before.positive_share, rows):
             yield f"{share:.2%} of {count:,} rows are positive, where the starting model expects {expected:.2%}"
-        yield from _lost_order(day, before)
+        yield from _check_order(day, before)
     elif not expected / _FACTOR < observed < expected * _FACTOR:
         amounts = day.outcomes[is_positive]
         has_other_unit = len(amounts) >= _FEWEST_AMOUNTS and not (
@@ -141,7 +142,7 @@ def _are_far_apart(share: float, expected: float, rows: float) -> bool:
     return products[1] > _FACTOR * products[0] and deviance > _STANDARD_ERRORS**2
 
 
-def _lost_order(day: _Day, before: _Before) -> Iterator[str]:
+def _check_order(day: _Day, before: _Before) -> Iterator[str]:
     """Finds labels that are reversed, or that belong to other rows. New items are no evidence of the latter."""
     floors = [(np.ones(len(day.scores), bool), _REVERSED_AUC)]
     if before.lowest_auc > _CLEAR_AUC:
@@ -150,14 +151,14 @@ def _lost_order(day: _Day, before: _Before) -> Iterator[str]:
         is_positive = day.outcomes[at] > 0
         auc = metrics.auc(is_positive, day.scores[at], day.weights[at])
         if auc is not None:
-            error = _auc_error(is_positive)
+            error = _estimate_auc_error(is_positive)
             is_no_better_than_chance = auc < max(0.5 + 2 * error, 0.52)
             if is_no_better_than_chance and auc + _STANDARD_ERRORS * error < floor:
                 cause = "reversed" if auc < _REVERSED_AUC else "those of other rows"
                 yield f"the starting model has an AUC of {auc:.2f} on {at.sum():,} rows, as if the labels were {cause}"
 
 
-def _auc_error(is_positive: Bool[np.ndarray, " rows"]) -> float:
+def _estimate_auc_error(is_positive: Bool[np.ndarray, " rows"]) -> float:
     """Returns the standard error of an AUC that is at chance."""
     positives = int(is_positive.sum())
     return ((len(is_positive) + 1) / (12 * positives * (len(is_positive) - positives))) ** 0.5

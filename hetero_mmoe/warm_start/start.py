@@ -6,7 +6,6 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted, fields_of
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.prepare.leaky_features import write_keep
-from hetero_mmoe.data.refit import misfits
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
@@ -32,28 +31,35 @@ from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.warm_start.broken_labels import refuse_broken_labels
 from hetero_mmoe.warm_start.carried_fields import read_in_parts
+from hetero_mmoe.warm_start.differences import list_differences
 from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.erasure import UserList, read_users
 from hetero_mmoe.warm_start.job import WarmJob
-from hetero_mmoe.warm_start.refit import extended, without_ids
+from hetero_mmoe.warm_start.refit import extend_fitted, remove_ids
 
-_RATE, _STEPS_FOR_NEW_PARTS, _MOST_EPOCHS = 0.3, 300, 40
-_NOT_INHERITED = ("imports", "train.epochs", "train.steps", "train.eval_every", "train.warm_rate")
-_FREE = ("model.dropout", "model.dtype")
-_FIXED = ("model.", "data.select.", "data.max_ids", "train.restart_tables")
+_WARM_RATE = 0.3  # the learning rate of the carried parameters over one epoch, as a share of the usual one
+_STEPS_FOR_NEW_PARTS = 300  # that a new feature or task needs
+_MOST_EPOCHS = 40
+_KEYS_NOT_INHERITED = ("imports", "train.epochs", "train.steps", "train.eval_every", "train.warm_rate")
+_FIXED_PREFIXES = ("model.", "data.select.", "data.max_ids", "train.restart_tables")  # of keys that shape the model
+_FREE_KEYS = ("model.dropout", "model.dtype")  # which may change despite their prefix
 
 
 def earlier_of(workdir: Workdir, all_rows: bool = False, forget: UserList | None = None) -> Earlier:
     """Returns what preparing new data needs to know of a model."""
     step = best_step(workdir.path)
     users = np.zeros(0, np.uint64) if forget is None else read_users(forget, workdir.store)
-    content = (
-        json.dumps(checksums.of_folder(workdir.path / MODELS / str(step))).encode() + users.astype("<u8").tobytes()
+    model_checksums = json.dumps(checksums.of_folder(workdir.path / MODELS / str(step)))
+    # A recommender counts the transitions of all its training rows before the first step.
+    has_transitions = bool(workdir.store.description.next_item and workdir.config.model.aggregates)
+    return Earlier(
+        store=workdir.store,
+        model=xxhash.xxh3_128_hexdigest(model_checksums.encode() + users.astype("<u8").tobytes()),
+        has_learned=step > 0 or has_transitions,
+        all_rows=all_rows,
+        features=tuple(field.name for field in workdir.fitted.fields),
+        forget=users,
     )
-    has_transitions = bool(workdir.store.description.next_item and workdir.config.model.aggregates)  # of all its rows
-    features = tuple(field.name for field in workdir.fitted.fields)
-    has_learned = step > 0 or has_transitions
-    return Earlier(workdir.store, xxhash.xxh3_128_hexdigest(content), has_learned, all_rows, features, users)
 
 
 def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]:
@@ -71,8 +77,8 @@ def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]
     if not is_hidden.any():
         return store, []
     impressions = store.impressions | {"final": store.impressions["final"] & ~is_hidden}
-    said = f"{is_hidden.any(axis=1).sum():,} rows are left out of the metrics, as the model was trained on them."
-    return dataclasses.replace(store, impressions=impressions), [said]
+    note = f"{is_hidden.any(axis=1).sum():,} rows are left out of the metrics, as the model was trained on them."
+    return dataclasses.replace(store, impressions=impressions), [note]
 
 
 class WarmStart:
@@ -99,14 +105,14 @@ class WarmStart:
         trained = self.workdir.config
         saved = flatten(as_dict(trained))
         given = settings.given if isinstance(settings, Config) else flatten(settings or {})
-        inherited = {key: value for key, value in saved.items() if key not in _NOT_INHERITED}
+        inherited = {key: value for key, value in saved.items() if key not in _KEYS_NOT_INHERITED}
         config = resolve(given, trained.users_kinds | load_imports(given), inherited)
         for key, value in flatten(as_dict(config)).items():
-            if key.startswith(_FIXED) and key not in _FREE and value != saved.get(key):
-                raise self._refusal(f"{key} was {saved.get(key)} and is now {value}")
+            if key.startswith(_FIXED_PREFIXES) and key not in _FREE_KEYS and value != saved.get(key):
+                raise self._make_refusal(f"{key} was {saved.get(key)} and is now {value}")
         for kind in config.model.outside:
             if kind not in trained.model.outside:
-                raise self._refusal(f"the code of the {kind.role} {kind.name} has changed")
+                raise self._make_refusal(f"the code of the {kind.role} {kind.name} has changed")
         return config
 
     def check_apart(self, workdir: Path) -> None:
@@ -119,9 +125,9 @@ class WarmStart:
         if self.earlier.model != store.manifest.get("earlier_model"):
             raise InputError("The data of a warm start must be loaded with `earlier=start.earlier`.")
         self._refuse_leaks(store.description)
-        difference = next(self._differences(store, config), None)
+        difference = next(list_differences(self.workdir, store, config), None)
         if difference:
-            raise self._refusal(difference)
+            raise self._make_refusal(difference)
         if jax.process_count() == 1 and not saved_steps(folder / MODELS):
             self._check_labels(store, config)
 
@@ -135,31 +141,46 @@ class WarmStart:
 
     def _check_labels(self, store: Store, config: Config) -> None:
         """Refuses a day that the model finds wildly unlikely. It scores on the devices of the new `config`."""
-        if not self._insists:
-            model = dataclasses.replace(
-                self.workdir, config=dataclasses.replace(self.workdir.config, train=config.train)
-            )
-            weights = [*self.workdir.config.train.task_weights.items(), *config.train.task_weights.items()]
-            untrained = {name for name, weight in weights if not weight}
-            refuse_broken_labels(model, store, untrained)
+        if self._insists:
+            return
+        trained_config = self.workdir.config
+        model = dataclasses.replace(self.workdir, config=dataclasses.replace(trained_config, train=config.train))
+        weights = [*trained_config.train.task_weights.items(), *config.train.task_weights.items()]
+        untrained_tasks = {name for name, weight in weights if not weight}
+        refuse_broken_labels(model, store, untrained_tasks)
 
     def choose_settings(self, store: Store, config: Config) -> dict[str, Any]:
-        """Returns the schedule: one epoch, or enough for new parts, with the rest slowed to move no further."""
-        rows = store.rows("train").stop
-        if store.description.next_item:
-            rows = len(cap_events(store, find_training_events(store)))
-        epoch, has_new_parts = math.ceil(rows / config.train.batch_size), any(self._new_parts(store, config))
-        wanted = min(math.ceil(_STEPS_FOR_NEW_PARTS / epoch), _MOST_EPOCHS) if has_new_parts else 1
-        return {"train.epochs": wanted, "train.warm_rate": _RATE / (config.train.epochs or wanted)}
+        """Returns the schedule: one epoch, or as many as a new feature or task needs.
+
+        The carried parameters are slowed by the number of epochs, so that they move no further than in one.
+        """
+        epochs = 1
+        if self._list_new_features(store, config) or self._list_new_tasks(store):
+            steps_per_epoch = math.ceil(_count_epoch_rows(store) / config.train.batch_size)
+            epochs = min(math.ceil(_STEPS_FOR_NEW_PARTS / steps_per_epoch), _MOST_EPOCHS)
+        return {"train.epochs": epochs, "train.warm_rate": _WARM_RATE / (config.train.epochs or epochs)}
 
     def fit(self, store: Store, config: Config, folder: Path) -> Fitted:
-        old, (features, tasks) = self.workdir, self._new_parts(store, config)
-        # The rows of a `next_item` task are all trained on again.
-        before = 0 if store.description.next_item else old.fitted.warm_start.get("earlier_rows", 0)
-        before += old.store.rows("train").stop * (self.earlier.has_learned and not store.description.next_item)
-        record = {"earlier_rows": before, "new_features": features, "new_tasks": tasks}
-        kept = without_ids(old.fitted, self.earlier.erased_ids)
-        return dataclasses.replace(extended(kept, features, store, config), warm_start=record)
+        """Returns the model's fitted fields, with what is new in the data and without the erased ids."""
+        new_features = self._list_new_features(store, config)
+        fitted = remove_ids(self.workdir.fitted, self.earlier.erased_ids)
+        fitted = extend_fitted(fitted, new_features, store, config)
+        record = {
+            "earlier_rows": self._count_earlier_rows(),
+            "new_features": new_features,
+            "new_tasks": self._list_new_tasks(store),
+        }
+        return dataclasses.replace(fitted, warm_start=record)
+
+    def _count_earlier_rows(self) -> int:
+        """Returns how many rows the model and those before it were trained on, which the new data does not repeat."""
+        trained = self.workdir
+        if trained.store.description.next_item:  # whose rows are all trained on again
+            return 0
+        rows: int = trained.fitted.warm_start.get("earlier_rows", 0)
+        if self.earlier.has_learned:
+            rows += trained.store.rows("train").stop
+        return rows
 
     def _copy_next_item(self, workdir: Path) -> None:
         """Copies the frozen next-item model, if the ranker has one."""
@@ -167,21 +188,20 @@ class WarmStart:
             with files.atomic(workdir / NEXT_ITEM) as partial:
                 shutil.copytree(self.workdir.path / NEXT_ITEM, partial)
 
-    @property
-    def _passed_over(self) -> set[str]:
-        """The features that the model's `data.select` left out."""
-        old = self.workdir
-        had = {field.name for field in old.fitted.fields} | {*old.config.data.exclude, *old.store.description.left_out}
-        return {field.name for field in fields_of(old.store)} - had
-
-    def _new_parts(self, store: Store, config: Config) -> tuple[list[str], list[str]]:
-        """Returns the names of the new features, and of the new tasks."""
-        old = self.workdir
-        known = {*(field.name for field in old.fitted.fields), *old.fitted.training_only}
-        known |= self._passed_over | {*config.data.exclude, *store.description.left_out}
+    def _list_new_features(self, store: Store, config: Config) -> list[str]:
+        """A feature that `data.select` dropped from the trained model is not new, but one that was excluded is."""
+        trained = self.workdir
+        read = {field.name for field in trained.fitted.fields} | set(trained.fitted.training_only)
+        offered = {field.name for field in fields_of(trained.store)}
+        offered -= {*trained.config.data.exclude, *trained.store.description.left_out}
+        unwanted = {*config.data.exclude, *store.description.left_out}
         names = [*(field.name for field in fields_of(store)), *store.description.training_only]
-        tasks = [x.name for x in store.description.tasks if x.name not in (task.name for task in old.tasks)]
-        return [name for name in names if name not in known], [] if store.description.next_item else tasks
+        return [name for name in names if name not in read | offered | unwanted]
+
+    def _list_new_tasks(self, store: Store) -> list[str]:
+        trained_names = {task.name for task in self.workdir.tasks}
+        tasks = find_row_source(store.description).labelled_tasks
+        return [task.name for task in tasks if task.name not in trained_names]
 
     def _refuse_leaks(self, description: Description) -> None:
         names = [field.name for field in self.workdir.fitted.fields if field.name in description.left_out]
@@ -193,31 +213,13 @@ class WarmStart:
                 f"write {write_keep(description, *names)} in the description."
             )
 
-    def _differences(self, store: Store, config: Config) -> Iterator[str]:
-        old, new, model = self.workdir.store.description, store.description, config.model
-        if bool(old.next_item) != bool(new.next_item) or old.next_item_beside != new.next_item_beside:
-            yield "the `next_item` task is not that of the model"
-        if bool(old.history) != bool(new.history):
-            yield f"the model was trained {'with' if old.history else 'without'} `history`"
-        if old.calendar and old.timezone != new.timezone:
-            yield f"`timezone` was {old.timezone} and is now {new.timezone}"
-        if old.recommends and old.item != new.item:
-            yield f"`item` was {old.item!r} and is now {new.item!r}"
-        before = {task.name: task for task in old.tasks}
-        yield from (f"task {x.name!r} has another kind or `given`" for x in new.tasks if before.get(x.name, x) != x)
-        if old.tasks != new.tasks and (model.mixture == "ple" or model.tables == "task"):
-            yield "the tasks have changed, and with model.mixture=ple or model.tables=task each has its own experts"
-        fitted, now = self.workdir.fitted, {field.name: field for field in fields_of(store)}
-        yield from (f"the data does not fit, as {misfit}" for misfit in misfits(fitted, store))
-        for field in fitted.fields:
-            if field.name in config.data.exclude:
-                yield f"data.exclude lists {field.name!r}, which the model reads"
-            if (own := now.get(field.name, field)).on_event > field.on_event or own.on_candidate > field.on_candidate:
-                yield f"{field.name!r} was a feature of the {'events' if field.on_event else 'candidates'} alone"
-        for name in (x for x in fitted.training_only if new.training_only.get(x) != old.training_only[x]):
-            yield f"`training_only` must have {name!r} as {old.training_only[name]}"
-
-    def _refusal(self, difference: str) -> InputError:
+    def _make_refusal(self, difference: str) -> InputError:
         return InputError(
             f"The model in {self.workdir.path} cannot carry over: {difference}. Undo that, or leave out --init_from."
         )
+
+
+def _count_epoch_rows(store: Store) -> int:
+    if store.description.next_item:
+        return len(cap_events(store, find_training_events(store)))
+    return int(store.rows("train").stop)
