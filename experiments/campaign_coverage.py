@@ -17,6 +17,7 @@ from hetero_mmoe.campaign import insights, intervals, plan
 from hetero_mmoe.campaign.features import fitted_feature
 from hetero_mmoe.clusters import deal_clusters
 from hetero_mmoe.metrics import auc
+from hetero_mmoe.text_tables import TextTable, to_markdown
 
 PEOPLE, POPULATION, LISTED = 2000, 400_000, 2000
 SHARES = (0.6, 0.2, 0.2)
@@ -114,6 +115,5 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=2000)
     runs = parser.parse_args().runs
     results = [measure_coverage(design, runs) for design in DESIGNS.values()]
-    print(f"| Interval | {' | '.join(DESIGNS)} |\n|---|{'---|' * len(DESIGNS)}")
-    for name in results[0]:
-        print(f"| {name} | {' | '.join(f'{result[name]:.1%}' for result in results)} |")
+    rows = [[name, *(f"{result[name]:.1%}" for result in results)] for name in results[0]]
+    print(to_markdown(TextTable(["Interval", *DESIGNS], rows)), end="")

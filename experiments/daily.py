@@ -23,6 +23,7 @@ from hetero_mmoe.config import SimulatorConfig
 from hetero_mmoe.datasets import simulated
 from hetero_mmoe.datasets.public import DESCRIPTIONS
 from hetero_mmoe.storage import files
+from hetero_mmoe.text_tables import TextTable, to_markdown
 
 RUN = Path(__file__).parents[1] / "run.py"
 DAYS, FIRST_JUDGED, DAY = 6, 4, 86_400_000
@@ -106,9 +107,10 @@ def main(log: str, folder: Path, data_dir: Path | None) -> None:
             lines.append(
                 [*(judged(folder, name, day + 1) for name in ("warm0", f"warm{day}", f"full{day}")), warm, full]
             )
-    print("| Day | Frozen | Warm | Retrained | Warm, s | Retrained, s |\n|---|---|---|---|---|---|")
+    rows = []
     for day, line in zip([*range(FIRST_JUDGED, DAYS + 1), "Mean"], [*lines, np.mean(lines, axis=0)], strict=True):
-        print("| {} | {:.4f} | {:.4f} | {:.4f} | {:.0f} | {:.0f} |".format(day, *line))
+        rows.append([str(day), *(f"{auc:.4f}" for auc in line[:3]), *(f"{seconds:.0f}" for seconds in line[3:])])
+    print(to_markdown(TextTable(["Day", "Frozen", "Warm", "Retrained", "Warm, s", "Retrained, s"], rows)), end="")
     gains = np.array(lines)[:, 1] - np.array(lines)[:, 2]
     print(f"\nWarm less retrained: {gains.mean():+.4f}, standard error {gains.std(ddof=1) / len(gains) ** 0.5:.4f}.")
 

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from hetero_mmoe.cli import display
 from hetero_mmoe.cli.main import main as command
 from hetero_mmoe.datasets import made_up
 from hetero_mmoe.studies import default_experiment
+from hetero_mmoe.text_tables import TextTable, print_table
 
 _CALIBRATION = 0.05
 _TREES = {"LightGBM": {"lightgbm": {}}}
@@ -94,7 +94,9 @@ def main(arguments: list[str]) -> None:
         results = json.loads((workdir / "results.json").read_text())
         if all(variant["runs"] for variant in results["variants"]):
             table += rows(name, results)
-    display.print_table(["log", "task", "yardstick", "its AUC", "default", "calibration", "floor", ""], table, labels=3)
+    print_table(
+        TextTable(["log", "task", "yardstick", "its AUC", "default", "calibration", "floor", ""], table, labels=3)
+    )
     if failed := [f"{row[0]} ({row[1]})" for row in table if row[-1] not in ("passes", "")]:
         sys.exit(f"The default fails on {', '.join(failed)}.")
 

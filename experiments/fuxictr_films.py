@@ -26,6 +26,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from hetero_mmoe.datasets import movielens_1m
+from hetero_mmoe.text_tables import TextTable, to_markdown, to_markdown_row
 
 RUN = Path(__file__).parents[1] / "run.py"
 FIELDS = ("user", "film", "gender", "age", "occupation", "zip")
@@ -95,12 +96,12 @@ def theirs(checkout: Path, folder: Path, epochs: int = 0) -> Run:
 
 
 def shown(name: str, run: Run) -> Run:
-    print(f"| {name} | {run.seconds:.0f} | {run.valid:.4f} | {run.test:.4f} |", flush=True)
+    print(to_markdown_row([name, f"{run.seconds:.0f}", f"{run.valid:.4f}", f"{run.test:.4f}"]), end="", flush=True)
     return run
 
 
 def main(checkout: Path, data_dir: Path) -> None:
-    print("| Run | Seconds | Validation AUC | Test AUC |\n|---|---|---|---|")
+    print(to_markdown(TextTable(["Run", "Seconds", "Validation AUC", "Test AUC"], [])), end="")
     with tempfile.TemporaryDirectory() as scratch:
         write_files(data_dir, folder := Path(scratch))
         peer = shown("FuxiCTR", theirs(checkout.absolute(), folder))

@@ -16,6 +16,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from hetero_mmoe.text_tables import Markdown, TextTable, to_markdown, to_markdown_row
+
 ROOT = Path(__file__).parents[1]
 ROWS, RUNS = 5000, 3
 
@@ -50,7 +52,7 @@ def measured(scratch: Path, *flags: str) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    print("| `train` | Seconds | CPU seconds | Peak GB |\n|---|---|---|---|")
+    print(to_markdown(TextTable([Markdown("`train`"), "Seconds", "CPU seconds", "Peak GB"], [])), end="")
     with tempfile.TemporaryDirectory() as folder:
         works = {
             "20 steps on the simulator": ["--config.train.steps=20"],
@@ -58,7 +60,7 @@ def main() -> None:
         }
         for name, flags in works.items():
             seconds, cpu, peak = np.median([measured(Path(folder), *flags) for _ in range(RUNS)], axis=0)
-            print(f"| {name} | {seconds:.0f} | {cpu:.0f} | {peak:.1f} |", flush=True)
+            print(to_markdown_row([name, f"{seconds:.0f}", f"{cpu:.0f}", f"{peak:.1f}"]), end="", flush=True)
 
 
 if __name__ == "__main__":

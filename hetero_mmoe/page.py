@@ -14,6 +14,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from hetero_mmoe.text_tables import TextTable, to_html
+
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "the same in every run"}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 _MOST_COLUMNS = 3
@@ -69,15 +71,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int, sta
 
     In a narrow window, one that `stacks` shows each row as a paragraph.
     """
-
-    def line(tag: str, cells: Sequence[str]) -> str:
-        kinds = [
-            ' class="label"' if i < labels else f' title="{escape(name)}"' * stacks for i, name in enumerate(header)
-        ]
-        return "<tr>" + "".join(f"<{tag}{k}>{escape(c)}</{tag}>" for k, c in zip(kinds, cells, strict=True)) + "</tr>"
-
-    lines = "\n".join([line("th", header), *(line("td", row) for row in rows)])
-    return f'<div class="scrolls{" stacks" * stacks}"><table>\n{lines}\n</table></div>'
+    classes = "scrolls stacks" if stacks else "scrolls"
+    return f'<div class="{classes}">{to_html(TextTable(header, rows, labels), titles=stacks)}</div>'
 
 
 def image(figure: Figure, description: str) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from hetero_mmoe.benchmarks.attention import PASSES
-from hetero_mmoe.benchmarks.measure import markdown, spread
+from hetero_mmoe.benchmarks.measure import spread
+from hetero_mmoe.text_tables import TextTable, to_markdown
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -18,7 +19,9 @@ def tables(results: dict[str, Any]) -> str:
     )
     header = ["Layer", "Events", "ms per history", "MFLOP", "Share of that rate", "Batch", "Peak MB", "Compile s"]
     for kind in PASSES:
-        text += f"\n## {kind.capitalize()}\n\n" + markdown(header, [_row(r) for r in records if r["pass"] == kind])
+        text += f"\n## {kind.capitalize()}\n\n" + to_markdown(
+            TextTable(header, [_row(r) for r in records if r["pass"] == kind])
+        )
         fits = [
             [
                 name,
@@ -29,7 +32,7 @@ def tables(results: dict[str, Any]) -> str:
             ]
             for name, fit in results["scaling"][kind].items()
         ]
-        text += "\n" + markdown(["Layer", "Exponent", "MLA is faster than MHA from"], fits)
+        text += "\n" + to_markdown(TextTable(["Layer", "Exponent", "MLA is faster than MHA from"], fits))
     text += (
         "\nExponents are fitted from 1,024 events on, or to all lengths if fewer than two are that long. "
         "An MLA with no crossover is not ahead at the longest length.\n"

@@ -1,4 +1,4 @@
-"""Timing, and tables of it. JAX is not imported here."""
+"""Timing. JAX is not imported here."""
 
 import statistics
 import time
@@ -31,7 +31,3 @@ def quartiles(times: Sequence[float]) -> dict[str, float]:
 def spread(timing: dict[str, float]) -> str:
     """Half the distance between the quartiles, as a share of the median."""
     return f"±{(timing['q3_s'] - timing['q1_s']) / 2 / timing['median_s']:.0%}"
-
-
-def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))

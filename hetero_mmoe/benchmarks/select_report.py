@@ -4,7 +4,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hetero_mmoe.benchmarks.measure import markdown, spread
+from hetero_mmoe.benchmarks.measure import spread
+from hetero_mmoe.text_tables import Markdown, TextTable, to_markdown
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -16,16 +17,19 @@ def tables(results: dict[str, Any]) -> str:
             streamed.append([record["name"], f"{seconds:.1f}", per_row, f"{peak / 1e9:.2f}" if peak else "-"])
         compared += [[record["name"], peer, *_against(record, peer)] for peer in record["peers"]]
     parts = [f"{machine['processor']}, {machine['cores']} cores.\n"]
-    parts += [markdown(["Work", "Peer", "Ours, s", "Theirs, s", "Ratio", "Same picks"], compared)] * bool(compared)
-    parts += [markdown(["Work", "Seconds", "µs a row", "Peak GB"], streamed)] * bool(streamed)
+    if compared:
+        header = ["Work", "Peer", "Ours, s", "Theirs, s", "Ratio", "Same picks"]
+        parts.append(to_markdown(TextTable(header, compared)))
+    if streamed:
+        parts.append(to_markdown(TextTable(["Work", "Seconds", "µs a row", "Peak GB"], streamed)))
     return "\n".join(parts)
 
 
 def _against(record: dict[str, Any], name: str) -> list[str]:
     if "skipped" in record:
-        return [record["skipped"], "", "", ""]
+        return [Markdown(record["skipped"]), "", "", ""]
     if not (peer := record["against"].get(name)):
-        return [_seconds(record["ours"]), "needs `pip install 'hetero-mmoe[peers]'`", "", ""]
+        return [_seconds(record["ours"]), Markdown("needs `pip install 'hetero-mmoe[peers]'`"), "", ""]
     return [_seconds(record["ours"]), _seconds(peer), f"{peer['ratio']:.1f}", "yes" if peer["same_picks"] else "NO"]
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from hetero_mmoe.benchmarks.http import CLIENTS
-from hetero_mmoe.benchmarks.measure import markdown
 from hetero_mmoe.benchmarks.serve import WAYS
+from hetero_mmoe.text_tables import TextTable, to_markdown
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -20,9 +20,9 @@ def tables(results: dict[str, Any]) -> str:
     return (
         f"{machine['processor']}, {machine['cores']} cores; device {machine['device']}; jax {machine['jax']}. "
         "Cells are p50 / p99 in ms, and the number of calls. Under 100 calls, p99 is about the slowest.\n\n"
-        + markdown(["Events", "Candidates", *(way.capitalize() for way in WAYS)], requests)
+        + to_markdown(TextTable(["Events", "Candidates", *(way.capitalize() for way in WAYS)], requests))
         + f"\nA user state has {results['state_bytes']:,} bytes.\n\n"
-        + markdown(["Events so far", "Updating it with one more"], updates)
+        + to_markdown(TextTable(["Events so far", "Updating it with one more"], updates))
         + _over_http(next((record for record in results["records"] if record["way"] == "http"), None))
     )
 
@@ -39,7 +39,9 @@ def _over_http(record: dict[str, Any] | None) -> str:
         ["Answers by status", ", ".join(f"{status}: {count:,}" for status, count in load["statuses"].items())],
         ["Resident MB after each tenth", ", ".join(f"{size / 1e6:,.0f}" for size in load["bytes"])],
     ]
-    return "\n" + markdown([f"Over HTTP: {record['candidates']} candidates and a kept state", "Measured"], rows)
+    return "\n" + to_markdown(
+        TextTable([f"Over HTTP: {record['candidates']} candidates and a kept state", "Measured"], rows)
+    )
 
 
 def _latency(record: dict[str, Any]) -> str:

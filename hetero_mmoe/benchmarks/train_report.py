@@ -4,12 +4,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hetero_mmoe.benchmarks.measure import markdown, spread
+from hetero_mmoe.benchmarks.measure import spread
+from hetero_mmoe.text_tables import Markdown, TextTable, to_markdown
 
 
 def tables(results: dict[str, Any]) -> str:
     def speed(side: dict[str, Any]) -> str:
-        return side.get("skipped") or f"{side['rows_per_s']:,.0f} {spread(side)}"
+        if side.get("skipped"):
+            return Markdown(side["skipped"])
+        return f"{side['rows_per_s']:,.0f} {spread(side)}"
 
     machine, comparisons = results["machine"], results["comparisons"]
     sides = [c[side] for c in comparisons for side in ("first", "second")]
@@ -19,7 +22,9 @@ def tables(results: dict[str, Any]) -> str:
         [c["name"], speed(c["first"]), speed(c["second"]), f"{c['ratio']:.2f}" if c["ratio"] else "-"]
         for c in comparisons
     ]
-    table = markdown(["Comparison", "First, rows/s", "Second, rows/s", "Step time, second over first"], rows)
+    table = to_markdown(
+        TextTable(["Comparison", "First, rows/s", "Second, rows/s", "Step time, second over first"], rows)
+    )
     return f"{machine['processor']}, {machine['cores']} cores; {', '.join(setting)}.\n\n{table}"
 
 

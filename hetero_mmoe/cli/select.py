@@ -10,6 +10,7 @@ from hetero_mmoe.cli.settings import define_notation
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.settings import Settings
 from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.text_tables import TextTable, print_table
 
 EXAMPLE = "select --input=customers.csv --target=churned --k=20 --output=selection.json"
 REQUIRED = ("input", "target", "output")
@@ -57,7 +58,6 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    from hetero_mmoe.cli.display import print_table
     from hetero_mmoe.selection import select
     from hetero_mmoe.selection.mrmr import KEYS
 
@@ -75,7 +75,7 @@ def run(values: flags.FlagValues) -> None:
     files.write_json(output, selection.to_json())
 
     rows = [[str(i), name, *(f"{x:,.4f}" for x in scores)] for i, (name, *scores) in enumerate(selection.selected, 1)]
-    print_table(["", "feature", "relevance", "redundancy", "score"], rows, labels=2)
+    print_table(TextTable(["", "feature", "relevance", "redundancy", "score"], rows, labels=2))
     print(selection.target)
     for name, reason in list(selection.skipped.items())[:_SKIPPED_SHOWN]:
         print(f"Skipped {name!r}. {reason}")

@@ -1,33 +1,15 @@
-"""A table as Markdown, LaTeX and CSV. In each, a user's text stays text."""
+"""A table of results with its caption and its note, as Markdown and LaTeX, and with all its digits as CSV."""
 
 import csv
 import io
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from hetero_mmoe.studies.summary import Row
 from hetero_mmoe.tables.formulas import FormulaGuard
-
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a line's end, it would be taken for an argument
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "†": r"$\dagger$",
-    "\N{MINUS SIGN}": "$-$",
-}
-
-
-class Marked(str):
-    """A cell in bold."""
+from hetero_mmoe.text_tables import Marked as Marked
+from hetero_mmoe.text_tables import TextTable, escape_latex, escape_markdown, to_latex, to_markdown
 
 
 @dataclass(frozen=True)
@@ -39,52 +21,44 @@ class ResultTable:
     labels: int  # how many of the first columns are text
     note: str
 
-    def cells(self) -> list[list[str]]:
-        """The header first. A column with nothing in it is left out."""
+    def to_text(self) -> TextTable:
+        """A column of numbers with nothing in it is left out."""
         columns = [[header, *map(show, self.rows)] for header, show in self.columns.items()]
-        kept = [column for i, column in enumerate(columns) if i < self.labels or any(column[1:])]
-        return [list(row) for row in zip(*kept, strict=True)]
+        kept = [column for position, column in enumerate(columns) if position < self.labels or any(column[1:])]
+        header, *rows = zip(*kept, strict=True)
+        return TextTable(header, rows, self.labels)
+
+    def cells(self) -> list[list[str]]:
+        text = self.to_text()
+        return [list(row) for row in (text.header, *text.rows)]
 
 
 def markdown(table: ResultTable) -> str:
-    def cell(text: str) -> str:
-        return f"**{markdown_text(text)}**" if isinstance(text, Marked) else markdown_text(text)
-
-    header, *rows = ([cell(text) for text in row] for row in table.cells())
-    rule = ["---" if i < table.labels else "--:" for i in range(len(header))]
-    lines = "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
-    return f"## {markdown_text(table.caption)}\n\n{lines}\n{markdown_text(table.note)}\n"
-
-
-def markdown_text(text: str) -> str:
-    """Returns text with its markup escaped. An underscore inside a word is none, nor are plain brackets."""
-    return re.sub(r"[\\`*<>|$&~#]|\b_|_\b|(?<=\])[(\[:]", r"\\\g<0>", " ".join(text.split()))
+    return f"## {escape_markdown(table.caption)}\n\n{to_markdown(table.to_text())}\n{escape_markdown(table.note)}\n"
 
 
 def latex(table: ResultTable) -> str:
-    """Returns the table as LaTeX, which needs the packages booktabs and adjustbox."""
-
-    def line(row: list[str]) -> str:
-        cells = (rf"\textbf{{{_latex(text)}}}" if isinstance(text, Marked) else _latex(text) for text in row)
-        return " & ".join(cells) + r" \\"
-
-    def body() -> Iterator[str]:
-        for i, (row, before) in enumerate(zip(rows, [None, *rows], strict=False)):
-            if before and table.labels > 1 and row[0] != before[0] and table.rows[i].get("task") == row[0]:
-                yield r"\midrule"
-            yield line(row)
-
-    header, *rows = table.cells()
-    lines = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{_latex(table.caption)}}}"]
-    lines += [r"\begin{adjustbox}{max width=\linewidth}"]
-    lines += [rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * (len(header) - table.labels)}}}"]
-    lines += [r"\toprule", line(header), r"\midrule", *body(), r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}"]
-    lines += [rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_latex(table.note)}}}", r"\end{table}", ""]
-    return "\n".join(lines)
+    """Returns the table as a float, which needs the packages booktabs and adjustbox."""
+    text = table.to_text()
+    lines = [
+        r"\begin{table}[htbp]",
+        r"\centering",
+        rf"\caption{{{escape_latex(table.caption)}}}",
+        r"\begin{adjustbox}{max width=\linewidth}",
+        to_latex(text, rules_above=_find_new_tasks(table, text)),
+        r"\end{adjustbox}",
+        rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {escape_latex(table.note)}}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+def _find_new_tasks(table: ResultTable, text: TextTable) -> list[int]:
+    """Returns the rows at which another task begins, in a table that has several rows for each."""
+    if table.labels < 2:
+        return []
+    names = [row[0] for row in text.rows]
+    return [i for i in range(1, len(names)) if names[i] != names[i - 1] and table.rows[i].get("task") == names[i]]
 
 
 def spreadsheet_columns(table: ResultTable) -> list[str]:

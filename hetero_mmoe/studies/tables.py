@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hetero_mmoe.studies import summary
-from hetero_mmoe.studies.formats import Marked, ResultTable
+from hetero_mmoe.studies.formats import ResultTable
 from hetero_mmoe.studies.summary import TITLES, Row
+from hetero_mmoe.text_tables import Marked
 
 _Results = dict[str, Any]
 _BOLD = "Bold marks an interval that excludes zero."
