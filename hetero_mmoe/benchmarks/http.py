@@ -19,37 +19,40 @@ import numpy as np
 from hetero_mmoe import serving
 from hetero_mmoe.errors import InputError
 
-CLIENTS, _FEWEST_PAIRS = 8, 20
-Rows = list[dict[str, Any]]
+CLIENTS = 8
+_FEWEST_PAIRS = 20
 
 
 def run(
     export: Path,
     users: Path,
     request: dict[str, Any],
-    events: Rows,
+    events: list[dict[str, Any]],
     seconds: float,
     requests: int,
     say: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns a record for a `request` to score, whose user has those `events`."""
-    server, body = serving.load(export, {"users": users}), json.dumps(request).encode()
+    server = serving.load(export, {"users": users})
+    body = json.dumps(request).encode()
     state = server.update(server.new_state(), events)
     say("Measuring HTTP, beside the same request in this process")
     with _service(export, users) as port:
         with _client(port) as send:
             send("/events", json.dumps({"events": events}).encode())
             calls = [lambda: send("/score", body), lambda: server.score(**request, state=state)]
-            if (status := calls[0]()[0]) != 200:
+            status, _ = send("/score", body)
+            if status != 200:
                 raise InputError(f"The service answered the benchmark's request with status {status}.")
             pairs = [[_seconds(call) for call in calls]]
             while len(pairs) <= _FEWEST_PAIRS or np.sum(pairs[1:]) < 4 * seconds:
                 pairs.append([_seconds(call) for call in calls])
         say(f"Measuring {requests:,} requests from {CLIENTS} clients, a tenth of them malformed")
         load = _under_load(port, body, requests)
-    (p50, own), (p99, _) = np.percentile(pairs[1:], (50, 99), axis=0).tolist()
+    p50, in_process_p50 = np.percentile(pairs[1:], 50, axis=0).tolist()  # the first pair compiles
+    p99, _ = np.percentile(pairs[1:], 99, axis=0).tolist()
     sizes = {"events": len(events), "candidates": len(request["candidates"]), "repeats": len(pairs) - 1}
-    return {"way": "http", **sizes, "p50_s": p50, "p99_s": p99, "in_process_p50_s": own, "load": load}
+    return {"way": "http", **sizes, "p50_s": p50, "p99_s": p99, "in_process_p50_s": in_process_p50, "load": load}
 
 
 def _under_load(port: int, body: bytes, requests: int) -> dict[str, Any]:
@@ -60,7 +63,9 @@ def _under_load(port: int, body: bytes, requests: int) -> dict[str, Any]:
         b'{"candidates": 7}',
         b"\xff",
     ]
-    answers, resident, seconds = list[tuple[int, float]](), list[float](), 0.0
+    answers: list[tuple[int, float]] = []  # the status and the seconds
+    resident: list[float] = []
+    seconds = 0.0
 
     def client(numbers: np.ndarray) -> None:
         with _client(port) as send:
@@ -76,7 +81,7 @@ def _under_load(port: int, body: bytes, requests: int) -> dict[str, Any]:
             seconds += time.perf_counter() - started
             with _client(port) as send:  # only Linux reports it
                 resident += map(float, re.findall(rb"\nprocess_resident_memory_bytes (\S+)", send("/metrics", None)[1]))
-    p50, p99 = np.percentile([own for status, own in answers if status == 200], (50, 99)).tolist()
+    p50, p99 = np.percentile([latency for status, latency in answers if status == 200], (50, 99)).tolist()
     statuses = collections.Counter(str(status) for status, _ in sorted(answers))
     return {"requests_per_s": requests / seconds, "p50_s": p50, "p99_s": p99, "statuses": statuses, "bytes": resident}
 
@@ -91,10 +96,11 @@ def _service(export: Path, users: Path) -> Iterator[int]:
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"HETERO_MMOE_TOKEN": ""}
     ) as process:
         try:
-            ready = (re.search(r"ready at \S+:(\d+)", line) for line in process.stdout or ())
-            if (found := next(filter(None, ready), None)) is None:
+            matches = (re.search(r"ready at \S+:(\d+)", line) for line in process.stdout or ())
+            ready = next(filter(None, matches), None)
+            if ready is None:
                 raise InputError("`serve` did not start. To measure without it, pass --requests=0.")
-            yield int(found[1])
+            yield int(ready[1])
         finally:
             process.kill()
 
@@ -103,7 +109,8 @@ def _service(export: Path, users: Path) -> Iterator[int]:
 def _client(port: int) -> Iterator[Callable[[str, bytes | None], tuple[int, bytes]]]:
     def send(path: str, body: bytes | None) -> tuple[int, bytes]:
         connection.request("GET" if body is None else "POST", path, body)
-        return (response := connection.getresponse()).status, response.read()
+        response = connection.getresponse()
+        return response.status, response.read()
 
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         yield send

@@ -32,7 +32,8 @@ from hetero_mmoe.training.random_keys import key_of
 
 WAYS = ("joint", "streaming from events", "streaming from a state")
 _SIMULATOR = SimulatorConfig(users=300)
-_NOW_MS, _TURNS = 1_710_000_000_000, 3
+_NOW_MS = 1_710_000_000_000
+_TURNS = 3
 
 
 def run(
@@ -46,7 +47,8 @@ def run(
     joint = _build_untrained_server(store, "joint", max(lengths))
     streaming = _build_untrained_server(store, "streaming", max(lengths))
     stores = list(store.names(store.sides[0]["key"]).values())
-    random, context = np.random.default_rng(0), {"user_id": "someone", "time_ms": _NOW_MS}
+    random = np.random.default_rng(0)
+    context = {"user_id": "someone", "time_ms": _NOW_MS}
 
     def some_events(count: int, last_ms: int) -> dict[str, list[Any]]:
         times = last_ms - 600_000 * np.arange(count)
@@ -72,22 +74,23 @@ def run(
         "state_bytes": len(streaming.new_state().to_bytes()),
     }
     for times in _in_turns(calls, seconds, say):
-        records = [
-            {"way": way, "events": length, "candidates": count, "repeats": len(own)}
-            | dict(zip(("p50_s", "p99_s"), np.percentile(own, (50, 99)).tolist(), strict=True))
-            for (way, length, count), own in times.items()
-        ]
+        records = []
+        for (way, length, count), latencies in times.items():
+            p50, p99 = np.percentile(latencies, (50, 99)).tolist()
+            sizes = {"events": length, "candidates": count, "repeats": len(latencies)}
+            records.append({"way": way, **sizes, "p50_s": p50, "p99_s": p99})
         yield about | {"records": records}
     if requests and importlib.util.find_spec("fastapi"):
-        candidates, past = (pa.table(x).to_pylist() for x in (some_ads(500), some_events(1024, _NOW_MS - 2000)))
+        candidates = pa.table(some_ads(500)).to_pylist()
+        past = pa.table(some_events(1024, _NOW_MS - 2000)).to_pylist()
         with files.scratch() as scratch:
             export = scratch / "export"
             write_export(streaming, export)
             # An export holds no table of users, so it is given that of the log.
             users = simulated.write(_SIMULATOR, scratch / "log", "parquet").with_name("users.parquet")
             request = {"candidates": candidates, "context": context}
-            found = http.run(export, users, request, past, seconds, requests, say)
-        yield about | {"records": [*records, found]}
+            http_record = http.run(export, users, request, past, seconds, requests, say)
+        yield about | {"records": [*records, http_record]}
 
 
 def _build_untrained_server(store: Store, encoder: str, length: int) -> Server:

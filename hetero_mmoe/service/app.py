@@ -18,7 +18,7 @@ from hetero_mmoe import __version__
 from hetero_mmoe.errors import CellError, InputError
 from hetero_mmoe.service import bodies
 from hetero_mmoe.service.database import UnavailableError
-from hetero_mmoe.service.examples import examples
+from hetero_mmoe.service.examples import make_examples
 from hetero_mmoe.service.guard import Guard
 from hetero_mmoe.service.journal import MisfitError
 from hetero_mmoe.service.metrics import Measured
@@ -93,7 +93,7 @@ def _openapi(app: FastAPI, server: Server, token: str) -> dict[str, Any]:
     """Describes the routes that the model in use answers, each with an example."""
     summary = f"Model {server.identity.hex()}"
     schema = get_openapi(title="hetero_mmoe", version=__version__, summary=summary, routes=app.routes)
-    example_bodies = examples(server.featuriser)
+    example_bodies = make_examples(server.featuriser)
     for path, methods in list(schema["paths"].items()):
         if "requestBody" not in methods.get("post", ()):
             continue

@@ -30,11 +30,12 @@ def without_erased(description: Description, logged: Featurised | None, erased_u
 
 def _may_be_rounded_up(description: Description, times: Microseconds, moment: int) -> Bool[np.ndarray, " events"]:
     """A log dates a rounded time at the last tick of its minute or day, which may be after a `moment` within that."""
-    found = np.zeros(len(times), bool)
-    if (clock := description.clock) is None:
-        return found
+    may_be_rounded = np.zeros(len(times), bool)
+    clock = description.clock
+    if clock is None:
+        return may_be_rounded
     grids = [(unit, 0) for unit in UNITS] + [grid for grids in clock.rounding.values() for grid in grids]
     for ends in (times + clock.tick, wall_clock(times + clock.tick, description.timezone)):
         for unit, offset in grids:
-            found |= ((ends - offset) % unit < clock.tick) & (times < moment + unit)
-    return found
+            may_be_rounded |= ((ends - offset) % unit < clock.tick) & (times < moment + unit)
+    return may_be_rounded

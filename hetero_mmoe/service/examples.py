@@ -16,7 +16,7 @@ _USER = "someone"
 _MICROSECONDS = {"s": SECOND, "ms": 1000, "us": 1, "ns": 0.001}
 
 
-def examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
+def make_examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
     """Returns the bodies by path."""
     description = featuriser.description
     history = description.history
@@ -56,7 +56,8 @@ def _context(description: Description, notation: Notation, time: int) -> dict[st
     context: dict[str, Any] = {description.user: _USER} if description.user else {}
     if description.time:
         local = datetime.datetime.fromtimestamp(time // SECOND, zoneinfo.ZoneInfo(notation.timezone or "UTC"))
-        if is_pattern(time_format := notation.time_format):
+        time_format = notation.time_format
+        if is_pattern(time_format):
             context[description.time] = local.strftime(str(time_format))
         elif time_format in _MICROSECONDS:
             context[description.time] = int(time // _MICROSECONDS[time_format])
@@ -67,7 +68,8 @@ def _context(description: Description, notation: Notation, time: int) -> dict[st
 
 def _cells(featuriser: Featuriser, names: Iterable[str], made_up: str) -> dict[str, Any]:
     """Returns the cells that no side table gives, and the keys by which those tables are joined."""
-    description, joined = featuriser.description, {slot for side in featuriser.sides for slot in side}
+    description = featuriser.description
+    joined = {slot for side in featuriser.sides for slot in side}
     cells: dict[str, Any] = {
         name: made_up
         for number, table in enumerate(description.tables)
@@ -75,6 +77,7 @@ def _cells(featuriser: Featuriser, names: Iterable[str], made_up: str) -> dict[s
         if key_slot(number, part) not in joined
     }
     for name in (name for name in names if description.slot(name) not in joined):
-        width = pool.longest if (pool := featuriser.pools.get(description.slot(name))) else 0
+        pool = featuriser.pools.get(description.slot(name))
+        width = pool.longest if pool else 0
         cells[name] = {"id": made_up, "ids": [made_up], "number": 1, "vector": [0] * width}[description.kinds[name]]
     return {name: cell for name, cell in cells.items() if name not in (description.user, description.time)}

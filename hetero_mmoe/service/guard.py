@@ -61,7 +61,8 @@ def _sign_of_a_proxy(scope: Scope, headers: Headers) -> str | None:
     """By default nginx adds no header and sends a loopback Host, so only its socket gives it away."""
     if not _is_own_address(headers.get("host", ""), scope["server"][1]):
         return "its Host is not the service's own address"
-    if name := next(filter(_PROXY_HEADERS.fullmatch, headers), None):
+    name = next(filter(_PROXY_HEADERS.fullmatch, headers), None)
+    if name:
         return f"it has the header {name[:40]}"
     if scope["http_version"] == "1.0":
         return "it is in HTTP/1.0, as proxies send it"

@@ -39,7 +39,7 @@ _WHOLE_LOG = ids.MISSING  # no user has this key. Under it, `rebuild` marks that
 _REBUILD = "Run `rebuild` with the export's workdir and this --states."
 
 
-class Histories:
+class UserHistories:
     """Keeps the states of `server`'s users in a database."""
 
     def __init__(self, server: Server, database: Database) -> None:

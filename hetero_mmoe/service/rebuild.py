@@ -9,7 +9,7 @@ from rich.progress import track
 from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.database import open_database
-from hetero_mmoe.service.histories import Histories
+from hetero_mmoe.service.histories import UserHistories
 from hetero_mmoe.serving.export import is_export
 from hetero_mmoe.serving.loading import open_server
 
@@ -29,7 +29,7 @@ def rebuild(
     owners = log.events["user"]
     users = owners[1:][owners[1:] != owners[:-1]]  # events are sorted by user, and event 0 is blank
     with contextlib.closing(open_database(states)) as database:
-        histories = Histories(server, database)
+        histories = UserHistories(server, database)
         for notice in histories.join_database(is_same_log=is_same_log):
             notify(notice)
         for start in track(range(0, len(users), _USERS_AT_A_TIME), "Building states", transient=True):

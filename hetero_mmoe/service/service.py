@@ -14,7 +14,7 @@ from hetero_mmoe.data.prepare.table_losses import Contents, count_contents, desc
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service import bodies, posted
 from hetero_mmoe.service.database import Database, UnavailableError
-from hetero_mmoe.service.histories import Histories
+from hetero_mmoe.service.histories import UserHistories
 from hetero_mmoe.service.metrics import Metrics
 from hetero_mmoe.service.spellings import keys_by_person, regroup_journals
 from hetero_mmoe.serving.featuriser import Featuriser
@@ -155,7 +155,7 @@ class Service:
         server = open_server(path, self._tables, notices.append)
         if compares_tables:
             self._refuse_broken_tables(server.featuriser)
-        histories = Histories(server, self._database)
+        histories = UserHistories(server, self._database)
         notices += histories.join_database(self._without_log)
         server.compile()
         regroup_journals(server.featuriser, self._database)  # last, since the model in use may group them otherwise
@@ -179,14 +179,14 @@ class Service:
                     'written, reload once it is whole. If it is right, POST /reload with {"force": true}.'
                 )
 
-    def _fetch_state(self, histories: Histories, user: int, cutoff: int) -> UserState:
+    def _fetch_state(self, histories: UserHistories, user: int, cutoff: int) -> UserState:
         state, was_rebuilt = histories.fetch_state(user, cutoff)
         if was_rebuilt:
             self.metrics.rebuilt.inc()
         return state
 
     def _answer(
-        self, histories: Histories, rows: pa.Table, stored_state: UserState | None, unknown_ids: Counter[str]
+        self, histories: UserHistories, rows: pa.Table, stored_state: UserState | None, unknown_ids: Counter[str]
     ) -> dict[str, Any]:
         self.metrics.count_unknown(unknown_ids)
         return {

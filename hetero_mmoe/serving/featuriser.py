@@ -28,7 +28,7 @@ from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import count_unknown
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.cells import Cells, pad_to
-from hetero_mmoe.serving.recommender.inputs import NetworkFields, divide_fields, make_repeat_cells
+from hetero_mmoe.serving.recommender.inputs import NetworkFields, divide_fields, make_past_item_cells
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.objects import ObjectTable, Rows
 from hetero_mmoe.tables.reader import Source, column_of
@@ -196,7 +196,7 @@ class Featuriser:
         fields = self._make_network_cells(self.networks.ranker, with_calendar, pools, are_events)
         next_item_fields = self._make_network_cells(self.networks.next_item, with_calendar, pools, are_events)
         if are_events:
-            next_item_fields |= make_repeat_cells(self.description, columns)
+            next_item_fields |= make_past_item_cells(self.description, columns)
             key = self._event_keys.of(self.description, columns)
         else:
             key = columns["user"]  # which nothing reads

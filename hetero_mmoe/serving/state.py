@@ -19,7 +19,7 @@ _REMEDY = "Build it again from the user's events."
 
 StatePart = tuple[np.ndarray, ...]
 """Arrays that only the code which made them can interpret. A model that has no use for a part leaves it empty."""
-PART_NAMES = ("ranker_memory", "next_item_memory", "counts", "repeat_counts")
+PART_NAMES = ("ranker_memory", "next_item_memory", "counts", "past_items")
 """Stored states have their parts in this order."""
 
 
@@ -38,7 +38,7 @@ class UserState:
         ranker_memory: What the ranker's `Runtime` keeps of the events.
         next_item_memory: The same for the next-item model.
         counts: The lifelong counts that the ranker reads.
-        repeat_counts: How often and how lately the user met each item, for recommending it again.
+        past_items: How often and how lately the user met each item, for recommending it again.
     """
 
     model: bytes = field(repr=False)
@@ -48,7 +48,7 @@ class UserState:
     ranker_memory: StatePart = field(default=(), repr=False)
     next_item_memory: StatePart = field(default=(), repr=False)
     counts: StatePart = field(default=(), repr=False)
-    repeat_counts: StatePart = field(default=(), repr=False)
+    past_items: StatePart = field(default=(), repr=False)
 
     @property
     def parts(self) -> list[StatePart]:

@@ -10,7 +10,7 @@ from hetero_mmoe import datasets, serving
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.service.database import open_database
-from hetero_mmoe.service.histories import Histories
+from hetero_mmoe.service.histories import UserHistories
 from hetero_mmoe.serving.featuriser import Featuriser
 from tests.logs import START, describe, fingerprints, read_csv, write_csv
 
@@ -65,7 +65,7 @@ def server_of(path):
 def joined(path, states):
     """Yields a model's histories, and their database."""
     with contextlib.closing(open_database(str(states))) as database:
-        histories = Histories(server_of(path), database)
+        histories = UserHistories(server_of(path), database)
         histories.join_database()
         yield histories, database
 

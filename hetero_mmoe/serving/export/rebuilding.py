@@ -22,8 +22,8 @@ from hetero_mmoe.serving.export.inferred_config import infer_configs
 from hetero_mmoe.serving.model_functions import ModelFunctions, RankerFunctions
 from hetero_mmoe.serving.recommender.live import NextItemFunctions
 from hetero_mmoe.serving.runtime import Function
+from hetero_mmoe.storage.changes import list_code_changes
 from hetero_mmoe.storage.migrations import saved_config
-from hetero_mmoe.storage.workdir import config_changes
 
 
 def rebuild_functions(model: ExportedModel) -> dict[str, Function]:
@@ -45,7 +45,7 @@ def _read_config(model: ExportedModel, run: dict[str, Any]) -> Config:
         if not run["kinds"]:
             raise
         raise InputError(f"that needs your {' and '.join(run['kinds'])}, registered before `load`.") from None
-    changes = config_changes(run, config)
+    changes = list_code_changes(run, config, lambda: kinds)
     if changes:
         raise InputError(f"{changes[0]}.")
     return config

@@ -22,6 +22,7 @@ from hetero_mmoe.serving.recommender.catalogue import write_catalogue
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.server import Server
 from hetero_mmoe.storage import checksums, files, outputs, workdir
+from hetero_mmoe.storage.changes import saved_form
 
 
 @doing("Exporting")
@@ -74,11 +75,15 @@ def _write_numbered(folder: ArrayFolder, table: str, arrays: Iterable[Any]) -> N
 
 
 def _write_config(config: Config, path: Path) -> dict[str, Any]:
-    """Copies the user's own Python files, and returns what a run.json would say of them and of the config."""
-    config = dataclasses.replace(config, imports=())  # those paths name people and machines
+    """Copies the Python files of the user's own layers, and returns what a run.json would say of those and the config.
+
+    It keeps only the sections that shape the network. So an export never needs the user's loss or optimizer, and does
+    not show the paths under `imports`, which name people and machines.
+    """
+    config = Config(data=config.data, model=config.model)
     return {
         "format_version": workdir.FORMAT_VERSION,
-        **workdir.saved_form(config),
+        **saved_form(config),
         "imports": imports.save(config.model.outside, path / export.CODE_FOLDER),
     }
 

@@ -32,8 +32,8 @@ def divide_fields(description: Description, fitted: Fitted) -> NetworkFields:
     return NetworkFields(fitted, pretraining.fitted, pretraining.config, computed, pretraining.until)
 
 
-def make_repeat_cells(description: Description, events: Columns) -> Cells:
-    """Returns what the counts of repeated items need of some events. They are empty unless the model recommends."""
+def make_past_item_cells(description: Description, events: Columns) -> Cells:
+    """Returns what the counts of past items need of some events. It is empty unless the model recommends."""
     task = description.recommends
     if task is None:
         return {}

@@ -16,7 +16,7 @@ from hetero_mmoe.serving.state import UserState
 
 
 class ServedRecommender:
-    """Owns a state's `next_item_memory` and `repeat_counts`.
+    """Owns a state's `next_item_memory` and `past_items`.
 
     Attributes:
         runtime: The network.
@@ -26,28 +26,28 @@ class ServedRecommender:
     def __init__(self, runtime: Runtime, catalogue: ServedCatalogue | None) -> None:
         self.runtime = runtime
         self.catalogue = catalogue
-        self._repeat_counter = None
+        self._past_item_counter = None
         if catalogue:
-            self._repeat_counter = PastItemCounter(*runtime.fitted.capacities.values())
+            self._past_item_counter = PastItemCounter(*runtime.fitted.capacities.values())
 
     def add_empty_parts(self, state: UserState) -> UserState:
-        repeat_counts = self._repeat_counter.blank if self._repeat_counter else ()
-        return dataclasses.replace(state, next_item_memory=self.runtime.blank_memory, repeat_counts=repeat_counts)
+        past_items = self._past_item_counter.blank if self._past_item_counter else ()
+        return dataclasses.replace(state, next_item_memory=self.runtime.blank_memory, past_items=past_items)
 
     def advance(self, state: UserState, events: Featurised, keep_shapes: bool) -> UserState:
         """Returns the state with this model's parts after the events. `Server.advance` does the rest."""
         cells = events.next_item_fields
         memory = self.runtime.advance(state.next_item_memory, cells, events.time)
-        repeat_counts = state.repeat_counts
-        if self._repeat_counter:
-            repeat_counts = self._repeat_counter.update(repeat_counts, cells, events.time, keep_shapes)
-        return dataclasses.replace(state, next_item_memory=memory, repeat_counts=repeat_counts)
+        past_items = state.past_items
+        if self._past_item_counter:
+            past_items = self._past_item_counter.update(past_items, cells, events.time, keep_shapes)
+        return dataclasses.replace(state, next_item_memory=memory, past_items=past_items)
 
     def recommend(self, state: UserState, k: int) -> pa.Table:
         assert self.catalogue is not None
         check_k(k)
         user_vector = self.runtime.embed_user(state.next_item_memory)
-        logits = self.catalogue.items.scores(user_vector, unpack_past_items(state.repeat_counts))
+        logits = self.catalogue.items.scores(user_vector, unpack_past_items(state.past_items))
         _, rank, item, score = top_k(logits, k)
         return pa.table({"rank": rank, "item": self.catalogue.names.take(item), "score": score})
 
