@@ -100,24 +100,3 @@ class Examples(NamedTuple):
     targets: Targets
     seeds: UInt32[Array, " B"]  # for dropout
     levels: Int[Array, "B features"] | None = None  # of the `training_only` features
-
-
-class Passes(NamedTuple):
-    """For next-item training: timelines in which every event is to be predicted, and the items to score.
-
-    A timeline holds several users, end to end. Their times lie thousands of years apart, so that none reads another.
-    """
-
-    timelines: Timelines
-    cutoff: Int[Array, "T N"]  # how many of its timeline's events each one sees
-    items: dict[str, Shaped[Array, "items ..."]]  # the fields of the T N events' items, and then of the negatives
-
-
-class NextItemExamples(NamedTuple):
-    """What a step of next-item training takes."""
-
-    batch: Passes
-    weight: Float[Array, "T N"]  # 1 for a target, else 0
-    skipped: UInt32[Array, "targets words"]  # a bit for each negative that does not count against a target
-    log_draws: Float[Array, " negatives"]  # the log of how often each is expected among a step's negatives
-    seeds: UInt32[Array, " T"]  # for dropout

@@ -1,13 +1,12 @@
 """The sampled softmax that a next-item model is trained with."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.model.fields import FieldModel, TableRows
+from hetero_mmoe.next_item.batch import NextItemExamples
 from hetero_mmoe.training.gradients import ObjectiveValue
 from hetero_mmoe.training.step import Trainer
 
@@ -33,13 +32,11 @@ def sampled_softmax_loss(
     return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
 
-def next_item_objective(model: FieldModel, rows: TableRows, examples: Any) -> ObjectiveValue:
-    passes, weight, skipped_bits, log_draws, seeds = examples
-    users, items = model(passes, rows, seeds)
-    skipped = _unpack_bits(skipped_bits, len(log_draws))
-    losses = sampled_softmax_loss(users.reshape(weight.size, -1), items, skipped, log_draws)
-    total = losses @ weight.ravel()
-    return ObjectiveValue(total, total[None], is_real=weight > 0)
+def next_item_objective(model: FieldModel, rows: TableRows, examples: NextItemExamples) -> ObjectiveValue:
+    users, items = model(examples.batch, rows, examples.seeds)
+    skipped = _unpack_bits(examples.skipped, len(examples.log_draws))
+    total = sampled_softmax_loss(users, items, skipped, examples.log_draws) @ examples.weight
+    return ObjectiveValue(total, total[None], is_real=examples.weight > 0)
 
 
 def build_trainer(model: FieldModel, config: Config, steps: int, rows: int) -> Trainer:

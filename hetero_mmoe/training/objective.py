@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.batch import Examples
 from hetero_mmoe.config import TrainConfig
-from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.fields import TableRows
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.training.gradients import ObjectiveValue
@@ -41,7 +40,8 @@ def ranking_objective(
     task_weights = jnp.array([config.task_weights.get(task.name, 1.0) for task in model.tasks])
     is_real = examples.targets.weight > 0
     if config.decorrelation:
-        correlation = expert_correlation(_find_expert_outputs(model), is_real)
+        expert_outputs = model.variables["intermediates"]["mixture"]["expert_outputs"][-1]
+        correlation = expert_correlation(expert_outputs, is_real)
         model.sow("losses", "decorrelation", config.decorrelation * correlation)
     return ObjectiveValue(task_losses @ task_weights, task_losses, is_real)
 
@@ -65,13 +65,3 @@ def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"
         total += (correlations**2).sum() - squared_norms[:, one] @ squared_norms[:, other]
     pairs = max(math.comb(experts, 2), 1)
     return total / (pairs * width**2)
-
-
-def _find_expert_outputs(model: Ranker) -> Float[Array, "B E W"]:
-    sown = model.variables.get("intermediates", {}).get("mixture", {})
-    if "expert_outputs" not in sown:
-        raise InputError(
-            f"train.decorrelation needs the experts' outputs, which the mixture {model.config.mixture!r} does not "
-            'give. Let it call self.sow("intermediates", "expert_outputs", outputs), with [batch, experts, width].'
-        )
-    return sown["expert_outputs"][-1]

@@ -115,28 +115,6 @@ class Batcher:
         begin, end = self._find_latest_events(rows, length)
         return _list_events(begin, end, length)
 
-    def packed(
-        self, events: Int64[np.ndarray, "... N"], hidden: np.ndarray | None = None, shifts: np.ndarray | None = None
-    ) -> Timelines:
-        """Returns timelines that each hold several users' events. The `hidden` ones go without their item's id."""
-        log = self._log
-        cells = {f.name: self.cells(log.events, f, events) for f in self._fitted.fields if f.on_event}
-        if hidden is not None:
-            cells[str(log.description.item)][hidden] = 0
-        time = split_time(log.events["time"][events])
-        time[..., 0] += self.shifts(events) if shifts is None else shifts
-        return Timelines(cells, time)
-
-    def shifts(self, events: Int64[np.ndarray, "... N"]) -> Int32[np.ndarray, "... N"]:
-        """Returns what moves each user of a timeline 2,000 years on from the last. Only differences count: it wraps."""
-        users = self._log.events["user"][events]
-        is_new = (users[..., 1:] != users[..., :-1]) | (events[..., 1:] < events[..., :-1])
-        return (np.insert(is_new.cumsum(axis=-1), 0, 0, axis=-1) << 26).astype(np.int32)
-
-    def item_cells(self, stored: Columns) -> dict[str, np.ndarray]:
-        """Returns the items' stored columns as the model takes them."""
-        return {f.name: self.cells(stored, f, ...) for f in self._fitted.fields if f.on_candidate}
-
     def _find_latest_events(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the last `length` events of each row's history begin and end."""
         end = self._log.impressions["end"][rows]
