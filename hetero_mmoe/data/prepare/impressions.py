@@ -24,6 +24,7 @@ from hetero_mmoe.data.prepare.time_reader import LabelTimes
 from hetero_mmoe.data.prepare.zones import check_zone
 from hetero_mmoe.data.store import SPLITS
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.tables import cells
 from hetero_mmoe.tables.chunk import Chunk
 
@@ -94,7 +95,7 @@ def lots(columns: Columns) -> Float[np.ndarray, " rows"]:
     drawn = columns["position"].astype(np.uint64)
     if "request" in columns:
         drawn = np.where(columns["request"] == ids.MISSING, drawn, columns["request"])
-    return ids.scramble(drawn) / 2.0**64
+    return scramble(drawn) / 2.0**64
 
 
 def _refuse_early_outcomes(

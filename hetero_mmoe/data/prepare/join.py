@@ -11,6 +11,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description, SideTable
 from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.hashing import scramble
 
 Keys = UInt64[np.ndarray, " rows"]
 
@@ -22,7 +23,7 @@ def key_slot(table: int, part: int) -> str:
 
 def combined(keys: Sequence[Keys]) -> Keys:
     """Returns one fingerprint for a key of several columns. It is missing if any of them is."""
-    mixed = functools.reduce(lambda first, second: ids.scramble(first) ^ second, keys)
+    mixed = functools.reduce(lambda first, second: scramble(first) ^ second, keys)
     return np.where(np.all(keys, axis=0), mixed, np.uint64(ids.MISSING))
 
 

@@ -17,6 +17,7 @@ from hetero_mmoe.data.prepare.row_clusters import Together
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.leaks.columns import Column, Leak, find_copies_of_amount, find_leaks
 
 Rows = Int64[np.ndarray, " rows"]
@@ -67,7 +68,7 @@ def _test_by_row(log: Log, training_rows: int, item: str | None) -> Iterator[tup
     rows = np.sort(np.random.default_rng(0).choice(training_rows, size, replace=False))
     counted = defined(description.tasks, labels[rows]) & log.impressions["final"][rows]
     users = log.impressions["user"][rows]
-    folds = ids.scramble(np.where(users == ids.MISSING, rows.astype(np.uint64), users)) % 2
+    folds = scramble(np.where(users == ids.MISSING, rows.astype(np.uint64), users)) % 2
 
     # What the description names as the item or the user is known beforehand.
     names = [name for name in description.features if name not in (description.item, description.user)]

@@ -9,6 +9,7 @@ from jaxtyping import Bool, UInt64
 from hetero_mmoe.data import clock, ids
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare import rounding, zones
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader
 from hetero_mmoe.tables.times import SECOND, Microseconds, Times
@@ -130,7 +131,7 @@ class TimeReader:
         kinds = _read_ids(chunk, history.engagement if history else None)
         if len(np.unique(kinds)) > _MOST_GROUPS:
             kinds %= _MOST_GROUPS
-        _, rows = np.unique(ids.scramble(users + kinds) ^ ids.scramble(times.latest), return_index=True)
+        _, rows = np.unique(scramble(users + kinds) ^ scramble(times.latest), return_index=True)
         rows = rows[times.span[rows] > 0]
         return {kind: times.latest[rows[kinds[rows] == kind]] for kind in np.unique(kinds[rows]).tolist()}
 
