@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hetero_mmoe.campaign.features import Examples
-from hetero_mmoe.campaign.trees import Trees
+from hetero_mmoe.campaign.trees import CampaignTrees
 from hetero_mmoe.clusters import deal_clusters
 
 _LEAVES, _RATE, _SHARE_KEPT = 8, 0.15, 0.7
@@ -20,8 +20,8 @@ def order(examples: Examples, kept: Sequence[int], count: int, seed: int) -> dic
     left, dropped = [*kept, *(i for i in range(len(examples.features)) if i not in kept)], list[int]()
     shares, size = dict[int, float](), 3 * count
     while len(left) > max(len(kept), 1):
-        trees = Trees(examples.of(left) if dropped or kept else examples, seed)
-        gains = dict(zip(left, trees.gains(trees.boosted(_LEAVES, _RATE)), strict=True))
+        trees = CampaignTrees(examples.of(left) if dropped or kept else examples, seed)
+        gains = dict(zip(left, trees.sum_gains(trees.fit_boosted(_LEAVES, _RATE)), strict=True))
         if len(left) >= count or not shares:
             shares = {column: gain / (sum(gains.values()) or 1) for column, gain in gains.items()}
         ranked = [*kept, *sorted(left[len(kept) :], key=gains.__getitem__, reverse=True)]
@@ -34,11 +34,11 @@ def stability(examples: Examples, count: int, resamples: int, most_rows: int, se
     """Returns the share of random halves of the clusters on which each column is among the `count` that gain most."""
     if not resamples:
         return {}
-    trees = Trees(examples, seed)
+    trees = CampaignTrees(examples, seed)
     random = np.random.default_rng(seed)
     picked = Counter[int]()
     for _ in range(resamples):
         half = np.flatnonzero(deal_clusters(examples.clusters, examples.labels == 1, [0.5, 0.5], random) == 0)
-        gains = trees.gains(trees.quickly_on(random.permutation(half)[: most_rows // 2].tolist()))
+        gains = trees.sum_gains(trees.fit_quickly(random.permutation(half)[: most_rows // 2].tolist()))
         picked.update(i for i in np.argsort(-gains)[:count].tolist() if gains[i])
     return {feature.name: picked[i] / resamples for i, feature in enumerate(examples.features)}

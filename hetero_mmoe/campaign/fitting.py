@@ -6,49 +6,41 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
-from sklearn.naive_bayes import CategoricalNB
-from threadpoolctl import threadpool_limits
 
 from hetero_mmoe.campaign.features import Examples, Values, design
 from hetero_mmoe.campaign.intervals import Z, auc_difference, auc_spread
 from hetero_mmoe.campaign.models import Model, level_codes
-from hetero_mmoe.campaign.trees import SHAPES, Trees
+from hetero_mmoe.campaign.trees import SHAPES, CampaignTrees
 from hetero_mmoe.clusters import design_effect
 from hetero_mmoe.metrics import auc
+from hetero_mmoe.tabular import linear
 
 _RATE, _CORNERS, _FARTHEST = 0.06, (0.25, 0.75, 0.95), 1e3
 
 
-def fitted(kind: str, examples: Examples, leaves: int = SHAPES[1], seed: int = 0, rounds: int | None = None) -> Model:
-    features, values, labels = examples[:3]
-    if kind == "naive_bayes":
-        return Model(kind, features, _naive_bayes(examples)).centred(values)
+def fit_model(
+    kind: str, examples: Examples, leaves: int = SHAPES[1], seed: int = 0, rounds: int | None = None
+) -> Model:
+    features = examples.features
+    if kind == "naive_bayes":  # on levels, as few marketing columns are bell-shaped
+        codes = level_codes(features, examples.training).T
+        seen_levels = [feature.seen for feature in features]
+        sizes = [feature.levels.size for feature in features]
+        arrays = linear.fit_naive_bayes(codes, examples.labels, seen_levels, sizes)._asdict()
+        return Model(kind, features, arrays).centred(examples.training)
     if kind == "logistic_regression":
-        inputs = design(features, values, False, examples.out_of_fold).inputs.astype(float)
-        with threadpool_limits(1):
-            found = LogisticRegression(max_iter=1000).fit(inputs, labels)
-        return Model(kind, features, {"weights": found.coef_[0], "intercept": found.intercept_}).centred(values)
-    trees = Trees(examples, seed)
-    booster = trees.forest() if kind == "random_forest" else trees.boosted(leaves, _RATE, rounds)
-    return Model(kind, features, {}, booster.model_to_string())
-
-
-def _naive_bayes(examples: Examples) -> dict[str, np.ndarray]:
-    """Fits naive Bayes on levels, as few marketing columns are bell-shaped. An unseen level is no evidence."""
-    features, values, labels = examples[:3]
-    sizes = [feature.levels.size for feature in features]
-    found = CategoricalNB(min_categories=sizes).fit(level_codes(features, values).T, labels)
-    evidence = np.zeros((len(features), max(sizes)))
-    for row, feature, (others, responders) in zip(evidence, features, found.feature_log_prob_, strict=True):
-        row[feature.seen] = (responders - others)[feature.seen]
-    return {"evidence": evidence, "intercept": np.diff(found.class_log_prior_)}
+        inputs = design(features, examples.training, False, examples.out_of_fold).inputs
+        arrays = linear.fit_logistic_regression(inputs, examples.labels)._asdict()
+        return Model(kind, features, arrays).centred(examples.training)
+    binned = CampaignTrees(examples, seed)
+    trees = binned.fit_forest() if kind == "random_forest" else binned.fit_boosted(leaves, _RATE, rounds)
+    return Model(kind, features, {}, trees.to_text())
 
 
 def best_leaves(examples: Examples, seed: int) -> int:
     """Returns the size of tree that suits the validation rows. Small ones do where columns merely add up."""
-    trees = Trees(examples, seed)
-    return min(SHAPES, key=lambda leaves: trees.boosted(leaves, 2 * _RATE).best_score["valid_0"]["binary_logloss"])
+    binned = CampaignTrees(examples, seed)
+    return min(SHAPES, key=lambda leaves: binned.fit_boosted(leaves, 2 * _RATE).validation_loss)
 
 
 def best_model(
@@ -61,7 +53,7 @@ def best_model(
     """
     leaders, curves, labels = [], {kind: list[float]() for kind in kinds}, examples.validation_labels
     for k in sizes:
-        models = [fitted(kind, examples.of(range(k)), leaves, seed) for kind in kinds]
+        models = [fit_model(kind, examples.of(range(k)), leaves, seed) for kind in kinds]
         logits = [model.logits(examples.validation) for model in models]
         for own, curve in zip(logits, curves.values(), strict=True):
             curve.append(auc(labels, own, np.ones(len(labels))) or 0)
@@ -76,11 +68,11 @@ def best_model(
 
 def refitted(model: Model, examples: Examples, leaves: int, seed: int) -> Model:
     """Returns a model of the same kind and size, fitted to more rows."""
-    return fitted(model.kind, examples, leaves, seed, model.trees.count("\nTree="))
+    return fit_model(model.kind, examples, leaves, seed, model.trees.count("\nTree="))
 
 
 def calibrated(final: Model, model: Model, examples: Examples, kept_share: float, is_by_time: bool) -> Model:
-    """Maps the log odds through a rising line with a few corners, fitted to `model` on validation rows.
+    """Maps the log odds through a monotone piecewise-linear calibration, fitted to `model` on validation rows.
 
     `final` may have learned from those too. The line is moved until its probabilities add up to the responders.
     Training rows count in that, unless they are from an earlier time. Down-sampling kept `kept_share` of their others.

@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from pathlib import Path
 
-import lightgbm
 import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, logit
@@ -15,9 +14,9 @@ from scipy.special import expit, logit
 from hetero_mmoe.campaign import migration
 from hetero_mmoe.campaign.as_of import Anchor, AsOf
 from hetero_mmoe.campaign.features import Cells, Feature, Values, design
-from hetero_mmoe.campaign.trees import threads
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
+from hetero_mmoe.tabular.trees import Trees
 
 FORMAT_VERSION = 3
 _ROWS_AT_A_TIME = 1 << 15
@@ -25,7 +24,7 @@ _ROWS_AT_A_TIME = 1 << 15
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """Its `arrays` may have a `calibration`: the corners of a rising line from its own log odds to calibrated ones."""
+    """Its `arrays` may have a `calibration`: the knots of a piecewise-linear map of its log odds."""
 
     kind: str
     features: list[Feature]
@@ -46,8 +45,8 @@ class Model:
     def _logits(self, values: Cells) -> Values:
         if not self.trees:
             return self.arrays["intercept"] + self._terms(values).sum(axis=1)
-        found = self._predicted(design(self.features, values, True).inputs, False)
-        return logit(np.clip(found, 1e-6, 1 - 1e-6)) if self.kind == "random_forest" else found
+        outputs = self._trees.predict(design(self.features, values, True).inputs)
+        return logit(np.clip(outputs, 1e-6, 1 - 1e-6)) if self.kind == "random_forest" else outputs
 
     def contributions(self, values: Cells) -> Float[np.ndarray, "rows features"]:
         """Returns how far each feature moves each row from the mean of the training rows: their Shapley values."""
@@ -57,8 +56,8 @@ class Model:
         if not self.trees:
             return self._terms(values) - self.arrays["means"][None]
         inputs, owners = design(self.features, values, True)
-        averaged = self._booster.num_trees() if self.kind == "random_forest" else 1
-        return _by_feature(self._predicted(inputs, True)[:, :-1] / averaged, owners)
+        averaged = self._trees.count() if self.kind == "random_forest" else 1
+        return _by_feature(self._trees.compute_shapley_values(inputs) / averaged, owners)
 
     def centred(self, training: Cells) -> "Model":
         """Returns a model that is a sum of terms, with their means."""
@@ -71,15 +70,10 @@ class Model:
         inputs, owners = design(self.features, values, False)
         return _by_feature(inputs * self.arrays["weights"][None], owners)
 
-    def _predicted(self, inputs: np.ndarray, by_input: bool) -> np.ndarray:
-        options = {"pred_contrib": by_input, "num_threads": threads(inputs.size * (50 if by_input else 1))}
-        return np.asarray(self._booster.predict(inputs, **options))  # type: ignore[arg-type]
-
     @functools.cached_property
-    def _booster(self) -> lightgbm.Booster:
-        """Without its objective, it gives log odds, or a forest's mean."""
-        head, _, rest = self.trees.partition("\nobjective=")
-        return lightgbm.Booster(model_str=head + "\n" + rest.partition("\n")[2])
+    def _trees(self) -> Trees:
+        """They predict log odds, or a forest's mean rate."""
+        return Trees.load_without_link(self.trees)
 
     def save(self, path: Path) -> None:
         about = {key: x for key, x in dataclasses.asdict(self).items() if key not in ("arrays", "trees")}

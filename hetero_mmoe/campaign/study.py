@@ -145,7 +145,7 @@ def _all_columns(
 ) -> dict[str, Any]:
     """Returns how boosted trees on all usable columns do, and the model's AUC less theirs."""
     test = rows.sampled(rows.part == 2, found.most_rows)
-    trees = fitting.fitted("gradient_boosting", found.examples, leaves, seed)
+    trees = fitting.fit_model("gradient_boosting", found.examples, leaves, seed)
     scores = _final(trees, found.columns, table, rows, found.most_rows, leaves, seed).logits(
         table.values(found.columns, test)
     )

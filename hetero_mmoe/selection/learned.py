@@ -1,56 +1,22 @@
 """Relevances that fit something, on a sample: nearest neighbours, a forest, a model, or a user's own function."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
-from sklearn import ensemble, feature_selection, linear_model, model_selection, naive_bayes
+from sklearn import feature_selection, model_selection
 from sklearn.base import is_classifier
-from threadpoolctl import threadpool_limits
 
-from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.levels import MOST_LEVELS
 from hetero_mmoe.selection.sampling import Sample
+from hetero_mmoe.tabular import estimators
 
 Columns = Int[np.ndarray, " columns"]
 Scores = Float[np.ndarray, " columns"]
-_FOLDS, _FEWEST_FOR_NEIGHBOURS, _FEWEST_FOR_THREADS = 3, 5, 200_000
-
-
-def estimator(name: str, has_classes: bool, rows: int, seed: int) -> Any:
-    """Returns one of `settings.MODELS`, with leaves large enough that its probabilities mean something."""
-    leaf = int(np.clip(rows // 50, 1, 20))
-    match name:
-        case "logistic_regression" if has_classes:
-            return linear_model.LogisticRegression(max_iter=1000)
-        case "naive_bayes" if has_classes:
-            return naive_bayes.GaussianNB()
-        case "random_forest":
-            forest = ensemble.RandomForestClassifier if has_classes else ensemble.RandomForestRegressor
-            return forest(100, max_depth=10, min_samples_leaf=leaf, max_features="sqrt", random_state=seed)
-        case "gradient_boosting":
-            boosting = (
-                ensemble.HistGradientBoostingClassifier if has_classes else ensemble.HistGradientBoostingRegressor
-            )
-            return boosting(
-                max_depth=4, learning_rate=0.07, min_samples_leaf=leaf, early_stopping=False, random_state=seed
-            )
-    raise InputError(f"The relevance {name!r} needs a target with classes. Choose another.")
-
-
-def threads_for(rows: int) -> Any:
-    """Limits boosting to one thread on few rows, where more gain nothing and can stall on a busy machine."""
-    return threadpool_limits(1 if rows < _FEWEST_FOR_THREADS else usable_cores(), "openmp")
-
-
-def fitted(name: str, has_classes: bool, values: np.ndarray, target: np.ndarray, seed: int) -> Any:
-    """A forest grows on all cores. Its threads race on the warning filters, which are therefore put back."""
-    model = estimator(name, has_classes, len(values), seed)
-    with threads_for(len(values)), warnings.catch_warnings():
-        return model.set_params(**({"n_jobs": usable_cores()} if name == "random_forest" else {})).fit(values, target)
+_FOLDS = 3
+_FEWEST_FOR_NEIGHBOURS = 5
 
 
 def neighbours(sample: Sample, columns: Columns, seed: int) -> Scores:
@@ -71,14 +37,16 @@ def forest_importance(sample: Sample, columns: Columns, seed: int) -> Scores:
     """Trees work in float32, so columns are standardised first. They do see the gaps."""
     values = np.stack([sample.standard(column) for column in columns], axis=1, dtype=np.float32)
     values[np.isnan(sample.values[:, columns])] = np.nan
-    return fitted("random_forest", sample.has_classes, values, sample.target, seed).feature_importances_
+    return estimators.fit_forest(values, sample.target, sample.has_classes, seed).feature_importances_
 
 
 def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> Scores:
     """What the model makes of each column alone, cross-validated: 2 AUC - 1, or R²."""
     rows, scoring, splitter = np.arange(len(sample.target)), "r2", model_selection.KFold
     if isinstance(model, str):
-        model = estimator(model, sample.has_classes, len(rows), seed)
+        if model in estimators.ONLY_FOR_CLASSES and not sample.has_classes:
+            raise InputError(f"The relevance {model!r} needs a target with classes. Choose another.")
+        model = estimators.make_estimator(model, sample.has_classes, len(rows), seed)
     if is_classifier(model) != sample.has_classes:
         kind = "has classes" if sample.has_classes else "is continuous"
         raise InputError(f"The target {kind}, which {type(model).__name__} does not fit. Change the model, or `task`.")
@@ -94,7 +62,7 @@ def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> Scor
         values = sample.standard(column)[rows, None]
         if sample.categorical[column]:
             values = (values == np.unique(values)[None]).astype(float)
-        with threads_for(len(rows)):
+        with estimators.limit_threads(values.size):
             scores.append(model_selection.cross_val_score(model, values, sample.target[rows], **options).mean())
     return np.nan_to_num(2 * np.array(scores) - 1 if sample.has_classes else np.array(scores))
 

@@ -43,8 +43,7 @@ class Measures:
         elif kind == "forest":
             scores = learned.forest_importance(self._sample, columns, seed)
         elif isinstance(kind, str) or hasattr(kind, "fit"):
-            with learned.threads_for(len(self._sample.target)):
-                scores = learned.model_score(kind, self._sample, columns, seed)
+            scores = learned.model_score(kind, self._sample, columns, seed)
         else:
             scores = learned.own(kind, self._sample, columns)
         return np.maximum(scores, 0)

@@ -9,8 +9,8 @@ from hetero_mmoe.campaign import fitting
 from hetero_mmoe.campaign.effects import effects_of
 from hetero_mmoe.campaign.features import Examples, design, fitted_feature
 from hetero_mmoe.campaign.models import load_model
-from hetero_mmoe.selection import learned
 from hetero_mmoe.selection.settings import MODELS
+from hetero_mmoe.tabular.estimators import limit_threads, make_estimator
 
 
 def drawn(rows, seed):
@@ -35,7 +35,7 @@ def test_each_model_is_calibrated_after_down_sampling_explains_itself_and_is_sav
     examples = Examples(
         features_of(values), values[:, kept], labels[kept], {}, *validation[:2], np.flatnonzero(kept), np.arange(4000)
     )
-    model = fitting.fitted(kind, examples)
+    model = fitting.fit_model(kind, examples)
     fitting.calibrated(model, model, examples, 0.25, False).save(tmp_path / "m.npz")
     scores = load_model(tmp_path / "m.npz").probabilities(new)
     for fifth in np.split(np.argsort(scores), 5):
@@ -67,9 +67,8 @@ def test_a_model_of_format_1_keeps_its_scores(kind, rows, tmp_path):
     (values, labels, _), new = drawn(3000, 0), drawn(500, 1)[0]
     features, labels[:3] = features_of(values), (0, 1, 0)
     inputs, new_inputs = (design(features, x, False).inputs.astype(float) for x in (values, new))
-    fitted = learned.fitted(kind, True, inputs[:rows], labels[:rows], 0).set_params(
-        **{"n_jobs": 1} if "for" in kind else {}
-    )
+    with limit_threads(inputs.size):
+        fitted = make_estimator(kind, True, rows, 0).fit(inputs[:rows], labels[:rows])
     stored = [dict(list(dataclasses.asdict(feature).items())[:6]) for feature in features]
     about = {"format_version": 1, "kind": kind, "kept_share": 0.5, "id": None, "features": stored}
     np.savez(tmp_path / "m.npz", about=json.dumps(about), **arrays_of_format_1(fitted))

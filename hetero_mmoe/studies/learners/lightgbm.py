@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 
-import lightgbm
 import numpy as np
 from jaxtyping import Float, Float32, Shaped, UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
-from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.data.batching.cells import device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, fit, included, slot
 from hetero_mmoe.data.history import visible_range
-from hetero_mmoe.data.store import SPLITS, Store
+from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.model.counts import count_features
@@ -22,6 +20,7 @@ from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.tables.times import DAY
+from hetero_mmoe.tabular.trees import LabelledRows, TreeFitter, list_parameters
 
 DEFAULTS = {
     "learning_rate": 0.03,
@@ -40,33 +39,41 @@ _FLAGGED_IDS, _PRIOR_ROWS, _ROWS_AT_A_TIME = 64, 10, 2**15
 
 def tasks(variant: Variant, store: Store) -> list[str]:
     included(store, variant.config.data.exclude)
-    if variant.options:  # LightGBM would ignore a slip, and an alias of a default
-        aliases = lightgbm.basic._ConfigAliases._get_all_param_aliases()
-        for key in (key for key in variant.options if key not in aliases):
-            hints = [f"Its main name is {name!r}." for name, others in aliases.items() if key in others]
-            raise InputError(
-                f"Variant {variant.name!r}: LightGBM takes no {key!r} here. {(hints or [suggest(key, aliases)])[0]}"
-            )
+    _check_options(variant)
     return list(trained_tasks(variant.config, store))
 
 
+def _check_options(variant: Variant) -> None:
+    """LightGBM would ignore a misspelled parameter, and an alias of one that has a default here."""
+    aliases = list_parameters()
+    for key in variant.options:
+        if key not in aliases:
+            main_names = [name for name, others in aliases.items() if key in others]
+            hint = f"Its main name is {main_names[0]!r}." if main_names else suggest(key, aliases)
+            raise InputError(f"Variant {variant.name!r}: LightGBM takes no {key!r} here. {hint}")
+
+
 def learn(run: Run, store: Store) -> Learned:
-    (inputs, categories), counted = design(store, run.config), counted_rows(store, slice(None))
-    settings = DEFAULTS | {"objective": "binary", "seed": run.seed, "num_threads": usable_cores(), "verbose": -1}
-    labels, weights = store.outcomes(slice(None)), store.impressions["weight"]
-    scores, trees = {split: Named() for split in store.judged}, {}
+    inputs, categories = design(store, run.config)
+    is_counted = counted_rows(store, slice(None))
+    outcomes = store.outcomes(slice(None))
+
+    def select_rows(split: str, task: int) -> LabelledRows:
+        rows = store.rows(split).start + np.flatnonzero(is_counted[store.rows(split), task])
+        return LabelledRows(inputs[rows], outcomes[rows, task], store.impressions["weight"][rows])
+
+    scores = {split: Named() for split in store.judged}
+    rounds = {}
     for name, task in trained_tasks(run.config, store).items():
-        sets = []
-        for split in SPLITS[:2]:
-            at = store.rows(split).start + np.flatnonzero(counted[store.rows(split), task])
-            options = {"weight": weights[at], "categorical_feature": categories}
-            sets.append(lightgbm.Dataset(inputs[at], labels[at, task], **options))
-        objective = {} if store.description.tasks[task].is_binary else {"objective": "tweedie"}
-        model = lightgbm.train(settings | objective | run.variant.options, sets[0], valid_sets=sets[1:])
-        trees[name] = model.best_iteration
+        objective = "binary" if store.description.tasks[task].is_binary else "tweedie"
+        parameters = DEFAULTS | {"objective": objective} | run.variant.options
+        trees = TreeFitter(
+            select_rows("train", task), select_rows("valid", task), categories, run.seed, parameters
+        ).fit()
+        rounds[name] = trees.best_round
         for split, named in scores.items():
-            named[name] = task, np.asarray(model.predict(inputs[store.rows(split)], num_threads=usable_cores()))
-    return Learned(scores, {"trees": trees})
+            named[name] = task, trees.predict(inputs[store.rows(split)])
+    return Learned(scores, {"trees": rounds})
 
 
 def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inputs"], list[int]]:

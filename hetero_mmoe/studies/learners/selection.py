@@ -14,12 +14,11 @@ from hetero_mmoe import metrics
 from hetero_mmoe.batch import Field
 from hetero_mmoe.campaign import resampling
 from hetero_mmoe.campaign.features import Cells, Examples, Feature, design, fitted_feature
-from hetero_mmoe.campaign.fitting import fitted
+from hetero_mmoe.campaign.fitting import fit_model
 from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.scoring.task_metrics import counted_rows
-from hetero_mmoe.selection import learned
 from hetero_mmoe.selection.mrmr import choose
 from hetero_mmoe.selection.ranker_fields import SELECTABLE, field_values, loaded_fields
 from hetero_mmoe.selection.settings import MODELS, Settings
@@ -27,6 +26,7 @@ from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named
 from hetero_mmoe.studies.resampling import cluster_keys
 from hetero_mmoe.studies.runs import Run
+from hetero_mmoe.tabular.estimators import fit_forest
 
 CLASSIFIERS = {kind.replace("_", " ").replace("bayes", "Bayes"): kind for kind in MODELS[:3]}
 _OPTIONS = ("k", "method", "relevance", "redundancy", "combine", "bins", "floor", "max_rows")
@@ -90,8 +90,8 @@ def _classifier(
     if kind != "random_forest":
         rows = np.arange(len(labels))
         examples = Examples(features, values, labels, {}, values[:, :0], labels[:0], rows, rows[:0])
-        return fitted(kind, examples).probabilities
-    forest = learned.fitted(kind, True, design(features, values, False).inputs, labels, seed).set_params(n_jobs=1)
+        return fit_model(kind, examples).probabilities
+    forest = fit_forest(design(features, values, False).inputs, labels, has_classes=True, seed=seed)
     return lambda cells: forest.predict_proba(design(features, cells, False).inputs)[:, 1]
 
 

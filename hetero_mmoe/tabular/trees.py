@@ -1,0 +1,117 @@
+"""Boosted trees and forests, by LightGBM. Parameters have LightGBM's names, and each caller brings its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import lightgbm
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from hetero_mmoe.tabular.sizing import choose_threads
+
+Inputs = Float[np.ndarray, "rows inputs"]
+Parameters = Mapping[str, Any]
+_COST_OF_SHAPLEY_VALUES = 50  # in predictions of one row
+
+
+class LabelledRows(NamedTuple):
+    inputs: Inputs  # NaN is a gap
+    targets: Shaped[np.ndarray, " rows"]  # labels or amounts, as the parameter `objective` says
+    weights: Float[np.ndarray, " rows"] | None = None
+
+
+class Trees:
+    """A fitted model."""
+
+    def __init__(self, booster: lightgbm.Booster) -> None:
+        self._booster = booster
+
+    @classmethod
+    def load_without_link(cls, text: str) -> "Trees":
+        """Returns stored trees whose predictions skip the objective's link: log odds, say, in place of probabilities.
+
+        LightGBM's own `raw_score` would not do, since it also skips a forest's averaging.
+        """
+        head, _, rest = text.partition("\nobjective=")
+        _, _, tail = rest.partition("\n")
+        return cls(lightgbm.Booster(model_str=f"{head}\n{tail}"))
+
+    def to_text(self) -> str:
+        return self._booster.model_to_string()
+
+    def count(self) -> int:
+        return self._booster.num_trees()
+
+    @property
+    def best_round(self) -> int:
+        """The round that early stopping went back to, or 0 without early stopping."""
+        return self._booster.best_iteration
+
+    @property
+    def validation_loss(self) -> float:
+        """The objective's loss on the validation rows, at the round that early stopping chose."""
+        return float(next(iter(self._booster.best_score["valid_0"].values())))
+
+    def predict(self, inputs: Inputs) -> Float[np.ndarray, " rows"]:
+        return np.asarray(self._booster.predict(inputs, num_threads=choose_threads(inputs.size)))
+
+    def compute_shapley_values(self, inputs: Inputs) -> Inputs:
+        """Returns how far each input moves the sum of the trees from its mean over the training rows."""
+        threads = choose_threads(inputs.size * _COST_OF_SHAPLEY_VALUES)
+        values_and_mean = np.asarray(self._booster.predict(inputs, pred_contrib=True, num_threads=threads))
+        return values_and_mean[:, :-1]
+
+    def list_splits(self) -> tuple[Int[np.ndarray, " splits"], Float[np.ndarray, " splits"]]:
+        """Returns the input that each split tests, and what the split gained."""
+        numbers: dict[str, list[str]] = {"split_feature": [], "split_gain": []}
+        for line in self.to_text().splitlines():
+            key, _, values = line.partition("=")
+            if key in numbers:
+                numbers[key] += values.split()
+        return np.array(numbers["split_feature"], int), np.array(numbers["split_gain"], float)
+
+
+class TreeFitter:
+    """Bins the training rows once, for any number of fits to all of them or to a fold.
+
+    Args:
+        training: The rows to learn from.
+        validation: The rows that decide when a fit with `early_stopping_round` ends.
+        categories: The positions of the inputs that are codes of categories.
+        seed: For the sampling of rows and inputs.
+        parameters: Those that all fits share, which must include any that concern the binning. They may overrule
+            the seed and the number of threads.
+    """
+
+    def __init__(
+        self,
+        training: LabelledRows,
+        validation: LabelledRows,
+        categories: Sequence[int],
+        seed: int,
+        parameters: Parameters,
+    ) -> None:
+        threads = choose_threads(training.inputs.size)
+        self._parameters = {"seed": seed, "num_threads": threads, "verbose": -1, **parameters}
+        self._training = lightgbm.Dataset(
+            training.inputs,
+            training.targets,
+            weight=training.weights,
+            categorical_feature=list(categories),
+            params=self._parameters,
+        )
+        self._validation = self._training.create_valid(
+            validation.inputs, validation.targets, weight=validation.weights, params=self._parameters
+        )
+
+    def fit(self, parameters: Parameters | None = None, rows: Sequence[int] | None = None) -> Trees:
+        """Fits trees with further `parameters`, to the training rows at the positions `rows` or to all."""
+        merged = {**self._parameters, **(parameters or {})}
+        training = self._training if rows is None else self._training.subset(list(rows), self._parameters)
+        valid_sets = [self._validation] if merged.get("early_stopping_round") else None
+        return Trees(lightgbm.train(merged, training, valid_sets=valid_sets))
+
+
+def list_parameters() -> dict[str, list[str]]:
+    """Returns the main name of each parameter, with all its aliases."""
+    return lightgbm.basic._ConfigAliases._get_all_param_aliases()
