@@ -13,7 +13,7 @@ from hetero_mmoe import compiling
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.batching.stream_batches import PieceShape, count_pieces
+from hetero_mmoe.data.batching.stream_batches import PieceShape, count_steps
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
@@ -27,8 +27,8 @@ from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
 _ITEMS_IN_A_BATCH = 4096
-_PIECE_SIZES = ((16, 1), (16, 4), (16, 16), (64, 1), (64, 4), (64, 16), (64, 64))  # events, and histories
-_EVENTS_ENCODED_IN_A_STEP = 2**13
+_PIECE_SIZES = ((8, 1), (16, 1), (16, 4), (16, 16), (64, 1), (64, 4), (64, 16), (64, 64))  # events, and histories
+_EVENTS_ENCODED_IN_A_STEP = 2**11
 _EVENTS_READ_IN_A_STEP = 2**15
 _COST_OF_READING = 0.25  # an event in a state, where encoding it costs 1
 _COST_OF_COMPILING = 2**18  # in the same unit
@@ -112,8 +112,9 @@ class LogEncoder:
         events_read = self.model.count_events_read()
 
         def estimate_cost(shape: PieceShape) -> float:
-            cost_of_a_piece = shape.events + shape.histories * events_read * _COST_OF_READING
-            cost = count_pieces(histories.start, histories.end, shape) * cost_of_a_piece
+            states = shape.histories + 1  # the lane's own is copied too
+            cost_of_a_piece = shape.events + states * events_read * _COST_OF_READING
+            cost = count_steps(histories.start, histories.end, shape) * shape.lanes * cost_of_a_piece
             return cost if shape in self._compiled_shapes else cost + _COST_OF_COMPILING
 
         shapes = []

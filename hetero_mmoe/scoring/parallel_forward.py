@@ -17,27 +17,39 @@ Programs = dict[Hashable, Any]
 
 
 class ParallelForward:
-    """Applies `forward(params, micro_batch)` to every micro-batch. It compiles once for each shape of inputs."""
+    """Applies `forward(params, micro_batch, state) -> (results, state)` to every micro-batch, on all devices.
 
-    def __init__(self, forward: Callable[[Params, Any], Any], placement: Placement, programs: Programs) -> None:
+    It compiles once for each shape of inputs. A pass that carries nothing from batch to batch has None as its state.
+    """
+
+    def __init__(
+        self, forward: Callable[[Params, Any, Any], tuple[Any, Any]], placement: Placement, programs: Programs
+    ) -> None:
         self._forward = forward
         self._placement = placement
         self._programs = programs
 
-    def __call__(self, params: Params, inputs: Any) -> Any:
-        """Takes this process's inputs, and returns the results of all. Both lead with (devices, micro-batches)."""
+    def __call__(self, params: Params, inputs: Any, states: Any = None) -> tuple[Any, Any]:
+        """Returns the results on the host, and the next states, which stay on the devices.
+
+        All arrays lead with (devices, micro-batches). Only the `inputs` have just this process's devices.
+        """
         packed = self._placement.put(inputs)
         shapes = (packed.structure, packed.contents)
         if shapes not in self._programs:
-            self._programs[shapes] = self._placement.forward(self._run_on_device, params, packed)
-        return jax.device_get(self._programs[shapes](params, packed))
+            self._programs[shapes] = self._placement.forward(self._run_on_device, (params, states), packed)
+        results, states = self._programs[shapes]((params, states), packed)
+        return jax.device_get(results), states
 
-    def _run_on_device(self, params: Params, micro_batches: Any) -> Any:
-        def run_one(_: None, micro_batch: Any) -> tuple[None, Any]:
-            return None, self._forward(params, micro_batch)
+    def _run_on_device(self, resident: tuple[Params, Any], micro_batches: Any) -> tuple[Any, Any]:
+        params, all_states = resident
+        states = jax.tree.map(lambda leaf: leaf[jax.lax.axis_index(AXIS)], all_states)
 
-        _, results = scan(run_one, None, micro_batches)
-        return jax.lax.all_gather(results, AXIS)
+        def run_one(_: None, inputs: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
+            return None, self._forward(params, *inputs)
+
+        _, results_and_states = scan(run_one, None, (micro_batches, states))
+        return jax.lax.all_gather(results_and_states, AXIS)
 
 
 def collect_in_order(parts: Iterable[tuple[Int[np.ndarray, "devices micro B"], Any]]) -> Any:

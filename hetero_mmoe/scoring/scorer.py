@@ -104,9 +104,15 @@ class Scorer:
             batch_rows, length = planned
             return batch_rows, self.batcher.batch(self.placement.own(batch_rows), length)
 
-        forward = ParallelForward(self._predict, self.placement, self.programs)
-        batches = prefetched(load, self._plan_batches(rows))
-        return collect_in_order((batch_rows, forward(params, batch)) for batch_rows, batch in batches)
+        def predict(params: Params, batch: Batch, _: None) -> tuple[Output, None]:
+            return self._predict(params, batch), None
+
+        forward = ParallelForward(predict, self.placement, self.programs)
+        parts = []
+        for batch_rows, batch in prefetched(load, self._plan_batches(rows)):
+            output, _ = forward(params, batch)
+            parts.append((batch_rows, output))
+        return collect_in_order(parts)
 
     def _plan_batches(self, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[Int[np.ndarray, "devices micro B"], int]]:
         """Yields each batch's rows, and the length of its timelines."""

@@ -108,39 +108,30 @@ class StateScan:
         states = None
         for step_rows, step in prefetched(load_step, range(len(plan.begin))):
             if states is None:
-                states = self._make_placeholders(params, step.batch.timelines)
-            results, all_states = self._forward(params, (step, states))
-            states = jax.tree.map(self._placement.own, all_states)
+                states = self._make_placeholders(params, step.batch.timelines, layout)
+            results, states = self._forward(params, step, states)
             yield step_rows, results
 
-    def _make_placeholders(self, params: Params, timelines: Timelines) -> State:
+    def _make_placeholders(self, params: Params, timelines: Timelines, layout: tuple[int, ...]) -> State:
         """Returns zeros in the shapes of the lanes' states. No lane reads them, since each starts with a new user."""
-        layout = timelines.time.shape[:2]
         micro_batch = jax.tree.map(lambda array: array[0, 0], timelines)
         shapes = jax.eval_shape(self._reader.make_empty_states, params, micro_batch)
-        return jax.tree.map(lambda leaf: np.zeros((*layout, *leaf.shape), _widen(leaf.dtype)), shapes)
+        zeros = jax.tree.map(lambda leaf: np.zeros((*layout[:2], *leaf.shape), leaf.dtype), shapes)
+        return self._placement.from_host(zeros)
 
-    def _run_step(self, params: Params, inputs: tuple[_Step, State]) -> tuple[Any, State]:
+    def _run_step(self, params: Params, step: _Step, carried: State) -> tuple[Any, State]:
         """Returns the results of a micro-batch's histories, and the states that its lanes carry on."""
-        step, carried = inputs
         lanes = len(step.is_first)
 
         def restart(empty: Array, kept: Array) -> Array:
             is_first = step.is_first.reshape(lanes, *[1] * (kept.ndim - 1))
-            return jnp.where(is_first, empty, kept.astype(empty.dtype))
+            return jnp.where(is_first, empty, kept)
 
         earlier = jax.tree.map(restart, self._reader.make_empty_states(params, step.batch.timelines), carried)
         # One pass over the events gives the states at both kinds of cut: first the lanes', then the histories'.
         timeline = jnp.concatenate([jnp.arange(lanes), step.timeline])
         cutoff = jnp.concatenate([step.advance, step.cutoff])
         states = self._reader.advance_states(params, step.batch, timeline, cutoff, earlier)
-        of_lanes = jax.tree.map(lambda leaf: leaf[:lanes].astype(_widen(leaf.dtype)), states)
+        of_lanes = jax.tree.map(lambda leaf: leaf[:lanes], states)
         of_histories = jax.tree.map(lambda leaf: leaf[lanes:], states)
         return self._reader.read_states(params, step.batch, of_histories), of_lanes
-
-
-def _widen(dtype: np.dtype) -> np.dtype:
-    """Returns the type in which a part of a state goes from step to step. A step's inputs have 32 bits each."""
-    if dtype.itemsize == 4:
-        return dtype
-    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)

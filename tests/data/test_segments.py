@@ -9,7 +9,7 @@ from hetero_mmoe.batch import Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
 from hetero_mmoe.data.batching.segments import cut_segments
-from hetero_mmoe.data.batching.stream_batches import PieceShape, count_pieces, plan_pieces
+from hetero_mmoe.data.batching.stream_batches import PieceShape, count_steps, plan_pieces
 from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.training.losses import conditional_loss
@@ -86,4 +86,4 @@ def test_lanes_bring_each_row_its_whole_history_once(store, seed):
                 found.append(history)
             remembered = [*remembered, *range(begin, begin + advance)]
     assert sorted(found) == list(range(len(rows)))
-    assert count_pieces(start, end, shape) == len(plan_pieces(start, end, shape._replace(lanes=1)).begin)
+    assert count_steps(start, end, shape) == len(plan.begin)

@@ -33,7 +33,7 @@ class SameItem(TimelineEncoder):
 
 @register_encoder("running_mean")
 class RunningMean(TimelineEncoder):
-    """Its state is a dict, with types that have fewer than 32 bits."""
+    """Its state is a dict, with a type that no batch has."""
 
     keeps_state = True
 

@@ -33,8 +33,11 @@ def plan_pieces(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " his
     return _deal_to_lanes(pieces, user, shape.lanes)
 
 
-def count_pieces(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " histories"], shape: PieceShape) -> int:
-    return int(_count_copies(_cut_into_stretches(start, end, shape.events), shape).sum())
+def count_steps(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " histories"], shape: PieceShape) -> int:
+    """Returns the length of the plan, without making it."""
+    stretches = _cut_into_stretches(start, end, shape.events)
+    user = stretches.user.repeat(_count_copies(stretches, shape))
+    return int(np.bincount(_choose_lanes(user, shape.lanes)).max())
 
 
 class _Stretches(NamedTuple):
@@ -90,10 +93,14 @@ def _cut_into_pieces(start: np.ndarray, end: np.ndarray, shape: PieceShape) -> t
     return pieces, stretches.user[stretch]
 
 
-def _deal_to_lanes(pieces: Pieces, user: Int64[np.ndarray, " pieces"], lanes: int) -> Pieces:
+def _choose_lanes(user: Int64[np.ndarray, " pieces"], lanes: int) -> Int64[np.ndarray, " pieces"]:
     """Gives each lane whole users, and about equally many pieces."""
     first_piece_of_user = np.searchsorted(user, user)
-    lane = first_piece_of_user * lanes // len(user)
+    return first_piece_of_user * lanes // len(user)
+
+
+def _deal_to_lanes(pieces: Pieces, user: Int64[np.ndarray, " pieces"], lanes: int) -> Pieces:
+    lane = _choose_lanes(user, lanes)
     step = _number_within_runs(lane)
     grid = np.full((step.max() + 1, lanes), PADDING)
     grid[step, lane] = np.arange(len(user))
