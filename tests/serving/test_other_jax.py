@@ -14,13 +14,14 @@ from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Mlp
 from hetero_mmoe.scoring.scorer import ranker
+from hetero_mmoe.serving.export import inferred_config
 from hetero_mmoe.serving.export.writer import write_export
 from hetero_mmoe.serving.live import build_server
 from hetero_mmoe.serving.loading import open_server
 from hetero_mmoe.storage.workdir import Workdir
 from tests.logs import START, prepared, shown
 from tests.other_jax import REFUSALS, refuse, remove_config
-from tests.runs import TINY
+from tests.runs import ROOT, TINY
 
 PAST = [{"user": "u", "time": START + i, "item": f"i{i}", "tags": ["a"], "click": i % 2, "order": 0} for i in range(3)]
 ADS = [{"user": "u", "time": START + 99, "item": item, "tags": ["a", "b"], "price": 1} for item in ("i1", "new")]
@@ -166,4 +167,13 @@ def test_an_old_exports_config_is_worked_out_from_its_shapes(store, tmp_path, mo
     expected = export_untrained(store, tmp_path / "export", {f"model.{key}": x for key, x in settings.items()})
     remove_config(tmp_path / "export")
     refuse(monkeypatch, "its StableHLO")
+    # Today's ranker sums in other places than that of an old export. The next test reads a real one.
+    monkeypatch.setattr(inferred_config, "sums_in_the_ranker", lambda _: settings.get("target_aware", True))
     np.testing.assert_allclose(scores(serving.load(tmp_path / "export")), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("release", ["v1", "v5"])
+def test_an_old_exports_program_shows_that_it_sums_the_candidates_fields(release):
+    export = ROOT / "tests/released" / release / "export"
+    assert inferred_config.sums_in_the_ranker((export / "score.jax").read_bytes())
+    assert not inferred_config.sums_in_the_ranker((export / "advance_4.jax").read_bytes())

@@ -229,12 +229,17 @@ def _infer_target_awareness(model: ExportedModel, programs: bytes, known: Settin
         return [True]
     if not _has_operation_names(programs):
         return [True, False]
-    if not re.search(rb"Ranker(\.encode)?\)/reduce_sum", programs):
+    if not sums_in_the_ranker(programs):
         return [False]
     has_lists = any(field.kind in ("ids", "vector") for field in model.fitted.shared)
     if known["window_aggregates"] and has_lists:
         return [True, False]
     return [True]
+
+
+def sums_in_the_ranker(programs: bytes) -> bool:
+    """Returns whether the ranker itself has a sum, outside its layers."""
+    return bool(re.search(rb"Ranker(\.encode)?\)/reduce_sum", programs))
 
 
 def _has_operation_names(programs: bytes) -> bool:
