@@ -23,7 +23,6 @@ TableRows = dict[str, dict[str, Array]]
 
 A caller that passes these keeps the tables themselves out of the model, and so gets sparse gradients.
 """
-Rows = TableRows
 
 
 class FieldModel(nn.Module):

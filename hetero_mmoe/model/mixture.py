@@ -96,7 +96,7 @@ class HeteroMMoE(Mixture):
 
     tables: Literal["shared", "expert"] = "shared"
     shared_keys: ClassVar = ("tables",)
-    table_choices: ClassVar = ("shared", "expert", "task")  # the last stands for `Stem`
+    table_choices: ClassVar[tuple[str, ...]] = ("shared", "expert", "task")  # for the last, the ranker takes `Stem`
     ends_in_towers: ClassVar = True
 
     @nn.compact

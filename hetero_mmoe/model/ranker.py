@@ -98,8 +98,8 @@ class Ranker(FieldModel):
         return Embedded(candidates, self.make_event_embedder(batch.timelines, rows))
 
     @dropout_follows_key()
-    def encode(self, batch: Batch, embedded: Embedded, memory: State = None) -> Encoded:
-        """Returns the experts' input. Given each row's `memory`, the encoder reads that instead of the timelines."""
+    def encode(self, batch: Batch, embedded: Embedded, state: State = None) -> Encoded:
+        """Returns the experts' input. Given each row's `state`, the encoder reads that instead of the timelines."""
         timelines, impressions = jax.tree.map(jnp.asarray, batch)
         candidates = _make_candidates(embedded.candidates, impressions)
         vectors = [embedded.candidates]
@@ -109,15 +109,15 @@ class Ranker(FieldModel):
             vectors.append(self.counts(impressions.counts))
 
         targets = candidates if self.config.target_aware else candidates.hide_fields()
-        if memory is not None:
-            intent, attention = self.encoder.read_state(memory, targets)
+        if state is not None:
+            intent, attention = self.encoder.read_state(state, targets)
             vectors.append(intent)
         elif embedded.events is not None:
             intent, attention = self.encoder.encode_timelines(targets, timelines, embedded.events)
             vectors.append(intent)
 
-        if self.config.window_aggregates and (memory is not None or timelines.fields):
-            history = self._gather_aggregated_events(candidates, timelines, memory)
+        if self.config.window_aggregates and (state is not None or timelines.fields):
+            history = self._gather_aggregated_events(candidates, timelines, state)
             vectors.append(self.aggregates(window_aggregates(self._base_fields, history, candidates.cells)))
         return Encoded(jnp.concatenate(vectors, axis=1), attention)
 
@@ -218,10 +218,10 @@ class Ranker(FieldModel):
         return folded
 
     @nn.nowrap
-    def _gather_aggregated_events(self, candidates: Candidates, timelines: Timelines, memory: State) -> History:
+    def _gather_aggregated_events(self, candidates: Candidates, timelines: Timelines, state: State) -> History:
         """Returns the events that window aggregates count. With a state, those are the latest `config.window`."""
-        if memory is not None:
-            parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, EventWindow))
+        if state is not None:
+            parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, EventWindow))
             windows = [part for part in parts if isinstance(part, EventWindow)]
             if not windows:
                 raise InputError(

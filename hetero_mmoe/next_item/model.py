@@ -142,7 +142,7 @@ class Recommender(FieldModel):
             candidates = candidates.hide_fields()
 
         if encoder_state is None:
-            intent, _ = self.encoder.encode(candidates, embed.timelines, embed)
+            intent, _ = self.encoder.encode_timelines(candidates, embed.timelines, embed)
         else:
             intent, _ = self.encoder.read_state(encoder_state, candidates)
         intent = intent.astype(jnp.float32)

@@ -111,6 +111,13 @@ class Counting(TimelineEncoder):
         return jnp.log1p(state)[:, None, None] * candidates.vectors[:, :1], None
 
 
+class Packed(TimelineEncoder):
+    can_be_packed = True
+
+    def __call__(self, candidates, timelines, embed):
+        return embed(candidates.timeline, 0 * candidates.cutoff)[:, None] * candidates.cutoff[:, None, None], None
+
+
 class Gateless(Mixture):
     @nn.compact
     def __call__(self, fields):
@@ -144,6 +151,7 @@ class Squashed(HeteroMMoE):
         pytest.param(Mean, {"by_count": False}, "more padding", marks=slow),
         pytest.param(Counting, {"fault": "changes its type"}, "must keep its structure", marks=slow),
         pytest.param(Counting, {"fault": "forgets"}, "in pieces", marks=slow),
+        pytest.param(Packed, {}, "can_be_packed", marks=slow),
         pytest.param(Squashed, {}, "ends_in_towers", marks=slow),
     ],
 )

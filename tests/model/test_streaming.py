@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ from scipy.special import softmax
 
 from hetero_mmoe.batch import Batch, Timelines
 from hetero_mmoe.data.batching.batches import split_time
+from hetero_mmoe.model import EventEmbedder
 from hetero_mmoe.model.encoders.causal_attention import NOTHING, Cuts, Latents, RunningLatents
-from hetero_mmoe.model.encoders.streaming import StreamingEncoder, blank_memory
+from hetero_mmoe.model.encoders.streaming import StreamingEncoder
 from tests.batches import FIELDS, random_batch, random_parameters, tiny_ranker
 
 START, SECOND, YEAR = 1_700_000_000 * 10**6, 10**6, 365 * 86_400
@@ -88,7 +90,9 @@ def test_one_event_at_a_time_agrees_with_one_pass_after_ten_thousand(params):
         parallel = remember(batch.timelines, first, first + 10_000)
         model = MODEL.bind(params)
         outputs = (model.predict(model.encode(batch, model.embed(batch), m)) for m in (recurrent, parallel))
-        return [(m.tokens, m.gap, output.logits) for m, output in zip((recurrent, parallel), outputs, strict=True)]
+        return [
+            (m.window.tokens, m.gap, output.logits) for m, output in zip((recurrent, parallel), outputs, strict=True)
+        ]
 
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), *both(batch))
 
@@ -99,15 +103,11 @@ def test_no_output_has_a_gradient_to_a_later_or_simultaneous_event():
     events = np.random.default_rng(0).normal(size=(1, 64, 8)).astype(np.float32)
 
     def outputs(encoder, events):
-        memory = encoder.remember(
-            blank_memory(config, 1, {}),
-            events,
-            jnp.array(split_time(times)[None]),
-            {},
-            0 * jnp.array(cuts),
-            jnp.array(cuts),
-        )
-        return memory.tokens[0].sum(axis=-1), memory.latents[-1].mean.sum(axis=(1, 2, 3, 4))
+        timelines = Timelines({}, jnp.array(split_time(times)[None]))
+        state = encoder.initial_state(timelines)
+        embed = mock.Mock(EventEmbedder, return_value=events)
+        memory = encoder.update_state(state, timelines, embed, 0 * jnp.array(cuts), jnp.array(cuts))
+        return memory.window.tokens[0].sum(axis=-1), memory.latents[-1].mean.sum(axis=(1, 2, 3, 4))
 
     variables = jax.jit(functools.partial(encoder.init, method=outputs))(jax.random.key(0), events)
     jacobians = jax.jit(jax.jacrev(functools.partial(encoder.apply, variables, method=outputs)))(events)

@@ -1,7 +1,7 @@
 """The contract that every expert, encoder, attention and mixture must keep: for a user's tests, and before `train`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hetero_mmoe.batch import Field, Task
@@ -58,6 +58,7 @@ def check_contract(
         probe.check_gradients()
         probe.check_leaks()
         probe.check_state()
+        probe.check_packing()
         probe.check_padding()
         probe.check_logit_bias()
     except BrokenRule as broken:
@@ -72,39 +73,55 @@ def check_user_classes(
     The model is the run's own, so a class may rely on the fields' names and number. It only runs forwards, on a few
     random rows. `counts_shape` is that of one row's counts, if rows have any.
     """
-    kinds = config.model.outside
     history_length = config.data.history_length
     events = _MOST_EVENTS if history_length == UNLIMITED else min(history_length, _MOST_EVENTS)
 
-    def find_broken_rule(model_config: ModelConfig) -> BrokenRule | None:
-        try:
-            probe = Probe(Ranker(tuple(fields), tuple(tasks), model_config), events, counts_shape)
-            probe.check_leaks()
-            probe.check_state()
-            if config.train.decorrelation:
-                probe.check_expert_outputs()
-        except BrokenRule as broken:
-            return broken
-        return None
+    def check(model_config: ModelConfig) -> None:
+        probe = Probe(Ranker(tuple(fields), tuple(tasks), model_config), events, counts_shape)
+        probe.check_leaks()
+        probe.check_state()
+        probe.check_packing()
+        if config.train.decorrelation:
+            probe.check_expert_outputs()
 
-    broken = find_broken_rule(config.model)
-    if broken is None:
-        return
-    suspects = [kind for kind in kinds if kind.cls is broken.cls] or list(kinds)
-    if len(suspects) > 1:  # the scores do not show whose fault it is, so try each class among built-in ones
-        built_in = dataclasses.replace(
-            config.model, outside=(), experts=("mlp",), encoder="mean", attention="mla", mixture="mmoe", tables="shared"
-        )
-        suspects = [kind for kind in kinds if find_broken_rule(_choose(kind, built_in))] or suspects
-    names = " or ".join(f"{kind.cls.__name__}, the {kind.role} {kind.name!r}," for kind in suspects)
-    raise InputError(f"{names} cannot be used: {broken.rule}.")
+    try:
+        check(config.model)
+    except BrokenRule as broken:
+        suspects = [kind for kind in config.model.outside if kind.cls is broken.cls]
+        suspects = suspects or _find_suspects(config.model, check)
+        names = " or ".join(f"{kind.cls.__name__}, the {kind.role} {kind.name!r}," for kind in suspects)
+        raise InputError(f"{names} cannot be used: {broken.rule}.") from None
+
+
+def _find_suspects(config: ModelConfig, check: Callable[[ModelConfig], None]) -> list[Kind]:
+    """A wrong score does not show whose fault it is, so this checks each class again, among built-in ones."""
+    if len(config.outside) == 1:
+        return list(config.outside)
+    built_in = dataclasses.replace(
+        config,
+        outside=(),
+        experts=("mlp",) * len(config.experts),
+        encoder="mean",
+        attention="mla",
+        mixture="mmoe",
+        tables="shared",
+    )
+    suspects = []
+    for kind in config.outside:
+        try:
+            check(_choose(kind, built_in))
+        except BrokenRule:
+            suspects.append(kind)
+        except Exception:  # it does not run without the user's other classes, which must not hide the broken rule
+            continue
+    return suspects or list(config.outside)
 
 
 def _choose(kind: Kind, config: ModelConfig) -> ModelConfig:
     """Returns the config with `kind` in its role."""
     choices: dict[str, Any] = {kind.role: kind.name}
     if kind.role == "expert":
-        choices = {"experts": (kind.name,)}
+        choices = {"experts": (kind.name,) * len(config.experts)}
     if kind.role == "attention":
         choices["encoder"] = "joint"
     return dataclasses.replace(config, outside=(*config.outside, kind), **choices)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.errors
@@ -13,7 +14,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from hetero_mmoe.batch import Batch, Timelines
-from hetero_mmoe.model.contract.random_batches import ROWS, make_random_batch, replace_future, replace_other_rows
+from hetero_mmoe.model.contract.random_batches import (
+    ROWS,
+    make_random_batch,
+    put_another_user_first,
+    replace_future,
+    replace_other_rows,
+)
 from hetero_mmoe.model.contract.shapes import BrokenRule, checking_shapes
 from hetero_mmoe.model.ranker import Ranker
 
@@ -54,15 +61,12 @@ class Probe:
             ) from None
 
     def check_leaks(self) -> None:
-        rules = {
-            replace_other_rows: "a row's score must not depend on the batch's other rows, or on their timelines",
-            replace_future: "an event that is masked out, being at or after a row's cut-off, must change no score",
-        }
-        for replace, rule in rules.items():
-            for row in range(ROWS):
-                changed = self._score(self._params, replace(self._batch, self._other_batch, row))
-                for before, after in zip(_logits_of(self._scores), _logits_of(changed), strict=True):
-                    _require(_is_close(before[row], after[row], _SAME_PROGRAM), rule)
+        self._require_no_change(
+            replace_other_rows, "a row's score must not depend on the batch's other rows, or on their timelines"
+        )
+        self._require_no_change(
+            replace_future, "an event that is masked out, being at or after a row's cut-off, must change no score"
+        )
 
     def check_state(self) -> None:
         if self._has_state:
@@ -71,8 +75,21 @@ class Probe:
                 "a state that takes the events in pieces must give the scores of one pass over them",
             )
 
+    def check_packing(self) -> None:
+        """A next-item task puts several users into one timeline, if the encoder says that it keeps them apart."""
+        if not any(kind.role == "encoder" and kind.cls.can_be_packed for kind in self._model.config.outside):
+            return
+        events = 2
+        after_one = self._score(self._params, put_another_user_first(self._batch, self._batch, events))
+        after_another = self._score(self._params, put_another_user_first(self._batch, self._other_batch, events))
+        rows = self._batch.impressions.cutoff > events
+        _require(
+            _is_close(after_one.one_pass[rows], after_another.one_pass[rows], _SAME_PROGRAM),
+            "it sets `can_be_packed`, so no event before a gap of over a thousand years may change a score",
+        )
+
     def check_padding(self) -> None:
-        """Serving pads timelines to other lengths than training does, and has fewer timelines than rows."""
+        """Serving pads timelines to other lengths than training does, and has not one for each row."""
 
         def add_padding(cells: np.ndarray, padding: np.ndarray) -> np.ndarray:
             longer = np.concatenate([cells, padding[:, :8]], axis=1)
@@ -116,6 +133,13 @@ class Probe:
             mixtures = [kind.cls for kind in self._model.config.outside if kind.role == "mixture"]
             raise BrokenRule("train.decorrelation needs a mixture that calls `run_experts`", *mixtures)
 
+    def _require_no_change(self, replace: Callable[[Batch, Batch, int], Batch], rule: str) -> None:
+        """Requires that each row's scores stay as they are when `replace` changes what that row must not read."""
+        for row in range(ROWS):
+            changed = self._score(self._params, replace(self._batch, self._other_batch, row))
+            for before, after in zip(_logits_of(self._scores), _logits_of(changed), strict=True):
+                _require(_is_close(before[row], after[row], _SAME_PROGRAM), rule)
+
     def _check_state_shapes(self) -> None:
         """A state of two users with one event each must be like one of two cuts of any timelines."""
         timelines = self._batch.timelines
@@ -133,8 +157,8 @@ class Probe:
         with jax.default_matmul_precision("highest"):  # or a GPU's rounding would exceed the tolerance
             output, sown = self._model.apply({"params": params}, batch, mutable="intermediates")
             from_state = _score_in_pieces(self._model.bind({"params": params}), batch) if self._has_state else None
-        expert_outputs = sown.get("intermediates", {}).get("mixture", {}).get("expert_outputs")  # type: ignore
-        return _Scores(output.logits, from_state, expert_outputs)  # type: ignore
+        expert_outputs = sown.get("intermediates", {}).get("mixture", {}).get("expert_outputs")
+        return _Scores(output.logits, from_state, expert_outputs)
 
 
 def _score_in_pieces(model: Ranker, batch: Batch) -> Float[Array, "B tasks"]:

@@ -73,6 +73,13 @@ def replace_other_rows(batch: Batch, other: Batch, row: int) -> Batch:
     )
 
 
+def put_another_user_first(batch: Batch, other: Batch, events: int) -> Batch:
+    """Returns the batch with each timeline's first `events` from `other`, and dated 2,000 years earlier."""
+    long_ago = other.timelines._replace(time=other.timelines.time - np.array([2**26, 0], np.int32))
+    is_first = np.arange(batch.timelines.time.shape[1])[None] < events
+    return batch._replace(timelines=_where(is_first, long_ago, batch.timelines))
+
+
 def _where(condition: np.ndarray, chosen: Any, otherwise: Any) -> Any:
     """`np.where` for trees of arrays, with a condition on their leading axes."""
 

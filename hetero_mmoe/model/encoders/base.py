@@ -64,10 +64,6 @@ class TimelineEncoder(nn.Module):
         return self(candidates, timelines, embed)
 
     @nn.nowrap
-    def encode(self, *arguments: Any) -> Encoding:
-        return self.encode_timelines(*arguments)
-
-    @nn.nowrap
     def initial_state(self, timelines: Timelines) -> State:
         """Returns the states of T users with no events. It may read only the shapes of `timelines`, and no weights."""
         return self.empty_window(timelines)

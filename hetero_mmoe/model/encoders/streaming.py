@@ -19,7 +19,7 @@ from hetero_mmoe.model.encoders.base import Encoding, TimelineEncoder
 from hetero_mmoe.model.encoders.causal_attention import NOTHING, Cuts, Latents, RunningLatents
 from hetero_mmoe.model.encoders.inputs import Candidates
 from hetero_mmoe.model.encoders.joint import feed_forward
-from hetero_mmoe.model.encoders.window import NEVER, EventWindow, is_event  # noqa: F401
+from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.model.relation import seconds_between, time_ramps
 from hetero_mmoe.registry import register_encoder
@@ -31,18 +31,6 @@ class Memory(NamedTuple):
     latents: tuple[Latents, ...]  # of each block
     gap: Float[Array, " T"]  # the seconds between the latest two instants
     window: EventWindow  # its tokens are the last block's outputs
-
-    @property
-    def tokens(self) -> Float[Array, "T W D"]:
-        return self.window.tokens
-
-    @property
-    def time(self) -> Int[Array, "T W 2"]:
-        return self.window.time
-
-
-def blank_memory(config: ModelConfig, count: int, cells: dict) -> Memory:
-    return StreamingEncoder(config, parent=None).initial_state(Timelines({}, jnp.zeros((count, 0, 2), jnp.int32)))
 
 
 class CausalBlock(nn.Module):
@@ -127,19 +115,8 @@ class StreamingEncoder(TimelineEncoder):
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
     ) -> Memory:
-        return self.remember(state, embed(), timelines.time, timelines.fields, timeline, cutoff)
-
-    def remember(
-        self,
-        state: Memory,
-        events: Float[Array, "T N D"],
-        time: Int[Array, "T N 2"],
-        cells: dict,
-        timeline: Int[Array, " B"],
-        cutoff: Int[Array, " B"],
-    ) -> Memory:
-        tokens, latents, gaps = self._run_blocks(state, events, time, Cuts(timeline, cutoff))
-        window = state.window.advance(tokens, Timelines(cells, time), timeline, cutoff)
+        tokens, latents, gaps = self._run_blocks(state, embed(), timelines.time, Cuts(timeline, cutoff))
+        window = state.window.advance(tokens, timelines, timeline, cutoff)
         return Memory(latents, gaps[timeline, cutoff], window)
 
     @nn.compact

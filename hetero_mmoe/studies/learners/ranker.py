@@ -16,7 +16,7 @@ from hetero_mmoe.data.fitted import included
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.model.embedding import rows_end_to_end
-from hetero_mmoe.model.fields import table_size
+from hetero_mmoe.model.field_embed import table_size
 from hetero_mmoe.scoring import scorer as scoring
 from hetero_mmoe.storage.saved_model import Params, best_model
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
