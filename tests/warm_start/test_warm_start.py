@@ -1,5 +1,6 @@
 """`train --init_from`, and `evaluate --all_rows`."""
 
+import dataclasses
 import json
 import shutil
 
@@ -16,6 +17,7 @@ from hetero_mmoe.storage.saved_model import best_model
 from hetero_mmoe.storage.workdir import open_workdir
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.journal import read_log
+from hetero_mmoe.warm_start.differences import list_differences
 from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import START, describe, history, read_csv
@@ -187,6 +189,17 @@ def test_what_cannot_carry_over_is_refused_by_name(monday, tmp_path, capsys, key
     assert message in refusal([*arguments, f"--workdir={tmp_path}/run"], capsys)
     assert not (tmp_path / "run").exists()
     assert "stays as it is" in refusal([*arguments, f"--workdir={monday}"], capsys)
+
+
+@pytest.mark.parametrize(("mixture", "is_refused"), [("one_gate", False), ("ple", True), ("stem", True)])
+def test_the_tasks_may_change_only_where_they_share_their_experts(monday, tmp_path, mixture, is_refused):
+    start = WarmStart(monday)
+    tasks = {"renamed": {"label": "click"}}
+    store = datasets.load(str(describe(tmp_path, log_of(1, 100), **KEYS | {"tasks": tasks})), earlier=start.earlier)
+    config = start.config()
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, mixture=mixture))
+    differences = list(list_differences(start.workdir, store, config))
+    assert [f"model.mixture={mixture} " in text for text in differences] == ([True] if is_refused else [])
 
 
 def test_all_rows_judges_a_new_day_with_the_models_own_events(monday, tmp_path):
