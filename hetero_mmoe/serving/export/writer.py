@@ -51,7 +51,8 @@ def write_export(server: Server, path: Path) -> None:
 
 def export_function(runtime: Runtime, name: str) -> jax.export.Exported:
     arguments = describe_arguments(name, runtime.fitted, runtime.blank_event, runtime.blank_encoder_state)
-    return jax.export.export(runtime.functions[name], platforms=export.PLATFORMS)(runtime.weights, *arguments)
+    jitted: Any = runtime.functions[name]
+    return jax.export.export(jitted, platforms=export.PLATFORMS)(runtime.weights, *arguments)
 
 
 def _write_network(runtime: Runtime, folder: ArrayFolder, prefix: str) -> dict[str, Any]:

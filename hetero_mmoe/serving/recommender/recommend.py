@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -105,7 +105,7 @@ def open_recommendations(
     known = known_ids(store)
     newer = newer_tables(store, tables or {}, notation, known)
     item_ids, item_names = newer.catalogue(run.store.recommended, store.texts(run.store.recommended))
-    changes = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
+    changes: dict[str, Any] = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
 
     with files.scratch() as scratch:
         user_source = None if users is None else _describe_user_table(store, users, notation)
