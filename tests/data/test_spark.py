@@ -116,7 +116,7 @@ def test_the_store_equals_the_local_engines(session, tmp_path, monkeypatch, keys
         fewer = {"data": {"exclude": ["tags"]}}
         expected = counts_of(ours)
         np.testing.assert_allclose(counts_of(theirs, fewer), counts_of(ours, fewer))
-        monkeypatch.setattr(LogCounts, "_counted", None)  # the default counts are in the store
+        monkeypatch.setattr(LogCounts, "_computed", None)  # the default counts are in the store
         np.testing.assert_allclose(counts_of(theirs), expected, rtol=1e-5, atol=1e-6)
 
 
@@ -167,7 +167,7 @@ def test_train_and_export_use_the_store_of_the_command(session, tmp_path, monkey
     main(["prepare", "--data=dataset.yaml", "--engine=spark"])
     assert "counted" in datasets.load("dataset.yaml").manifest
     with monkeypatch.context() as patch:
-        patch.setattr(LogCounts, "_counted", None)
+        patch.setattr(LogCounts, "_computed", None)
         main(train_arguments("dataset.yaml", tmp_path / "run"))
     main(["export", "--workdir=run", "--output=export"])
     main(["predict", "--workdir=run", "--input=shown0.csv", "--output=scores.csv"])
