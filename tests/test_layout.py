@@ -14,7 +14,7 @@ FLOORS = {
         tables storage.outputs storage.table_writer data datasets model devices storage
         plugins scoring training evaluation
     """,
-    "products": "text selection campaign next_item warm_start serving service",
+    "products": "text tabular selection campaign next_item warm_start serving service",
     "interfaces": "training.warm_start studies benchmarks api cli",
 }
 CORE, PRODUCTS, INTERFACES = (floor.split() for floor in FLOORS.values())
@@ -23,6 +23,7 @@ NEVER = {
     "tables": {"jax", "flax", "compiling"},
     "data": {"jax", "flax", "compiling"},
     "selection": {"jax", "flax", "compiling"},
+    "tabular": {"jax", "flax", "compiling"},
     "campaign": {"jax", "flax", "compiling"},
     "serving": {"selection", "campaign"},
     "model": {"tables", "data", "datasets", "storage.files", "storage.outputs", "ml_collections"},

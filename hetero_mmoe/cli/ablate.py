@@ -12,6 +12,7 @@ from absl import flags
 from hetero_mmoe.cli import settings
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.storage import files
+from hetero_mmoe.text_tables import TextTable, print_table
 
 if TYPE_CHECKING:
     from hetero_mmoe.studies.experiment import Experiment
@@ -143,13 +144,11 @@ def _choose_runs(
 
 
 def _list_runs(runs: list["Run"], tunings: list["Tuning"]) -> None:
-    from hetero_mmoe.cli import display
-
     rows = [
         [run.variant.name, str(run.seed), run.status, " ".join(f"{k}={v}" for k, v in run.variant.changes.items())]
         for run in runs
     ]
-    display.print_table(["variant", "seed", "state", "changes"], rows, labels=4)
+    print_table(TextTable(["variant", "seed", "state", "changes"], rows))
     print(f"{len(runs)} runs, of which {sum(run.status == 'finished' for run in runs)} are finished.")
     names = {run.variant.name for run in runs}
     for tuning in tunings:
@@ -160,13 +159,10 @@ def _list_runs(runs: list["Run"], tunings: list["Tuning"]) -> None:
 
 
 def _show(workdir: Path, new: dict[str, Any] | None = None) -> None:
-    from hetero_mmoe.cli import display
-    from hetero_mmoe.studies.formats import Marked
     from hetero_mmoe.studies.outputs import write_outputs
 
     for table in (table for table in write_outputs(workdir, new) if table.name in _PRINTED):
-        header, *rows = ([f"* {cell}" if isinstance(cell, Marked) else cell for cell in row] for row in table.cells())
         print(f"\n{table.caption}")
-        display.print_table(header, rows, table.labels, width=170)
+        print_table(table.to_text(), width=170)
         print(textwrap.fill(table.note.replace("Bold marks", "* marks"), 120))
     print(f"\nAll tables are in {workdir / 'tables.md'}, with LaTeX, CSV and figures beside it.")

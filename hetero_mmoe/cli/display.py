@@ -1,21 +1,20 @@
 """Prints what `prepare` found, and metrics."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-from hetero_mmoe import text_tables
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.notes import list_notes, list_warnings
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.time_notes import list_assumptions
 from hetero_mmoe.metrics import metric_rows, titles
-from hetero_mmoe.text_tables import TextTable
+from hetero_mmoe.text_tables import TextTable, print_table
 
 
 def summary(store: Store, config: Config, already_read: Collection[str] = ()) -> None:
     """`already_read` are the features of a run that is resumed."""
-    text_tables.print_table(_tabulate_splits(store))
+    print_table(_tabulate_splits(store))
     for note in list_notes(store, config):
         print(note)
     print("Assumptions about time:")
@@ -52,8 +51,4 @@ def _tabulate_splits(store: Store) -> TextTable:
 
 def metrics(results: dict[str, Any]) -> None:
     table = TextTable(["", "task", *titles(results).values()], metric_rows(results), labels=2)
-    text_tables.print_table(table, width=170)
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int, width: int = 120) -> None:
-    text_tables.print_table(TextTable(header, rows, labels), width)
+    print_table(table, width=170)

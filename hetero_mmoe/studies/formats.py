@@ -8,7 +8,6 @@ from typing import Any
 
 from hetero_mmoe.studies.summary import Row
 from hetero_mmoe.tables.formulas import FormulaGuard
-from hetero_mmoe.text_tables import Marked as Marked
 from hetero_mmoe.text_tables import TextTable, escape_latex, escape_markdown, to_latex, to_markdown
 
 
@@ -27,10 +26,6 @@ class ResultTable:
         kept = [column for position, column in enumerate(columns) if position < self.labels or any(column[1:])]
         header, *rows = zip(*kept, strict=True)
         return TextTable(header, rows, self.labels)
-
-    def cells(self) -> list[list[str]]:
-        text = self.to_text()
-        return [list(row) for row in (text.header, *text.rows)]
 
 
 def markdown(table: ResultTable) -> str:
