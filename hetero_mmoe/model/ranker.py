@@ -130,6 +130,8 @@ class Ranker(FieldModel):
         logits, gates = self.mixture(vectors.astype(self.config.dtype))
         if not self.mixture.ends_in_towers:
             logits += self.logit["bias"][None]
+        if gates is not None and gates.shape[-1] != len(self.config.gated_experts):
+            gates = None  # the mixture has made experts of its own, which no report could name
 
         candidate_fields = [field for field in self._base_fields if field.on_candidate]
         large = [i for i, field in enumerate(candidate_fields) if field.is_large]

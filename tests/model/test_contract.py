@@ -111,6 +111,18 @@ class Counting(TimelineEncoder):
         return jnp.log1p(state)[:, None, None] * candidates.vectors[:, :1], None
 
 
+class Unnamed(TimelineEncoder):
+    keeps_state = True
+
+    @nn.compact
+    def update_state(self, state, timelines, embed, timeline, cutoff):
+        return state.advance(nn.Dense(self.config.width)(embed()), timelines, timeline, cutoff)
+
+    @nn.compact
+    def read_state(self, state, candidates):
+        return nn.Dense(self.config.width)(state.tokens), None
+
+
 class Packed(TimelineEncoder):
     can_be_packed = True
 
@@ -141,6 +153,7 @@ class Squashed(HeteroMMoE):
     [
         (Unflattened, {}, r"must return \[batch, features\]"),
         (OnlyLogits, {}, "must return the logits"),
+        (Unnamed, {}, "would share the layer Dense_0"),
         (Sowing, {}, "auxiliary loss must be a scalar"),
         pytest.param(Sowing, {"is_finite": False}, "auxiliary losses and gradients must be finite", marks=slow),
         pytest.param(AlwaysNoisy, {}, "has_rng", marks=slow),

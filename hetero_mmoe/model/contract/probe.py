@@ -21,7 +21,7 @@ from hetero_mmoe.model.contract.random_batches import (
     replace_future,
     replace_other_rows,
 )
-from hetero_mmoe.model.contract.shapes import BrokenRule, checking_shapes
+from hetero_mmoe.model.contract.shapes import BrokenRule, checking_layer_names, checking_shapes
 from hetero_mmoe.model.ranker import Ranker
 
 _BUCKETS = 64  # of every table, whatever the real model has
@@ -48,7 +48,7 @@ class Probe:
         self._other_batch = make_random_batch(fields, events, counts_shape, version=1)
         self._has_state = model.config.keeps_state and bool(self._batch.timelines.fields)
 
-        with checking_shapes(model.config, ROWS):
+        with checking_shapes(model.config, ROWS), checking_layer_names():
             self._params = _add_noise(jax.jit(self._model.init)(jax.random.key(0), self._batch)["params"])
         if self._has_state:
             self._check_state_shapes()

@@ -1,6 +1,7 @@
 """The rules that can be checked while a model is traced: what a class returns, stores and sows."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,32 @@ def checking_shapes(config: ModelConfig, rows: int) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def checking_layer_names() -> Iterator[None]:
+    """Inside this, an encoder may not make like unnamed layers in both `update_state` and `read_state`.
+
+    Flax numbers the layers afresh in each compact method, so those would share their weights without a word.
+    """
+    method_by_encoder: dict[tuple[str, ...], str] = {}  # the one that is running, by the encoder's path
+    method_by_layer: dict[tuple[str, ...], str] = {}  # the one that first called the layer, by its path
+
+    def check_call(method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
+        module = context.module
+        if module.scope is None:
+            return method(*args, **kwargs)
+        if context.method_name in ("update_state", "read_state"):
+            method_by_encoder[module.path] = context.method_name
+        running = method_by_encoder.get(module.path[:-1])
+        is_unnamed = re.fullmatch(rf"{type(module).__name__}_\d+", module.name or "")
+        if running and is_unnamed and method_by_layer.setdefault(module.path, running) != running:
+            rule = f"`update_state` and `read_state` would share the layer {module.name}, so it must name its layers"
+            raise BrokenRule(rule, type(module.parent))
+        return method(*args, **kwargs)
+
+    with nn.intercept_methods(check_call):
+        yield
+
+
 def _check_variables(module: nn.Module, rows: int) -> str | None:
     """Returns the rule that the module's variables break, if any."""
     others = sorted(set(module.variables) - {"params", "losses", "intermediates"})
@@ -63,7 +90,7 @@ def _check_result(module: Any, method_name: str, inputs: tuple, result: Any, con
             rule = "it must return [batch, tokens, width], like its input"
         case "mixture":
             logits_shape = (len(inputs[0]), module.tasks)
-            is_right = _is_pair(result, logits_shape, (*logits_shape, len(config.gated_experts)))
+            is_right = _is_pair(result, logits_shape, (*logits_shape, ANY))
             rule = "it must return the logits [batch, tasks], and the gates [batch, tasks, experts] or None"
         case _:
             rows, events = _count_rows_and_events(module, method_name, inputs)
