@@ -21,7 +21,7 @@ NOT_A_NUMBER = (
     "The model gives a score that is not a number. Its files are damaged, or its training diverged: "
     "restore it from a copy, or train it again with a lower train.learning_rate."
 )
-_LARGEST_LOGIT = 20  # of a number: e^20 times its mean
+_LARGEST_LOGIT = 20  # a tanh bounds the logit of an amount, so that its score is at most e^20 times the mean
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Task:
         return f"p_{self.name}"
 
     def read(self, chunk: Any, label: Any) -> Values:
-        """The labels of a chunk of a table, with NaN where there is none."""
+        """Returns the labels of a chunk of a table, with NaN where there is none."""
         return chunk.labels(label.column, label.positive, label.at_least)
 
     def with_mean(self, mean: float) -> Task:
-        """The task as a model takes it, given the mean of its training labels."""
+        """Returns the task as a model takes it, given the mean of its training labels."""
         return self
 
     def loss(self, logits: Float[Array, " B"], labels: Float[Array, " B"]) -> Float[Array, " B"]:
@@ -60,8 +60,10 @@ class Task:
         self, labels: Values, scores: Values, weights: Values, users: np.ndarray, requests: np.ndarray | None
     ) -> dict[str, float | None]:
         """Returns the task's entry of metrics.json."""
-        found = metrics.task_metrics(labels, scores, weights, users)
-        return found if requests is None else found | metrics.ranking_metrics(labels, scores, requests)
+        entry = metrics.task_metrics(labels, scores, weights, users)
+        if requests is not None:
+            entry |= metrics.ranking_metrics(labels, scores, requests)
+        return entry
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,12 @@ class NumberTask(Task):
 
     def read(self, chunk: Any, label: Any) -> Values:
         amounts = chunk.numbers(label.column)
-        if (bad := (amounts < 0) | (amounts > 1e30)).any():
+        is_invalid = (amounts < 0) | (amounts > 1e30)
+        if is_invalid.any():
             problem = (
                 "is not an amount, which is finite and at least 0. Mend the cell, or predict gains and losses apart."
             )
-            raise chunk.refuse(label.column, int(bad.argmax()), problem)
+            raise chunk.refuse(label.column, int(is_invalid.argmax()), problem)
         return amounts
 
     def with_mean(self, mean: float) -> Task:
@@ -97,8 +100,8 @@ class NumberTask(Task):
     def loss(self, logits: Float[Array, " B"], labels: Float[Array, " B"]) -> Float[Array, " B"]:
         import jax.numpy as jnp
 
-        root = jnp.exp(_LARGEST_LOGIT * jnp.tanh(logits / _LARGEST_LOGIT) / 2)
-        return 2 * (jnp.sqrt(labels / self.mean) - root) ** 2 / root
+        root_of_score = jnp.exp(_LARGEST_LOGIT * jnp.tanh(logits / _LARGEST_LOGIT) / 2)  # in units of the mean
+        return 2 * (jnp.sqrt(labels / self.mean) - root_of_score) ** 2 / root_of_score
 
     def link(self, logits: Values) -> Values:
         return self.mean * np.exp(_LARGEST_LOGIT * np.tanh(logits / _LARGEST_LOGIT))
@@ -135,7 +138,7 @@ ANY_EVENT = NextItemTask("next_item")  # what a next-item model predicts where n
 
 
 def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
-    """The positions of all the tasks that must be positive for the task `name` to be defined."""
+    """Returns the positions of all the tasks that must be positive for the task `name` to be defined."""
     position = {task.name: i for i, task in enumerate(tasks)}
     given = tasks[position[name]].given
     return [] if given is None else [*conditions(tasks, given), position[given]]
@@ -143,6 +146,7 @@ def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
 
 def scores_of(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
     """Returns each task's link of its logits. All scores come through here, so none is NaN."""
-    if np.isnan(logits := np.asarray(logits, np.float64)).any():
+    logits = np.asarray(logits, np.float64)
+    if np.isnan(logits).any():
         raise InputError(NOT_A_NUMBER)
-    return np.stack([task.link(own) for task, own in zip(tasks, logits.T, strict=True)], axis=1)
+    return np.stack([task.link(column) for task, column in zip(tasks, logits.T, strict=True)], axis=1)

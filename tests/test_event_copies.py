@@ -6,7 +6,7 @@ import pytest
 from hetero_mmoe.cli import display
 from hetero_mmoe.config import Config
 from hetero_mmoe.data import event_copies
-from hetero_mmoe.next_item.pretraining import as_next_item
+from hetero_mmoe.next_item.event_store import as_next_item
 from hetero_mmoe.next_item.results import _warn_of_repeats
 from tests.logs import START, prepared, shown
 from tests.next_item.test_next_item import NEXT

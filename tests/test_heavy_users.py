@@ -8,6 +8,7 @@ from hetero_mmoe.data.heavy_users import describe_cap, is_within_cap
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item import pretraining
 from hetero_mmoe.next_item.catalogue import build_catalogue
+from hetero_mmoe.next_item.event_store import as_next_item
 from hetero_mmoe.next_item.feed import NextItemFeed
 from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.settings import choose_next_item_settings
@@ -41,7 +42,7 @@ def test_a_crawler_does_not_turn_on_the_next_item_scores(tmp_path, monkeypatch):
     assert pretraining.find_cut(store, resolve({})) is None
     monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 3000)
     until = pretraining.find_cut(store, resolve({}))
-    assert pretraining.as_next_item(store, until).rows("train").stop == 3010
+    assert as_next_item(store, until).rows("train").stop == 3010
 
 
 def test_a_crawler_changes_no_setting_of_a_recommender_and_not_its_cost(tmp_path):

@@ -10,8 +10,9 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Store
 
 _TYPICAL_QUANTILE = 0.99
-_TIMES_TYPICAL = 10  # a heavy user has more than so many times the typical rows,
-_FEWEST_ROWS = 1000  # and more than this
+# A heavy user has more than so many times the typical number of rows, and more than so many rows.
+_TIMES_TYPICAL = 10
+_FEWEST_ROWS = 1000
 
 
 def is_within_cap(users: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
@@ -42,8 +43,10 @@ def describe_cap(store: Store) -> list[str]:
     left_out = store.rows("train").stop - len(capped_rows(store, "train"))
     if not left_out:
         return []
-    effect = "are not trained on, and choose no setting" if store.description.next_item else "choose no table's size"
-    return [f"Some users have over {_TIMES_TYPICAL} times the rows of 99% of users. {left_out:,} of those {effect}."]
+    return [
+        f"Some users have over {_TIMES_TYPICAL} times the rows of 99% of users. "
+        f"{left_out:,} of those rows choose no setting and no table's size."
+    ]
 
 
 def cap_events(store: Store, events: Int64[np.ndarray, " events"]) -> Int64[np.ndarray, " kept"]:

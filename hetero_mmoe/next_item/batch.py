@@ -73,11 +73,3 @@ class EventBatcher:
     def convert_items(self, columns: Columns) -> dict[str, np.ndarray]:
         """Returns the cells of some items, given their stored columns."""
         return {field.name: self._batcher.cells(columns, field, ...) for field in self._fields if field.on_candidate}
-
-
-def list_events(
-    begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int
-) -> Int64[np.ndarray, "*shape length"]:
-    """Returns the rows from each `begin` to its `end`, padded with the log's blank event 0."""
-    events = begin[..., None] + np.arange(length)
-    return np.where(events < end[..., None], events, 0)

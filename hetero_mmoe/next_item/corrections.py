@@ -3,8 +3,8 @@
 They are fitted on validation rows. The vectors have learned the training rows, and would get too much credit there.
 
 Only the top of a list matters, so the fit is a softmax regression of the target among a shortlist of each history's
-items. That shortlist depends on the weights. So a first round takes every item that they could raise. The repeat
-features change the top so much that a second round, on just the new top, then puts it in a better order.
+items. That shortlist depends on the weights. So a first round adds the items that they could raise to the top. The
+repeat features change the top so much that a second round, on just the new top, then puts it in a better order.
 """
 
 import dataclasses
@@ -84,7 +84,7 @@ def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
 
     listed = [flatten(np.arange(len(scores))[:, None], find_best(scores, _TOP_ITEMS))]
     if not top_only:
-        # The past items if they have features, since the many neighbours below them would only blur their order.
+        # These are the past items, if those have features: the many neighbours below would only blur their order.
         raised = groups[-1]
         listed.append(flatten(raised.history, raised.item))
     entries = np.unique(np.concatenate(listed))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,13 @@ class NextItemJob(Job):
 
     def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
         return evaluate_recommender(self._scorer, jax.device_get(params))
+
+    def describe(self) -> Iterator[str]:
+        yield from super().describe()
+        store = self.workdir.store
+        left_out = store.rows("train").stop - len(capped_rows(store, "train"))
+        if left_out:
+            yield f"{left_out:,} events of the heaviest users are not trained on."
 
     def list_decisions(self) -> dict[str, Any]:
         return super().list_decisions() | {"settings": list_settings(self.workdir.config)}

@@ -8,13 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Int, Int64
 
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.batching.batches import PADDING, padded
+from hetero_mmoe.data.batching.batches import PADDING, list_events, padded
 from hetero_mmoe.data.batching.plan import Plan, length_classes
 from hetero_mmoe.data.batching.segments import Segments
 from hetero_mmoe.data.heavy_users import cap_events, capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
-from hetero_mmoe.next_item.batch import list_events
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.recent_events import count_evicted
 from hetero_mmoe.next_item.training_rows import TrainingRows

@@ -13,16 +13,17 @@ from hetero_mmoe import compiling
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.batching.batches import list_events
 from hetero_mmoe.data.batching.stream_batches import PieceShape, count_steps
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.anchors import ANCHORS
-from hetero_mmoe.next_item.batch import EventBatcher, list_events
+from hetero_mmoe.next_item.batch import EventBatcher
 from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
-from hetero_mmoe.scoring.state_scan import Request, State, StateScan
+from hetero_mmoe.scoring.state_scan import State, StateScan, StepRequest
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
@@ -90,7 +91,7 @@ class LogEncoder:
         self._compiled_shapes.add(shape)
         return self._scan.run(params, np.arange(len(histories.end)), histories.start, histories.end, shape)
 
-    def load(self, request: Request) -> _Events:
+    def load(self, request: StepRequest) -> _Events:
         return _Events(self._batcher.gather_timelines(list_events(request.begin, request.end, request.length)))
 
     def make_empty_states(self, params: Params, timelines: Timelines) -> State:

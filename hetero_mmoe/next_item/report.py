@@ -11,6 +11,7 @@ from hetero_mmoe.evaluation.results import FORMAT_VERSION, group_by_history_leng
 from hetero_mmoe.metrics import metric_rows, shown, titles
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.results import RARE, evaluate_recommender
+from hetero_mmoe.next_item.settings import DEFAULT_ENCODER
 from hetero_mmoe.scoring.task_metrics import TaskMetrics, metrics_by_task
 from hetero_mmoe.storage.saved_model import best_model, best_step
 from hetero_mmoe.storage.workdir import Workdir
@@ -62,6 +63,8 @@ def render_recommender_sections(workdir: Workdir, results: dict[str, Any]) -> It
 
 
 def _describe_encoder(config: ModelConfig) -> str:
+    if config.encoder != DEFAULT_ENCODER:
+        return f"The encoder {config.encoder}"
     return "The streaming encoder" if config.attention == "mla" else "Causal self-attention"
 
 

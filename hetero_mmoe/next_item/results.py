@@ -12,7 +12,8 @@ from hetero_mmoe.data.heavy_users import capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
-from hetero_mmoe.next_item.pretraining import as_next_item, open_next_item_run, pretraining_of
+from hetero_mmoe.next_item.event_store import as_next_item
+from hetero_mmoe.next_item.pretraining import open_next_item_run, pretraining_of
 from hetero_mmoe.next_item.ranks import Comparison, RankedRows, Ranks
 from hetero_mmoe.scoring.task_metrics import Scores, metrics_by_task
 from hetero_mmoe.storage.saved_model import Params, best_model

@@ -13,7 +13,7 @@ from jaxtyping import Int
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.next_item.pretraining import open_next_item_run, with_pretraining
+from hetero_mmoe.next_item.pretraining import add_pretraining, open_next_item_run
 from hetero_mmoe.plugins import Stage
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 from hetero_mmoe.training.step_schedule import StepSchedule
@@ -23,7 +23,7 @@ class NextItemStage(Stage):
     def fit(self, fitted: Fitted, store: Store, config: Config, folder: Path) -> Fitted:
         steps_per_epoch = math.ceil(store.rows("train").stop / config.train.batch_size)
         rankers_steps = StepSchedule(config.train, steps_per_epoch, restarting=False).last
-        return with_pretraining(fitted, store, config, rankers_steps)
+        return add_pretraining(fitted, store, config, rankers_steps)
 
     def train(self, workdir: Workdir) -> None:
         if workdir.fitted.pretraining and not (workdir.path / NEXT_ITEM / "metrics.json").exists():

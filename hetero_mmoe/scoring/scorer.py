@@ -21,7 +21,7 @@ from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.devices.sharded_tables import fetch
 from hetero_mmoe.model.ranker import Output, Ranker
 from hetero_mmoe.scoring.parallel_forward import ParallelForward, Programs, collect_in_order
-from hetero_mmoe.scoring.state_scan import Request, State, StateScan
+from hetero_mmoe.scoring.state_scan import State, StateScan, StepRequest
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -83,19 +83,6 @@ class Scorer:
         """Returns the logits and the gates of some rows, which are in ascending order."""
         return self._score(self._put_on_devices(params), rows)
 
-    def attention(
-        self, params: Params, row: int
-    ) -> tuple[Int[np.ndarray, " events"], Float[np.ndarray, "H events"]] | None:
-        """The events that one row attends to and their weights, or None if the encoder gives none."""
-        length = int(self.log.history_lengths(slice(row, row + 1))[0])
-        length = min(length, _EVENTS_IN_A_BATCH if self.batcher.streams else self.batcher.length)
-        explain = jax.jit(functools.partial(self._model.apply, explain=True))
-        output = explain({"params": unflatten_dict(params, sep="/")}, self.batcher.batch(np.array([row]), length))
-        if output.attention is None:
-            return None
-        weights = np.asarray(output.attention[0], float)[:, -length:]
-        return self.batcher.event_rows(np.array(row), weights.shape[1]), weights
-
     def _put_on_devices(self, params: Params) -> Params:
         return jax.device_put(params, self.placement.shardings(params))
 
@@ -153,7 +140,7 @@ class Scorer:
 class StatefulScorer(Scorer):
     """For an encoder that keeps a state: scores each row from its user's whole history, as serving does.
 
-    Its public methods are those of a `StateReader`.
+    It is the `StateReader` of its scan, which calls the four methods from `load` on.
     """
 
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
@@ -162,7 +149,7 @@ class StatefulScorer(Scorer):
         shape = _PIECE_SHAPE._replace(lanes=min(_PIECE_SHAPE.lanes, len(self.log)))
         return StateScan(self, self.placement, self.programs).run(params, rows, start, end, shape)
 
-    def load(self, request: Request) -> Batch:
+    def load(self, request: StepRequest) -> Batch:
         return self.batcher.shared(request.begin, request.end, request.length, request.rows, request.timeline)
 
     def make_empty_states(self, params: Params, timelines: Timelines) -> State:

@@ -29,7 +29,7 @@ _LONG_HISTORY = 4096
 _SHAPE_FOR_LONG_HISTORIES = PieceShape(lanes=1, events=1024, histories=64)
 
 
-class Request(NamedTuple):
+class StepRequest(NamedTuple):
     """What a step needs from the log: T timelines, and whatever else its B histories are read with."""
 
     begin: Int64[np.ndarray, "... T"]  # each timeline is this range of the log's events, padded to `length`
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 class StateReader(Protocol):
     """A model's part in a scan. `batch` is a micro-batch of what `load` returned, and has `timelines`."""
 
-    def load(self, request: Request) -> Any: ...
+    def load(self, request: StepRequest) -> Any: ...
 
     def make_empty_states(self, params: Params, timelines: Timelines) -> State:
         """Returns a state for each timeline."""
@@ -65,6 +65,8 @@ class _Step(NamedTuple):
 
 
 class StateScan:
+    """Runs the plan of `stream_batches`. Each step advances the state of every lane, and reads some histories."""
+
     def __init__(self, reader: StateReader, placement: Placement, programs: Programs) -> None:
         self._reader = reader
         self._placement = placement
@@ -101,7 +103,9 @@ class StateScan:
             cutoff = np.where(is_real, end[histories] - np.take_along_axis(pieces.begin, timeline, axis=-1), 0)
 
             local = self._placement.own
-            request = Request(local(pieces.begin), local(pieces.end), shape.events, local(step_rows), local(timeline))
+            request = StepRequest(
+                local(pieces.begin), local(pieces.end), shape.events, local(step_rows), local(timeline)
+            )
             cuts = (pieces.is_first, pieces.advance, timeline.astype(np.int32), cutoff.astype(np.int32))
             return step_rows, _Step(self._reader.load(request), *map(local, cuts))
 

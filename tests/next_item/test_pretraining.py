@@ -13,6 +13,7 @@ from hetero_mmoe.data.fitted import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item import pretraining
 from hetero_mmoe.next_item.catalogue import find_training_events
+from hetero_mmoe.next_item.event_store import as_next_item
 from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
 from hetero_mmoe.storage.workdir import open_workdir
 from tests.logs import START, describe, prepared, read_csv, write_csv
@@ -118,11 +119,11 @@ def test_by_default_it_takes_enough_events_before_the_first_impression(
 ):
     monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 100)
     store, config = prepared(tmp_path, tables(*log(20, first_ad=first_ad)), **KEYS), resolve(settings)
-    fitted = pretraining.with_pretraining(fit(store, config), store, config, steps=7)
+    fitted = pretraining.add_pretraining(fit(store, config), store, config, steps=7)
     assert fitted.reads_next_item_scores == is_read
     if own := pretraining.pretraining_of(fitted):
         assert own.config.train.steps == 7
-    assert (own and pretraining.as_next_item(store, own.until).rows("train").stop / 20) == days_learned
+    assert (own and as_next_item(store, own.until).rows("train").stop / 20) == days_learned
 
 
 def test_a_late_outcome_is_a_target_under_any_name_and_does_not_see_its_own_impression(tmp_path):
@@ -131,11 +132,11 @@ def test_a_late_outcome_is_a_target_under_any_name_and_does_not_see_its_own_impr
     tasks["next"] = {"kind": "next_item", "engagement": "click"}
     keys = KEYS | {"history": {"from_impressions": True}, "tasks": tasks}
     store = prepared(tmp_path, {"shown": tables(ads, ads)["shown"]}, **keys)
-    rows = pretraining.as_next_item(store, int(store.impressions["time"][store.rows("valid")].min())).impressions
+    rows = as_next_item(store, int(store.impressions["time"][store.rows("valid")].min())).impressions
     assert len(rows["time"]) == sum(row["click"] for row in ads)
     latest = store.events["time"][rows["end"] - 1]
     assert (latest < rows["time"] - DAY * 10**6)[rows["end"] > rows["start"]].all()
-    assert not pretraining.as_next_item(store, 0).rows("train").stop  # as for `evaluate --data` on a later log
+    assert not as_next_item(store, 0).rows("train").stop  # as for `evaluate --data` on a later log
 
 
 def test_a_field_that_only_later_events_have_is_left_out(tmp_path):
@@ -143,7 +144,7 @@ def test_a_field_that_only_later_events_have_is_left_out(tmp_path):
     events = [row | {"price": 3 if row["time"] > START + 6 * DAY else ""} for row in events]
     keys = KEYS | {"history": {"events": "events.csv", "outcomes": {"price": "number"}}}
     store, config = prepared(tmp_path, tables(events, ads), **keys), resolve({"model.next_item_score": True})
-    own = pretraining.pretraining_of(pretraining.with_pretraining(fit(store, config), store, config, steps=7))
+    own = pretraining.pretraining_of(pretraining.add_pretraining(fit(store, config), store, config, steps=7))
     assert [field.name for field in own.fitted.fields] == ["item"]
 
 

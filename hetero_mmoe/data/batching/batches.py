@@ -68,7 +68,7 @@ class Batcher:
         """Returns timelines of the events from `begin` to `end`, padded to `length`, and rows that each read one."""
         log = self._log
         fields = self._fitted.fields
-        events = _list_events(begin, end, length)
+        events = list_events(begin, end, length)
         if self.length:
             event_cells = {field.name: self.cells(log.events, field, events) for field in fields if field.on_event}
             timelines = Timelines(event_cells, split_time(log.events["time"][events]))
@@ -110,11 +110,6 @@ class Batcher:
         stored = table[slot(self._log, field)][rows]
         return device_cells(self._log, self._fitted, field, stored, self._ids_per_cell.get(field.name, 0))
 
-    def event_rows(self, rows: Int[np.ndarray, "*rows"], length: int) -> Int64[np.ndarray, "*rows N"]:
-        """Returns the latest events of each history, oldest first, and then the blank event 0."""
-        begin, end = self._find_latest_events(rows, length)
-        return _list_events(begin, end, length)
-
     def _find_latest_events(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the last `length` events of each row's history begin and end."""
         end = self._log.impressions["end"][rows]
@@ -147,6 +142,6 @@ def _find_history_length(log: Log, config: Config, rows: slice) -> int:
     return min(config.data.history_length, rounded)
 
 
-def _list_events(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
+def list_events(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
     events = begin[..., None] + np.arange(length)
     return np.where(events < end[..., None], events, 0)
