@@ -59,7 +59,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_commands_have_real_flags_and_keys_and_links_have_targets(page, here):
-    (here / "mine.py").write_text(blocks("contributing", "python")[0])
+    (here / "mine.py").write_text(blocks("extending", "python")[0])
     for arguments in commands(page):
         values, _ = _parse(COMMANDS[arguments[0]], arguments)
         resolve(settings.overrides(values))

@@ -16,9 +16,9 @@ from hetero_mmoe.model import check_contract
 from hetero_mmoe.storage import files, workdir
 from hetero_mmoe.studies.provenance import provenance
 from tests.logs import START, describe, shown
-from tests.runs import ROOT, TINY, refusal, run, train_arguments
+from tests.manual import MINE
+from tests.runs import TINY, refusal, run, train_arguments
 
-SOURCE = re.search(r"(?s)```python\n(# mine\.py.*?)```", (ROOT / "docs/contributing.md").read_text())[1]
 USES = {
     "expert and encoder": {"model.experts": "wide", "model.wide.units": 5, "model.encoder": "gru"},
     "attention": {"model.experts": "mlp", "model.attention": "linear", "model.linear.features": 3},
@@ -27,7 +27,7 @@ USES = {
 
 @pytest.fixture
 def mine(tmp_path):
-    (file := tmp_path / "mine.py").write_text(SOURCE)
+    (file := tmp_path / "mine.py").write_text(MINE)
     return file
 
 
@@ -69,8 +69,8 @@ def test_a_mistake_names_the_nearest(mine, settings, message):
     ],
 )
 def test_an_error_shows_the_users_own_line(mine, tmp_path, capsys, old, new, error):
-    mine.write_text(SOURCE.replace(old, new))
-    line, data = SOURCE[: SOURCE.index(old)].count("\n") + 1, describe(tmp_path, {"shown": shown()})
+    mine.write_text(MINE.replace(old, new))
+    line, data = MINE[: MINE.index(old)].count("\n") + 1, describe(tmp_path, {"shown": shown()})
     arguments = train_arguments(data, tmp_path / "w", imports=mine, **{"model.experts": "wide"})
     assert f"mine.py, line {line}: {error}" in refusal(arguments, capsys)
 
@@ -79,7 +79,7 @@ def test_an_error_shows_the_users_own_line(mine, tmp_path, capsys, old, new, err
 def test_the_files_that_it_imports_are_part_of_it(tmp_path, monkeypatch, location):
     (tmp_path / "ideas").mkdir()
     helper = "sizes" if location.endswith(".py") else "ideas.sizes"
-    (tmp_path / "ideas/mine.py").write_text(f"from {helper} import UNITS\n{SOURCE.replace('= 16', '= UNITS')}")
+    (tmp_path / "ideas/mine.py").write_text(f"from {helper} import UNITS\n{MINE.replace('= 16', '= UNITS')}")
     monkeypatch.chdir(tmp_path)
     versions = []
     for units in (3, 4):
@@ -108,7 +108,7 @@ def test_ablate_trains_it_and_later_commands_use_the_saved_code(mine, tmp_path, 
     moved = shutil.copytree(tmp_path / "a/runs/mine/seed-0", tmp_path / "w")
     assert json.loads((moved / "record.json").read_text())["code"]["source"] == provenance()["code"]["source"]
 
-    mine.write_text(SOURCE.replace("return ", "return 1 / 0, "))
+    mine.write_text(MINE.replace("return ", "return 1 / 0, "))
     assert "has changed" in refusal(ablate, capsys)
     main(["evaluate", f"--workdir={moved}"])
     evaluated, trained = (json.loads((moved / name).read_text()) for name in ("evaluation.json", "metrics.json"))
@@ -127,7 +127,7 @@ def test_ablate_trains_it_and_later_commands_use_the_saved_code(mine, tmp_path, 
 def test_train_saves_the_code_for_a_new_process_and_resumes_only_with_it(mine, tmp_path, capsys, use):
     data = describe(tmp_path, {"shown": shown(200)}, history={"delay": "0s"})
     main(arguments := train_arguments(data, tmp_path / "w", imports=mine, **USES[use]))
-    mine.write_text(SOURCE.replace("return ", "return 1 / 0, "))
+    mine.write_text(MINE.replace("return ", "return 1 / 0, "))
     assert "has changed" in refusal(arguments, capsys)
     mine.unlink()
     assert "report.html" in run(["evaluate", f"--workdir={tmp_path}/w"])
@@ -139,11 +139,11 @@ def test_a_class_that_was_imported_as_usual_is_refused_once_it_is_edited(trained
         imports._execute(tmp_path, "usual")
 
     monkeypatch.setattr(registry, "_scopes", [{}])
-    import_as_usual(SOURCE)
+    import_as_usual(MINE)
     copy, config = shutil.copytree(trained, tmp_path / "w"), resolve(TINY | {"model.experts": "wide"})
     files.write_versioned(copy / "run.json", files.read_versioned(copy / "run.json", 9) | workdir.saved_form(config))
     assert workdir.open_workdir(copy).config == config
-    import_as_usual(SOURCE.replace("gelu", "relu"))
+    import_as_usual(MINE.replace("gelu", "relu"))
     with pytest.raises(InputError, match="the code of the expert wide has changed"):
         workdir.open_workdir(copy)
 
@@ -151,7 +151,7 @@ def test_a_class_that_was_imported_as_usual_is_refused_once_it_is_edited(trained
 def test_in_a_config_file_only_the_class_counts_as_its_code(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_scopes", [{}])
     codes = []
-    for source in (SOURCE, f"{SOURCE}\nSEEDS = 5", SOURCE.replace("gelu", "softplus")):
+    for source in (MINE, f"{MINE}\nSEEDS = 5", MINE.replace("gelu", "softplus")):
         (tmp_path / "c.py").write_text(f"{source}\nget_config = lambda: {{'model.experts': 'wide'}}")
         codes.append(resolve(config_file.read(f"{tmp_path}/c.py")).model.outside[0].code)
     assert codes[0] == codes[1] != codes[2]
@@ -166,7 +166,7 @@ def test_in_a_config_file_only_the_class_counts_as_its_code(tmp_path, monkeypatc
     ],
 )
 def test_train_names_the_rule_that_a_class_breaks(mine, example, tmp_path, capsys, old, new, rule):
-    mine.write_text(SOURCE.replace(old, new))
+    mine.write_text(MINE.replace(old, new))
     arguments = train_arguments(example, tmp_path / "run", imports=mine, **USES["expert and encoder"])
     assert re.search(rule, refusal(arguments, capsys))
     assert not (tmp_path / "run").exists()
@@ -180,9 +180,9 @@ def test_code_may_be_mended_until_the_run_has_something_to_lose(mine, example, t
         config = resolve({"imports": mine, "model.experts": "wide"})
         workdir.start_or_resume(path, config, store, lambda own: fit(store, own))
 
-    start(SOURCE)
-    start(mended := SOURCE.replace("nn.gelu", "nn.relu"))
+    start(MINE)
+    start(mended := MINE.replace("nn.gelu", "nn.relu"))
     assert (path / "imports/0/mine.py").read_text() == mended
     (path / "checkpoints").mkdir()
     with pytest.raises(InputError, match="the code of the expert wide has changed"):
-        start(SOURCE)
+        start(MINE)

@@ -22,7 +22,7 @@ from hetero_mmoe.warm_start.start import WarmStart
 from tests.logs import START, describe, prepared, shown
 from tests.runs import refusal, train_arguments
 
-SOURCE = """
+MINE = """
 from hetero_mmoe.model import Expert, register_expert
 from hetero_mmoe.training import Optimizer, register_optimizer
 
@@ -45,7 +45,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture
 def mine(tmp_path):
-    (tmp_path / "mine.py").write_text(SOURCE)
+    (tmp_path / "mine.py").write_text(MINE)
     return tmp_path / "mine.py"
 
 
@@ -111,9 +111,9 @@ def test_a_warm_start_takes_a_value_that_equals_the_default(store, tmp_path):
 def test_the_saved_code_is_used_unless_imports_is_given(store, mine, tmp_path):
     settings = {"imports": mine, "model.experts": "wide", "train.optimizer": "slow", "train.slow.drag": 0.1}
     saved = begin(tmp_path / "w", settings, store)
-    mine.write_text(f"{SOURCE}\n# a comment\nclass Other: ...")
+    mine.write_text(f"{MINE}\n# a comment\nclass Other: ...")
     assert resolve_for_workdir(tmp_path / "w", settings) == saved
-    mine.write_text(SOURCE.replace("0.5", "0.6"))
+    mine.write_text(MINE.replace("0.5", "0.6"))
     assert resolve_for_workdir(tmp_path / "w", {"train.slow.drag": 0.1}) == saved
     with pytest.raises(InputError, match="the code of the optimizer slow has changed"):
         resolve_for_workdir(tmp_path / "w", settings)
@@ -121,14 +121,14 @@ def test_the_saved_code_is_used_unless_imports_is_given(store, mine, tmp_path):
 
 def test_mended_code_brings_its_defaults_and_keeps_the_users_keys(store, mine, tmp_path):
     begin(tmp_path / "w", {"imports": mine, "model.experts": "wide", "model.wide.depth": 3}, store, has_progress=False)
-    mine.write_text(SOURCE.replace("16", "24"))
+    mine.write_text(MINE.replace("16", "24"))
     config = begin(tmp_path / "w", resolve_for_workdir(tmp_path / "w", {"imports": mine}), store)
     assert vars(config.model.wide) == {"units": 24, "depth": 3}
 
 
 def test_a_model_opens_without_the_optimizer_that_a_script_registered(store, mine, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_scopes", [{}])
-    exec(SOURCE, {"__name__": __name__})
+    exec(MINE, {"__name__": __name__})
     begin(tmp_path / "w", {"train.optimizer": "slow", "train.slow.drag": 0.1}, store)
     monkeypatch.setattr(registry, "_scopes", [{}])
     config = open_workdir(tmp_path / "w").config
@@ -224,9 +224,9 @@ def test_an_experiment_keeps_the_defaults_that_it_began_with(store, tmp_path):
 def test_only_the_variants_whose_code_has_changed_are_affected(store, mine, tmp_path):
     variants = {"usual": {}, "wide": {"model.experts": "wide"}, "slow": {"train.optimizer": "slow"}}
     finish(plan(tmp_path, variants, imports=mine), store)
-    mine.write_text(f"# a comment\n{SOURCE}\nclass Other: ...")
+    mine.write_text(f"# a comment\n{MINE}\nclass Other: ...")
     assert runner.check_settings(plan(tmp_path, variants, imports=mine), variants) == []
-    mine.write_text(SOURCE.replace("0.5", "0.6"))
+    mine.write_text(MINE.replace("0.5", "0.6"))
     runs = plan(tmp_path, variants, imports=mine)
     assert runner.check_settings(runs, {"usual", "wide"}) == ["slow"]
     with pytest.raises(InputError, match="the code of the optimizer slow has changed"):

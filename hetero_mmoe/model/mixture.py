@@ -16,6 +16,7 @@ from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.together import FEWEST, together
 from hetero_mmoe.registry import register_mixture
 
+Gating = Literal["mmoe", "one_gate", "shared_bottom"]
 Mixed = tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"] | None]
 """The logits. Then, for reports, each task's weight on each expert, or None."""
 
@@ -85,7 +86,9 @@ class HeteroMMoE(Mixture):
         tasks: The number of logits.
         width: That of the projections P.
         tower: The hidden layers of each task's tower.
-        tables: With "expert", each expert gets its own share of every vector's columns, and so of every table's.
+        gating: With "one_gate" the tasks share a gate, and with "shared_bottom" the experts count equally.
+        own_tables: Whether each expert gets its own share of every vector's columns, and so of every table's.
+            `model.tables=expert` switches it on.
 
     Example:
         >>> mixture = HeteroMMoE((Mlp(), Dcn(), Cin()), tasks=2)
@@ -94,43 +97,35 @@ class HeteroMMoE(Mixture):
         ((4, 2), (4, 2, 3))
     """
 
-    tables: Literal["shared", "expert"] = "shared"
-    shared_keys: ClassVar = ("tables",)
+    gating: Gating = "mmoe"
+    own_tables: bool = False
+    supplied: ClassVar = (*Mixture.supplied, "gating", "own_tables")
     table_choices: ClassVar[tuple[str, ...]] = ("shared", "expert", "task")  # for the last, the ranker takes `Stem`
     ends_in_towers: ClassVar = True
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
-        outputs = self.run_experts(_split_columns(fields, len(self.experts)) if self.tables == "expert" else fields)
-        gates = jnp.broadcast_to(self.compute_gates(fields), (len(fields), self.tasks, len(self.experts)))
+        experts = len(self.experts)
+        has_own_tables = self.own_tables or self.config.tables == "expert"
+        outputs = self.run_experts(_split_columns(fields, experts) if has_own_tables else fields)
+        if self.gating == "shared_bottom":
+            gates = jnp.full((1, 1, experts), 1 / experts)
+        else:
+            gates = _softmax_gates(fields, self.tasks if self.gating == "mmoe" else 1, experts)
+        gates = jnp.broadcast_to(gates, (len(fields), self.tasks, experts))
         return self.run_towers(_mix(gates, outputs[:, None])), gates
-
-    @nn.nowrap
-    def compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "#B gates E"]:
-        """Returns the weights of the experts, for each task or once for all."""
-        return _softmax_gates(fields, self.tasks, len(self.experts))
 
 
 @register_mixture("one_gate")
 class OneGateMoE(HeteroMMoE):
-    """All tasks share one gate."""
-
+    gating: Gating = "one_gate"
     table_choices: ClassVar = ("shared", "expert")
-
-    @nn.nowrap
-    def compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "B 1 E"]:
-        return _softmax_gates(fields, 1, len(self.experts))
 
 
 @register_mixture("shared_bottom")
 class SharedBottom(HeteroMMoE):
-    """There is no gate: the experts count equally."""
-
+    gating: Gating = "shared_bottom"
     table_choices: ClassVar = ("shared", "expert")
-
-    @nn.nowrap
-    def compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "1 1 E"]:
-        return jnp.full((1, 1, len(self.experts)), 1 / len(self.experts))
 
 
 @register_mixture("stem")

@@ -107,7 +107,7 @@ def test_the_layers_learn_in_another_model_with_plain_optax():
 
 
 def test_an_expert_with_its_own_tables_reads_only_its_columns():
-    mixture, fields = HeteroMMoE((Mlp(), Dcn(), Cin()), 2, tables="expert"), np.ones((2, 3, 7), np.float32)
+    mixture, fields = HeteroMMoE((Mlp(), Dcn(), Cin()), 2, own_tables=True), np.ones((2, 3, 7), np.float32)
     variables = {"params": random_parameters(mixture, fields)["params"]}
 
     def outputs(fields):
