@@ -14,7 +14,6 @@ from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.data.ids import MISSING
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.evaluation.results import name_gate_weights
 from hetero_mmoe.scoring.attention_weights import compute_attention_weights
 from hetero_mmoe.scoring.effects import list_inputs, measure_effects
 from hetero_mmoe.scoring.scorer import ranker
@@ -68,8 +67,7 @@ def explain_log(workdir: Workdir, params: Params, log: Log, names: IdNames, prog
     measured = measure_effects(workdir, params, log, programs)
     gates = None
     if measured.gates is not None:
-        experts = name_gate_weights(workdir.config.model, measured.gates.shape[2])
-        gates = _tabulate_by_task(workdir, measured.gates, experts)
+        gates = _tabulate_by_task(workdir, measured.gates, workdir.config.model.expert_names)
     return Explanation(
         scores=pa.table(list(scores_of(workdir.tasks, measured.logits).T), schema=build_schema(workdir)),
         effects=_tabulate_by_task(workdir, measured.effects.swapaxes(1, 2), list_inputs(workdir)),

@@ -8,10 +8,11 @@ from pathlib import Path
 from hetero_mmoe import config_file, datasets
 from hetero_mmoe.api.model import LOGGER, Model
 from hetero_mmoe.config import Settings
+from hetero_mmoe.data.notes import list_notes, list_warnings
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.workdir import check_usable, open_workdir, resolve_for_workdir
+from hetero_mmoe.storage.workdir import check_usable, list_fields, open_workdir, resolve_for_workdir
 from hetero_mmoe.training.loop import train
 
 PathLike = str | os.PathLike[str]
@@ -67,6 +68,8 @@ def _train_in(folder: Path, data: datasets.Data | Store, settings: Settings, dat
             store = data
         else:
             store = datasets.load(data, data_dir, config.simulator, frame_cache=frame_cache)
+        for note in [*list_notes(store, config), *list_warnings(store, list_fields(folder))]:
+            LOGGER.warning(note)
         metrics = train(config, store, folder)
     for warning in metrics["warnings"]:
         LOGGER.warning(warning)

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from hetero_mmoe import metrics, plugins
-from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
@@ -90,13 +89,6 @@ def _list_differences(workdir: Workdir, store: Store) -> Iterator[str]:
     yield from misfits(workdir.fitted, store)
 
 
-def name_gate_weights(config: ModelConfig, count: int) -> list[str]:
-    """Returns the experts' names, or numbers if a user's mixture has gates over something else."""
-    if len(config.expert_names) == count:
-        return list(config.expert_names)
-    return [f"gate_{number}" for number in range(1, count + 1)]
-
-
 def group_by_history_length(store: Store, rows: slice) -> Masks:
     edges = _HISTORY_LENGTH_EDGES
     ranges = [f"{low}-{high - 1}" for low, high in itertools.pairwise(edges[1:])]
@@ -118,10 +110,9 @@ def _score_with_gates(workdir: Workdir, log_scorer: Scorer, params: Params, rows
         return scores, {}
 
     means = np.sum(gate_sums, axis=0) / len(scores)
-    experts = name_gate_weights(workdir.config.model, means.shape[1])
     gate_use = {}
     for task, weights in zip(workdir.tasks, means.tolist(), strict=True):
-        gate_use[task.name] = dict(zip(experts, weights, strict=True))
+        gate_use[task.name] = dict(zip(workdir.config.model.expert_names, weights, strict=True))
     return scores, gate_use
 
 
