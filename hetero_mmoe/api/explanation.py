@@ -1,7 +1,6 @@
 """Why a ranker gave some rows their scores, as Arrow tables."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.attention_weights import compute_attention_weights
 from hetero_mmoe.scoring.effects import list_inputs, measure_effects
+from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import ranker
 from hetero_mmoe.serving.predict import build_schema
 from hetero_mmoe.storage.saved_model import Params
@@ -61,7 +61,7 @@ class IdNames:
         return pa.array(texts, pa.string()).take(position)
 
 
-def explain_log(workdir: Workdir, params: Params, log: Log, names: IdNames, programs: dict[Any, Any]) -> Explanation:
+def explain_log(workdir: Workdir, params: Params, log: Log, names: IdNames, programs: Programs) -> Explanation:
     if not len(log):
         raise InputError("There are no rows to explain.")
     measured = measure_effects(workdir, params, log, programs)

@@ -30,6 +30,7 @@ from hetero_mmoe.data.prepare.scoring_log import NameListener, open_scoring_log
 from hetero_mmoe.data.store import SPLITS, Log
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.next_item.model import build_model as build_recommender
+from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import ranker
 from hetero_mmoe.serving.predict import build_schema, score_log
 from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
@@ -52,7 +53,7 @@ class Model:
         self._workdir = workdir
         self._description = workdir.store.description
         self._params = best_model(workdir.path)
-        self._programs: dict[Any, Any] = {}  # compiled for scoring, and kept from call to call
+        self._programs: Programs = {}  # compiled for scoring, and kept from call to call
 
     def __repr__(self) -> str:
         kind = "recommender" if self._description.next_item else "ranker"

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from hetero_mmoe import page
+from hetero_mmoe.scoring.importance import find_leading_inputs
 
-MOST_BARS = 20
 _LONGEST_LABEL = 36  # characters
 _LONGEST_TITLE = 26
 _MOST_PANELS_IN_A_ROW = 2
@@ -86,15 +86,12 @@ def draw_importance(by_task: dict[str, dict[str, float]]) -> Figure:
 
 
 def _choose_inputs(by_task: dict[str, dict[str, float]]) -> list[str]:
-    """Returns the inputs with the largest shares of some task's importance, in the order of the first task."""
-    shares: dict[str, float] = {}
-    for importances in by_task.values():
-        total = sum(importances.values()) or 1
-        for name, importance in importances.items():
-            shares[name] = max(shares.get(name, 0), importance / total)
-    chosen = sorted(shares, key=shares.__getitem__, reverse=True)[:MOST_BARS]
+    """Returns the leading inputs, in the order of their importance to the first task."""
     first_task = next(iter(by_task.values()))
-    return sorted(chosen, key=first_task.__getitem__, reverse=True)
+    inputs = list(first_task)
+    importances = np.array([[by_input[name] for by_input in by_task.values()] for name in inputs])
+    leading = [inputs[i] for i in find_leading_inputs(importances)]
+    return sorted(leading, key=first_task.__getitem__, reverse=True)
 
 
 def _shorten(name: str, length: int) -> str:

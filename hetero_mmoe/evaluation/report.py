@@ -8,6 +8,7 @@ from hetero_mmoe import page
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures
 from hetero_mmoe.metrics import judged_splits, metric_rows, shown, titles
+from hetero_mmoe.scoring.importance import LEADING_INPUTS
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.journal import read_log
@@ -93,14 +94,17 @@ def _render_learning_curves(workdir: Workdir, tasks: list[str], best_step: int) 
 
 
 def _render_importance(importance: dict[str, Any]) -> Iterator[str]:
-    count = len(next(iter(importance["tasks"].values())))
+    samples = importance["samples"].values()
     text = (
-        f"How far a logit moves, on average over {importance['rows']:,} test rows, when one input takes its value from "
-        "a training row. Its counts and matches in the history follow it. This shows what the model leans on, not "
-        "what causes the outcome, and fields that say the same thing share their importance."
+        "How far a test row's logit moves when one input takes its value from a training row, as a mean of "
+        f"{max(samples):,} samples. The input's counts and matches in the history follow it. This shows what the model "
+        "leans on, not what causes the outcome, and fields that say the same thing share their importance."
     )
-    if count > figures.MOST_BARS:
-        text += f" This page has {figures.MOST_BARS} of the {count:,} inputs, and the JSON file beside it has all."
+    if len(samples) > LEADING_INPUTS:
+        text += (
+            f" These are the leading {LEADING_INPUTS} of {len(samples):,} inputs, which the JSON file beside this page "
+            f"lists. The others got only {min(samples):,} samples, so one that matters in few rows may be among them."
+        )
     yield page.heading("Importance of each field")
     yield page.text(text)
     yield page.image(figures.draw_importance(importance["tasks"]), "Mean change in the logit by task and input")

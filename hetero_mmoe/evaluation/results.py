@@ -13,7 +13,7 @@ from hetero_mmoe.data.refit import misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attention_example import build_attention_example
-from hetero_mmoe.scoring.effects import measure_importance
+from hetero_mmoe.scoring.importance import measure_importance
 from hetero_mmoe.scoring.scorer import Scorer, scorer
 from hetero_mmoe.scoring.suspects import doubt_tasks
 from hetero_mmoe.scoring.task_metrics import Scores, TaskMetrics, constant_warnings, counted_rows, metrics_by_task

@@ -6,7 +6,7 @@ the counts, the match flags and the next-item scores, follows the replacement to
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,19 +16,17 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import scorer
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 
 HISTORY = "@history"
-DONORS = 16  # for each input of a row that is explained
+_DONORS = 16  # for each input of a row that is explained
 _DONOR_SAMPLE = 2**14  # the training rows among which donors are chosen
 _LATEST_SHARE = 0.1  # of the training rows, which lend histories
 _MOST_ROWS_IN_A_LOG = 2**17
 _MOST_CELLS_IN_A_LOG = 2**23
-_IMPORTANCE_BUDGET = 2**15  # the rows that are scored, so that many fields mean a smaller sample and no longer wait
-_FEWEST_SAMPLED_ROWS = 64
-_MOST_SAMPLED_ROWS = 1024
 
 RowNumbers = Int[np.ndarray, " rows"]
 Donors = dict[str, Int[np.ndarray, "rows donors"]]
@@ -52,55 +50,32 @@ def list_inputs(workdir: Workdir) -> list[str]:
 
 
 @doing("Measuring the effect of each field")
-def measure_effects(workdir: Workdir, params: Params, log: Log, programs: dict[Any, Any]) -> Effects:
-    """Returns the effects on every row of `log`. All rows have the same donors, so no row affects another's result.
-
-    The log's pools must go on from those of the workdir's store, as those of `open_scoring_log` do.
-    """
-    replacer = _Replacer(workdir, params, log, workdir.store, programs)
-    shape = (len(log), DONORS)
-    donors = {name: np.broadcast_to(replacer.choose_donors(name, DONORS), shape) for name in replacer.inputs}
+def measure_effects(workdir: Workdir, params: Params, log: Log, programs: Programs) -> Effects:
+    """Returns the effects on every row of `log`. All rows have the same donors, so no row affects another's result."""
+    replacer = Replacer(workdir, params, log, workdir.store, programs)
+    shape = (len(log), _DONORS)
+    donors = {name: np.broadcast_to(replacer.choose_donors(name, _DONORS), shape) for name in list_inputs(workdir)}
     return replacer.measure(np.arange(len(log)), donors)
 
 
-@doing("Measuring the importance of each field")
-def measure_importance(workdir: Workdir, params: Params, store: Store, programs: dict[Any, Any]) -> dict[str, Any]:
-    """Returns, by task and input, how far the logit moves on average when the input takes a training row's value.
+class Replacer:
+    """Scores rows of `log`, with one input at a time replaced by the values of rows of `reference`.
 
-    Each of a sample of the test rows gets one donor, at random. For a mean over rows, that is far more exact than
-    fewer rows with many donors each.
+    The log's pools must go on from those of the reference, as those of `open_scoring_log` do.
     """
-    replacer = _Replacer(workdir, params, store, store, programs)
-    test = store.rows("test")
-    affordable = np.clip(_IMPORTANCE_BUDGET // (len(replacer.inputs) + 1), _FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS)
-    rng = np.random.default_rng(0)
-    rows = _sample_rows(np.arange(test.start, test.stop), int(affordable), rng)
-    donors = {name: rng.permutation(replacer.choose_donors(name, len(rows)))[:, None] for name in replacer.inputs}
-    means = np.abs(replacer.measure(rows, donors).effects).mean(axis=0)
 
-    by_task = {}
-    for task, importances in zip(workdir.tasks, means.T, strict=True):
-        largest_first = np.argsort(-importances, stable=True)
-        by_task[task.name] = {replacer.inputs[i]: float(importances[i]) for i in largest_first}
-    return {"rows": len(rows), "tasks": by_task}
-
-
-class _Replacer:
-    """Scores rows of `log`, with one input at a time replaced by the values of rows of `reference`."""
-
-    def __init__(self, workdir: Workdir, params: Params, log: Log, reference: Store, programs: dict[Any, Any]) -> None:
+    def __init__(self, workdir: Workdir, params: Params, log: Log, reference: Store, programs: Programs) -> None:
         self._workdir = workdir
         self._params = params
         self._log = log
         self._reference = reference
         self._programs = programs
-        self.inputs = list_inputs(workdir)
-        self._slots = {field.name: slot(log, field) for field in workdir.fitted.fields if field.name in self.inputs}
+        self._slots = {field.name: slot(log, field) for field in workdir.fitted.fields}
 
         lenders = reference.rows("train")
         if not lenders.stop:  # with `--all_rows`, there are only test rows
             lenders = reference.rows("test")
-        self._sample = _sample_rows(np.arange(lenders.start, lenders.stop), _DONOR_SAMPLE, np.random.default_rng(0))
+        self._sample = sample_rows(lenders, _DONOR_SAMPLE, np.random.default_rng(0))
 
     def choose_donors(self, name: str, count: int) -> RowNumbers:
         """Returns rows at evenly spaced quantiles of an input, so that even a few have its values in proportion."""
@@ -116,6 +91,7 @@ class _Replacer:
         return rows[np.argsort(values, stable=True)][(quantiles * len(rows)).astype(int)]
 
     def measure(self, rows: RowNumbers, donors: Donors) -> Effects:
+        """Returns the effects of the inputs that `donors` has, in its order."""
         parts = list(self._measure_parts(rows, donors))
         return Effects(
             logits=np.concatenate([part.logits for part in parts]),
@@ -124,8 +100,8 @@ class _Replacer:
         )
 
     def _measure_parts(self, rows: RowNumbers, donors: Donors) -> Iterator[Effects]:
-        donor_count = donors[self.inputs[0]].shape[1]
-        variants = 1 + len(self.inputs) * donor_count
+        donor_count = next(iter(donors.values())).shape[1]
+        variants = 1 + len(donors) * donor_count
         log_size = min(_MOST_ROWS_IN_A_LOG, _MOST_CELLS_IN_A_LOG // len(self._log.description.features))
         part_size = max(log_size // variants, 1)
         for start in range(0, len(rows), part_size):
@@ -135,7 +111,7 @@ class _Replacer:
 
             logits = np.asarray(output.logits, float).reshape(len(rows[part]), variants, -1)
             unchanged = logits[:, 0]
-            replaced = logits[:, 1:].reshape(len(logits), len(self.inputs), donor_count, -1)
+            replaced = logits[:, 1:].reshape(len(logits), len(donors), donor_count, -1)
             gates = None if output.gates is None else np.asarray(output.gates[::variants], float)
             yield Effects(unchanged, gates, unchanged[:, None] - replaced.mean(axis=2))
 
@@ -144,16 +120,17 @@ class _Replacer:
         description = self._log.description
         names = ["user", "time", "start", "end", "hour", "weekday", *map(description.slot, description.features)]
         columns = {name: self._log.impressions[name][rows] for name in names}
-        replacements = {
-            name: {column: self._reference.impressions[column][donors[name]]} for name, column in self._slots.items()
-        }
+        replacements = {}
+        for name in donors.keys() - {HISTORY}:
+            column = self._slots[name]
+            replacements[name] = {column: self._reference.impressions[column][donors[name]]}
         events = self._log.events
         if HISTORY in donors:
             events, histories, replacements[HISTORY] = self._gather_histories(rows, donors[HISTORY])
             columns |= histories
 
         grid = {name: np.repeat(column[:, None], variants, axis=1) for name, column in columns.items()}
-        for i, name in enumerate(self.inputs):
+        for i, name in enumerate(donors):
             count = donors[name].shape[1]
             copies = slice(1 + i * count, 1 + (i + 1) * count)
             for column, values in replacements[name].items():
@@ -196,5 +173,6 @@ def _append_histories(events: Columns, log: Log, rows: RowNumbers) -> tuple[Colu
     return {name: np.concatenate([events[name], added[name]]) for name in events}, pointers
 
 
-def _sample_rows(rows: RowNumbers, most: int, rng: np.random.Generator) -> RowNumbers:
-    return np.sort(rng.choice(rows, min(most, len(rows)), replace=False))
+def sample_rows(rows: slice, most: int, rng: np.random.Generator) -> RowNumbers:
+    count = rows.stop - rows.start
+    return rows.start + np.sort(rng.choice(count, min(most, count), replace=False))

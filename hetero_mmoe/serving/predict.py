@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,6 +11,7 @@ from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.data.prepare.scoring_log import open_scoring_log
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import scorer
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.saved_model import Params, best_model
@@ -78,9 +79,7 @@ def build_schema(workdir: Workdir) -> pa.Schema:
     return pa.schema([(task.column, pa.float64()) for task in workdir.tasks])
 
 
-def score_log(
-    workdir: Workdir, params: Params, log: Log, programs: dict[Any, Any] | None = None
-) -> Iterator[pa.RecordBatch]:
+def score_log(workdir: Workdir, params: Params, log: Log, programs: Programs | None = None) -> Iterator[pa.RecordBatch]:
     """Yields the scores of a log's rows, a part at a time. `programs` keeps what is compiled, for a later call."""
     if not len(log):
         return

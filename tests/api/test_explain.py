@@ -9,7 +9,7 @@ from hetero_mmoe import registry
 from hetero_mmoe.data.batching import plain
 from hetero_mmoe.evaluation import figures
 from hetero_mmoe.model import Encoder, Mixture, register_encoder, register_mixture
-from hetero_mmoe.scoring import effects
+from hetero_mmoe.scoring import effects, importance
 from tests.api.shop import DATA, EVENTS, SMALL, START, STORE_TABLE, STORES, TEST_ROWS, predict_logits
 
 ROWS = TEST_ROWS.head(200)
@@ -69,10 +69,10 @@ def test_the_events_attended_to_are_the_users_own(model, why):
 
 
 def test_importance_finds_the_noise_and_the_batches_give_the_scores(model):
-    importance = model.evaluate()["importance"]["tasks"]["click"]
-    assert importance.pop("noise") < 0.2
+    by_input = model.evaluate()["importance"]["tasks"]["click"]
+    assert by_input.pop("noise") < 0.2
     # A donor differs half of the time, and two standard normal prices differ by 2 / sqrt(pi).
-    assert importance == pytest.approx({"size": 1, "price": 1.13, "store": 1.25, "@history": 1.25}, rel=0.3)
+    assert by_input == pytest.approx({"size": 1, "price": 1.13, "store": 1.25, "@history": 1.25}, rel=0.3)
     check_batches_give_predictions(model)
 
 
@@ -124,6 +124,12 @@ def test_classes_from_a_notebook_that_give_no_weights_and_no_gates(monkeypatch):
     assert (why.gates, why.events, results["gates"], results["attention"]) == (None, None, {}, None)
     check_against_edited_frames(model, why, ROWS.head(20))
     assert results["importance"]["tasks"]["click"]["@history"] > 0
+
+
+def test_only_the_leading_inputs_get_a_second_round(model, monkeypatch):
+    monkeypatch.setattr(importance, "LEADING_INPUTS", 4)
+    samples = model.evaluate()["importance"]["samples"]
+    assert 2 * samples.pop("noise") < min(samples.values())
 
 
 def test_the_figure_keeps_the_most_important_of_many_fields():

@@ -147,13 +147,17 @@ def as_trained(base: Store, trained: Source, location: Location, notation: Notat
 
 def _unmatched(row_reader: RowReader, what: str) -> list[str]:
     """Returns notices about the rows that found nothing in a side table since the last call."""
-    counts, tables = +row_reader.unmatched, row_reader.description.tables
+    notices = []
+    for number, count in row_reader.unmatched.items():
+        if count:
+            table = row_reader.description.tables[number]
+            key = " and ".join(map(repr, table.key))
+            when = " at their time" if table.time else ""
+            notices.append(
+                f"{count:,} {what} have a {key} that its side table lacks{when}, so that table adds nothing to them."
+            )
     row_reader.unmatched.clear()
-    return [
-        f"{count:,} {what} have a {' and '.join(map(repr, tables[table].key))} that its side table lacks"
-        f"{' at their time' * bool(tables[table].time)}, so that table adds nothing to them."
-        for table, count in counts.items()
-    ]
+    return notices
 
 
 def _is_impression_log(description: Description, history: History, source: Source) -> bool:
