@@ -178,6 +178,6 @@ def _as_text(cells: Any) -> pa.Array:
 
 def _write_cell(cell: Any) -> str:
     """Inside a list, NumPy's scalars would be written with their types, as in `[np.str_('a')]`."""
-    if isinstance(cell, list | tuple | np.ndarray) and getattr(cell, "ndim", 1):
+    if isinstance(cell, list | tuple | np.ndarray) and getattr(cell, "ndim", 1) > 0:
         return str([item.item() if isinstance(item, np.generic) else item for item in cell])
     return str(cell)
