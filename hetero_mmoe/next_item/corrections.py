@@ -134,6 +134,7 @@ def _fit_softmax_regression(shortlists: _Shortlists) -> Float32[np.ndarray, " F"
 
 def _calibrate(items: Items, chunk: Chunk) -> Items:
     """Temperature scaling: makes the scores log probabilities among all items again. It changes no order."""
+    assert items.transition_weights is not None
     scores = items.scores(chunk.users, chunk.past)
     target_scores = scores[chunk.history, chunk.targets]
     may_come = target_scores > -np.inf

@@ -111,7 +111,7 @@ class Recommender(FieldModel):
             intent, _ = self.encoder.read_state(state.encoder, candidates)
             return intent[:, 0].astype(jnp.float32)
         embed = self._make_embedder(state.recent.timelines)
-        return self._encode_users(embed, timeline, state.recent.count, state.encoder)
+        return self._encode_users(embed, timeline, state.recent.length, state.encoder)
 
     @nn.nowrap
     def sides(self, batch: NextItemBatch) -> dict[str, dict[str, Array]]:

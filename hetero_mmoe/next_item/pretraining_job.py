@@ -48,7 +48,8 @@ class PretrainingJob(NextItemJob):
             validation = super().validate(params)
         else:
             validation = Validation(params, {}, 0, "the next-item model is saved")
-        if not np.isfinite([validation.loss, *(array.sum() for array in anchors.values())]).all():
+        are_anchors_finite = all(np.isfinite(array).all() for array in anchors.values())
+        if not (are_anchors_finite and np.isfinite(validation.loss)):
             return Validation.diverged(params)
         return validation._replace(params=validation.params | jax.tree.map(jnp.asarray, anchors), loss=0)
 

@@ -19,7 +19,7 @@ Counts = TypeVar("Counts", np.ndarray, jax.Array)
 
 class RecentEvents(NamedTuple):
     timelines: Timelines  # of the state's capacity: the events, oldest first, and then zeros
-    count: Int[Array, " T"]
+    length: Int[Array, " T"]  # the number of events
 
 
 def count_evicted(events: Counts, capacity: int) -> Counts:
@@ -48,17 +48,17 @@ def append(
 ) -> RecentEvents:
     """Returns B states: each is the `earlier` one of a `timeline`, after that timeline's first `cutoff` events."""
     capacity = earlier.timelines.time.shape[1]
-    held = earlier.count[timeline]
+    held = earlier.length[timeline]
     evicted = count_evicted(held + cutoff, capacity)
-    count = held + cutoff - evicted
+    length = held + cutoff - evicted
 
     # The new events follow the earlier state's padding, which their positions have to skip.
     positions = evicted[:, None] + jnp.arange(capacity)[None]
     positions = jnp.where(positions < held[:, None], positions, positions - held[:, None] + capacity)
-    is_filled = jnp.arange(capacity)[None] < count[:, None]
+    is_filled = jnp.arange(capacity)[None] < length[:, None]
 
     def gather(old_cells: Array, new_cells: Array) -> Array:
         cells = jnp.concatenate([old_cells, new_cells], axis=1).at[timeline[:, None], positions].get(mode="clip")
         return jnp.where(jnp.expand_dims(is_filled, range(2, cells.ndim)), cells, jnp.zeros_like(cells))
 
-    return RecentEvents(jax.tree.map(gather, earlier.timelines, timelines), count)
+    return RecentEvents(jax.tree.map(gather, earlier.timelines, timelines), length)
