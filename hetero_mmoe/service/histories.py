@@ -86,8 +86,8 @@ class UserHistories:
         if _is_worth_saving(snapshot, saved):
             self._snapshots.put(user, Derived(pack_snapshot(snapshot, stamp), revision.erased_until))
         state = self._advance(snapshot, cutoff).state
-        # A replica with another model may have filed an entry here that this model takes for another user's.
-        state = dataclasses.replace(state, user=user)
+        if state.user != user:  # a replica with another model may have filed an entry here under another spelling
+            state = dataclasses.replace(state, user=user)
         return state, is_rebuilt and state.events > 0
 
     def erase(self, users: Iterable[int]) -> set[int]:

@@ -51,7 +51,7 @@ def unpack_snapshot(data: bytes | None, stamp: bytes, model: bytes, user: int) -
     parts = [tuple(group.values()) for group in groups[: len(PART_NAMES)]]
     position, *pending = groups[len(PART_NAMES) :]
     latest, events, entries_read = position["at"].tolist()
-    state = UserState(model, user, latest, events).replace_parts(parts)
+    state = UserState(model, user, latest, events, *parts)
     return Snapshot(state, entries_read, _join_events(pending) if pending else None)
 
 

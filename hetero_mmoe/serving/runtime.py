@@ -98,6 +98,8 @@ class Runtime:
 
         count = len(next(iter(candidates.values())))
         size = _choose_candidate_bucket(count, length)
+        if count > 2 * size:  # each call would copy it again. For two calls, that is quicker than `device_put`
+            history = jax.device_put(history)
         outputs = []
         for start in range(0, count, size):
             piece = self._pad_rows(candidates, start, size)
@@ -158,8 +160,7 @@ class Runtime:
         length = next(bucket for bucket in _list_history_buckets(self.history_length) if bucket >= len(times))
         cells = self._pad_rows(dict(zip(self.blank_event, columns, strict=True)), 0, length)
         device_times = split_time(pad_to(times, (length,)))
-        # It goes to the device once, however many pieces of candidates read it.
-        return jax.device_put((cells, device_times, np.int32(len(times)))), length
+        return (cells, device_times, np.int32(len(times))), length
 
     def _pad_rows(self, cells: Cells, start: int, size: int) -> Cells:
         """Returns `size` rows from `start` on. Cells of `ids` are padded to the limit, so that none is a new shape."""

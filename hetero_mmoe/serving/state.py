@@ -1,8 +1,6 @@
 """All that a model needs of one user's events, and its form as bytes. docs/serving.md has the layout."""
 
-import dataclasses
 import struct
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,7 +18,7 @@ _REMEDY = "Build it again from the user's events."
 StatePart = tuple[np.ndarray, ...]
 """Arrays that only the code which made them can interpret. A model that has no use for a part leaves it empty."""
 PART_NAMES = ("ranker_memory", "next_item_memory", "counts", "past_items")
-"""Stored states have their parts in this order."""
+"""The last fields of a `UserState`. Stored states have their parts in this order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +52,6 @@ class UserState:
     def parts(self) -> list[StatePart]:
         return [getattr(self, name) for name in PART_NAMES]
 
-    def replace_parts(self, parts: Iterable[StatePart]) -> "UserState":
-        return dataclasses.replace(self, **dict(zip(PART_NAMES, parts, strict=True)))  # type: ignore[arg-type]
-
     def to_bytes(self) -> bytes:
         """Returns what `Server.load_state` reads."""
         pieces = [_HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)]
@@ -80,7 +75,7 @@ def read_state(data: bytes, template: UserState) -> UserState:
     if xxhash.xxh3_64_digest(content) != data[-_CHECKSUM_BYTES:]:
         raise InputError(f"The user state is damaged or cut short. {_REMEDY}")
     check_same_model(model, template.model)
-    return UserState(model, user, time, events).replace_parts(_read_parts(content, template))
+    return UserState(model, user, time, events, *_read_parts(content, template))
 
 
 def _read_parts(content: bytes, template: UserState) -> list[StatePart]:
