@@ -14,7 +14,7 @@ import numpy as np
 from hetero_mmoe import metrics
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.scoring import scorer as scoring
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import open_workdir
 
 
@@ -30,7 +30,7 @@ if __name__ == "__main__":
     for path in parser.parse_args().workdirs:
         workdir = open_workdir(path)
         store, test = workdir.store, workdir.store.rows("test")
-        scores = scoring.scorer(workdir, store).scores(best_model(path), test)
+        scores = scoring.open_scorer(workdir, store).scores(load_best_model(path), test)
         pctr, pcto = (store.impressions[f"truth{task}"][test] for task in range(2))
         click, order = expected_auc(scores[:, 0], pctr, np.ones(len(pctr))), expected_auc(scores[:, 1], pcto, pctr)
         print(f"{path}: click {click:.4f}, order {order:.4f}")

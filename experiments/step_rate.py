@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from hetero_mmoe import datasets
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.devices.packed_inputs import unpack
 from hetero_mmoe.devices.placement import AXIS
@@ -39,7 +39,7 @@ def main() -> None:
     config = resolve({})
     store = datasets.load("simulator", None, config.simulator)
     job = RankingJob(Workdir(store.path, config, fit(store, config), store))
-    trainer, inputs = job.trainer(10**6), job.placement.put(job.feed.load(0))
+    trainer, inputs = job.build_trainer(10**6), job.placement.put(job.feed.load(0))
     state = job.placement.initialise(trainer.init_state, np.uint32(0), job.feed.example())
     traced = jax.make_jaxpr(lambda state, x: trainer.step(state, unpack(x)), axis_env=[(AXIS, jax.device_count())])
     work = jax.device_count() * flops(traced(state, jax.tree.map(lambda x: np.asarray(x)[0], inputs)).jaxpr)

@@ -144,7 +144,7 @@ def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
     return [] if given is None else [*conditions(tasks, given), position[given]]
 
 
-def scores_of(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
+def compute_scores(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
     """Returns each task's link of its logits. All scores come through here, so none is NaN."""
     logits = np.asarray(logits, np.float64)
     if np.isnan(logits).any():

@@ -9,10 +9,10 @@ import numpy as np
 from hetero_mmoe import registry
 from hetero_mmoe.batch import Batch, Field, Impressions, Targets, Task, Timelines
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model import Ranker
-from hetero_mmoe.training.feed import feed
+from hetero_mmoe.training.feed import build_feed
 from tests.runs import TINY
 
 FIELDS = (
@@ -41,7 +41,7 @@ def tiny_ranker(tasks=TASKS, fields=FIELDS, **changes):
 
 
 def feed_of(store, config):
-    return feed(store, fit(store, config), config, Placement(config.train, tiny_ranker()))
+    return build_feed(store, fit(store, config), config, Placement(config.train, tiny_ranker()))
 
 
 def random_parameters(module, *inputs, seed=0):

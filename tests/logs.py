@@ -10,7 +10,7 @@ from hetero_mmoe import datasets
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 
 START = 1_700_000_000
 BASIC = {

@@ -24,7 +24,7 @@ def test_a_repeat_within_a_second_is_history_and_no_target(tmp_path, monkeypatch
     monkeypatch.setattr(event_copies, "_EVENTS_AT_A_TIME", 7)
     store = prepared(tmp_path, {"events": logged_twice(later)}, **NEXT)
     assert len(store) == targets and len(store.events["user"]) == 801
-    display.summary(store, Config())
+    display.print_summary(store, Config())
     assert ("400 events repeat their user's item" in capsys.readouterr().out) == (targets == 400)
 
 

@@ -14,7 +14,7 @@ import pytest
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.saved_model import best_model, read_arrays
+from hetero_mmoe.storage.saved_model import load_best_model, read_arrays
 from tests.logs import START, read_csv, write_csv
 from tests.next_item.test_next_item import columns, trained_on
 from tests.runs import TINY, contents, refusal, run, start, train_arguments
@@ -64,7 +64,7 @@ def ablate(example, trained, folder):
 
 def warm_start(example, trained, folder):
     def result():
-        return json.loads((folder / "metrics.json").read_text())["test"], best_model(folder)
+        return json.loads((folder / "metrics.json").read_text())["test"], load_best_model(folder)
 
     flags = [f"--data={example}", f"--workdir={folder}", f"--init_from={trained}", "--config.train.epochs=2"]
     return ["train", *flags], "training.loop", result

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hetero_mmoe.config import filled, resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.config import fill_defaults, resolve
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.heavy_users import describe_cap, is_within_cap
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item import pretraining
@@ -48,7 +48,7 @@ def test_a_crawler_does_not_turn_on_the_next_item_scores(tmp_path, monkeypatch):
 def test_a_crawler_changes_no_setting_of_a_recommender_and_not_its_cost(tmp_path):
     def decided(crawled):
         store = prepared(tmp_path / str(crawled), {"events": events_with_a_crawler(crawled)}, **NEXT)
-        config = filled(resolve({}), choose_next_item_settings(store, resolve({})))
+        config = fill_defaults(resolve({}), choose_next_item_settings(store, resolve({})))
         fitted = fit(store, config)
         placement = Placement(config.train, build_model(config, fitted))
         feed = NextItemFeed(store, fitted, config, build_catalogue(store, store), placement)

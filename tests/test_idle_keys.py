@@ -7,7 +7,7 @@ import pytest
 from hetero_mmoe import config_file
 from hetero_mmoe.config import as_dict, flatten, resolve
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.idle_keys import find_idle_keys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Ranker

@@ -10,7 +10,7 @@ import pytest
 from hetero_mmoe import config_file, datasets, imports, registry, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import as_dict, resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import check_contract
 from hetero_mmoe.storage import files, workdir
@@ -153,7 +153,7 @@ def test_in_a_config_file_only_the_class_counts_as_its_code(tmp_path, monkeypatc
     codes = []
     for source in (MINE, f"{MINE}\nSEEDS = 5", MINE.replace("gelu", "softplus")):
         (tmp_path / "c.py").write_text(f"{source}\nget_config = lambda: {{'model.experts': 'wide'}}")
-        codes.append(resolve(config_file.read(f"{tmp_path}/c.py")).model.outside[0].code)
+        codes.append(resolve(config_file.read(f"{tmp_path}/c.py")).model.users_kinds[0].code)
     assert codes[0] == codes[1] != codes[2]
 
 

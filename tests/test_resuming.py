@@ -9,7 +9,7 @@ import pytest
 from hetero_mmoe import registry
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import Config, default_config, resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.storage import files

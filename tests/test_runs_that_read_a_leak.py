@@ -10,7 +10,7 @@ import yaml
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.storage.workdir import start_or_resume
 from tests.logs import START, describe, shown
 from tests.runs import refusal

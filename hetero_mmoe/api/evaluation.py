@@ -14,7 +14,7 @@ from hetero_mmoe.evaluation.results import build_ranker_results, check_data_fits
 from hetero_mmoe.next_item.report import build_recommender_results, render_recommender_sections
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import Workdir
-from hetero_mmoe.warm_start.start import earlier_of, hide_learned_rows
+from hetero_mmoe.warm_start.start import hide_learned_rows, make_earlier
 
 
 def evaluate_workdir(
@@ -35,7 +35,7 @@ def evaluate_workdir(
     """
     if data is None:
         return _evaluate_store(workdir, workdir.store)
-    earlier = earlier_of(workdir, all_rows=True) if all_rows else None
+    earlier = make_earlier(workdir, all_rows=True) if all_rows else None
     with files.scratch() as frame_cache:
         store = datasets.load(data, data_dir, workdir.config, workdir.store, earlier, frame_cache=frame_cache)
         notices = list(store.manifest.get("id_notices", ()))

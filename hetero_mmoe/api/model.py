@@ -31,11 +31,11 @@ from hetero_mmoe.data.store import SPLITS, Log
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.next_item.model import build_model as build_recommender
 from hetero_mmoe.scoring.parallel_forward import Programs
-from hetero_mmoe.scoring.scorer import ranker
+from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.predict import build_schema, score_log
 from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tables.frames import Location, is_frame, locate, locate_all, tabulate_ids
 from hetero_mmoe.tables.notation import Notation
@@ -52,7 +52,7 @@ class Model:
     def __init__(self, workdir: Workdir) -> None:
         self._workdir = workdir
         self._description = workdir.store.description
-        self._params = best_model(workdir.path)
+        self._params = load_best_model(workdir.path)
         self._programs: Programs = {}  # compiled for scoring, and kept from call to call
 
     def __repr__(self) -> str:
@@ -160,7 +160,7 @@ class Model:
         """The Flax module. For a ranker, `module.apply({"params": params}, batch).logits` are the logits."""
         if self._description.next_item:
             return build_recommender(self.config, self._workdir.fitted)
-        return ranker(self._workdir)
+        return build_ranker(self._workdir)
 
     @property
     def params(self) -> dict[str, Any]:

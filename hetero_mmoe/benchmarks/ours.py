@@ -13,6 +13,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data import ids
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.model.fields import FieldModel
 from hetero_mmoe.training.objective import build_ranking_trainer
@@ -72,7 +73,7 @@ def _examples(
     random = np.random.default_rng(seed)
 
     def some_ids(shape: tuple[int, ...]) -> np.ndarray:
-        return ids.halves(ids.scramble(random.integers(workload.ids, size=shape)))
+        return ids.halves(scramble(random.integers(workload.ids, size=shape)))
 
     times = np.sort(random.integers(2**20, size=(*events, 2), dtype=np.int32), axis=-2)
     timelines = Timelines({field.name: some_ids(events) for field in model.fields if field.on_event}, times)

@@ -19,16 +19,16 @@ from hetero_mmoe.benchmarks import http, measure
 from hetero_mmoe.config import SimulatorConfig, resolve
 from hetero_mmoe.cores import machine
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import simulated
-from hetero_mmoe.scoring.scorer import ranker
+from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving import Server
 from hetero_mmoe.serving.export.writer import write_export
 from hetero_mmoe.serving.live import build_server
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import Workdir
-from hetero_mmoe.training.random_keys import key_of
+from hetero_mmoe.training.random_keys import make_key
 
 WAYS = ("joint", "streaming from events", "streaming from a state")
 _SIMULATOR = SimulatorConfig(users=300)
@@ -97,7 +97,7 @@ def _build_untrained_server(store: Store, encoder: str, length: int) -> Server:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
     workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
-    params = jax.jit(lambda seed: ranker(workdir).init(key_of(seed), example))(np.uint32(0))["params"]
+    params = jax.jit(lambda seed: build_ranker(workdir).init(make_key(seed), example))(np.uint32(0))["params"]
     return build_server(workdir, flatten_dict(params, sep="/"))
 
 

@@ -43,7 +43,7 @@ def best_leaves(examples: Examples, seed: int) -> int:
     return min(SHAPES, key=lambda leaves: binned.fit_boosted(leaves, 2 * _RATE).validation_loss)
 
 
-def best_model(
+def choose_best_model(
     examples: Examples, kinds: Sequence[str], sizes: Sequence[int], tolerance: float, leaves: int, seed: int
 ) -> tuple[Model, dict[str, list[float]]]:
     """Returns the best model on the fewest columns that are within `tolerance` of the best, and each kind's AUCs.

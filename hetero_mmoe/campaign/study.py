@@ -53,7 +53,9 @@ def study(campaign: Campaign, spark: Any, say: Callable[[str], object]) -> Study
     say(f"{campaign.name}: fitting each model at {len(sizes)} values of K")
     examples = examples_of(table, rows, columns, rows.fitted, rows.part == 1)
     leaves = fitting.best_leaves(examples, settings.seed)
-    model, curves = fitting.best_model(examples, campaign.models, sizes, campaign.tolerance, leaves, settings.seed)
+    model, curves = fitting.choose_best_model(
+        examples, campaign.models, sizes, campaign.tolerance, leaves, settings.seed
+    )
     count = len(model.features)
     final = _final(model, columns[:count], table, rows, len(rows.part), leaves, settings.seed)
     model = fitting.calibrated(final, model, examples, rows.kept_share, bool(campaign.split.time))

@@ -12,7 +12,7 @@ from hetero_mmoe.metrics import metric_rows, titles
 from hetero_mmoe.text_tables import TextTable, print_table
 
 
-def summary(store: Store, config: Config, already_read: Collection[str] = ()) -> None:
+def print_summary(store: Store, config: Config, already_read: Collection[str] = ()) -> None:
     """`already_read` are the features of a run that is resumed."""
     print_table(_tabulate_splits(store))
     for note in list_notes(store, config):
@@ -49,6 +49,6 @@ def _tabulate_splits(store: Store) -> TextTable:
     return TextTable(["", *by_name], rows, labels=1)
 
 
-def metrics(results: dict[str, Any]) -> None:
+def print_metrics(results: dict[str, Any]) -> None:
     table = TextTable(["", "task", *titles(results).values()], metric_rows(results), labels=2)
     print_table(table, width=170)

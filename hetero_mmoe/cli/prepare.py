@@ -27,5 +27,5 @@ def run(values: flags.FlagValues) -> None:
     with engine.started(values) as spark:
         on_spark = spark and functools.partial(build_store, spark, config)
         store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, engine=on_spark)
-    display.summary(store, config)
+    display.print_summary(store, config)
     print(f"The prepared data is in {store.path}.")

@@ -54,7 +54,7 @@ def run(values: flags.FlagValues) -> None:
     if values.coordinator:
         cluster.join(None if values.coordinator == "auto" else values.coordinator, values.processes, values.process_id)
     stores: list[Store] = []  # only the leader loads one
-    cluster.by_leader(lambda: stores.append(_load_data(values, config, workdir, start)))
+    cluster.run_on_leader(lambda: stores.append(_load_data(values, config, workdir, start)))
     store = stores[0] if stores else None
 
     from hetero_mmoe.training.loop import train
@@ -108,7 +108,7 @@ def _load_data(values: flags.FlagValues, config: "Config", workdir: Path, start:
             )
     else:
         store = datasets.load(values.data, settings.path(values.data_dir), config.simulator, earlier=earlier)
-    display.summary(store, config, list_fields(workdir))
+    display.print_summary(store, config, list_fields(workdir))
     if start and values.forget is not None:
         _say_who_is_erased(store.manifest["carried"], values.init_from or str(start.workdir.path))
     return store
@@ -117,7 +117,7 @@ def _load_data(values: flags.FlagValues, config: "Config", workdir: Path, start:
 def _show_results(results: dict[str, Any], config: "Config", store: "Store | None", workdir: Path) -> None:
     from hetero_mmoe.cli import display
 
-    display.metrics(results)
+    display.print_metrics(results)
     for warning in results["warnings"]:
         print(f"Warning: {warning}")
     for name, weight in config.train.task_weights.items():

@@ -23,6 +23,3 @@ from hetero_mmoe.config.resolving import Settings, fill_defaults, resolve, resol
 from hetero_mmoe.schema import NotEmpty, Range
 
 __all__ = ["Config", "ModelConfig", "Range", "default_config", "resolve"]
-
-filled = fill_defaults
-built_in_part = resolve_plain_keys

@@ -44,12 +44,12 @@ class SectionWithKinds(Section):
     """A section whose keys choose kinds, such as `model.encoder`.
 
     Attributes:
-        outside: The user's own kinds, among those chosen.
+        users_kinds: The user's own kinds, among those chosen.
         kind_settings: The values that differ from a chosen kind's defaults, by `KIND.FIELD`.
     """
 
     roles: ClassVar[tuple[Role, ...]]
-    outside: tuple[Kind, ...] = field(default=(), metadata=_NO_KEY)
+    users_kinds: tuple[Kind, ...] = field(default=(), metadata=_NO_KEY)
     kind_settings: dict[str, Any] = field(default_factory=dict, hash=False, metadata=_NO_KEY)
 
     def list_choices(self) -> Iterator[tuple[str, Role, str]]:
@@ -58,7 +58,7 @@ class SectionWithKinds(Section):
 
     def find_kind(self, role: Role, name: str) -> Kind:
         """Returns a kind with its class. For a built-in one, that imports JAX."""
-        users_kinds = registry.list_users_kinds() | {(kind.role, kind.name): kind for kind in self.outside}
+        users_kinds = registry.list_users_kinds() | {(kind.role, kind.name): kind for kind in self.users_kinds}
         if (role, name) in users_kinds:
             return users_kinds[role, name]
         check_choice(f"The {role}", name, registry.list_names(role, users_kinds))
@@ -85,8 +85,8 @@ class SectionWithKinds(Section):
 
         def __getattr__(self, name: str) -> SimpleNamespace:
             """Makes a kind's keys read like plain ones: `config.model.dcn.rank`."""
-            if not name.startswith("_") and "outside" in vars(self):  # which it lacks while it is being unpickled
-                users_kinds = {(kind.role, kind.name): kind for kind in self.outside}
+            if not name.startswith("_") and "users_kinds" in vars(self):  # which it lacks while it is being unpickled
+                users_kinds = {(kind.role, kind.name): kind for kind in self.users_kinds}
                 for role in self.roles:
                     if name in registry.list_names(role, users_kinds):
                         return SimpleNamespace(**self.settings_of(self.find_kind(role, name)))
@@ -164,7 +164,7 @@ class ModelConfig(SectionWithKinds):
     @property
     def keeps_state(self) -> bool:
         """Whether the encoder summarises a timeline in a state, which serving can keep."""
-        if self.encoder in (NO_ENCODER, ModelConfig.encoder) and not self.outside:
+        if self.encoder in (NO_ENCODER, ModelConfig.encoder) and not self.users_kinds:
             return False  # known without the class, so that preparing data with the defaults imports no JAX
         return self.encoder != NO_ENCODER and self.find_kind("encoder", self.encoder).cls.keeps_state
 
@@ -299,7 +299,7 @@ class Config(Section):
 
     @property
     def users_kinds(self) -> registry.Kinds:
-        return {(kind.role, kind.name): kind for kind in self.model.outside + self.train.outside}
+        return {(kind.role, kind.name): kind for kind in self.model.users_kinds + self.train.users_kinds}
 
 
 def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Section, dataclasses.Field]]:

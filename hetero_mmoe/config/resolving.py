@@ -272,11 +272,11 @@ def _add_kind(section: _WithKinds, prefix: str, kind: Kind, values: Mapping[str,
             check_setting(start + field, key.default, key.annotation)
         elif key.is_required:
             raise InputError(f"Config key {start}{field} needs a value, since {kind.cls.__name__} gives it no default.")
-    outside = section.outside
-    if not kind.is_built_in and kind not in outside:
-        outside += (kind,)
+    chosen_kinds = section.users_kinds
+    if not kind.is_built_in and kind not in chosen_kinds:
+        chosen_kinds += (kind,)
     kind_settings = section.kind_settings | {f"{kind.name}.{field}": value for field, value in settings.items()}
-    return dataclasses.replace(section, outside=outside, kind_settings=kind_settings)
+    return dataclasses.replace(section, users_kinds=chosen_kinds, kind_settings=kind_settings)
 
 
 def _check_rules_of_kinds(config: Config) -> None:

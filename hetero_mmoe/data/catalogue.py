@@ -46,6 +46,6 @@ def item_slot(description: Description) -> str:
     return description.slot(str(description.item))
 
 
-def as_known(columns: Columns, slot: str, is_known: np.ndarray) -> Columns:
+def hide_unknown_ids(columns: Columns, slot: str, is_known: np.ndarray) -> Columns:
     """Returns the columns with a missing id for the items that are not known. Only their other fields describe them."""
     return columns | {slot: np.where(is_known, columns[slot], np.uint64(ids.MISSING))}

@@ -5,7 +5,7 @@ from typing import Any
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.id_tables import megabytes, rate_and_l2
+from hetero_mmoe.data.id_tables import choose_rate_and_l2, megabytes
 
 _TITLES = {"exact_values": "Exact values with a vector of their own", "counted_values": "Values that a state counts"}
 
@@ -14,7 +14,7 @@ def list_decisions(fitted: Fitted, config: Config) -> dict[str, dict[str, Any]]:
     tables = {}
     for field in fitted.fields:
         if field.is_large:
-            learning_rate, l2 = rate_and_l2(field, config.train)
+            learning_rate, l2 = choose_rate_and_l2(field, config.train)
             tables[field.name] = {
                 "ids": field.size - 1,
                 "buckets": field.buckets,

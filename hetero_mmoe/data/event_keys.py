@@ -14,6 +14,7 @@ from jaxtyping import Bool, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
+from hetero_mmoe.hashing import scramble
 
 NO_OUTCOME = "no outcome"
 _MOST_NAMES = 4096
@@ -53,7 +54,7 @@ def _outcome_names(description: Description) -> list[str]:
 
 def mixed(columns: Iterable[np.ndarray]) -> Keys:
     """Returns a hash of each row."""
-    return functools.reduce(lambda key, column: ids.scramble(key ^ column), map(ids.scramble, columns))
+    return functools.reduce(lambda key, column: scramble(key ^ column), map(scramble, columns))
 
 
 def repeated(old: Keys, new: Keys) -> Bool[np.ndarray, " rows"]:

@@ -6,14 +6,15 @@ import numpy as np
 from jaxtyping import Bool, Float32, Shaped, UInt64
 from scipy.special import chdtrc
 
-from hetero_mmoe.data.ids import MISSING, scramble
+from hetero_mmoe.data.ids import MISSING
+from hetero_mmoe.hashing import scramble
 
 _FEWEST_ROWS = 10  # of a value
 _BINS = 16
 _P_VALUE = 1e-4
 
 
-def telling_values(
+def find_telling_values(
     scaled: Float32[np.ndarray, " rows"],
     labels: Bool[np.ndarray, "rows tasks"],
     owners: Sequence[UInt64[np.ndarray, " rows"]],

@@ -32,7 +32,7 @@ def is_within_cap(users: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows
     return is_kept
 
 
-def capped_rows(store: Store, split: str) -> Int64[np.ndarray, " rows"]:
+def find_capped_rows(store: Store, split: str) -> Int64[np.ndarray, " rows"]:
     """Returns the rows of a split that count."""
     rows = store.rows(split)
     return rows.start + np.flatnonzero(is_within_cap(store.impressions["user"][rows]))
@@ -40,7 +40,7 @@ def capped_rows(store: Store, split: str) -> Int64[np.ndarray, " rows"]:
 
 def describe_cap(store: Store) -> list[str]:
     """Returns a line for the user, if the cap leaves out any training rows."""
-    left_out = store.rows("train").stop - len(capped_rows(store, "train"))
+    left_out = store.rows("train").stop - len(find_capped_rows(store, "train"))
     if not left_out:
         return []
     return [

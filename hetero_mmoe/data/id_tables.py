@@ -27,7 +27,7 @@ class Usage(NamedTuple):
         return self.rows_per_id < _ROWS_TO_KEEP and self.cases_per_id < _CASES_TO_KEEP
 
 
-def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
+def choose_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
     """Returns the fields with their tables decided. `usage` has an entry for each large field."""
     embedding, restart = config.model.embedding, config.train.restart_tables
     tables = {
@@ -47,7 +47,7 @@ def with_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config
     return [tables.get(field.name, field) for field in fields]
 
 
-def rate_and_l2(field: Field, config: TrainConfig) -> tuple[float, float]:
+def choose_rate_and_l2(field: Field, config: TrainConfig) -> tuple[float, float]:
     """A kept table meets its own labels again, so it needs the stronger pull, and a higher rate to work against it."""
     rate, l2 = _RESTARTED_RATE_AND_L2 if field.restarts else _KEPT_RATE_AND_L2
     given_rate, given_l2 = config.table_learning_rate, config.table_l2

@@ -84,7 +84,7 @@ def find_idle_keys(
     keys = dict.fromkeys([*model_keys, *config.given, *other_keys])
     read_by_users_kinds = set[str]()
     for prefix, section in config.sections_with_kinds.items():
-        for kind in section.outside:
+        for kind in section.users_kinds:
             read_by_users_kinds.update(f"{prefix}.{key}" for key in getattr(kind.cls, "shared_keys", ()))
 
     idle: dict[str, str] = {}

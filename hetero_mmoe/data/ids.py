@@ -7,7 +7,6 @@ import pyarrow as pa
 import xxhash
 from jaxtyping import Int64, UInt32, UInt64
 
-from hetero_mmoe.hashing import scramble as scramble
 from hetero_mmoe.tables.cells import as_id
 
 MISSING = 0

@@ -27,11 +27,11 @@ def tally(chunks: Iterable[UInt64[np.ndarray, "..."]]) -> Tally:
         parts.append(Tally(*np.unique(chunk[chunk != MISSING], return_counts=True)))
         # Merging only when the new parts are as large as the first keeps the work near linear.
         if sum(len(part.ids) for part in parts[1:]) >= len(parts[0].ids):
-            parts = [merged(parts)]
-    return merged(parts)
+            parts = [merge_tallies(parts)]
+    return merge_tallies(parts)
 
 
-def merged(parts: Sequence[Tally]) -> Tally:
+def merge_tallies(parts: Sequence[Tally]) -> Tally:
     ids, position = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
     counts = np.bincount(position, np.concatenate([part.counts for part in parts]), len(ids))
     return Tally(ids, counts.astype(np.int64))

@@ -6,7 +6,7 @@ from jaxtyping import Int32
 _MOST_LEVELS = 64
 
 
-def levels_of(values: np.ndarray) -> dict[str, list]:
+def fit_levels(values: np.ndarray) -> dict[str, list]:
     """Returns, from the training rows, the `marks` that `level` needs and each level's `shares` of the rows."""
     distinct, counts = np.unique(values[~np.isnan(values)] if values.dtype.kind == "f" else values, return_counts=True)
     if values.dtype.kind != "f":

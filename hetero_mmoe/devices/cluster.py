@@ -49,7 +49,7 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def by_leader(action: Callable[[], object]) -> str:
+def run_on_leader(action: Callable[[], object]) -> str:
     """The leader acts while the others wait. All get the text that it returns. If it fails, all fail."""
     if not is_leader():
         message = _broadcast("")
@@ -72,7 +72,7 @@ def _broadcast(text: str) -> str:
     """Returns the leader's text, in every process."""
     if jax.process_count() == 1:
         return text
-    while anyone(False):  # the leader's `_keep_alive` says True for as long as it works
+    while is_set_anywhere(False):  # the leader's `_keep_alive` says True for as long as it works
         pass
     sent = np.frombuffer(text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
     received = np.asarray(multihost_utils.broadcast_one_to_all(sent), np.uint8)
@@ -86,7 +86,7 @@ def _keep_alive() -> Iterator[None]:
 
     def meet_others() -> None:
         while not done.wait(_KEEP_ALIVE_SECONDS):
-            anyone(True)
+            is_set_anywhere(True)
 
     thread = threading.Thread(target=meet_others, daemon=True)
     thread.start()
@@ -97,7 +97,7 @@ def _keep_alive() -> Iterator[None]:
         thread.join()
 
 
-def anyone(flag: bool) -> bool:
+def is_set_anywhere(flag: bool) -> bool:
     """Returns whether the flag is set in any process. All must call this together."""
     if jax.process_count() == 1:
         return flag
@@ -108,6 +108,6 @@ def anyone(flag: bool) -> bool:
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path as `files.atomic` does, for a folder that all processes write into."""
     with contextlib.ExitStack() as stack:  # only the leader's gets an entry
-        partial_name = by_leader(lambda: stack.enter_context(files.atomic(path)).name)
+        partial_name = run_on_leader(lambda: stack.enter_context(files.atomic(path)).name)
         yield path.with_name(partial_name)
-        by_leader(stack.close)
+        run_on_leader(stack.close)

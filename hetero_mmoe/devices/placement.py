@@ -42,7 +42,7 @@ class Placement:
             micro_batches = -(-device_rows // max_rows)
         return self._mesh.size, micro_batches, -(-device_rows // micro_batches)
 
-    def own(self, rows: np.ndarray) -> np.ndarray:
+    def select_local(self, rows: np.ndarray) -> np.ndarray:
         """Returns the part of a layout that is for this process's devices."""
         return rows[[device.process_index == jax.process_index() for device in self._mesh.devices]]
 
@@ -86,7 +86,7 @@ class Placement:
         return self.spread(step, state, updates_state=True).lower(state, inputs).compile(options)
 
     @doing("Compiling the model for scoring")
-    def forward(self, function: Callable[..., Any], params: Any, inputs: PackedInputs) -> Any:
+    def compile_forward(self, function: Callable[..., Any], params: Any, inputs: PackedInputs) -> Any:
         """Compiles `function(params, inputs)`, whose result must be the same on all devices."""
         spread = self.spread(compiling.exact(function), params, updates_state=False)
         return spread.lower(params, inputs).compile(compiling.options("briefly"))
@@ -116,7 +116,7 @@ def format_path(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def on_host(tree: Any) -> Any:
+def to_host(tree: Any) -> Any:
     """Returns the arrays as NumPy's, but for sharded tables. On a CPU, that copies nothing."""
 
     def convert(array: Any) -> Any:

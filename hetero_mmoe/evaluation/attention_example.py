@@ -11,7 +11,7 @@ from hetero_mmoe.data.fitted import DERIVED, slot
 from hetero_mmoe.data.personal import personal_columns
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.scoring.attention_weights import compute_attention_weights
-from hetero_mmoe.scoring.scorer import Scorer, ranker
+from hetero_mmoe.scoring.scorer import Scorer, build_ranker
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -36,7 +36,7 @@ def build_attention_example(
         return None
     best = int(np.where(lengths == lengths.max(), test_scores[:, 0], -1).argmax())
     rows = np.array([test.start + best])
-    attention = compute_attention_weights(ranker(workdir), params, scorer.batcher, scorer.log, rows)
+    attention = compute_attention_weights(build_ranker(workdir), params, scorer.batcher, scorer.log, rows)
     if attention is None:
         return None
 

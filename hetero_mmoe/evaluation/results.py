@@ -9,17 +9,23 @@ from jaxtyping import Bool, Float
 
 from hetero_mmoe import metrics, plugins
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.refit import misfits
+from hetero_mmoe.data.misfits import find_misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attention_example import build_attention_example
 from hetero_mmoe.scoring.importance import measure_importance
-from hetero_mmoe.scoring.scorer import Scorer, scorer
+from hetero_mmoe.scoring.scorer import Scorer, open_scorer
 from hetero_mmoe.scoring.suspects import doubt_tasks
-from hetero_mmoe.scoring.task_metrics import Scores, TaskMetrics, constant_warnings, counted_rows, metrics_by_task
-from hetero_mmoe.storage.saved_model import Params, best_model, best_step
+from hetero_mmoe.scoring.task_metrics import (
+    Scores,
+    TaskMetrics,
+    compute_task_metrics,
+    find_counted_rows,
+    warn_of_constant_models,
+)
+from hetero_mmoe.storage.saved_model import Params, best_step, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
-from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.tasks import compute_scores
 from hetero_mmoe.training.checkpoint import Checkpoints
 
 FORMAT_VERSION = 1
@@ -34,18 +40,18 @@ GateUse = dict[str, dict[str, float]]
 
 def build_ranker_results(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Returns the metrics of the validation and the test rows. All else in the result is of the test rows."""
-    params = best_model(workdir.path)
-    log_scorer = scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
+    params = load_best_model(workdir.path)
+    log_scorer = open_scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
     by_split = {}
     warnings = []
     if "valid" in store.judged:
         valid = store.rows("valid")
-        by_split["valid"] = metrics_by_task(store, valid, log_scorer.scores(params, valid))
-        warnings += constant_warnings(store, by_split["valid"], workdir.config.train.task_weights)
+        by_split["valid"] = compute_task_metrics(store, valid, log_scorer.scores(params, valid))
+        warnings += warn_of_constant_models(store, by_split["valid"], workdir.config.train.task_weights)
 
     test = store.rows("test")
     scores, gate_use = _score_with_gates(workdir, log_scorer, params, test)
-    by_split["test"] = metrics_by_task(store, test, scores)
+    by_split["test"] = compute_task_metrics(store, test, scores)
     warnings += doubt_tasks(store, workdir.config.data.exclude, "test", by_split["test"])
     warnings += _warn_of_collapsed_gates(gate_use)
 
@@ -86,7 +92,7 @@ def _list_differences(workdir: Workdir, store: Store) -> Iterator[str]:
     if store.description.tasks != trained.tasks:
         tasks = [f"{task.name} given {task.given}" if task.given else task.name for task in trained.tasks]
         yield f"the tasks must be {', '.join(tasks)}"
-    yield from misfits(workdir.fitted, store)
+    yield from find_misfits(workdir.fitted, store)
 
 
 def group_by_history_length(store: Store, rows: slice) -> Masks:
@@ -102,7 +108,7 @@ def _score_with_gates(workdir: Workdir, log_scorer: Scorer, params: Params, rows
     score_parts = []
     gate_sums: list[Float[np.ndarray, "tasks E"]] = []
     for output in log_scorer.outputs(params, rows):
-        score_parts.append(scores_of(workdir.tasks, output.logits))
+        score_parts.append(compute_scores(workdir.tasks, output.logits))
         if output.gates is not None:
             gate_sums.append(np.asarray(output.gates).sum(axis=0, dtype=float))
     scores = np.concatenate(score_parts)
@@ -132,7 +138,7 @@ def _measure_true_probabilities(store: Store, rows: slice) -> TaskMetrics:
     truth = np.zeros((rows.stop - rows.start, len(tasks)), store.impressions[f"truth{recorded[0]}"].dtype)
     for i in recorded:
         truth[:, i] = store.impressions[f"truth{i}"][rows]
-    by_task = metrics_by_task(store, rows, truth)
+    by_task = compute_task_metrics(store, rows, truth)
     return {tasks[i].name: by_task[tasks[i].name] for i in recorded}
 
 
@@ -151,7 +157,7 @@ def _measure_slices(trained: Store, store: Store, rows: slice, scores: Scores) -
     slices = {}
     for grouping, masks in groupings.items():
         slices[grouping] = {
-            name: metrics_by_task(store, rows, scores, mask) for name, mask in masks.items() if mask.any()
+            name: compute_task_metrics(store, rows, scores, mask) for name, mask in masks.items() if mask.any()
         }
     return slices
 
@@ -159,7 +165,7 @@ def _measure_slices(trained: Store, store: Store, rows: slice, scores: Scores) -
 def _compute_reliability_curves(store: Store, rows: slice, scores: Scores) -> dict[str, dict[str, list[float]]]:
     labels = store.outcomes(rows)
     weights = store.impressions["weight"][rows]
-    is_counted = counted_rows(store, rows)
+    is_counted = find_counted_rows(store, rows)
     curves = {}
     for i, task in enumerate(store.description.tasks):
         mask = is_counted[:, i]

@@ -140,13 +140,13 @@ class Ranker(FieldModel):
         return Output(logits, gates, encoded.attention)
 
     @nn.nowrap
-    def blank_memory(self, timelines: Timelines) -> State:
+    def initial_state(self, timelines: Timelines) -> State:
         """Returns the encoder's states for T users with no events. It needs no parameters."""
         encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, parent=None)
         return encoder.initial_state(timelines)
 
     @dropout_follows_key()
-    def remember(
+    def update_state(
         self,
         timelines: Timelines,
         timeline: Int[Array, " B"],
@@ -160,7 +160,7 @@ class Ranker(FieldModel):
         rows were given to `embed`.
         """
         timelines = jax.tree.map(jnp.asarray, timelines)
-        earlier = self.blank_memory(timelines) if earlier is None else jax.tree.map(jnp.asarray, earlier)
+        earlier = self.initial_state(timelines) if earlier is None else jax.tree.map(jnp.asarray, earlier)
         embed = events or self.make_event_embedder(timelines)
         return self.encoder.update_state(earlier, timelines, embed, timeline, cutoff)
 

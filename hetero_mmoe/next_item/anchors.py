@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 ANCHORS = "anchors"  # how their paths begin
 
 
-def next_item_scores(
+def compute_next_item_scores(
     users: Float[Array, "#B D"], items: Float[Array, "B D"], anchors: dict[str, Array]
 ) -> Float[Array, "B 2"]:
     """Returns the log of each item's probability for its user, and of the lift over that for typical users.

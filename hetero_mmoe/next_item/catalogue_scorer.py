@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.catalogue import as_known, item_columns, item_slot
+from hetero_mmoe.data.catalogue import hide_unknown_ids, item_columns, item_slot
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.target_events import is_target
@@ -48,7 +48,7 @@ def count_items(workdir: Workdir, rows: Int64[np.ndarray, " rows"] | None = None
 
 
 def load_item_counts(workdir: Workdir) -> ItemCounts:
-    """Returns those of the best model, whose folder `best_model` verifies. Format version 2 did not store them."""
+    """Returns those of the best model, whose folder `load_best_model` verifies. Format version 2 did not store them."""
     path = workdir.path / MODELS / str(best_step(workdir.path)) / _COUNTS_FILE
     if not path.exists():
         return count_items(workdir)
@@ -81,7 +81,7 @@ class CatalogueScorer(LogEncoder):
         is_known = np.isin(ids, counts.known)
 
         def get_columns(items: Int64[np.ndarray, " items"]) -> Columns:
-            return as_known(item_columns(self.store, ids[items], time), self._slot, is_known[items])
+            return hide_unknown_ids(item_columns(self.store, ids[items], time), self._slot, is_known[items])
 
         return Items(
             ids=ids,

@@ -11,7 +11,7 @@ from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.prepare.summary import split_summary
-from hetero_mmoe.data.prepare.targets import all_items
+from hetero_mmoe.data.prepare.targets import list_all_items
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.data.target_events import is_predictable
 from hetero_mmoe.errors import InputError
@@ -41,7 +41,7 @@ def as_next_item(store: Store, until: int) -> Store:
         description=description,
         impressions=_make_rows(store, np.concatenate([targets[split] for split in SPLITS])),
         training_items=np.unique(items[targets["train"]]),
-        catalogue=all_items(description, store.events, store.sides),
+        catalogue=list_all_items(description, store.events, store.sides),
         counts={},
     )
 

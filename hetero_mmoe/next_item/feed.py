@@ -6,10 +6,11 @@ from jaxtyping import Bool, Float, Int64, UInt32
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.catalogue import as_known, item_columns, item_slot
+from hetero_mmoe.data.catalogue import hide_unknown_ids, item_columns, item_slot
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.model.encoders.base import Encoder
 from hetero_mmoe.next_item.batch import EventBatcher, NextItemBatch, NextItemExamples
 from hetero_mmoe.next_item.catalogue import Catalogue
@@ -82,7 +83,7 @@ class NextItemFeed:
         for_each_micro_batch = (*targets.shape[:2], 1)
         items = np.concatenate([target_items, np.tile(negatives, for_each_micro_batch)], axis=-1)
         columns = {slot: column[items] for slot, column in self._item_columns.items()}
-        item_cells = self._batcher.convert_items(as_known(columns, self._slot, self._keeps_id(items, salt)))
+        item_cells = self._batcher.convert_items(hide_unknown_ids(columns, self._slot, self._keeps_id(items, salt)))
         skipped = self.negatives.find_skipped(targets.ravel(), target_items.ravel(), negatives)
 
         timeline = arrangement.timeline.astype(np.int32)
@@ -92,7 +93,7 @@ class NextItemFeed:
             weight=arrangement.is_target.astype(np.float32),
             skipped=_pack_bits(skipped).reshape(*targets.shape, -1),
             log_draws=np.tile(log_draws, for_each_micro_batch),
-            seeds=ids.scramble(arrangement.keys + salt).astype(np.uint32),
+            seeds=scramble(arrangement.keys + salt).astype(np.uint32),
         )
 
     def _find_items(self, events: Int64[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:
@@ -104,7 +105,7 @@ class NextItemFeed:
 
         An item is dropped everywhere in a step or nowhere, as a new item is unknown everywhere.
         """
-        uniform = ids.scramble(items + salt) / 2.0**64
+        uniform = scramble(items + salt) / 2.0**64
         return uniform * (self._catalogue.events[items] + 1) > self._id_dropout
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Int64
 
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.fitted import Fitted, fit
-from hetero_mmoe.data.heavy_users import capped_rows
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitting import fit
+from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, ItemCounts, count_items, load_item_counts
 from hetero_mmoe.next_item.corrections import fit_corrections
@@ -24,7 +25,7 @@ from hetero_mmoe.next_item.results import evaluate_recommender
 from hetero_mmoe.next_item.settings import choose_next_item_settings, list_settings
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
 from hetero_mmoe.scoring.task_metrics import Scores
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.step import Trainer
@@ -46,8 +47,8 @@ class NextItemJob(Job):
         self.placement = self._scorer.placement
         self.feed = NextItemFeed(workdir.store, workdir.fitted, workdir.config, self._scorer.catalogue, self.placement)
 
-    def trainer(self, steps: int) -> Trainer:
-        rows = len(capped_rows(self.workdir.store, "train"))
+    def build_trainer(self, steps: int) -> Trainer:
+        rows = len(find_capped_rows(self.workdir.store, "train"))
         return build_trainer(self._scorer.model, self.workdir.config, steps, rows)
 
     def validate(self, params: Params) -> Validation:
@@ -65,7 +66,7 @@ class NextItemJob(Job):
         return self._measure(params, rows, self._counts)
 
     def validate_trained(self, params: Params, trained: Workdir) -> Validation:
-        saved = best_model(trained.path)
+        saved = load_best_model(trained.path)
         corrections = {path: saved[path] for path in (REPEAT_WEIGHTS, TRANSITION_WEIGHTS) if path in saved}
         params = jax.device_get(params) | corrections
         counts = load_item_counts(trained)
@@ -77,7 +78,7 @@ class NextItemJob(Job):
     def describe(self) -> Iterator[str]:
         yield from super().describe()
         store = self.workdir.store
-        left_out = store.rows("train").stop - len(capped_rows(store, "train"))
+        left_out = store.rows("train").stop - len(find_capped_rows(store, "train"))
         if left_out:
             yield f"{left_out:,} events of the heaviest users are not trained on."
 
@@ -96,13 +97,13 @@ class NextItemJob(Job):
 
     @functools.cached_property
     def _counts(self) -> ItemCounts:
-        return count_items(self.workdir, capped_rows(self.workdir.store, "train"))
+        return count_items(self.workdir, find_capped_rows(self.workdir.store, "train"))
 
     @functools.cached_property
     def _validation_rows(self) -> Int64[np.ndarray, " rows"]:
         """Those of every n-th history, if there are too many to score against the whole catalogue."""
         store = self.workdir.store
-        rows = capped_rows(store, "valid")
+        rows = find_capped_rows(store, "valid")
         histories, history_of_row = np.unique(store.impressions["end"][rows], return_inverse=True)
         most_histories = max(_MOST_VALIDATION_SCORES // len(store.catalogue), _FEWEST_VALIDATION_HISTORIES)
         stride = math.ceil(len(histories) / most_histories)

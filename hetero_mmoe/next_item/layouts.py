@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Bool, Int, Int64
 
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.batching.batches import PADDING, list_events, padded
-from hetero_mmoe.data.batching.plan import Plan, length_classes
+from hetero_mmoe.data.batching.batches import PADDING, list_events, pad_rows
+from hetero_mmoe.data.batching.plan import Plan, choose_length_classes
 from hetero_mmoe.data.batching.segments import Segments
-from hetero_mmoe.data.heavy_users import cap_events, capped_rows
+from hetero_mmoe.data.heavy_users import cap_events, find_capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item.catalogue import find_training_events
@@ -57,7 +57,7 @@ class PackedLayout:
         return len(self._choose_offsets(step)) * self._length
 
     def arrange(self, step: int) -> list[Arrangement]:
-        offsets = self._placement.own(padded(self._choose_offsets(step), self._shape))
+        offsets = self._placement.select_local(pad_rows(self._choose_offsets(step), self._shape))
         positions = np.arange(self._length)
         events = self._events.take(offsets[..., None] + positions, mode="wrap")
 
@@ -94,7 +94,7 @@ class SingleUserLayout:
     ) -> None:
         self._rows = rows
         self._placement = placement
-        self._trained_rows = capped_rows(store, "train")
+        self._trained_rows = find_capped_rows(store, "train")
         longest = config.data.history_length
         most_targets = min(_TARGETS_WITH_COPIES if copies_timelines else longest, config.train.batch_size)
         self._segments = _cut_segments(
@@ -103,7 +103,7 @@ class SingleUserLayout:
 
         lengths = self._segments.end - self._segments.begin
         needed = math.ceil(max(lengths.max(), 1) / 8) * 8
-        self._lengths = length_classes(lengths, min(needed, longest), config.train.length_classes)
+        self._lengths = choose_length_classes(lengths, min(needed, longest), config.train.length_classes)
         self._plan = Plan(lengths, self._lengths, config.train.batch_size, config.seed, self._segments.size)
         self.steps_per_epoch = self._plan.steps_per_epoch
 
@@ -121,13 +121,13 @@ class SingleUserLayout:
 
     def arrange(self, step: int) -> list[Arrangement]:
         """Returns an arrangement for each bucket of lengths."""
-        return [self._arrange_bucket(bucket, segments, step) for bucket, segments in enumerate(self._plan.rows(step))]
+        return [self._arrange_bucket(bucket, segments, step) for bucket, segments in enumerate(self._plan.units(step))]
 
     def _arrange_bucket(self, bucket: int, segments: Int64[np.ndarray, " segments"], step: int) -> Arrangement:
         devices, micro_batches, timelines = self._shapes[bucket]
         # The segments come largest first, so dealing them out in turn gives the micro-batches equally many targets.
-        segments = padded(segments, (timelines, devices, micro_batches)).transpose(1, 2, 0)
-        segments = self._placement.own(segments)
+        segments = pad_rows(segments, (timelines, devices, micro_batches)).transpose(1, 2, 0)
+        segments = self._placement.select_local(segments)
         begin = self._segments.begin[segments]
         end = np.where(segments == PADDING, begin, self._segments.end[segments])
         events = list_events(begin, end, self._lengths[bucket])

@@ -95,12 +95,12 @@ class LogEncoder:
         return _Events(self._batcher.gather_timelines(list_events(request.begin, request.end, request.length)))
 
     def make_empty_states(self, params: Params, timelines: Timelines) -> State:
-        return self._bind(params).blank_memory(timelines)
+        return self._bind(params).initial_state(timelines)
 
     def advance_states(
         self, params: Params, batch: _Events, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
     ) -> State:
-        return self._bind(params).remember(batch.timelines, timeline, cutoff, earlier)
+        return self._bind(params).update_state(batch.timelines, timeline, cutoff, earlier)
 
     def read_states(self, params: Params, batch: _Events, states: State) -> Float[Array, "B D"]:
         return self._bind(params).user_vectors(states)

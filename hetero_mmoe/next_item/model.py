@@ -80,7 +80,7 @@ class Recommender(FieldModel):
         return functools.reduce(jnp.add, self.field_vectors("candidates", cells, rows or {}).values())
 
     @nn.nowrap
-    def blank_memory(self, timelines: Timelines) -> RecommenderState:
+    def initial_state(self, timelines: Timelines) -> RecommenderState:
         """Returns the states of T users with no events. It reads only the shapes of `timelines`, and no weights."""
         encoder = self.build_unbound_encoder()
         if not encoder.keeps_state:
@@ -89,7 +89,7 @@ class Recommender(FieldModel):
         return RecommenderState(encoder.initial_state(timelines), latest_event)
 
     @dropout_follows_key()
-    def remember(
+    def update_state(
         self, timelines: Timelines, timeline: Int[Array, " B"], cutoff: Int[Array, " B"], earlier: RecommenderState
     ) -> RecommenderState:
         """Returns B states: each is the `earlier` one of a `timeline`, after that timeline's first `cutoff` events."""

@@ -13,7 +13,8 @@ from jaxtyping import Int64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, fill_defaults, flatten, resolve, resolve_plain_keys
-from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted, fit
+from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.target_events import is_predictable
@@ -34,7 +35,7 @@ class Pretraining(NamedTuple):
     fitted: Fitted
 
 
-def pretraining_of(ranker: Fitted) -> Pretraining | None:
+def read_pretraining(ranker: Fitted) -> Pretraining | None:
     saved = ranker.pretraining
     if not saved:
         return None
@@ -43,7 +44,7 @@ def pretraining_of(ranker: Fitted) -> Pretraining | None:
 
 def open_next_item_run(workdir: Workdir) -> Workdir:
     """Returns the run of the next-item model: the workdir itself, or the one that its ranker trained first."""
-    pretraining = pretraining_of(workdir.fitted)
+    pretraining = read_pretraining(workdir.fitted)
     if not pretraining:
         return workdir
     store = as_next_item(workdir.store, pretraining.until)

@@ -25,10 +25,10 @@ _TYPICAL_USERS = 256
 
 def pretrain(workdir: Workdir) -> None:
     """Trains the model, or goes on from its last checkpoint. Its metrics.json marks it as finished."""
-    cluster.by_leader(lambda: workdir.path.mkdir(exist_ok=True))
+    cluster.run_on_leader(lambda: workdir.path.mkdir(exist_ok=True))
     run = Run(PretrainingJob(workdir))
     run_loop(run)
-    cluster.by_leader(lambda: files.write_json(workdir.path / "metrics.json", {"train": run.summarise()}))
+    cluster.run_on_leader(lambda: files.write_json(workdir.path / "metrics.json", {"train": run.summarise()}))
 
 
 class PretrainingJob(NextItemJob):

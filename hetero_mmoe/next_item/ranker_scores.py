@@ -11,25 +11,25 @@ from hetero_mmoe import compiling
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.fitted import DERIVED, NEXT_ITEM_SCORES, slot
 from hetero_mmoe.data.store import Log
-from hetero_mmoe.next_item.anchors import ANCHORS, next_item_scores
+from hetero_mmoe.next_item.anchors import ANCHORS, compute_next_item_scores
 from hetero_mmoe.next_item.log_encoder import Histories, LogEncoder, split_into_batches
-from hetero_mmoe.next_item.pretraining import pretraining_of
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.next_item.pretraining import read_pretraining
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 
 _ROWS_IN_A_PART = 2**17  # whose vectors are in memory together
 _ROWS_IN_A_BATCH = 4096
 
 
-def with_next_item_scores(workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None = None) -> Log:
+def add_next_item_scores(workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None = None) -> Log:
     """Returns the log with those columns, for all its rows or just for `rows`. Rows before the cut get NaN."""
-    pretraining = pretraining_of(workdir.fitted)
+    pretraining = read_pretraining(workdir.fitted)
     if not (pretraining and workdir.fitted.reads_next_item_scores and len(log)):
         return log
     encoder = LogEncoder(pretraining.config, pretraining.fitted, log)
-    params = best_model(workdir.path / NEXT_ITEM)
+    params = load_best_model(workdir.path / NEXT_ITEM)
     anchors = jax.device_put(unflatten_dict(params, sep="/")[ANCHORS])
-    score_batch = compiling.jit(next_item_scores)
+    score_batch = compiling.jit(compute_next_item_scores)
     item_slots = [slot(log, field) for field in pretraining.fitted.fields if field.on_candidate]
 
     def score_part(part: Int[np.ndarray, " rows"]) -> Float32[np.ndarray, "rows scores"]:

@@ -12,18 +12,18 @@ from hetero_mmoe.metrics import metric_rows, shown, titles
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.results import RARE, evaluate_recommender
 from hetero_mmoe.next_item.settings import DEFAULT_ENCODER
-from hetero_mmoe.scoring.task_metrics import TaskMetrics, metrics_by_task
-from hetero_mmoe.storage.saved_model import best_model, best_step
+from hetero_mmoe.scoring.task_metrics import TaskMetrics, compute_task_metrics
+from hetero_mmoe.storage.saved_model import best_step, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.journal import read_log
 
 
 def build_recommender_results(workdir: Workdir, store: Store) -> dict[str, Any]:
     """Returns the metrics of the validation and test rows, with baselines, and the test rows' by history length."""
-    results, ranks = evaluate_recommender(CatalogueScorer(workdir, store), best_model(workdir.path))
+    results, ranks = evaluate_recommender(CatalogueScorer(workdir, store), load_best_model(workdir.path))
     test = store.rows("test")
     masks = group_by_history_length(store, test)
-    by_length = {name: metrics_by_task(store, test, ranks["test"], mask) for name, mask in masks.items()}
+    by_length = {name: compute_task_metrics(store, test, ranks["test"], mask) for name, mask in masks.items()}
     return {
         "format_version": FORMAT_VERSION,
         "step": best_step(workdir.path),

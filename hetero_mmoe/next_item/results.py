@@ -8,15 +8,15 @@ from jaxtyping import Bool, Int64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import item_slot
-from hetero_mmoe.data.heavy_users import capped_rows
+from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.event_store import as_next_item
-from hetero_mmoe.next_item.pretraining import open_next_item_run, pretraining_of
+from hetero_mmoe.next_item.pretraining import open_next_item_run, read_pretraining
 from hetero_mmoe.next_item.ranks import Comparison, RankedRows, Ranks
-from hetero_mmoe.scoring.task_metrics import Scores, metrics_by_task
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.scoring.task_metrics import Scores, compute_task_metrics
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 
 RARE = 5  # an item with at most so many training events
@@ -33,18 +33,18 @@ def evaluate_recommender(scorer: CatalogueScorer, params: Params) -> tuple[dict[
     scores = {}
     for split in store.judged:
         rows = store.rows(split)
-        ranked_rows = capped_rows(store, split)
+        ranked_rows = find_capped_rows(store, split)
         comparison = RankedRows(scorer, params, ranked_rows).compare_with_baselines()
 
         scores[split] = _spread(comparison.model, ranked_rows, rows)
-        results[split] = metrics_by_task(store, rows, scores[split])
+        results[split] = compute_task_metrics(store, rows, scores[split])
         results[split][scorer.task.name]["coverage@10"] = comparison.coverage
         results["baselines"][split] = {
-            name: metrics_by_task(store, rows, _spread(ranks, ranked_rows, rows))
+            name: compute_task_metrics(store, rows, _spread(ranks, ranked_rows, rows))
             for name, ranks in comparison.baselines.items()
         }
         results["items"][split] = {
-            kind: metrics_by_task(store, rows, scores[split], is_of_kind)
+            kind: compute_task_metrics(store, rows, scores[split], is_of_kind)
             for kind, is_of_kind in _classify_items(scorer, rows).items()
         }
 
@@ -55,12 +55,12 @@ def evaluate_recommender(scorer: CatalogueScorer, params: Params) -> tuple[dict[
 
 def add_next_item_results(results: dict[str, Any], workdir: Workdir, store: Store) -> dict[str, Any]:
     """Returns a ranker's results, with those of the `next_item` task if its description has one too."""
-    pretraining = pretraining_of(workdir.fitted)
+    pretraining = read_pretraining(workdir.fitted)
     if not (pretraining and store.description.next_item_beside):
         return results
     run = open_next_item_run(workdir)
     scorer = CatalogueScorer(run, as_next_item(store, pretraining.until))
-    added, _ = evaluate_recommender(scorer, best_model(run.path))
+    added, _ = evaluate_recommender(scorer, load_best_model(run.path))
     splits = {split: results[split] | added[split] for split in store.judged}
     return results | added | splits | {"warnings": results["warnings"] + added["warnings"]}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hetero_mmoe.config import Config, fill_defaults
 from hetero_mmoe.data.catalogue import item_slot
-from hetero_mmoe.data.heavy_users import cap_events, capped_rows
+from hetero_mmoe.data.heavy_users import cap_events, find_capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
@@ -44,7 +44,7 @@ def list_settings(config: Config) -> dict[str, Any]:
 
 def _choose_model(store: Store, config: Config) -> dict[str, Any]:
     """The window is the least power of two, from 16 to 64, that holds nine histories in ten."""
-    long_history = np.quantile(store.history_lengths(capped_rows(store, "train")), 0.9, method="nearest")
+    long_history = np.quantile(store.history_lengths(find_capped_rows(store, "train")), 0.9, method="nearest")
     window = int(np.clip(2 ** math.ceil(math.log2(long_history + 1)), 16, 64))
     window = fill_defaults(config, {"model.window": window}).model.window
     has_latents = config.model.attention == "mla"
@@ -63,7 +63,7 @@ def _choose_model(store: Store, config: Config) -> dict[str, Any]:
 
 def _choose_regularisation(store: Store) -> dict[str, Any]:
     """Interpolates between the values for a sparse log, with 10 targets an item, and for a dense one, with 300."""
-    items = store.impressions[item_slot(store.description)][capped_rows(store, "train")]
+    items = store.impressions[item_slot(store.description)][find_capped_rows(store, "train")]
     targets_per_item = len(items) / len(np.unique(items))
 
     def interpolate(sparse: float, dense: float, digits: int) -> float:

@@ -34,9 +34,9 @@ class NextItemStage(Stage):
     def add_columns(self, workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None) -> Log:
         if not workdir.fitted.pretraining:
             return log
-        from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
+        from hetero_mmoe.next_item.ranker_scores import add_next_item_scores
 
-        return with_next_item_scores(workdir, log, rows)
+        return add_next_item_scores(workdir, log, rows)
 
     def add_metrics(self, workdir: Workdir, store: Store, metrics: dict[str, Any]) -> dict[str, Any]:
         if not workdir.fitted.pretraining:

@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Bool, Int64
 
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import item_slot
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.hashing import scramble
 
 
 class TrainingRows:
@@ -30,5 +30,5 @@ class TrainingRows:
         """
         rows = self.find(targets)
         is_users_first = (rows == 0) | (self.start[rows] != self.start[rows - 1])
-        is_drawn = ids.scramble(targets + (step << 32)) % 4 == 0
+        is_drawn = scramble(targets + (step << 32)) % 4 == 0
         return (self.end[rows] == self.start[rows]) | (is_users_first & is_drawn)

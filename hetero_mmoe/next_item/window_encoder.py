@@ -11,7 +11,7 @@ from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.encoders.base import Encoding, TimelineEncoder
 from hetero_mmoe.model.encoders.inputs import Candidates
-from hetero_mmoe.model.encoders.streaming import Memory, StreamingEncoder
+from hetero_mmoe.model.encoders.streaming import StreamingEncoder, StreamingState
 from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.next_item.embedder import ScaledEmbedder
 from hetero_mmoe.next_item.window_reader import WindowReader
@@ -48,20 +48,20 @@ class WindowEncoder(TimelineEncoder):
         return by_cutoff[candidates.timeline, candidates.cutoff][:, None], None
 
     @nn.nowrap
-    def initial_state(self, timelines: Timelines) -> Memory:
+    def initial_state(self, timelines: Timelines) -> StreamingState:
         return StreamingEncoder(self._streaming_config, parent=None).initial_state(timelines)
 
     def update_state(
         self,
-        state: Memory,
+        state: StreamingState,
         timelines: Timelines,
         embed: EventEmbedder,
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
-    ) -> Memory:
+    ) -> StreamingState:
         return self.encoder.update_state(state, timelines, embed, timeline, cutoff)
 
-    def read_state(self, state: Memory, candidates: Candidates) -> Encoding:
+    def read_state(self, state: StreamingState, candidates: Candidates) -> Encoding:
         users = self.reader(state.window.tokens, state.window.time, 1)
         has_history = state.window.mask[:, -1]
         return jnp.where(has_history[:, None, None], users, self.start[None, None]), None

@@ -17,7 +17,7 @@ from hetero_mmoe.data.fitted import slot
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.scoring.parallel_forward import Programs
-from hetero_mmoe.scoring.scorer import scorer
+from hetero_mmoe.scoring.scorer import open_scorer
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 
@@ -107,7 +107,7 @@ class Replacer:
         for start in range(0, len(rows), part_size):
             part = slice(start, start + part_size)
             log = self._build_log(rows[part], {name: chosen[part] for name, chosen in donors.items()}, variants)
-            output = scorer(self._workdir, log, programs=self._programs).at(self._params, np.arange(len(log)))
+            output = open_scorer(self._workdir, log, programs=self._programs).at(self._params, np.arange(len(log)))
 
             logits = np.asarray(output.logits, float).reshape(len(rows[part]), variants, -1)
             unchanged = logits[:, 0]

@@ -37,7 +37,7 @@ class ParallelForward:
         packed = self._placement.put(inputs)
         shapes = (packed.structure, packed.contents)
         if shapes not in self._programs:
-            self._programs[shapes] = self._placement.forward(self._run_on_device, (params, states), packed)
+            self._programs[shapes] = self._placement.compile_forward(self._run_on_device, (params, states), packed)
         results, states = self._programs[shapes]((params, states), packed)
         return jax.device_get(results), states
 

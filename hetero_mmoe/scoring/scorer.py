@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 from hetero_mmoe import plugins
 from hetero_mmoe.batch import Batch, Timelines
 from hetero_mmoe.cores import prefetched
-from hetero_mmoe.data.batching.batches import Batcher, padded
-from hetero_mmoe.data.batching.plan import length_classes
+from hetero_mmoe.data.batching.batches import Batcher, pad_rows
+from hetero_mmoe.data.batching.plan import choose_length_classes
 from hetero_mmoe.data.batching.stream_batches import PieceShape
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
@@ -25,7 +25,7 @@ from hetero_mmoe.scoring.state_scan import State, StateScan, StepRequest
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
-from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.tasks import compute_scores
 
 _ROWS_IN_A_PART = 2**17  # whose outputs are in memory together
 _ROWS_IN_A_BATCH = 1024
@@ -33,11 +33,11 @@ _EVENTS_IN_A_BATCH = 2**17
 _PIECE_SHAPE = PieceShape(lanes=128, events=64, histories=8)
 
 
-def ranker(workdir: Workdir) -> Ranker:
+def build_ranker(workdir: Workdir) -> Ranker:
     return Ranker(workdir.fitted.fields, workdir.tasks, workdir.config.model)
 
 
-def scorer(
+def open_scorer(
     workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None = None, programs: Programs | None = None
 ) -> "Scorer":
     """Returns a scorer of all the log's rows, or of those `rows` alone."""
@@ -62,12 +62,12 @@ class Scorer:
         self.log = log
         self.batcher = batcher
         self.programs = {} if programs is None else programs
-        self._model = ranker(workdir)
+        self._model = build_ranker(workdir)
         self._config = workdir.config.train
         self.placement = Placement(self._config, self._model)
 
     def scores(self, params: Params, rows: slice) -> Scores:
-        return scores_of(self._model.tasks, self.logits(params, rows))
+        return compute_scores(self._model.tasks, self.logits(params, rows))
 
     def logits(self, params: Params, rows: slice) -> Float[np.ndarray, "rows tasks"]:
         return np.concatenate([output.logits for output in self.outputs(params, rows)])
@@ -89,7 +89,7 @@ class Scorer:
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
         def load(planned: tuple[np.ndarray, int]) -> tuple[np.ndarray, Batch]:
             batch_rows, length = planned
-            return batch_rows, self.batcher.batch(self.placement.own(batch_rows), length)
+            return batch_rows, self.batcher.batch(self.placement.select_local(batch_rows), length)
 
         def predict(params: Params, batch: Batch, _: None) -> tuple[Output, None]:
             return self._predict(params, batch), None
@@ -110,13 +110,13 @@ class Scorer:
             size = math.prod(layout)
             bucket_rows = rows[bucket_of_row == bucket]
             for start in range(0, len(bucket_rows), size):
-                yield padded(bucket_rows[start : start + size], layout), length
+                yield pad_rows(bucket_rows[start : start + size], layout), length
 
     @functools.cached_property
     def _bucket_lengths(self) -> tuple[int, ...]:
         stride = len(self.log) // _ROWS_IN_A_PART + 1
         sampled_lengths = self.log.history_lengths(slice(0, None, stride))
-        return length_classes(sampled_lengths, self.batcher.length, self._config.length_classes)
+        return choose_length_classes(sampled_lengths, self.batcher.length, self._config.length_classes)
 
     def _predict(self, params: Params, batch: Batch, states: State = None) -> Output:
         model = self._bind(params)
@@ -150,16 +150,18 @@ class StatefulScorer(Scorer):
         return StateScan(self, self.placement, self.programs).run(params, rows, start, end, shape)
 
     def load(self, request: StepRequest) -> Batch:
-        return self.batcher.shared(request.begin, request.end, request.length, request.rows, request.timeline)
+        return self.batcher.batch_on_timelines(
+            request.begin, request.end, request.length, request.rows, request.timeline
+        )
 
     def make_empty_states(self, params: Params, timelines: Timelines) -> State:
-        return self._bind(params).blank_memory(timelines)
+        return self._bind(params).initial_state(timelines)
 
     def advance_states(
         self, params: Params, batch: Batch, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
     ) -> State:
         events = self._embed(params, batch).events
-        return self._bind(params).remember(batch.timelines, timeline, cutoff, earlier, events)
+        return self._bind(params).update_state(batch.timelines, timeline, cutoff, earlier, events)
 
     def read_states(self, params: Params, batch: Batch, states: State) -> Output:
         return self._predict(params, batch, states)

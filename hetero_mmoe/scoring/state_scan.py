@@ -102,7 +102,7 @@ class StateScan:
             timeline = np.broadcast_to(np.arange(layout[2]).repeat(shape.histories), histories.shape)
             cutoff = np.where(is_real, end[histories] - np.take_along_axis(pieces.begin, timeline, axis=-1), 0)
 
-            local = self._placement.own
+            local = self._placement.select_local
             request = StepRequest(
                 local(pieces.begin), local(pieces.end), shape.events, local(step_rows), local(timeline)
             )

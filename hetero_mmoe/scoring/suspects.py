@@ -9,7 +9,7 @@ from jaxtyping import Int64
 from hetero_mmoe.data.plain_columns import plain_columns
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.leaks.results import Suspect, doubt_result
-from hetero_mmoe.scoring.task_metrics import TaskMetrics, counted_rows
+from hetero_mmoe.scoring.task_metrics import TaskMetrics, find_counted_rows
 
 RowNumbers = Int64[np.ndarray, " rows"]
 _Column = tuple[str, str, np.ndarray, bool]  # its name in a sentence, advice, its values, and whether they are classes
@@ -48,7 +48,7 @@ def doubt_tasks(store: Store, excluded: Sequence[str], split: str, metrics: Task
 def _sample_rows(store: Store, split: str, task: int) -> RowNumbers:
     """Returns evenly spaced rows of a split, among those that count for the task."""
     rows = store.rows(split)
-    counted = rows.start + np.flatnonzero(counted_rows(store, rows)[:, task])
+    counted = rows.start + np.flatnonzero(find_counted_rows(store, rows)[:, task])
     return counted[:: len(counted) // _MOST_ROWS + 1]
 
 

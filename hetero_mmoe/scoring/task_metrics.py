@@ -16,12 +16,12 @@ TaskMetrics = dict[str, dict[str, Any]]
 """By task, and then by metric."""
 
 
-def counted_rows(log: Log, rows: slice) -> Bool[np.ndarray, "rows tasks"]:
+def find_counted_rows(log: Log, rows: slice) -> Bool[np.ndarray, "rows tasks"]:
     """Returns where each task is defined and its label is final. Only those rows count for its loss and metrics."""
     return defined(log.description.tasks, log.impressions["labels"][rows]) & log.impressions["final"][rows]
 
 
-def metrics_by_task(
+def compute_task_metrics(
     log: Log, rows: slice, scores: Scores, among: Bool[np.ndarray, " rows"] | None = None
 ) -> TaskMetrics:
     """Returns the metrics of each task, over all of `rows` or over those that `among` marks."""
@@ -29,7 +29,7 @@ def metrics_by_task(
     weights = log.impressions["weight"][rows]
     users = log.impressions["user"][rows]
     requests = find_request_keys(log, rows)
-    is_counted = counted_rows(log, rows)
+    is_counted = find_counted_rows(log, rows)
     if among is not None:
         is_counted = is_counted & among[:, None]
 
@@ -41,10 +41,10 @@ def metrics_by_task(
     return metrics
 
 
-def constant_warnings(store: Store, validation: TaskMetrics, task_weights: Mapping[str, float]) -> list[str]:
+def warn_of_constant_models(store: Store, validation: TaskMetrics, task_weights: Mapping[str, float]) -> list[str]:
     """Returns a warning for each trained task whose model is no better than always predicting the mean."""
     rows = store.rows("valid")
-    positives = (counted_rows(store, rows) & store.impressions["labels"][rows]).sum(axis=0)
+    positives = (find_counted_rows(store, rows) & store.impressions["labels"][rows]).sum(axis=0)
     warnings = []
     for task, task_positives in zip(store.description.tasks, positives.tolist(), strict=True):
         if not task_weights.get(task.name, 1):
@@ -82,7 +82,7 @@ def _find_weak_regression(metrics: dict[str, Any]) -> str | None:
     return f"its deviance is {metrics['ne']:.3f} times that of always predicting the mean."
 
 
-def combined_loss(store: Store, rows: slice, metrics: TaskMetrics, task_weights: Mapping[str, float]) -> float:
+def combine_losses(store: Store, rows: slice, metrics: TaskMetrics, task_weights: Mapping[str, float]) -> float:
     """Returns the mean loss of a row. Each task counts by its weight, and by the share of the rows that it has."""
     total = 0.0
     for task in store.description.tasks:

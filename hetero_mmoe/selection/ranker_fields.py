@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, DataConfig
 from hetero_mmoe.data.fitted import Fitted, slot
-from hetero_mmoe.data.ids import scramble
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.plugins import Stage
 from hetero_mmoe.selection.blocks import Block, Reading, labelled
 from hetero_mmoe.selection.local import LocalBlocks

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import UInt32
 
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.event_keys import mixed
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.service.database import Database
 from hetero_mmoe.service.old_journals import old_columns
 from hetero_mmoe.service.posted import notation_of
@@ -154,7 +154,7 @@ def _event_hashes(log: Log, rows: np.ndarray | slice) -> UInt32[np.ndarray, " ro
 
 
 def _short(fingerprints: np.ndarray) -> UInt32[np.ndarray, " rows"]:
-    return ids.scramble(fingerprints).astype(np.uint32)
+    return scramble(fingerprints).astype(np.uint32)
 
 
 def _parts(log: Log) -> list[slice]:

@@ -15,7 +15,7 @@ from jaxtyping import Int64, UInt64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
-from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import EventKeys, event_keys
@@ -30,7 +30,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.cells import Cells, pad_to
 from hetero_mmoe.serving.recommender.inputs import NetworkFields, divide_fields, make_past_item_cells
 from hetero_mmoe.tables.header import folded
-from hetero_mmoe.tables.objects import ObjectTable, Rows
+from hetero_mmoe.tables.objects import ObjectTable, RawRows
 from hetero_mmoe.tables.reader import Source, column_of
 
 
@@ -100,8 +100,8 @@ class Featuriser:
 
     def read_events(
         self,
-        events: Rows | None,
-        impressions: Rows | None,
+        events: RawRows | None,
+        impressions: RawRows | None,
         latest: int | None = None,
         unknown_ids: Counter[str] | None = None,
     ) -> Featurised | None:
@@ -176,7 +176,7 @@ class Featuriser:
     def make_cells(self, fitted: Fitted, field: Field, columns: Columns, pools: dict[str, Pool]) -> np.ndarray:
         """Returns one field's cells for the network that has `fitted`, from columns as a store holds them."""
         log = Log(self.description, {}, {}, pools)
-        return device_cells(log, fitted, field, columns[slot(log, field)], self.max_ids)
+        return to_device_cells(log, fitted, field, columns[slot(log, field)], self.max_ids)
 
     def make_blank_event(self, fitted: Fitted) -> Cells:
         """Returns the cells of the log's event 0, which is blank."""
@@ -220,7 +220,7 @@ class Featuriser:
             cells[field.name] = column
         return cells
 
-    def _make_event_sources(self, events: Rows | None, impressions: Rows | None) -> dict[str, Source]:
+    def _make_event_sources(self, events: RawRows | None, impressions: RawRows | None) -> dict[str, Source]:
         """Returns those of the two that have rows. Each is read in the notation of its file in training."""
         history = self.description.history
         impression_file = self.description.impressions

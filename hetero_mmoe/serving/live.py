@@ -8,18 +8,18 @@ import xxhash
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.scoring.scorer import ranker
+from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.model_functions import RankerFunctions
 from hetero_mmoe.serving.recommender.live import build_recommender
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.server import Server
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
 
 
 def open_live(path: Path) -> Server:
-    return build_server(open_workdir(path), best_model(path))
+    return build_server(open_workdir(path), load_best_model(path))
 
 
 @doing("Setting up the model")
@@ -41,7 +41,7 @@ def build_server(workdir: Workdir, params: Params) -> Server:
 def _build_ranker(workdir: Workdir, featuriser: Featuriser, params: Params) -> Runtime:
     reads_events = Batcher(workdir.store, workdir.fitted, workdir.config).length > 0
     blank_event = featuriser.make_blank_event(workdir.fitted) if reads_events else {}
-    functions = RankerFunctions(ranker(workdir), sorted(params), blank_event)
+    functions = RankerFunctions(build_ranker(workdir), sorted(params), blank_event)
     return functions.build_runtime(["score"], params, workdir.fitted, workdir.config)
 
 

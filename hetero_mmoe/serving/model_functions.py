@@ -46,7 +46,7 @@ class ModelFunctions:
         self._blank_state = ()
         if keeps_state:
             timelines = add_batch_axis(Timelines(blank_event, np.zeros((1, 2), np.int32)))
-            self._blank_state = jax.tree.map(jnp.asarray, model.blank_memory(timelines))
+            self._blank_state = jax.tree.map(jnp.asarray, model.initial_state(timelines))
         self.blank_encoder_state: StatePart = tuple(map(np.asarray, self._flatten_state(self._blank_state)))
 
     def build_runtime(self, kinds: Iterable[str], params: dict[str, Array], fitted: Fitted, config: Config) -> Runtime:
@@ -76,7 +76,7 @@ class ModelFunctions:
     ) -> tuple[Array, ...]:
         timelines = add_batch_axis(Timelines(events, times))
         timeline = jnp.zeros(1, jnp.int32)
-        state = self.bind(weights).remember(timelines, timeline, count[None], self.unflatten_state(arrays))
+        state = self.bind(weights).update_state(timelines, timeline, count[None], self.unflatten_state(arrays))
         self._check_same_shapes(state)
         return self._flatten_state(state)
 

@@ -12,14 +12,14 @@ from hetero_mmoe.data.prepare.scoring_log import open_scoring_log
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.parallel_forward import Programs
-from hetero_mmoe.scoring.scorer import scorer
+from hetero_mmoe.scoring.scorer import open_scorer
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.table_writer import check_name, table_writer
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
 from hetero_mmoe.tables.frames import locate, locate_all
 from hetero_mmoe.tables.notation import Notation
-from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.tasks import compute_scores
 
 __all__ = ["predict"]
 
@@ -63,7 +63,7 @@ def predict(
     run = open_workdir(files.expanded(workdir))
     if run.store.description.next_item:
         raise InputError(f"The model in {run.path} has a `next_item` task, and scores no candidates. Use `recommend`.")
-    params = best_model(run.path)
+    params = load_best_model(run.path)
     schema = build_schema(run)
     outputs.check_table(output_path, schema.names, schema.names)
 
@@ -84,8 +84,8 @@ def score_log(workdir: Workdir, params: Params, log: Log, programs: Programs | N
     if not len(log):
         return
     schema = build_schema(workdir)
-    for output in scorer(workdir, log, programs=programs).outputs(params, slice(0, len(log))):
-        yield pa.record_batch(list(scores_of(workdir.tasks, output.logits).T), schema)
+    for output in open_scorer(workdir, log, programs=programs).outputs(params, slice(0, len(log))):
+        yield pa.record_batch(list(compute_scores(workdir.tasks, output.logits).T), schema)
 
 
 def _count_rows_without_history(log: Log) -> int:

@@ -24,9 +24,9 @@ from hetero_mmoe.serving.featuriser import Featurised, Featuriser
 from hetero_mmoe.serving.recommender.served import ServedRecommender
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.state import UserState, check_same_model, read_state
-from hetero_mmoe.tables.objects import ObjectTable, Rows
+from hetero_mmoe.tables.objects import ObjectTable, RawRows
 from hetero_mmoe.tables.times import DAY
-from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.tasks import compute_scores
 
 Context = Mapping[str, Any] | None
 
@@ -92,11 +92,11 @@ class Server:
 
     def score(
         self,
-        candidates: Rows | Request,
+        candidates: RawRows | Request,
         context: Context = None,
         *,
-        events: Rows | None = None,
-        impressions: Rows | None = None,
+        events: RawRows | None = None,
+        impressions: RawRows | None = None,
         state: UserState | None = None,
         unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
@@ -108,11 +108,11 @@ class Server:
 
     def rank(
         self,
-        candidates: Rows | Request,
+        candidates: RawRows | Request,
         context: Context = None,
         *,
-        events: Rows | None = None,
-        impressions: Rows | None = None,
+        events: RawRows | None = None,
+        impressions: RawRows | None = None,
         state: UserState | None = None,
         by: str | None = None,
         bid: str | None = None,
@@ -138,8 +138,8 @@ class Server:
         k: int = 10,
         *,
         user: Any = None,
-        events: Rows | None = None,
-        impressions: Rows | None = None,
+        events: RawRows | None = None,
+        impressions: RawRows | None = None,
         state: UserState | None = None,
         unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
@@ -176,9 +176,9 @@ class Server:
     def update(
         self,
         state: UserState,
-        events: Rows | None = None,
+        events: RawRows | None = None,
         *,
-        impressions: Rows | None = None,
+        impressions: RawRows | None = None,
         before: Any = None,
         late: Literal["refuse", "skip"] = "refuse",
         unknown_ids: Counter[str] | None = None,
@@ -215,7 +215,7 @@ class Server:
     # A caller that keeps the states, as the HTTP service does, takes a request in steps, with the next three methods.
 
     def read_request(
-        self, candidates: Rows | Request, context: Context = None, unknown_ids: Counter[str] | None = None
+        self, candidates: RawRows | Request, context: Context = None, unknown_ids: Counter[str] | None = None
     ) -> Request:
         """Reads raw candidates, to learn whose state they need. `score` and `rank` take the result for them."""
         if isinstance(candidates, Request):
@@ -253,7 +253,7 @@ class Server:
             memory = self.ranker.advance(state.ranker_memory, events.fields, events.time)
             state = dataclasses.replace(state, ranker_memory=memory)
         if self._counter:
-            counts = self._counter.updated(state.counts, events.fields, events.time)
+            counts = self._counter.update(state.counts, events.fields, events.time)
             state = dataclasses.replace(state, counts=counts)
         if self.recommender:
             state = self.recommender.advance(state, events, keep_shapes)
@@ -275,8 +275,8 @@ class Server:
         self,
         request: Request,
         state: UserState | None,
-        events: Rows | None,
-        impressions: Rows | None,
+        events: RawRows | None,
+        impressions: RawRows | None,
         unknown_ids: Counter[str] | None,
     ) -> results.Scores:
         assert self.ranker is not None
@@ -291,15 +291,15 @@ class Server:
         if self._counter:
             cells[COUNTS] = self._counter.counts(state.counts, candidates.fields, candidates.time)
         logits = self.ranker.score(state.ranker_memory, cells, int(candidates.time[0]))
-        return scores_of(self._fitted_tasks, logits)
+        return compute_scores(self._fitted_tasks, logits)
 
     def _find_state(
         self,
         user: int,
         cutoff: int,
         state: UserState | None,
-        events: Rows | None,
-        impressions: Rows | None,
+        events: RawRows | None,
+        impressions: RawRows | None,
         unknown_ids: Counter[str] | None,
     ) -> UserState:
         """Returns the state of a user's events before `cutoff`, from whichever source the request has."""
@@ -335,7 +335,7 @@ class Server:
         history = self.description.history
         return bool(history and history.events and history.from_impressions)
 
-    def _check_history(self, state: UserState | None, events: Rows | None, impressions: Rows | None) -> None:
+    def _check_history(self, state: UserState | None, events: RawRows | None, impressions: RawRows | None) -> None:
         """Refuses a request that gives its history in two ways, or gives half of it."""
         if state is not None:
             self._check_state(state)

@@ -26,7 +26,7 @@ Shardings = Callable[[str], jax.sharding.Sharding]
 
 def best_step(workdir: Path) -> int:
     """Returns the step of the latest model, which is the best, since only a better one is saved."""
-    steps = saved_steps(workdir / MODELS)
+    steps = list_saved_steps(workdir / MODELS)
     if steps:
         return steps[0]
     if (workdir / "metrics.json").exists():
@@ -34,14 +34,14 @@ def best_step(workdir: Path) -> int:
     raise InputError(f"{workdir} has no model yet. Run `train` until it has validated once.")
 
 
-def best_model(workdir: Path, sharding: Shardings | None = None) -> Params:
+def load_best_model(workdir: Path, sharding: Shardings | None = None) -> Params:
     """Returns the best model's parameters: on the devices, or with no `sharding` on the host."""
     folder = workdir.absolute() / MODELS / str(best_step(workdir))
     verify(folder, "Restore it from a copy, or train in a new --workdir.")
     return read_arrays(folder, sharding)
 
 
-def saved_steps(folder: Path) -> list[int]:
+def list_saved_steps(folder: Path) -> list[int]:
     """Returns the steps that `folder` has a subfolder for, the latest first."""
     return sorted((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), reverse=True)
 

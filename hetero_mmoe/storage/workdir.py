@@ -252,7 +252,3 @@ def _read_run(path: Path) -> dict[str, Any]:
 
 def _load_saved_kinds(path: Path, run: dict[str, Any]) -> registry.Kinds:
     return imports.load_saved(run.get("imports", ()), path / _CODE)
-
-
-def config_changes(saved: dict[str, Any], config: Config) -> list[str]:
-    return list_config_changes(saved, config) + list_code_changes(saved, config)

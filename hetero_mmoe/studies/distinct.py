@@ -10,8 +10,8 @@ from typing import Any
 
 from hetero_mmoe.config import UNLIMITED, Config, as_dict, fill_defaults, flatten
 from hetero_mmoe.data.chosen_settings import choose_ranker_settings
-from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.data.id_tables import rate_and_l2
+from hetero_mmoe.data.fitting import fit
+from hetero_mmoe.data.id_tables import choose_rate_and_l2
 from hetero_mmoe.data.idle_keys import find_idle_keys, list_set_keys, refuse_idle_keys
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
@@ -149,7 +149,7 @@ def _fitted_settings(variant: Variant, store: Store) -> dict[str, Any]:
     return {
         "fitted": fitted,
         "fm": config.model.fm and sum(field.on_candidate for field in large) > 1,
-        "rates": [rate_and_l2(field, config.train) for field in large],
+        "rates": [choose_rate_and_l2(field, config.train) for field in large],
     }
 
 

@@ -23,7 +23,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
 from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.scoring.suspects import doubt_tasks
-from hetero_mmoe.scoring.task_metrics import combined_loss, counted_rows, metrics_by_task
+from hetero_mmoe.scoring.task_metrics import combine_losses, compute_task_metrics, find_counted_rows
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
 from hetero_mmoe.studies.provenance import provenance
@@ -129,8 +129,8 @@ def _run_trial(trial: Trial, store: Store) -> bool:
     table = np.full((rows.stop - rows.start, len(store.description.tasks)), 0.5)
     for task, own in scores.values():
         table[:, task] = own
-    found = metrics_by_task(store, rows, table)
-    trial.report(100, combined_loss(store, rows, found, trial.config.train.task_weights))
+    found = compute_task_metrics(store, rows, table)
+    trial.report(100, combine_losses(store, rows, found, trial.config.train.task_weights))
     return False
 
 
@@ -143,7 +143,7 @@ def _evaluate(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[s
         items = store.impressions[store.description.slot(item)][rows]
         if (new := ~store.has_trained_on(items) & (items != ids.MISSING)).any():
             slices[NEW_ITEMS] = new
-    found, drawn, counted = {}, [], counted_rows(store, rows)
+    found, drawn, counted = {}, [], find_counted_rows(store, rows)
     for suffix, among in slices.items():
         for name, (task, own) in scores.items():
             at = counted[:, task] & among & ~np.isnan(own)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables import nested
 
-Rows = Any
+RawRows = Any
 """A list of dicts, a dict of columns, a dict that is one row, a pandas or Polars DataFrame, or an Arrow table."""
 _MISSING = ("<NA>", "NaT", "nan")  # as NumPy and pandas print them
 
@@ -35,7 +35,7 @@ class ObjectTable:
 
     storage = "objects"
 
-    def __init__(self, rows: Rows, name: str, common: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, rows: RawRows, name: str, common: Mapping[str, Any] | None = None) -> None:
         common = {} if common is None else dict(common)
         self.name = name
         if _are_records(rows):
@@ -105,7 +105,7 @@ def _cells_by_key(records: Iterable[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     return cells
 
 
-def _are_records(rows: Rows) -> bool:
+def _are_records(rows: RawRows) -> bool:
     return isinstance(rows, list | tuple) and all(isinstance(row, (dict, Mapping)) for row in rows)
 
 
@@ -117,7 +117,7 @@ def _holds_objects(cells: Any) -> bool:
     return getattr(getattr(cells, "dtype", None), "kind", "O") == "O"
 
 
-def columns_of(rows: Rows, name: str) -> list[tuple[Any, Any]]:
+def columns_of(rows: RawRows, name: str) -> list[tuple[Any, Any]]:
     if hasattr(rows, "iloc"):  # a pandas DataFrame or one of its rows, whose cells may be anything
         if hasattr(rows, "columns"):
             return list(rows.items())

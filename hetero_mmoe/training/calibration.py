@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from hetero_mmoe.metrics import Values
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.scoring.scorer import Scorer
-from hetero_mmoe.scoring.task_metrics import counted_rows
+from hetero_mmoe.scoring.task_metrics import find_counted_rows
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import Task
@@ -30,7 +30,7 @@ def calibrate(params: Params, workdir: Workdir, scorer: Scorer) -> Params:
         mean_label = store.manifest["summary"]["splits"]["train"]["tasks"][task.name]["rate"]
         needs_shift = workdir.fitted.training_only or not task.is_binary
         if needs_shift and mean_label:
-            rows = np.flatnonzero(counted_rows(store, training)[:, i] & (weights[training] > 0))
+            rows = np.flatnonzero(find_counted_rows(store, training)[:, i] & (weights[training] > 0))
             sample = np.sort(np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE_ROWS), replace=False))
             logits = np.asarray(scorer.at(params, sample).logits[:, i], float)
             shifts[i] = _find_shift(task, logits, weights[sample], mean_label)

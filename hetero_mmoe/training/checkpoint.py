@@ -12,15 +12,15 @@ import jax
 import numpy as np
 
 from hetero_mmoe.devices import cluster
-from hetero_mmoe.devices.placement import format_path, on_host
+from hetero_mmoe.devices.placement import format_path, to_host
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import (
     MODELS,
     Params,
     Shardings,
+    list_saved_steps,
     read_arrays,
-    saved_steps,
     verify,
     write_arrays,
     write_checksums,
@@ -58,7 +58,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, the latest first."""
-        return saved_steps(self._states)
+        return list_saved_steps(self._states)
 
     def progress(self) -> Progress:
         """Returns the progress of the latest whole checkpoint, of a finished run's metrics.json, or of a new run."""
@@ -70,7 +70,7 @@ class Checkpoints:
     def find_resume_point(self) -> Progress:
         """Returns `progress`, but refuses to start again from step 0 where that would delete a model."""
         progress = self.progress()
-        if progress.step or not saved_steps(self._models):
+        if progress.step or not list_saved_steps(self._models):
             return progress
         died_before_first_checkpoint = any(files.is_leftover(path) for path in self._states.glob("*"))
         if died_before_first_checkpoint and not self.damage:
@@ -83,20 +83,20 @@ class Checkpoints:
 
     def save(self, state: State, progress: Progress) -> None:
         folder = self._states / str(progress.step)
-        arrays = _name_arrays(packing.unpack(on_host(state)))
+        arrays = _name_arrays(packing.unpack(to_host(state)))
         arrays = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses empty ones
         record = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress)}
-        cluster.by_leader(lambda: files.remove(folder))  # a damaged one
+        cluster.run_on_leader(lambda: files.remove(folder))  # a damaged one
         with cluster.atomic(folder) as partial:
             write_arrays(partial, arrays)
-            cluster.by_leader(lambda: files.write_json(partial / _PROGRESS, record))
-            cluster.by_leader(lambda: write_checksums(partial))
-        cluster.by_leader(lambda: self._prune(progress))
+            cluster.run_on_leader(lambda: files.write_json(partial / _PROGRESS, record))
+            cluster.run_on_leader(lambda: write_checksums(partial))
+        cluster.run_on_leader(lambda: self._prune(progress))
 
     def restore(self, step: int, shapes: State, sharding: Shardings) -> State:
         """Fills `Trainer.state_shapes` from a checkpoint. All is on the host, but for sharded tables."""
         folder = self._states / str(step)
-        stored = on_host(read_arrays(folder, sharding))
+        stored = to_host(read_arrays(folder, sharding))
         plain_shapes = jax.eval_shape(packing.unpack, shapes)._replace(total_steps=None)
         arrays = []
         for name, like in _name_arrays(plain_shapes).items():
@@ -107,7 +107,7 @@ class Checkpoints:
         state = jax.tree.unflatten(jax.tree.structure(plain_shapes), arrays)
         return packing.pack_like(state._replace(total_steps=shapes.total_steps), shapes)
 
-    def squares(self) -> dict[str, Any]:
+    def read_squares(self) -> dict[str, Any]:
         """Returns the latest checkpoint's Adagrad sums, by the paths of their tables."""
         steps = self.steps()
         if not steps:
@@ -122,14 +122,14 @@ class Checkpoints:
 
     def save_model(self, step: int, params: Params, save_extras: Callable[[Path], None] | None = None) -> None:
         # Until the next checkpoint prunes it, this mark tells a killed run from a copy that has no checkpoints.
-        cluster.by_leader(lambda: files.write_text(self._states / f"{files.PARTIAL}due", ""))
+        cluster.run_on_leader(lambda: files.write_text(self._states / f"{files.PARTIAL}due", ""))
         # A run that was killed before its checkpoint may have written it already.
-        cluster.by_leader(lambda: files.remove(self._models / str(step)))
+        cluster.run_on_leader(lambda: files.remove(self._models / str(step)))
         with cluster.atomic(self._models / str(step)) as partial:
             write_arrays(partial, params)
             if save_extras:
-                cluster.by_leader(lambda: save_extras(partial))
-            cluster.by_leader(lambda: write_checksums(partial))
+                cluster.run_on_leader(lambda: save_extras(partial))
+            cluster.run_on_leader(lambda: write_checksums(partial))
 
     def _read_latest_progress(self) -> Progress:
         self.damage = []
@@ -149,7 +149,7 @@ class Checkpoints:
     def _read_finished_progress(self) -> Progress | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             summary = json.loads((self._workdir / "metrics.json").read_bytes())["train"]
-            if summary["best_step"] in saved_steps(self._models):
+            if summary["best_step"] in list_saved_steps(self._models):
                 return Progress(  # the file has only rates, so this is the progress of one second
                     step=summary["steps"],
                     rows=summary["rows_per_s"],

@@ -9,9 +9,9 @@ from jaxtyping import Int, Int32
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import Config, TrainConfig
-from hetero_mmoe.data.batching.batches import PADDING, Batcher, find_weight_scale, padded
+from hetero_mmoe.data.batching.batches import PADDING, Batcher, find_weight_scale, pad_rows
 from hetero_mmoe.data.batching.log_counts import LogCounts
-from hetero_mmoe.data.batching.plan import Plan, length_classes
+from hetero_mmoe.data.batching.plan import Plan, choose_length_classes
 from hetero_mmoe.data.batching.requests import Requests, group_requests
 from hetero_mmoe.data.batching.runs import concatenate_runs, find_run_starts, measure_runs
 from hetero_mmoe.data.batching.segments import cut_segments
@@ -22,7 +22,9 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.losses import build_loss
 
 
-def feed(store: Store, fitted: Fitted, config: Config, placement: Placement, counts: LogCounts | None = None) -> "Feed":
+def build_feed(
+    store: Store, fitted: Fitted, config: Config, placement: Placement, counts: LogCounts | None = None
+) -> "Feed":
     batcher = Batcher(store, fitted, config, store.rows("train"), counts)
     requests = group_training_requests(store, config.train)
     if batcher.streams and not (requests and _has_shared_requests(store, requests)):
@@ -73,7 +75,7 @@ class Feed(abc.ABC):
     def load(self, step: int) -> list[Examples]:
         """Returns a step's examples for each class of lengths. Arrays start with the axes (devices, micro-batches)."""
         examples = []
-        for length_class, units in enumerate(self.plan.rows(step)):
+        for length_class, units in enumerate(self.plan.units(step)):
             rows, batch, request = self.gather(length_class, units)
             targets = self._batcher.targets(rows, self._weight_scale, request)
             examples.append(Examples(batch, targets, self.plan.seeds(step, rows), self._batcher.levels(rows)))
@@ -94,8 +96,8 @@ class Feed(abc.ABC):
     def _distribute(self, length_class: int, units: Int[np.ndarray, " units"]) -> np.ndarray:
         """Gives the units, which come largest first, to the micro-batches in turn. So those get about equal loads."""
         devices, micro_batches, units_in_each = self._layouts[length_class]
-        by_turn = padded(units, (units_in_each, devices, micro_batches))
-        return self._placement.own(by_turn.transpose(1, 2, 0))
+        by_turn = pad_rows(units, (units_in_each, devices, micro_batches))
+        return self._placement.select_local(by_turn.transpose(1, 2, 0))
 
     def _count_row_capacities(self) -> list[int]:
         """Returns, for each class, the most rows that `_distribute` gives to a micro-batch."""
@@ -107,7 +109,7 @@ class RowFeed(Feed):
 
     def __init__(self, store: Store, batcher: Batcher, config: Config, placement: Placement) -> None:
         lengths = store.history_lengths(store.rows("train"))
-        classes = length_classes(lengths, batcher.length, config.train.length_classes)
+        classes = choose_length_classes(lengths, batcher.length, config.train.length_classes)
         super().__init__(store, batcher, placement, Plan(lengths, classes, config.train.batch_size, config.seed))
 
     def round_capacities(self, multiple: int) -> None:
@@ -116,7 +118,7 @@ class RowFeed(Feed):
         self._layouts = list(map(self._placement.layout, capacities, self.plan.classes))
 
     def gather(self, length_class: int, units: Int[np.ndarray, " units"]) -> Gathered:
-        rows = self._placement.own(padded(units, self._layouts[length_class]))
+        rows = self._placement.select_local(pad_rows(units, self._layouts[length_class]))
         return Gathered(rows, self._batcher.batch(rows, self.plan.classes[length_class]))
 
 
@@ -129,7 +131,7 @@ class RequestFeed(Feed):
         self._requests = requests
         self._first, self._size = measure_runs(requests.is_first)
         row_lengths = store.history_lengths(requests.order)
-        classes = length_classes(row_lengths, batcher.length, config.train.length_classes)
+        classes = choose_length_classes(row_lengths, batcher.length, config.train.length_classes)
         lengths = np.maximum.reduceat(row_lengths, self._first)
         plan = Plan(lengths, classes, config.train.batch_size, config.seed, self._size)
         super().__init__(store, batcher, placement, plan)
@@ -162,7 +164,7 @@ class SegmentFeed(Feed):
         self._segments = cut_segments(store, max_rows, config.data.history_length, requests)
         lengths = self._segments.end - self._segments.begin
         longest = -(-max(int(lengths.max()), 1) // 16) * 16
-        classes = length_classes(lengths, longest, config.train.length_classes, per_octave=4)
+        classes = choose_length_classes(lengths, longest, config.train.length_classes, per_octave=4)
         plan = Plan(lengths, classes, config.train.batch_size, config.seed, self._segments.size)
         super().__init__(store, batcher, placement, plan)
         self._row_capacities = self._count_row_capacities()
@@ -175,7 +177,7 @@ class SegmentFeed(Feed):
             rows, request = self._requests.take(rows)
         begin = np.where(chosen == PADDING, 0, self._segments.begin[chosen])
         end = np.where(chosen == PADDING, 0, self._segments.end[chosen])
-        batch = self._batcher.shared(begin, end, self.plan.classes[length_class], rows, timeline)
+        batch = self._batcher.batch_on_timelines(begin, end, self.plan.classes[length_class], rows, timeline)
         return Gathered(rows, batch, request)
 
 

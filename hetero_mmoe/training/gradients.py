@@ -18,7 +18,7 @@ from hetero_mmoe.devices.placement import sum_over_devices
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.training.packing import unpack
-from hetero_mmoe.training.random_keys import key_of
+from hetero_mmoe.training.random_keys import make_key
 from hetero_mmoe.training.state import ParamTree
 from hetero_mmoe.training.tables import LookedUp, Positions, TableWeights, WorkingTables
 
@@ -86,7 +86,7 @@ def compute_losses(
 ) -> Losses:
     """Returns the sums over one micro-batch of the objective, and of the losses that the model's modules sow."""
     # A row's seed follows from the run's seed, the step and the row. So each micro-batch has a key of its own.
-    dropout_key = key_of(examples.seeds[0])
+    dropout_key = make_key(examples.seeds[0])
     value: Any
     value, collections = model.apply(
         {"params": params},

@@ -48,7 +48,7 @@ class Job(abc.ABC):
     feed: Any
 
     @abc.abstractmethod
-    def trainer(self, steps: int) -> Trainer:
+    def build_trainer(self, steps: int) -> Trainer:
         """Returns the pure functions of a run of so many steps."""
 
     @abc.abstractmethod

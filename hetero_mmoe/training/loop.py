@@ -53,7 +53,7 @@ def train_and_score(
         run = Run(job)
         run_loop(run)
         metrics, scores = run.evaluate_best_model()
-        cluster.by_leader(lambda: files.write_json(folder / "metrics.json", metrics))
+        cluster.run_on_leader(lambda: files.write_json(folder / "metrics.json", metrics))
     return metrics, scores
 
 
@@ -83,7 +83,7 @@ def run_loop(run: Run, should_continue: Callable[[], bool] = lambda: True) -> No
             state, reports = _take_steps(train_step, state, next_batches, stop_request)
             run.log_steps(reports, stopwatch)
 
-            is_interrupted = cluster.anyone(stop_request.is_set())
+            is_interrupted = cluster.is_set_anywhere(stop_request.is_set())
             if schedule.validates(progress.step):
                 run.validate(state)
                 if not should_continue():

@@ -34,7 +34,7 @@ _HASH_GENERATOR = jax.extend.random.define_prng_impl(
 )
 
 
-def key_of(seed: UInt32[Array, ""]) -> Array:
+def make_key(seed: UInt32[Array, ""]) -> Array:
     return jax.random.key(seed, impl=_HASH_GENERATOR)
 
 

@@ -10,18 +10,19 @@ from hetero_mmoe import plugins
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.chosen_settings import choose_ranker_settings
-from hetero_mmoe.data.fitted import Fitted, fit
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.scoring.scorer import build_scorer
 from hetero_mmoe.scoring.suspects import doubt_tasks
-from hetero_mmoe.scoring.task_metrics import Scores, combined_loss, constant_warnings, metrics_by_task
+from hetero_mmoe.scoring.task_metrics import Scores, combine_losses, compute_task_metrics, warn_of_constant_models
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
-from hetero_mmoe.tasks import scores_of
+from hetero_mmoe.tasks import compute_scores
 from hetero_mmoe.training.calibration import calibrate
-from hetero_mmoe.training.feed import RowFeed, feed, group_training_requests
+from hetero_mmoe.training.feed import RowFeed, build_feed, group_training_requests
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.objective import build_ranking_trainer
 from hetero_mmoe.training.step import Trainer
@@ -49,10 +50,10 @@ class RankingJob(Job):
         self.model = Ranker(workdir.fitted.fields, workdir.tasks, config.model)
         self.placement = Placement(config.train, self.model)
         batcher = Batcher(store, workdir.fitted, config)
-        self.feed = feed(store, workdir.fitted, config, self.placement, batcher.counts)
+        self.feed = build_feed(store, workdir.fitted, config, self.placement, batcher.counts)
         self._scorer = build_scorer(workdir, store, batcher)
 
-    def trainer(self, steps: int) -> Trainer:
+    def build_trainer(self, steps: int) -> Trainer:
         config = self.workdir.config.train
         rows = self.workdir.store.rows("train").stop
         shares = [levels["shares"] for levels in self.workdir.fitted.training_only.values()]
@@ -75,9 +76,9 @@ class RankingJob(Job):
         metrics: dict[str, Any] = {}
         for split in ("valid", "test"):
             scores[split] = self._scorer.scores(params, store.rows(split))
-            metrics[split] = metrics_by_task(store, store.rows(split), scores[split])
+            metrics[split] = compute_task_metrics(store, store.rows(split), scores[split])
         metrics["warnings"] = [
-            *constant_warnings(store, metrics["valid"], config.train.task_weights),
+            *warn_of_constant_models(store, metrics["valid"], config.train.task_weights),
             *doubt_tasks(store, config.data.exclude, "test", metrics["test"]),
         ]
         return plugins.add_metrics(self.workdir, store, metrics), scores
@@ -88,9 +89,9 @@ class RankingJob(Job):
         logits = self._scorer.logits(params, rows)
         if not np.isfinite(logits).all():
             return Validation.diverged(params)
-        metrics = metrics_by_task(store, rows, scores_of(self.workdir.tasks, logits))
+        metrics = compute_task_metrics(store, rows, compute_scores(self.workdir.tasks, logits))
         task_weights = self.workdir.config.train.task_weights
-        loss = combined_loss(store, rows, metrics, task_weights)
+        loss = combine_losses(store, rows, metrics, task_weights)
         summary = f"validation loss {loss:.4f}"
         for task, task_metrics in metrics.items():
             if task_weights.get(task, 1) and task_metrics.get("auc") is not None:

@@ -11,11 +11,11 @@ import numpy as np
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.heavy_users import describe_cap
 from hetero_mmoe.devices import cluster
-from hetero_mmoe.devices.placement import on_host
+from hetero_mmoe.devices.placement import to_host
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.journal import Journal, open_journal
@@ -48,7 +48,7 @@ class Run:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.schedule = job.plan_steps()
-        self.trainer = job.trainer(self.schedule.last)
+        self.trainer = job.build_trainer(self.schedule.last)
         self._folder = job.workdir.path
         self._config = job.workdir.config.train
         self._checkpoints = Checkpoints(self._folder)
@@ -60,7 +60,7 @@ class Run:
         """Opens the logs and the progress bar, and says what is about to be trained."""
         step = self.progress.step
         with open_journal(self._folder, step, self.schedule.last) as self._journal:
-            cluster.by_leader(lambda: files.write_json(self._folder / "decisions.json", self.job.list_decisions()))
+            cluster.run_on_leader(lambda: files.write_json(self._folder / "decisions.json", self.job.list_decisions()))
             for line in [*self.job.describe(), *describe_cap(self.job.workdir.store)]:
                 self._journal.say(line)
             for damage in self._checkpoints.damage:
@@ -121,7 +121,7 @@ class Run:
     @doing("Evaluating the best model")
     def evaluate_best_model(self) -> tuple[dict[str, Any], dict[str, Scores]]:
         """Returns the content of metrics.json, and the scores of the validation and the test rows."""
-        metrics, scores = self.job.evaluate(best_model(self._folder, self.job.placement.sharding))
+        metrics, scores = self.job.evaluate(load_best_model(self._folder, self.job.placement.sharding))
         return metrics | {"train": self.summarise()}, scores
 
     def summarise(self) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class Run:
         # Where no validation row has a label the loss stays 0, and the latest model is the best guess.
         is_best = progress.best_loss is None or validation.loss < progress.best_loss or validation.loss == 0
         if is_best:
-            self._checkpoints.save_model(progress.step, on_host(validation.params), validation.save_extras)
+            self._checkpoints.save_model(progress.step, to_host(validation.params), validation.save_extras)
             progress.best_step = progress.step
             progress.best_loss = validation.loss
             progress.evaluations_since_best = 0

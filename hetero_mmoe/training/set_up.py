@@ -30,7 +30,7 @@ def check_keys(config: Config, store: Store | None, folder: Path, start: Start |
         if store is not None and not holds_run(folder):
             refuse_idle_keys(list_set_keys(config), find_idle_keys(config, store.description, start is not None))
 
-    cluster.by_leader(check)
+    cluster.run_on_leader(check)
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def open_job(config: Config, store: Store | None, folder: Path, start: Start | N
     """Yields the job of the workdir in `folder`, which stays locked meanwhile. All processes of a run call this."""
     _check_devices(config)
     with contextlib.ExitStack() as stack:
-        fingerprint = cluster.by_leader(lambda: _make_workdir(config, store, folder, start, stack))
+        fingerprint = cluster.run_on_leader(lambda: _make_workdir(config, store, folder, start, stack))
         workdir = _open_in_every_process(config, store, folder, fingerprint)
         workdir = stack.enter_context(share_counts(workdir))
         if start:
@@ -79,7 +79,7 @@ def _make_workdir(
 def _fit_and_check(recipe: Recipe, store: Store, folder: Path, config: Config) -> Fitted:
     """Fits a new run's fields, and tries the user's own classes on them before anything is written."""
     fitted = recipe.fit(store, config, folder=folder)
-    if config.model.outside:
+    if config.model.users_kinds:
         counts_shape = UserCounter(fitted).shape if fitted.has_counts else None
         check_user_classes(config, fitted.fields, fitted.tasks(store.description), counts_shape)
     return fitted
@@ -88,7 +88,7 @@ def _fit_and_check(recipe: Recipe, store: Store, folder: Path, config: Config) -
 def _open_in_every_process(config: Config, store: Store | None, folder: Path, fingerprint: str) -> Workdir:
     workdir = reopen(folder, config, fingerprint)
     has_other_data = store is not None and store.manifest["fingerprint"] != fingerprint
-    if cluster.anyone(workdir is None or has_other_data) or workdir is None:
+    if cluster.is_set_anywhere(workdir is None or has_other_data) or workdir is None:
         raise InputError(f"Every process needs the same config and data, and must see the same {folder}.")
     return workdir
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from hetero_mmoe.data.arrays import ArrayFolder
-from hetero_mmoe.data.batching.log_counts import LogCounts, signature
+from hetero_mmoe.data.batching.log_counts import LogCounts, compute_signature
 from hetero_mmoe.devices import cluster
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import Workdir
@@ -20,7 +20,7 @@ def share_counts(workdir: Workdir) -> Iterator[Workdir]:
     store = workdir.store
     fitted = workdir.fitted
     max_ids = workdir.config.data.max_ids
-    if jax.process_count() == 1 or not fitted.has_counts or signature(fitted, max_ids) in store.counts:
+    if jax.process_count() == 1 or not fitted.has_counts or compute_signature(fitted, max_ids) in store.counts:
         yield workdir
         return
     folder = workdir.path / f"{files.PARTIAL}counts"
@@ -31,9 +31,9 @@ def share_counts(workdir: Workdir) -> Iterator[Workdir]:
         return json.dumps(layout)
 
     try:
-        layout = json.loads(cluster.by_leader(save_counts))
+        layout = json.loads(cluster.run_on_leader(save_counts))
         counts = ArrayFolder(folder, layout).read("counts")["values"]
-        store_with_counts = dataclasses.replace(store, counts={signature(fitted, max_ids): counts})
+        store_with_counts = dataclasses.replace(store, counts={compute_signature(fitted, max_ids): counts})
         yield dataclasses.replace(workdir, store=store_with_counts)
     finally:
         if cluster.is_leader():

@@ -13,13 +13,13 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, UInt32
 
 from hetero_mmoe.config import TrainConfig
-from hetero_mmoe.devices.placement import format_path, on_host
+from hetero_mmoe.devices.placement import format_path, to_host
 from hetero_mmoe.model.fields import FieldModel
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.training import packing
 from hetero_mmoe.training.gradients import Objective, compute_gradients
 from hetero_mmoe.training.optimizers import build_optimizer, build_schedule, is_decayed, uses_adamw
-from hetero_mmoe.training.random_keys import key_of
+from hetero_mmoe.training.random_keys import make_key
 from hetero_mmoe.training.state import ParamTree, State
 from hetero_mmoe.training.tables import LargeTables
 
@@ -93,7 +93,7 @@ class Trainer:
         return self.restart_tables(state)
 
     def init_params(self, seed: UInt32[Array, ""], example: Any) -> ParamTree:
-        return self.model.init(key_of(seed), example)["params"] | self.extra_params
+        return self.model.init(make_key(seed), example)["params"] | self.extra_params
 
     def init_optimizer(self, params: ParamTree) -> optax.OptState:
         return build_optimizer(self.config, self.total_steps).init(params)
@@ -108,7 +108,7 @@ class Trainer:
 
     def averaged_params(self, state: State) -> Params:
         """Returns what is validated and saved: the moving average, and the large tables. It is on the host."""
-        average, tables = packing.unpack(on_host(self._read_weights(state)))
+        average, tables = packing.unpack(to_host(self._read_weights(state)))
         return flatten_dict(average, sep="/") | flatten_dict(tables, sep="/")
 
     @functools.cached_property

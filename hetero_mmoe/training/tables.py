@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import TrainConfig
-from hetero_mmoe.data.id_tables import rate_and_l2
+from hetero_mmoe.data.id_tables import choose_rate_and_l2
 from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.training import packing, working_rows
 from hetero_mmoe.training.packing import PackedTree
@@ -142,7 +142,7 @@ class LargeTables:
         return dataclasses.replace(state.tables, arrays=tables), state.clock + clock_ticks
 
     def build_optimizer(self, path: str) -> RowAdagrad:
-        learning_rate, l2 = rate_and_l2(self._fields[path], self.config)
+        learning_rate, l2 = choose_rate_and_l2(self._fields[path], self.config)
         return RowAdagrad(
             learning_rate * self.rate_multiplier(path),
             l2=l2 / self.training_rows,  # it is a prior, so its weight beside the mean loss falls as the data grows

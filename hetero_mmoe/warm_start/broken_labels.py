@@ -17,12 +17,12 @@ from hetero_mmoe.data.clock import format_time, wall_clock
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.scoring.scorer import scorer
-from hetero_mmoe.scoring.task_metrics import counted_rows
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.scoring.scorer import open_scorer
+from hetero_mmoe.scoring.task_metrics import find_counted_rows
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tables.times import DAY
-from hetero_mmoe.tasks import Task, scores_of
+from hetero_mmoe.tasks import Task, compute_scores
 
 _ROWS = 2**16  # that are scored
 _FACTOR = 5  # by which the odds or the amounts must change
@@ -55,7 +55,7 @@ def refuse_broken_labels(model: Workdir, store: Store, untrained: set[str]) -> N
     if not find_row_source(store.description).labelled_tasks:
         return
     rows = _sample_new_rows(model.store, store)
-    scores = scores_of(model.tasks, scorer(model, store, rows).at(best_model(model.path), rows).logits)
+    scores = compute_scores(model.tasks, open_scorer(model, store, rows).at(load_best_model(model.path), rows).logits)
     description = store.description
     times = store.impressions["time"][rows]
     days = wall_clock(times, description.timezone) // DAY
@@ -65,7 +65,7 @@ def refuse_broken_labels(model: Workdir, store: Store, untrained: set[str]) -> N
         has_known_item = model.store.has_trained_on(store.impressions[description.slot(item)][rows])
     outcomes = store.outcomes(rows).astype(float)
     weights = store.impressions["weight"][rows].astype(float)
-    is_counted = counted_rows(store, slice(None))[rows] & (weights > 0)[:, None]
+    is_counted = find_counted_rows(store, slice(None))[rows] & (weights > 0)[:, None]
     positions = {task.name: position for position, task in enumerate(description.tasks)}
     for old, task in enumerate(model.tasks):
         before = _summarise_task(model, old) if task.name in positions.keys() - untrained else None
@@ -96,7 +96,7 @@ def _sample_new_rows(earlier: Store, store: Store) -> np.ndarray:
 
 def _summarise_task(model: Workdir, task: int) -> _Before | None:
     store = model.store
-    is_counted = counted_rows(store, slice(None))[:, task] & (store.impressions["weight"] > 0)
+    is_counted = find_counted_rows(store, slice(None))[:, task] & (store.impressions["weight"] > 0)
     outcomes = store.outcomes(slice(None))[:, task]
     is_positive = outcomes > 0
     if not (is_counted & is_positive).any():

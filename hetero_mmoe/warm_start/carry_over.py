@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from hetero_mmoe import compiling
 from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training import packing
 from hetero_mmoe.training.checkpoint import Checkpoints
@@ -105,8 +105,8 @@ class _TrainedArrays:
         self._workdir = workdir
         self._trainer = trainer
         self._example = example
-        self._params = best_model(trained.path)
-        self._squares = Checkpoints(trained.path).squares()
+        self._params = load_best_model(trained.path)
+        self._squares = Checkpoints(trained.path).read_squares()
         self._new_modules = list_new_modules(workdir)
         old_indices = {task.name: index for index, task in enumerate(trained.tasks)}
         self._old_tasks = [old_indices.get(task.name, _NEW_TASK) for task in workdir.tasks]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.fitted import fields_of
-from hetero_mmoe.data.refit import misfits
+from hetero_mmoe.data.fitting import list_store_fields
+from hetero_mmoe.data.misfits import find_misfits
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.storage.workdir import Workdir
 
@@ -44,9 +44,9 @@ def _compare_tasks(old: Description, new: Description, config: Config) -> Iterat
 
 
 def _compare_fields(trained: Workdir, store: Store, config: Config) -> Iterator[str]:
-    for misfit in misfits(trained.fitted, store):
+    for misfit in find_misfits(trained.fitted, store):
         yield f"the data does not fit, as {misfit}"
-    new_fields = {field.name: field for field in fields_of(store)}
+    new_fields = {field.name: field for field in list_store_fields(store)}
     for old in trained.fitted.fields:
         if old.name in config.data.exclude:
             yield f"data.exclude lists {old.name!r}, which the model reads"

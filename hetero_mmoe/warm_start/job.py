@@ -27,8 +27,8 @@ class WarmJob(Job):
         self.feed = job.feed
         job.round_batch_shapes()  # so that today's step is the one that was compiled yesterday
 
-    def trainer(self, steps: int) -> Trainer:
-        trainer = self._job.trainer(steps)
+    def build_trainer(self, steps: int) -> Trainer:
+        trainer = self._job.build_trainer(steps)
         rows = trainer.training_rows + self.workdir.fitted.warm_start["earlier_rows"]  # the tables' L2 fades with all
         # Rounded to a quarter of an octave, so that tomorrow's step is the same program and is not compiled again.
         rows = round(2 ** (round(4 * math.log2(rows)) / 4))

@@ -9,11 +9,12 @@ from jaxtyping import UInt64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.fitted import Fitted, fit, id_tallies
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitting import fit, id_tallies
 from hetero_mmoe.data.id_tables import megabytes
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.data.tally import Tally, merged
+from hetero_mmoe.data.tally import Tally, merge_tallies
 
 _FITTED_BY_FEATURE = ("knots", "centres", "scales", "widths", "vocabularies", "training_only")
 
@@ -66,7 +67,7 @@ def _grow_vocabulary(old: Fitted, field: Field, store: Store, config: Config) ->
     if field.common:  # which names rows of the table, so those must stay where they are
         return field, known
     width = min(old.widths.get(field.name, 1), config.data.max_ids)
-    met = merged(id_tallies(store, field, width))
+    met = merge_tallies(id_tallies(store, field, width))
     is_new = ~np.isin(met.ids, np.array(known, np.uint64))
     new = Tally(*(column[is_new] for column in met))
 

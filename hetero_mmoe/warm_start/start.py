@@ -17,7 +17,8 @@ from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, Settings, as_dict, flatten, resolve
 from hetero_mmoe.config.resolving import load_imports
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.fitted import Fitted, fields_of
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitting import list_store_fields
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.prepare.leaky_features import write_keep
 from hetero_mmoe.data.prepare.row_source import find_row_source
@@ -26,7 +27,7 @@ from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.storage import checksums, files
-from hetero_mmoe.storage.saved_model import MODELS, best_step, saved_steps
+from hetero_mmoe.storage.saved_model import MODELS, best_step, list_saved_steps
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.warm_start.broken_labels import refuse_broken_labels
@@ -45,7 +46,7 @@ _FIXED_PREFIXES = ("model.", "data.select.", "data.max_ids", "train.restart_tabl
 _FREE_KEYS = ("model.dropout", "model.dtype")  # which may change despite their prefix
 
 
-def earlier_of(workdir: Workdir, all_rows: bool = False, forget: UserList | None = None) -> Earlier:
+def make_earlier(workdir: Workdir, all_rows: bool = False, forget: UserList | None = None) -> Earlier:
     """Returns what preparing new data needs to know of a model."""
     step = best_step(workdir.path)
     users = np.zeros(0, np.uint64) if forget is None else read_users(forget, workdir.store)
@@ -66,7 +67,7 @@ def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]
     """Returns other data without the labels that the model was trained on, and a line that says so if there are any."""
     if store.manifest["fingerprint"] == workdir.store.manifest["fingerprint"]:
         return store, []
-    learned = earlier_of(workdir).learned(store.description, store.sides)
+    learned = make_earlier(workdir).learned(store.description, store.sides)
     is_hidden = learned.recognise(read_in_parts(store.impressions), store.pools).may_be_learned
     is_hidden[store.rows("train")] = False
     if is_hidden[store.rows("test")].all():
@@ -98,7 +99,7 @@ class WarmStart:
     @functools.cached_property
     def earlier(self) -> Earlier:
         """For `datasets.load`, which then adds the model's events to the new data's. Those are verified here."""
-        return earlier_of(open_workdir(self.workdir.path), forget=self._forget)
+        return make_earlier(open_workdir(self.workdir.path), forget=self._forget)
 
     def config(self, settings: Settings = None) -> Config:
         """Returns the model's own config with `settings`. Those that would reshape the model are refused."""
@@ -110,8 +111,8 @@ class WarmStart:
         for key, value in flatten(as_dict(config)).items():
             if key.startswith(_FIXED_PREFIXES) and key not in _FREE_KEYS and value != saved.get(key):
                 raise self._make_refusal(f"{key} was {saved.get(key)} and is now {value}")
-        for kind in config.model.outside:
-            if kind not in trained.model.outside:
+        for kind in config.model.users_kinds:
+            if kind not in trained.model.users_kinds:
                 raise self._make_refusal(f"the code of the {kind.role} {kind.name} has changed")
         return config
 
@@ -128,14 +129,14 @@ class WarmStart:
         difference = next(list_differences(self.workdir, store, config), None)
         if difference:
             raise self._make_refusal(difference)
-        if jax.process_count() == 1 and not saved_steps(folder / MODELS):
+        if jax.process_count() == 1 and not list_saved_steps(folder / MODELS):
             self._check_labels(store, config)
 
     def build_job(self, workdir: Workdir) -> Job:
         # Scoring takes all processes, and those besides the leader have the data only now.
-        if jax.process_count() > 1 and not saved_steps(workdir.path / MODELS):
+        if jax.process_count() > 1 and not list_saved_steps(workdir.path / MODELS):
             self._check_labels(workdir.store, workdir.config)
-        cluster.by_leader(lambda: self._copy_next_item(workdir.path))
+        cluster.run_on_leader(lambda: self._copy_next_item(workdir.path))
         job_class = plugins.find_job_class(workdir.store.description)
         return WarmJob(job_class(workdir), self.workdir)
 
@@ -192,10 +193,10 @@ class WarmStart:
         """A feature that `data.select` dropped from the trained model is not new, but one that was excluded is."""
         trained = self.workdir
         read = {field.name for field in trained.fitted.fields} | set(trained.fitted.training_only)
-        offered = {field.name for field in fields_of(trained.store)}
+        offered = {field.name for field in list_store_fields(trained.store)}
         offered -= {*trained.config.data.exclude, *trained.store.description.left_out}
         unwanted = {*config.data.exclude, *store.description.left_out}
-        names = [*(field.name for field in fields_of(store)), *store.description.training_only]
+        names = [*(field.name for field in list_store_fields(store)), *store.description.training_only]
         return [name for name in names if name not in read | offered | unwanted]
 
     def _list_new_tasks(self, store: Store) -> list[str]:

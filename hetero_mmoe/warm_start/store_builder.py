@@ -21,7 +21,7 @@ from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.splits import ALL_ROWS, split_rule, staged_timeline
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.prepare.table_ids import Respeller
-from hetero_mmoe.data.prepare.targets import delisted
+from hetero_mmoe.data.prepare.targets import find_delisted
 from hetero_mmoe.data.prepare.zones import with_zone
 from hetero_mmoe.warm_start.carried_events import stage_earlier_events
 from hetero_mmoe.warm_start.carried_fields import FieldCarrier
@@ -76,7 +76,7 @@ class WarmStoreBuilder(StoreBuilder):
             self._counts |= stage_earlier_events(self._make_field_carrier(), self.database, self._earlier.forget)
         super().write_events()
         if self.description.recommends:
-            self.folder.append("delisted", {"items": delisted(self.description, self.sides, store)})
+            self.folder.append("delisted", {"items": find_delisted(self.description, self.sides, store)})
 
     def write_rows(self, together: Together) -> SplitRanges:
         description = self.description

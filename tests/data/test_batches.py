@@ -5,8 +5,8 @@ import pytest
 from hetero_mmoe.config import resolve
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batching.batches import Batcher, padded
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.batching.batches import Batcher, pad_rows
+from hetero_mmoe.data.fitting import fit
 from tests.batches import feed_of
 from tests.logs import START, fingerprints, prepared, shown
 
@@ -85,7 +85,7 @@ def test_the_calendar_chooses_the_derived_fields(tmp_path):
 
 def test_padding_rows_have_no_weight(tmp_path):
     store = prepared(tmp_path, {"shown": shown(w=[3] * 20)}, weight="w")
-    targets = Batcher(store, fit(store), resolve({})).targets(padded(np.array([4]), (2, 1, 2)))
+    targets = Batcher(store, fit(store), resolve({})).targets(pad_rows(np.array([4]), (2, 1, 2)))
     assert targets.weight.ravel().tolist() == [3, 0, 0, 0]
 
 

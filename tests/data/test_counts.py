@@ -10,7 +10,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching import log_counts, totals
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.batching.counts import UserCounter
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from tests.logs import START, counts_of, fingerprints, history, prepared, shown
 
 STREAMING = {"model.encoder": "streaming"}
@@ -77,7 +77,7 @@ def test_a_few_events_at_a_time_give_the_counts_of_the_whole_log(tmp_path, capac
         cuts = np.sort(random.integers(length + 1, size=4)) if row % 2 else np.arange(length)  # or one by one
         for part in filter(len, np.split(np.arange(length), cuts)):
             events = {name: cells[row, part] for name, cells in timelines.fields.items()}
-            held = counter.updated(held, events, store.events["time"][start + part])
+            held = counter.update(held, events, store.events["time"][start + part])
         cells = {name: cells[row : row + 1] for name, cells in candidates.fields.items()}
         found = counter.counts(held, cells, store.impressions["time"][row : row + 1])
         np.testing.assert_allclose(found[0], candidates.counts[row], rtol=1e-5, atol=1e-6)

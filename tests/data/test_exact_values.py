@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hetero_mmoe.data.exact_values import telling_values
+from hetero_mmoe.data.exact_values import find_telling_values
 
 ROWS, VALUES = 20_000, np.linspace(0, 1, 100, dtype=np.float32)
 
@@ -12,7 +12,7 @@ def found(rates, owners=lambda value: [], most=256):
     value = random.integers(len(VALUES), size=ROWS)
     labels = random.random((ROWS, 2)) < np.stack([np.full(ROWS, 0.3), rates[value]], axis=1)
     cells = np.where(np.arange(ROWS) % 50, VALUES[value], np.nan)
-    return telling_values(cells, labels, [owner.astype(np.uint64) for owner in owners(value)], most)
+    return find_telling_values(cells, labels, [owner.astype(np.uint64) for owner in owners(value)], most)
 
 
 JUMPS = np.resize([0.2, 0.5], len(VALUES))

@@ -5,7 +5,8 @@ import pytest
 
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import Fitted, fit
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from tests.logs import fingerprints, prepared, shown
 

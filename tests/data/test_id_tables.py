@@ -4,8 +4,8 @@ import pytest
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.decisions import describe_decisions, list_decisions
-from hetero_mmoe.data.fitted import fit
-from hetero_mmoe.data.id_tables import Usage, megabytes, with_tables
+from hetero_mmoe.data.fitting import fit
+from hetero_mmoe.data.id_tables import Usage, choose_tables, megabytes
 from hetero_mmoe.data.tally import tally
 from tests.logs import prepared, shown
 
@@ -46,7 +46,7 @@ def test_rows_without_clicks_do_not_make_a_table_worth_keeping(tmp_path):
 
 
 def test_hundreds_of_rows_do_however_rare_the_clicks():
-    (field,) = with_tables([Field("user", "id", 1000)], {"user": Usage(200, 2, 200)}, resolve({}))
+    (field,) = choose_tables([Field("user", "id", 1000)], {"user": Usage(200, 2, 200)}, resolve({}))
     assert not field.restarts
 
 
@@ -63,7 +63,7 @@ def test_tables_stay_within_the_budget(budget, combiner):
     fields = [Field("ad", "id", 10**8), Field("user", "id", 10**6), Field("store", "id", 1000), Field("plan", "id", 3)]
     usage = {"ad": Usage(2, 1, 2), "user": Usage(100, 50, 200), "store": Usage(10**5, 10**4, 10**5)}
     config = resolve({"model.embedding.megabytes": budget, "model.embedding.combiner": combiner})
-    ad, user, store, plan = sized = with_tables(fields, usage, config)
+    ad, user, store, plan = sized = choose_tables(fields, usage, config)
     assert budget / 2 < sum(map(megabytes, sized)) <= budget
     assert (ad.columns, user.columns, store.columns) == (4, 32, 32)
     assert plan == fields[-1]

@@ -4,7 +4,7 @@ import pytest
 
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching import plan as plans
-from hetero_mmoe.data.batching.plan import Plan, length_classes
+from hetero_mmoe.data.batching.plan import Plan, choose_length_classes
 from tests.batches import feed_of
 from tests.logs import prepared, shown
 
@@ -15,10 +15,10 @@ def test_each_epoch_uses_each_row_once_in_a_class_that_holds_it(rows, batch_size
     plan = Plan(lengths, (8, 32, 64), batch_size, seed=3)
     for epoch in range(2):
         steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch)
-        assert sorted(np.concatenate([group for step in steps for group in plan.rows(step)])) == list(range(rows))
+        assert sorted(np.concatenate([group for step in steps for group in plan.units(step)])) == list(range(rows))
         for step in steps:
-            assert 0 < sum(map(len, plan.rows(step))) == plan.size(step) <= batch_size
-            for group, length, capacity in zip(plan.rows(step), plan.classes, plan.capacities, strict=True):
+            assert 0 < sum(map(len, plan.units(step))) == plan.size(step) <= batch_size
+            for group, length, capacity in zip(plan.units(step), plan.classes, plan.capacities, strict=True):
                 assert capacity - 1 <= len(group) <= capacity
                 assert (np.minimum(lengths[group], 64) <= length).all()
 
@@ -26,7 +26,7 @@ def test_each_epoch_uses_each_row_once_in_a_class_that_holds_it(rows, batch_size
 def test_the_order_is_a_function_of_seed_and_step():
     def rows(seed, *steps):
         plan = Plan(np.zeros(30, int), (8,), 10, seed)
-        return [plan.rows(step)[0].tolist() for step in steps][-1]
+        return [plan.units(step)[0].tolist() for step in steps][-1]
 
     assert rows(3, 4) == rows(3, 0, 9, 4)
     assert rows(4, 4) != rows(3, 4) != rows(3, 1)
@@ -34,12 +34,16 @@ def test_the_order_is_a_function_of_seed_and_step():
 
 def test_a_class_is_added_only_where_it_pays():
     heavy_tailed = np.random.default_rng(0).lognormal(4, 1.1, 100_000).astype(int)
-    classes = length_classes(heavy_tailed, 1024, most=3)
+    classes = choose_length_classes(heavy_tailed, 1024, most=3)
     assert len(classes) == 3
     assert np.take(classes, np.searchsorted(classes, heavy_tailed.clip(max=1024))).mean() < 1024 / 4
-    assert length_classes(heavy_tailed, 1024, most=1) == length_classes(heavy_tailed[:99], 1024, most=3) == (1024,)
-    assert length_classes(heavy_tailed + 60, 64, most=3) == (64,)
-    assert length_classes(heavy_tailed, 0, most=3) == (0,)
+    assert (
+        choose_length_classes(heavy_tailed, 1024, most=1)
+        == choose_length_classes(heavy_tailed[:99], 1024, most=3)
+        == (1024,)
+    )
+    assert choose_length_classes(heavy_tailed + 60, 64, most=3) == (64,)
+    assert choose_length_classes(heavy_tailed, 0, most=3) == (0,)
 
 
 def test_classes_cut_no_history(tmp_path, monkeypatch):

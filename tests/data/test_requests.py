@@ -10,7 +10,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
 from hetero_mmoe.data.batching.plain import iterate_split
 from hetero_mmoe.data.batching.requests import group_requests
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.feed import RequestFeed, SegmentFeed
 from tests.batches import feed_of
@@ -49,7 +49,7 @@ def requests_of_an_epoch(feed, store):
     found = []
     for step in range(feed.steps_per_epoch):
         count = 0
-        for length_class, (units, examples) in enumerate(zip(feed.plan.rows(step), feed.load(step), strict=True)):
+        for length_class, (units, examples) in enumerate(zip(feed.plan.units(step), feed.load(step), strict=True)):
             all_rows = feed.gather(length_class, units).rows
             for micro_batch in np.ndindex(all_rows.shape[:2]):
                 rows, (batch, targets, *_) = jax.tree.map(lambda x, at=micro_batch: x[at], (all_rows, examples))

@@ -10,7 +10,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
 from hetero_mmoe.data.batching.segments import cut_segments
 from hetero_mmoe.data.batching.stream_batches import PieceShape, count_steps, plan_pieces
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.training.losses import conditional_loss
 from tests.batches import feed_of, random_parameters
@@ -39,7 +39,7 @@ def test_an_epoch_uses_each_row_once_in_steps_of_about_one_size(store):
             )
             <= 12
         )
-        seen += feed.gather(0, feed.plan.rows(step)[0]).rows[real].tolist()
+        seen += feed.gather(0, feed.plan.units(step)[0]).rows[real].tolist()
     assert sorted(seen) == list(range(store.rows("train").stop))
 
 
@@ -58,7 +58,7 @@ def test_a_segment_is_one_users_and_its_pass_is_bounded(tmp_path):
 def test_one_pass_gives_the_loss_of_scoring_each_impression_alone(store):
     config = resolve(STREAMING | {"data.history_length": -1, "model.experts": "mlp"})
     feed, fitted = feed_of(store, config), fit(store)
-    rows, batch = jax.tree.map(lambda x: x[0, 0], feed.gather(0, feed.plan.rows(0)[0])[:2])
+    rows, batch = jax.tree.map(lambda x: x[0, 0], feed.gather(0, feed.plan.units(0)[0])[:2])
     batcher, model = Batcher(store, fitted, config), Ranker(fitted.fields, (Task("a"), Task("b", "a")), config.model)
     params = random_parameters(model, batch)
     loss = jax.jit(

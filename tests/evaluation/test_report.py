@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from tests.logs import describe, shown
 from tests.runs import refusal, train_arguments
@@ -52,7 +52,7 @@ def test_the_evaluation_repeats_the_metrics_and_its_slices_add_up(workdir):
 
 def test_a_collapsed_gate_is_visible(workdir):
     checkpoints = Checkpoints(workdir)
-    params = best_model(workdir)
+    params = load_best_model(workdir)
     params["mixture/gate/bias"][1, 2] = 50
     checkpoints.save_model(checkpoints.progress().best_step, params)
     found, page = evaluated(workdir)

@@ -12,7 +12,7 @@ import yaml
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.metrics import auc
 from hetero_mmoe.studies.learners.lightgbm import design

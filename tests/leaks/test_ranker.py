@@ -11,7 +11,7 @@ import yaml
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.suspects import doubt_tasks
 from hetero_mmoe.serving.predict import predict

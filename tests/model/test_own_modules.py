@@ -78,7 +78,7 @@ def test_a_simple_encoder_with_a_state_reads_what_it_would_without_one():
     @jax.jit
     def score(variables, batch):
         bound = kept.bind(variables)
-        state = bound.remember(batch.timelines, batch.impressions.timeline, batch.impressions.cutoff)
+        state = bound.update_state(batch.timelines, batch.impressions.timeline, batch.impressions.cutoff)
         from_state = bound.predict(bound.encode(batch, bound.embed(batch), state))
         return plain.apply(variables, batch), bound(batch), from_state
 

@@ -78,16 +78,16 @@ def test_running_latents_follow_their_formula(null_slot):
 
 def test_one_event_at_a_time_agrees_with_one_pass_after_ten_thousand(params):
     batch = one_user(event_times(10_000), [10_000])
-    remember, first = functools.partial(MODEL.apply, params, method="remember"), jnp.zeros(1, jnp.int32)
+    update_state, first = functools.partial(MODEL.apply, params, method="update_state"), jnp.zeros(1, jnp.int32)
 
     @jax.jit
     def both(batch):
         def step(memory, event):
-            return remember(event, first, first + 1, memory), None
+            return update_state(event, first, first + 1, memory), None
 
         events = jax.tree.map(lambda x: x[0, :, None, None], batch.timelines)
-        recurrent, _ = jax.lax.scan(step, MODEL.blank_memory(batch.timelines), events)
-        parallel = remember(batch.timelines, first, first + 10_000)
+        recurrent, _ = jax.lax.scan(step, MODEL.initial_state(batch.timelines), events)
+        parallel = update_state(batch.timelines, first, first + 10_000)
         model = MODEL.bind(params)
         outputs = (model.predict(model.encode(batch, model.embed(batch), m)) for m in (recurrent, parallel))
         return [

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import fill_defaults, resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item.batch import EventBatcher, NextItemBatch
 from hetero_mmoe.next_item.catalogue import build_catalogue

@@ -10,9 +10,9 @@ import pytest
 
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.config import default_config, filled, resolve
+from hetero_mmoe.config import default_config, fill_defaults, resolve
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.job import NextItemJob
@@ -230,15 +230,15 @@ def test_mistakes_in_a_description_are_named(tmp_path, keys, message):
 
 def test_a_setting_replaces_what_the_task_chooses_even_if_it_is_the_rankers_default(tmp_path):
     store, written = prepared(tmp_path, {"events": columns([("u", i, i) for i in range(9)])}, **NEXT), default_config()
-    assert filled(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 64
+    assert fill_defaults(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 64
     written.model.width = 32
-    assert filled(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 32
+    assert fill_defaults(resolve(written), choose_next_item_settings(store, resolve(written))).model.width == 32
     with pytest.raises(InputError, match=r"model.encoder does not go with"):
         choose_next_item_settings(store, resolve({"model.encoder": "none"}))
 
 
 def feed_of(store):
-    config = filled(resolve({}), choose_next_item_settings(store, resolve({})))
+    config = fill_defaults(resolve({}), choose_next_item_settings(store, resolve({})))
     return NextItemJob(Workdir(store.path, config, fit(store, config), store)).feed
 
 

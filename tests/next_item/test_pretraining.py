@@ -9,12 +9,12 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item import pretraining
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.event_store import as_next_item
-from hetero_mmoe.next_item.ranker_scores import with_next_item_scores
+from hetero_mmoe.next_item.ranker_scores import add_next_item_scores
 from hetero_mmoe.storage.workdir import open_workdir
 from tests.logs import START, describe, prepared, read_csv, write_csv
 
@@ -67,7 +67,7 @@ def test_the_ranker_learns_from_the_scores_and_both_tasks_are_judged(both):
 def test_no_row_has_a_score_that_is_earlier_than_an_event_that_was_learned(both):
     run = open_workdir(both[0])
     learned = run.store.events["time"][find_training_events(pretraining.open_next_item_run(run).store)]
-    rows = with_next_item_scores(run, run.store).impressions
+    rows = add_next_item_scores(run, run.store).impressions
     has_score = np.isfinite(rows["next_item_lift"])
     assert learned.max() < rows["time"][has_score].min() < rows["time"][run.store.rows("valid")].min()
     assert has_score[run.store.rows("valid").start :].all()
@@ -121,7 +121,7 @@ def test_by_default_it_takes_enough_events_before_the_first_impression(
     store, config = prepared(tmp_path, tables(*log(20, first_ad=first_ad)), **KEYS), resolve(settings)
     fitted = pretraining.add_pretraining(fit(store, config), store, config, steps=7)
     assert fitted.reads_next_item_scores == is_read
-    if own := pretraining.pretraining_of(fitted):
+    if own := pretraining.read_pretraining(fitted):
         assert own.config.train.steps == 7
     assert (own and as_next_item(store, own.until).rows("train").stop / 20) == days_learned
 
@@ -144,7 +144,7 @@ def test_a_field_that_only_later_events_have_is_left_out(tmp_path):
     events = [row | {"price": 3 if row["time"] > START + 6 * DAY else ""} for row in events]
     keys = KEYS | {"history": {"events": "events.csv", "outcomes": {"price": "number"}}}
     store, config = prepared(tmp_path, tables(events, ads), **keys), resolve({"model.next_item_score": True})
-    own = pretraining.pretraining_of(pretraining.add_pretraining(fit(store, config), store, config, steps=7))
+    own = pretraining.read_pretraining(pretraining.add_pretraining(fit(store, config), store, config, steps=7))
     assert [field.name for field in own.fitted.fields] == ["item"]
 
 

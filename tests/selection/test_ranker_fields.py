@@ -5,7 +5,7 @@ import numpy as np
 from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.selection.ranker_fields import select_fields
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.workdir import open_workdir

@@ -8,7 +8,7 @@ import numpy as np
 
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.data.catalogue import LATEST
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.service.database import open_database
 from hetero_mmoe.service.histories import UserHistories
 from hetero_mmoe.serving.featuriser import Featuriser

@@ -12,7 +12,7 @@ from hetero_mmoe import serving
 from hetero_mmoe.model import SelfAttention, quadratic
 from hetero_mmoe.serving.export.writer import export_function, write_export
 from hetero_mmoe.serving.live import build_server
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import open_workdir
 from tests.batches import random_parameters
 from tests.serving.shop import NO_PAST
@@ -46,7 +46,7 @@ def test_a_gpu_before_ampere_does_without_it(monkeypatch):
 def test_self_attention_in_bfloat16_is_served_and_exported(ampere, shop, joint, tmp_path):
     run = open_workdir(joint[0])
     config = dataclasses.replace(run.config, model=dataclasses.replace(run.config.model, dtype="bfloat16"))
-    write_export(build_server(dataclasses.replace(run, config=config), best_model(joint[0])), tmp_path / "export")
+    write_export(build_server(dataclasses.replace(run, config=config), load_best_model(joint[0])), tmp_path / "export")
     _, candidates, context = shop.request(0)
     assert len(serving.load(tmp_path / "export").score(candidates, context, **NO_PAST)) == len(candidates)
 

@@ -10,10 +10,10 @@ from flax.traverse_util import flatten_dict
 from hetero_mmoe import registry, serving
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Mlp
-from hetero_mmoe.scoring.scorer import ranker
+from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.export import inferred_config
 from hetero_mmoe.serving.export.writer import write_export
 from hetero_mmoe.serving.live import build_server
@@ -58,7 +58,7 @@ def export_untrained(store, path, settings):
     config = resolve(SMALL | settings)
     workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int))
-    shapes = flatten_dict(jax.eval_shape(ranker(workdir).init, jax.random.key(0), example)["params"], sep="/")
+    shapes = flatten_dict(jax.eval_shape(build_ranker(workdir).init, jax.random.key(0), example)["params"], sep="/")
     random = np.random.default_rng(0)
     params = {name: random.normal(0, 0.4, like.shape).astype(np.float32) for name, like in shapes.items()}
     server = build_server(workdir, params)

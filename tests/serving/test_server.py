@@ -13,7 +13,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring import state_scan
 from hetero_mmoe.serving import OutOfOrderError, live
 from hetero_mmoe.serving.predict import predict
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import open_workdir
 from tests.logs import START, read_csv
 from tests.serving.shop import DELAY, NO_PAST, numbers
@@ -160,9 +160,9 @@ def test_a_huge_vector_has_finite_scores(joint, size):
 
 
 def test_a_model_that_gives_nan_is_refused_and_nothing_is_written(shop, joint, tmp_path, monkeypatch):
-    params = {path: x * np.nan for path, x in best_model(joint[0]).items()}
+    params = {path: x * np.nan for path, x in load_best_model(joint[0]).items()}
     for module in ("predict", "live"):
-        monkeypatch.setattr(f"hetero_mmoe.serving.{module}.best_model", lambda _: params)
+        monkeypatch.setattr(f"hetero_mmoe.serving.{module}.load_best_model", lambda _: params)
     with pytest.raises(InputError, match="not a number"):
         live.open_live(joint[0]).score(ADS, NOW)
     with pytest.raises(InputError, match="not a number"):
@@ -214,7 +214,7 @@ def test_an_event_from_the_future_is_refused_and_does_not_block_the_state(stream
 
 def test_a_state_of_another_model_or_release_or_a_damaged_one_is_refused(streaming):
     workdir, server, _ = streaming
-    saved, params = server.new_state().to_bytes(), best_model(workdir)
+    saved, params = server.new_state().to_bytes(), load_best_model(workdir)
     other = live.build_server(open_workdir(workdir), params | {"encoder/latents": params["encoder/latents"] + 1})
     for use in (lambda: other.load_state(saved), lambda: other.update(server.new_state(), event(0))):
         with pytest.raises(InputError, match="another model"):

@@ -173,8 +173,8 @@ def test_the_service_goes_on_from_the_states_in_its_database(shop, model, tmp_pa
 
 @pytest.mark.parametrize("model", ["tally"], indirect=True)
 def test_a_state_that_changes_its_type_is_refused_before_it_is_stored(shop, model, monkeypatch):
-    remember = Ranker.remember
-    monkeypatch.setattr(Ranker, "remember", lambda *given: jax.tree.map(lambda x: x + 0.5, remember(*given)))
+    update_state = Ranker.update_state
+    monkeypatch.setattr(Ranker, "update_state", lambda *given: jax.tree.map(lambda x: x + 0.5, update_state(*given)))
     server = serving.load(model[0])
     with pytest.raises(InputError, match=r"empty state is bool\[1\], .* it is float32\[1\], "):
         server.update(server.new_state(), shop.events[0])

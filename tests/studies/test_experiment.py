@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict
 
 from hetero_mmoe.config import flatten
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import fit
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.studies import default_experiment, runner

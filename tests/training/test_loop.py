@@ -9,7 +9,7 @@ import pytest
 from experiments.earlier_event import write_log
 from hetero_mmoe import datasets, metrics
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.config import filled, resolve
+from hetero_mmoe.config import fill_defaults, resolve
 from hetero_mmoe.data.chosen_settings import choose_ranker_settings
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import read_arrays
@@ -88,7 +88,7 @@ def test_a_long_epoch_lowers_the_rate_unless_it_is_set(tmp_path):
 
     def rate(**train):
         config = resolve({"train": train})
-        return filled(config, choose_ranker_settings(store, config)).train.learning_rate
+        return fill_defaults(config, choose_ranker_settings(store, config)).train.learning_rate
 
     assert [rate(batch_size=size) for size in (512, 4, 2, 1)] == [0.003, 0.003, 0.0015, 0.001]
     assert rate(batch_size=1, learning_rate=0.003) == 0.003

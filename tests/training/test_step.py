@@ -22,7 +22,7 @@ from hetero_mmoe.training.gradients import compute_losses
 from hetero_mmoe.training.losses import conditional_loss
 from hetero_mmoe.training.objective import build_ranking_trainer
 from hetero_mmoe.training.packing import pack, pack_like, unpack
-from hetero_mmoe.training.random_keys import key_of
+from hetero_mmoe.training.random_keys import make_key
 from tests.batches import FIELDS, TASKS, random_batch, targets_of, tiny_ranker
 
 ROWS, STEPS, TABLE = 16, 6, "field_0/ids/table"
@@ -171,7 +171,7 @@ def test_more_fields_and_tasks_add_no_arithmetic_to_the_step():
 
 
 def test_initial_weights_are_normal_and_unrelated():
-    keys = [key_of(np.uint32(0)), key_of(np.uint32(1)), *jax.random.split(key_of(np.uint32(0)))]
+    keys = [make_key(np.uint32(0)), make_key(np.uint32(1)), *jax.random.split(make_key(np.uint32(0)))]
     draws = np.stack([jax.random.normal(key, (40_000,)) for key in [*keys, jax.random.fold_in(keys[0], 0)]])
     np.testing.assert_allclose(np.cov(np.r_[draws, np.roll(draws, 1, axis=1)]), np.eye(10), atol=0.025)
     np.testing.assert_allclose((draws**4).mean(axis=1), 3, atol=0.2)

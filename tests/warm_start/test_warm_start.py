@@ -13,7 +13,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.event_keys import repeated
 from hetero_mmoe.next_item.job import NextItemJob
 from hetero_mmoe.serving.predict import predict
-from hetero_mmoe.storage.saved_model import best_model
+from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import open_workdir
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.journal import read_log
@@ -86,8 +86,8 @@ def test_it_keeps_what_was_learned_and_fitted_and_leaves_the_old_workdir_alone(m
         old.fitted.fields,
         old.config.model,
     )
-    for path, squares in Checkpoints(monday).squares().items():
-        later = Checkpoints(new.path).squares()[path]
+    for path, squares in Checkpoints(monday).read_squares().items():
+        later = Checkpoints(new.path).read_squares()[path]
         assert (later >= squares).all() and (later > squares).any()
     assert warm(data, monday, tmp_path / "run")["test"] == results["test"]  # the same command resumes
 
@@ -96,8 +96,8 @@ def test_the_starting_model_is_kept_if_it_is_best_and_the_next_start_gets_those_
     data = describe(tmp_path / "tuesday", log_of(1), **KEYS)
     results = warm(data, monday, tmp_path / "run", "--config.train.warm_rate=300")
     assert results["train"]["best_step"] == 0
-    for path, array in best_model(monday).items():
-        np.testing.assert_allclose(best_model(tmp_path / "run")[path], array, atol=1e-6)
+    for path, array in load_best_model(monday).items():
+        np.testing.assert_allclose(load_best_model(tmp_path / "run")[path], array, atol=1e-6)
     later = datasets.load(str(describe(tmp_path, log_of(2, 100), **KEYS)), earlier=WarmStart(tmp_path / "run").earlier)
     assert later.rows("train").stop == 600 + 3000 + 80  # Monday's validation and test rows, and all of Tuesday's
 

@@ -8,7 +8,7 @@ from jaxtyping import Int, Int32, Int64
 from hetero_mmoe.batch import TIME_SHIFT, Batch, Field, Impressions, Targets, Timelines
 from hetero_mmoe.config import UNLIMITED, Config
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log, Store
@@ -55,9 +55,9 @@ class Batcher:
         timeline = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
         rows = np.maximum(rows, 0)
         begin, end = self._find_latest_events(rows, length)
-        return self.shared(begin, end, length, rows, timeline)
+        return self.batch_on_timelines(begin, end, length, rows, timeline)
 
-    def shared(
+    def batch_on_timelines(
         self,
         begin: Int[np.ndarray, "... T"],
         end: Int[np.ndarray, "... T"],
@@ -108,7 +108,7 @@ class Batcher:
     def cells(self, table: Columns, field: Field, rows: np.ndarray | EllipsisType) -> np.ndarray:
         """Returns a field's cells in some rows of a stored table, as the model takes them."""
         stored = table[slot(self._log, field)][rows]
-        return device_cells(self._log, self._fitted, field, stored, self._ids_per_cell.get(field.name, 0))
+        return to_device_cells(self._log, self._fitted, field, stored, self._ids_per_cell.get(field.name, 0))
 
     def _find_latest_events(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the last `length` events of each row's history begin and end."""
@@ -125,7 +125,7 @@ def split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 
     return np.stack([times >> TIME_SHIFT, times & ((1 << TIME_SHIFT) - 1)], axis=-1).astype(np.int32)
 
 
-def padded(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.ndarray, "..."]:
+def pad_rows(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.ndarray, "..."]:
     """Returns the rows in this shape, filled up with `PADDING`."""
     missing = int(np.prod(shape)) - len(rows)
     return np.pad(rows, (0, missing), constant_values=PADDING).reshape(shape)

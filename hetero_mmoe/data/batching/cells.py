@@ -8,7 +8,7 @@ from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log
 
 
-def device_cells(log: Log, fitted: Fitted, field: Field, stored: np.ndarray, most_ids: int) -> np.ndarray:
+def to_device_cells(log: Log, fitted: Fitted, field: Field, stored: np.ndarray, most_ids: int) -> np.ndarray:
     """Returns a field's cells as the model takes them."""
     pool = log.pools.get(slot(log, field))
     if pool:  # a cell of several values is stored as its place in the pool

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Float32, Int64, UInt64
 
 from hetero_mmoe.batch import HALF_LIVES, Field
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.totals import NEVER, NO_KEY, Totals, find_latest_keys, sum_events_before
 from hetero_mmoe.data.fitted import NUMBER_BINS, Fitted
+from hetero_mmoe.hashing import scramble
 
 Cells = dict[str, np.ndarray]
 Counts = Float32[np.ndarray, "rows groups channels scales_and_age"]
-Held = tuple[np.ndarray, ...]
+KeptCounts = tuple[np.ndarray, ...]
 """What is kept of one user: for each group, its keys and the two arrays of their `Totals`, the least recent first."""
 
 
@@ -32,7 +32,7 @@ def compute_keys(field: Field, cells: np.ndarray) -> UInt64[np.ndarray, "rows K"
         case "number":
             keys = np.nan_to_num(np.rint(cells * (NUMBER_BINS - 1)) + 1)
         case "vector":
-            hashes = ids.scramble(ids.scramble(cells) + np.arange(field.size, dtype=np.uint64)[None]).sum(axis=1)
+            hashes = scramble(scramble(cells) + np.arange(field.size, dtype=np.uint64)[None]).sum(axis=1)
             keys = np.where(np.isnan(cells[:, 0]), np.uint64(NO_KEY), hashes)
     return keys.astype(np.uint64)[:, None]
 
@@ -76,12 +76,14 @@ class UserCounter:
             if not field.on_candidate:
                 self._channels += 2 if field.kind == "number" else len(field.common)
         self.shape = (len(self._capacities), self._channels, len(HALF_LIVES) + 1)
-        self.blank: Held = tuple(array for capacity in self._capacities for array in self._make_free_slots(capacity))
+        self.blank: KeptCounts = tuple(
+            array for capacity in self._capacities for array in self._make_free_slots(capacity)
+        )
 
-    def updated(self, held: Held, events: Cells, times: Int64[np.ndarray, " events"]) -> Held:
+    def update(self, kept: KeptCounts, events: Cells, times: Int64[np.ndarray, " events"]) -> KeptCounts:
         """Returns the counts after `events`, which are in time order and later than all that `held` has counted."""
         event_totals = Totals.of_events(times, compute_channels(self._fields, events, len(times)))
-        groups = zip(_split_groups(held), self._compute_group_keys(events, len(times)), self._capacities, strict=True)
+        groups = zip(_split_groups(kept), self._compute_group_keys(events, len(times)), self._capacities, strict=True)
         arrays: list[np.ndarray] = []
         for (keys, totals), event_keys, capacity in groups:
             if len(times) == 1 and capacity:
@@ -90,11 +92,11 @@ class UserCounter:
                 arrays += self._add_events(keys, totals, event_keys, event_totals, capacity)
         return tuple(arrays)
 
-    def counts(self, held: Held, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
+    def counts(self, kept: KeptCounts, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
         """Returns each candidate's counts at its time."""
         rows = len(time)
         queries = self._compute_group_keys(candidates, rows)
-        totals = [_look_up(*group, query) for group, query in zip(_split_groups(held), queries, strict=True)]
+        totals = [_look_up(*group, query) for group, query in zip(_split_groups(kept), queries, strict=True)]
         counts = np.empty((rows, *self.shape), np.float32)
         for keys_per_row in {query.shape[1] for query in queries}:  # most groups have one, and are decayed together
             groups = [group for group, query in enumerate(queries) if query.shape[1] == keys_per_row]
@@ -113,7 +115,7 @@ class UserCounter:
         event_keys: UInt64[np.ndarray, "events K"],
         event_totals: Totals,
         capacity: int,
-    ) -> Held:
+    ) -> KeptCounts:
         """Returns one group after some events. A key's totals so far are treated as one earlier event."""
         is_used = keys != NO_KEY
         earlier_keys = np.zeros((is_used.sum(), event_keys.shape[1]), np.uint64)
@@ -132,13 +134,13 @@ class UserCounter:
         all_events = np.ones((count, 1), np.uint64)
         return [all_events, *(compute_keys(field, cells[field.name]) for field in self._group_fields)]
 
-    def _make_free_slots(self, count: int) -> Held:
+    def _make_free_slots(self, count: int) -> KeptCounts:
         return np.full(count, NO_KEY, np.uint64), *Totals.blank(count, self._channels)
 
 
-def _split_groups(held: Held) -> Iterator[tuple[UInt64[np.ndarray, " keys"], Totals]]:
-    for start in range(0, len(held), 3):
-        keys, latest, sums = held[start : start + 3]
+def _split_groups(kept: KeptCounts) -> Iterator[tuple[UInt64[np.ndarray, " keys"], Totals]]:
+    for start in range(0, len(kept), 3):
+        keys, latest, sums = kept[start : start + 3]
         yield keys, Totals(latest, sums)
 
 
@@ -152,7 +154,7 @@ def _look_up(keys: UInt64[np.ndarray, " keys"], totals: Totals, query: UInt64[np
 
 def _add_one_event(
     keys: UInt64[np.ndarray, " keys"], totals: Totals, event_keys: UInt64[np.ndarray, " K"], event: Totals
-) -> Held:
+) -> KeptCounts:
     """Returns a group of fixed size after one event. Each of its keys moves to the end, or evicts the first."""
     keys = keys.copy()
     latest = totals.latest.copy()

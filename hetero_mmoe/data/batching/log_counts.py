@@ -13,13 +13,13 @@ from jaxtyping import Int, Int64, UInt64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
-from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
-from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.batching.counts import Counts, compute_channels, compute_keys, decay_to
 from hetero_mmoe.data.batching.totals import NO_KEY, Totals, sum_events_before
 from hetero_mmoe.data.fitted import Fitted, slot
 from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.hashing import scramble
 from hetero_mmoe.storage import files
 
 _PART = 2**16  # events and rows. A user is never cut, so a part can be larger
@@ -43,7 +43,7 @@ class LogCounts:
     @functools.cached_property
     def _stored(self) -> Counts | None:
         log = self._log
-        return log.counts.get(signature(self._fitted, self._max_ids)) if isinstance(log, Store) else None
+        return log.counts.get(compute_signature(self._fitted, self._max_ids)) if isinstance(log, Store) else None
 
     def save(self, path: Path) -> dict[str, Any]:
         """Writes all rows' counts into a folder, for other processes to map, and returns its index."""
@@ -115,10 +115,10 @@ class LogCounts:
     def _cells(self, table: Columns, field: Field, rows: Int64[np.ndarray, " rows"]) -> np.ndarray:
         column = slot(self._log, field)
         width = min(max(self._log.pools[column].longest, 1), self._max_ids) if field.kind == "ids" else 0
-        return device_cells(self._log, self._fitted, field, table[column][rows], width)
+        return to_device_cells(self._log, self._fitted, field, table[column][rows], width)
 
 
-def signature(fitted: Fitted, max_ids: int) -> str:
+def compute_signature(fitted: Fitted, max_ids: int) -> str:
     """Returns a hash of all that the counts depend on, besides the log."""
     learned = fitted.knots, fitted.centres, fitted.scales, fitted.vocabularies, fitted.capacities
     fields = []
@@ -135,4 +135,4 @@ def _is_outcome(field: Field) -> bool:
 
 def _mix_in_users(keys: UInt64[np.ndarray, "rows K"], users: UInt64[np.ndarray, " rows"]) -> np.ndarray:
     """Returns keys that no two users share, so that many users can be counted as one sequence."""
-    return np.where(keys == NO_KEY, keys, ids.scramble(ids.scramble(keys) ^ users[:, None]))
+    return np.where(keys == NO_KEY, keys, scramble(scramble(keys) ^ users[:, None]))

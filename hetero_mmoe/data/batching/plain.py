@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from hetero_mmoe.batch import Batch, Targets
-from hetero_mmoe.data.batching.batches import PADDING, Batcher, find_weight_scale, padded
+from hetero_mmoe.data.batching.batches import PADDING, Batcher, find_weight_scale, pad_rows
 from hetero_mmoe.data.batching.requests import Requests, group_requests, separate_rows
 from hetero_mmoe.data.batching.runs import concatenate_runs, measure_runs
 from hetero_mmoe.data.store import Log, Store
@@ -41,7 +41,7 @@ def iterate_split(
 
     weight_scale = find_weight_scale(store)
     for positions in _cut_into_batches(batcher, store, requests, size):
-        rows, request = requests.take(padded(positions, (size,)) if whole_requests else positions)
+        rows, request = requests.take(pad_rows(positions, (size,)) if whole_requests else positions)
         yield _gather(batcher, store, rows), batcher.targets(rows, weight_scale, request if whole_requests else None)
 
 
@@ -76,7 +76,7 @@ def _gather(batcher: Batcher, log: Log, rows: RowNumbers) -> Batch:
     begin = np.pad(starts, (0, count - len(starts)))
     end = begin.copy()
     np.maximum.at(end, timeline, log.impressions["end"][real_rows])
-    return batcher.shared(begin, end, length, rows, timeline)
+    return batcher.batch_on_timelines(begin, end, length, rows, timeline)
 
 
 def _measure_timelines(log: Log, rows: RowNumbers) -> tuple[int, int]:

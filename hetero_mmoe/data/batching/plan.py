@@ -13,7 +13,7 @@ import itertools
 import numpy as np
 from jaxtyping import Int, Int64, UInt32
 
-from hetero_mmoe.data import ids
+from hetero_mmoe.hashing import scramble
 
 _ROW_COST = 24  # what the experts cost, in events
 # A class must repay its compilation: by this share of an epoch's cost, and by this many events.
@@ -21,7 +21,9 @@ _LEAST_SAVED_SHARE = 0.15
 _LEAST_SAVED_EVENTS = 10**6
 
 
-def length_classes(lengths: Int[np.ndarray, " rows"], cap: int, most: int, per_octave: int = 1) -> tuple[int, ...]:
+def choose_length_classes(
+    lengths: Int[np.ndarray, " rows"], cap: int, most: int, per_octave: int = 1
+) -> tuple[int, ...]:
     """Chooses up to `most` lengths to pad to, the last being `cap`. Each is the round number that saves the most."""
     counts = np.bincount(np.minimum(lengths, cap))
     round_lengths: list[int] = []
@@ -85,7 +87,7 @@ class Plan:
         self.capacities: list[int] = np.maximum(-(-class_counts // self.steps_per_epoch), 1).tolist()
         self._cached_order = functools.lru_cache(maxsize=1)(self._shuffle)
 
-    def rows(self, step: int) -> list[Int64[np.ndarray, " units"]]:
+    def units(self, step: int) -> list[Int64[np.ndarray, " units"]]:
         """Returns a step's units for each class, the largest first."""
         stride = self.steps_per_epoch
         epoch, step_in_epoch = divmod(step, stride)
@@ -109,7 +111,7 @@ class Plan:
     def seeds(self, step: int, rows: Int[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape"]:
         """Returns a random number for each row, which does not depend on where in the step's arrays it lies."""
         salt = np.random.default_rng([self._seed, step, 1]).integers(2**62)
-        return ids.scramble(rows + salt).astype(np.uint32)
+        return scramble(rows + salt).astype(np.uint32)
 
     def _shuffle(self, epoch: int) -> Int64[np.ndarray, " units"]:
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self._sort_keys))

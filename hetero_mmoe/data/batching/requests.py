@@ -9,6 +9,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import PADDING
 from hetero_mmoe.data.batching.runs import find_run_starts, mark_changes, measure_runs
 from hetero_mmoe.data.store import Log
+from hetero_mmoe.hashing import scramble
 
 
 class Requests(NamedTuple):
@@ -33,7 +34,7 @@ def find_request_keys(log: Log, rows: slice) -> UInt64[np.ndarray, " rows"] | No
     if not (log.description.user and log.description.time):
         return None
     users = log.impressions["user"][rows]
-    keys = ids.scramble(users ^ ids.scramble(log.impressions["time"][rows]))
+    keys = scramble(users ^ scramble(log.impressions["time"][rows]))
     return np.where(users == ids.MISSING, users, keys)
 
 

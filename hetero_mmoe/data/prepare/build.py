@@ -27,7 +27,7 @@ from hetero_mmoe.data.prepare.splits import split_rule, staged_timeline
 from hetero_mmoe.data.prepare.staging import Staging, staging
 from hetero_mmoe.data.prepare.summary import summarise
 from hetero_mmoe.data.prepare.table_ids import Place, Renames, Respeller, Spellings, build_with_matched_ids
-from hetero_mmoe.data.prepare.targets import all_items, check_engagements, stage_targets
+from hetero_mmoe.data.prepare.targets import check_engagements, list_all_items, stage_targets
 from hetero_mmoe.data.prepare.zones import with_zone
 from hetero_mmoe.data.store import NAMES, Log, Store
 from hetero_mmoe.data.unknown_ids import describe_log
@@ -141,7 +141,7 @@ def write_names_and_catalogue(
     if description.recommends:
         check_engagements(description.recommends, database, events)
     if find_row_source(description).is_events:
-        folder.append("catalogue", {"items": all_items(description, events, sides)})
+        folder.append("catalogue", {"items": list_all_items(description, events, sides)})
     batches = database.batches("SELECT DISTINCT id, text FROM names ORDER BY id")
     with pq.ParquetWriter(folder.path / NAMES, batches.schema) as writer:
         for batch in batches:

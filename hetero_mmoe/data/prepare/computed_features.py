@@ -24,7 +24,7 @@ from hetero_mmoe.leaks.steps import find_running_statistics
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.reader import Reader
 
-Rows = Int64[np.ndarray, " rows"]
+RowNumbers = Int64[np.ndarray, " rows"]
 
 _SAMPLE_ROWS = 1 << 18
 _SAMPLE_CELLS = 1 << 24
@@ -43,7 +43,7 @@ def find_computed_features(
     names = [name for name in names if name not in (item, description.user)]
     features = {}  # by the name of each of their columns
 
-    def read(rows: Rows) -> tuple[dict[str, Column], list[tuple[str, Values]]]:
+    def read(rows: RowNumbers) -> tuple[dict[str, Column], list[tuple[str, Values]]]:
         columns = {}
         for name in names:
             for i, column in enumerate(plain_columns(log, name, rows)):

@@ -20,7 +20,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.hashing import scramble
 from hetero_mmoe.leaks.columns import Column, Leak, find_copies_of_amount, find_leaks
 
-Rows = Int64[np.ndarray, " rows"]
+RowNumbers = Int64[np.ndarray, " rows"]
 
 _SAMPLE_ROWS = 1 << 15
 _SAMPLE_POSITIVES = 200  # a rarer label gets a larger sample

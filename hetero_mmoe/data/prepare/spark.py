@@ -17,9 +17,10 @@ import numpy as np
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.batching.log_counts import signature
+from hetero_mmoe.data.batching.log_counts import compute_signature
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.fitted import Fitted, fit
+from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.prepare import spark_tasks as tasks
 from hetero_mmoe.data.prepare.build import Written
 from hetero_mmoe.data.prepare.events import write_blank_event
@@ -166,7 +167,7 @@ def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Con
     step = min(_ROWS_TO_COUNT, len(rows) // context.defaultParallelism + 1)
     ranges = [(rows[start : start + step],) for start in rows[::step]]
     work = _join(context, work, _each(context, partial(tasks.count, work, fitted, config.data.max_ids), ranges))
-    return manifest | {"arrays": work.arrays, "counted": signature(fitted, config.data.max_ids)}
+    return manifest | {"arrays": work.arrays, "counted": compute_signature(fitted, config.data.max_ids)}
 
 
 def _join(context: Any, work: Work, written: Iterable[list[Piece]]) -> Work:

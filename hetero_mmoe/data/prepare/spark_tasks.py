@@ -71,7 +71,7 @@ class Share(NamedTuple):
     spellings: Spellings
 
 
-class Rows(NamedTuple):
+class RowBatch(NamedTuple):
     share: int
     table: str
     batch: pa.RecordBatch
@@ -98,7 +98,7 @@ def write_side_tables(work: Work) -> Work:
 
 def read_files(
     work: Work, readers: dict[Source, Reader], shares: int, number: int
-) -> Iterator[tuple[int, Rows | Share]]:
+) -> Iterator[tuple[int, RowBatch | Share]]:
     """Yields joined rows for the parts of their users, and then its `Share` for one further part."""
     description, history, events = work.description, work.description.history, np.zeros(work.parts, np.int64)
     (own := work.scratch / f"pools-{number}-{os.urandom(4).hex()}").mkdir()
@@ -115,7 +115,7 @@ def read_files(
                 parts = (batch["user"].to_numpy() >> 32) * work.parts >> 32
                 for part, start, rows in np.transpose(np.unique(parts.astype(int), True, return_counts=True)).tolist():
                     events[part] += rows * (table == "events")
-                    yield part, Rows(number, table, batch.take(np.arange(start, start + rows)))
+                    yield part, RowBatch(number, table, batch.take(np.arange(start, start + rows)))
     yield work.parts, Share(number, found, events, folder, pools.longest, respeller.spellings)
 
 
@@ -137,7 +137,7 @@ def place_pools(work: Work, share: Share, shift: Shift) -> list[Piece]:
 
 
 def sort_users(
-    work: Work, shifts: list[Shift], events: range, number: int, shuffled: Iterable[Rows]
+    work: Work, shifts: list[Shift], events: range, number: int, shuffled: Iterable[RowBatch]
 ) -> tuple[list[Piece], int]:
     """Writes a part's events, and sets its impressions aside. Returns the pieces, and the number of impressions."""
     with _staging() as database:

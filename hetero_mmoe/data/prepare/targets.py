@@ -58,12 +58,12 @@ def check_engagements(task: NextItemTask, database: Staging, events: Columns) ->
         raise InputError(f"`tasks.{task.name}.engagement` has {name!r}, and no event does. {hint}")
 
 
-def all_items(description: Description, events: Columns, sides: list[Columns]) -> np.ndarray:
+def list_all_items(description: Description, events: Columns, sides: list[Columns]) -> np.ndarray:
     """Returns the catalogue, sorted: the items of the events, and of the side tables that have the item as key."""
     return tally([events[item_slot(description)], *_find_item_lists(description, sides)]).ids
 
 
-def delisted(description: Description, sides: list[Columns], earlier: Store) -> np.ndarray:
+def find_delisted(description: Description, sides: list[Columns], earlier: Store) -> np.ndarray:
     """Returns the items that the side tables list no longer. They are still in the events."""
     lists = _find_item_lists(description, sides)
     if not lists:

@@ -87,7 +87,7 @@ def check_user_classes(
     try:
         check(config.model)
     except BrokenRule as broken:
-        suspects = [kind for kind in config.model.outside if kind.cls is broken.cls]
+        suspects = [kind for kind in config.model.users_kinds if kind.cls is broken.cls]
         suspects = suspects or _find_suspects(config.model, check)
         names = " or ".join(f"{kind.cls.__name__}, the {kind.role} {kind.name!r}," for kind in suspects)
         raise InputError(f"{names} cannot be used: {broken.rule}.") from None
@@ -95,11 +95,11 @@ def check_user_classes(
 
 def _find_suspects(config: ModelConfig, check: Callable[[ModelConfig], None]) -> list[Kind]:
     """A wrong score does not show whose fault it is, so this checks each class again, among built-in ones."""
-    if len(config.outside) == 1:
-        return list(config.outside)
+    if len(config.users_kinds) == 1:
+        return list(config.users_kinds)
     built_in = dataclasses.replace(
         config,
-        outside=(),
+        users_kinds=(),
         experts=("mlp",) * len(config.experts),
         encoder="mean",
         attention="mla",
@@ -107,14 +107,14 @@ def _find_suspects(config: ModelConfig, check: Callable[[ModelConfig], None]) ->
         tables="shared",
     )
     suspects = []
-    for kind in config.outside:
+    for kind in config.users_kinds:
         try:
             check(_choose(kind, built_in))
         except BrokenRule:
             suspects.append(kind)
         except Exception:  # it does not run without the user's other classes, which must not hide the broken rule
             continue
-    return suspects or list(config.outside)
+    return suspects or list(config.users_kinds)
 
 
 def _choose(kind: Kind, config: ModelConfig) -> ModelConfig:
@@ -124,4 +124,4 @@ def _choose(kind: Kind, config: ModelConfig) -> ModelConfig:
         choices = {"experts": (kind.name,) * len(config.experts)}
     if kind.role == "attention":
         choices["encoder"] = "joint"
-    return dataclasses.replace(config, outside=(*config.outside, kind), **choices)
+    return dataclasses.replace(config, users_kinds=(*config.users_kinds, kind), **choices)

@@ -77,7 +77,7 @@ class Probe:
 
     def check_packing(self) -> None:
         """A next-item task puts several users into one timeline, if the encoder says that it keeps them apart."""
-        if not any(kind.role == "encoder" and kind.cls.can_be_packed for kind in self._model.config.outside):
+        if not any(kind.role == "encoder" and kind.cls.can_be_packed for kind in self._model.config.users_kinds):
             return
         events = 2
         after_one = self._score(self._params, put_another_user_first(self._batch, self._batch, events))
@@ -130,7 +130,7 @@ class Probe:
 
     def check_expert_outputs(self) -> None:
         if self._scores.expert_outputs is None:
-            mixtures = [kind.cls for kind in self._model.config.outside if kind.role == "mixture"]
+            mixtures = [kind.cls for kind in self._model.config.users_kinds if kind.role == "mixture"]
             raise BrokenRule("train.decorrelation needs a mixture that calls `run_experts`", *mixtures)
 
     def _require_no_change(self, replace: Callable[[Batch, Batch, int], Batch], rule: str) -> None:
@@ -144,8 +144,8 @@ class Probe:
         """A state of two users with one event each must be like one of two cuts of any timelines."""
         timelines = self._batch.timelines
         short_timelines = jax.tree.map(lambda cells: cells[:2, :1], timelines)
-        update = functools.partial(self._model.apply, {"params": self._params}, method="remember")
-        initial = jax.eval_shape(self._model.blank_memory, short_timelines)
+        update = functools.partial(self._model.apply, {"params": self._params}, method="update_state")
+        initial = jax.eval_shape(self._model.initial_state, short_timelines)
         updated = jax.eval_shape(update, timelines, jnp.arange(2), jnp.arange(2))
         describe = functools.partial(jax.tree.map, lambda array: f"{array.dtype}{array.shape}")
         _require(
@@ -172,12 +172,12 @@ def _score_in_pieces(model: Ranker, batch: Batch) -> Float[Array, "B tasks"]:
         index = (impressions.timeline[:, None], (start[:, None] + jnp.arange(length)[None]).clip(max=length - 1))
         piece: Timelines = jax.tree.map(lambda cells: cells[index], batch.timelines)
         # A module cannot be called across a scan, so this applies a new one.
-        return model.apply(model.variables, piece, rows, count, state, method="remember"), None
+        return model.apply(model.variables, piece, rows, count, state, method="update_state"), None
 
     first_count = impressions.cutoff * 2 // 3
     starts = jnp.stack([jnp.zeros_like(first_count), first_count])
     counts = jnp.stack([first_count, impressions.cutoff - first_count])
-    empty = model.blank_memory(jax.tree.map(lambda cells: cells[impressions.timeline], batch.timelines))
+    empty = model.initial_state(jax.tree.map(lambda cells: cells[impressions.timeline], batch.timelines))
     state, _ = jax.lax.scan(take_piece, empty, (starts, counts))
     return model.predict(model.encode(batch, model.embed(batch), state)).logits
 

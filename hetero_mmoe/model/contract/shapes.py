@@ -27,7 +27,7 @@ class BrokenRule(Exception):
 @contextlib.contextmanager
 def checking_shapes(config: ModelConfig, rows: int) -> Iterator[None]:
     """Inside this, each call of one of the config's outside classes is checked as it returns, on its real inputs."""
-    classes = {kind.cls for kind in config.outside}
+    classes = {kind.cls for kind in config.users_kinds}
 
     def check_call(method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
         result = method(*args, **kwargs)

@@ -25,7 +25,7 @@ from hetero_mmoe.model.relation import seconds_between, time_ramps
 from hetero_mmoe.registry import register_encoder
 
 
-class Memory(NamedTuple):
+class StreamingState(NamedTuple):
     """The streaming encoder's state for T timelines. Stored user states depend on the order of its arrays."""
 
     latents: tuple[Latents, ...]  # of each block
@@ -100,27 +100,27 @@ class StreamingEncoder(TimelineEncoder):
         ]
 
     @nn.nowrap
-    def initial_state(self, timelines: Timelines) -> Memory:
+    def initial_state(self, timelines: Timelines) -> StreamingState:
         config = self.config
         count = timelines.time.shape[0]
         shape = (count, config.heads, config.latents, 2)
         latents = Latents(jnp.full(shape, NOTHING, jnp.float32), jnp.zeros((*shape, config.width // config.heads)))
-        return Memory((latents,) * config.blocks, jnp.zeros(count), self.empty_window(timelines))
+        return StreamingState((latents,) * config.blocks, jnp.zeros(count), self.empty_window(timelines))
 
     def update_state(
         self,
-        state: Memory,
+        state: StreamingState,
         timelines: Timelines,
         embed: EventEmbedder,
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
-    ) -> Memory:
+    ) -> StreamingState:
         tokens, latents, gaps = self._run_blocks(state, embed(), timelines.time, Cuts(timeline, cutoff))
         window = state.window.advance(tokens, timelines, timeline, cutoff)
-        return Memory(latents, gaps[timeline, cutoff], window)
+        return StreamingState(latents, gaps[timeline, cutoff], window)
 
     @nn.compact
-    def read_state(self, state: Memory, candidates: Candidates) -> Encoding:
+    def read_state(self, state: StreamingState, candidates: Candidates) -> Encoding:
         """The candidate attends to the latents, and then to the window. The intent is what it has after each."""
         config = self.config
         dtype = jnp.dtype(config.dtype)
@@ -140,7 +140,9 @@ class StreamingEncoder(TimelineEncoder):
         short_term, weights = read_window.attend_with_gain(x, normed, history.mask, gain)
         return jnp.stack([x, short_term], axis=1), weights
 
-    def tokens(self, state: Memory, events: Float[Array, "T N D"], time: Int[Array, "T N 2"]) -> Float[Array, "T N D"]:
+    def tokens(
+        self, state: StreamingState, events: Float[Array, "T N D"], time: Int[Array, "T N 2"]
+    ) -> Float[Array, "T N D"]:
         """Returns every event's token, as a window would hold it."""
         unused_cut = Cuts(jnp.zeros(1, int), jnp.zeros(1, int))
         tokens, _, _ = self._run_blocks(state, events, time, unused_cut)
@@ -148,7 +150,7 @@ class StreamingEncoder(TimelineEncoder):
 
     @nn.nowrap
     def _run_blocks(
-        self, state: Memory, events: Float[Array, "T N D"], time: Int[Array, "T N 2"], cuts: Cuts
+        self, state: StreamingState, events: Float[Array, "T N D"], time: Int[Array, "T N 2"], cuts: Cuts
     ) -> tuple[Float[Array, "T N D"], tuple[Latents, ...], Float[Array, "T M"]]:
         """Returns the tokens, each block's latents at the cuts, and the gaps between instants.
 

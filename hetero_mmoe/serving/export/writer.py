@@ -85,7 +85,7 @@ def _write_config(config: Config, path: Path) -> dict[str, Any]:
     return {
         "format_version": workdir.FORMAT_VERSION,
         **saved_form(config),
-        "imports": imports.save(config.model.outside, path / export.CODE_FOLDER),
+        "imports": imports.save(config.model.users_kinds, path / export.CODE_FOLDER),
     }
 
 

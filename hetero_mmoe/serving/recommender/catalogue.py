@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float32, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder
-from hetero_mmoe.data.catalogue import LATEST, as_known, item_columns
+from hetero_mmoe.data.catalogue import LATEST, hide_unknown_ids, item_columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.errors import InputError
@@ -60,7 +60,7 @@ def _embed_items(
     for start in range(0, count, size):
         rows = np.arange(start, start + size).clip(max=count - 1)  # the last piece repeats an item, to keep the shape
         columns = item_columns(featuriser, item_ids[rows], LATEST)
-        columns = as_known(columns, item_slot, is_known[rows])
+        columns = hide_unknown_ids(columns, item_slot, is_known[rows])
         cells = {}
         for field in item_fields:
             cells[field.name] = featuriser.make_cells(runtime.fitted, field, columns, featuriser.pools)

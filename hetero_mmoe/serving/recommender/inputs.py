@@ -8,7 +8,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted
 from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.next_item.past_items import IS_TARGET, ITEM
-from hetero_mmoe.next_item.pretraining import pretraining_of
+from hetero_mmoe.next_item.pretraining import read_pretraining
 from hetero_mmoe.serving.cells import Cells
 
 
@@ -25,7 +25,7 @@ class NetworkFields(NamedTuple):
 def divide_fields(description: Description, fitted: Fitted) -> NetworkFields:
     if description.next_item:
         return NetworkFields(ranker=None, next_item=fitted)
-    pretraining = pretraining_of(fitted)
+    pretraining = read_pretraining(fitted)
     if pretraining is None:
         return NetworkFields(ranker=fitted, next_item=None)
     computed = tuple(NEXT_ITEM_SCORES) if fitted.reads_next_item_scores else ()

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Float
 
 from hetero_mmoe.data.catalogue import LATEST
-from hetero_mmoe.next_item.anchors import ANCHORS, next_item_scores
+from hetero_mmoe.next_item.anchors import ANCHORS, compute_next_item_scores
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.model import Recommender, build_model
 from hetero_mmoe.next_item.pretraining import open_next_item_run
@@ -17,7 +17,7 @@ from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.model_functions import ModelFunctions, Weights
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue
 from hetero_mmoe.serving.recommender.served import ServedRecommender
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 
 
@@ -34,7 +34,9 @@ class NextItemFunctions(ModelFunctions):
     def score(self, weights: Weights, history: Any, candidates: Cells, _: jax.Array) -> Float[Array, "candidates 2"]:
         """Returns the scores that a ranker reads. They do not depend on the request's time."""
         anchors = self.bind(weights).variables["params"][ANCHORS]
-        return next_item_scores(self.user_vector(weights, history), self.item_vectors(weights, candidates), anchors)
+        return compute_next_item_scores(
+            self.user_vector(weights, history), self.item_vectors(weights, candidates), anchors
+        )
 
 
 def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) -> tuple[ServedRecommender, Params]:
@@ -47,7 +49,7 @@ def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) 
     config = networks.next_item_config or workdir.config
     further_params = {}
     if networks.ranker:
-        params = best_model(workdir.path / NEXT_ITEM)
+        params = load_best_model(workdir.path / NEXT_ITEM)
         further_params = {f"{NEXT_ITEM}/{path}": array for path, array in params.items()}
 
     kinds = []

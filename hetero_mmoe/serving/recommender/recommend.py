@@ -25,7 +25,7 @@ from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.next_item.pretraining import open_next_item_run
 from hetero_mmoe.next_item.top_items import check_k, top_k
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.table_writer import check_name, table_writer
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
 from hetero_mmoe.tables.frames import Location
@@ -101,7 +101,7 @@ def open_recommendations(
     notation = notation or Notation()
     store = workdir.store
     run = open_next_item_run(workdir)
-    params = best_model(run.path)
+    params = load_best_model(run.path)
     known = known_ids(store)
     newer = newer_tables(store, tables or {}, notation, known)
     item_ids, item_names = newer.catalogue(run.store.recommended, store.texts(run.store.recommended))

@@ -8,7 +8,7 @@ from scipy.special import expit
 from hetero_mmoe import metrics
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.scoring.task_metrics import counted_rows
+from hetero_mmoe.scoring.task_metrics import find_counted_rows
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
@@ -51,7 +51,7 @@ def _best_logits(run: Run, store: Store, task: int, users: Numbered, items: Numb
     options, random = DEFAULTS | run.variant.options, np.random.default_rng(run.seed)
     labels, weights = store.impressions["labels"][:, task], store.impressions["weight"]
     train, valid = (
-        rows.start + np.flatnonzero(counted_rows(store, rows)[:, task]) for rows in map(store.rows, SPLITS[:2])
+        rows.start + np.flatnonzero(find_counted_rows(store, rows)[:, task]) for rows in map(store.rows, SPLITS[:2])
     )
     ids, rank = (users, items), int(options["rank"])
     factors = [random.normal(0, _INITIAL_SCALE, (side.max() + 1, 1 + rank)) for side in ids]

@@ -7,15 +7,16 @@ from jaxtyping import Float, Float32, Shaped, UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
-from hetero_mmoe.data.batching.cells import device_cells
+from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
-from hetero_mmoe.data.fitted import Fitted, fit, included, slot
+from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitting import choose_fields, fit
 from hetero_mmoe.data.history import visible_range
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import tally
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.model.counts import count_features
-from hetero_mmoe.scoring.task_metrics import counted_rows
+from hetero_mmoe.scoring.task_metrics import find_counted_rows
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named, trained_tasks
 from hetero_mmoe.studies.runs import Run
@@ -38,7 +39,7 @@ _FLAGGED_IDS, _PRIOR_ROWS, _ROWS_AT_A_TIME = 64, 10, 2**15
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
-    included(store, variant.config.data.exclude)
+    choose_fields(store, variant.config.data.exclude)
     _check_options(variant)
     return list(trained_tasks(variant.config, store))
 
@@ -55,7 +56,7 @@ def _check_options(variant: Variant) -> None:
 
 def learn(run: Run, store: Store) -> Learned:
     inputs, categories = design(store, run.config)
-    is_counted = counted_rows(store, slice(None))
+    is_counted = find_counted_rows(store, slice(None))
     outcomes = store.outcomes(slice(None))
 
     def select_rows(split: str, task: int) -> LabelledRows:
@@ -99,7 +100,7 @@ def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shap
         cells = store.pools[slot(store, field)].take(stored, min(fitted.widths[field.name], config.data.max_ids))
         common = np.array(tally([cells[training]]).most_common(_FLAGGED_IDS), np.uint64)
         return (cells[:, :, None] == common[None, None]).any(axis=1)
-    return device_cells(store, fitted, field, stored, 0).reshape(len(stored), -1)
+    return to_device_cells(store, fitted, field, stored, 0).reshape(len(stored), -1)
 
 
 def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[Float[np.ndarray, " rows"]]:
@@ -109,7 +110,7 @@ def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[
         count = store.rows("train").stop
         times = np.r_[np.random.default_rng(0).permutation(count), np.full(len(times) - count, count)]
     for task, label in enumerate(description.labels):
-        at = np.flatnonzero(counted_rows(store, store.rows("train"))[:, task])
+        at = np.flatnonzero(find_counted_rows(store, store.rows("train"))[:, task])
         at = at[np.lexsort((times[at], items[at]))]
         history = description.history
         wait = max(label.window or (DAY if label.time else 0), history.delay + history.outcome_wait if history else 0)

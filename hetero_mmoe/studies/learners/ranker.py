@@ -12,13 +12,13 @@ from jaxtyping import Float
 from hetero_mmoe import plugins
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import included
+from hetero_mmoe.data.fitting import choose_fields
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.model.embedding import rows_end_to_end
 from hetero_mmoe.model.field_embed import table_size
 from hetero_mmoe.scoring import scorer as scoring
-from hetero_mmoe.storage.saved_model import Params, best_model
+from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, trained_tasks
@@ -33,7 +33,7 @@ _PROBED_ROWS, _PROBED_EVENTS = 2048, 2**18
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
-    included(store, variant.config.data.exclude)
+    choose_fields(store, variant.config.data.exclude)
     return list(trained_tasks(variant.config, store))
 
 
@@ -41,7 +41,7 @@ def learn(run: Run, store: Store) -> Learned:
     runtime.set_up()
     earlier_seconds = Checkpoints(run.folder).progress().seconds
     results, scores = train_and_score(run.config, store, run.folder)
-    workdir, params = open_workdir(run.folder), best_model(run.folder)
+    workdir, params = open_workdir(run.folder), load_best_model(run.folder)
     positions = trained_tasks(run.config, store)
     facts = sizes(params) | {key: results["train"][key] for key in ("rows_per_s", "steps", "best_step")}
     facts |= {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
@@ -88,7 +88,7 @@ def _probe_experts(workdir: Workdir, params: Params, positions: dict[str, int]) 
     count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (length + 1), 2))
     rows = np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int))
     batch = Batcher(plugins.add_columns(workdir, store, rows), workdir.fitted, workdir.config).batch(rows)
-    apply = jax.jit(functools.partial(scoring.ranker(workdir).apply, explain=True, mutable="intermediates"))
+    apply = jax.jit(functools.partial(scoring.build_ranker(workdir).apply, explain=True, mutable="intermediates"))
     output, variables = apply({"params": unflatten_dict(params, sep="/")}, batch)
 
     facts: dict[str, Any] = {"expert_correlation": None}

@@ -15,10 +15,10 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.campaign import resampling
 from hetero_mmoe.campaign.features import Cells, Examples, Feature, design, fitted_feature
 from hetero_mmoe.campaign.fitting import fit_model
-from hetero_mmoe.data.fitted import included
+from hetero_mmoe.data.fitting import choose_fields
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.errors import InputError, check_choice
-from hetero_mmoe.scoring.task_metrics import counted_rows
+from hetero_mmoe.scoring.task_metrics import find_counted_rows
 from hetero_mmoe.selection.mrmr import choose
 from hetero_mmoe.selection.ranker_fields import SELECTABLE, field_values, loaded_fields
 from hetero_mmoe.selection.settings import MODELS, Settings
@@ -47,7 +47,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 def learn(run: Run, store: Store) -> Learned:
     settings, fields = Settings(**run.variant.options, seed=run.seed), _fields(run.variant, store)
-    counted, labels = counted_rows(store, slice(None))[:, 0], store.impressions["labels"][:, 0]
+    counted, labels = find_counted_rows(store, slice(None))[:, 0], store.impressions["labels"][:, 0]
     training = counted[store.rows("train")]
     _, first_rows, cluster = np.unique(cluster_keys(store, store.rows("train")), return_index=True, return_inverse=True)
     training = training & (np.random.default_rng(run.seed).random(len(training))[first_rows[cluster]] < _SHARE)
@@ -96,7 +96,7 @@ def _classifier(
 
 
 def _fields(variant: Variant, store: Store) -> list[Field]:
-    return [f for f in included(store, variant.config.data.exclude) if f.on_candidate and f.kind in SELECTABLE]
+    return [f for f in choose_fields(store, variant.config.data.exclude) if f.on_candidate and f.kind in SELECTABLE]
 
 
 def best_threshold(labels: Bool[np.ndarray, " rows"], scores: metrics.Values) -> float:

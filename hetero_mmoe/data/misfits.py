@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from hetero_mmoe.data.fitted import Fitted, fields_of, slot
+from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitting import list_store_fields
 from hetero_mmoe.data.store import Store
 
 
-def misfits(fitted: Fitted, store: Store) -> Iterator[str]:
+def find_misfits(fitted: Fitted, store: Store) -> Iterator[str]:
     """Yields, in words, each input of the model that the store cannot give it."""
-    present = {field.name: field for field in fields_of(store)}
+    present = {field.name: field for field in list_store_fields(store)}
     for field in fitted.read_fields:
         other = present.get(field.name)
         if field.name.startswith("@") and (other is None or field.on_event > other.on_event):
