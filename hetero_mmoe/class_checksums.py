@@ -2,13 +2,16 @@
 
 It covers the class and all that it uses from the user's own files, directly or not: functions, constants and base
 classes. It leaves out comments, docstrings, layout and everything else in those files. The files are parsed, not run.
+A class from a notebook has no file, so there the live objects are followed.
 """
 
 import ast
+import contextlib
 import functools
 import inspect
 import symtable
 import sysconfig
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +21,7 @@ import xxhash
 
 SCRIPTS = ("__main__", "__mp_main__", "<run_path>")  # the module names of a script and of a config file
 _UNKNOWN = "unknown"
+_CONSTANTS = (int, float, str)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _LOOKS_UP_NAMES = {"globals", "eval", "exec"}
@@ -50,7 +54,8 @@ def is_users_file(file: Path, folder: Path, module: str) -> bool:
 def checksum(cls: type) -> str:
     file = find_file(cls)
     if file is None:
-        return _UNKNOWN
+        parts = sorted(_spell_live_code(cls, cls.__module__, set()))
+        return xxhash.xxh3_64_hexdigest("\n".join(parts).encode())
     depth = cls.__module__.count(".") + (file.name == "__init__.py")
     file = file.resolve()
     code = _UsedCode(file.parents[depth], cls.__module__)
@@ -68,6 +73,41 @@ def checksum_as_before(cls: type) -> str:
     except OSError:  # it was made by a call to `type`
         return _UNKNOWN
     return xxhash.xxh3_64_hexdigest(content)
+
+
+def _spell_live_code(value: Any, module: str, seen: set[int]) -> Iterator[str]:
+    """Yields, as text, the methods and defaults of a class that has no file, and what they use from its `module`.
+
+    A notebook keeps the source of each function, though not of a class. Other prompts keep none.
+    """
+    if inspect.isfunction(value):
+        value = inspect.unwrap(value)  # Flax wraps methods
+    if isinstance(value, _CONSTANTS):
+        yield repr(value)
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from (f"{key}: {part}" for part in _spell_live_code(item, module, seen))
+    elif getattr(value, "__module__", None) == module and id(value) not in seen:
+        seen.add(id(value))
+        if inspect.isclass(value):
+            yield from _spell_live_code([_list_members(value), *value.__bases__], module, seen)
+        elif inspect.isfunction(value):
+            with contextlib.suppress(OSError, SyntaxError):  # there is no source, or only a piece of a statement
+                tree = ast.parse(textwrap.dedent(inspect.getsource(value)))
+                yield _spell(tree)
+                names = sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
+                used = {name: value.__globals__[name] for name in names if name in value.__globals__}
+                yield from _spell_live_code(used, module, seen)
+
+
+def _list_members(cls: type) -> dict[str, Any]:
+    """Returns a class's methods and defaults, without what Python and Flax have added to it."""
+    members = {}
+    for name, member in sorted(vars(cls).items()):
+        is_method = inspect.isfunction(member)
+        if is_method or not name.startswith("_"):
+            members[name] = getattr(member, "__func__", member)  # of a static method
+    return members
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,13 @@
 """Which edits of a user's files count as a change of a class."""
 
 import itertools
+import linecache
+import sys
+import types
 
 import pytest
 
-from hetero_mmoe import imports
+from hetero_mmoe import class_checksums, imports
 
 FILES = {
     "mine.py": '''
@@ -143,3 +146,35 @@ make(3)
 
 def test_the_checksum_stays_what_runs_have_stored(checksum):
     assert checksum() == "72d8d19405ed3119"
+
+
+CELLS = [
+    "import flax.linen as nn\nfrom hetero_mmoe.model import Expert\nSCALE = 2\nOTHER = 1",
+    "def activate(x):\n    return nn.gelu(x) * SCALE",
+    "class Wide(Expert):\n    units: int = 16\n\n    @nn.compact\n    def __call__(self, fields):\n"
+    "        return activate(nn.Dense(self.units)(fields.sum(axis=1)))  # one layer",
+]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changes"),
+    [
+        ("one layer", "a layer", False),
+        ("OTHER = 1", "OTHER = 3", False),
+        ("sum(", "mean(", True),
+        ("gelu", "relu", True),
+        ("SCALE = 2", "SCALE = 3", True),
+        ("= 16", "= 8", True),
+    ],
+)
+def test_an_edit_in_a_notebook_is_noticed(old, new, changes, monkeypatch):
+    def run_cells(cells):
+        notebook = types.ModuleType("notebook")
+        monkeypatch.setitem(sys.modules, "notebook", notebook)
+        for number, cell in enumerate(cells):
+            name = f"<cell {number} {hash(cell)}>"
+            monkeypatch.setitem(linecache.cache, name, (len(cell), None, f"{cell}\n".splitlines(True), name))
+            exec(compile(cell, name, "exec"), vars(notebook))
+        return class_checksums.checksum(notebook.Wide)
+
+    assert (run_cells(CELLS) != run_cells([cell.replace(old, new) for cell in CELLS])) == changes

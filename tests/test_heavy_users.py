@@ -10,6 +10,7 @@ from hetero_mmoe.next_item import pretraining
 from hetero_mmoe.next_item.catalogue import build_catalogue
 from hetero_mmoe.next_item.event_store import as_next_item
 from hetero_mmoe.next_item.feed import NextItemFeed
+from hetero_mmoe.next_item.fitting import fit_recommender
 from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.settings import choose_next_item_settings
 from tests.logs import START, prepared, shown
@@ -49,7 +50,7 @@ def test_a_crawler_changes_no_setting_of_a_recommender_and_not_its_cost(tmp_path
     def decided(crawled):
         store = prepared(tmp_path / str(crawled), {"events": events_with_a_crawler(crawled)}, **NEXT)
         config = fill_defaults(resolve({}), choose_next_item_settings(store, resolve({})))
-        fitted = fit(store, config)
+        fitted = fit_recommender(store, config)
         placement = Placement(config.train, build_model(config, fitted))
         feed = NextItemFeed(store, fitted, config, build_catalogue(store, store), placement)
         assert bool(describe_cap(store)) == bool(crawled)

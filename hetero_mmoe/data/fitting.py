@@ -16,6 +16,7 @@ from hetero_mmoe.data.exact_values import find_telling_values
 from hetero_mmoe.data.fitted import FAR_OUT, NUMBER_BINS, Fitted, scale_numbers, slot
 from hetero_mmoe.data.heavy_users import find_capped_rows, is_within_cap
 from hetero_mmoe.data.id_tables import Usage, choose_tables
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.tally import Tally, merge_tallies, tally
 from hetero_mmoe.data.training_only import fit_levels
@@ -38,8 +39,6 @@ def choose_fields(store: Store, excluded: tuple[str, ...]) -> list[Field]:
         if name not in description.kinds:
             hint = suggest(name, description.kinds)
             raise InputError(f"Config key data.exclude lists {name!r}, which is no feature. {hint}")
-    if description.next_item and description.item in excluded:
-        raise InputError(f"Config key data.exclude lists {description.item!r}, which is the item to predict.")
     fields = [field for field in list_store_fields(store) if field.name not in (*excluded, *description.left_out)]
     if not any(field.on_candidate for field in fields):
         raise InputError("Config key data.exclude leaves the candidate no feature.")
@@ -53,7 +52,7 @@ def list_store_fields(store: Store) -> Iterator[Field]:
     """
     description = store.description
     history = description.history
-    has_impressions = not description.next_item
+    has_impressions = not find_row_source(description).is_events
     item_slots = {} if has_impressions else item_columns(store, store.catalogue[:1], 0)
     kinds: dict[str, Any] = description.kinds
     for name, kind in kinds.items():
@@ -104,6 +103,7 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     for field in fields:
         if field.is_large and config.model.embedding.vocabulary:
             vocabularies[field.name] = tallies[field.name].most_common(field.buckets - 1)
+    has_impressions = not find_row_source(store.description).is_events
     fitted = Fitted(
         fields=tuple(fields),
         knots=knots,
@@ -111,20 +111,14 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
         scales=scales,
         widths=widths,
         vocabularies=vocabularies,
-        has_counts=config.model.aggregates
-        and store.description.history is not None
-        and not store.description.next_item,
+        has_counts=config.model.aggregates and has_impressions and store.description.history is not None,
         means=_find_mean_amounts(store),
         training_only=_fit_training_only(store, config.data.exclude),
     )
     if fitted.has_counts or config.model.window_aggregates:
         fitted = _add_common_values(fitted, tallies)
-    if store.description.next_item:
-        (item,) = (field for field in fitted.fields if field.name == store.description.item)
-        capacities = {item.name: _choose_capacity(training, item, config)}
-        return dataclasses.replace(fitted, capacities=capacities, keeps_tokens_read=True)
     if fitted.has_counts and config.model.keeps_state:
-        capacities = {field.name: _choose_capacity(training, field, config) for field in fitted.shared}
+        capacities = {field.name: choose_capacity(training, field, config) for field in fitted.shared}
         return dataclasses.replace(fitted, capacities=capacities)
     return fitted
 
@@ -268,7 +262,7 @@ def _fit_training_only(store: Store, excluded: tuple[str, ...]) -> dict[str, dic
     return {name: fit_levels(_sample_training_column(store, store.description.slot(name))) for name in names}
 
 
-def _choose_capacity(training: TrainingCells, field: Field, config: Config) -> int:
+def choose_capacity(training: TrainingCells, field: Field, config: Config) -> int:
     """Returns how many of a field's values a user's state counts.
 
     That is twice as many as 99% of the users have met by their last training row, which leaves room for the future.

@@ -13,12 +13,12 @@ from jaxtyping import Int64
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, ItemCounts, count_items, load_item_counts
 from hetero_mmoe.next_item.corrections import fit_corrections
 from hetero_mmoe.next_item.feed import NextItemFeed
+from hetero_mmoe.next_item.fitting import fit_recommender
 from hetero_mmoe.next_item.loss import build_trainer
 from hetero_mmoe.next_item.ranks import RankedRows
 from hetero_mmoe.next_item.results import evaluate_recommender
@@ -39,7 +39,7 @@ class NextItemJob(Job):
 
     @staticmethod
     def fit(store: Store, config: Config, folder: Path) -> Fitted:
-        return fit(store, config)
+        return fit_recommender(store, config)
 
     def __init__(self, workdir: Workdir) -> None:
         self.workdir = workdir

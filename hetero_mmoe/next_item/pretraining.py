@@ -14,13 +14,13 @@ from jaxtyping import Int64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, fill_defaults, flatten, resolve, resolve_plain_keys
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted
-from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.heavy_users import cap_events
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.target_events import is_predictable
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.next_item.event_store import as_next_item
+from hetero_mmoe.next_item.fitting import fit_recommender
 from hetero_mmoe.next_item.settings import choose_next_item_settings
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 from hetero_mmoe.tasks import ANY_EVENT, NextItemTask
@@ -61,7 +61,8 @@ def add_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) ->
         raise InputError("A next-item model needs events to predict that are earlier than the validation rows.")
     is_a_task = store.description.next_item_beside is not None
     next_item_config = _configure(events, config, steps=config.train.steps if is_a_task else steps)
-    saved = {"until": until, "config": as_dict(next_item_config), "fitted": fit(events, next_item_config).to_json()}
+    next_item_fitted = fit_recommender(events, next_item_config)
+    saved = {"until": until, "config": as_dict(next_item_config), "fitted": next_item_fitted.to_json()}
     ranker = dataclasses.replace(ranker, pretraining=saved)
     if config.model.next_item_score is False:
         return ranker

@@ -8,15 +8,15 @@ import itertools
 from collections.abc import Collection
 from typing import Any
 
+from hetero_mmoe import plugins
 from hetero_mmoe.config import UNLIMITED, Config, as_dict, fill_defaults, flatten
-from hetero_mmoe.data.chosen_settings import choose_ranker_settings
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.id_tables import choose_rate_and_l2
 from hetero_mmoe.data.idle_keys import find_idle_keys, list_set_keys, refuse_idle_keys
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.pretraining import find_cut
-from hetero_mmoe.next_item.settings import choose_next_item_settings
 from hetero_mmoe.selection.ranker_fields import select_fields
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
 from hetero_mmoe.studies.search_space import extremes
@@ -105,7 +105,7 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
         values = flatten(as_dict(config)) | excluded
         return settings | {key: x for key, x in values.items() if key.startswith(variant.reads) and key not in idle}
     settings |= flatten(as_dict(_fill_settings(config, store))) | excluded
-    if not store.description.next_item:
+    if not find_row_source(store.description).is_events:
         cut = find_cut(store, config)
         settings["model.next_item_score"] = None if config.model.next_item_score is False else cut
         longest = int(store.history_lengths(slice(None)).max())
@@ -135,8 +135,8 @@ def _name_equal_mixture(config: Config, store: Store) -> str:
 
 def _fill_settings(config: Config, store: Store) -> Config:
     """Returns the config that training would use."""
-    choose_settings = choose_next_item_settings if store.description.next_item else choose_ranker_settings
-    return fill_defaults(config, choose_settings(store, config))
+    job_class = plugins.find_job_class(store.description)
+    return fill_defaults(config, job_class.choose_settings(store, config))
 
 
 def _fitted_settings(variant: Variant, store: Store) -> dict[str, Any]:

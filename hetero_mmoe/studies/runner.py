@@ -9,6 +9,7 @@ from hetero_mmoe import datasets
 from hetero_mmoe.config import Config, as_dict, flatten, resolve
 from hetero_mmoe.data import description
 from hetero_mmoe.data.prepare.cache import prepare
+from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
@@ -38,7 +39,7 @@ def load_data(experiment: Experiment, beside: Path, data_dir: Path | None) -> St
 def check(experiment: Experiment, runs: Sequence[Run], store: Store) -> None:
     """Refuses, before any run starts, what does not fit the data."""
     others = [name for name, variant in experiment.variants.items() if variant.learner != "ranker"]
-    if others and store.description.next_item:
+    if others and find_row_source(store.description).is_events:
         raise InputError(f"Variant {others[0]!r} needs impressions, and a `next_item` task has none.")
     for variant in experiment.variants.values():
         for key, values in variant.search.items():

@@ -31,6 +31,7 @@ from hetero_mmoe.studies.resampling import cluster_keys, resampled, resampled_er
 from hetero_mmoe.studies.runs import Resampled, Run
 from hetero_mmoe.studies.summary import NEW_ITEMS
 from hetero_mmoe.studies.trials import Trial
+from hetero_mmoe.tasks import NextItemTask, Task
 
 
 def in_new_process(run: Run, store: Store, location: str) -> str | None:
@@ -136,27 +137,43 @@ def _run_trial(trial: Trial, store: Store) -> bool:
 
 def _evaluate(store: Store, rows: slice, scores: learners.Named) -> tuple[dict[str, Any], Resampled]:
     """Returns each task's metrics and resamples, on all its rows and on those whose item training never met."""
-    labels, weights, users = store.outcomes(rows), store.impressions["weight"][rows], store.impressions["user"][rows]
-    drawn_as = cluster_keys(store, rows)
-    slices = {"": np.ones(len(users), bool)}
-    if item := store.manifest["item"]:
-        items = store.impressions[store.description.slot(item)][rows]
-        if (new := ~store.has_trained_on(items) & (items != ids.MISSING)).any():
-            slices[NEW_ITEMS] = new
-    found, drawn, counted = {}, [], find_counted_rows(store, rows)
-    for suffix, among in slices.items():
-        for name, (task, own) in scores.items():
-            at = counted[:, task] & among & ~np.isnan(own)
-            kind, inputs = store.description.tasks[task], (own[at], weights[at])
-            measured = kind.measure(labels[at, task], *inputs, users[at], None) | {
-                "users": len(np.unique(drawn_as[at]))
+    labels = store.outcomes(rows)
+    weights = store.impressions["weight"][rows]
+    users = store.impressions["user"][rows]
+    clusters = cluster_keys(store, rows)
+    is_counted = find_counted_rows(store, rows)
+    metrics = {}
+    resamples = []
+    for suffix, is_in_slice in _list_slices(store, rows).items():
+        for name, (position, task_scores) in scores.items():
+            task = store.description.tasks[position]
+            used = is_counted[:, position] & is_in_slice & ~np.isnan(task_scores)
+            columns = (labels[used, position], task_scores[used], weights[used])
+            measured = task.measure(*columns, users[used], None) | {"users": len(np.unique(clusters[used]))}
+            metrics[name + suffix] = {
+                key: measured.get(key) for key in ("rows", "users", *task.compared, "calibration")
             }
-            found[name + suffix] = {key: measured.get(key) for key in ("rows", "users", *kind.compared, "calibration")}
-            if store.description.next_item:
-                gains = rank_gains(own[at])
-                drawn.append(resampled_means([gains[key] for key in kind.compared], weights[at], drawn_as[at]))
-            elif kind.is_binary:
-                drawn.append(resampled(labels[at, task] > 0, *inputs, drawn_as[at]))
-            else:
-                drawn.append(resampled_errors(labels[at, task], *inputs, drawn_as[at]))
-    return found, np.stack(drawn)
+            resamples.append(_resample(task, *columns, clusters[used]))
+    return metrics, np.stack(resamples)
+
+
+def _list_slices(store: Store, rows: slice) -> dict[str, np.ndarray]:
+    """Returns masks of the rows, by the suffix of a task's name: all rows, and any whose item is new."""
+    slices = {"": np.ones(rows.stop - rows.start, bool)}
+    item = store.manifest["item"]
+    if item:
+        items = store.impressions[store.description.slot(item)][rows]
+        is_new = ~store.has_trained_on(items) & (items != ids.MISSING)
+        if is_new.any():
+            slices[NEW_ITEMS] = is_new
+    return slices
+
+
+def _resample(task: Task, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray, clusters: np.ndarray) -> Any:
+    """Returns the metrics of `task.compared` in each resample of the clusters."""
+    if isinstance(task, NextItemTask):
+        gains = rank_gains(scores)
+        return resampled_means([gains[key] for key in task.compared], weights, clusters)
+    if task.is_binary:
+        return resampled(labels > 0, scores, weights, clusters)
+    return resampled_errors(labels, scores, weights, clusters)

@@ -11,11 +11,11 @@ from flax.traverse_util import flatten_dict
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import fill_defaults, resolve
-from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.next_item.batch import EventBatcher, NextItemBatch
 from hetero_mmoe.next_item.catalogue import build_catalogue
 from hetero_mmoe.next_item.feed import NextItemFeed
+from hetero_mmoe.next_item.fitting import fit_recommender
 from hetero_mmoe.next_item.layouts import SingleUserLayout
 from hetero_mmoe.next_item.log_encoder import Histories, LogEncoder
 from hetero_mmoe.next_item.model import build_model
@@ -49,7 +49,7 @@ def store(tmp_path_factory):
 def configure(store, settings):
     config = resolve(TINY | settings)
     config = fill_defaults(config, choose_next_item_settings(store, config))
-    return config, fit(store, config)
+    return config, fit_recommender(store, config)
 
 
 @pytest.mark.parametrize("copies_timelines", [True, False])

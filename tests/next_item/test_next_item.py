@@ -12,9 +12,9 @@ from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import default_config, fill_defaults, resolve
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
+from hetero_mmoe.next_item.fitting import fit_recommender
 from hetero_mmoe.next_item.job import NextItemJob
 from hetero_mmoe.next_item.loss import sampled_softmax_loss
 from hetero_mmoe.next_item.negatives import compute_expected_draws
@@ -239,7 +239,7 @@ def test_a_setting_replaces_what_the_task_chooses_even_if_it_is_the_rankers_defa
 
 def feed_of(store):
     config = fill_defaults(resolve({}), choose_next_item_settings(store, resolve({})))
-    return NextItemJob(Workdir(store.path, config, fit(store, config), store)).feed
+    return NextItemJob(Workdir(store.path, config, fit_recommender(store, config), store)).feed
 
 
 @pytest.mark.parametrize("repeats", [True, False])
