@@ -11,7 +11,7 @@ from hetero_mmoe.config import Config, ModelConfig, Range, as_dict, default_conf
 from hetero_mmoe.config.keys import DEFAULTS
 from hetero_mmoe.config.presets import PRESETS
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model import Expert
+from hetero_mmoe.model import Expert, HeteroMMoE
 from tests.runs import ROOT, run
 
 
@@ -211,3 +211,17 @@ for flag in ("model.atention=mha", "model.attention=mhaa", "train.steps=-1", "mo
     flags = [f"--config={tmp_path}/c.py", "--config.model.dcn.rank=4", "--config.simulator.users=20"]
     said = run(["simulate", f"--output={tmp_path}/log", *flags], prelude=prelude)
     assert said.count("Error: ") == 4 and "Wrote four tables" in said
+
+
+def test_keys_that_a_constructor_names_stay_given_through_replace():
+    model = dataclasses.replace(ModelConfig(width=32), blocks=2)
+    assert Config(model=copy.deepcopy(model)).given == {"model.width": 32, "model.blocks": 2}
+    assert fill_defaults(resolve(Config(model=model)), {"model.width": 64}).model.width == 32
+
+
+def test_tables_for_each_task_never_replace_a_users_mixture():
+    with registry.collected() as kinds:
+        registry.register_mixture("mine")(type("Mine", (HeteroMMoE,), {}))
+    assert resolve({"model.mixture": "mine", "model.tables": "expert"}, kinds).model.mixture == "mine"
+    with pytest.raises(InputError, match=r"does not go with model\.mixture=mine"):
+        resolve({"model.mixture": "mine", "model.tables": "task"}, kinds)

@@ -186,3 +186,27 @@ def test_code_may_be_mended_until_the_run_has_something_to_lose(mine, example, t
     (path / "checkpoints").mkdir()
     with pytest.raises(InputError, match="the code of the expert wide has changed"):
         start(MINE)
+
+
+NAIVE_LOSS = """
+import optax
+from hetero_mmoe import training
+
+@training.register_loss("naive")
+class Naive(training.Loss):
+    def __call__(self, logits, targets, tasks):
+        return optax.sigmoid_binary_cross_entropy(logits, targets.labels)
+"""
+
+
+def test_a_loss_that_would_train_on_padding_is_refused_with_advice_that_works(example, tmp_path, capsys):
+    file = tmp_path / "naive.py"
+    file.write_text(NAIVE_LOSS)
+    keys = {"imports": file, "train.loss": "naive", "train.steps": 2, "model.encoder": "none", "model.experts": "mlp"}
+    arguments = train_arguments(example, tmp_path / "run", **keys)
+    message = refusal(arguments, capsys)
+    assert "padding, must not count" in message
+    factor = re.search(r"Multiply it by `(.*?)`", message)[1]
+    file.write_text(NAIVE_LOSS.replace("labels)", f"labels) * {factor}"))
+    main(arguments)
+    assert (tmp_path / "run/metrics.json").exists()

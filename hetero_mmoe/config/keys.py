@@ -26,17 +26,24 @@ Seed = Annotated[int, Range(0, 2**32 - 1)]
 _NO_KEY = {"is_key": False}  # the metadata of a field that no flag can set
 
 
+@dataclass(frozen=True, kw_only=True)
 class Section:
-    """A group of keys, such as those under `train`."""
+    """A group of keys, such as those under `train`.
 
-    named_arguments: frozenset[str]
+    Attributes:
+        named_arguments: The keys in a call like `ModelConfig(width=32)`. They count as given even at their defaults.
+    """
+
+    named_arguments: tuple[str, ...] = field(default=(), compare=False, repr=False, metadata=_NO_KEY)
 
     def __new__(cls, *_: Any, **arguments: Any) -> Self:
-        """Notes the keys in a call like `ModelConfig(width=32)`, which count as given even at their defaults."""
         section = super().__new__(cls)
-        is_copy = len(arguments) == len(dataclasses.fields(cls))  # type: ignore[arg-type]  # as by `replace`
-        object.__setattr__(section, "named_arguments", frozenset(() if is_copy else arguments))
+        # `dataclasses.replace` passes every field, and this one among them.
+        vars(section)["_names_in_call"] = arguments.get("named_arguments", tuple(arguments))
         return section
+
+    def __post_init__(self) -> None:
+        vars(self)["named_arguments"] = vars(self).pop("_names_in_call")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -288,7 +288,10 @@ def _check_rules_of_kinds(config: Config) -> None:
             if check_config and config.inherited.get(key) != values[key]:
                 check_config(section)
     if config.data.history_length == UNLIMITED and config.model.reads_history and not config.model.keeps_state:
-        raise InputError(f"data.history_length={UNLIMITED}, which is no limit, needs model.encoder=streaming.")
+        raise InputError(
+            f"data.history_length={UNLIMITED}, which is no limit, needs model.encoder=streaming, "
+            "or another encoder that keeps a state."
+        )
 
 
 def _refuse_unknown_key(key: str, config: Config, users_kinds: registry.Kinds | None) -> NoReturn:

@@ -100,8 +100,14 @@ class HeteroMMoE(Mixture):
     gating: Gating = "mmoe"
     own_tables: bool = False
     supplied: ClassVar = (*Mixture.supplied, "gating", "own_tables")
-    table_choices: ClassVar[tuple[str, ...]] = ("shared", "expert", "task")  # for the last, the ranker takes `Stem`
+    table_choices: ClassVar[tuple[str, ...]] = ("shared", "expert")
     ends_in_towers: ClassVar = True
+
+    @classmethod
+    def check_config(cls, config: ModelConfig) -> None:
+        """With tables for each task the ranker takes `Stem` in place of this class, which no subclass would want."""
+        if config.tables != "task" or cls is not HeteroMMoE:
+            super().check_config(config)
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
@@ -119,13 +125,11 @@ class HeteroMMoE(Mixture):
 @register_mixture("one_gate")
 class OneGateMoE(HeteroMMoE):
     gating: Gating = "one_gate"
-    table_choices: ClassVar = ("shared", "expert")
 
 
 @register_mixture("shared_bottom")
 class SharedBottom(HeteroMMoE):
     gating: Gating = "shared_bottom"
-    table_choices: ClassVar = ("shared", "expert")
 
 
 @register_mixture("stem")

@@ -1,7 +1,7 @@
 """The losses that `train.loss` names. Each gives a value for every row and task, which the caller sums."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from hetero_mmoe.config import Range, TrainConfig
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.registry import register_loss
 from hetero_mmoe.tasks import conditions
+from hetero_mmoe.training.loss_contract import find_broken_rule, find_dependence_on_other_rows
 
 __all__ = ["conditional_loss", "esmm_loss", "listwise_loss"]
 
@@ -104,43 +105,10 @@ class Loss:
 
     def check_contract(self) -> None:
         """Raises an AssertionError that says which rule the loss breaks, on a click and an order given the click."""
-
-        def require(is_kept: Any, rule: str) -> None:
-            if not is_kept:
-                raise AssertionError(f"{type(self).__name__} breaks the contract: {rule}.")
-
-        @jax.jit
-        @jax.value_and_grad
-        def differentiate(logits: Logits, targets: Targets) -> Float[Array, ""]:
-            if not self.reads_requests:
-                targets = targets._replace(request=None)
-            losses = self(logits, targets, (Task("click"), Task("order", given="click")))
-            require(jnp.shape(losses) == logits.shape, "it must return [rows, tasks], like the logits")
-            return losses.sum()
-
-        # Requests with one, no and two positives. The last two rows are padding.
-        request = np.array([0, 0, 0, 3, 3, 5, 5, 5, 8, 9], np.int32)
-        clicks = [1, 0, 0, 0, 0, 1, 1, 0, 1, 0]
-        orders = [1, 0, 0, 0, 0, 1, 0, 0, 1, 0]
-        labels = np.array([clicks, orders], np.float32).T
-        weight = np.array([1, 1, 2, 1, 1, 1, 0.5, 1, 0, 0], np.float32)
-        targets = Targets(labels, np.ones(labels.shape, bool), weight, request)
-        logits = np.random.default_rng(0).normal(size=labels.shape).astype(np.float32)
-
-        total, gradient = differentiate(logits, targets)
-        require(np.isfinite([total, *gradient.ravel()]).all(), "it and its gradient must be finite")
-        require(not gradient[weight == 0].any(), "a row of weight 0, which is padding, must not count")
-        _, open_gradient = differentiate(logits, targets._replace(final=~targets.final))
-        require(not open_gradient.any(), "a label that is not final must not count")
-
-        half_totals = []
-        for half in (slice(0, 5), slice(5, 10)):
-            half_targets = Targets(labels[half], targets.final[half], weight[half], request[half] - half.start)
-            half_totals.append(differentiate(logits[half], half_targets)[0])
-        require(
-            np.isclose(sum(half_totals), total, rtol=1e-4),
-            "a row's loss must not depend on the rest of its micro-batch, but for its request if `reads_requests`",
-        )
+        tasks = (Task("click"), Task("order", given="click"))
+        broken_rule = find_broken_rule(self, tasks) or find_dependence_on_other_rows(self, tasks)
+        if broken_rule:
+            raise AssertionError(f"{type(self).__name__} breaks the contract: {broken_rule}.")
 
 
 @register_loss("conditional")

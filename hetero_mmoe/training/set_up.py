@@ -20,6 +20,8 @@ from hetero_mmoe.model.contract import check_user_classes
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import Workdir, holds_run, is_warm_start, open_saved_store, reopen, start_or_resume
 from hetero_mmoe.training.job import Job, Recipe, Start
+from hetero_mmoe.training.loss_contract import find_broken_rule
+from hetero_mmoe.training.losses import build_loss
 from hetero_mmoe.training.shared_counts import share_counts
 
 
@@ -82,6 +84,11 @@ def _fit_and_check(recipe: Recipe, store: Store, folder: Path, config: Config) -
     if config.model.users_kinds:
         counts_shape = UserCounter(fitted).shape if fitted.has_counts else None
         check_user_classes(config, fitted.fields, fitted.tasks(store.description), counts_shape)
+    for kind in config.train.users_kinds:
+        if kind.role == "loss":
+            broken_rule = find_broken_rule(build_loss(config.train), fitted.tasks(store.description))
+            if broken_rule:
+                raise InputError(f"{kind.cls.__name__}, the loss {kind.name!r}, cannot be used: {broken_rule}.")
     return fitted
 
 
