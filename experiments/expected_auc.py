@@ -30,7 +30,7 @@ if __name__ == "__main__":
     for path in parser.parse_args().workdirs:
         workdir = open_workdir(path)
         store, test = workdir.store, workdir.store.rows("test")
-        scores = scoring.open_scorer(workdir, store).scores(load_best_model(path), test)
+        scores = scoring.open_scorer(workdir, store).score(load_best_model(path), test)
         pctr, pcto = (store.impressions[f"truth{task}"][test] for task in range(2))
         click, order = expected_auc(scores[:, 0], pctr, np.ones(len(pctr))), expected_auc(scores[:, 1], pcto, pctr)
         print(f"{path}: click {click:.4f}, order {order:.4f}")

@@ -40,7 +40,7 @@ def main() -> None:
     store = datasets.load("simulator", None, config.simulator)
     job = RankingJob(Workdir(store.path, config, fit(store, config), store))
     trainer, inputs = job.build_trainer(10**6), job.placement.put(job.feed.load(0))
-    state = job.placement.initialise(trainer.init_state, np.uint32(0), job.feed.example())
+    state = job.placement.initialise(trainer.init_state, np.uint32(0), job.feed.make_example())
     traced = jax.make_jaxpr(lambda state, x: trainer.step(state, unpack(x)), axis_env=[(AXIS, jax.device_count())])
     work = jax.device_count() * flops(traced(state, jax.tree.map(lambda x: np.asarray(x)[0], inputs)).jaxpr)
     step, square = job.placement.compile_step(trainer.step, state, inputs, 10**6), jax.numpy.ones((SIDE, SIDE))

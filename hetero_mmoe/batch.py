@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Batch", "Field", "Impressions", "NumberTask", "Targets", "Task", "Timelines"]
 
-Kind = Literal["id", "ids", "index", "number", "vector"]
+FieldKind = Literal["id", "ids", "index", "number", "vector"]
 
 FEW_IDS = 256
 HALF_LIVES = (3600.0, 86400.0, 14 * 86400.0, math.inf)
@@ -40,7 +40,7 @@ class Field:
     """One input of the model. `size` is the number of distinct ids or indices, or a vector's width."""
 
     name: str
-    kind: Kind
+    kind: FieldKind
     size: int = 1
     on_candidate: bool = True
     on_event: bool = False
@@ -99,4 +99,4 @@ class Examples(NamedTuple):
     batch: Batch
     targets: Targets
     seeds: UInt32[Array, " B"]  # for dropout
-    levels: Int[Array, "B features"] | None = None  # of the `training_only` features
+    categories: Int[Array, "B features"] | None = None  # of the `training_only` features

@@ -16,7 +16,7 @@ from hetero_mmoe.storage import files
 
 def file_of(location: str) -> Path:
     name, colon, _ = location.partition(".py:")
-    return files.expanded(f"{name}.py" if colon else name)
+    return files.expand_path(f"{name}.py" if colon else name)
 
 
 def read(location: str) -> ConfigDict | Mapping[str, Any]:

@@ -39,7 +39,7 @@ def load(location: str) -> registry.Kinds:
     """Returns the kinds that a file or a module registers. A file is looked for here, then beside the config file."""
     if location.endswith(".py"):
         for folder in (".", *reversed(sys.path)):
-            file = Path(folder) / files.expanded(location)
+            file = Path(folder) / files.expand_path(location)
             if file.is_file():
                 return _run(file.resolve().parent, file.stem)
     elif all(part.isidentifier() for part in location.split(".")):
@@ -70,7 +70,7 @@ def save(kinds: Sequence[registry.Kind], folder: Path) -> list[dict[str, Any]]:
         for name, source in program.sources.items():
             with files.atomic(folder / str(number) / name) as partial:
                 partial.write_bytes(source)
-        saved.append({"module": program.module, "checksums": checksums.of_folder(folder / str(number))})
+        saved.append({"module": program.module, "checksums": checksums.hash_folder(folder / str(number))})
     return saved
 
 

@@ -176,13 +176,13 @@ def shown(value: float | None) -> str:
     return f"{value:,.0f}" if isinstance(value, int) or value >= 1e4 else f"{value:.4f}"
 
 
-def judged_splits(results: dict[str, Any]) -> list[str]:
+def list_evaluated_splits(results: dict[str, Any]) -> list[str]:
     return [split for split in ("valid", "test") if split in results]
 
 
 def titles(results: dict[str, Any]) -> dict[str, str]:
     """Returns the `TITLES` of the metrics that some task of metrics.json or evaluation.json has."""
-    tasks = [task for split in judged_splits(results) for task in results[split].values()]
+    tasks = [task for split in list_evaluated_splits(results) for task in results[split].values()]
     had = {name for task in tasks for name, value in task.items() if value is not None or name not in _ONLY_IF_DEFINED}
     return {name: title for name, title in TITLES.items() if name in had}
 
@@ -191,7 +191,7 @@ def metric_rows(results: dict[str, Any]) -> list[list[str]]:
     """A table of the split, the task and the metrics of `titles`."""
     rows = []
     names = list(titles(results))
-    for split in judged_splits(results):
+    for split in list_evaluated_splits(results):
         for task, values in results[split].items():
             rows.append([split, task, *(shown(values.get(name)) for name in names)])
             best = results.get("best_attainable", {}).get(split, {}).get(task)

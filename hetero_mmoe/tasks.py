@@ -137,11 +137,11 @@ class NextItemTask(Task):
 ANY_EVENT = NextItemTask("next_item")  # what a next-item model predicts where no task says otherwise
 
 
-def conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
+def list_conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
     """Returns the positions of all the tasks that must be positive for the task `name` to be defined."""
     position = {task.name: i for i, task in enumerate(tasks)}
     given = tasks[position[name]].given
-    return [] if given is None else [*conditions(tasks, given), position[given]]
+    return [] if given is None else [*list_conditions(tasks, given), position[given]]
 
 
 def compute_scores(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:

@@ -61,7 +61,7 @@ def fingerprints(*texts):
 def counts_of(store, settings=None):
     """The lifelong counts by row, group and channel. The last axis ends with the undecayed count and the age."""
     config = resolve(settings or {})
-    return Batcher(store, fit(store, config), config).batch(np.arange(len(store))).impressions.counts
+    return Batcher(store, fit(store, config), config).gather_batch(np.arange(len(store))).impressions.counts
 
 
 def history(store, row, column="f0"):

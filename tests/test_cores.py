@@ -23,7 +23,7 @@ from hetero_mmoe import cores, files
 from hetero_mmoe.data.prepare.staging import staging
 from hetero_mmoe.devices import runtime
 runtime.set_up()
-with staging(files.cache_root()) as database:
+with staging(files.find_cache_root()) as database:
     counts = {"duckdb": database.row("SELECT current_setting('threads')")[0]}
 counts |= {"ours": cores.usable_cores(), "arrow": pyarrow.cpu_count(), "jax": jax.device_count()}
 counts |= {pool["user_api"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()}

@@ -126,7 +126,7 @@ def test_kills_at_random_moments(command, example, trained, tmp_path, request):
 
 
 def test_scratch_folders_of_the_dead_are_removed_and_those_of_the_living_are_not():
-    (dead := files.cache_root() / "scratch" / "dead").mkdir(parents=True)
+    (dead := files.find_cache_root() / "scratch" / "dead").mkdir(parents=True)
     with files.scratch() as first, files.scratch() as second:
         assert (dead.exists(), first.exists(), second.exists()) == (False, True, True)
     assert not first.exists()

@@ -137,4 +137,4 @@ def test_the_loader_of_user_states():
             loaded = read_state(data[:-8] + xxhash.xxh3_64_digest(data[:-8]), state)
         except InputError:
             continue
-        assert [array.shape for array in loaded.ranker_memory] == [(1, 3), (2,)]
+        assert [array.shape for array in loaded.ranker_state] == [(1, 3), (2,)]

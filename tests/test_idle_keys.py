@@ -90,7 +90,7 @@ def test_the_variants_that_are_called_one_model_have_one_program(stores, twins):
 def program(store, config):
     fitted = fit(store, config)
     model = Ranker(fitted.fields, store.description.tasks, config.model)
-    batch = Batcher(store, fitted, config).batch(np.arange(2))
+    batch = Batcher(store, fitted, config).gather_batch(np.arange(2))
     return str(jax.make_jaxpr(model.apply)(jax.eval_shape(model.init, jax.random.key(0), batch), batch))
 
 

@@ -141,7 +141,9 @@ def test_a_class_that_was_imported_as_usual_is_refused_once_it_is_edited(trained
     monkeypatch.setattr(registry, "_scopes", [{}])
     import_as_usual(MINE)
     copy, config = shutil.copytree(trained, tmp_path / "w"), resolve(TINY | {"model.experts": "wide"})
-    files.write_versioned(copy / "run.json", files.read_versioned(copy / "run.json", 9) | workdir.saved_form(config))
+    files.write_versioned(
+        copy / "run.json", files.read_versioned(copy / "run.json", 9) | workdir.serialise_config(config)
+    )
     assert workdir.open_workdir(copy).config == config
     import_as_usual(MINE.replace("gelu", "relu"))
     with pytest.raises(InputError, match="the code of the expert wide has changed"):

@@ -29,12 +29,12 @@ def embed_ids(
     """Returns the vector that the field `name` has for each id. `notify` hears of ids that training never met."""
     field = _find_field(workdir.fitted.fields, name)
     fingerprints = _read_ids(workdir.store, name, tabulate_ids(ids, name, "ids"), notify)
-    cells = halves(workdir.fitted.numbered(field, fingerprints))
+    cells = halves(workdir.fitted.apply_vocabulary(field, fingerprints))
     if field.kind == "ids":
         cells = cells[:, None]  # a list of one id in each cell
 
     def embed(bound: Any) -> Any:
-        return bound.field_vectors("candidates", {name: cells}, {})[name]
+        return bound.embed_fields("candidates", {name: cells}, {})[name]
 
     variables = {"params": unflatten_dict(params, sep="/")}
     return np.array(compiling.exact(module.apply)(variables, method=embed), np.float32)

@@ -9,7 +9,7 @@ from jaxtyping import Float, UInt64
 from hetero_mmoe import plugins
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.fitted import slot
+from hetero_mmoe.data.fitted import find_column
 from hetero_mmoe.data.ids import MISSING
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.errors import InputError
@@ -98,7 +98,7 @@ def _tabulate_events(workdir: Workdir, params: Params, log: Log, names: IdNames)
     }
     for field in workdir.fitted.fields:
         if field.on_event and field.kind in ("id", "ids", "number"):
-            columns[field.name] = _decode_cells(log, field, log.events[slot(log, field)][events], names)
+            columns[field.name] = _decode_cells(log, field, log.events[find_column(log, field)][events], names)
     return pa.table(columns)
 
 
@@ -107,7 +107,7 @@ def _decode_cells(log: Log, field: Field, stored: np.ndarray, names: IdNames) ->
         return pa.array(stored, from_pandas=True)  # so that NaN becomes null
     if field.kind == "id":
         return names.look_up(stored)
-    pool = log.pools[slot(log, field)]
+    pool = log.pools[find_column(log, field)]
     padded = pool.take(stored, int(pool.lengths(stored).max(initial=1)))
     is_present = padded != MISSING
     offsets = np.r_[0, is_present.sum(axis=1).cumsum()]

@@ -41,7 +41,7 @@ def fit(
     runtime.configure_jax()
     settings = config_file.read(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     if workdir is not None:
-        return _train_in(files.expanded(workdir), data, settings, data_dir)
+        return _train_in(files.expand_path(workdir), data, settings, data_dir)
 
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(files.scratch()) / "model"
@@ -56,7 +56,7 @@ def fit(
 def load(workdir: PathLike) -> Model:
     """Returns the best model of a folder that `fit`, `Model.save` or the command `train` wrote."""
     runtime.configure_jax()
-    return Model(open_workdir(files.expanded(workdir).absolute()))
+    return Model(open_workdir(files.expand_path(workdir).absolute()))
 
 
 def _train_in(folder: Path, data: datasets.Data | Store, settings: Settings, data_dir: PathLike | None) -> Model:

@@ -148,7 +148,7 @@ class Model:
 
     def save(self, workdir: str | os.PathLike[str]) -> None:
         """Copies the model into a new folder, which `load` and every command take as a workdir."""
-        target = files.expanded(workdir)
+        target = files.expand_path(workdir)
         outputs.check_folder(target)
         if target.resolve().is_relative_to(self.workdir.resolve()):
             raise InputError(f"{target} is inside the model's own folder. Name one beside it.")

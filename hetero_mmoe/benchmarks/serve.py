@@ -96,7 +96,7 @@ def run(
 def _build_untrained_server(store: Store, encoder: str, length: int) -> Server:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
     workdir = Workdir(store.path, config, fit(store, config), store)
-    example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int), 8)
+    example = Batcher(store, workdir.fitted, config).gather_batch(np.zeros(1, int), 8)
     params = jax.jit(lambda seed: build_ranker(workdir).init(make_key(seed), example))(np.uint32(0))["params"]
     return build_server(workdir, flatten_dict(params, sep="/"))
 

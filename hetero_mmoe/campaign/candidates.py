@@ -8,7 +8,7 @@ import numpy as np
 
 from hetero_mmoe.campaign import as_of
 from hetero_mmoe.campaign.effects import effects_of
-from hetero_mmoe.campaign.features import Cells, Examples, Values, fitted_feature
+from hetero_mmoe.campaign.features import ColumnValues, Examples, Values, fitted_feature
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.rows import LEFT_OUT, Rows
 from hetero_mmoe.campaign.table import Chosen, Table
@@ -107,7 +107,7 @@ def _settled(campaign: Campaign, rows: Rows, table: Table, dates: dict[str, Valu
 
 
 def examples_of(table: Table, rows: Rows, columns: Sequence[int], training: Chosen, validation: Chosen) -> Examples:
-    values: Cells = table.values(columns, training)
+    values: ColumnValues = table.values(columns, training)
     features, out_of_fold, labels, folds = [], {}, rows.labels[training], rows.folds[training]
     clusters = rows.clusters[training]
     units, words = table.reading.units_by_column, {column: word for column, _, word in table.reading.strays}

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, UInt64
 from hetero_mmoe.clusters import NO_KEY, Keys
 from hetero_mmoe.hashing import hash_rows, scramble
 
-Cells = Float[np.ndarray, "columns rows"]
+ColumnValues = Float[np.ndarray, "columns rows"]
 Hashes = UInt64[np.ndarray, "columns rows"]
 Flags = Bool[np.ndarray, " rows"]
 
@@ -35,7 +35,7 @@ class Repeats(NamedTuple):
         return self.surplus >= max(_FEWEST_COPIED, self.found / 3)
 
 
-def count_repeats(cells: Cells) -> Repeats:
+def count_repeats(cells: ColumnValues) -> Repeats:
     _, first_rows, sizes = np.unique(hash_rows(cells), return_index=True, return_counts=True)
     salts = scramble(np.arange(len(cells)))[:, None]
     cell_hashes = _drop_dependent_columns(scramble(scramble(cells[:, first_rows]) ^ salts))

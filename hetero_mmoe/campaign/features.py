@@ -16,7 +16,7 @@ from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
 # `dates` are days before the as-of time. Models of format 1 have `ids`, as they are spelled, and `times`, in seconds.
 Kind = Literal["categories", "numbers", "dates", "ids", "times"]
 Values = Float[np.ndarray, " rows"]
-Cells = Float[np.ndarray, "columns rows"]
+ColumnValues = Float[np.ndarray, "columns rows"]
 _BINS, _KNOTS = 10, 64
 
 
@@ -93,7 +93,7 @@ class Design(NamedTuple):
 
 
 def design(
-    features: Sequence[Feature], values: Cells, for_trees: bool, out_of_fold: Mapping[str, Values] | None = None
+    features: Sequence[Feature], values: ColumnValues, for_trees: bool, out_of_fold: Mapping[str, Values] | None = None
 ) -> Design:
     """`values` may have further columns. Training rows get their effects from `out_of_fold`."""
     inputs, owners = [], []
@@ -110,10 +110,10 @@ class Examples(NamedTuple):
     """Training and validation rows of some features."""
 
     features: list[Feature]
-    training: Cells
+    training: ColumnValues
     labels: Values
     out_of_fold: dict[str, Values]
-    validation: Cells
+    validation: ColumnValues
     validation_labels: Values
     clusters: Clusters
     validation_clusters: Clusters

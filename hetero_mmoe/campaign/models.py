@@ -13,7 +13,7 @@ from scipy.special import expit, logit
 
 from hetero_mmoe.campaign import migration
 from hetero_mmoe.campaign.as_of import Anchor, AsOf
-from hetero_mmoe.campaign.features import Cells, Feature, Values, design
+from hetero_mmoe.campaign.features import ColumnValues, Feature, Values, design
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 from hetero_mmoe.tabular.trees import Trees
@@ -35,36 +35,36 @@ class Model:
     gives_reasons: bool = True  # a model of format 1 does not know its training rows well enough
     date_order: str | None = None  # `day_first` or `month_first`, if the training table's dates showed one
 
-    def probabilities(self, values: Cells) -> Values:
+    def probabilities(self, values: ColumnValues) -> Values:
         logits = self.logits(values)
         return expit(np.interp(logits, *self.arrays["calibration"]) if "calibration" in self.arrays else logits)
 
-    def logits(self, values: Cells) -> Values:
+    def logits(self, values: ColumnValues) -> Values:
         return np.concatenate([self._logits(part) for part in _parts(values)])
 
-    def _logits(self, values: Cells) -> Values:
+    def _logits(self, values: ColumnValues) -> Values:
         if not self.trees:
             return self.arrays["intercept"] + self._terms(values).sum(axis=1)
         outputs = self._trees.predict(design(self.features, values, True).inputs)
         return logit(np.clip(outputs, 1e-6, 1 - 1e-6)) if self.kind == "random_forest" else outputs
 
-    def contributions(self, values: Cells) -> Float[np.ndarray, "rows features"]:
+    def contributions(self, values: ColumnValues) -> Float[np.ndarray, "rows features"]:
         """Returns how far each feature moves each row from the mean of the training rows: their Shapley values."""
         return np.concatenate([self._contributions(part) for part in _parts(values)])
 
-    def _contributions(self, values: Cells) -> Float[np.ndarray, "rows features"]:
+    def _contributions(self, values: ColumnValues) -> Float[np.ndarray, "rows features"]:
         if not self.trees:
             return self._terms(values) - self.arrays["means"][None]
         inputs, owners = design(self.features, values, True)
         averaged = self._trees.count() if self.kind == "random_forest" else 1
         return _by_feature(self._trees.compute_shapley_values(inputs) / averaged, owners)
 
-    def centred(self, training: Cells) -> "Model":
+    def centred(self, training: ColumnValues) -> "Model":
         """Returns a model that is a sum of terms, with their means."""
         means = self._terms(training[:, :: -(-training.shape[1] // _ROWS_AT_A_TIME)]).mean(axis=0)
         return dataclasses.replace(self, arrays=self.arrays | {"means": means})
 
-    def _terms(self, values: Cells) -> Float[np.ndarray, "rows features"]:
+    def _terms(self, values: ColumnValues) -> Float[np.ndarray, "rows features"]:
         if self.kind == "naive_bayes":
             return np.take_along_axis(self.arrays["evidence"], level_codes(self.features, values), 1).T
         inputs, owners = design(self.features, values, False)
@@ -103,11 +103,11 @@ def load_model(path: Path) -> Model:
         ) from None
 
 
-def level_codes(features: list[Feature], values: Cells) -> np.ndarray:
+def level_codes(features: list[Feature], values: ColumnValues) -> np.ndarray:
     return np.stack([feature.levels.codes(cells) for feature, cells in zip(features, values, strict=False)], dtype=int)
 
 
-def _parts(values: Cells) -> list[Cells]:
+def _parts(values: ColumnValues) -> list[ColumnValues]:
     return [values[:, at : at + _ROWS_AT_A_TIME] for at in range(0, values.shape[1], _ROWS_AT_A_TIME)]
 
 

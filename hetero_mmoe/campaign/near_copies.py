@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from scipy.spatial import KDTree, distance
 
-Cells = Float[np.ndarray, "columns rows"]
+ColumnValues = Float[np.ndarray, "columns rows"]
 Points = Float[np.ndarray, "rows columns"]
 
 FEWEST_COLUMNS, MOST_COLUMNS, FEWEST_VALUES = 3, 16, 20
@@ -18,7 +18,7 @@ _WIDER = 1.5
 _RADII = 0.5 / _WIDER ** np.arange(7, -1, -1)  # as shares of the distance to the last of the neighbours
 
 
-def place_rows(cells: Cells, sample: Cells) -> Points:
+def place_rows(cells: ColumnValues, sample: ColumnValues) -> Points:
     """Returns each cell's quantile in the sample, so that no unit or outlier decides a distance."""
     quantiles = [np.searchsorted(np.sort(known), values) for values, known in zip(cells, sample, strict=True)]
     return np.column_stack(quantiles) / sample.shape[1]

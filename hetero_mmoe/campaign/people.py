@@ -13,7 +13,7 @@ from jaxtyping import Bool, UInt64
 
 from hetero_mmoe.campaign import as_of
 from hetero_mmoe.campaign.categories import match_categories
-from hetero_mmoe.campaign.features import Cells, Feature, Values
+from hetero_mmoe.campaign.features import ColumnValues, Feature, Values
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.records import person_keys
 from hetero_mmoe.errors import InputError
@@ -29,7 +29,7 @@ _MOST_STRAYS = 0.05
 
 
 class People(NamedTuple):
-    values: Cells
+    values: ColumnValues
     keys: UInt64[np.ndarray, " rows"]  # the same for one person's rows, and `ids.MISSING` for a blank id
     written: pa.Table  # the id, the carried columns and the categories, as text
     as_of: Values  # in days since 1970

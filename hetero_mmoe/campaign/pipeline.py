@@ -13,7 +13,7 @@ from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.schema import is_blank
 from hetero_mmoe.selection.inputs import source_of
-from hetero_mmoe.selection.settings import MODELS, PARTS, Settings
+from hetero_mmoe.selection.settings import MODELS, PARTS, SelectionSettings
 from hetero_mmoe.storage import files
 from hetero_mmoe.tables import tfds
 from hetero_mmoe.tables.notation import SETTINGS
@@ -63,7 +63,7 @@ class Campaign:
     other_labels: tuple[str, ...]
     split: Split
     downsample: float  # others for each responder; 0 keeps all
-    selection: Settings
+    selection: SelectionSettings
     selects_by_trees: bool  # and not by the selection's method
     models: tuple[str, ...]
     tolerance: float
@@ -110,7 +110,7 @@ def _with_includes(path: Path, including: tuple[Path, ...], read: list[Path]) ->
         own["exclude"] = list(keys.exclude)
     merged: dict[str, Any] = {}
     for name in top.include:
-        included = _with_includes(path.parent / files.expanded(name), (*including, path.resolve()), read)
+        included = _with_includes(path.parent / files.expand_path(name), (*including, path.resolve()), read)
         merged = _merged(merged, included)
     return _merged(merged, {key: value for key, value in content.items() if key != "include"})
 
@@ -137,7 +137,7 @@ def _campaign(name: str, keys: TargetKeys, labels: tuple[str, ...]) -> Campaign:
     by_trees = options.get("method", "trees").lower() == "trees" and not options.keys() & PARTS.keys()
     options = {key: x for key, x in options.items() if not (by_trees and key == "method")}
     try:
-        selection = Settings(
+        selection = SelectionSettings(
             **options, **keys.model_dump(include={"categorical", "numeric", "keep", "exclude", "seed"})
         )
     except InputError as error:

@@ -12,11 +12,11 @@ from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.local import LocalBlocks
 from hetero_mmoe.selection.mrmr import Loaded, choose
 from hetero_mmoe.selection.sampling import gathered
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 from hetero_mmoe.selection.survey import extent_of, survey
 
 
-def pool(loaded: Loaded, names: Collection[str], settings: Settings) -> Loaded:
+def pool(loaded: Loaded, names: Collection[str], settings: SelectionSettings) -> Loaded:
     """Returns these columns of at most `max_rows` rows, gathered on this machine."""
     target = survey(loaded.blocks, loaded.extent, settings.task, settings.bins, bin_all=False).target
     block = gathered(loaded.blocks, target, settings.max_rows, settings.seed)
@@ -27,7 +27,7 @@ def pool(loaded: Loaded, names: Collection[str], settings: Settings) -> Loaded:
 
 
 def stability(
-    rows: Loaded, clusters_of: Callable[[Block], Clusters], settings: Settings, resamples: int
+    rows: Loaded, clusters_of: Callable[[Block], Clusters], settings: SelectionSettings, resamples: int
 ) -> dict[str, float]:
     """Returns the share of random halves of a `pool`'s clusters on which each column is among the picks."""
     (block,) = rows.blocks.reduce(lambda block: [block])
@@ -42,7 +42,10 @@ def stability(
 
 
 def correlations(rows: Loaded, groups: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
-    linear, found = Linear(rows.blocks, survey(rows.blocks, rows.extent, "auto", Settings.bins, bin_all=False)), {}
+    linear, found = (
+        Linear(rows.blocks, survey(rows.blocks, rows.extent, "auto", SelectionSettings.bins, bin_all=False)),
+        {},
+    )
     for group, names in groups.items():
         columns = np.array([rows.names.index(name) for name in names])
         matrix = linear.correlation(columns.repeat(len(names)), np.tile(columns, len(names))).reshape(len(names), -1)

@@ -133,7 +133,7 @@ def _fit(campaign: Campaign, identity: dict[str, Any], folder: Path, say: Say) -
     with files.atomic(folder) as partial:
         model.save(partial / _MODEL)
         about = {"format_version": FORMAT_VERSION, "release": __version__, "settings": identity}
-        files.write_versioned(partial / _RESULTS, about | results | {"checksums": checksums.of_folder(partial)})
+        files.write_versioned(partial / _RESULTS, about | results | {"checksums": checksums.hash_folder(partial)})
         files.write_json(partial / "selection.json", selection.to_json())
 
 

@@ -14,7 +14,7 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.campaign import list_file
 from hetero_mmoe.campaign.categories import count_unseen
 from hetero_mmoe.campaign.drift import Drift, drift
-from hetero_mmoe.campaign.features import Cells, Values
+from hetero_mmoe.campaign.features import ColumnValues, Values
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.people import People, read_people, warn_of_dates_read_as_numbers
 from hetero_mmoe.campaign.pipeline import Listing
@@ -81,7 +81,7 @@ def score(model: Model, results: dict[str, Any], target: str, scoring: Scoring, 
     return Scored(notes, plan(scores[order], results, listing), drifts)
 
 
-def _count_unseen(model: Model, values: Cells) -> Iterator[str]:
+def _count_unseen(model: Model, values: ColumnValues) -> Iterator[str]:
     columns = zip(model.features, values, strict=True)
     unseen = {feature.name: count_unseen(feature, cells) for feature, cells in columns if feature.is_category}
     counts = [f"{name} {count:,}" for name, count in unseen.items() if count]

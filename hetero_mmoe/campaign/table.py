@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int64, UInt64
 
 from hetero_mmoe.campaign.as_of import DAY, are_no_times, names_a_snapshot, refuse_column
-from hetero_mmoe.campaign.features import Cells, Kind
+from hetero_mmoe.campaign.features import ColumnValues, Kind
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.records import Records
 from hetero_mmoe.hashing import hash_rows
@@ -85,7 +85,7 @@ class Table:
     def kind(self, column: int) -> Kind:
         return "categories" if column in self.reading.categories else "dates" if column in self.dates else "numbers"
 
-    def cells(self, columns: Sequence[int], chosen: Chosen) -> Cells:
+    def cells(self, columns: Sequence[int], chosen: Chosen) -> ColumnValues:
         """Brings these cells to this machine. Dates are in seconds since 1970."""
         found = np.empty((len(columns), chosen.sum()))
         places = chosen.cumsum() - 1
@@ -93,7 +93,7 @@ class Table:
             found[:, places[rows]] = cells
         return found
 
-    def values(self, columns: Sequence[int], chosen: Chosen) -> Cells:
+    def values(self, columns: Sequence[int], chosen: Chosen) -> ColumnValues:
         """Returns the cells as a model takes them."""
         found = self.cells(columns, chosen)
         dates = np.isin(columns, self.dates)
@@ -137,6 +137,6 @@ def _hashes(
 
 def _cells(
     starts: Int64[np.ndarray, " files"], chosen: Chosen, columns: list[int], block: Block
-) -> list[tuple[Int64[np.ndarray, " rows"], Cells]]:
+) -> list[tuple[Int64[np.ndarray, " rows"], ColumnValues]]:
     rows = _numbers(starts, block)
     return [(rows[chosen[rows]], block.values[np.ix_(columns, chosen[rows])])]

@@ -39,7 +39,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    workdir = files.expanded(values.workdir)
+    workdir = files.expand_path(values.workdir)
     if workdir.is_file():
         raise InputError(f"--workdir={workdir} is a file. Name a folder.")
     if not values.config:
@@ -118,7 +118,7 @@ def _read_experiment(values: flags.FlagValues) -> "Experiment":
     if values.seeds is not None:
         replaced |= {"seeds": values.seeds, "primary_seeds": 0}
     if values.data:  # its words and others' figures are about the experiment's own data
-        data = values.data if values.data in datasets.NAMES else str(files.expanded(values.data).absolute())
+        data = values.data if values.data in datasets.NAMES else str(files.expand_path(values.data).absolute())
         title = f"{config_file.file_of(values.config).stem} on {Path(data).name}"
         replaced |= {"title": title, "data": data, "note": "", "published": {}}
     return parse(config_file.read(values.config), settings.overrides(values), **replaced)

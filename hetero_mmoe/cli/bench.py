@@ -35,7 +35,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, subject: str) -> None:
-    output = files.expanded(values.output)
+    output = files.expand_path(values.output)
     path = output if output.suffix == ".json" else output / f"{subject}.json"
     lengths, latents = _counts(values, "lengths"), _counts(values, "latents")
     report: Any

@@ -22,7 +22,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    print(f"The cache is {(root := files.cache_root())}.")
+    print(f"The cache is {(root := files.find_cache_root())}.")
     for name, what in _PARTS.items():
         before = _megabytes(root / name)
         for entry in (root / name).glob("*") if values.clear else ():

@@ -40,10 +40,10 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.campaign.run import run_pipeline, score_people
     from hetero_mmoe.tables.notation import Notation
 
-    workdir = files.expanded(values.workdir)
+    workdir = files.expand_path(values.workdir)
     if values.pipeline:
-        run_pipeline(files.expanded(values.pipeline), workdir, print)
+        run_pipeline(files.expand_path(values.pipeline), workdir, print)
     else:
-        people = str(files.expanded(values.score))
+        people = str(files.expand_path(values.score))
         notation = Notation(**settings.notation(values), exact_ids=values.exact_ids)
-        score_people(workdir, people, notation, values.as_of, listing, files.expanded(values.output), print)
+        score_people(workdir, people, notation, values.as_of, listing, files.expand_path(values.output), print)

@@ -28,7 +28,7 @@ def run(values: flags.FlagValues) -> None:
         from hetero_mmoe.text.embed import embed
 
     runtime.set_up()
-    output = files.expanded(values.output)
+    output = files.expand_path(values.output)
     done = embed(values.input, values.column, output, values.model, Notation(**settings.notation(values)), print)
     print(f"Wrote {done.rows:,} rows to {output}. Under `features`, add `{done.column}: vector`.")
     if done.empty:

@@ -29,7 +29,7 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.storage.workdir import open_workdir
 
     runtime.set_up()
-    workdir = open_workdir(files.expanded(values.workdir))
+    workdir = open_workdir(files.expand_path(values.workdir))
     data_dir = settings.path(values.data_dir)
     results, report = evaluate_workdir(workdir, values.data or None, data_dir, values.all_rows, print)
     display.print_metrics(results)

@@ -26,8 +26,8 @@ def run(values: flags.FlagValues) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # or full attention might take a kernel that only GPUs have
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the artifacts would name this machine's files
-    workdir = files.expanded(values.workdir)
-    output = files.expanded(values.output)
+    workdir = files.expand_path(values.workdir)
+    output = files.expand_path(values.output)
     if is_export(workdir):
         raise InputError(f"{values.workdir} is an export already. Name the folder that `train` wrote.")
     outputs.check_folder(output)

@@ -31,10 +31,10 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.serving.predict import predict
 
     runtime.set_up()
-    output = files.expanded(values.output)
+    output = files.expand_path(values.output)
     notation = settings.notation(values)
     scored = predict(
-        files.expanded(values.workdir),
+        files.expand_path(values.workdir),
         values.input,
         output,
         values.events,

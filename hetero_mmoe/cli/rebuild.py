@@ -22,5 +22,5 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.service.rebuild import rebuild
 
     runtime.set_up()
-    users = rebuild(files.expanded(values.workdir), values.states, settings.tables(values), print, values.same_log)
+    users = rebuild(files.expand_path(values.workdir), values.states, settings.tables(values), print, values.same_log)
     print(f"Built the states of {users:,} users, from the log and the events that were posted.")

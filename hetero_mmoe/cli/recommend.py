@@ -31,9 +31,9 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.serving.recommender.recommend import recommend
 
     runtime.set_up()
-    output = files.expanded(values.output)
+    output = files.expand_path(values.output)
     counts = recommend(
-        files.expanded(values.workdir),
+        files.expand_path(values.workdir),
         output,
         values.k,
         values.users,

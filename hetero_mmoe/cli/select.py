@@ -8,7 +8,7 @@ from absl import flags
 from hetero_mmoe.cli import engine
 from hetero_mmoe.cli.settings import define_notation
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.text_tables import TextTable, print_table
 
@@ -45,14 +45,14 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("target", None, "The column to predict.", flag_values=values)
     flags.DEFINE_string("output", None, "A .json file for the picks and the skipped columns.", flag_values=values)
     for name, text in _WORDS.items():
-        flags.DEFINE_string(name, getattr(Settings, name), text, flag_values=values)
+        flags.DEFINE_string(name, getattr(SelectionSettings, name), text, flag_values=values)
     for name, text in _LISTS.items():
         flags.DEFINE_list(name, [], text, flag_values=values)
     for name, text in _COUNTS.items():
-        flags.DEFINE_integer(name, getattr(Settings, name), text, flag_values=values)
+        flags.DEFINE_integer(name, getattr(SelectionSettings, name), text, flag_values=values)
     flags.DEFINE_bool("balance", False, "With --sample: equal classes, as far as they go.", flag_values=values)
     text = "The least that a pair's redundancy counts in a quotient."
-    flags.DEFINE_float("floor", Settings.floor, text, flag_values=values)
+    flags.DEFINE_float("floor", SelectionSettings.floor, text, flag_values=values)
     define_notation(values)
     engine.define(values)
 
@@ -61,10 +61,10 @@ def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.selection import select
     from hetero_mmoe.selection.mrmr import KEYS
 
-    settings: dict[str, Any] = {field.name: values[field.name].value for field in dataclasses.fields(Settings)}
-    Settings(**settings)  # a mistake should not wait for Spark to start
+    settings: dict[str, Any] = {field.name: values[field.name].value for field in dataclasses.fields(SelectionSettings)}
+    SelectionSettings(**settings)  # a mistake should not wait for Spark to start
     engine.check(values)
-    if (output := files.expanded(values.output)).is_dir():
+    if (output := files.expand_path(values.output)).is_dir():
         raise InputError(f"--output={output} is a folder. Name a .json file.")
     outputs.check_not_input(output, values.input)
     if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".yaml", ".yml"):

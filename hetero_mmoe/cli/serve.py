@@ -31,7 +31,7 @@ def run(values: flags.FlagValues) -> None:
         from hetero_mmoe.service.listen import serve
 
     runtime.set_up()
-    path = files.expanded(values.workdir)
+    path = files.expand_path(values.workdir)
     tables = settings.tables(values)
     say = functools.partial(print, flush=True)
     serve(path, tables, values.states, values.host, values.port, values.without_log, say)

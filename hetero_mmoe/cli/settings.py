@@ -99,4 +99,4 @@ def config(values: flags.FlagValues) -> "Config":
 
 
 def path(text: str | None) -> Path | None:
-    return files.expanded(text) if text else None
+    return files.expand_path(text) if text else None

@@ -20,5 +20,5 @@ def run(values: flags.FlagValues) -> None:
 
     from hetero_mmoe.datasets import simulated
 
-    description = simulated.write(config.simulator, files.expanded(values.output), values.format)
+    description = simulated.write(config.simulator, files.expand_path(values.output), values.format)
     print(f"Wrote four tables and {description}. To train on them, pass --data={description}.")

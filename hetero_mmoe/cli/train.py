@@ -38,7 +38,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.storage.workdir import check_usable, holds_run, resolve_for_workdir
 
-    workdir = files.expanded(values.workdir)
+    workdir = files.expand_path(values.workdir)
     given = settings.read_given_keys(values)
     start = _open_start(values, workdir)
     config = start.config(given) if start and not holds_run(workdir) else resolve_for_workdir(workdir, given)

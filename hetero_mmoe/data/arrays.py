@@ -11,6 +11,7 @@ from jaxtyping import Int, Int64, Shaped
 
 from hetero_mmoe.errors import InputError
 
+RowNumbers = Int[np.ndarray, " rows"]
 Columns = dict[str, np.ndarray]
 _VALUES_AT_A_TIME = 1 << 22
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.id_tables import choose_rate_and_l2, megabytes
+from hetero_mmoe.data.id_tables import choose_rate_and_l2, count_megabytes
 
 _TITLES = {"exact_values": "Exact values with a vector of their own", "counted_values": "Values that a state counts"}
 
@@ -19,7 +19,7 @@ def list_decisions(fitted: Fitted, config: Config) -> dict[str, dict[str, Any]]:
                 "ids": field.size - 1,
                 "buckets": field.buckets,
                 "columns": field.columns,
-                "megabytes": megabytes(field),
+                "megabytes": count_megabytes(field),
                 "restarts": field.restarts,
                 "learning_rate": learning_rate,
                 "l2": l2,

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Int64, UInt64
 
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.data.target_events import is_predictable
 from hetero_mmoe.hashing import hash_rows
 from hetero_mmoe.tables.times import EARLIEST, SECOND
@@ -33,7 +33,7 @@ def find_event_copies(
 
 def _find_second_before(events: Columns, row: int) -> int:
     """Returns the first of the user's events that `row`, or a later one, could be a copy of."""
-    return visible_range(events, events["user"][[row]], events["time"][[row]] - SECOND)["end"][0]
+    return find_visible_range(events, events["user"][[row]], events["time"][[row]] - SECOND)["end"][0]
 
 
 def _find_quick_repeats(
@@ -46,7 +46,7 @@ def _find_quick_repeats(
     pairs = pairs[order]
     times = events["time"][rows]
     # With each pair of a user and an item in the place of a user, a row's history is its earlier repeats.
-    earlier = visible_range({"user": pairs, "time": times}, pairs, times)
+    earlier = find_visible_range({"user": pairs, "time": times}, pairs, times)
     has_earlier = earlier["end"] > earlier["start"]
     gaps = times - times[earlier["end"] - 1]
     return rows[has_earlier & (gaps <= SECOND)]

@@ -31,7 +31,7 @@ class Fitted:
     has_counts: bool = False
     capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # how many values a user state counts
     means: dict[str, float] = dataclasses.field(default_factory=dict)  # of the tasks that are numbers
-    training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `fit_levels`
+    training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `fit_categories`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `read_pretraining`
     warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fit`
     keeps_tokens_read: bool = False  # whether a next-item model's memory has every token that it reads in training
@@ -70,7 +70,7 @@ class Fitted:
                 return np.clip((values - centre) / scale, -FAR_OUT, FAR_OUT)
         return scale_numbers(values, self.knots[field.name])
 
-    def numbered(self, field: Field, ids: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+    def apply_vocabulary(self, field: Field, ids: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
         """Returns the ids with their vocabulary rows as low halves. The high halves still tell unknown ids apart."""
         known = self._vocabularies.get(field.name)
         if known is None:
@@ -99,6 +99,6 @@ def scale_numbers(values: np.ndarray, knots: list[float]) -> Float32[np.ndarray,
     return np.interp(values, knots, np.linspace(0, 1, len(knots))).astype(np.float32)
 
 
-def slot(log: Log, field: Field) -> str:
+def find_column(log: Log, field: Field) -> str:
     """Returns the name of the field's column in the log."""
     return DERIVED.get(field.name) or log.description.slot(field.name)

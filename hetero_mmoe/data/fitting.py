@@ -13,13 +13,13 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.catalogue import item_columns
 from hetero_mmoe.data.description import CALENDAR
 from hetero_mmoe.data.exact_values import find_telling_values
-from hetero_mmoe.data.fitted import FAR_OUT, NUMBER_BINS, Fitted, scale_numbers, slot
+from hetero_mmoe.data.fitted import FAR_OUT, NUMBER_BINS, Fitted, find_column, scale_numbers
 from hetero_mmoe.data.heavy_users import find_capped_rows, is_within_cap
 from hetero_mmoe.data.id_tables import Usage, choose_tables
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.data.tally import Tally, merge_tallies, tally
-from hetero_mmoe.data.training_only import fit_levels
+from hetero_mmoe.data.tally import Tally, count_ids, merge_tallies
+from hetero_mmoe.data.training_only import fit_categories
 from hetero_mmoe.errors import InputError, suggest
 
 _SAMPLE_VALUES = 1 << 22
@@ -144,7 +144,7 @@ class TrainingCells:
 
     def read(self, field: Field) -> list[np.ndarray]:
         """Returns the field's cells on each side that has it: first the candidates, then the events."""
-        column = slot(self.store, field)
+        column = find_column(self.store, field)
         sides = []
         if field.on_candidate:
             sides.append(self.store.impressions[column][self._rows])
@@ -158,14 +158,14 @@ class TrainingCells:
 
     def tally_ids(self, field: Field, width: int) -> list[Tally]:
         """Returns how often each id occurs on each side. Of a cell with several ids, the first `width` count."""
-        pool = self.store.pools.get(slot(self.store, field))
+        pool = self.store.pools.get(find_column(self.store, field))
         tallies = []
         for cells in self.read(field):
-            tallies.append(tally(pool.take(chunk, width) if pool else chunk for chunk in _split_into_chunks(cells)))
+            tallies.append(count_ids(pool.take(chunk, width) if pool else chunk for chunk in _split_into_chunks(cells)))
         return tallies
 
     def find_longest_cell(self, field: Field) -> int:
-        offsets = self.store.pools[slot(self.store, field)].offsets
+        offsets = self.store.pools[find_column(self.store, field)].offsets
         longest = 1
         for cells in self.read(field):
             for chunk in _split_into_chunks(cells):
@@ -211,7 +211,7 @@ def _fit_knots(values: Float[np.ndarray, " rows"]) -> list[float]:
 
 def _fit_centre_and_scale(training: TrainingCells, field: Field) -> tuple[list[float], float]:
     """Returns the mean of a field's vectors, and their root mean square around it."""
-    pool = training.store.pools[slot(training.store, field)]
+    pool = training.store.pools[find_column(training.store, field)]
     size = max(pool.longest, 1)
     cells = training.sample(field, _SAMPLE_VALUES // size)
     vectors = pool.take(cells[cells > 0], size).astype(float) if cells.any() else np.zeros((1, size))
@@ -225,7 +225,7 @@ def _fit_centre_and_scale(training: TrainingCells, field: Field) -> tuple[list[f
 def _add_exact_values(store: Store, fields: list[Field], knots: dict[str, list[float]], most: int) -> list[Field]:
     """Returns the fields with `levels` for each number whose exact values tell something about a label."""
     owner_columns = [
-        slot(store, field) for field in fields if field.kind == "id" and field.is_large and field.on_candidate
+        find_column(store, field) for field in fields if field.kind == "id" and field.is_large and field.on_candidate
     ]
     if store.manifest["summary"]["splits"]["train"]["users"] > FEW_IDS:
         owner_columns.insert(0, "user")
@@ -235,7 +235,7 @@ def _add_exact_values(store: Store, fields: list[Field], knots: dict[str, list[f
     def add_levels(field: Field) -> Field:
         if field.kind != "number" or not field.on_candidate:
             return field
-        values = scale_numbers(_sample_training_column(store, slot(store, field)), knots[field.name])
+        values = scale_numbers(_sample_training_column(store, find_column(store, field)), knots[field.name])
         return dataclasses.replace(field, levels=find_telling_values(values, labels, owners, most))
 
     return [add_levels(field) for field in fields]
@@ -247,7 +247,7 @@ def _add_common_values(fitted: Fitted, tallies: dict[str, Tally]) -> Fitted:
     for field in fitted.fields:
         if field.kind == "id" and not field.on_candidate:
             common = np.array(tallies[field.name].most_common(_COMMON_VALUES), np.uint64)
-            field = dataclasses.replace(field, common=tuple(fitted.numbered(field, common).tolist()))
+            field = dataclasses.replace(field, common=tuple(fitted.apply_vocabulary(field, common).tolist()))
         fields.append(field)
     return dataclasses.replace(fitted, fields=tuple(fields))
 
@@ -259,7 +259,7 @@ def _find_mean_amounts(store: Store) -> dict[str, float]:
 
 def _fit_training_only(store: Store, excluded: tuple[str, ...]) -> dict[str, dict[str, list]]:
     names = [name for name in store.description.training_only if name not in excluded]
-    return {name: fit_levels(_sample_training_column(store, store.description.slot(name))) for name in names}
+    return {name: fit_categories(_sample_training_column(store, store.description.slot(name))) for name in names}
 
 
 def choose_capacity(training: TrainingCells, field: Field, config: Config) -> int:
@@ -274,7 +274,7 @@ def choose_capacity(training: TrainingCells, field: Field, config: Config) -> in
     if config.model.counted_values:
         return config.model.counted_values
     store = training.store
-    column = slot(store, field)
+    column = find_column(store, field)
     starts = store.impressions["start"][store.rows("train")]
     ends = store.impressions["end"][store.rows("train")]
     last_rows_of_users = np.flatnonzero(np.r_[starts[1:] != starts[:-1], True])

@@ -7,7 +7,9 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 
 
-def visible_range(events: Columns, users: UInt64[np.ndarray, " rows"], cutoffs: Int64[np.ndarray, " rows"]) -> Columns:
+def find_visible_range(
+    events: Columns, users: UInt64[np.ndarray, " rows"], visible_before: Int64[np.ndarray, " rows"]
+) -> Columns:
     """The `start` and `end` of each history in `events`, which are sorted by user and time.
 
     One bisection runs for all rows at once. A row with no user has no history.
@@ -17,7 +19,7 @@ def visible_range(events: Columns, users: UInt64[np.ndarray, " rows"], cutoffs: 
     low = start.copy()
     while len(open_rows := np.flatnonzero(low < high)):
         middle = (low[open_rows] + high[open_rows]) // 2
-        earlier = events["time"][middle] < cutoffs[open_rows]
+        earlier = events["time"][middle] < visible_before[open_rows]
         low[open_rows[earlier]] = middle[earlier] + 1
         high[open_rows[~earlier]] = middle[~earlier]
     return {"start": start, "end": low}

@@ -34,16 +34,16 @@ def choose_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Conf
         field.name: dataclasses.replace(
             field,
             buckets=embedding.buckets
-            or _power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
+            or _round_up_to_power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
             columns=config.model.width,
             restarts=usage[field.name].is_sparse if restart is None else restart,
         )
         for field in fields
         if field.is_large
     }
-    while not embedding.buckets and sum(map(megabytes, tables.values())) > embedding.megabytes:
-        largest = max(tables.values(), key=megabytes)
-        tables[largest.name] = _halved(largest, usage[largest.name], embedding)
+    while not embedding.buckets and sum(map(count_megabytes, tables.values())) > embedding.megabytes:
+        largest = max(tables.values(), key=count_megabytes)
+        tables[largest.name] = _halve(largest, usage[largest.name], embedding)
     return [tables.get(field.name, field) for field in fields]
 
 
@@ -54,11 +54,11 @@ def choose_rate_and_l2(field: Field, config: TrainConfig) -> tuple[float, float]
     return rate if given_rate is None else given_rate, l2 if given_l2 is None else given_l2
 
 
-def megabytes(field: Field) -> float:
+def count_megabytes(field: Field) -> float:
     return field.buckets * field.columns * 4 / 2**20
 
 
-def _halved(field: Field, usage: Usage, embedding: EmbeddingConfig) -> Field:
+def _halve(field: Field, usage: Usage, embedding: EmbeddingConfig) -> Field:
     """Returns the field with a table of half the size.
 
     Columns go first, since fewer rows mean more collisions. But an id that is used n times keeps n columns.
@@ -70,5 +70,5 @@ def _halved(field: Field, usage: Usage, embedding: EmbeddingConfig) -> Field:
     return dataclasses.replace(field, buckets=field.buckets // 2)
 
 
-def _power_of_two(at_least: int) -> int:
+def _round_up_to_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()

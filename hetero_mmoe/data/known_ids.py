@@ -15,7 +15,7 @@ from hetero_mmoe.data.description import Description, same_column
 from hetero_mmoe.data.id_matching import KnownColumn
 from hetero_mmoe.data.spelling import Spelling
 from hetero_mmoe.data.store import NAMES, Log, Store
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.tables.header import folded
 
 KnownIds = Mapping[str, KnownColumn]
@@ -105,7 +105,7 @@ def known_to(description: Description, trained: Store) -> KnownIds:
 
 
 def _distinct_ids(log: Log, slot: str) -> UInt64[np.ndarray, " ids"]:
-    return tally(part for table in (log.impressions, log.events) for part in stored_ids(table, slot, log.pools)).ids
+    return count_ids(part for table in (log.impressions, log.events) for part in stored_ids(table, slot, log.pools)).ids
 
 
 def _names(store: Store, met: UInt64[np.ndarray, " ids"] | None) -> pa.Array:

@@ -7,12 +7,12 @@ from hetero_mmoe.batch import Task
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tasks import conditions
+from hetero_mmoe.tasks import list_conditions
 
 
 def defined(tasks: tuple[Task, ...], labels: Shaped[np.ndarray, "rows tasks"]) -> Bool[np.ndarray, "rows tasks"]:
     """Returns where each task is defined: all the tasks that it is given are positive."""
-    return np.stack([(labels[:, conditions(tasks, task.name)] == 1).all(axis=1) for task in tasks], axis=1)
+    return np.stack([(labels[:, list_conditions(tasks, task.name)] == 1).all(axis=1) for task in tasks], axis=1)
 
 
 def read_labels(description: Description, chunk: Chunk) -> Float[np.ndarray, "rows tasks"]:

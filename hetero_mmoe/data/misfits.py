@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.fitting import list_store_fields
 from hetero_mmoe.data.store import Store
 
@@ -18,5 +18,5 @@ def find_misfits(fitted: Fitted, store: Store) -> Iterator[str]:
             yield f"it must have {field.name!r} as {field.kind}"
         elif field.on_event > other.on_event:
             yield f"its events must have {field.name!r}"
-        elif field.kind == "vector" and store.pools[slot(store, field)].longest not in (0, field.size):
+        elif field.kind == "vector" and store.pools[find_column(store, field)].longest not in (0, field.size):
             yield f"the vectors of {field.name!r} must have {field.size} numbers"

@@ -5,7 +5,7 @@ from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.store import Log
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.leaks.columns import Column
 
 _IDS_OF_A_CELL = 16
@@ -32,5 +32,5 @@ def plain_columns(log: Log, name: str, rows: Int64[np.ndarray, " rows"]) -> list
     pool = log.pools[slot]
     lists = pool.take(cells, min(max(pool.longest, 1), _IDS_OF_A_CELL))
     counts = Column(np.where(cells > 0, pool.lengths(cells), np.nan), False)
-    commonest = tally([lists]).most_common(_FLAGGED_IDS)
+    commonest = count_ids([lists]).most_common(_FLAGGED_IDS)
     return [counts, *(Column(1.0 * (lists == np.uint64(common)).any(axis=1), True) for common in commonest)]

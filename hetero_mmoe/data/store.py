@@ -78,7 +78,7 @@ class Store(Log):
         return slice(*self.manifest["splits"][split])
 
     @property
-    def judged(self) -> list[str]:
+    def evaluated_splits(self) -> list[str]:
         """The splits that a model is judged on. With `--all_rows`, there are only test rows."""
         return [split for split in SPLITS[1:] if self.rows(split).stop > self.rows(split).start]
 

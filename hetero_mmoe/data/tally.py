@@ -21,7 +21,7 @@ class Tally(NamedTuple):
         return float(self.counts.sum() / max(len(self.ids), 1))
 
 
-def tally(chunks: Iterable[UInt64[np.ndarray, "..."]]) -> Tally:
+def count_ids(chunks: Iterable[UInt64[np.ndarray, "..."]]) -> Tally:
     parts = [Tally(np.zeros(0, np.uint64), np.zeros(0, np.int64))]
     for chunk in chunks:
         parts.append(Tally(*np.unique(chunk[chunk != MISSING], return_counts=True)))

@@ -9,7 +9,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.clock import Clock
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.description_keys import MICROSECONDS
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.tables.reader import Source
@@ -144,7 +144,7 @@ def _explain_empty_histories(store: Store) -> str:
 
     def share_with_events(before: np.ndarray) -> float:
         """Returns the share of the rows whose user has an event before that time, other than the row itself."""
-        found = visible_range(store.events, users, before)
+        found = find_visible_range(store.events, users, before)
         is_itself = (before > times) & (rows_are_events or history.from_impressions)
         return float(np.mean(found["end"] - found["start"] > is_itself))
 

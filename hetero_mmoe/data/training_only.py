@@ -1,29 +1,29 @@
-"""The levels of features that only training has, such as an ad's position. Each level gets an offset of the logits."""
+"""Puts the values of `training_only` features, such as an ad's position, in categories. Each gets a logit offset."""
 
 import numpy as np
 from jaxtyping import Int32
 
-_MOST_LEVELS = 64
+_MOST_CATEGORIES = 64
 
 
-def fit_levels(values: np.ndarray) -> dict[str, list]:
-    """Returns, from the training rows, the `marks` that `level` needs and each level's `shares` of the rows."""
+def fit_categories(values: np.ndarray) -> dict[str, list]:
+    """Returns, from the training rows, the `marks` that `categorise` needs and each category's `shares` of the rows."""
     distinct, counts = np.unique(values[~np.isnan(values)] if values.dtype.kind == "f" else values, return_counts=True)
     if values.dtype.kind != "f":
-        marks = np.sort(distinct[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
-    elif len(distinct) > _MOST_LEVELS:
+        marks = np.sort(distinct[np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]])
+    elif len(distinct) > _MOST_CATEGORIES:
         marks = np.unique(np.nanquantile(values, np.linspace(0, 1, 16, endpoint=False), method="lower"))
     else:
         marks = distinct
     marks = marks[np.isfinite(marks)].tolist()
     return {
         "marks": marks,
-        "shares": (np.bincount(level(values, marks), minlength=len(marks) + 1) / len(values)).tolist(),
+        "shares": (np.bincount(categorise(values, marks), minlength=len(marks) + 1) / len(values)).tolist(),
     }
 
 
-def level(values: np.ndarray, marks: list) -> Int32[np.ndarray, "..."]:
-    """Returns the level of a number's range or of a common id. Level 0 has missing numbers and rare ids."""
+def categorise(values: np.ndarray, marks: list) -> Int32[np.ndarray, "..."]:
+    """Returns the category of a number's range or of a common id. Category 0 has missing numbers and rare ids."""
     at = np.searchsorted(known := np.array(marks, values.dtype), values, side="right")
     is_known = ~np.isnan(values) if values.dtype.kind == "f" else np.isin(values, known)
     return np.where(is_known, at, 0).astype(np.int32)

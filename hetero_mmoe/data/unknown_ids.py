@@ -12,7 +12,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.known_ids import KnownIds, id_columns, stored_ids
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Log
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 
 
 def count_unknown(description: Description, known: KnownIds, rows: Columns, pools: Mapping[str, Pool]) -> Counter[str]:
@@ -31,7 +31,7 @@ def describe_unknown(
     """Returns a notice of the unknown ids among some rows, which are called `what`, if they have any."""
     findings = []
     for name, slot in id_columns(description).items():
-        unknown = tally(_select_unknown(known, name, stored_ids(rows, slot, pools)))
+        unknown = count_ids(_select_unknown(known, name, stored_ids(rows, slot, pools)))
         if len(unknown.ids):
             total = sum(map(len, stored_ids(rows, slot, pools)))
             findings.append(f"{name} {unknown.counts.sum():,} of {total:,} ({len(unknown.ids):,} distinct)")

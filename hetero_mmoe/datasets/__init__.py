@@ -47,7 +47,7 @@ def load(
         frame_cache: Stands in for the cache if the description has DataFrames.
     """
     prepared = functools.partial(prepare, earlier=earlier, engine=engine, trained=trained)
-    folder = files.expanded(data_dir) if data_dir else None
+    folder = files.expand_path(data_dir) if data_dir else None
     if engine and folder:  # its executors work in other folders
         folder = folder.absolute()
     manifest = trained.manifest if trained else None
@@ -100,7 +100,7 @@ def _resolve_simulator(settings: Any) -> SimulatorConfig:
 
 
 def _find_description(data: str) -> Path:
-    path = files.expanded(data)
+    path = files.expand_path(data)
     if not path.is_file():
         raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
     if re.search(r"(?i)\.(csv|tsv|parquet|jsonl|xlsx)(\.(?!ya?ml)\w+)?$", data):

@@ -74,7 +74,7 @@ def _holding(landmark: str, root: Path) -> Path | None:
 def _download(name: str) -> Path:
     from tensorflow_datasets.core.download import DownloadManager
 
-    dataset, cache = DATASETS[name], files.cache_root() / "downloads" / name
+    dataset, cache = DATASETS[name], files.find_cache_root() / "downloads" / name
     with files.locked(cache, wait=True):
         if not (cache / "unpacked").exists():
             try:

@@ -29,9 +29,9 @@ class Placement:
         if model.config.keeps_state:  # a scan over time costs about the same for one timeline as for several
             self._micro_batch_tokens *= 4
         self._mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda device: device.process_index), AXIS)
-        tables_divide = all(rows % self._mesh.size == 0 for rows in model.buckets().values())
+        tables_divide = all(rows % self._mesh.size == 0 for rows in model.count_rows_by_table().values())
         self.shards_tables = config.shard_tables and tables_divide
-        self._sharded_paths = list(model.large_tables().values()) if self.shards_tables else []
+        self._sharded_paths = list(model.get_table_paths().values()) if self.shards_tables else []
 
     def layout(self, rows: int, length: int) -> tuple[int, int, int]:
         """Returns the shape (devices, micro-batches, rows) that holds `rows` with histories of `length` events."""

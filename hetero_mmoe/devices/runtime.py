@@ -39,7 +39,7 @@ def configure_jax() -> None:
         with contextlib.suppress(RuntimeError):  # JAX has been used, and has its devices
             jax.config.update("jax_num_cpu_devices", min(usable_cores(), _MOST_CPU_DEVICES))
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = files.cache_root() / "compiled"
+        folder = files.find_cache_root() / "compiled"
         folder.mkdir(mode=0o700, exist_ok=True)
         # A subfolder, since JAX evicts only the entries that it wrote while the cache had a size limit.
         jax.config.update("jax_compilation_cache_dir", str(folder / "bounded"))

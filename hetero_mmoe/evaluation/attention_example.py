@@ -7,7 +7,7 @@ from jaxtyping import Int, UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.fitted import DERIVED, slot
+from hetero_mmoe.data.fitted import DERIVED, find_column
 from hetero_mmoe.data.personal import personal_columns
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.scoring.attention_weights import compute_attention_weights
@@ -70,7 +70,7 @@ def _write_cells(
     store: Store, table: Columns, field: Field, rows: Int[np.ndarray, " rows"], user: np.uint64
 ) -> list[str]:
     """Returns the text of one user's cells. An id that only this user has, such as a device's, is hidden."""
-    stored = table[slot(store, field)][rows]
+    stored = table[find_column(store, field)][rows]
     if field.kind == "number":
         return ["" if np.isnan(value) else f"{value:g}" for value in stored]
     cells = _take_ids(store, field, stored)
@@ -90,10 +90,10 @@ def _sample_ids_of_others(store: Store, field: Field, user: np.uint64) -> UInt64
     """Returns the field's ids in a sample of the other users' events."""
     sample = slice(None, None, len(store.events["user"]) // _SAMPLED_EVENTS + 1)
     is_other = store.events["user"][sample] != user
-    return _take_ids(store, field, store.events[slot(store, field)][sample][is_other])
+    return _take_ids(store, field, store.events[find_column(store, field)][sample][is_other])
 
 
 def _take_ids(store: Store, field: Field, stored: np.ndarray) -> UInt64[np.ndarray, "rows ids"]:
     if field.kind == "ids":
-        return store.pools[slot(store, field)].take(stored, _IDS_OF_A_CELL)
+        return store.pools[find_column(store, field)].take(stored, _IDS_OF_A_CELL)
     return stored[:, None]

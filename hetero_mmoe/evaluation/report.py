@@ -7,7 +7,7 @@ from typing import Any
 from hetero_mmoe import page
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.evaluation import figures
-from hetero_mmoe.metrics import judged_splits, metric_rows, shown, titles
+from hetero_mmoe.metrics import list_evaluated_splits, metric_rows, shown, titles
 from hetero_mmoe.scoring.importance import LEADING_INPUTS
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.workdir import Workdir
@@ -112,7 +112,9 @@ def _render_importance(importance: dict[str, Any]) -> Iterator[str]:
 
 def _render_slices(results: dict[str, Any], tasks: list[str]) -> Iterator[str]:
     # The results may have a next-item task too, whose metrics the slices lack.
-    columns = titles({split: {task: results[split][task] for task in tasks} for split in judged_splits(results)})
+    columns = titles(
+        {split: {task: results[split][task] for task in tasks} for split in list_evaluated_splits(results)}
+    )
     for grouping, groups in results["slices"].items():
         rows = []
         for task in tasks:

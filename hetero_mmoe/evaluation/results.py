@@ -15,7 +15,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.evaluation.attention_example import build_attention_example
 from hetero_mmoe.scoring.importance import measure_importance
 from hetero_mmoe.scoring.scorer import Scorer, open_scorer
-from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.suspects import warn_of_leaks
 from hetero_mmoe.scoring.task_metrics import (
     Scores,
     TaskMetrics,
@@ -23,7 +23,7 @@ from hetero_mmoe.scoring.task_metrics import (
     find_counted_rows,
     warn_of_constant_models,
 )
-from hetero_mmoe.storage.saved_model import Params, best_step, load_best_model
+from hetero_mmoe.storage.saved_model import Params, find_best_step, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import compute_scores
 from hetero_mmoe.training.checkpoint import Checkpoints
@@ -44,20 +44,20 @@ def build_ranker_results(workdir: Workdir, store: Store) -> dict[str, Any]:
     log_scorer = open_scorer(workdir, store, np.arange(store.rows("train").stop, len(store)))
     by_split = {}
     warnings = []
-    if "valid" in store.judged:
+    if "valid" in store.evaluated_splits:
         valid = store.rows("valid")
-        by_split["valid"] = compute_task_metrics(store, valid, log_scorer.scores(params, valid))
+        by_split["valid"] = compute_task_metrics(store, valid, log_scorer.score(params, valid))
         warnings += warn_of_constant_models(store, by_split["valid"], workdir.config.train.task_weights)
 
     test = store.rows("test")
     scores, gate_use = _score_with_gates(workdir, log_scorer, params, test)
     by_split["test"] = compute_task_metrics(store, test, scores)
-    warnings += doubt_tasks(store, workdir.config.data.exclude, "test", by_split["test"])
+    warnings += warn_of_leaks(store, workdir.config.data.exclude, "test", by_split["test"])
     warnings += _warn_of_collapsed_gates(gate_use)
 
     results = {
         "format_version": FORMAT_VERSION,
-        "step": best_step(workdir.path),
+        "step": find_best_step(workdir.path),
         **by_split,
         "best_attainable": {split: _measure_true_probabilities(store, store.rows(split)) for split in by_split},
         "slices": _measure_slices(workdir.store, store, test, scores),
@@ -71,10 +71,10 @@ def build_ranker_results(workdir: Workdir, store: Store) -> dict[str, Any]:
 
 
 def warn_if_unfinished(workdir: Workdir) -> list[str]:
-    progress = Checkpoints(workdir.path).progress()
+    progress = Checkpoints(workdir.path).read_progress()
     if progress.finished:
         return []
-    step = max(progress.step, best_step(workdir.path))
+    step = max(progress.step, find_best_step(workdir.path))
     return [f"Training has not finished. This is the best model up to step {step:,}."]
 
 
@@ -107,7 +107,7 @@ def _score_with_gates(workdir: Workdir, log_scorer: Scorer, params: Params, rows
     """The gate use is empty if the mixture gives no gates."""
     score_parts = []
     gate_sums: list[Float[np.ndarray, "tasks E"]] = []
-    for output in log_scorer.outputs(params, rows):
+    for output in log_scorer.iterate_outputs(params, rows):
         score_parts.append(compute_scores(workdir.tasks, output.logits))
         if output.gates is not None:
             gate_sums.append(np.asarray(output.gates).sum(axis=0, dtype=float))

@@ -22,26 +22,29 @@ class Suspect(NamedTuple):
     name: str
     advice: str
     training: Shaped[np.ndarray, " training_rows"]
-    judged: Shaped[np.ndarray, " judged_rows"]
+    evaluated: Shaped[np.ndarray, " evaluated_rows"]
     is_category: bool
 
 
 def doubt_result(
     model_auc: float,
     training_labels: Bool[np.ndarray, " training_rows"],
-    judged_labels: Bool[np.ndarray, " judged_rows"],
+    evaluated_labels: Bool[np.ndarray, " evaluated_rows"],
     list_suspects: Callable[[], Iterable[Suspect]],
 ) -> str | None:
     """Returns a warning if the AUC is near perfect, or if it is very high and one suspect alone reaches that too.
 
     `list_suspects` is called only for a high AUC. Of suspects that do equally well, the first is named.
     """
-    if model_auc < _TOO_GOOD_FOR_ONE_CAUSE or min(judged_labels.sum(), (~judged_labels).sum()) < _FEWEST_OF_A_CLASS:
+    if (
+        model_auc < _TOO_GOOD_FOR_ONE_CAUSE
+        or min(evaluated_labels.sum(), (~evaluated_labels).sum()) < _FEWEST_OF_A_CLASS
+    ):
         return None
     likeliest = None
     best = 0.5
     for suspect in list_suspects():
-        alone = auc(judged_labels, _predict_alone(suspect, training_labels), np.ones(len(judged_labels))) or 0.5
+        alone = auc(evaluated_labels, _predict_alone(suspect, training_labels), np.ones(len(evaluated_labels))) or 0.5
         if alone > best + _TIE:
             likeliest = suspect
             best = alone
@@ -56,15 +59,17 @@ def doubt_result(
     return f"{doubt} The likeliest cause is {likeliest.name}, which alone gives {best:.3f}. {likeliest.advice}"
 
 
-def _predict_alone(suspect: Suspect, labels: Bool[np.ndarray, " training_rows"]) -> Float[np.ndarray, " judged_rows"]:
-    """Returns, for each judged row, the smoothed rate of the training rows with its category or in its range."""
-    values = np.concatenate([suspect.training, suspect.judged])
+def _predict_alone(
+    suspect: Suspect, labels: Bool[np.ndarray, " training_rows"]
+) -> Float[np.ndarray, " evaluated_rows"]:
+    """Returns, for each evaluated row, the smoothed rate of the training rows with its category or in its range."""
+    values = np.concatenate([suspect.training, suspect.evaluated])
     if not suspect.is_category and np.isfinite(suspect.training).any():
         edges = np.quantile(suspect.training[np.isfinite(suspect.training)], np.linspace(0, 1, _BINS), method="lower")
         ranges = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
         values = np.where(np.isnan(values), -1, ranges)
     distinct, levels = np.unique(values, return_inverse=True)
-    training, judged = np.split(levels, [len(labels)])
+    training, evaluated = np.split(levels, [len(labels)])
     positives = np.bincount(training, labels, len(distinct))
     rows = np.bincount(training, minlength=len(distinct))
-    return ((positives + labels.mean()) / (rows + 1))[judged]
+    return ((positives + labels.mean()) / (rows + 1))[evaluated]

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from hetero_mmoe.model import quadratic
-from hetero_mmoe.model.cpu_layers import product
+from hetero_mmoe.model.cpu_layers import matmul
 from hetero_mmoe.model.softmax import masked_softmax
 from hetero_mmoe.registry import register_attention
 
@@ -127,7 +127,7 @@ class LatentAttention(Attention):
         absorbed_keys = scale * jnp.einsum("ble,ehc,dhc->bhld", z, key, query)
         absorbed_values = jnp.einsum("ble,ehc,dhc->bhld", z, value, out)
         weights = nn.softmax(_dot_with_tokens(absorbed_keys, tokens), axis=2)
-        return product(_merge_heads(weights).mT, _merge_heads(absorbed_values))
+        return matmul(_merge_heads(weights).mT, _merge_heads(absorbed_values))
 
 
 def _dot_with_tokens(vectors: Float[Array, "B H L D"], tokens: Float[Array, "B N D"]) -> Float[Array, "B H L N"]:

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from hetero_mmoe.model.field_embed import ramps
+from hetero_mmoe.model.field_embed import encode_ramps
 
 _PRIOR_EVENTS = 2
 _LOG_SCALE = 4
@@ -46,8 +46,8 @@ class CountEmbed(nn.Module):
         rows = len(counts)
         lifelong_count = counts[:, :, 0, -2]
         age = counts[:, :, 0, -1]
-        count_ramps = ramps(jnp.log2(1 + lifelong_count) / _LOG2_LARGEST_COUNT, 10) + 0.5
-        age_ramps = jnp.where(age[..., None] < 0, 0, 0.5 - ramps(_scale_age(age), 14))
+        count_ramps = encode_ramps(jnp.log2(1 + lifelong_count) / _LOG2_LARGEST_COUNT, 10) + 0.5
+        age_ramps = jnp.where(age[..., None] < 0, 0, 0.5 - encode_ramps(_scale_age(age), 14))
         features = jnp.concatenate([count_features(counts), count_ramps, age_ramps], axis=-1)
 
         kernel = self.param("kernel", nn.initializers.normal(0.01), (*features.shape[1:], max(self.width // 2, 1)))

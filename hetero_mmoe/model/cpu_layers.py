@@ -34,7 +34,7 @@ class Linear(nn.Module):
         if gain is not None:
             kernel = gain[:, None] * kernel
         rows = x.reshape(-1, x.shape[-1])
-        y = product(rows, jnp.asarray(kernel, x.dtype))
+        y = matmul(rows, jnp.asarray(kernel, x.dtype))
         if self.use_bias:
             bias = self.param("bias", nn.initializers.zeros, (self.features,))
             # Added as a product with ones, so that its gradient is a product too, and not a sum over the rows.
@@ -42,6 +42,6 @@ class Linear(nn.Module):
         return y.reshape(*x.shape[:-1], self.features)
 
 
-def product(rows: Float[Array, "*B N D"], kernel: Float[Array, "*B D F"]) -> Float[Array, "*B N F"]:
+def matmul(rows: Float[Array, "*B N D"], kernel: Float[Array, "*B D F"]) -> Float[Array, "*B N F"]:
     """Returns a batched matrix product. The barrier keeps XLA from computing its gradient again, transposed."""
     return jax.lax.optimization_barrier(rows @ kernel)

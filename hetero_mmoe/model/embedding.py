@@ -106,7 +106,7 @@ class VocabularyEmbed(nn.Module):
         return rows[..., 0, :]
 
 
-def rows_end_to_end(
+def find_concatenated_rows(
     ids: UInt32[Any, "F *shape 2"], sizes: Sequence[int], config: EmbeddingConfig
 ) -> Int[Array, "F *shape k"]:
     """Returns the row numbers that F fields' ids pick in the concatenation of their tables, which have these sizes."""

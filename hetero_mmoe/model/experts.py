@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hetero_mmoe.config import NotEmpty, Range
-from hetero_mmoe.model.cpu_layers import product
+from hetero_mmoe.model.cpu_layers import matmul
 from hetero_mmoe.registry import register_expert
 
 # Tables may start at zero. With zero biases too, no gradient would pass a ReLU or a norm.
@@ -124,6 +124,6 @@ def _compute_next_maps(
     flat_kernel = kernel.transpose(2, 0, 1).reshape(field_count * new_count, old_count)
     flat_maps = maps.swapaxes(0, 1).reshape(old_count, rows * width)
     flat_fields = fields.swapaxes(0, 1).reshape(field_count, 1, rows * width)
-    mixed_maps = product(flat_kernel, flat_maps).reshape(field_count, new_count, rows * width)
+    mixed_maps = matmul(flat_kernel, flat_maps).reshape(field_count, new_count, rows * width)
     new_maps = (mixed_maps * flat_fields).sum(axis=0)
     return new_maps.reshape(new_count, rows, width).swapaxes(0, 1)

@@ -34,7 +34,7 @@ class FieldEmbed(nn.Module):
     def setup(self) -> None:
         config = self.embedding
         columns = self.field.columns or self.width
-        buckets = table_size(self.field, config)
+        buckets = count_table_rows(self.field, config)
         if config.vocabulary and self.field.is_large:
             self.ids: VocabularyEmbed | MultiHashEmbed = VocabularyEmbed(buckets, columns)
         elif self.field.kind in ("id", "ids"):
@@ -54,7 +54,7 @@ class FieldEmbed(nn.Module):
                 table = self.param("table", _initializer, (self.field.size, self.width))
                 return jnp.take(table, cells, axis=0, mode="clip")
             case "number":
-                return self._project(ramps(cells, _NUMBER_PIECES), jnp.isfinite(cells)[..., None])
+                return self._project(encode_ramps(cells, _NUMBER_PIECES), jnp.isfinite(cells)[..., None])
             case "vector":
                 return self._project(cells / self.field.size**0.5, jnp.isfinite(cells))
             case _:
@@ -103,7 +103,7 @@ def embed_levels(
     return one_hot.astype(tables.dtype) @ tables[table_row]
 
 
-def table_size(field: Field, config: EmbeddingConfig) -> int:
+def count_table_rows(field: Field, config: EmbeddingConfig) -> int:
     """Returns the number of rows of a field's table. A small field gets 16 for each id, so that hardly any collide."""
     buckets = field.buckets or config.buckets or _UNFITTED_BUCKETS
     return buckets if field.is_large else min(buckets, max(16 * field.size, 256))
@@ -114,7 +114,7 @@ def is_present(ids: UInt32[Array, "*shape 2"]) -> Bool[Array, "*shape"]:
     return (ids[..., 0] | ids[..., 1]) != 0
 
 
-def ramps(x: Float[Array, "*shape"], pieces: int) -> Float[Array, "*shape pieces"]:
+def encode_ramps(x: Float[Array, "*shape"], pieces: int) -> Float[Array, "*shape pieces"]:
     """Returns a piecewise-linear encoding of x: ramp i rises from -1/2 to 1/2 across the i-th piece of [0, 1]."""
     starts = jnp.arange(pieces, dtype=jnp.float32)
     starts = jnp.expand_dims(starts, range(x.ndim))

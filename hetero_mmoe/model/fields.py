@@ -12,11 +12,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from hetero_mmoe.batch import Field, Task, Timelines
 from hetero_mmoe.config import ModelConfig
-from hetero_mmoe.model.embedding import rows_end_to_end
-from hetero_mmoe.model.field_embed import FieldEmbed, table_size
+from hetero_mmoe.model.embedding import find_concatenated_rows
+from hetero_mmoe.model.field_embed import FieldEmbed, count_table_rows
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.relation import RelationEmbed
-from hetero_mmoe.model.together import FEWEST, together
+from hetero_mmoe.model.together import FEWEST_TO_VECTORISE, apply_vectorised
 
 TableRows = dict[str, dict[str, Array]]
 """The rows that a batch reads in the large tables: by field, and then by side, which is "events" or "candidates".
@@ -33,7 +33,7 @@ class FieldModel(nn.Module):
     config: ModelConfig = ModelConfig()
     sums_ids: ClassVar[bool] = False  # whether a cell with several ids gets their sum, in place of their mean
 
-    def sides(self, batch: Any) -> Mapping[str, Mapping[str, ArrayLike]]:
+    def get_cells_by_side(self, batch: Any) -> Mapping[str, Mapping[str, ArrayLike]]:
         """Returns the cells that the model embeds, under "events" and "candidates"."""
         raise NotImplementedError
 
@@ -50,20 +50,20 @@ class FieldModel(nn.Module):
         self.encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, relation=self.relation)
 
     @nn.nowrap
-    def make_event_embedder(self, timelines: Timelines, rows: TableRows | None = None) -> "EventEmbedder":
-        embed = EventEmbedder(self, timelines, rows or {})
+    def make_event_embedder(self, timelines: Timelines, table_rows: TableRows | None = None) -> "EventEmbedder":
+        embed = EventEmbedder(self, timelines, table_rows or {})
         if self.is_initializing():
             embed.by_field()  # so that every field has its parameters, whichever ones the encoder reads
         return embed
 
     @nn.nowrap
-    def field_vectors(
-        self, side: str, cells: Mapping[str, ArrayLike], rows: TableRows, index: Any = ...
+    def embed_fields(
+        self, side: str, cells: Mapping[str, ArrayLike], table_rows: TableRows, index: Any = ...
     ) -> dict[str, Array]:
-        """Embeds `cells[name][index]` for each field. Where `rows` has a field, its table is not read."""
+        """Embeds `cells[name][index]` for each field. Where `table_rows` has a field, its table is not read."""
         embeds = {field.name: getattr(self, f"field_{i}") for i, field in enumerate(self.fields) if field.name in cells}
         cells = {name: jnp.asarray(cells[name])[index] for name in embeds}
-        given_rows = {name: rows[name][side][index] for name in embeds if side in rows.get(name, {})}
+        given_rows = {name: table_rows[name][side][index] for name in embeds if side in table_rows.get(name, {})}
 
         # Fields that differ only in their parameters are embedded as one, which keeps the compiled program small.
         groups: dict[tuple, list[str]] = {}
@@ -75,29 +75,29 @@ class FieldModel(nn.Module):
 
         vectors: dict[str, Array] = {}
         for names in groups.values():
-            if len(names) < FEWEST:
+            if len(names) < FEWEST_TO_VECTORISE:
                 vectors |= {name: embeds[name](cells[name], given_rows.get(name)) for name in names}
             else:
                 vectors |= _embed_together({name: embeds[name] for name in names}, cells, given_rows)
         return {name: vectors[name] for name in embeds}
 
     @nn.nowrap
-    def large_tables(self) -> dict[str, str]:
+    def get_table_paths(self) -> dict[str, str]:
         """Returns the parameter paths of the tables that get sparse updates, by field."""
         return {field.name: f"field_{i}/ids/table" for i, field in enumerate(self.fields) if field.is_large}
 
     @nn.nowrap
-    def buckets(self) -> dict[str, int]:
+    def count_rows_by_table(self) -> dict[str, int]:
         """Returns the number of rows of each large table, by field."""
-        return {field.name: table_size(field, self.config.embedding) for field in self.fields if field.is_large}
+        return {field.name: count_table_rows(field, self.config.embedding) for field in self.fields if field.is_large}
 
     @nn.nowrap
-    def look_ups(self, fields: Sequence[str], batch: Any) -> dict[str, Int[Array, "fields ..."]]:
+    def find_table_rows(self, fields: Sequence[str], batch: Any) -> dict[str, Int[Array, "fields ..."]]:
         """Returns, by side, the row numbers that a batch reads in the concatenation of some fields' large tables."""
-        sizes = [self.buckets()[field] for field in fields]
+        sizes = [self.count_rows_by_table()[field] for field in fields]
         return {
-            side: rows_end_to_end(stack_cells(cells, fields), sizes, self.config.embedding)
-            for side, cells in self.sides(batch).items()
+            side: find_concatenated_rows(stack_cells(cells, fields), sizes, self.config.embedding)
+            for side, cells in self.get_cells_by_side(batch).items()
             if fields[0] in cells
         }
 
@@ -112,7 +112,7 @@ class EventEmbedder:
 
     model: FieldModel
     timelines: Timelines
-    rows: TableRows
+    table_rows: TableRows
 
     def __call__(
         self, timeline: Int[Array, "..."] | None = None, position: Int[Array, "..."] | None = None
@@ -125,12 +125,12 @@ class EventEmbedder:
     ) -> dict[str, Float[Array, "... D"]]:
         """Returns each field's vectors, by its name. Once compiled, those that go unused cost nothing."""
         if timeline is None and position is None:
-            return self.model.field_vectors("events", self.timelines.fields, self.rows)
+            return self.model.embed_fields("events", self.timelines.fields, self.table_rows)
         if timeline is None or position is None:
             raise TypeError("To embed some events, give both their `timeline` and their `position`.")
         last = self.timelines.time.shape[1] - 1
         index = tuple(jnp.broadcast_arrays(timeline, position.clip(0, last)))
-        return self.model.field_vectors("events", self.timelines.fields, self.rows, index)
+        return self.model.embed_fields("events", self.timelines.fields, self.table_rows, index)
 
 
 def _embed_together(
@@ -145,7 +145,7 @@ def _embed_together(
         table_rows = jnp.stack([given_rows[name] for name in names])
     elif modules[0].field.kind in ("id", "ids"):
         table_rows = _look_up_together(modules, stacked_cells)
-    vectors = together(modules, stacked_cells, table_rows, without="ids")
+    vectors = apply_vectorised(modules, stacked_cells, table_rows, without="ids")
     return dict(zip(names, jnp.unstack(vectors), strict=True))
 
 
@@ -156,7 +156,7 @@ def _look_up_together(embeds: Sequence[FieldEmbed], ids: Shaped[Array, "fields .
     config = dataclasses.replace(config, vocabulary=config.vocabulary and is_large)
     tables = [embed.get_id_table() for embed in embeds]
     sizes = [len(table) for table in tables]
-    row_numbers = rows_end_to_end(ids, sizes, config)
+    row_numbers = find_concatenated_rows(ids, sizes, config)
     if not is_large:
         return jnp.take(jnp.concatenate(tables), row_numbers, axis=0, mode="clip")
     # Large tables are read one by one, since concatenating would copy them.

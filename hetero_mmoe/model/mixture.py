@@ -13,7 +13,7 @@ from hetero_mmoe.config import ModelConfig, NotEmpty, Range
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.experts import INITIAL_BIAS, Expert, Mlp
 from hetero_mmoe.model.kinds import build
-from hetero_mmoe.model.together import FEWEST, together
+from hetero_mmoe.model.together import FEWEST_TO_VECTORISE, apply_vectorised
 from hetero_mmoe.registry import register_mixture
 
 Gating = Literal["mmoe", "one_gate", "shared_bottom"]
@@ -70,9 +70,9 @@ class Mixture(nn.Module):
         """Returns each task's logit, from an MLP of its own."""
         towers = [Mlp(self.tower, name=f"tower_{task}") for task in range(self.tasks)]
         heads = [nn.Dense(1, name=f"logit_{task}") for task in range(self.tasks)]
-        if self.tasks >= FEWEST:
+        if self.tasks >= FEWEST_TO_VECTORISE:
             by_task = mixed.swapaxes(0, 1)[:, :, None]
-            return together(heads, together(towers, by_task))[..., 0].T
+            return apply_vectorised(heads, apply_vectorised(towers, by_task))[..., 0].T
         logits = [heads[task](towers[task](mixed[:, task, None])) for task in range(self.tasks)]
         return jnp.concatenate(logits, axis=-1)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from hetero_mmoe.model.softmax import softmax_parts
+from hetero_mmoe.model.softmax import compute_softmax_parts
 
 Heads = Float[Array, "B N H d"]
 _LOGITS_IN_A_CHUNK_ON_CPU = 2**20
@@ -70,7 +70,7 @@ def attend_in_chunks(
 
     def attend_chunk(chunk: Float[Array, "B H Q d"]) -> Float[Array, "B H Q d"]:
         logits = jnp.einsum("bhqc,bhnc->bhqn", chunk, keys)
-        numerators, denominator = softmax_parts(logits, mask[:, None, None], null_logits)
+        numerators, denominator = compute_softmax_parts(logits, mask[:, None, None], null_logits)
         weighted_sum = jnp.einsum("bhqn,bhnc->bhqc", numerators.astype(values.dtype), values)
         return (weighted_sum / denominator).astype(values.dtype)
 

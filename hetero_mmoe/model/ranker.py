@@ -13,7 +13,7 @@ from hetero_mmoe.batch import Batch, Field, Impressions, Timelines
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.counts import CountEmbed
 from hetero_mmoe.model.dropout import dropout, dropout_follows_key
-from hetero_mmoe.model.encoders.base import State
+from hetero_mmoe.model.encoders.base import EncoderState
 from hetero_mmoe.model.encoders.inputs import Candidates, History
 from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.field_embed import LevelTable, embed_levels
@@ -21,7 +21,7 @@ from hetero_mmoe.model.fields import EventEmbedder, FieldModel, TableRows, stack
 from hetero_mmoe.model.fm import FactorisationMachine
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.model.mixture import Mixture
-from hetero_mmoe.model.window_aggregates import AggregateEmbed, window_aggregates
+from hetero_mmoe.model.window_aggregates import AggregateEmbed, compute_window_aggregates
 
 
 class Embedded(NamedTuple):
@@ -89,7 +89,7 @@ class Ranker(FieldModel):
     def embed(self, batch: Batch, rows: TableRows | None = None) -> Embedded:
         """Embeds the candidates, and leaves the events to the encoder. Given `rows`, neither reads a large table."""
         cells = batch.impressions.fields
-        vectors = self.field_vectors("candidates", cells, rows or {})
+        vectors = self.embed_fields("candidates", cells, rows or {})
         vectors = self._add_level_vectors(vectors, cells)
         vectors = self._fold_added_fields(vectors)
         candidates = jnp.stack(list(vectors.values())).swapaxes(0, 1)
@@ -98,7 +98,7 @@ class Ranker(FieldModel):
         return Embedded(candidates, self.make_event_embedder(batch.timelines, rows))
 
     @dropout_follows_key()
-    def encode(self, batch: Batch, embedded: Embedded, state: State = None) -> Encoded:
+    def encode(self, batch: Batch, embedded: Embedded, state: EncoderState = None) -> Encoded:
         """Returns the experts' input. Given each row's `state`, the encoder reads that instead of the timelines."""
         timelines, impressions = jax.tree.map(jnp.asarray, batch)
         candidates = _make_candidates(embedded.candidates, impressions)
@@ -108,17 +108,17 @@ class Ranker(FieldModel):
         if self.config.aggregates and impressions.counts is not None:
             vectors.append(self.counts(impressions.counts))
 
-        targets = candidates if self.config.target_aware else candidates.hide_fields()
+        queries = candidates if self.config.target_aware else candidates.hide_fields()
         if state is not None:
-            intent, attention = self.encoder.read_state(state, targets)
+            intent, attention = self.encoder.read_state(state, queries)
             vectors.append(intent)
         elif embedded.events is not None:
-            intent, attention = self.encoder.encode_timelines(targets, timelines, embedded.events)
+            intent, attention = self.encoder.encode_timelines(queries, timelines, embedded.events)
             vectors.append(intent)
 
         if self.config.window_aggregates and (state is not None or timelines.fields):
             history = self._gather_aggregated_events(candidates, timelines, state)
-            vectors.append(self.aggregates(window_aggregates(self._base_fields, history, candidates.cells)))
+            vectors.append(self.aggregates(compute_window_aggregates(self._base_fields, history, candidates.cells)))
         return Encoded(jnp.concatenate(vectors, axis=1), attention)
 
     @dropout_follows_key()
@@ -140,7 +140,7 @@ class Ranker(FieldModel):
         return Output(logits, gates, encoded.attention)
 
     @nn.nowrap
-    def initial_state(self, timelines: Timelines) -> State:
+    def initial_state(self, timelines: Timelines) -> EncoderState:
         """Returns the encoder's states for T users with no events. It needs no parameters."""
         encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, parent=None)
         return encoder.initial_state(timelines)
@@ -151,9 +151,9 @@ class Ranker(FieldModel):
         timelines: Timelines,
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
-        earlier: State = None,
+        earlier: EncoderState = None,
         events: EventEmbedder | None = None,
-    ) -> State:
+    ) -> EncoderState:
         """Returns B states of the encoder: each is that of a `timeline` after its first `cutoff` events.
 
         They go on from `earlier`, which has a state for each timeline. Pass `Embedded.events` if the large tables'
@@ -175,7 +175,7 @@ class Ranker(FieldModel):
         return {**params, **{path: params[path] + shift for path, shift in shift_by_path.items()}}
 
     @nn.nowrap
-    def sides(self, batch: Batch) -> Mapping[str, Mapping[str, ArrayLike]]:
+    def get_cells_by_side(self, batch: Batch) -> Mapping[str, Mapping[str, ArrayLike]]:
         events = batch.timelines.fields if self._has_encoder else {}
         return {"events": events, "candidates": batch.impressions.fields}
 
@@ -220,7 +220,7 @@ class Ranker(FieldModel):
         return folded
 
     @nn.nowrap
-    def _gather_aggregated_events(self, candidates: Candidates, timelines: Timelines, state: State) -> History:
+    def _gather_aggregated_events(self, candidates: Candidates, timelines: Timelines, state: EncoderState) -> History:
         """Returns the events that window aggregates count. With a state, those are the latest `config.window`."""
         if state is not None:
             parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, EventWindow))

@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from hetero_mmoe.batch import TIME_SHIFT, Kind
+from hetero_mmoe.batch import TIME_SHIFT, FieldKind
 from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.embedding import INITIAL_SCALE
-from hetero_mmoe.model.field_embed import is_present, ramps
+from hetero_mmoe.model.field_embed import encode_ramps, is_present
 
 _EXACT_POSITIONS = 64
 _initializer = nn.initializers.normal(INITIAL_SCALE)
@@ -51,15 +51,15 @@ class Recency(nn.Module):
     @nn.compact
     def __call__(self, distance: Int[Array, "B N"], age: Float[Array, "B N"]) -> Float[Array, "B N width"]:
         table = self.param("positions", _initializer, (_EXACT_POSITIONS + 1, self.width))
-        distance_ramps = ramps(jnp.log2(1 + jnp.maximum(distance, 0)) / 16, 8)
-        features = jnp.concatenate([distance_ramps, time_ramps(age)], axis=-1)
+        distance_ramps = encode_ramps(jnp.log2(1 + jnp.maximum(distance, 0)) / 16, 8)
+        features = jnp.concatenate([distance_ramps, encode_duration(age)], axis=-1)
         project = Linear(self.width, use_bias=False, kernel_init=_initializer, name="project")
         return jnp.take(table, distance, axis=0, mode="clip") + project(features)
 
 
-def time_ramps(seconds: Float[Array, "*shape"]) -> Float[Array, "*shape pieces"]:
+def encode_duration(seconds: Float[Array, "*shape"]) -> Float[Array, "*shape pieces"]:
     """Returns a piecewise-linear encoding of the log of a duration, up to 2^28 seconds, which is 8 years."""
-    return ramps(jnp.log2(1 + seconds) / 28, 14)
+    return encode_ramps(jnp.log2(1 + seconds) / 28, 14)
 
 
 def seconds_between(earlier: Int[Array, "*#shape 2"], later: Int[Array, "*#shape 2"]) -> Float[Array, "*shape"]:
@@ -77,7 +77,9 @@ def seconds_between(earlier: Int[Array, "*#shape 2"], later: Int[Array, "*#shape
     return jnp.maximum(microseconds, 0) / 1e6
 
 
-def match_flag(kind: Kind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]) -> Float[Array, "B N"]:
+def match_flag(
+    kind: FieldKind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]
+) -> Float[Array, "B N"]:
     """Compares the events' cells of one field with the candidate's: 1 if equal, and 0 if unlike or missing.
 
     For `ids` it is the share of the candidate's ids that the event has, for numbers their closeness,

@@ -23,11 +23,11 @@ def masked_softmax(
         >>> masked_softmax(jnp.zeros((2, 3)), jnp.array([[True, True, False], [False, False, False]])).tolist()
         [[0.5, 0.5, 0.0], [0.0, 0.0, 0.0]]
     """
-    numerators, denominator = softmax_parts(logits, mask, null)
+    numerators, denominator = compute_softmax_parts(logits, mask, null)
     return (numerators / denominator).astype(logits.dtype)
 
 
-def softmax_parts(
+def compute_softmax_parts(
     logits: Float[Array, "*shape N"], mask: Bool[Array, "*#shape N"], null: Float[Array, "*#shape 1"] | None
 ) -> tuple[Float[Array, "*shape N"], Float[Array, "*shape 1"]]:
     """Returns the numerators and the denominator, in float32."""

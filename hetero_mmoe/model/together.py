@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-FEWEST = 4
+FEWEST_TO_VECTORISE = 4
 """The fewest modules worth running together. With fewer, the copies that stacking makes cost more than it saves."""
 
 
-def together(modules: Sequence[nn.Module], *inputs: Any, without: str = "") -> Any:
+def apply_vectorised(modules: Sequence[nn.Module], *inputs: Any, without: str = "") -> Any:
     """Applies module i to slice i of the `inputs`, in one `vmap`, and returns the results stacked along the first axis.
 
     Each module keeps its own parameters, draws its own dropout, and sows its own auxiliary losses. Their parameters

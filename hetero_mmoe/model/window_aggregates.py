@@ -15,7 +15,7 @@ _PRIOR_EVENTS = 2
 _LOG_SCALE = 4
 
 
-def window_aggregates(
+def compute_window_aggregates(
     fields: tuple[Field, ...], history: History, candidate_cells: dict[str, Shaped[Array, "B ..."]]
 ) -> Float[Array, "B groups features"]:
     """Returns counts and rates for groups of events: all of them, and then those that match in each shared field.

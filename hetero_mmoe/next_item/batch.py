@@ -53,7 +53,11 @@ class EventBatcher:
     ) -> Timelines:
         """Returns the timelines of these rows of the log's events. Where `hides_item`, the item's id is missing."""
         log = self._log
-        cells = {field.name: self._batcher.cells(log.events, field, events) for field in self._fields if field.on_event}
+        cells = {
+            field.name: self._batcher.gather_cells(log.events, field, events)
+            for field in self._fields
+            if field.on_event
+        }
         if hides_item is not None:
             cells[str(log.description.item)][hides_item] = 0
         return Timelines(cells, split_time(log.events["time"][events]))
@@ -72,4 +76,6 @@ class EventBatcher:
 
     def convert_items(self, columns: Columns) -> dict[str, np.ndarray]:
         """Returns the cells of some items, given their stored columns."""
-        return {field.name: self._batcher.cells(columns, field, ...) for field in self._fields if field.on_candidate}
+        return {
+            field.name: self._batcher.gather_cells(columns, field, ...) for field in self._fields if field.on_candidate
+        }

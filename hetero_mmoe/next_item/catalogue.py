@@ -9,7 +9,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import item_slot
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def build_catalogue(store: Store, trained: Store) -> Catalogue:
     slot = item_slot(trained.description)
 
     def count_each(occurrences: UInt64[np.ndarray, " rows"]) -> Int64[np.ndarray, " items"]:
-        counted = tally([occurrences])
+        counted = count_ids([occurrences])
         counts = np.append(counted.counts, 0)  # for position -1, which is that of an item that never occurs
         return counts[ids.positions(counted.ids, store.catalogue)]
 

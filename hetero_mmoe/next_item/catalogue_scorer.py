@@ -18,7 +18,7 @@ from hetero_mmoe.next_item.log_encoder import Histories, LogEncoder
 from hetero_mmoe.next_item.past_items import PastItems, count_past_items
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS, Items
 from hetero_mmoe.next_item.transitions import Transitions, count_transitions
-from hetero_mmoe.storage.saved_model import MODELS, Params, best_step
+from hetero_mmoe.storage.saved_model import MODELS, Params, find_best_step
 from hetero_mmoe.storage.workdir import Workdir
 
 # What a group of histories may need at once.
@@ -49,7 +49,7 @@ def count_items(workdir: Workdir, rows: Int64[np.ndarray, " rows"] | None = None
 
 def load_item_counts(workdir: Workdir) -> ItemCounts:
     """Returns those of the best model, whose folder `load_best_model` verifies. Format version 2 did not store them."""
-    path = workdir.path / MODELS / str(best_step(workdir.path)) / _COUNTS_FILE
+    path = workdir.path / MODELS / str(find_best_step(workdir.path)) / _COUNTS_FILE
     if not path.exists():
         return count_items(workdir)
     with np.load(path, allow_pickle=False) as saved:

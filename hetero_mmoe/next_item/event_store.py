@@ -9,7 +9,7 @@ from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.heavy_users import cap_events
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.data.prepare.summary import split_summary
 from hetero_mmoe.data.prepare.targets import list_all_items
 from hetero_mmoe.data.store import SPLITS, Store
@@ -60,7 +60,7 @@ def _make_rows(store: Store, targets: Int64[np.ndarray, " rows"]) -> Columns:
     assert description.history is not None
     copied_columns = ("user", "time", *map(description.slot, description.history.features))
     columns = {name: store.events[name][targets] for name in copied_columns}
-    columns |= visible_range(store.events, columns["user"], columns["time"] - _find_lag(description))
+    columns |= find_visible_range(store.events, columns["user"], columns["time"] - _find_lag(description))
     return columns | {
         "event": targets,
         "labels": np.ones((len(targets), 1), bool),
@@ -95,14 +95,14 @@ def _split_targets(store: Store, items: np.ndarray, task: NextItemTask, until: i
     targets = _find_targets(store, items, task)
     time = store.events["time"][targets]
     # Other data than the model's own may be evaluated from a time before the cut.
-    starts = [max(store.impressions["time"][store.rows(split)].min(), until) for split in store.judged]
+    starts = [max(store.impressions["time"][store.rows(split)].min(), until) for split in store.evaluated_splits]
     is_test = time >= starts[-1]
     if len(starts) > 1 and starts[0] == starts[-1]:  # as on a day with dates only, whose users are dealt to the splits
         is_test &= np.isin(store.events["user"][targets], store.impressions["user"][store.rows("test")])
     is_valid = (time >= starts[0]) & ~is_test
 
     by_split = {"train": targets[time < until], "valid": targets[is_valid], "test": targets[is_test]}
-    for split in store.judged:
+    for split in store.evaluated_splits:
         if not len(by_split[split]):
             raise InputError(f"The task {task.name!r} has no event to predict in the {split} period. Change `split`.")
     return by_split

@@ -46,7 +46,7 @@ class NextItemFeed:
         else:
             self._layout = SingleUserLayout(store, rows, config, placement, isinstance(encoder, Encoder))
         self.steps_per_epoch = self._layout.steps_per_epoch
-        self.size = self._layout.size
+        self.count_rows = self._layout.count_rows
 
         # No later than this, or a dated table would tell training about the validation period.
         times = store.impressions["time"]
@@ -55,7 +55,7 @@ class NextItemFeed:
         has_other_fields = sum(field.on_candidate for field in fitted.fields) > 1
         self._id_dropout = 1.0 if has_other_fields else 0.5
 
-    def example(self) -> NextItemBatch:
+    def make_example(self) -> NextItemBatch:
         """Returns one micro-batch, to initialise a model with."""
         return jax.tree.map(lambda array: array[0, 0], self.load(0)[0].batch)
 

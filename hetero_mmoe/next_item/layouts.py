@@ -52,7 +52,7 @@ class PackedLayout:
         self._shuffle = functools.lru_cache(maxsize=1)(self._shuffle_offsets)
         self.steps_per_epoch = math.ceil(self._timelines / timelines_in_a_step)
 
-    def size(self, step: int) -> int:
+    def count_rows(self, step: int) -> int:
         """Returns the number of events in a step."""
         return len(self._choose_offsets(step)) * self._length
 
@@ -101,51 +101,58 @@ class SingleUserLayout:
             rows.start[self._trained_rows], rows.end[self._trained_rows], longest, most_targets
         )
 
-        lengths = self._segments.end - self._segments.begin
+        lengths = self._segments.end - self._segments.start
         needed = math.ceil(max(lengths.max(), 1) / 8) * 8
-        self._lengths = choose_length_classes(lengths, min(needed, longest), config.train.length_classes)
-        self._plan = Plan(lengths, self._lengths, config.train.batch_size, config.seed, self._segments.size)
+        self._length_classes = choose_length_classes(lengths, min(needed, longest), config.train.length_classes)
+        self._plan = Plan(lengths, self._length_classes, config.train.batch_size, config.seed, self._segments.size)
         self.steps_per_epoch = self._plan.steps_per_epoch
 
         cost = _COST_WITH_COPIES if copies_timelines else 1
         self._shapes = []
         self._slots = []
-        for bucket, length in enumerate(self._lengths):
-            shape = placement.layout(self._plan.capacities[bucket], cost * length)
+        for length_class, length in enumerate(self._length_classes):
+            shape = placement.layout(self._plan.max_groups[length_class], cost * length)
             self._shapes.append(shape)
-            self._slots.append(self._plan.most_rows(bucket, math.prod(shape[:2])))
+            self._slots.append(self._plan.count_max_rows(length_class, math.prod(shape[:2])))
 
-    def size(self, step: int) -> int:
+    def count_rows(self, step: int) -> int:
         """Returns the number of targets in a step."""
-        return self._plan.size(step)
+        return self._plan.count_rows(step)
 
     def arrange(self, step: int) -> list[Arrangement]:
-        """Returns an arrangement for each bucket of lengths."""
-        return [self._arrange_bucket(bucket, segments, step) for bucket, segments in enumerate(self._plan.units(step))]
+        """Returns an arrangement for each length class."""
+        return [
+            self._arrange_length_class(length_class, segments, step)
+            for length_class, segments in enumerate(self._plan.choose_groups(step))
+        ]
 
-    def _arrange_bucket(self, bucket: int, segments: Int64[np.ndarray, " segments"], step: int) -> Arrangement:
-        devices, micro_batches, timelines = self._shapes[bucket]
-        # The segments come largest first, so dealing them out in turn gives the micro-batches equally many targets.
+    def _arrange_length_class(
+        self, length_class: int, segments: Int64[np.ndarray, " segments"], step: int
+    ) -> Arrangement:
+        devices, micro_batches, timelines = self._shapes[length_class]
+        # The segments come largest first, so giving them out in turn gives the micro-batches equally many targets.
         segments = pad_rows(segments, (timelines, devices, micro_batches)).transpose(1, 2, 0)
         segments = self._placement.select_local(segments)
-        begin = self._segments.begin[segments]
-        end = np.where(segments == PADDING, begin, self._segments.end[segments])
-        events = list_events(begin, end, self._lengths[bucket])
+        timeline_start = self._segments.start[segments]
+        end = np.where(segments == PADDING, timeline_start, self._segments.end[segments])
+        events = list_events(timeline_start, end, self._length_classes[length_class])
 
-        slots, timeline = self._segments.rows(segments, self._slots[bucket])
+        slots, timeline = self._segments.list_rows(segments, self._slots[length_class])
         is_target = slots != PADDING
         rows = self._trained_rows[slots]
         targets = self._rows.event[rows]
         has_history = is_target & ~self._rows.lacks_history(targets, step)
-        cutoff = np.where(has_history, self._rows.end[rows] - np.take_along_axis(begin, timeline, axis=-1), 0)
+        cutoff = np.where(has_history, self._rows.end[rows] - np.take_along_axis(timeline_start, timeline, axis=-1), 0)
         return Arrangement(events, segments, targets, is_target, timeline, cutoff)
 
 
 def _cut_segments(
     start: Int64[np.ndarray, " rows"], end: Int64[np.ndarray, " rows"], longest: int, most_rows: int
 ) -> Segments:
-    """Returns the runs of up to `most_rows` rows whose histories, cut to `longest` events, begin at the same event."""
-    begin = start + count_evicted(end - start, longest)
-    place_in_run = np.arange(len(begin)) - np.searchsorted(begin, begin)
-    first = np.flatnonzero(place_in_run % most_rows == 0)
-    return Segments(first, np.diff(first, append=len(begin)), begin[first], np.maximum.reduceat(end, first))
+    """Returns groups of up to `most_rows` rows whose histories, cut to `longest` events, start at the same event."""
+    timeline_start = start + count_evicted(end - start, longest)
+    place_in_group = np.arange(len(timeline_start)) - np.searchsorted(timeline_start, timeline_start)
+    first = np.flatnonzero(place_in_group % most_rows == 0)
+    return Segments(
+        first, np.diff(first, append=len(timeline_start)), timeline_start[first], np.maximum.reduceat(end, first)
+    )

@@ -14,21 +14,22 @@ from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.batching.batches import list_events
-from hetero_mmoe.data.batching.stream_batches import PieceShape, count_steps
+from hetero_mmoe.data.batching.stream_batches import ChunkShape, count_steps
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.model.encoders.base import EncoderState
 from hetero_mmoe.next_item.anchors import ANCHORS
 from hetero_mmoe.next_item.batch import EventBatcher
 from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
-from hetero_mmoe.scoring.state_scan import State, StateScan, StepRequest
+from hetero_mmoe.scoring.state_scan import EventRanges, StateScan
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
 _ITEMS_IN_A_BATCH = 4096
-_PIECE_SIZES = ((8, 1), (16, 1), (16, 4), (16, 16), (64, 1), (64, 4), (64, 16), (64, 64))  # events, and histories
+_CHUNK_SIZES = ((8, 1), (16, 1), (16, 4), (16, 16), (64, 1), (64, 4), (64, 16), (64, 64))  # events, and histories
 _EVENTS_ENCODED_IN_A_STEP = 2**11
 _EVENTS_READ_IN_A_STEP = 2**15
 _COST_OF_READING = 0.25  # an event in a state, where encoding it costs 1
@@ -68,7 +69,7 @@ class LogEncoder:
         self.placement = Placement(config.train, self.model)
         self._batcher = EventBatcher(log, fitted, config)
         self._scan = StateScan(self, self.placement, programs={})
-        self._compiled_shapes: set[PieceShape] = set()
+        self._compiled_shapes: set[ChunkShape] = set()
         self._embed_cells = compiling.jit(lambda params, cells: self._bind(params).item_vectors(cells))
 
     def embed_items(
@@ -87,43 +88,48 @@ class LogEncoder:
         """Returns the user vector after each history. A user's events are encoded once for all of them."""
         params = _select_layers(params)
         params = jax.device_put(params, self.placement.shardings(params))
-        shape = self._choose_piece_shape(histories)
+        shape = self._choose_chunk_shape(histories)
         self._compiled_shapes.add(shape)
         return self._scan.run(params, np.arange(len(histories.end)), histories.start, histories.end, shape)
 
-    def load(self, request: StepRequest) -> _Events:
-        return _Events(self._batcher.gather_timelines(list_events(request.begin, request.end, request.length)))
+    def gather_batch(self, ranges: EventRanges) -> _Events:
+        return _Events(self._batcher.gather_timelines(list_events(ranges.start, ranges.end, ranges.length)))
 
-    def make_empty_states(self, params: Params, timelines: Timelines) -> State:
+    def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         return self._bind(params).initial_state(timelines)
 
-    def advance_states(
-        self, params: Params, batch: _Events, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
-    ) -> State:
+    def update_states(
+        self,
+        params: Params,
+        batch: _Events,
+        timeline: Int[Array, " cuts"],
+        cutoff: Int[Array, " cuts"],
+        earlier: EncoderState,
+    ) -> EncoderState:
         return self._bind(params).update_state(batch.timelines, timeline, cutoff, earlier)
 
-    def read_states(self, params: Params, batch: _Events, states: State) -> Float[Array, "B D"]:
+    def read_states(self, params: Params, batch: _Events, states: EncoderState) -> Float[Array, "B D"]:
         return self._bind(params).user_vectors(states)
 
     def _bind(self, params: Params) -> Any:
         return self.model.bind({"params": unflatten_dict(params, sep="/")})
 
-    def _choose_piece_shape(self, histories: Histories) -> PieceShape:
+    def _choose_chunk_shape(self, histories: Histories) -> ChunkShape:
         """Returns the shape with the least padding: users may have 5 events or 5,000, and one history or many."""
         events_read = self.model.count_events_read()
 
-        def estimate_cost(shape: PieceShape) -> float:
-            states = shape.histories + 1  # the lane's own is copied too
-            cost_of_a_piece = shape.events + states * events_read * _COST_OF_READING
-            cost = count_steps(histories.start, histories.end, shape) * shape.lanes * cost_of_a_piece
+        def estimate_cost(shape: ChunkShape) -> float:
+            states = shape.histories + 1  # the stream's own is copied too
+            cost_of_a_chunk = shape.events + states * events_read * _COST_OF_READING
+            cost = count_steps(histories.start, histories.end, shape) * shape.streams * cost_of_a_chunk
             return cost if shape in self._compiled_shapes else cost + _COST_OF_COMPILING
 
         shapes = []
-        for events, reads in _PIECE_SIZES:
+        for events, reads in _CHUNK_SIZES:
             events_in_a_step = min(_EVENTS_ENCODED_IN_A_STEP, len(self.log.events["time"]))
-            lanes = min(math.ceil(events_in_a_step / events), _EVENTS_READ_IN_A_STEP // (reads * events_read))
-            if lanes or reads == 1:
-                shapes.append(PieceShape(max(lanes, 1), events, reads))
+            streams = min(math.ceil(events_in_a_step / events), _EVENTS_READ_IN_A_STEP // (reads * events_read))
+            if streams or reads == 1:
+                shapes.append(ChunkShape(max(streams, 1), events, reads))
         return min(shapes, key=estimate_cost)
 
 

@@ -14,7 +14,7 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.dropout import dropout_follows_key
-from hetero_mmoe.model.encoders.base import State, TimelineEncoder
+from hetero_mmoe.model.encoders.base import EncoderState, TimelineEncoder
 from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.next_item import recent_events
@@ -31,7 +31,7 @@ from hetero_mmoe.tasks import ANY_EVENT
 class RecommenderState(NamedTuple):
     """All that a recommender keeps of T users' events. A part that its encoder does not need is None."""
 
-    encoder: State  # the encoder's own
+    encoder: EncoderState  # the encoder's own
     recent: RecentEvents | None  # the history, if the encoder has no state; or else only the latest event
 
 
@@ -77,7 +77,7 @@ class Recommender(FieldModel):
         return users, self.item_vectors(items, rows)
 
     def item_vectors(self, cells: dict[str, ArrayLike], rows: TableRows | None = None) -> Float[Array, "items D"]:
-        return functools.reduce(jnp.add, self.field_vectors("candidates", cells, rows or {}).values())
+        return functools.reduce(jnp.add, self.embed_fields("candidates", cells, rows or {}).values())
 
     @nn.nowrap
     def initial_state(self, timelines: Timelines) -> RecommenderState:
@@ -114,7 +114,7 @@ class Recommender(FieldModel):
         return self._encode_users(embed, timeline, state.recent.length, state.encoder)
 
     @nn.nowrap
-    def sides(self, batch: NextItemBatch) -> dict[str, dict[str, Array]]:
+    def get_cells_by_side(self, batch: NextItemBatch) -> dict[str, dict[str, Array]]:
         return {"events": batch.timelines.fields, "candidates": batch.items}
 
     @nn.nowrap
@@ -131,7 +131,11 @@ class Recommender(FieldModel):
 
     @nn.nowrap
     def _encode_users(
-        self, embed: ScaledEmbedder, timeline: Int[Array, " B"], cutoff: Int[Array, " B"], encoder_state: State = None
+        self,
+        embed: ScaledEmbedder,
+        timeline: Int[Array, " B"],
+        cutoff: Int[Array, " B"],
+        encoder_state: EncoderState = None,
     ) -> Float[Array, "B D"]:
         """Returns the user vectors at B cuts. Given its B states, the encoder reads those instead of the timelines."""
         if self.encoder.returns_user_vector:
@@ -155,7 +159,7 @@ class Recommender(FieldModel):
         self, timelines: Timelines, rows: TableRows | None = None, seeds: UInt32[Array, " T"] | None = None
     ) -> ScaledEmbedder:
         embed = self.make_event_embedder(timelines, rows)
-        return ScaledEmbedder(embed.model, embed.timelines, embed.rows, seeds)
+        return ScaledEmbedder(embed.model, embed.timelines, embed.table_rows, seeds)
 
 
 class UserHead(nn.Module):

@@ -100,7 +100,7 @@ class PastItemCounter:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self.blank: tuple[np.ndarray, ...] = (
+        self.initial_state: tuple[np.ndarray, ...] = (
             np.zeros(capacity, np.uint64),
             np.zeros(capacity, np.int64),
             np.zeros(capacity, np.int64),
@@ -124,7 +124,7 @@ class PastItemCounter:
 
         latest = np.argsort(-past.position)[: self._capacity]
         columns = past.take(np.sort(latest))[1:]
-        empty_slots = [column[len(latest) :] for column in self.blank]
+        empty_slots = [column[len(latest) :] for column in self.initial_state]
         return tuple(map(np.concatenate, zip(columns, empty_slots, strict=True)))
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float32, Int
 
 from hetero_mmoe import compiling
 from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.fitted import DERIVED, NEXT_ITEM_SCORES, slot
+from hetero_mmoe.data.fitted import DERIVED, NEXT_ITEM_SCORES, find_column
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.next_item.anchors import ANCHORS, compute_next_item_scores
 from hetero_mmoe.next_item.log_encoder import Histories, LogEncoder, split_into_batches
@@ -30,7 +30,7 @@ def add_next_item_scores(workdir: Workdir, log: Log, rows: Int[np.ndarray, " row
     params = load_best_model(workdir.path / NEXT_ITEM)
     anchors = jax.device_put(unflatten_dict(params, sep="/")[ANCHORS])
     score_batch = compiling.jit(compute_next_item_scores)
-    item_slots = [slot(log, field) for field in pretraining.fitted.fields if field.on_candidate]
+    item_slots = [find_column(log, field) for field in pretraining.fitted.fields if field.on_candidate]
 
     def score_part(part: Int[np.ndarray, " rows"]) -> Float32[np.ndarray, "rows scores"]:
         def get_columns(positions: np.ndarray) -> Columns:

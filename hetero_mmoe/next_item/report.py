@@ -13,7 +13,7 @@ from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.results import RARE, evaluate_recommender
 from hetero_mmoe.next_item.settings import DEFAULT_ENCODER
 from hetero_mmoe.scoring.task_metrics import TaskMetrics, compute_task_metrics
-from hetero_mmoe.storage.saved_model import best_step, load_best_model
+from hetero_mmoe.storage.saved_model import find_best_step, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.journal import read_log
 
@@ -26,7 +26,7 @@ def build_recommender_results(workdir: Workdir, store: Store) -> dict[str, Any]:
     by_length = {name: compute_task_metrics(store, test, ranks["test"], mask) for name, mask in masks.items()}
     return {
         "format_version": FORMAT_VERSION,
-        "step": best_step(workdir.path),
+        "step": find_best_step(workdir.path),
         "catalogue": len(store.catalogue),
         **results,
         "slices": {"history length": by_length},

@@ -31,7 +31,7 @@ def evaluate_recommender(scorer: CatalogueScorer, params: Params) -> tuple[dict[
     store = scorer.store
     results: dict[str, Any] = {"baselines": {}, "items": {}}
     scores = {}
-    for split in store.judged:
+    for split in store.evaluated_splits:
         rows = store.rows(split)
         ranked_rows = find_capped_rows(store, split)
         comparison = RankedRows(scorer, params, ranked_rows).compare_with_baselines()
@@ -61,7 +61,7 @@ def add_next_item_results(results: dict[str, Any], workdir: Workdir, store: Stor
     run = open_next_item_run(workdir)
     scorer = CatalogueScorer(run, as_next_item(store, pretraining.until))
     added, _ = evaluate_recommender(scorer, load_best_model(run.path))
-    splits = {split: results[split] | added[split] for split in store.judged}
+    splits = {split: results[split] | added[split] for split in store.evaluated_splits}
     return results | added | splits | {"warnings": results["warnings"] + added["warnings"]}
 
 

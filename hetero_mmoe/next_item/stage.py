@@ -22,7 +22,7 @@ from hetero_mmoe.training.step_schedule import StepSchedule
 class NextItemStage(Stage):
     def fit(self, fitted: Fitted, store: Store, config: Config, folder: Path) -> Fitted:
         steps_per_epoch = math.ceil(store.rows("train").stop / config.train.batch_size)
-        rankers_steps = StepSchedule(config.train, steps_per_epoch, restarting=False).last
+        rankers_steps = StepSchedule(config.train, steps_per_epoch, restarting=False).last_step
         return add_pretraining(fitted, store, config, rankers_steps)
 
     def train(self, workdir: Workdir) -> None:

@@ -41,7 +41,7 @@ def compute_attention_weights(
         if by_head is None:
             return None
         weights = np.asarray(by_head, float).mean(axis=1)
-        parts.append(_match_events(log, chosen, batch, weights, batcher.streams))
+        parts.append(_match_events(log, chosen, batch, weights, batcher.keeps_state))
     return AttentionWeights(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hetero_mmoe.activity import doing
-from hetero_mmoe.data.arrays import Columns
-from hetero_mmoe.data.fitted import slot
+from hetero_mmoe.data.arrays import Columns, RowNumbers
+from hetero_mmoe.data.fitted import find_column
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.scoring.parallel_forward import Programs
@@ -22,14 +22,13 @@ from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 
 HISTORY = "@history"
-_DONORS = 16  # for each input of a row that is explained
-_DONOR_SAMPLE = 2**14  # the training rows among which donors are chosen
+_BACKGROUND_ROWS = 16  # for each input of a row that is explained
+_BACKGROUND_SAMPLE = 2**14  # the training rows among which donors are chosen
 _LATEST_SHARE = 0.1  # of the training rows, which lend histories
 _MOST_ROWS_IN_A_LOG = 2**17
 _MOST_CELLS_IN_A_LOG = 2**23
 
-RowNumbers = Int[np.ndarray, " rows"]
-Donors = dict[str, Int[np.ndarray, "rows donors"]]
+Background = dict[str, Int[np.ndarray, "rows background"]]
 """By input: for each row, the rows of the reference store whose values replace its own."""
 
 
@@ -43,7 +42,7 @@ def list_inputs(workdir: Workdir) -> list[str]:
     """Returns the inputs that have an effect of their own. Next-item scores are not stored, and follow from those."""
     store = workdir.store
     fields = [field for field in workdir.fitted.fields if field.on_candidate]
-    names = [field.name for field in fields if slot(store, field) in store.impressions]
+    names = [field.name for field in fields if find_column(store, field) in store.impressions]
     if store.description.history:
         names.append(HISTORY)
     return names
@@ -53,9 +52,12 @@ def list_inputs(workdir: Workdir) -> list[str]:
 def measure_effects(workdir: Workdir, params: Params, log: Log, programs: Programs) -> Effects:
     """Returns the effects on every row of `log`. All rows have the same donors, so no row affects another's result."""
     replacer = Replacer(workdir, params, log, workdir.store, programs)
-    shape = (len(log), _DONORS)
-    donors = {name: np.broadcast_to(replacer.choose_donors(name, _DONORS), shape) for name in list_inputs(workdir)}
-    return replacer.measure(np.arange(len(log)), donors)
+    shape = (len(log), _BACKGROUND_ROWS)
+    background = {
+        name: np.broadcast_to(replacer.choose_background(name, _BACKGROUND_ROWS), shape)
+        for name in list_inputs(workdir)
+    }
+    return replacer.measure(np.arange(len(log)), background)
 
 
 class Replacer:
@@ -70,14 +72,14 @@ class Replacer:
         self._log = log
         self._reference = reference
         self._programs = programs
-        self._slots = {field.name: slot(log, field) for field in workdir.fitted.fields}
+        self._slots = {field.name: find_column(log, field) for field in workdir.fitted.fields}
 
-        lenders = reference.rows("train")
-        if not lenders.stop:  # with `--all_rows`, there are only test rows
-            lenders = reference.rows("test")
-        self._sample = sample_rows(lenders, _DONOR_SAMPLE, np.random.default_rng(0))
+        reference_rows = reference.rows("train")
+        if not reference_rows.stop:  # with `--all_rows`, there are only test rows
+            reference_rows = reference.rows("test")
+        self._sample = sample_rows(reference_rows, _BACKGROUND_SAMPLE, np.random.default_rng(0))
 
-    def choose_donors(self, name: str, count: int) -> RowNumbers:
+    def choose_background(self, name: str, count: int) -> RowNumbers:
         """Returns rows at evenly spaced quantiles of an input, so that even a few have its values in proportion."""
         rows = self._sample
         if name == HISTORY:
@@ -90,55 +92,57 @@ class Replacer:
         quantiles = (np.arange(count) + 0.5) / count
         return rows[np.argsort(values, stable=True)][(quantiles * len(rows)).astype(int)]
 
-    def measure(self, rows: RowNumbers, donors: Donors) -> Effects:
-        """Returns the effects of the inputs that `donors` has, in its order."""
-        parts = list(self._measure_parts(rows, donors))
+    def measure(self, rows: RowNumbers, background: Background) -> Effects:
+        """Returns the effects of the inputs that `background` has, in its order."""
+        parts = list(self._measure_parts(rows, background))
         return Effects(
             logits=np.concatenate([part.logits for part in parts]),
             gates=None if parts[0].gates is None else np.concatenate([part.gates for part in parts]),
             effects=np.concatenate([part.effects for part in parts]),
         )
 
-    def _measure_parts(self, rows: RowNumbers, donors: Donors) -> Iterator[Effects]:
-        donor_count = next(iter(donors.values())).shape[1]
-        variants = 1 + len(donors) * donor_count
+    def _measure_parts(self, rows: RowNumbers, background: Background) -> Iterator[Effects]:
+        background_size = next(iter(background.values())).shape[1]
+        variants = 1 + len(background) * background_size
         log_size = min(_MOST_ROWS_IN_A_LOG, _MOST_CELLS_IN_A_LOG // len(self._log.description.features))
         part_size = max(log_size // variants, 1)
         for start in range(0, len(rows), part_size):
             part = slice(start, start + part_size)
-            log = self._build_log(rows[part], {name: chosen[part] for name, chosen in donors.items()}, variants)
-            output = open_scorer(self._workdir, log, programs=self._programs).at(self._params, np.arange(len(log)))
+            log = self._build_log(rows[part], {name: chosen[part] for name, chosen in background.items()}, variants)
+            output = open_scorer(self._workdir, log, programs=self._programs).compute_outputs(
+                self._params, np.arange(len(log))
+            )
 
             logits = np.asarray(output.logits, float).reshape(len(rows[part]), variants, -1)
             unchanged = logits[:, 0]
-            replaced = logits[:, 1:].reshape(len(logits), len(donors), donor_count, -1)
+            replaced = logits[:, 1:].reshape(len(logits), len(background), background_size, -1)
             gates = None if output.gates is None else np.asarray(output.gates[::variants], float)
             yield Effects(unchanged, gates, unchanged[:, None] - replaced.mean(axis=2))
 
-    def _build_log(self, rows: RowNumbers, donors: Donors, variants: int) -> Log:
+    def _build_log(self, rows: RowNumbers, background: Background, variants: int) -> Log:
         """Returns a log that has each row as it is, followed by a copy of it for each donor of each input."""
         description = self._log.description
         names = ["user", "time", "start", "end", "hour", "weekday", *map(description.slot, description.features)]
         columns = {name: self._log.impressions[name][rows] for name in names}
         replacements = {}
-        for name in donors.keys() - {HISTORY}:
+        for name in background.keys() - {HISTORY}:
             column = self._slots[name]
-            replacements[name] = {column: self._reference.impressions[column][donors[name]]}
+            replacements[name] = {column: self._reference.impressions[column][background[name]]}
         events = self._log.events
-        if HISTORY in donors:
-            events, histories, replacements[HISTORY] = self._gather_histories(rows, donors[HISTORY])
+        if HISTORY in background:
+            events, histories, replacements[HISTORY] = self._gather_histories(rows, background[HISTORY])
             columns |= histories
 
         grid = {name: np.repeat(column[:, None], variants, axis=1) for name, column in columns.items()}
-        for i, name in enumerate(donors):
-            count = donors[name].shape[1]
+        for i, name in enumerate(background):
+            count = background[name].shape[1]
             copies = slice(1 + i * count, 1 + (i + 1) * count)
             for column, values in replacements[name].items():
                 grid[column][:, copies] = values
         return Log(description, {name: column.ravel() for name, column in grid.items()}, events, self._log.pools)
 
     def _gather_histories(
-        self, rows: RowNumbers, donors: Int[np.ndarray, "rows donors"]
+        self, rows: RowNumbers, background: Int[np.ndarray, "rows background"]
     ) -> tuple[Columns, Columns, Columns]:
         """Returns one table of events, the columns that point the rows into it, and those that point the donors.
 
@@ -146,8 +150,8 @@ class Replacer:
         """
         blank_event = {name: column[:1] for name, column in self._log.events.items()}
         events, of_rows = _append_histories(blank_event, self._log, rows)
-        events, of_donors = _append_histories(events, self._reference, donors.ravel())
-        return events, of_rows, {name: column.reshape(donors.shape) for name, column in of_donors.items()}
+        events, of_background = _append_histories(events, self._reference, background.ravel())
+        return events, of_rows, {name: column.reshape(background.shape) for name, column in of_background.items()}
 
 
 def _append_histories(events: Columns, log: Log, rows: RowNumbers) -> tuple[Columns, Columns]:

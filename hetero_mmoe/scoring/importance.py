@@ -38,8 +38,10 @@ def measure_importance(workdir: Workdir, params: Params, store: Store, programs:
     def take_samples(chosen: list[int]) -> None:
         affordable = int(np.clip(budget // (len(chosen) + 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
         rows = sample_rows(store.rows("test"), affordable, rng)
-        donors = {inputs[i]: rng.permutation(replacer.choose_donors(inputs[i], len(rows)))[:, None] for i in chosen}
-        sums[chosen] += np.abs(replacer.measure(rows, donors).effects).sum(axis=0)
+        background = {
+            inputs[i]: rng.permutation(replacer.choose_background(inputs[i], len(rows)))[:, None] for i in chosen
+        }
+        sums[chosen] += np.abs(replacer.measure(rows, background).effects).sum(axis=0)
         samples[chosen] += len(rows)
 
     take_samples(list(range(len(inputs))))

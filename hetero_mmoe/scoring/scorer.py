@@ -15,13 +15,14 @@ from hetero_mmoe.batch import Batch, Timelines
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.batching.batches import Batcher, pad_rows
 from hetero_mmoe.data.batching.plan import choose_length_classes
-from hetero_mmoe.data.batching.stream_batches import PieceShape
+from hetero_mmoe.data.batching.stream_batches import ChunkShape
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.devices.sharded_tables import fetch
+from hetero_mmoe.model.encoders.base import EncoderState
 from hetero_mmoe.model.ranker import Output, Ranker
 from hetero_mmoe.scoring.parallel_forward import ParallelForward, Programs, collect_in_order
-from hetero_mmoe.scoring.state_scan import State, StateScan, StepRequest
+from hetero_mmoe.scoring.state_scan import EventRanges, StateScan
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -30,7 +31,7 @@ from hetero_mmoe.tasks import compute_scores
 _ROWS_IN_A_PART = 2**17  # whose outputs are in memory together
 _ROWS_IN_A_BATCH = 1024
 _EVENTS_IN_A_BATCH = 2**17
-_PIECE_SHAPE = PieceShape(lanes=128, events=64, histories=8)
+_CHUNK_SHAPE = ChunkShape(streams=128, events=64, histories=8)
 
 
 def build_ranker(workdir: Workdir) -> Ranker:
@@ -47,14 +48,14 @@ def open_scorer(
 
 def build_scorer(workdir: Workdir, log: Log, batcher: Batcher, programs: Programs | None = None) -> "Scorer":
     """Returns the scorer of a log that has all its columns."""
-    scorer_class = StatefulScorer if batcher.streams else Scorer
+    scorer_class = StatefulScorer if batcher.keeps_state else Scorer
     return scorer_class(workdir, log, batcher, programs)
 
 
 class Scorer:
     """Applies the workdir's architecture to `log`, with whatever parameters it is given.
 
-    Each row gets a timeline of its latest events. Rows are bucketed by its length, and each bucket compiles once.
+    Each row gets a timeline of its latest events. Rows are put in length classes, and each of those compiles once.
     `programs` are those of another scorer of the same model.
     """
 
@@ -66,20 +67,20 @@ class Scorer:
         self._config = workdir.config.train
         self.placement = Placement(self._config, self._model)
 
-    def scores(self, params: Params, rows: slice) -> Scores:
-        return compute_scores(self._model.tasks, self.logits(params, rows))
+    def score(self, params: Params, rows: slice) -> Scores:
+        return compute_scores(self._model.tasks, self.compute_logits(params, rows))
 
-    def logits(self, params: Params, rows: slice) -> Float[np.ndarray, "rows tasks"]:
-        return np.concatenate([output.logits for output in self.outputs(params, rows)])
+    def compute_logits(self, params: Params, rows: slice) -> Float[np.ndarray, "rows tasks"]:
+        return np.concatenate([output.logits for output in self.iterate_outputs(params, rows)])
 
-    def outputs(self, params: Params, rows: slice) -> Iterator[Output]:
+    def iterate_outputs(self, params: Params, rows: slice) -> Iterator[Output]:
         """Yields the logits and the gates of consecutive parts of the rows, on the host of every process."""
         params = self._put_on_devices(params)
         for start in range(rows.start, rows.stop, _ROWS_IN_A_PART):
             stop = min(start + _ROWS_IN_A_PART, rows.stop)
             yield self._score(params, np.arange(start, stop))
 
-    def at(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
+    def compute_outputs(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
         """Returns the logits and the gates of some rows, which are in ascending order."""
         return self._score(self._put_on_devices(params), rows)
 
@@ -89,7 +90,7 @@ class Scorer:
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
         def load(planned: tuple[np.ndarray, int]) -> tuple[np.ndarray, Batch]:
             batch_rows, length = planned
-            return batch_rows, self.batcher.batch(self.placement.select_local(batch_rows), length)
+            return batch_rows, self.batcher.gather_batch(self.placement.select_local(batch_rows), length)
 
         def predict(params: Params, batch: Batch, _: None) -> tuple[Output, None]:
             return self._predict(params, batch), None
@@ -103,33 +104,33 @@ class Scorer:
 
     def _plan_batches(self, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[Int[np.ndarray, "devices micro B"], int]]:
         """Yields each batch's rows, and the length of its timelines."""
-        bucket_of_row = np.searchsorted(self._bucket_lengths[:-1], self.log.history_lengths(rows))
-        for bucket, length in enumerate(self._bucket_lengths):
+        length_class_of_row = np.searchsorted(self._length_classes[:-1], self.log.history_lengths(rows))
+        for length_class, length in enumerate(self._length_classes):
             most_rows = min(len(self.log), _ROWS_IN_A_BATCH, _EVENTS_IN_A_BATCH // (length + 1) + 1)
             layout = self.placement.layout(most_rows, length)
             size = math.prod(layout)
-            bucket_rows = rows[bucket_of_row == bucket]
-            for start in range(0, len(bucket_rows), size):
-                yield pad_rows(bucket_rows[start : start + size], layout), length
+            class_rows = rows[length_class_of_row == length_class]
+            for start in range(0, len(class_rows), size):
+                yield pad_rows(class_rows[start : start + size], layout), length
 
     @functools.cached_property
-    def _bucket_lengths(self) -> tuple[int, ...]:
+    def _length_classes(self) -> tuple[int, ...]:
         stride = len(self.log) // _ROWS_IN_A_PART + 1
         sampled_lengths = self.log.history_lengths(slice(0, None, stride))
         return choose_length_classes(sampled_lengths, self.batcher.length, self._config.length_classes)
 
-    def _predict(self, params: Params, batch: Batch, states: State = None) -> Output:
+    def _predict(self, params: Params, batch: Batch, states: EncoderState = None) -> Output:
         model = self._bind(params)
         encoded = model.encode(batch, self._embed(params, batch), states)
         return model.predict(encoded)._replace(attention=None)
 
     def _embed(self, params: Params, batch: Batch) -> Any:
         """Embeds a batch. The model cannot read a sharded table, so those rows are fetched from their devices first."""
-        sharded_tables = self._model.large_tables() if self.placement.shards_tables else {}
+        sharded_tables = self._model.get_table_paths() if self.placement.shards_tables else {}
         table_rows = {}
         for field, path in sharded_tables.items():
             if path in params:
-                indices = self._model.look_ups([field], batch)
+                indices = self._model.find_table_rows([field], batch)
                 table_rows[field] = {side: fetch(params[path], at[0]) for side, at in indices.items()}
         return self._bind(params).embed(batch, table_rows)
 
@@ -146,22 +147,25 @@ class StatefulScorer(Scorer):
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
         start = self.log.impressions["start"][rows]
         end = self.log.impressions["end"][rows]
-        shape = _PIECE_SHAPE._replace(lanes=min(_PIECE_SHAPE.lanes, len(self.log)))
+        shape = _CHUNK_SHAPE._replace(streams=min(_CHUNK_SHAPE.streams, len(self.log)))
         return StateScan(self, self.placement, self.programs).run(params, rows, start, end, shape)
 
-    def load(self, request: StepRequest) -> Batch:
-        return self.batcher.batch_on_timelines(
-            request.begin, request.end, request.length, request.rows, request.timeline
-        )
+    def gather_batch(self, ranges: EventRanges) -> Batch:
+        return self.batcher.gather_on_timelines(ranges.start, ranges.end, ranges.length, ranges.rows, ranges.timeline)
 
-    def make_empty_states(self, params: Params, timelines: Timelines) -> State:
+    def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         return self._bind(params).initial_state(timelines)
 
-    def advance_states(
-        self, params: Params, batch: Batch, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
-    ) -> State:
+    def update_states(
+        self,
+        params: Params,
+        batch: Batch,
+        timeline: Int[Array, " cuts"],
+        cutoff: Int[Array, " cuts"],
+        earlier: EncoderState,
+    ) -> EncoderState:
         events = self._embed(params, batch).events
         return self._bind(params).update_state(batch.timelines, timeline, cutoff, earlier, events)
 
-    def read_states(self, params: Params, batch: Batch, states: State) -> Output:
+    def read_states(self, params: Params, batch: Batch, states: EncoderState) -> Output:
         return self._predict(params, batch, states)

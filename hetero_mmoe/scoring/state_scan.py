@@ -17,22 +17,21 @@ from jaxtyping import Array, Bool, Int, Int64
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.batching.batches import PADDING
-from hetero_mmoe.data.batching.stream_batches import Pieces, PieceShape, plan_pieces
+from hetero_mmoe.data.batching.stream_batches import Chunks, ChunkShape, plan_chunks
 from hetero_mmoe.devices.placement import Placement
+from hetero_mmoe.model.encoders.base import EncoderState
 from hetero_mmoe.scoring.parallel_forward import ParallelForward, Programs, collect_in_order
 from hetero_mmoe.storage.saved_model import Params
 
-State = Any
-
-# A user's pieces run one after another, so the other lanes would idle beside a very long history.
+# A user's chunks run one after another, so the other streams would idle beside a very long history.
 _LONG_HISTORY = 4096
-_SHAPE_FOR_LONG_HISTORIES = PieceShape(lanes=1, events=1024, histories=64)
+_SHAPE_FOR_LONG_HISTORIES = ChunkShape(streams=1, events=1024, histories=64)
 
 
-class StepRequest(NamedTuple):
+class EventRanges(NamedTuple):
     """What a step needs from the log: T timelines, and whatever else its B histories are read with."""
 
-    begin: Int64[np.ndarray, "... T"]  # each timeline is this range of the log's events, padded to `length`
+    start: Int64[np.ndarray, "... T"]  # each timeline is this range of the log's events, padded to `length`
     end: Int64[np.ndarray, "... T"]
     length: int
     rows: Int64[np.ndarray, "... B"]  # each history's number, or PADDING
@@ -40,32 +39,37 @@ class StepRequest(NamedTuple):
 
 
 class StateReader(Protocol):
-    """A model's part in a scan. `batch` is a micro-batch of what `load` returned, and has `timelines`."""
+    """A model's part in a scan. `batch` is a micro-batch of what `gather_batch` returned, and has `timelines`."""
 
-    def load(self, request: StepRequest) -> Any: ...
+    def gather_batch(self, ranges: EventRanges) -> Any: ...
 
-    def make_empty_states(self, params: Params, timelines: Timelines) -> State:
+    def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         """Returns a state for each timeline."""
 
-    def advance_states(
-        self, params: Params, batch: Any, timeline: Int[Array, " cuts"], cutoff: Int[Array, " cuts"], earlier: State
-    ) -> State:
+    def update_states(
+        self,
+        params: Params,
+        batch: Any,
+        timeline: Int[Array, " cuts"],
+        cutoff: Int[Array, " cuts"],
+        earlier: EncoderState,
+    ) -> EncoderState:
         """Returns a state for each cut: the `earlier` one of a `timeline`, after `cutoff` more events."""
 
-    def read_states(self, params: Params, batch: Any, states: State) -> Any:
+    def read_states(self, params: Params, batch: Any, states: EncoderState) -> Any:
         """Returns the results of the B histories, whose `states` these are."""
 
 
 class _Step(NamedTuple):
     batch: Any
-    is_first: Bool[Any, " T"]  # see `Pieces`
-    advance: Int[Any, " T"]
+    is_first: Bool[Any, " T"]  # see `Chunks`
+    carried: Int[Any, " T"]
     timeline: Int[Any, " B"]  # where each history ends
     cutoff: Int[Any, " B"]
 
 
 class StateScan:
-    """Runs the plan of `stream_batches`. Each step advances the state of every lane, and reads some histories."""
+    """Runs the plan of `stream_batches`. Each step advances the state of every stream, and reads some histories."""
 
     def __init__(self, reader: StateReader, placement: Placement, programs: Programs) -> None:
         self._reader = reader
@@ -78,7 +82,7 @@ class StateScan:
         rows: Int[np.ndarray, " histories"],
         start: Int[np.ndarray, " histories"],
         end: Int[np.ndarray, " histories"],
-        shape: PieceShape,
+        shape: ChunkShape,
     ) -> Any:
         """Returns the results of the histories from `start` to `end`. `rows` name them for the reader, and ascend."""
         is_long = end - start > _LONG_HISTORY
@@ -87,55 +91,55 @@ class StateScan:
         return collect_in_order(itertools.chain(*scans))
 
     def _scan(
-        self, params: Params, rows: np.ndarray, start: np.ndarray, end: np.ndarray, shape: PieceShape
+        self, params: Params, rows: np.ndarray, start: np.ndarray, end: np.ndarray, shape: ChunkShape
     ) -> Iterator[tuple[np.ndarray, Any]]:
         """Yields each step's rows and their results."""
-        layout = self._placement.layout(shape.lanes, shape.events)
-        plan = plan_pieces(start, end, shape._replace(lanes=math.prod(layout)))
-        plan = Pieces(*(column.reshape(-1, *layout, *column.shape[2:]) for column in plan))
+        layout = self._placement.layout(shape.streams, shape.events)
+        plan = plan_chunks(start, end, shape._replace(streams=math.prod(layout)))
+        plan = Chunks(*(column.reshape(-1, *layout, *column.shape[2:]) for column in plan))
 
         def load_step(number: int) -> tuple[np.ndarray, _Step]:
-            pieces = Pieces(*(column[number] for column in plan))
-            histories = pieces.histories.reshape(*layout[:2], -1)
+            chunks = Chunks(*(column[number] for column in plan))
+            histories = chunks.histories.reshape(*layout[:2], -1)
             is_real = histories != PADDING
             step_rows = np.where(is_real, rows[histories], PADDING)
             timeline = np.broadcast_to(np.arange(layout[2]).repeat(shape.histories), histories.shape)
-            cutoff = np.where(is_real, end[histories] - np.take_along_axis(pieces.begin, timeline, axis=-1), 0)
+            cutoff = np.where(is_real, end[histories] - np.take_along_axis(chunks.start, timeline, axis=-1), 0)
 
             local = self._placement.select_local
-            request = StepRequest(
-                local(pieces.begin), local(pieces.end), shape.events, local(step_rows), local(timeline)
+            ranges = EventRanges(
+                local(chunks.start), local(chunks.end), shape.events, local(step_rows), local(timeline)
             )
-            cuts = (pieces.is_first, pieces.advance, timeline.astype(np.int32), cutoff.astype(np.int32))
-            return step_rows, _Step(self._reader.load(request), *map(local, cuts))
+            cuts = (chunks.is_first, chunks.carried, timeline.astype(np.int32), cutoff.astype(np.int32))
+            return step_rows, _Step(self._reader.gather_batch(ranges), *map(local, cuts))
 
         states = None
-        for step_rows, step in prefetched(load_step, range(len(plan.begin))):
+        for step_rows, step in prefetched(load_step, range(len(plan.start))):
             if states is None:
                 states = self._make_placeholders(params, step.batch.timelines, layout)
             results, states = self._forward(params, step, states)
             yield step_rows, results
 
-    def _make_placeholders(self, params: Params, timelines: Timelines, layout: tuple[int, ...]) -> State:
-        """Returns zeros in the shapes of the lanes' states. No lane reads them, since each starts with a new user."""
+    def _make_placeholders(self, params: Params, timelines: Timelines, layout: tuple[int, ...]) -> EncoderState:
+        """Returns zeros in the shapes of the streams' states. Each starts with a new user, so none is read."""
         micro_batch = jax.tree.map(lambda array: array[0, 0], timelines)
-        shapes = jax.eval_shape(self._reader.make_empty_states, params, micro_batch)
+        shapes = jax.eval_shape(self._reader.make_initial_states, params, micro_batch)
         zeros = jax.tree.map(lambda leaf: np.zeros((*layout[:2], *leaf.shape), leaf.dtype), shapes)
         return self._placement.from_host(zeros)
 
-    def _run_step(self, params: Params, step: _Step, carried: State) -> tuple[Any, State]:
-        """Returns the results of a micro-batch's histories, and the states that its lanes carry on."""
-        lanes = len(step.is_first)
+    def _run_step(self, params: Params, step: _Step, carried: EncoderState) -> tuple[Any, EncoderState]:
+        """Returns the results of a micro-batch's histories, and the states that its streams carry on."""
+        streams = len(step.is_first)
 
         def restart(empty: Array, kept: Array) -> Array:
-            is_first = step.is_first.reshape(lanes, *[1] * (kept.ndim - 1))
+            is_first = step.is_first.reshape(streams, *[1] * (kept.ndim - 1))
             return jnp.where(is_first, empty, kept)
 
-        earlier = jax.tree.map(restart, self._reader.make_empty_states(params, step.batch.timelines), carried)
-        # One pass over the events gives the states at both kinds of cut: first the lanes', then the histories'.
-        timeline = jnp.concatenate([jnp.arange(lanes), step.timeline])
-        cutoff = jnp.concatenate([step.advance, step.cutoff])
-        states = self._reader.advance_states(params, step.batch, timeline, cutoff, earlier)
-        of_lanes = jax.tree.map(lambda leaf: leaf[:lanes], states)
-        of_histories = jax.tree.map(lambda leaf: leaf[lanes:], states)
-        return self._reader.read_states(params, step.batch, of_histories), of_lanes
+        earlier = jax.tree.map(restart, self._reader.make_initial_states(params, step.batch.timelines), carried)
+        # One pass over the events gives the states at both kinds of cut: first the streams', then the histories'.
+        timeline = jnp.concatenate([jnp.arange(streams), step.timeline])
+        cutoff = jnp.concatenate([step.carried, step.cutoff])
+        states = self._reader.update_states(params, step.batch, timeline, cutoff, earlier)
+        of_streams = jax.tree.map(lambda leaf: leaf[:streams], states)
+        of_histories = jax.tree.map(lambda leaf: leaf[streams:], states)
+        return self._reader.read_states(params, step.batch, of_histories), of_streams

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-from jaxtyping import Int64
 
+from hetero_mmoe.data.arrays import RowNumbers
 from hetero_mmoe.data.plain_columns import plain_columns
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.leaks.results import Suspect, doubt_result
 from hetero_mmoe.scoring.task_metrics import TaskMetrics, find_counted_rows
 
-RowNumbers = Int64[np.ndarray, " rows"]
 _Column = tuple[str, str, np.ndarray, bool]  # its name in a sentence, advice, its values, and whether they are classes
 
 _MOST_ROWS = 1 << 16
@@ -25,7 +24,7 @@ _HOUR_ADVICE = "The labels come in runs. Check how the rows were collected and d
 _COPY_ADVICE = "If those are copies, remove them. If they are one person's, give `split` files of other people."
 
 
-def doubt_tasks(store: Store, excluded: Sequence[str], split: str, metrics: TaskMetrics) -> list[str]:
+def warn_of_leaks(store: Store, excluded: Sequence[str], split: str, metrics: TaskMetrics) -> list[str]:
     """Returns a warning for each task whose AUC on a split is too good to be true. `excluded` is `data.exclude`."""
     warnings = []
     for i, task in enumerate(store.description.tasks):

@@ -17,7 +17,7 @@ from hetero_mmoe.selection import spark as on_spark
 from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, labelled
 from hetero_mmoe.selection.cells import as_block, read_columns
 from hetero_mmoe.selection.local import LocalBlocks
-from hetero_mmoe.selection.settings import Settings, as_list
+from hetero_mmoe.selection.settings import SelectionSettings, as_list
 from hetero_mmoe.storage import files
 from hetero_mmoe.tables import objects
 from hetero_mmoe.tables.chunk import Chunk
@@ -39,7 +39,7 @@ class OpenedTable(NamedTuple):
     unnamed: Sequence[int] = ()  # the positions of a saved index
 
 
-def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -> OpenedTable:
+def open_table(table: Any, target: Any, settings: SelectionSettings, spark: Any = None) -> OpenedTable:
     """Opens a file, a DataFrame or an array. `target` is a column's name, or else its values."""
     if target is None:
         raise InputError("Selection requires y to be passed, but the target y is None.")
@@ -48,7 +48,7 @@ def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -
         if not is_name:
             raise InputError("For a file or a Spark DataFrame, give the target as the name of a column.")
         if not is_spark(table) and not (spark and "://" in str(table)):
-            return open_files(source_of(str(files.expanded(table)), settings, [str(target)]), str(target), spark)
+            return open_files(source_of(str(files.expand_path(table)), settings, [str(target)]), str(target), spark)
         frame = table if is_spark(table) else on_spark.open_uri(spark, str(table), notation)
         return _open_spark(frame, target, notation)
     if spark:
@@ -67,7 +67,7 @@ def open_table(table: Any, target: Any, settings: Settings, spark: Any = None) -
     return _open_matrix(table, target, notation)
 
 
-def source_of(location: str, settings: Settings, expected: Sequence[str]) -> Source:
+def source_of(location: str, settings: SelectionSettings, expected: Sequence[str]) -> Source:
     """Returns a file as the reader takes it. `expected` are columns besides those that the settings name."""
     columns, *named = (as_list(getattr(settings, key)) for key in ("columns", "categorical", "keep", "exclude"))
     names = (*expected, *(str(name) for own in named for name in own))

@@ -14,12 +14,12 @@ from hetero_mmoe.selection.sampling import Sample
 from hetero_mmoe.tabular import estimators
 
 Columns = Int[np.ndarray, " columns"]
-Scores = Float[np.ndarray, " columns"]
+ColumnScores = Float[np.ndarray, " columns"]
 _FOLDS = 3
 _FEWEST_FOR_NEIGHBOURS = 5
 
 
-def neighbours(sample: Sample, columns: Columns, seed: int) -> Scores:
+def neighbours(sample: Sample, columns: Columns, seed: int) -> ColumnScores:
     """Mutual information in bits. A column of few values is taken as discrete."""
     if len(sample.target) < _FEWEST_FOR_NEIGHBOURS or (sample.has_classes and np.bincount(sample.target).max() < 2):
         raise InputError("There are too few rows for the relevance `mi_knn`. Choose another.")
@@ -33,14 +33,14 @@ def neighbours(sample: Sample, columns: Columns, seed: int) -> Scores:
     return np.array(scores) / np.log(2)
 
 
-def forest_importance(sample: Sample, columns: Columns, seed: int) -> Scores:
+def forest_importance(sample: Sample, columns: Columns, seed: int) -> ColumnScores:
     """Trees work in float32, so columns are standardised first. They do see the gaps."""
     values = np.stack([sample.standard(column) for column in columns], axis=1, dtype=np.float32)
     values[np.isnan(sample.values[:, columns])] = np.nan
     return estimators.fit_forest(values, sample.target, sample.has_classes, seed).feature_importances_
 
 
-def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> Scores:
+def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> ColumnScores:
     """What the model makes of each column alone, cross-validated: 2 AUC - 1, or R²."""
     rows, scoring, splitter = np.arange(len(sample.target)), "r2", model_selection.KFold
     if isinstance(model, str):
@@ -67,7 +67,7 @@ def model_score(model: Any, sample: Sample, columns: Columns, seed: int) -> Scor
     return np.nan_to_num(2 * np.array(scores) - 1 if sample.has_classes else np.array(scores))
 
 
-def own(function: Callable[..., Any], sample: Sample, columns: Columns) -> Scores:
+def own(function: Callable[..., Any], sample: Sample, columns: Columns) -> ColumnScores:
     """Returns the scores of a user's function. Like scikit-learn's `score_func`, it may return p-values too."""
     result = function(np.stack([sample.filled(column) for column in columns], axis=1), sample.target)
     scores = np.asarray(result[0] if isinstance(result, tuple) else result, float)

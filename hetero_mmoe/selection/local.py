@@ -53,7 +53,7 @@ class LocalBlocks:
     def _spilled(self, block: Block) -> Callable[[], Block]:
         """Writes a block to the file, and returns a function that maps it. Its pages then never add up in memory."""
         if self._scratch is None:
-            self._scratch = tempfile.TemporaryFile(dir=files.cache_root())  # noqa: SIM115
+            self._scratch = tempfile.TemporaryFile(dir=files.find_cache_root())  # noqa: SIM115
             weakref.finalize(self, self._scratch.close)
         file, values, rest = self._scratch, np.ascontiguousarray(block.values), block[1:]
         start = file.seek(file.tell() + -file.tell() % mmap.ALLOCATIONGRANULARITY)

@@ -13,7 +13,7 @@ from hetero_mmoe.selection.greedy import Redundancy, Values
 from hetero_mmoe.selection.information import Information
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.sampling import Sample, sample_of
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 from hetero_mmoe.selection.survey import Survey
 
 _MIQ_OFFSET = 1e-4  # in bits, as in the original mRMR program
@@ -21,7 +21,7 @@ _CONTENDING = 0.001  # of the top relevance; a column below it is seldom picked,
 
 
 class Measures:
-    def __init__(self, blocks: Blocks, survey: Survey, settings: Settings) -> None:
+    def __init__(self, blocks: Blocks, survey: Survey, settings: SelectionSettings) -> None:
         self._blocks, self._survey, self._settings = blocks, survey, settings
         self._relevance, self._redundancy, self._combine = settings.parts
         self.linear = Linear(blocks, survey)

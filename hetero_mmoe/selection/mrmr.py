@@ -20,7 +20,7 @@ from hetero_mmoe.selection.inputs import OpenedTable, open_table, positions
 from hetero_mmoe.selection.linear import Linear
 from hetero_mmoe.selection.measures import Measures
 from hetero_mmoe.selection.sampling import down_sampled
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 from hetero_mmoe.selection.survey import Extent, Survey, extent_of, survey
 from hetero_mmoe.tables.totals import describe_totals
 
@@ -78,14 +78,14 @@ def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **setting
     `table` is a path, an array, or a pandas, Polars, Arrow or Spark table. `target` is a column's name, or its
     values. With `spark`, a session, executors read the path.
     """
-    known = [field.name for field in dataclasses.fields(Settings)]
+    known = [field.name for field in dataclasses.fields(SelectionSettings)]
     if unknown := sorted(settings.keys() - set(known)):
         raise InputError(f"`select` has no setting {unknown[0]!r}. {suggest(unknown[0], known)}")
-    checked = Settings(k, **settings)
+    checked = SelectionSettings(k, **settings)
     return select_from(open_table(table, target, checked, spark), checked)
 
 
-def select_from(table: OpenedTable, settings: Settings) -> Selection:
+def select_from(table: OpenedTable, settings: SelectionSettings) -> Selection:
     loaded = load(table, settings)
     if unlabelled := loaded.extent.reading.unlabelled:
         loaded.notices.append(f"{unlabelled:,} rows have no value for the target, and are left out.")
@@ -99,7 +99,7 @@ def select_from(table: OpenedTable, settings: Settings) -> Selection:
     return selection
 
 
-def load(table: OpenedTable, settings: Settings) -> Loaded:
+def load(table: OpenedTable, settings: SelectionSettings) -> Loaded:
     """Returns the table's blocks. It is read again if a column proves to be numbers in one and text in another."""
     declared, kept, excluded = (
         positions(table.names, getattr(settings, name), f"`{name}`") for name in ("categorical", "keep", "exclude")
@@ -163,7 +163,7 @@ def _reading_notices(reading: Reading, names: list[Any], left_out: Set[int]) -> 
 
 
 @doing("Selecting")
-def choose(loaded: Loaded, settings: Settings) -> Selection:
+def choose(loaded: Loaded, settings: SelectionSettings) -> Selection:
     names, kept = loaded.names, loaded.kept
     blocks, found = _surveyed(loaded, settings)
     measures = Measures(blocks, found, settings)
@@ -216,7 +216,7 @@ def unusable(loaded: Loaded, blocks: Blocks, found: Survey, linear: Linear, nois
     return {column: why for column, why in skipped.items() if column not in loaded.kept}
 
 
-def _surveyed(loaded: Loaded, settings: Settings) -> tuple[Blocks, Survey]:
+def _surveyed(loaded: Loaded, settings: SelectionSettings) -> tuple[Blocks, Survey]:
     """Returns the blocks and their survey, of all rows: a sample would hide that ids are consecutive."""
     needs_bins, samples = "mi" in settings.parts[:2], (settings.sample or np.inf) < loaded.extent.rows
     whole = survey(loaded.blocks, loaded.extent, settings.task, settings.bins, needs_bins and not samples)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, DataConfig
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.hashing import scramble
@@ -16,10 +16,10 @@ from hetero_mmoe.plugins import Stage
 from hetero_mmoe.selection.blocks import Block, Reading, labelled
 from hetero_mmoe.selection.local import LocalBlocks
 from hetero_mmoe.selection.mrmr import Loaded, Selection, choose
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 from hetero_mmoe.selection.survey import extent_of
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.tasks import conditions
+from hetero_mmoe.tasks import list_conditions
 
 SELECTABLE = ("id", "ids", "number")
 _BLOCK_ROWS = 1 << 15
@@ -48,9 +48,9 @@ def select_fields(store: Store, fitted: Fitted, config: DataConfig) -> tuple[Fit
     if not fields:
         raise InputError("data.select.k has nothing to choose from: all features are vectors or in the history.")
     rows, at = store.rows("train"), tasks.index(task)
-    given = store.impressions["labels"][rows][:, conditions(store.description.tasks, task)].all(axis=1)
+    given = store.impressions["labels"][rows][:, list_conditions(store.description.tasks, task)].all(axis=1)
     loaded = loaded_fields(store, fields, at, store.impressions["final"][rows, at] & given, config.max_ids)
-    selection = choose(loaded, Settings(config.select.k, config.select.method))
+    selection = choose(loaded, SelectionSettings(config.select.k, config.select.method))
     dropped = set(loaded.names) - set(selection.features)
     remaining = tuple(field for field in fitted.fields if field.name not in dropped)
     if not any(field.on_candidate for field in remaining):
@@ -76,10 +76,10 @@ def loaded_fields(
 
 def field_values(store: Store, field: Field, rows: slice, max_ids: int) -> Float[np.ndarray, " rows"]:
     """Returns a field as one column for mRMR. A cell of `ids` is one category, whatever their order."""
-    cells = store.impressions[slot(store, field)][rows]
+    cells = store.impressions[find_column(store, field)][rows]
     if field.kind == "number":
         return cells.astype(float)
     if field.kind == "ids":
-        ids = store.pools[slot(store, field)].take(cells, max_ids)
+        ids = store.pools[find_column(store, field)].take(cells, max_ids)
         cells = np.where(ids > 0, scramble(ids), 0).sum(axis=1, dtype=np.uint64)
     return np.where(cells > 0, cells >> np.uint64(11), np.nan)

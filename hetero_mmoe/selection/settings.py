@@ -36,7 +36,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SelectionSettings:
     k: int = 10
     method: str = "FCQ"
     relevance: Any = None  # these three replace the method's

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.inputs import is_spark, open_table
 from hetero_mmoe.selection.mrmr import select_from
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 from hetero_mmoe.selection.spark import by_position
 
 _AS_THEY_COME: dict[str, Any] = {"dtype": None, "ensure_all_finite": False}
@@ -30,9 +30,9 @@ class MRMR(SelectorMixin, BaseEstimator):
 
     def __init__(
         self,
-        k: int = Settings.k,
+        k: int = SelectionSettings.k,
         *,
-        method: str = Settings.method,
+        method: str = SelectionSettings.method,
         relevance: Any = None,
         redundancy: Any = None,
         combine: Any = None,
@@ -40,13 +40,13 @@ class MRMR(SelectorMixin, BaseEstimator):
         numeric: Any = (),
         keep: Any = (),
         exclude: Any = (),
-        task: str = Settings.task,
-        bins: int = Settings.bins,
-        floor: float = Settings.floor,
+        task: str = SelectionSettings.task,
+        bins: int = SelectionSettings.bins,
+        floor: float = SelectionSettings.floor,
         sample: int | None = None,
         balance: bool = False,
-        max_rows: int = Settings.max_rows,
-        seed: int = Settings.seed,
+        max_rows: int = SelectionSettings.max_rows,
+        seed: int = SelectionSettings.seed,
         decimal: str | None = None,
         dates: str | None = None,
         missing: Any = None,
@@ -61,7 +61,7 @@ class MRMR(SelectorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> "MRMR":
         """Selects features, and returns itself. `y` may name a column of `X`, and must for a Spark DataFrame."""
-        settings = Settings(**self.get_params(deep=False))
+        settings = SelectionSettings(**self.get_params(deep=False))
         self._names = _names(X)
         self.__dict__.pop("feature_names_in_", None)
         if self._names is None:

@@ -114,7 +114,7 @@ def open_database(location: str) -> Database:
     if "://" not in location:
         from hetero_mmoe.service.sqlite_database import SqliteDatabase
 
-        return SqliteDatabase(files.expanded(location))
+        return SqliteDatabase(files.expand_path(location))
     with needing_extra("serve"):
         from hetero_mmoe.service.redis_database import RedisDatabase
 

@@ -70,7 +70,7 @@ class UserHistories:
     def fetch_state(self, user: int, cutoff: int) -> tuple[UserState, bool]:
         """Returns the state of a user's events before `cutoff`, and whether it had to be built from all of them."""
         if not self._rules or user == ids.MISSING:
-            return self.server.empty_state, False
+            return self.server.initial_state, False
         revision = self._database.revision(user)  # first: whatever changes from now on outdates what is saved below
         stamp = self._make_stamp(revision)
         saved = unpack_snapshot(self._snapshots.get(user), stamp, self.server.identity, user)
@@ -202,7 +202,7 @@ class UserHistories:
         posted = journal.events_of(self._featuriser, entries)
         if posted and logged:
             posted = posted.select(~repeated(posted.key, logged.key))
-        return Snapshot(self.server.empty_state, len(entries), merge_events([logged, posted]))
+        return Snapshot(self.server.initial_state, len(entries), merge_events([logged, posted]))
 
     def _advance_to_present(self, snapshot: Snapshot, cutoff: int) -> Snapshot:
         """Returns the snapshot to save. It stops at the present, since the next request may see nothing later."""
@@ -216,7 +216,7 @@ class UserHistories:
         if pending is None or pending.time[0] >= cutoff:
             return snapshot
         is_due = pending.time < cutoff
-        state = self.server.advance(snapshot.state, pending.select(is_due))
+        state = self.server.update_state(snapshot.state, pending.select(is_due))
         still_pending = None if is_due.all() else pending.select(~is_due)
         return Snapshot(state, snapshot.entries_read, still_pending)
 

@@ -65,7 +65,7 @@ class Service:
         request = server.read_request(body.candidates, body.context, unknown_ids)
         state = None
         if request.candidates and not body.brings_history:
-            state = self._fetch_state(histories, request.user, request.cutoff)
+            state = self._fetch_state(histories, request.user, request.visible_before)
 
         history: dict[str, Any] = {"state": state, "events": body.events, "impressions": body.impressions}
         if isinstance(body, bodies.Rank):

@@ -27,4 +27,4 @@ def load(path: str | os.PathLike[str], tables: TableFiles | None = None) -> Serv
     `tables` are newer copies of side tables, such as {"stores": "today/stores.csv"}. An export needs those that
     describe users, since it does not hold them.
     """
-    return open_server(files.expanded(path), tables)
+    return open_server(files.expand_path(path), tables)

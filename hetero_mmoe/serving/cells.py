@@ -2,11 +2,10 @@
 
 import numpy as np
 
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.fitted import Fitted
 
-Cells = dict[str, np.ndarray]
-"""By field, an array with a row for each candidate or event."""
 COUNTS = "@counts"
 """The candidates' lifelong counts travel among their cells, under this name."""
 DTYPES = {"id": np.uint32, "ids": np.uint32, "index": np.int32, "number": np.float32, "vector": np.float32}

@@ -15,11 +15,11 @@ from jaxtyping import Int64, UInt64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
-from hetero_mmoe.data.batching.cells import to_device_cells
+from hetero_mmoe.data.batching.cells import Cells, to_device_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import EventKeys, event_keys
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
@@ -27,7 +27,7 @@ from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import count_unknown
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving.cells import Cells, pad_to
+from hetero_mmoe.serving.cells import pad_to
 from hetero_mmoe.serving.recommender.inputs import NetworkFields, divide_fields, make_past_item_cells
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.objects import ObjectTable, RawRows
@@ -176,7 +176,7 @@ class Featuriser:
     def make_cells(self, fitted: Fitted, field: Field, columns: Columns, pools: dict[str, Pool]) -> np.ndarray:
         """Returns one field's cells for the network that has `fitted`, from columns as a store holds them."""
         log = Log(self.description, {}, {}, pools)
-        return to_device_cells(log, fitted, field, columns[slot(log, field)], self.max_ids)
+        return to_device_cells(log, fitted, field, columns[find_column(log, field)], self.max_ids)
 
     def make_blank_event(self, fitted: Fitted) -> Cells:
         """Returns the cells of the log's event 0, which is blank."""

@@ -16,13 +16,14 @@ from jaxtyping import Array, Float, Int
 from hetero_mmoe import compiling
 from hetero_mmoe.batch import Batch, Impressions, Timelines
 from hetero_mmoe.config import Config
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import quadratic
 from hetero_mmoe.model.ranker import Ranker
-from hetero_mmoe.serving.cells import COUNTS, Cells
+from hetero_mmoe.serving.cells import COUNTS
 from hetero_mmoe.serving.runtime import Function, Runtime, name_functions, split_name
-from hetero_mmoe.serving.state import StatePart
+from hetero_mmoe.serving.state import StateArrays
 
 Weights = Sequence[jax.Array]
 
@@ -35,7 +36,7 @@ class ModelFunctions:
         weight_paths: The paths of the parameters, in the order in which the functions take them.
         blank_event: One row of cells for each field of the events that the model reads.
         keeps_state: Whether its encoder has a state. Otherwise it is given the latest events, if it reads any.
-        blank_encoder_state: The arrays of that state before any event.
+        initial_encoder_state: The arrays of that state before any event.
     """
 
     def __init__(self, model: Any, weight_paths: Sequence[str], blank_event: Cells, keeps_state: bool) -> None:
@@ -43,22 +44,24 @@ class ModelFunctions:
         self.weight_paths = tuple(weight_paths)
         self.blank_event = blank_event
         self.keeps_state = keeps_state
-        self._blank_state = ()
+        self._initial_state = ()
         if keeps_state:
             timelines = add_batch_axis(Timelines(blank_event, np.zeros((1, 2), np.int32)))
-            self._blank_state = jax.tree.map(jnp.asarray, model.initial_state(timelines))
-        self.blank_encoder_state: StatePart = tuple(map(np.asarray, self._flatten_state(self._blank_state)))
+            self._initial_state = jax.tree.map(jnp.asarray, model.initial_state(timelines))
+        self.initial_encoder_state: StateArrays = tuple(map(np.asarray, self._flatten_state(self._initial_state)))
 
-    def build_runtime(self, kinds: Iterable[str], params: dict[str, Array], fitted: Fitted, config: Config) -> Runtime:
-        """Returns a runtime with the functions of these `kinds`, and with `advance` if there is a state."""
+    def build_runtime(
+        self, methods: Iterable[str], params: dict[str, Array], fitted: Fitted, config: Config
+    ) -> Runtime:
+        """Returns a runtime with the functions of these `methods`, and with `advance` if there is a state."""
         is_given_events = bool(self.blank_event) and not self.keeps_state
         history_length = config.data.history_length if is_given_events else 0
         return Runtime(
-            functions=self.jit(name_functions(kinds, self.keeps_state, history_length)),
+            functions=self.jit(name_functions(methods, self.keeps_state, history_length)),
             weights=jax.device_put([params[path] for path in self.weight_paths]),
             fitted=fitted,
             blank_event=self.blank_event,
-            blank_encoder_state=self.blank_encoder_state,
+            initial_encoder_state=self.initial_encoder_state,
             history_length=history_length,
             max_ids=config.data.max_ids,
             config=config,
@@ -67,9 +70,9 @@ class ModelFunctions:
 
     def jit(self, names: Iterable[str]) -> dict[str, Function]:
         """Returns the methods by a runtime's names for them. One method serves `score_64` and `score_256` alike."""
-        kinds = {name: split_name(name)[0] for name in names}
-        jitted = {kind: compiling.jit(getattr(self, kind)) for kind in set(kinds.values())}
-        return {name: jitted[kind] for name, kind in kinds.items()}
+        methods = {name: split_name(name)[0] for name in names}
+        jitted = {method: compiling.jit(getattr(self, method)) for method in set(methods.values())}
+        return {name: jitted[method] for name, method in methods.items()}
 
     def advance(
         self, weights: Weights, arrays: Sequence[Array], events: Cells, times: Int[Array, "N 2"], count: Int[Array, ""]
@@ -86,8 +89,8 @@ class ModelFunctions:
 
     def unflatten_state(self, arrays: Sequence[Array]) -> Any:
         """Returns the encoder's state, in the encoder's own type."""
-        blank_leaves, structure = jax.tree.flatten(self._blank_state)
-        leaves = [array.view(blank.dtype) for array, blank in zip(arrays, blank_leaves, strict=True)]
+        initial_leaves, structure = jax.tree.flatten(self._initial_state)
+        leaves = [array.view(like.dtype) for array, like in zip(arrays, initial_leaves, strict=True)]
         return jax.tree.unflatten(structure, leaves)
 
     def _flatten_state(self, state: Any) -> tuple[Array, ...]:
@@ -99,8 +102,8 @@ class ModelFunctions:
         return tuple(arrays)
 
     def _check_same_shapes(self, state: Any) -> None:
-        """Stored states are read in the blank one's types and shapes, so one that differed would be misread."""
-        before = _describe_leaves(self._blank_state)
+        """Stored states are read in the initial one's types and shapes, so one that differed would be misread."""
+        before = _describe_leaves(self._initial_state)
         after = _describe_leaves(state)
         if before != after:
             raise InputError(
@@ -114,16 +117,16 @@ class RankerFunctions(ModelFunctions):
         super().__init__(model, weight_paths, blank_event, keeps_state=bool(blank_event) and model.config.keeps_state)
 
     def score(
-        self, weights: Weights, history: Any, candidates: Cells, time: Int[Array, " 2"]
+        self, weights: Weights, state_arrays: Any, candidates: Cells, time: Int[Array, " 2"]
     ) -> Float[Array, "candidates tasks"]:
         """Maps a batch of one over the candidates, so that whatever does not depend on them is computed once."""
         state = None
         timeline = Timelines({}, np.zeros((0, 2), np.int32))
         cutoff = 0
         if self.keeps_state:
-            state = self.unflatten_state(history)
+            state = self.unflatten_state(state_arrays)
         elif self.blank_event:
-            events, times, cutoff = history
+            events, times, cutoff = state_arrays
             timeline = Timelines(events, times)
 
         def score_one(candidate: dict[str, Any]) -> Float[Array, " tasks"]:

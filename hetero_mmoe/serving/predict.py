@@ -51,7 +51,7 @@ def predict(
     hears of doubtful input. The other settings say how the files are written, and replace those of the description.
     """
     notation = Notation(decimal, dates, encoding, separator, missing, exact_ids=exact_ids)
-    output_path = files.expanded(output)
+    output_path = files.expand_path(output)
     candidate_table = locate(candidates, "candidates")
     event_tables = locate_all(events, "events")
     side_tables = tables or {}
@@ -60,17 +60,19 @@ def predict(
         if isinstance(table, str | os.PathLike):
             outputs.check_not_input(output_path, os.fspath(table))
 
-    run = open_workdir(files.expanded(workdir))
-    if run.store.description.next_item:
-        raise InputError(f"The model in {run.path} has a `next_item` task, and scores no candidates. Use `recommend`.")
-    params = load_best_model(run.path)
-    schema = build_schema(run)
+    trained = open_workdir(files.expand_path(workdir))
+    if trained.store.description.next_item:
+        raise InputError(
+            f"The model in {trained.path} has a `next_item` task, and scores no candidates. Use `recommend`."
+        )
+    params = load_best_model(trained.path)
+    schema = build_schema(trained)
     outputs.check_table(output_path, schema.names, schema.names)
 
     notify = notify or (lambda notice: None)
-    with open_scoring_log(run.store, candidate_table, event_tables, side_tables, notation, notify) as log:
+    with open_scoring_log(trained.store, candidate_table, event_tables, side_tables, notation, notify) as log:
         with table_writer(output_path, schema) as write:
-            for scores in score_log(run, params, log):
+            for scores in score_log(trained, params, log):
                 write(scores)
         return Scored(len(log), _count_rows_without_history(log))
 
@@ -84,7 +86,7 @@ def score_log(workdir: Workdir, params: Params, log: Log, programs: Programs | N
     if not len(log):
         return
     schema = build_schema(workdir)
-    for output in open_scorer(workdir, log, programs=programs).outputs(params, slice(0, len(log))):
+    for output in open_scorer(workdir, log, programs=programs).iterate_outputs(params, slice(0, len(log))):
         yield pa.record_batch(list(compute_scores(workdir.tasks, output.logits).T), schema)
 
 

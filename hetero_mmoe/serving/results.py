@@ -8,17 +8,17 @@ from hetero_mmoe.errors import check_choice
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.tables.reader import column_of
-from hetero_mmoe.tasks import Task, conditions
+from hetero_mmoe.tasks import Task, list_conditions
 
-Scores = Float[np.ndarray, "candidates tasks"]
+CandidateScores = Float[np.ndarray, "candidates tasks"]
 Bids = Float[np.ndarray, " candidates"]
 
 
-def tabulate_scores(tasks: tuple[Task, ...], scores: Scores) -> pa.Table:
+def tabulate_scores(tasks: tuple[Task, ...], scores: CandidateScores) -> pa.Table:
     return pa.table({task.column: column for task, column in zip(tasks, scores.T, strict=True)})
 
 
-def tabulate_ranking(tasks: tuple[Task, ...], scores: Scores, by: str, bids: Bids | None) -> pa.Table:
+def tabulate_ranking(tasks: tuple[Task, ...], scores: CandidateScores, by: str, bids: Bids | None) -> pa.Table:
     """Returns the candidates from the highest value down.
 
     With bids, the value is the expected revenue. A task's score is conditional on the tasks that it is `given`, so
@@ -27,7 +27,7 @@ def tabulate_ranking(tasks: tuple[Task, ...], scores: Scores, by: str, bids: Bid
     task_names = [task.name for task in tasks]
     value = scores[:, task_names.index(by)]
     if bids is not None:
-        probability_of_conditions = scores[:, conditions(tasks, by)].prod(axis=1)
+        probability_of_conditions = scores[:, list_conditions(tasks, by)].prod(axis=1)
         value = value * bids * probability_of_conditions
     order = np.argsort(-value, kind="stable")
 

@@ -21,18 +21,19 @@ from jaxtyping import Float, Int64
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.batches import split_time
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.serving.cells import Cells, make_blank_candidate, pad_to, repeat_rows
-from hetero_mmoe.serving.state import StatePart
+from hetero_mmoe.serving.cells import make_blank_candidate, pad_to, repeat_rows
+from hetero_mmoe.serving.state import StateArrays
 
 Function = Callable[..., Any]
 
 # Stored exports have a function for each of these numbers of events, so they cannot change.
-_SMALL_PIECE = 4
-_LARGE_PIECE = 256
-_HISTORY_BUCKETS = tuple(4**power for power in range(3, 16))
+_SMALL_CHUNK = 4
+_LARGE_CHUNK = 256
+_LENGTH_CLASSES = tuple(4**power for power in range(3, 16))
 
-_CANDIDATE_BUCKETS = (8, 32, 128, 512)
+_BATCH_SIZES = (8, 32, 128, 512)
 # The most pairs of a candidate and an event in one call. A CPU is fastest while they fit into its cache.
 _MOST_PAIRS_ON_A_CPU = 2**13
 _MOST_PAIRS_ELSEWHERE = 2**20
@@ -42,7 +43,7 @@ _MOST_PAIRS_ELSEWHERE = 2**20
 class Runtime:
     """Runs one network. It knows arrays alone, and nothing of raw rows, users or tasks.
 
-    What it keeps of a user's events is a `memory`: the encoder's state if the encoder has one, and otherwise the
+    What it keeps of a user's events is a `state`: the encoder's state if the encoder has one, and otherwise the
     times of the latest `history_length` events, followed by their cells of each field.
 
     Attributes:
@@ -50,7 +51,7 @@ class Runtime:
         weights: The first argument of every function.
         fitted: The network's fields.
         blank_event: One row of cells for each field of the events that it reads, with `ids` at their widest.
-        blank_encoder_state: The encoder's state before any event, as arrays. Empty if it keeps none.
+        initial_encoder_state: The encoder's state before any event, as arrays. Empty if it keeps none.
         history_length: How many events an encoder without a state reads. 0 for any other network.
         max_ids: The most ids in a cell.
         config: With `weight_paths`, what an export stores so that it can rebuild its functions. Only the runtime
@@ -61,7 +62,7 @@ class Runtime:
     weights: Sequence[jax.Array]
     fitted: Fitted
     blank_event: Cells
-    blank_encoder_state: StatePart
+    initial_encoder_state: StateArrays
     history_length: int
     max_ids: int
     config: Config | None = None
@@ -69,45 +70,45 @@ class Runtime:
 
     @property
     def keeps_state(self) -> bool:
-        return bool(self.blank_encoder_state)
+        return bool(self.initial_encoder_state)
 
     @property
-    def blank_memory(self) -> StatePart:
-        """The memory of a user with no events."""
+    def initial_state(self) -> StateArrays:
+        """The state of a user with no events."""
         if not self.history_length:
-            return self.blank_encoder_state
+            return self.initial_encoder_state
         no_times = np.zeros(0, np.int64)
         no_cells = [cells[:0] for cells in self.blank_event.values()]
         return no_times, *no_cells
 
-    def has_function(self, kind: str) -> bool:
-        return any(split_name(name)[0] == kind for name in self.functions)
+    def has_function(self, method: str) -> bool:
+        return any(split_name(name)[0] == method for name in self.functions)
 
-    def advance(self, memory: StatePart, events: Cells, times: Int64[np.ndarray, " events"]) -> StatePart:
-        """Returns the memory after some later events, which are in time order."""
+    def update_state(self, state: StateArrays, events: Cells, times: Int64[np.ndarray, " events"]) -> StateArrays:
+        """Returns the state after some later events, which are in time order."""
         if self.keeps_state:
-            return self._advance_encoder(memory, events, times)
+            return self._update_encoder_state(state, events, times)
         if self.history_length:
-            return self._keep_latest_events(memory, events, times)
-        return memory
+            return self._keep_latest_events(state, events, times)
+        return state
 
-    def score(self, memory: StatePart, candidates: Cells, time: int) -> Float[np.ndarray, "candidates outputs"]:
-        history, length = self._pad_history(memory)
+    def score(self, state: StateArrays, candidates: Cells, time: int) -> Float[np.ndarray, "candidates outputs"]:
+        padded_state, length = self._pad_state(state)
         function = self.functions[_join_name("score", length)]
         device_time = split_time(np.array(time))
 
         count = len(next(iter(candidates.values())))
-        size = _choose_candidate_bucket(count, length)
+        size = _choose_batch_size(count, length)
         if count > 2 * size:  # each call would copy it again. For two calls, that is quicker than `device_put`
-            history = jax.device_put(history)
+            padded_state = jax.device_put(padded_state)
         outputs = []
         for start in range(0, count, size):
-            piece = self._pad_rows(candidates, start, size)
-            outputs.append(function(self.weights, history, piece, device_time))
+            chunk = self._pad_rows(candidates, start, size)
+            outputs.append(function(self.weights, padded_state, chunk, device_time))
         return np.concatenate(outputs)[:count]
 
-    def embed_user(self, memory: StatePart) -> Float[np.ndarray, "1 width"]:
-        return np.asarray(self.functions["user_vector"](self.weights, memory))
+    def embed_user(self, state: StateArrays) -> Float[np.ndarray, "1 width"]:
+        return np.asarray(self.functions["user_vector"](self.weights, state))
 
     def embed_items(self, items: Cells) -> Float[np.ndarray, "items width"]:
         return np.asarray(self.functions["item_vectors"](self.weights, items))
@@ -115,49 +116,53 @@ class Runtime:
     def compile(self) -> None:
         """Calls each function in every shape that a request can give it."""
         if self.keeps_state:
-            self._remember_blank_events(_SMALL_PIECE)
-            self._remember_blank_events(_LARGE_PIECE)
+            self._make_state_of_blank_events(_SMALL_CHUNK)
+            self._make_state_of_blank_events(_LARGE_CHUNK)
         if self.has_function("user_vector"):
-            self.embed_user(self.blank_memory)
+            self.embed_user(self.initial_state)
         if self.has_function("score"):
             candidate = make_blank_candidate(self.fitted)
-            for length in _list_history_buckets(self.history_length):
-                memory = self._remember_blank_events(length)
-                for size in _list_candidate_buckets(length):
-                    self.score(memory, repeat_rows(candidate, size), time=0)
+            for length in _list_length_classes(self.history_length):
+                state = self._make_state_of_blank_events(length)
+                for size in _list_batch_sizes(length):
+                    self.score(state, repeat_rows(candidate, size), time=0)
 
-    def _advance_encoder(self, memory: StatePart, events: Cells, times: Int64[np.ndarray, " events"]) -> StatePart:
-        size = _SMALL_PIECE if len(times) <= 4 * _SMALL_PIECE else _LARGE_PIECE
+    def _update_encoder_state(
+        self, state: StateArrays, events: Cells, times: Int64[np.ndarray, " events"]
+    ) -> StateArrays:
+        size = _SMALL_CHUNK if len(times) <= 4 * _SMALL_CHUNK else _LARGE_CHUNK
         function = self.functions[_join_name("advance", size)]
         for start in range(0, len(times), size):
-            piece = slice(start, start + size)
+            chunk = slice(start, start + size)
             cells = {}
             for name, blank in self.blank_event.items():
-                cells[name] = pad_to(events[name][piece], (size, *blank.shape[1:]))
-            device_times = split_time(pad_to(times[piece], (size,)))
-            count = np.int32(len(times[piece]))
-            memory = function(self.weights, memory, cells, device_times, count)
-        return tuple(np.asarray(array) for array in memory)
+                cells[name] = pad_to(events[name][chunk], (size, *blank.shape[1:]))
+            device_times = split_time(pad_to(times[chunk], (size,)))
+            count = np.int32(len(times[chunk]))
+            state = function(self.weights, state, cells, device_times, count)
+        return tuple(np.asarray(array) for array in state)
 
-    def _keep_latest_events(self, memory: StatePart, events: Cells, times: Int64[np.ndarray, " events"]) -> StatePart:
+    def _keep_latest_events(
+        self, state: StateArrays, events: Cells, times: Int64[np.ndarray, " events"]
+    ) -> StateArrays:
         new_columns = [times, *(events[name] for name in self.blank_event)]
         columns = []
-        for old, new in zip(memory, new_columns, strict=True):
+        for old, new in zip(state, new_columns, strict=True):
             latest = new[-self.history_length :]
             as_wide_as_old = pad_to(latest, (len(latest), *old.shape[1:]))
             columns.append(np.concatenate([old, as_wide_as_old])[-self.history_length :])
         return tuple(columns)
 
-    def _remember_blank_events(self, count: int) -> StatePart:
+    def _make_state_of_blank_events(self, count: int) -> StateArrays:
         events = repeat_rows(self.blank_event, count)
-        return self.advance(self.blank_memory, events, np.zeros(count, np.int64))
+        return self.update_state(self.initial_state, events, np.zeros(count, np.int64))
 
-    def _pad_history(self, memory: StatePart) -> tuple[Any, int]:
-        """Returns a memory as the functions' `history`, and the length that its events were padded to, or 0."""
+    def _pad_state(self, state: StateArrays) -> tuple[Any, int]:
+        """Returns a state as the functions' `padded_state`, and the length that its events were padded to, or 0."""
         if not self.history_length:
-            return memory, 0
-        times, *columns = memory
-        length = next(bucket for bucket in _list_history_buckets(self.history_length) if bucket >= len(times))
+            return state, 0
+        times, *columns = state
+        length = next(size for size in _list_length_classes(self.history_length) if size >= len(times))
         cells = self._pad_rows(dict(zip(self.blank_event, columns, strict=True)), 0, length)
         device_times = split_time(pad_to(times, (length,)))
         return (cells, device_times, np.int32(len(times))), length
@@ -172,52 +177,52 @@ class Runtime:
         return padded
 
 
-def name_functions(kinds: Iterable[str], keeps_state: bool, history_length: int) -> list[str]:
-    """Returns the names of a network's functions of these `kinds`, and of those that advance its encoder's state.
+def name_functions(methods: Iterable[str], keeps_state: bool, history_length: int) -> list[str]:
+    """Returns the names of a network's functions of these `methods`, and of those that advance its encoder's state.
 
     An exported function takes one number of events. So there is a name for each, such as `score_64` and `score_256`.
     """
     names = []
     if keeps_state:
-        names += [_join_name("advance", size) for size in (_SMALL_PIECE, _LARGE_PIECE)]
-    for kind in kinds:
-        if kind == "score":
-            names += [_join_name(kind, length) for length in _list_history_buckets(history_length)]
+        names += [_join_name("advance", size) for size in (_SMALL_CHUNK, _LARGE_CHUNK)]
+    for method in methods:
+        if method == "score":
+            names += [_join_name(method, length) for length in _list_length_classes(history_length)]
         else:
-            names.append(kind)
+            names.append(method)
     return names
 
 
-def _join_name(kind: str, events: int) -> str:
-    return f"{kind}_{events}" if events else kind
+def _join_name(method: str, events: int) -> str:
+    return f"{method}_{events}" if events else method
 
 
 def split_name(name: str) -> tuple[str, int]:
     """Returns a function's kind and its number of events: score_64 -> (score, 64), score -> (score, 0)."""
-    kind, _, events = name.rpartition("_")
+    method, _, events = name.rpartition("_")
     if events.isdecimal():
-        return kind, int(events)
+        return method, int(events)
     return name, 0
 
 
-def _list_history_buckets(history_length: int) -> list[int]:
+def _list_length_classes(history_length: int) -> list[int]:
     """Returns the lengths that the latest events are padded to. For a network that is given none, that is [0]."""
-    shorter = [length for length in _HISTORY_BUCKETS if length < history_length]
+    shorter = [length for length in _LENGTH_CLASSES if length < history_length]
     return [*shorter, history_length]
 
 
-def _list_candidate_buckets(history_length: int) -> list[int]:
+def _list_batch_sizes(history_length: int) -> list[int]:
     """Returns the numbers of candidates that one call may score, beside a history of this length."""
     if not history_length:
-        return list(_CANDIDATE_BUCKETS)
+        return list(_BATCH_SIZES)
     most_pairs = _MOST_PAIRS_ON_A_CPU if jax.default_backend() == "cpu" else _MOST_PAIRS_ELSEWHERE
     most_candidates = _round_up_to_power_of_two(most_pairs // history_length)
-    return sorted({min(size, most_candidates) for size in _CANDIDATE_BUCKETS})
+    return sorted({min(size, most_candidates) for size in _BATCH_SIZES})
 
 
-def _choose_candidate_bucket(count: int, history_length: int) -> int:
+def _choose_batch_size(count: int, history_length: int) -> int:
     """Returns the smallest size that takes the candidates in two calls, or else the largest."""
-    sizes = _list_candidate_buckets(history_length)
+    sizes = _list_batch_sizes(history_length)
     return next((size for size in sizes if count <= 2 * size), sizes[-1])
 
 

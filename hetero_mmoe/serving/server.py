@@ -41,7 +41,7 @@ class Request(NamedTuple):
     table: ObjectTable  # as they were given
     candidates: Featurised | None  # None if there are none. The request then has no user and no time
     user: int = ids.MISSING
-    cutoff: int = 0  # it may see the events before this time, which is its own less `delay`
+    visible_before: int = 0  # it may see the events before this time, which is its own less `delay`
 
 
 class Server:
@@ -57,7 +57,7 @@ class Server:
         identity: A hash of the weights and of what they were fitted to. A workdir and its exports share it.
         ranker: The network that scores candidates, unless the model only recommends.
         recommender: The next-item model, if there is one. A ranker may have one just to read its scores.
-        empty_state: The state of a user with no events.
+        initial_state: The state of a user with no events.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Server:
         self.tasks = tuple(task.name for task in self.description.tasks)
         self._fitted_tasks = featuriser.fitted.tasks(self.description)
         self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
-        self.empty_state = self._make_empty_state()
+        self.initial_state = self._make_initial_state()
 
     @property
     def runtimes(self) -> list[Runtime]:
@@ -157,7 +157,7 @@ class Server:
             history = self.featuriser.read_events(events, impressions, unknown_ids=unknown_ids)
             if history and np.ptp(history.user):
                 raise InputError(f"The events have several of {self.description.user!r}. Pass one user's.")
-            state = self.advance(self.empty_state, history)
+            state = self.update_state(self.initial_state, history)
         return recommender.recommend(state, k)
 
     def new_state(self) -> UserState:
@@ -167,7 +167,7 @@ class Server:
                 "Only a model with a history, and an encoder that keeps a state as model.encoder=streaming does, "
                 "has states. Pass `events`."
             )
-        return self.empty_state
+        return self.initial_state
 
     def load_state(self, data: bytes) -> UserState:
         """Returns the state that `UserState.to_bytes` wrote."""
@@ -210,7 +210,7 @@ class Server:
             new_events = new_events.select(new_events.time > state.time)
         if before is not None:
             new_events = new_events.select(new_events.time < self.featuriser.read_time(before, "before", "update"))
-        return self.advance(state, new_events, keep_shapes=True)
+        return self.update_state(state, new_events, keep_shapes=True)
 
     # A caller that keeps the states, as the HTTP service does, takes a request in steps, with the next three methods.
 
@@ -227,14 +227,14 @@ class Server:
             return Request(table, None)
 
         featurised = self.featuriser.read_candidates(table, unknown_ids)
-        cutoff = int(featurised.time[0])
+        visible_before = int(featurised.time[0])
         if self.description.history:
             if np.ptp(featurised.user) or np.ptp(featurised.time):
                 raise InputError(
                     "The candidates of a request have one user and one time. `predict` scores a whole log."
                 )
-            cutoff -= self.description.history.delay
-        return Request(table, featurised, int(featurised.user[0]), cutoff)
+            visible_before -= self.description.history.delay
+        return Request(table, featurised, int(featurised.user[0]), visible_before)
 
     def get_recommender(self) -> ServedRecommender:
         """Raises unless the model can recommend."""
@@ -242,7 +242,7 @@ class Server:
             raise InputError("The model has no `next_item` task, so it cannot recommend. Use `score` or `rank`.")
         return self.recommender
 
-    def advance(self, state: UserState, events: Featurised | None, keep_shapes: bool = False) -> UserState:
+    def update_state(self, state: UserState, events: Featurised | None, keep_shapes: bool = False) -> UserState:
         """Returns the state after events that are its user's, in time order, and later than its own. `update` checks.
 
         A state that is to be stored by `to_bytes` must `keep_shapes`, which may evict the items met longest ago.
@@ -250,25 +250,25 @@ class Server:
         if events is None or not len(events.time):
             return state
         if self.ranker:
-            memory = self.ranker.advance(state.ranker_memory, events.fields, events.time)
-            state = dataclasses.replace(state, ranker_memory=memory)
+            ranker_state = self.ranker.update_state(state.ranker_state, events.fields, events.time)
+            state = dataclasses.replace(state, ranker_state=ranker_state)
         if self._counter:
             counts = self._counter.update(state.counts, events.fields, events.time)
             state = dataclasses.replace(state, counts=counts)
         if self.recommender:
-            state = self.recommender.advance(state, events, keep_shapes)
+            state = self.recommender.update_state(state, events, keep_shapes)
         return dataclasses.replace(
             state, user=int(events.user[-1]), time=int(events.time[-1]), events=state.events + len(events.time)
         )
 
-    def _make_empty_state(self) -> UserState:
+    def _make_initial_state(self) -> UserState:
         state = UserState(self.identity)
         if self.ranker:
-            state = dataclasses.replace(state, ranker_memory=self.ranker.blank_memory)
+            state = dataclasses.replace(state, ranker_state=self.ranker.initial_state)
         if self._counter:
-            state = dataclasses.replace(state, counts=self._counter.blank)
+            state = dataclasses.replace(state, counts=self._counter.initial_state)
         if self.recommender:
-            state = self.recommender.add_empty_parts(state)
+            state = self.recommender.add_initial_parts(state)
         return state
 
     def _score_request(
@@ -278,45 +278,45 @@ class Server:
         events: RawRows | None,
         impressions: RawRows | None,
         unknown_ids: Counter[str] | None,
-    ) -> results.Scores:
+    ) -> results.CandidateScores:
         assert self.ranker is not None
         candidates = request.candidates
         if candidates is None:
             return np.zeros((0, len(self.tasks)))
-        state = self._find_state(request.user, request.cutoff, state, events, impressions, unknown_ids)
+        state = self._find_state(request.user, request.visible_before, state, events, impressions, unknown_ids)
 
         cells = dict(candidates.fields)
         if self.recommender:
             cells |= self.recommender.score_for_ranker(state, candidates, self.featuriser)
         if self._counter:
-            cells[COUNTS] = self._counter.counts(state.counts, candidates.fields, candidates.time)
-        logits = self.ranker.score(state.ranker_memory, cells, int(candidates.time[0]))
+            cells[COUNTS] = self._counter.compute_counts(state.counts, candidates.fields, candidates.time)
+        logits = self.ranker.score(state.ranker_state, cells, int(candidates.time[0]))
         return compute_scores(self._fitted_tasks, logits)
 
     def _find_state(
         self,
         user: int,
-        cutoff: int,
+        visible_before: int,
         state: UserState | None,
         events: RawRows | None,
         impressions: RawRows | None,
         unknown_ids: Counter[str] | None,
     ) -> UserState:
-        """Returns the state of a user's events before `cutoff`, from whichever source the request has."""
+        """Returns the state of a user's events before `visible_before`, from whichever source the request has."""
         if state is not None:
-            self._check_state_fits_request(state, user, cutoff)
+            self._check_state_fits_request(state, user, visible_before)
             return state
         if events is None and impressions is None:
             history = self._read_logged_events(user)
         else:
             history = self.featuriser.read_events(events, impressions, unknown_ids=unknown_ids)
         if history is None:
-            return self.empty_state
-        is_visible = (history.user == np.uint64(user)) & (history.time < cutoff)
-        return self.advance(self.empty_state, history.select(is_visible))
+            return self.initial_state
+        is_visible = (history.user == np.uint64(user)) & (history.time < visible_before)
+        return self.update_state(self.initial_state, history.select(is_visible))
 
     def _read_logged_events(self, user: int) -> Featurised | None:
-        reads_events = any(self.empty_state.parts)
+        reads_events = any(self.initial_state.parts)
         if user == ids.MISSING or not reads_events:
             return None
         if self.featuriser.log is not None:
@@ -349,16 +349,17 @@ class Server:
             raise InputError(f"`state` cannot be a {type(state).__name__}. Get one from `new_state` or `load_state`.")
         check_same_model(state.model, self.identity)
 
-    def _check_state_fits_request(self, state: UserState, user: int, cutoff: int) -> None:
+    def _check_state_fits_request(self, state: UserState, user: int, visible_before: int) -> None:
         if not state.events:
             return
         if state.user != user:
             raise InputError(f"The state is that of another {self.description.user!r} than the request's.")
-        if state.time >= cutoff:
+        if state.time >= visible_before:
             raise OutOfOrderError(
-                f"The request may see only events before {_format_utc(cutoff)}, its time less `delay`, and the state "
-                f"has one at {_format_utc(state.time)}. Use an earlier state, or pass the events. An impression's "
-                "outcomes are dated when they become known: `update(..., before=TIME)` leaves those for later."
+                f"The request may see only events before {_format_utc(visible_before)}, its time less `delay`, and "
+                f"the state has one at {_format_utc(state.time)}. Use an earlier state, or pass the events. An "
+                "impression's outcomes are dated when they become known: `update(..., before=TIME)` leaves those for "
+                "later."
             )
 
 

@@ -15,9 +15,9 @@ _HEADER = struct.Struct("<4sI16sQqQ")  # magic, version, model, user, time, even
 _CHECKSUM_BYTES = 8
 _REMEDY = "Build it again from the user's events."
 
-StatePart = tuple[np.ndarray, ...]
+StateArrays = tuple[np.ndarray, ...]
 """Arrays that only the code which made them can interpret. A model that has no use for a part leaves it empty."""
-PART_NAMES = ("ranker_memory", "next_item_memory", "counts", "past_items")
+PART_NAMES = ("ranker_state", "next_item_state", "counts", "past_items")
 """The last fields of a `UserState`. Stored states have their parts in this order."""
 
 
@@ -33,8 +33,8 @@ class UserState:
         user: The fingerprint of the user's id.
         time: That of the latest event, in microseconds since the epoch.
         events: How many it has taken in. While there are none, `user` and `time` mean nothing.
-        ranker_memory: What the ranker's `Runtime` keeps of the events.
-        next_item_memory: The same for the next-item model.
+        ranker_state: What the ranker's `Runtime` keeps of the events.
+        next_item_state: The same for the next-item model.
         counts: The lifelong counts that the ranker reads.
         past_items: How often and how lately the user met each item, for recommending it again.
     """
@@ -43,13 +43,13 @@ class UserState:
     user: int = field(default=0, repr=False)
     time: int = 0
     events: int = 0
-    ranker_memory: StatePart = field(default=(), repr=False)
-    next_item_memory: StatePart = field(default=(), repr=False)
-    counts: StatePart = field(default=(), repr=False)
-    past_items: StatePart = field(default=(), repr=False)
+    ranker_state: StateArrays = field(default=(), repr=False)
+    next_item_state: StateArrays = field(default=(), repr=False)
+    counts: StateArrays = field(default=(), repr=False)
+    past_items: StateArrays = field(default=(), repr=False)
 
     @property
-    def parts(self) -> list[StatePart]:
+    def parts(self) -> list[StateArrays]:
         return [getattr(self, name) for name in PART_NAMES]
 
     def to_bytes(self) -> bytes:
@@ -78,7 +78,7 @@ def read_state(data: bytes, template: UserState) -> UserState:
     return UserState(model, user, time, events, *_read_parts(content, template))
 
 
-def _read_parts(content: bytes, template: UserState) -> list[StatePart]:
+def _read_parts(content: bytes, template: UserState) -> list[StateArrays]:
     """Returns the arrays that follow the header. They have the types and shapes of the template's."""
     array_bytes = sum(array.nbytes for part in template.parts for array in part)
     if len(content) != _HEADER.size + array_bytes:

@@ -11,7 +11,7 @@ from hetero_mmoe.config import Config, as_dict, fill_defaults, flatten
 from hetero_mmoe.config.keys import list_values
 from hetero_mmoe.data.prepare.cache import meaning
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.storage.migrations import list_saved_codes, saved_choices, saved_settings
+from hetero_mmoe.storage.migrations import list_saved_codes, read_saved_choices, read_saved_settings
 
 _FREE_TO_CHANGE = (
     "imports",  # the code is compared, and not its path
@@ -24,7 +24,7 @@ _FREE_TO_CHANGE = (
 _MOST_LISTED = 5
 
 
-def saved_form(config: Config) -> dict[str, Any]:
+def serialise_config(config: Config) -> dict[str, Any]:
     """Returns the config as a run, a record or an export keeps it.
 
     `given` lists the keys that the user or the preset set, and `kinds` has a checksum of each of the user's classes.
@@ -38,8 +38,8 @@ def saved_form(config: Config) -> dict[str, Any]:
 
 def list_config_changes(saved: dict[str, Any], config: Config, among: tuple[str, ...] = ("",)) -> list[str]:
     """Compares every key that starts with one of `among`. Those that the data chose for the run get the same choice."""
-    config = fill_defaults(config, saved_choices(saved))
-    before = saved_settings(saved)
+    config = fill_defaults(config, read_saved_choices(saved))
+    before = read_saved_settings(saved)
     now = flatten(as_dict(config))
     # The keys of a kind count only if the model has that kind. One that the run did not save had its default.
     keys = [key for key in now if key in before or key in list_values(config)]

@@ -12,18 +12,18 @@ from hetero_mmoe.errors import InputError
 _UNREAD = "commit_success.txt"  # Orbax writes the folder's first path there
 
 
-def of_folder(folder: Path) -> dict[str, str]:
+def hash_folder(folder: Path) -> dict[str, str]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _UNREAD)
-    return {path.relative_to(folder).as_posix(): _of_file(path) for path in paths}
+    return {path.relative_to(folder).as_posix(): _hash_file(path) for path in paths}
 
 
 def verify(folder: Path, checksums: Mapping[str, str], remedy: str) -> None:
     for name, checksum in checksums.items():
-        if not (folder / name).is_file() or _of_file(folder / name) != checksum:
+        if not (folder / name).is_file() or _hash_file(folder / name) != checksum:
             raise InputError(f"{folder / name} is missing or damaged. {remedy}")
 
 
-def _of_file(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     status = path.stat()
     return _read(path, status.st_ino, status.st_size, status.st_ctime_ns)
 

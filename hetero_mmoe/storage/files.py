@@ -43,22 +43,22 @@ def check_not_url(path: str | os.PathLike[str]) -> None:
     raise InputError(f"{url[1]}://{rest} is a URL, and only local files and folders can be used here. {advice}")
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_path(path: str | os.PathLike[str]) -> Path:
     """Returns the path with `~` as the home folder. Pathlib would raise for a name such as `~$book.xlsx`."""
     check_not_url(path)
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def stamp(path: Path) -> tuple[int, int]:
+def read_stamp(path: Path) -> tuple[int, int]:
     """Changes when the file is written, so that it can be part of a cache's key."""
     status = path.stat()
     return status.st_mtime_ns, status.st_size
 
 
-def cache_root() -> Path:
+def find_cache_root() -> Path:
     """The private folder for everything that can be made again: stores, downloads, compiled steps."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero_mmoe"
-    root = expanded(os.environ.get("HETERO_MMOE_CACHE") or default).absolute()
+    root = expand_path(os.environ.get("HETERO_MMOE_CACHE") or default).absolute()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     return root
 
@@ -178,7 +178,7 @@ def remove_unless_locked(folder: Path) -> None:
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """An empty folder in the cache for the length of the block. Those of killed processes are removed first."""
-    root = cache_root() / "scratch"
+    root = find_cache_root() / "scratch"
     with contextlib.ExitStack() as cleanup:
         with locked(root, wait=True):
             for other in filter(Path.is_dir, root.iterdir()):
@@ -203,10 +203,10 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_versioned(path: Path, content: dict[str, Any]) -> None:
     """Writes a JSON file that the project reads again, with a checksum of its content."""
-    write_json(path, content | {"checksum": _checksum(json.loads(json.dumps(content)))})
+    write_json(path, content | {"checksum": _compute_checksum(json.loads(json.dumps(content)))})
 
 
-def _checksum(content: Any) -> str:
+def _compute_checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
@@ -218,7 +218,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
     check_version(str(path), found, version)
-    if "checksum" in content and content.pop("checksum") != _checksum(content):
+    if "checksum" in content and content.pop("checksum") != _compute_checksum(content):
         raise InputError(f"{path} is damaged or was edited: its checksum does not fit. Restore it from a copy.")
     return content
 

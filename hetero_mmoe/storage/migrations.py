@@ -20,7 +20,7 @@ _DEFAULTS_OF_1 = _ADDED_IN_2 | {
 }
 
 
-def saved_config(saved: dict[str, Any], kinds: registry.Kinds) -> Config:
+def read_saved_config(saved: dict[str, Any], kinds: registry.Kinds) -> Config:
     """Returns the config of a trained model. `kinds` are those of the code that was saved with it.
 
     Scoring needs neither the loss nor the optimizer. So one whose code is absent or edited is kept without a class.
@@ -30,7 +30,7 @@ def saved_config(saved: dict[str, Any], kinds: registry.Kinds) -> Config:
         kind = kinds.get((role, name))
         if role in TrainConfig.roles and not (kind and (kind.program or kind.code == code)):
             kinds[role, name] = registry.Kind(role, name, code)
-    settings = saved_settings(saved)
+    settings = read_saved_settings(saved)
     return resolve(settings, kinds, inherited=settings)
 
 
@@ -43,7 +43,7 @@ def list_saved_codes(saved: dict[str, Any]) -> dict[tuple[Any, str], str]:
     return codes
 
 
-def saved_settings(saved: dict[str, Any]) -> dict[str, Any]:
+def read_saved_settings(saved: dict[str, Any]) -> dict[str, Any]:
     """Returns every plain key of today, and the saved keys of kinds, with their values. It runs no kind's code."""
     settings = {
         key: tuple(value) if isinstance(value, list) else value for key, value in flatten(saved["config"]).items()
@@ -53,7 +53,7 @@ def saved_settings(saved: dict[str, Any]) -> dict[str, Any]:
     return DEFAULTS | settings | _rename_encoder(saved)
 
 
-def saved_given_keys(record: dict[str, Any]) -> list[str]:
+def read_given_keys(record: dict[str, Any]) -> list[str]:
     """Returns the keys that were set for an experiment's run.
 
     Early records have only the values. There, a key counts as set unless it has the default of its time.
@@ -61,12 +61,12 @@ def saved_given_keys(record: dict[str, Any]) -> list[str]:
     if "given" in record:
         return record["given"]
     defaults = DEFAULTS | _DEFAULTS_OF_1 if record["format_version"] == 1 else DEFAULTS
-    return [key for key, value in saved_settings(record).items() if key not in defaults or value != defaults[key]]
+    return [key for key, value in read_saved_settings(record).items() if key not in defaults or value != defaults[key]]
 
 
-def saved_choices(run: dict[str, Any]) -> dict[str, Any]:
+def read_saved_choices(saved: dict[str, Any]) -> dict[str, Any]:
     """Returns the values that the data chose for the keys which the user might have left out."""
-    return run.get("chosen", {}) | _rename_encoder(run)
+    return saved.get("chosen", {}) | _rename_encoder(saved)
 
 
 def _rename_encoder(saved: dict[str, Any]) -> dict[str, str]:
@@ -76,12 +76,12 @@ def _rename_encoder(saved: dict[str, Any]) -> dict[str, str]:
     return {"model.encoder": "streaming"} if saved["format_version"] < 4 and is_recommender else {}
 
 
-def saved_fitted(run: dict[str, Any]) -> Fitted:
-    fitted = Fitted.from_json(run["fitted"])
-    if run["format_version"] > 1:
+def read_saved_fitted(saved: dict[str, Any]) -> Fitted:
+    fitted = Fitted.from_json(saved["fitted"])
+    if saved["format_version"] > 1:
         return fitted
     # In version 1, all large tables had the config's size and schedule.
-    config = resolve_plain_keys({key: value for key, value in saved_settings(run).items() if key in DEFAULTS})
+    config = resolve_plain_keys({key: value for key, value in read_saved_settings(saved).items() if key in DEFAULTS})
     table: dict[str, Any] = {
         "buckets": config.model.embedding.buckets,
         "columns": config.model.width,

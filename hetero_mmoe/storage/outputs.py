@@ -65,7 +65,7 @@ def check_not_input(output: Path, table: str) -> None:
         if not table.startswith("file:"):
             return
         table = unquote(urlsplit(table).path)
-    location, path = files.expanded(table).resolve(), output.resolve()
+    location, path = files.expand_path(table).resolve(), output.resolve()
     if location == path or location in path.parents or _fits(path.parts, location.parts):
         raise InputError(f"The output {output} would overwrite or join the input {table}. Choose another name.")
 

@@ -24,7 +24,7 @@ Params = dict[str, Array]
 Shardings = Callable[[str], jax.sharding.Sharding]
 
 
-def best_step(workdir: Path) -> int:
+def find_best_step(workdir: Path) -> int:
     """Returns the step of the latest model, which is the best, since only a better one is saved."""
     steps = list_saved_steps(workdir / MODELS)
     if steps:
@@ -36,7 +36,7 @@ def best_step(workdir: Path) -> int:
 
 def load_best_model(workdir: Path, sharding: Shardings | None = None) -> Params:
     """Returns the best model's parameters: on the devices, or with no `sharding` on the host."""
-    folder = workdir.absolute() / MODELS / str(best_step(workdir))
+    folder = workdir.absolute() / MODELS / str(find_best_step(workdir))
     verify(folder, "Restore it from a copy, or train in a new --workdir.")
     return read_arrays(folder, sharding)
 
@@ -47,7 +47,9 @@ def list_saved_steps(folder: Path) -> list[int]:
 
 
 def write_checksums(folder: Path) -> None:
-    files.write_versioned(folder / _CHECKSUMS, {"format_version": FORMAT_VERSION, "files": checksums.of_folder(folder)})
+    files.write_versioned(
+        folder / _CHECKSUMS, {"format_version": FORMAT_VERSION, "files": checksums.hash_folder(folder)}
+    )
 
 
 def verify(folder: Path, remedy: str) -> None:

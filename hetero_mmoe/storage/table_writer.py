@@ -40,15 +40,15 @@ def csv_writer(path: Path, schema: pa.Schema, remedy: str, notify: Callable[[str
     guard = FormulaGuard()
     header = guard.disarm(schema.names)
 
-    def as_cells(batch: pa.RecordBatch) -> pa.RecordBatch:
-        return pa.record_batch([guard.disarm_column(_without_lists(column)) for column in batch.columns], names=header)
+    def convert_cells(batch: pa.RecordBatch) -> pa.RecordBatch:
+        return pa.record_batch([guard.disarm_column(_join_lists(column)) for column in batch.columns], names=header)
 
-    flat = as_cells(pa.RecordBatch.from_pylist([], schema)).schema
+    flat = convert_cells(pa.RecordBatch.from_pylist([], schema)).schema
     with files.atomic(path) as partial, pa.output_stream(partial) as stream, pyarrow.csv.CSVWriter(stream, flat) as csv:
-        yield lambda batch: csv.write_batch(as_cells(batch))
+        yield lambda batch: csv.write_batch(convert_cells(batch))
     guard.report(str(path), remedy, notify)
 
 
-def _without_lists(column: pa.Array) -> pa.Array:
+def _join_lists(column: pa.Array) -> pa.Array:
     """Lists become `a|b`, which the reader takes for the same thing."""
     return pc.binary_join(column.cast(pa.list_(pa.string())), "|") if pa.types.is_nested(column.type) else column

@@ -20,9 +20,15 @@ from hetero_mmoe.storage.changes import (
     list_config_changes,
     list_data_changes,
     refuse_changes,
-    saved_form,
+    serialise_config,
 )
-from hetero_mmoe.storage.migrations import list_saved_codes, saved_choices, saved_config, saved_fitted, saved_settings
+from hetero_mmoe.storage.migrations import (
+    list_saved_codes,
+    read_saved_choices,
+    read_saved_config,
+    read_saved_fitted,
+    read_saved_settings,
+)
 from hetero_mmoe.tasks import Task
 
 FORMAT_VERSION = 4
@@ -50,12 +56,12 @@ class Workdir:
 
 
 def open_workdir(path: Path, verify: bool = True) -> Workdir:
-    run = _read_run(path)
-    config = saved_config(run, _load_saved_kinds(path, run))
+    saved = _read_run(path)
+    config = read_saved_config(saved, _load_saved_kinds(path, saved))
     edits = list_edited_code(path, config)  # of a kind that a script or a config file has registered
     if edits:
         raise InputError(f"{path} was trained with other code: {edits[0]}. Undo that edit, or train again.")
-    return Workdir(path, config, saved_fitted(run), open_store(path / _DATA, verify))
+    return Workdir(path, config, read_saved_fitted(saved), open_store(path / _DATA, verify))
 
 
 def holds_run(path: Path) -> bool:
@@ -64,7 +70,7 @@ def holds_run(path: Path) -> bool:
 
 def list_fields(path: Path) -> list[str]:
     """Returns the names of the fields that the run at `path` reads, if there is a run."""
-    return [field.name for field in saved_fitted(_read_run(path)).fields] if holds_run(path) else []
+    return [field.name for field in read_saved_fitted(_read_run(path)).fields] if holds_run(path) else []
 
 
 def open_saved_store(path: Path) -> Store:
@@ -80,7 +86,7 @@ def open_saved_store(path: Path) -> Store:
 
 
 def is_warm_start(path: Path) -> bool:
-    return holds_run(path) and bool(saved_fitted(_read_run(path)).warm_start)
+    return holds_run(path) and bool(read_saved_fitted(_read_run(path)).warm_start)
 
 
 def find_starting_model(path: Path) -> Path | None:
@@ -99,7 +105,7 @@ def resolve_for_workdir(path: Path, settings: Settings) -> Config:
     """
     if not holds_run(path):
         return resolve(settings)
-    run = _read_run(path)
+    saved = _read_run(path)
     given = list_given(settings)
     if isinstance(settings, Config):
         settings = resolve(settings)
@@ -107,24 +113,24 @@ def resolve_for_workdir(path: Path, settings: Settings) -> Config:
     else:
         kinds = load_imports(given)
 
-    inherited = saved_settings(run)
-    saved_codes = list_saved_codes(run)
+    inherited = read_saved_settings(saved)
+    saved_codes = list_saved_codes(saved)
     for label, kind in kinds.items():
         if saved_codes.get(label, kind.code) != kind.code:  # the class may have been mended, and its defaults with it
-            for key in _list_defaulted_keys(run, kind):
+            for key in _list_defaulted_keys(saved, kind):
                 inherited.pop(key, None)
     if not saved_codes.keys() <= kinds.keys():
-        kinds = _load_saved_kinds(path, run) | kinds
-    config = fill_defaults(resolve(given, kinds, inherited), saved_choices(run))
+        kinds = _load_saved_kinds(path, saved) | kinds
+    config = fill_defaults(resolve(given, kinds, inherited), read_saved_choices(saved))
     if not _is_mended(path, config):
         refuse_changes(path, "another config", list_changes(path, config))
     return config
 
 
-def _list_defaulted_keys(run: dict[str, Any], kind: registry.Kind) -> list[str]:
+def _list_defaulted_keys(saved: dict[str, Any], kind: registry.Kind) -> list[str]:
     """Returns the saved keys of a kind that the user had not set. Runs from before format 4 do not tell."""
-    keys = [key for key in saved_settings(run) if key.split(".")[1:-1] == [kind.name]]
-    return [key for key in keys if key not in run.get("given", keys)]
+    keys = [key for key in read_saved_settings(saved) if key.split(".")[1:-1] == [kind.name]]
+    return [key for key in keys if key not in saved.get("given", keys)]
 
 
 def list_changes(path: Path, config: Config) -> list[str]:
@@ -133,17 +139,17 @@ def list_changes(path: Path, config: Config) -> list[str]:
 
 
 def list_edited_code(path: Path, config: Config) -> list[str]:
-    run = _read_run(path)
-    return list_code_changes(run, config, lambda: _load_saved_kinds(path, run))
+    saved = _read_run(path)
+    return list_code_changes(saved, config, lambda: _load_saved_kinds(path, saved))
 
 
 def _is_mended(path: Path, config: Config) -> bool:
     """Returns whether only the user's code has changed, in a run that stopped before it had anything to lose."""
     if any((path / name).exists() for name in _PROGRESS) or not list_edited_code(path, config):
         return False
-    run = _read_run(path)
-    defaulted = tuple(f"{key} " for kind in config.users_kinds.values() for key in _list_defaulted_keys(run, kind))
-    return all(change.startswith(defaulted) for change in list_config_changes(run, config))
+    saved = _read_run(path)
+    defaulted = tuple(f"{key} " for kind in config.users_kinds.values() for key in _list_defaulted_keys(saved, kind))
+    return all(change.startswith(defaulted) for change in list_config_changes(saved, config))
 
 
 def check_usable(path: Path, config: Config) -> None:
@@ -184,19 +190,19 @@ def start_or_resume(
     files.sweep(path)
     config = resolve_for_workdir(path, config)
     if not holds_run(path) or _is_mended(path, config):
-        given = set(saved_form(config)["given"])
+        given = set(serialise_config(config)["given"])
         if holds_run(path):
             given.update(_read_run(path).get("given", ()))
             files.remove(path / _CODE)
         choices = choose_settings(config)
         config = fill_defaults(config, choices)
-        run = {"format_version": FORMAT_VERSION, "release": __version__, **saved_form(config)}
-        run |= {"given": sorted(given), "chosen": choices, "data": store.manifest["identity"]}
-        run["fitted"] = fit(config).to_json()
-        run["imports"] = imports.save(list(config.users_kinds.values()), path / _CODE)
+        saved = {"format_version": FORMAT_VERSION, "release": __version__, **serialise_config(config)}
+        saved |= {"given": sorted(given), "chosen": choices, "data": store.manifest["identity"]}
+        saved["fitted"] = fit(config).to_json()
+        saved["imports"] = imports.save(list(config.users_kinds.values()), path / _CODE)
         if init_from:
-            run["init_from"] = os.path.relpath(init_from.resolve(), path.resolve())  # so both can be moved together
-        files.write_versioned(path / _RUN, run)
+            saved["init_from"] = os.path.relpath(init_from.resolve(), path.resolve())  # so both can be moved together
+        files.write_versioned(path / _RUN, saved)
     files.write_json(path / _CONFIG, as_dict(config))
     if store.path != path / _DATA:
         _keep_copy(store, path / _DATA)
@@ -231,24 +237,24 @@ def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:
     """
     if not holds_run(path):
         return None
-    run = _read_run(path)
+    saved = _read_run(path)
     try:
         config = resolve_for_workdir(path, config)
     except InputError:
         return None
-    if list_edited_code(path, config) or fingerprint_of(run["data"]) != fingerprint:
+    if list_edited_code(path, config) or fingerprint_of(saved["data"]) != fingerprint:
         return None
-    return Workdir(path, config, saved_fitted(run), open_store(path / _DATA, verify=False))
+    return Workdir(path, config, read_saved_fitted(saved), open_store(path / _DATA, verify=False))
 
 
 def _read_run(path: Path) -> dict[str, Any]:
     if not holds_run(path):
         raise InputError(f"{path} is not a workdir: it has no {_RUN}. Name the folder that `train` wrote.")
-    run = files.read_versioned(path / _RUN, FORMAT_VERSION)
-    if not {"config", "data", "fitted"} <= set(run):
+    saved = files.read_versioned(path / _RUN, FORMAT_VERSION)
+    if not {"config", "data", "fitted"} <= set(saved):
         raise InputError(f"{path / _RUN} is damaged. Restore it from a copy.")
-    return run
+    return saved
 
 
-def _load_saved_kinds(path: Path, run: dict[str, Any]) -> registry.Kinds:
-    return imports.load_saved(run.get("imports", ()), path / _CODE)
+def _load_saved_kinds(path: Path, saved: dict[str, Any]) -> registry.Kinds:
+    return imports.load_saved(saved.get("imports", ()), path / _CODE)

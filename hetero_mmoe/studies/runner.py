@@ -15,7 +15,7 @@ from hetero_mmoe.data.strict_yaml import as_loaded
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.changes import list_code_changes, list_config_changes, refuse_changes
-from hetero_mmoe.storage.migrations import saved_given_keys, saved_settings
+from hetero_mmoe.storage.migrations import read_given_keys, read_saved_settings
 from hetero_mmoe.storage.workdir import check_same_data, check_usable, holds_run, list_changes, list_edited_code
 from hetero_mmoe.studies import learners, worker
 from hetero_mmoe.studies.distinct import check_variants
@@ -104,10 +104,10 @@ def inherit_defaults(config: Config, record: dict[str, Any]) -> Config:
     not mistaken for them.
     """
     now = flatten(as_dict(config))
-    set_keys = {*saved_given_keys(record), *config.given, *config.from_preset}
+    set_keys = {*read_given_keys(record), *config.given, *config.from_preset}
     inherited = {
         key: value
-        for key, value in saved_settings(record).items()
+        for key, value in read_saved_settings(record).items()
         if key not in set_keys and now.get(key, value) != value
     }
     return resolve(config.given, config.imported_kinds, inherited) if inherited else config

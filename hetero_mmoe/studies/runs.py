@@ -21,7 +21,7 @@ from jaxtyping import Float
 from hetero_mmoe.config import Config
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.changes import saved_form
+from hetero_mmoe.storage.changes import serialise_config
 from hetero_mmoe.studies.experiment import Experiment, Variant
 
 FORMAT_VERSION = 3
@@ -44,7 +44,7 @@ class Run:
     @functools.cached_property
     def saved_config(self) -> dict[str, Any]:
         """The config as the record keeps it. That takes the kinds' classes, and so Flax."""
-        return saved_form(self.config)
+        return serialise_config(self.config)
 
     @property
     def log(self) -> Path:

@@ -22,7 +22,7 @@ from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
 from hetero_mmoe.metrics import rank_gains
-from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.suspects import warn_of_leaks
 from hetero_mmoe.scoring.task_metrics import combine_losses, compute_task_metrics, find_counted_rows
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.experiment import SPLITS
@@ -114,7 +114,7 @@ def perform(run: Run, store: Store) -> None:
     drawn = {}
     for split in SPLITS:
         record[split], drawn[split] = _evaluate(store, store.rows(split), learned.scores[split])
-    record["doubts"] = doubt_tasks(store, run.config.data.exclude, "valid", record["valid"])
+    record["doubts"] = warn_of_leaks(store, run.config.data.exclude, "valid", record["valid"])
     run.finish(record | learned.facts, drawn)
 
 

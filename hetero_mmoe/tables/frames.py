@@ -65,7 +65,7 @@ def locate(table: Any, key: str) -> Location:
     if isinstance(table, FrameTable):
         return table
     if isinstance(table, str | os.PathLike):
-        return str(files.expanded(table))
+        return str(files.expand_path(table))
     return FrameTable(table, key)
 
 

@@ -31,9 +31,9 @@ class Part(NamedTuple):
 
 def located(path: str, folder: Path) -> str:
     """The location of a path or a glob that is written in a file in `folder`."""
-    plain = folder / files.expanded(path)
+    plain = folder / files.expand_path(path)
     is_glob = _WILDCARD.search(path) and not plain.exists()
-    return str(Path(glob.escape(str(folder))) / files.expanded(path) if is_glob else plain)
+    return str(Path(glob.escape(str(folder))) / files.expand_path(path) if is_glob else plain)
 
 
 def find_parts(location: str) -> list[Part]:

@@ -122,7 +122,7 @@ class Reader:
         if not self._is_files:
             return source.table or tfds.TfdsTable(source.path)
         with _reporting_damage(str(part.path), source.notation):
-            file = _opened(part.path, files.stamp(part.path), source)
+            file = _opened(part.path, files.read_stamp(part.path), source)
         if len(file.columns) > limits.COLUMNS:
             raise InputError(f"{part.path} has more than {limits.COLUMNS:,} columns, which is the limit.")
         return file

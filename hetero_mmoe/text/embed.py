@@ -41,7 +41,7 @@ def embed(
     """The text of several `columns` is joined, as sentences."""
     check_name(output)
     outputs.check_not_input(output, table)
-    reader = Reader(Source(str(files.expanded(table)), notation=notation, expected=tuple(columns)))
+    reader = Reader(Source(str(files.expand_path(table)), notation=notation, expected=tuple(columns)))
     name = "_".join(columns) + EMBED_SUFFIX
     if reader.present([name]):
         raise InputError(f"{table} has a column {name!r} already. Rename or remove it.")

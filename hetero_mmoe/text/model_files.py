@@ -50,7 +50,7 @@ class ModelFiles:
 
 def find_model(model: str) -> ModelFiles:
     """A name with no owner, such as all-MiniLM-L6-v2, is also looked for under sentence-transformers."""
-    path = files.expanded(model)
+    path = files.expand_path(model)
     if path.is_dir():
         return ModelFiles(path)
     if path.exists():

@@ -32,7 +32,7 @@ def calibrate(params: Params, workdir: Workdir, scorer: Scorer) -> Params:
         if needs_shift and mean_label:
             rows = np.flatnonzero(find_counted_rows(store, training)[:, i] & (weights[training] > 0))
             sample = np.sort(np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE_ROWS), replace=False))
-            logits = np.asarray(scorer.at(params, sample).logits[:, i], float)
+            logits = np.asarray(scorer.compute_outputs(params, sample).logits[:, i], float)
             shifts[i] = _find_shift(task, logits, weights[sample], mean_label)
     if not shifts.any():
         return params

@@ -26,7 +26,7 @@ from hetero_mmoe.storage.saved_model import (
     write_checksums,
 )
 from hetero_mmoe.training import packing
-from hetero_mmoe.training.state import State
+from hetero_mmoe.training.state import TrainState
 
 FORMAT_VERSION = 1
 _PROGRESS = "progress.json"
@@ -35,7 +35,7 @@ _STORED_NAMES = {"params": "dense", "optimizer_state": "moments"}  # of the stat
 
 @dataclass
 class Progress:
-    """All that a resumed run needs besides the `State`."""
+    """All that a resumed run needs besides the `TrainState`."""
 
     step: int = 0
     rows: int = 0
@@ -56,11 +56,11 @@ class Checkpoints:
         self._models = workdir.absolute() / MODELS
         self.damage: list[str] = []  # what is wrong with the checkpoints that were passed over
 
-    def steps(self) -> list[int]:
+    def list_steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, the latest first."""
         return list_saved_steps(self._states)
 
-    def progress(self) -> Progress:
+    def read_progress(self) -> Progress:
         """Returns the progress of the latest whole checkpoint, of a finished run's metrics.json, or of a new run."""
         progress = self._read_latest_progress()
         if progress.finished:
@@ -68,8 +68,8 @@ class Checkpoints:
         return self._read_finished_progress() or progress
 
     def find_resume_point(self) -> Progress:
-        """Returns `progress`, but refuses to start again from step 0 where that would delete a model."""
-        progress = self.progress()
+        """Returns `read_progress()`, but refuses to start again from step 0 where that would delete a model."""
+        progress = self.read_progress()
         if progress.step or not list_saved_steps(self._models):
             return progress
         died_before_first_checkpoint = any(files.is_leftover(path) for path in self._states.glob("*"))
@@ -81,7 +81,7 @@ class Checkpoints:
             "`export`. To train again, use a new --workdir."
         )
 
-    def save(self, state: State, progress: Progress) -> None:
+    def save(self, state: TrainState, progress: Progress) -> None:
         folder = self._states / str(progress.step)
         arrays = _name_arrays(packing.unpack(to_host(state)))
         arrays = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses empty ones
@@ -93,8 +93,8 @@ class Checkpoints:
             cluster.run_on_leader(lambda: write_checksums(partial))
         cluster.run_on_leader(lambda: self._prune(progress))
 
-    def restore(self, step: int, shapes: State, sharding: Shardings) -> State:
-        """Fills `Trainer.state_shapes` from a checkpoint. All is on the host, but for sharded tables."""
+    def restore(self, step: int, shapes: TrainState, sharding: Shardings) -> TrainState:
+        """Fills `Trainer.compute_state_shapes` from a checkpoint. All is on the host, but for sharded tables."""
         folder = self._states / str(step)
         stored = to_host(read_arrays(folder, sharding))
         plain_shapes = jax.eval_shape(packing.unpack, shapes)._replace(total_steps=None)
@@ -109,7 +109,7 @@ class Checkpoints:
 
     def read_squares(self) -> dict[str, Any]:
         """Returns the latest checkpoint's Adagrad sums, by the paths of their tables."""
-        steps = self.steps()
+        steps = self.list_steps()
         if not steps:
             return {}
         folder = self._states / str(steps[0])
@@ -133,17 +133,17 @@ class Checkpoints:
 
     def _read_latest_progress(self) -> Progress:
         self.damage = []
-        for step in self.steps():
+        for step in self.list_steps():
             try:
                 verify(self._states / str(step), "")
-                return Progress(**self._read_progress(step))
+                return Progress(**self._read_progress_file(step))
             except files.LaterFormatError:
                 raise
             except InputError as error:
                 self.damage.append(str(error).strip())
         return Progress()
 
-    def _read_progress(self, step: int) -> dict[str, Any]:
+    def _read_progress_file(self, step: int) -> dict[str, Any]:
         return files.read_versioned(self._states / str(step) / _PROGRESS, FORMAT_VERSION)["progress"]
 
     def _read_finished_progress(self) -> Progress | None:
@@ -163,10 +163,10 @@ class Checkpoints:
     def _prune(self, progress: Progress) -> None:
         kept_states = {progress.step}
         kept_models = {progress.best_step}
-        earlier_steps = [step for step in self.steps() if step < progress.step]
+        earlier_steps = [step for step in self.list_steps() if step < progress.step]
         if earlier_steps and not progress.finished:
             with contextlib.suppress(InputError, KeyError):
-                kept_models.add(self._read_progress(earlier_steps[0])["best_step"])
+                kept_models.add(self._read_progress_file(earlier_steps[0])["best_step"])
                 kept_states.add(earlier_steps[0])
         for folder, kept in ((self._states, kept_states), (self._models, kept_models)):
             for path in folder.glob("*"):
@@ -175,7 +175,7 @@ class Checkpoints:
                     files.remove(path)
 
 
-def _name_arrays(state: State) -> dict[str, Any]:
+def _name_arrays(state: TrainState) -> dict[str, Any]:
     """Returns an unpacked state's arrays by their names in a checkpoint. `total_steps` follows from the config."""
     arrays = {}
     for field, tree in state._replace(total_steps=None)._asdict().items():

@@ -47,7 +47,7 @@ def compute_gradients(
     objective: Objective,
     params: ParamTree,
     working: WorkingTables,
-    examples_by_class: list[Any],
+    examples_by_length_class: list[Any],
     batch_size: int,
 ) -> tuple[Losses, ParamTree, TableWeights]:
     """Returns the losses, and the total's gradients for `params` and for the working copies of the large tables.
@@ -70,7 +70,7 @@ def compute_gradients(
 
     gradients = (optax.tree.zeros_like(params), working.zero_gradients())
     class_losses = []
-    for index, examples in enumerate(examples_by_class):
+    for index, examples in enumerate(examples_by_length_class):
         gradients, losses = scan(add_micro_batch, gradients, (working.find_positions(index), examples))
         class_losses.append(losses)
 
@@ -82,7 +82,7 @@ def compute_gradients(
 
 
 def compute_losses(
-    model: FieldModel, objective: Objective, params: ParamTree, rows: TableRows, examples: Any
+    model: FieldModel, objective: Objective, params: ParamTree, table_rows: TableRows, examples: Any
 ) -> Losses:
     """Returns the sums over one micro-batch of the objective, and of the losses that the model's modules sow."""
     # A row's seed follows from the run's seed, the step and the row. So each micro-batch has a key of its own.
@@ -90,7 +90,7 @@ def compute_losses(
     value: Any
     value, collections = model.apply(
         {"params": params},
-        rows,
+        table_rows,
         examples,
         method=objective,
         rngs={"dropout": dropout_key},

@@ -17,7 +17,7 @@ from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.checkpoint import Checkpoints
-from hetero_mmoe.training.state import State
+from hetero_mmoe.training.state import TrainState
 from hetero_mmoe.training.step import Trainer
 from hetero_mmoe.training.step_schedule import StepSchedule
 
@@ -40,7 +40,7 @@ class Job(abc.ABC):
     Attributes:
         workdir: The run, with its config and data.
         placement: How arrays and functions are spread over the devices.
-        feed: The batches. It has `steps_per_epoch`, `size(step)`, `load(step)` and `example()`.
+        feed: The batches. It has `steps_per_epoch`, `count_rows(step)`, `load(step)` and `make_example()`.
     """
 
     workdir: Workdir
@@ -74,13 +74,13 @@ class Job(abc.ABC):
         restarts_tables = any(field.restarts for field in self.workdir.fitted.fields)
         return StepSchedule(self.workdir.config.train, self.feed.steps_per_epoch, restarts_tables)
 
-    def initialise_state(self, trainer: Trainer) -> State:
+    def initialise_state(self, trainer: Trainer) -> TrainState:
         seed = np.uint32(self.workdir.config.seed)
-        return self.placement.initialise(trainer.init_state, seed, self.feed.example())
+        return self.placement.initialise(trainer.init_state, seed, self.feed.make_example())
 
-    def restore_state(self, trainer: Trainer, step: int) -> State:
+    def restore_state(self, trainer: Trainer, step: int) -> TrainState:
         """Returns the state of the checkpoint at `step`, on the devices."""
-        shapes = trainer.state_shapes(self.feed.example())
+        shapes = trainer.compute_state_shapes(self.feed.make_example())
         state = Checkpoints(self.workdir.path).restore(step, shapes, self.placement.sharding)
         return self.placement.from_host(state)
 

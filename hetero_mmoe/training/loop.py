@@ -20,7 +20,7 @@ from hetero_mmoe.storage.workdir import resolve_for_workdir
 from hetero_mmoe.training.job import Start
 from hetero_mmoe.training.run import Run, Stopwatch
 from hetero_mmoe.training.set_up import check_keys, open_job
-from hetero_mmoe.training.state import State
+from hetero_mmoe.training.state import TrainState
 from hetero_mmoe.training.step import Report
 
 __all__ = ["train"]
@@ -38,7 +38,7 @@ def train(
         workdir: The run's folder.
         start: A `WarmStart`, to begin from a trained model. The store must have been loaded with its `earlier`.
     """
-    folder = files.expanded(workdir)
+    folder = files.expand_path(workdir)
     config = resolve_for_workdir(folder, config)
     check_keys(config, store, folder, start)
     metrics, _ = train_and_score(config, store, folder, start)
@@ -60,46 +60,46 @@ def train_and_score(
 def run_loop(run: Run, should_continue: Callable[[], bool] = lambda: True) -> None:
     """Takes the steps that are left. After each validation, `should_continue` may end the run where it is."""
     progress = run.progress
-    schedule = run.schedule
+    step_schedule = run.step_schedule
     placement = run.job.placement
     if progress.finished:
         return
     with run.open_journal(), catch_stop_signals() as stop_request:
         state = run.load_state()
-        steps = range(progress.step, schedule.last)
+        steps = range(progress.step, step_schedule.last_step)
         batches = prefetched(lambda step: placement.put(run.job.feed.load(step)), steps)
         first_batch = next(batches)
         batches = itertools.chain([first_batch], batches)
-        train_step = placement.compile_step(run.trainer.step, state, first_batch, schedule.last)
+        train_step = placement.compile_step(run.trainer.step, state, first_batch, step_schedule.last_step)
         restart_tables = jax.jit(run.trainer.restart_tables, out_shardings=placement.shardings(state))
 
         while not progress.finished:
-            if schedule.restarts_tables(progress.step):
+            if step_schedule.restarts_tables(progress.step):
                 state = restart_tables(state)
 
-            count = schedule.next_pause(progress.step) - progress.step
+            count = step_schedule.next_pause(progress.step) - progress.step
             stopwatch = Stopwatch()
             next_batches = stopwatch.time_waits(itertools.islice(batches, count))
             state, reports = _take_steps(train_step, state, next_batches, stop_request)
             run.log_steps(reports, stopwatch)
 
             is_interrupted = cluster.is_set_anywhere(stop_request.is_set())
-            if schedule.validates(progress.step):
+            if step_schedule.validates(progress.step):
                 run.validate(state)
                 if not should_continue():
                     return
-            if schedule.saves(progress.step) or is_interrupted:
+            if step_schedule.saves(progress.step) or is_interrupted:
                 run.save_checkpoint(state)
             if is_interrupted and not progress.finished:
                 raise KeyboardInterrupt(f"Saved at step {progress.step:,}. The same command resumes.")
 
 
 def _take_steps(
-    train_step: Callable[[State, Any], tuple[State, Report]],
-    state: State,
+    train_step: Callable[[TrainState, Any], tuple[TrainState, Report]],
+    state: TrainState,
     batches: Iterator[Any],
     stop_request: threading.Event,
-) -> tuple[State, list[Report]]:
+) -> tuple[TrainState, list[Report]]:
     reports: list[Report] = []
     for batch in batches:
         state, report = train_step(state, batch)

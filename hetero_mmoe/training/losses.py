@@ -12,7 +12,7 @@ from hetero_mmoe.batch import Targets, Task
 from hetero_mmoe.config import Range, TrainConfig
 from hetero_mmoe.model.kinds import build
 from hetero_mmoe.registry import register_loss
-from hetero_mmoe.tasks import conditions
+from hetero_mmoe.tasks import list_conditions
 from hetero_mmoe.training.loss_contract import find_broken_rule, find_dependence_on_other_rows
 
 __all__ = ["conditional_loss", "esmm_loss", "listwise_loss"]
@@ -40,7 +40,7 @@ def esmm_loss(logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowL
     _check_shapes(logits, targets)
     losses = []
     for index, task in enumerate(tasks):
-        given = conditions(tasks, task.name)
+        given = list_conditions(tasks, task.name)
         if not task.is_binary:
             losses.append(_are_all_positive(targets, given) * task.loss(logits[:, index], targets.labels[:, index]))
             continue
@@ -141,7 +141,7 @@ def build_loss(config: TrainConfig) -> Loss:
 
 def _is_labelled(targets: Targets, tasks: tuple[Task, ...]) -> Bool[Array, "B tasks"]:
     """Returns where a task's label is final, and all the tasks that it is given are positive."""
-    is_given = np.array([np.isin(range(len(tasks)), conditions(tasks, task.name)) for task in tasks])
+    is_given = np.array([np.isin(range(len(tasks)), list_conditions(tasks, task.name)) for task in tasks])
     is_defined = ((targets.labels > 0)[:, None] | ~is_given[None]).all(axis=2)
     return is_defined & targets.final
 

@@ -14,39 +14,39 @@ from hetero_mmoe.model.fields import TableRows
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.training.gradients import ObjectiveValue
 from hetero_mmoe.training.losses import build_loss
-from hetero_mmoe.training.offsets import LevelShares, compute_offsets, init_offsets
+from hetero_mmoe.training.offsets import CategoryShares, compute_offsets, init_offsets
 from hetero_mmoe.training.step import Trainer
 
 
 def build_ranking_trainer(
-    model: Ranker, config: TrainConfig, total_steps: int, training_rows: int, level_shares: LevelShares = ()
+    model: Ranker, config: TrainConfig, total_steps: int, training_rows: int, category_shares: CategoryShares = ()
 ) -> Trainer:
-    objective = functools.partial(ranking_objective, config=config, level_shares=level_shares)
-    offsets = init_offsets(level_shares, len(model.tasks))
+    objective = functools.partial(ranking_objective, config=config, category_shares=category_shares)
+    offsets = init_offsets(category_shares, len(model.tasks))
     return Trainer(model, objective, config, total_steps, training_rows, extra_params=offsets)
 
 
 def ranking_objective(
-    model: Ranker, rows: TableRows, examples: Examples, *, config: TrainConfig, level_shares: LevelShares
+    model: Ranker, table_rows: TableRows, examples: Examples, *, config: TrainConfig, category_shares: CategoryShares
 ) -> ObjectiveValue:
     """Returns the weighted sum of the tasks' losses."""
-    embedded = model.embed(examples.batch, rows)
+    embedded = model.embed(examples.batch, table_rows)
     encoded = model.encode(examples.batch, embedded)
     logits = model.predict(encoded, examples.seeds).logits
-    if examples.levels is not None:
-        logits += compute_offsets(model.variables["params"], level_shares, examples.levels)
+    if examples.categories is not None:
+        logits += compute_offsets(model.variables["params"], category_shares, examples.categories)
 
     task_losses = build_loss(config)(logits, examples.targets, model.tasks).sum(axis=0)
     task_weights = jnp.array([config.task_weights.get(task.name, 1.0) for task in model.tasks])
     is_real = examples.targets.weight > 0
     if config.decorrelation:
         expert_outputs = model.variables["intermediates"]["mixture"]["expert_outputs"][-1]
-        correlation = expert_correlation(expert_outputs, is_real)
+        correlation = compute_expert_correlation(expert_outputs, is_real)
         model.sow("losses", "decorrelation", config.decorrelation * correlation)
     return ObjectiveValue(task_losses @ task_weights, task_losses, is_real)
 
 
-def expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:
+def compute_expert_correlation(outputs: Float[Array, "B E W"], is_real: Bool[Array, " B"]) -> Float[Array, ""]:
     """Returns the mean squared correlation, over the real rows, between a feature of one expert and one of another.
 
     The products of a row with itself are left out. With them, unrelated features would score 1 / rows.

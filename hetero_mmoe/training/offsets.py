@@ -9,26 +9,26 @@ from jaxtyping import Array, Float, Int
 
 from hetero_mmoe.training.state import ParamTree
 
-LevelShares = Sequence[Sequence[float]]
-"""For each feature, the share of the training rows in each of its levels."""
+CategoryShares = Sequence[Sequence[float]]
+"""For each feature, the share of the training rows in each of its categories."""
 _SCALE = 10  # the offsets must learn faster than the model, or it would take over their effect
 
 
-def init_offsets(level_shares: LevelShares, tasks: int) -> ParamTree:
-    """Returns an offset for each feature, level and task. They are named as biases, so that they are not decayed."""
+def init_offsets(category_shares: CategoryShares, tasks: int) -> ParamTree:
+    """Returns an offset for each feature, category and task. They are named as biases, so that they are not decayed."""
     offsets = {}
-    for feature, shares in enumerate(level_shares):
+    for feature, shares in enumerate(category_shares):
         offsets[str(feature)] = {"bias": np.zeros((len(shares), tasks), np.float32)}
     return {"training_only": offsets} if offsets else {}
 
 
 def compute_offsets(
-    params: ParamTree, level_shares: LevelShares, levels: Int[Array, "B features"]
+    params: ParamTree, category_shares: CategoryShares, categories: Int[Array, "B features"]
 ) -> Float[Array, "B tasks"]:
-    """A feature's offsets multiply the odds by 1 on average. So a score without them is that of an average level."""
+    """A feature's offsets multiply the odds by 1 on average. So a score without them is that of an average category."""
     total = jnp.zeros((1, 1))
-    for feature, shares in enumerate(level_shares):
+    for feature, shares in enumerate(category_shares):
         table = _SCALE * params["training_only"][str(feature)]["bias"]
         log_mean = jax.nn.logsumexp(table, axis=0, b=jnp.array(shares)[:, None], keepdims=True)
-        total += table[levels[:, feature]] - log_mean
+        total += table[categories[:, feature]] - log_mean
     return total

@@ -152,7 +152,7 @@ class Muon(Optimizer):
         return optax.contrib.MuonDimensionNumbers(axes[:cut], axes[cut:])
 
 
-def build_schedule(config: TrainConfig, total_steps: int | jax.Array) -> optax.Schedule:
+def build_learning_rate_schedule(config: TrainConfig, total_steps: int | jax.Array) -> optax.Schedule:
     """Returns the share of the full learning rate at each step: a linear warm-up, then a cosine or a constant."""
     warmup_steps = config.warmup * total_steps
 
@@ -168,7 +168,7 @@ def build_schedule(config: TrainConfig, total_steps: int | jax.Array) -> optax.S
 
 def build_optimizer(config: TrainConfig, total_steps: int | jax.Array) -> optax.GradientTransformationExtraArgs:
     """Returns clipping, followed by `train.optimizer`."""
-    schedule = build_schedule(config, total_steps)
+    schedule = build_learning_rate_schedule(config, total_steps)
     optimizer: Optimizer = build("optimizer", config.optimizer, config)
     chain = optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),

@@ -16,7 +16,7 @@ import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from hetero_mmoe.devices.placement import SMALL_ARRAY
-from hetero_mmoe.model.together import FEWEST
+from hetero_mmoe.model.together import FEWEST_TO_VECTORISE
 from hetero_mmoe.training.state import ParamTree
 
 _MODULE_NUMBER = re.compile(r"(?:(?<=field_)|(?<=levels_)|(?<=tower_)|(?<=logit_))\d+")
@@ -105,7 +105,7 @@ def pack_params(params: ParamTree, update_rule: Callable[[str], Hashable]) -> Pa
     keys: dict[Member, Hashable] = {}
     for path in sorted(shapes, key=lambda path: (_find_module_numbers(path), path)):
         shape = shapes[path]
-        if family_sizes[families[path]] >= FEWEST:
+        if family_sizes[families[path]] >= FEWEST_TO_VECTORISE:
             leading_axes = shape[:1] if _is_table(path) else ()
             keys[Member(path, leading_axes)] = (update_rule(path), families[path])
         elif math.prod(shape) < SMALL_ARRAY:

@@ -16,7 +16,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.scoring.scorer import build_scorer
-from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.suspects import warn_of_leaks
 from hetero_mmoe.scoring.task_metrics import Scores, combine_losses, compute_task_metrics, warn_of_constant_models
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -56,12 +56,12 @@ class RankingJob(Job):
     def build_trainer(self, steps: int) -> Trainer:
         config = self.workdir.config.train
         rows = self.workdir.store.rows("train").stop
-        shares = [levels["shares"] for levels in self.workdir.fitted.training_only.values()]
+        shares = [feature["shares"] for feature in self.workdir.fitted.training_only.values()]
         return build_ranking_trainer(self.model, config, steps, rows, shares)
 
     def round_batch_shapes(self) -> None:
         if isinstance(self.feed, RowFeed):
-            self.feed.round_capacities(max(self.workdir.config.train.batch_size // 4, 1))
+            self.feed.round_batch_shapes(max(self.workdir.config.train.batch_size // 4, 1))
 
     def validate(self, params: Params) -> Validation:
         return self._measure(calibrate(params, self.workdir, self._scorer))
@@ -75,18 +75,18 @@ class RankingJob(Job):
         scores = {}
         metrics: dict[str, Any] = {}
         for split in ("valid", "test"):
-            scores[split] = self._scorer.scores(params, store.rows(split))
+            scores[split] = self._scorer.score(params, store.rows(split))
             metrics[split] = compute_task_metrics(store, store.rows(split), scores[split])
         metrics["warnings"] = [
             *warn_of_constant_models(store, metrics["valid"], config.train.task_weights),
-            *doubt_tasks(store, config.data.exclude, "test", metrics["test"]),
+            *warn_of_leaks(store, config.data.exclude, "test", metrics["test"]),
         ]
         return plugins.add_metrics(self.workdir, store, metrics), scores
 
     def _measure(self, params: Params) -> Validation:
         store = self.workdir.store
         rows = store.rows("valid")
-        logits = self._scorer.logits(params, rows)
+        logits = self._scorer.compute_logits(params, rows)
         if not np.isfinite(logits).all():
             return Validation.diverged(params)
         metrics = compute_task_metrics(store, rows, compute_scores(self.workdir.tasks, logits))

@@ -19,7 +19,7 @@ from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.journal import Journal, open_journal
-from hetero_mmoe.training.state import State
+from hetero_mmoe.training.state import TrainState
 from hetero_mmoe.training.step import Report
 
 
@@ -47,8 +47,8 @@ class Run:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.schedule = job.plan_steps()
-        self.trainer = job.build_trainer(self.schedule.last)
+        self.step_schedule = job.plan_steps()
+        self.trainer = job.build_trainer(self.step_schedule.last_step)
         self._folder = job.workdir.path
         self._config = job.workdir.config.train
         self._checkpoints = Checkpoints(self._folder)
@@ -59,7 +59,7 @@ class Run:
     def open_journal(self) -> Iterator[None]:
         """Opens the logs and the progress bar, and says what is about to be trained."""
         step = self.progress.step
-        with open_journal(self._folder, step, self.schedule.last) as self._journal:
+        with open_journal(self._folder, step, self.step_schedule.last_step) as self._journal:
             cluster.run_on_leader(lambda: files.write_json(self._folder / "decisions.json", self.job.list_decisions()))
             for line in [*self.job.describe(), *describe_cap(self.job.workdir.store)]:
                 self._journal.say(line)
@@ -67,11 +67,11 @@ class Run:
                 self._journal.say(f"Passed over a checkpoint: {damage}")
             opening = f"Resuming at step {step:,} of" if step else "Training for up to"
             devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
-            self._journal.say(f"{opening} {self.schedule.last:,} steps on {devices}.")
+            self._journal.say(f"{opening} {self.step_schedule.last_step:,} steps on {devices}.")
             yield
 
     @doing("Setting up the model")
-    def load_state(self) -> State:
+    def load_state(self) -> TrainState:
         """Returns the state of the last checkpoint, or else that of step 0."""
         if self.progress.step:
             return self.job.restore_state(self.trainer, self.progress.step)
@@ -87,7 +87,7 @@ class Run:
         seconds = stopwatch.seconds
         rows = 0
         for report in reports:
-            rows += self.job.feed.size(progress.step)
+            rows += self.job.feed.count_rows(progress.step)
             progress.step += 1
             self._check_finite("loss", [*report.task_losses, *report.auxiliary_losses.values(), report.gradient_norm])
         progress.rows += rows
@@ -110,11 +110,11 @@ class Run:
         self._journal.show(progress.step, f"loss {losses.sum():.4f}, {rows / seconds:,.0f} rows/s")
 
     @doing("Validating")
-    def validate(self, state: State) -> None:
+    def validate(self, state: TrainState) -> None:
         self._keep_if_best(self.job.validate(self._read_params(state)))
 
     @doing("Saving a checkpoint")
-    def save_checkpoint(self, state: State) -> None:
+    def save_checkpoint(self, state: TrainState) -> None:
         self._check_finite("parameter", jax.device_get(_sum_each_array((state.average, state.tables))))
         self._checkpoints.save(state, self.progress)
 
@@ -134,8 +134,8 @@ class Run:
             "best_step": progress.best_step,
         }
 
-    def _read_params(self, state: State) -> Params:
-        return self.job.placement.from_host(self.trainer.averaged_params(state))
+    def _read_params(self, state: TrainState) -> Params:
+        return self.job.placement.from_host(self.trainer.read_averaged_params(state))
 
     def _keep_if_best(self, validation: Validation) -> None:
         """Saves the model if its loss is the lowest yet, and ends the run at its last step or by early stopping."""
@@ -148,10 +148,10 @@ class Run:
             progress.best_step = progress.step
             progress.best_loss = validation.loss
             progress.evaluations_since_best = 0
-        elif self.schedule.counts_for_patience(progress.step):
+        elif self.step_schedule.counts_for_patience(progress.step):
             progress.evaluations_since_best += 1
         stops_early = 0 < self._config.patience <= progress.evaluations_since_best
-        progress.finished = stops_early or progress.step == self.schedule.last
+        progress.finished = stops_early or progress.step == self.step_schedule.last_step
 
         self._journal.record(progress.step, "valid", validation.metrics)
         mark = " (best)" if is_best else ""
@@ -160,7 +160,7 @@ class Run:
     def _check_finite(self, what: str, values: Any) -> None:
         if np.isfinite(values).all():
             return
-        saved_step = self._checkpoints.progress().step
+        saved_step = self._checkpoints.read_progress().step
         kept = f"The checkpoint of step {saved_step:,} is kept." if saved_step else "No checkpoint was due before that."
         raise InputError(
             f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "

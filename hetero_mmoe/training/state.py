@@ -9,7 +9,7 @@ ParamTree = Any
 """Nested parameters, as `model.init` gives them."""
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     """For speed, a tree in here may be held as a `PackedTree`. `packing.unpack(state)` has plain dicts throughout."""
 
     step: Int[Array, ""]  # the number of updates so far

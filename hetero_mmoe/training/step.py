@@ -18,9 +18,9 @@ from hetero_mmoe.model.fields import FieldModel
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.training import packing
 from hetero_mmoe.training.gradients import Objective, compute_gradients
-from hetero_mmoe.training.optimizers import build_optimizer, build_schedule, is_decayed, uses_adamw
+from hetero_mmoe.training.optimizers import build_learning_rate_schedule, build_optimizer, is_decayed, uses_adamw
 from hetero_mmoe.training.random_keys import make_key
-from hetero_mmoe.training.state import ParamTree, State
+from hetero_mmoe.training.state import ParamTree, TrainState
 from hetero_mmoe.training.tables import LargeTables
 
 
@@ -33,7 +33,7 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    """Pure functions of a `State`.
+    """Pure functions of a `TrainState`.
 
     Attributes:
         model: The ranker, or any other model of fields.
@@ -53,12 +53,12 @@ class Trainer:
     extra_params: ParamTree = field(default_factory=dict)
     rate_multiplier: Callable[[str], float] = lambda path: 1.0
 
-    def step(self, state: State, examples_by_class: list[Any]) -> tuple[State, Report]:
+    def step(self, state: TrainState, examples_by_length_class: list[Any]) -> tuple[TrainState, Report]:
         """Updates the state from one batch, which has examples for each class of lengths, in micro-batches."""
         config = self.config
-        working = self.tables.gather(state, [examples.batch for examples in examples_by_class])
+        working = self.tables.gather(state, [examples.batch for examples in examples_by_length_class])
         losses, gradients, table_gradients = compute_gradients(
-            self.model, self.objective, state.params, working, examples_by_class, config.batch_size
+            self.model, self.objective, state.params, working, examples_by_length_class, config.batch_size
         )
 
         optimizer = build_optimizer(config, state.total_steps)
@@ -70,18 +70,18 @@ class Trainer:
         average_decay = jnp.minimum(config.average, state.step / (state.step + 9))
         average = optax.incremental_update(params, state.average, 1 - average_decay)
 
-        scheduled_rate = build_schedule(config, state.total_steps)(state.step)
+        scheduled_rate = build_learning_rate_schedule(config, state.total_steps)(state.step)
         tables, clock = self.tables.update(state, working, table_gradients, scheduled_rate)
 
-        state = State(state.step + 1, state.total_steps, params, average, optimizer_state, tables, clock)
+        state = TrainState(state.step + 1, state.total_steps, params, average, optimizer_state, tables, clock)
         learning_rate = scheduled_rate * config.learning_rate
         return state, Report(losses.tasks, losses.auxiliary, optax.tree.norm(gradients), learning_rate)
 
-    def init_state(self, seed: UInt32[Array, ""], example: Any) -> State:
+    def init_state(self, seed: UInt32[Array, ""], example: Any) -> TrainState:
         params, tables = self.tables.split_off(self.init_params(seed, example))
         if uses_adamw(self.config):  # it treats every number alike, so it cannot tell a packed tree from the model's
             params = packing.pack_params(params, lambda path: (self.rate_multiplier(path), is_decayed(path)))
-        state = State(
+        state = TrainState(
             step=jnp.int32(0),
             total_steps=jnp.int32(self.total_steps),
             params=params,
@@ -98,15 +98,15 @@ class Trainer:
     def init_optimizer(self, params: ParamTree) -> optax.OptState:
         return build_optimizer(self.config, self.total_steps).init(params)
 
-    def state_shapes(self, example: Any) -> State:
+    def compute_state_shapes(self, example: Any) -> TrainState:
         """Returns a state to fill with stored arrays: it has shapes in their place, and this run's `total_steps`."""
         shapes = jax.eval_shape(self.init_state, np.uint32(0), example)
         return shapes._replace(total_steps=np.array(self.total_steps, np.int32))
 
-    def restart_tables(self, state: State) -> State:
+    def restart_tables(self, state: TrainState) -> TrainState:
         return state._replace(tables=self.tables.restart(state))
 
-    def averaged_params(self, state: State) -> Params:
+    def read_averaged_params(self, state: TrainState) -> Params:
         """Returns what is validated and saved: the moving average, and the large tables. It is on the host."""
         average, tables = packing.unpack(to_host(self._read_weights(state)))
         return flatten_dict(average, sep="/") | flatten_dict(tables, sep="/")
@@ -116,5 +116,5 @@ class Trainer:
         return LargeTables(self.model, self.config, self.training_rows, self.rate_multiplier)
 
     @functools.cached_property
-    def _read_weights(self) -> Callable[[State], Any]:
+    def _read_weights(self) -> Callable[[TrainState], Any]:
         return jax.jit(lambda state: (state.average, self.tables.read_weights(state)))

@@ -19,7 +19,7 @@ from hetero_mmoe.model.fields import FieldModel, TableRows
 from hetero_mmoe.training import packing, working_rows
 from hetero_mmoe.training.packing import PackedTree
 from hetero_mmoe.training.row_adagrad import TICKS, RowAdagrad
-from hetero_mmoe.training.state import ParamTree, State
+from hetero_mmoe.training.state import ParamTree, TrainState
 from hetero_mmoe.training.working_rows import WorkingRows
 
 _SMALL_GRADIENT = 0.05  # of one impression's loss
@@ -39,32 +39,32 @@ class WorkingTables(NamedTuple):
     each micro-batch could make a gradient as large as the whole step's.
     """
 
-    rows: dict[str, WorkingRows]  # by path
+    table_rows: dict[str, WorkingRows]  # by path
     fields: dict[str, list[str]]  # whose tables are packed at each path
 
     def find_positions(self, length_class: int) -> Positions:
         """Returns the positions for one class of the step's batch, with a leading axis of micro-batches."""
-        positions = {path: rows.positions[length_class] for path, rows in self.rows.items()}
+        positions = {path: table_rows.positions[length_class] for path, table_rows in self.table_rows.items()}
         return jax.tree.map(lambda array: array.swapaxes(0, 1), positions)
 
     def look_up(self, positions: Positions) -> LookedUp:
         looked_up = {}
         for path, sides in positions.items():
-            weights = self.rows[path].copy.weights
+            weights = self.table_rows[path].copy.weights
             looked_up[path] = {side: weights[side_positions] for side, side_positions in sides.items()}
         return looked_up
 
     def split_by_field(self, looked_up: LookedUp) -> TableRows:
         """Returns the rows as the model takes them in place of its large tables."""
-        rows = collections.defaultdict[str, dict[str, Any]](dict)
+        table_rows = collections.defaultdict[str, dict[str, Any]](dict)
         for path, sides in looked_up.items():
             for side, stacked in sides.items():
                 for field, field_rows in zip(self.fields[path], jnp.unstack(stacked), strict=True):
-                    rows[field][side] = field_rows
-        return dict(rows)
+                    table_rows[field][side] = field_rows
+        return dict(table_rows)
 
     def zero_gradients(self) -> TableWeights:
-        return {path: jnp.zeros_like(rows.copy.weights) for path, rows in self.rows.items()}
+        return {path: jnp.zeros_like(table_rows.copy.weights) for path, table_rows in self.table_rows.items()}
 
     def add_gradients(self, gradients: TableWeights, positions: Positions, of_look_ups: LookedUp) -> TableWeights:
         """Returns the copies' gradients, with that of each look-up added to its row."""
@@ -95,7 +95,7 @@ class LargeTables:
         tables = {path: self.build_optimizer(path).init(array, jnp.uint32(0)) for path, array in packed.arrays.items()}
         return unflatten_dict(dense, sep="/"), PackedTree(tables, packed.layout)
 
-    def restart(self, state: State) -> PackedTree:
+    def restart(self, state: TrainState) -> PackedTree:
         """Zeroes the tables that restart. Otherwise a rare id's row would meet its own labels again."""
         tables = dict(state.tables.arrays)
         for path, table in state.tables.arrays.items():
@@ -104,41 +104,41 @@ class LargeTables:
                 tables[path] = self.build_optimizer(path).init(jnp.zeros_like(table.weights), now)
         return dataclasses.replace(state.tables, arrays=tables)
 
-    def read_weights(self, state: State) -> PackedTree:
+    def read_weights(self, state: TrainState) -> PackedTree:
         """Returns the whole tables' weights, with all their decay so far."""
         weights = {}
         for path, table in state.tables.arrays.items():
             weights[path] = self.build_optimizer(path).catch_up(table, self._read_clock(path, state)).weights
         return dataclasses.replace(state.tables, arrays=weights)
 
-    def gather(self, state: State, batches: list[Any]) -> WorkingTables:
+    def gather(self, state: TrainState, batches: list[Any]) -> WorkingTables:
         """Copies the rows that the batches look up, with all their decay so far."""
-        field_sizes = self.model.buckets()
+        field_sizes = self.model.count_rows_by_table()
         fields = {}
         look_ups = {}
         sizes = {}
         for path in state.tables.arrays:
             fields[path] = [self._fields[member].name for member in state.tables.list_members(path)]
-            look_ups[path] = [self.model.look_ups(fields[path], batch) for batch in batches]
+            look_ups[path] = [self.model.find_table_rows(fields[path], batch) for batch in batches]
             sizes[path] = sum(field_sizes[field] for field in fields[path])
 
         working = {}
-        for path, rows in working_rows.gather(state.tables.arrays, look_ups, sizes).items():
-            copy = self.build_optimizer(path).catch_up(rows.copy, self._read_clock(path, state))
-            working[path] = rows._replace(copy=copy)
+        for path, table_rows in working_rows.gather(state.tables.arrays, look_ups, sizes).items():
+            copy = self.build_optimizer(path).catch_up(table_rows.copy, self._read_clock(path, state))
+            working[path] = table_rows._replace(copy=copy)
         return WorkingTables(working, fields)
 
     def update(
-        self, state: State, working: WorkingTables, gradients: TableWeights, scheduled_rate: Any
+        self, state: TrainState, working: WorkingTables, gradients: TableWeights, scheduled_rate: Any
     ) -> tuple[PackedTree, UInt32[Array, ""]]:
         """Returns the tables and the clock after a step, in which the schedule gives this share of the full rate."""
         clock_rate = scheduled_rate if self._has_kept_tables else 1.0
         clock_ticks = jnp.round(clock_rate * TICKS).astype(jnp.uint32)
         tables = {}
-        for path, rows in working.rows.items():
+        for path, table_rows in working.table_rows.items():
             ticks = jnp.uint32(TICKS) if self._fields[path].restarts else clock_ticks
-            updated = self.build_optimizer(path).update(rows.copy, gradients[path], ticks)
-            tables[path] = working_rows.scatter(rows, updated)
+            updated = self.build_optimizer(path).update(table_rows.copy, gradients[path], ticks)
+            tables[path] = working_rows.scatter(table_rows, updated)
         return dataclasses.replace(state.tables, arrays=tables), state.clock + clock_ticks
 
     def build_optimizer(self, path: str) -> RowAdagrad:
@@ -152,14 +152,14 @@ class LargeTables:
     @functools.cached_property
     def _fields(self) -> dict[str, Field]:
         """The large fields, by the paths of their tables."""
-        paths = self.model.large_tables()
+        paths = self.model.get_table_paths()
         return {paths[field.name]: field for field in self.model.fields if field.is_large}
 
     @property
     def _has_kept_tables(self) -> bool:
         return not all(field.restarts for field in self._fields.values())
 
-    def _read_clock(self, path: str, state: State) -> UInt32[Array, ""]:
+    def _read_clock(self, path: str, state: TrainState) -> UInt32[Array, ""]:
         """The state has one clock. If that follows the schedule, the tables that restart count steps instead."""
         if self._has_kept_tables and self._fields[path].restarts:
             return state.step.astype(jnp.uint32) * TICKS

@@ -55,7 +55,9 @@ def refuse_broken_labels(model: Workdir, store: Store, untrained: set[str]) -> N
     if not find_row_source(store.description).labelled_tasks:
         return
     rows = _sample_new_rows(model.store, store)
-    scores = compute_scores(model.tasks, open_scorer(model, store, rows).at(load_best_model(model.path), rows).logits)
+    scores = compute_scores(
+        model.tasks, open_scorer(model, store, rows).compute_outputs(load_best_model(model.path), rows).logits
+    )
     description = store.description
     times = store.impressions["time"][rows]
     days = wall_clock(times, description.timezone) // DAY

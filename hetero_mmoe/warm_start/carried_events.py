@@ -9,7 +9,7 @@ from hetero_mmoe.data.known_ids import id_columns, stored_ids
 from hetero_mmoe.data.prepare.events import add_tie_breaker
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.store import NAMES, Store
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.warm_start.carried_fields import FieldCarrier, read_in_parts
 from hetero_mmoe.warm_start.erasure import Users
 
@@ -53,7 +53,7 @@ def _stage_names(store: Store, rows: Int64[np.ndarray, " events"], database: Sta
     """Adds the texts of the ids that those earlier events have, and so of none that only erased users had."""
     slots = id_columns(store.description).values()
     parts = read_in_parts(store.events, rows)
-    used = tally(cells for part in parts for slot in slots for cells in stored_ids(part, slot, store.pools)).ids
+    used = count_ids(cells for part in parts for slot in slots for cells in stored_ids(part, slot, store.pools)).ids
     for batch in pq.ParquetFile(store.path / NAMES).iter_batches():
         is_used = np.isin(batch["id"].to_numpy(), used)
         database.insert("names", {name: batch[name].filter(is_used) for name in batch.schema.names})

@@ -17,7 +17,7 @@ from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training import packing
 from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.row_adagrad import TableState
-from hetero_mmoe.training.state import State
+from hetero_mmoe.training.state import TrainState
 from hetero_mmoe.training.step import Trainer
 
 _TASK_MODULE = re.compile(r"(?<=^mixture/tower_)\d+(?=/)|(?<=^mixture/logit_)\d+(?=/)")
@@ -55,7 +55,7 @@ def describe_changes(trained: Workdir, workdir: Workdir) -> Iterator[str]:
     dropped_tasks = [task.name for task in trained.tasks if task.name not in task_names]
     if dropped_tasks:
         yield f"Left behind: task {', '.join(dropped_tasks)}."
-    if not Checkpoints(trained.path).steps():
+    if not Checkpoints(trained.path).list_steps():
         yield "That workdir has no checkpoint, so its tables' optimizer starts anew."
     added = len(np.setdiff1d(workdir.store.recommended, trained.store.recommended))
     removed = len(np.setdiff1d(trained.store.recommended, workdir.store.recommended))
@@ -65,12 +65,12 @@ def describe_changes(trained: Workdir, workdir: Workdir) -> Iterator[str]:
         yield "Its next-item model stays frozen."
 
 
-def build_state(trained: Workdir, workdir: Workdir, trainer: Trainer, example: Any) -> State:
+def build_state(trained: Workdir, workdir: Workdir, trainer: Trainer, example: Any) -> TrainState:
     """Returns the state of step 0, on the host. It gives the scores of `trained`, since a new feature starts as zeros.
 
     The large tables keep their Adagrad sums. The optimizer of all else starts anew, so it may be another one.
     """
-    shapes = trainer.state_shapes(example)
+    shapes = trainer.compute_state_shapes(example)
     plain_shapes = jax.eval_shape(packing.unpack, shapes)
     source = _TrainedArrays(trained, workdir, trainer, example)
 
@@ -86,7 +86,7 @@ def build_state(trained: Workdir, workdir: Workdir, trainer: Trainer, example: A
 
     first_params = packing.pack_like(unflatten_dict(params, sep="/"), shapes.params)
     init_optimizer = jax.jit(trainer.init_optimizer, compiler_options=compiling.options("once"))
-    return State(
+    return TrainState(
         step=np.zeros((), np.int32),  # type: ignore[arg-type]
         total_steps=shapes.total_steps,
         params=first_params,

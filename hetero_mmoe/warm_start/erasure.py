@@ -17,7 +17,7 @@ from hetero_mmoe.data.id_matching import match_ids
 from hetero_mmoe.data.known_ids import id_columns, known_ids, stored_ids
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.hashing import scramble
 from hetero_mmoe.storage import files
@@ -39,7 +39,7 @@ def read_users(listed: UserList, store: Store) -> Users:
             "without --init_from."
         )
     if isinstance(listed, str | os.PathLike):
-        source = Source(str(files.expanded(listed)), (), store.description.notation, (column,))
+        source = Source(str(files.expand_path(listed)), (), store.description.notation, (column,))
         chunks: Iterable[Chunk] = Reader(source).read([column])
     else:
         chunks = [Chunk({column: pa.array(map(str, listed), pa.string())}, "forget")]
@@ -63,9 +63,9 @@ def find_ids_only_of(users: Users, store: Store) -> dict[str, UInt64[np.ndarray,
         others = []
         for table, is_theirs in tables:
             if slot in table:
-                theirs.append(tally(stored_ids({slot: table[slot][is_theirs]}, slot, store.pools)).ids)
-                others.append(tally(stored_ids({slot: table[slot][~is_theirs]}, slot, store.pools)).ids)
-        ids_by_column[name] = np.setdiff1d(tally(theirs).ids, tally(others).ids)
+                theirs.append(count_ids(stored_ids({slot: table[slot][is_theirs]}, slot, store.pools)).ids)
+                others.append(count_ids(stored_ids({slot: table[slot][~is_theirs]}, slot, store.pools)).ids)
+        ids_by_column[name] = np.setdiff1d(count_ids(theirs).ids, count_ids(others).ids)
     return ids_by_column | {str(store.description.user): users}
 
 

@@ -10,7 +10,7 @@ from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.training.job import Job, Validation
-from hetero_mmoe.training.state import State
+from hetero_mmoe.training.state import TrainState
 from hetero_mmoe.training.step import Trainer
 from hetero_mmoe.training.step_schedule import StepSchedule
 from hetero_mmoe.warm_start import carry_over
@@ -54,8 +54,8 @@ class WarmJob(Job):
         """No table restarts, since that would throw away what was carried over."""
         return dataclasses.replace(self._job.plan_steps(), restarting=False)
 
-    def initialise_state(self, trainer: Trainer) -> State:
-        state = carry_over.build_state(self._trained, self.workdir, trainer, self.feed.example())
+    def initialise_state(self, trainer: Trainer) -> TrainState:
+        state = carry_over.build_state(self._trained, self.workdir, trainer, self.feed.make_example())
         return self.placement.from_host(state)
 
     def list_decisions(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.fitting import fit, id_tallies
-from hetero_mmoe.data.id_tables import megabytes
+from hetero_mmoe.data.id_tables import count_megabytes
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import Tally, merge_tallies
@@ -73,7 +73,7 @@ def _grow_vocabulary(old: Fitted, field: Field, store: Store, config: Config) ->
 
     embedding = config.model.embedding
     if not embedding.buckets:  # a size that the user chose is kept
-        while field.buckets <= len(known) + len(new.ids) and 2 * megabytes(field) <= embedding.megabytes:
+        while field.buckets <= len(known) + len(new.ids) and 2 * count_megabytes(field) <= embedding.megabytes:
             field = dataclasses.replace(field, buckets=2 * field.buckets)
     vocabulary = sorted(known + new.most_common(field.buckets - 1 - len(known)))
     return dataclasses.replace(field, size=max(field.size, len(vocabulary) + 1)), vocabulary

@@ -27,7 +27,7 @@ from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.storage import checksums, files
-from hetero_mmoe.storage.saved_model import MODELS, best_step, list_saved_steps
+from hetero_mmoe.storage.saved_model import MODELS, find_best_step, list_saved_steps
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
 from hetero_mmoe.training.job import Job
 from hetero_mmoe.warm_start.broken_labels import refuse_broken_labels
@@ -48,9 +48,9 @@ _FREE_KEYS = ("model.dropout", "model.dtype")  # which may change despite their 
 
 def make_earlier(workdir: Workdir, all_rows: bool = False, forget: UserList | None = None) -> Earlier:
     """Returns what preparing new data needs to know of a model."""
-    step = best_step(workdir.path)
+    step = find_best_step(workdir.path)
     users = np.zeros(0, np.uint64) if forget is None else read_users(forget, workdir.store)
-    model_checksums = json.dumps(checksums.of_folder(workdir.path / MODELS / str(step)))
+    model_checksums = json.dumps(checksums.hash_folder(workdir.path / MODELS / str(step)))
     # A recommender counts the transitions of all its training rows before the first step.
     has_transitions = bool(workdir.store.description.next_item and workdir.config.model.aggregates)
     return Earlier(
@@ -92,7 +92,7 @@ class WarmStart:
     """
 
     def __init__(self, path: str | os.PathLike[str], forget: UserList | None = None, insist: bool = False) -> None:
-        self.workdir = open_workdir(files.expanded(path), verify=False)
+        self.workdir = open_workdir(files.expand_path(path), verify=False)
         self._forget = forget
         self._insists = insist
 

@@ -58,7 +58,7 @@ def test_a_leak_is_reported_and_nothing_is_left_behind(tmp_path, monkeypatch, ca
         hetero_mmoe.fit(leaky | {"features": {"prize": "number"}})
     model = hetero_mmoe.fit(leaky, {"train.steps": 2, "model.experts": "mlp"})
     assert "Left out: 'paid' gives away a label" in caplog.text
-    assert model.workdir.is_relative_to(files.cache_root())
+    assert model.workdir.is_relative_to(files.find_cache_root())
     assert len(model.predict({"price": [1.0, 2.0]})) == 2
     del model
     gc.collect()

@@ -58,11 +58,11 @@ def test_python_does_too(path):
 
 def test_secrets_in_a_url_are_not_shown():
     with pytest.raises(InputError, match=r"^https://host\.invalid/t\.csv is a URL"):
-        files.expanded("https://anna:secret@host.invalid/t.csv?signature=secret")
+        files.expand_path("https://anna:secret@host.invalid/t.csv?signature=secret")
 
 
 @pytest.mark.parametrize(
     "path", ["experiment.py:/data", "tfds:movielens/100k", "at=12:00/t.csv", "a/s3://b", "t:1.csv"]
 )
 def test_other_colons_are_no_url(path):
-    assert files.expanded(path) == Path(path)
+    assert files.expand_path(path) == Path(path)

@@ -13,7 +13,7 @@ from tests.logs import START, fingerprints, prepared, shown
 
 def test_a_batch_holds_the_latest_events_oldest_first(tmp_path):
     store = prepared(tmp_path, {"shown": shown()}, history={"from_impressions": True})
-    batch = Batcher(store, fit(store), resolve({"data.history_length": 3})).batch(np.array([0, 2, 9]))
+    batch = Batcher(store, fit(store), resolve({"data.history_length": 3})).gather_batch(np.array([0, 2, 9]))
     expected = [fingerprints(None, None, None), fingerprints("i0", "i1", None), fingerprints("i6", "i7", "i8")]
     np.testing.assert_array_equal(batch.timelines.fields["item"], ids.halves(np.array(expected, np.uint64)))
     assert batch.impressions.cutoff.tolist() == [0, 2, 3]
@@ -21,7 +21,7 @@ def test_a_batch_holds_the_latest_events_oldest_first(tmp_path):
 
 def test_id_zero_and_a_missing_id_are_events_and_not_padding(tmp_path):
     store = prepared(tmp_path, {"shown": shown(item=[0, ""] * 10)}, history={"from_impressions": True})
-    batch = Batcher(store, fit(store), resolve({})).batch(np.array([2]))
+    batch = Batcher(store, fit(store), resolve({})).gather_batch(np.array([2]))
     assert batch.impressions.cutoff.tolist() == [2]
     assert batch.timelines.fields["item"][0, :2].any(axis=-1).tolist() == [True, False]
 
@@ -69,7 +69,7 @@ def test_rewriting_everything_after_the_cutoff_leaves_the_training_batches_ident
 @pytest.mark.parametrize("cells", [[1, 2, 3, 1e300, "", "-inf", 0, 7] * 3, [5] * 24, [""] * 24])
 def test_numbers_are_scaled_in_order_into_the_unit_interval(tmp_path, cells):
     store = prepared(tmp_path, {"shown": shown(24, price=cells)}, features={"price": "number"})
-    scaled = Batcher(store, fit(store), resolve({})).batch(np.arange(24)).impressions.fields["price"]
+    scaled = Batcher(store, fit(store), resolve({})).gather_batch(np.arange(24)).impressions.fields["price"]
     raw = store.impressions["f0"]
     known = ~np.isnan(raw)
     np.testing.assert_array_equal(np.isnan(scaled), ~known)
@@ -85,7 +85,7 @@ def test_the_calendar_chooses_the_derived_fields(tmp_path):
 
 def test_padding_rows_have_no_weight(tmp_path):
     store = prepared(tmp_path, {"shown": shown(w=[3] * 20)}, weight="w")
-    targets = Batcher(store, fit(store), resolve({})).targets(pad_rows(np.array([4]), (2, 1, 2)))
+    targets = Batcher(store, fit(store), resolve({})).gather_targets(pad_rows(np.array([4]), (2, 1, 2)))
     assert targets.weight.ravel().tolist() == [3, 0, 0, 0]
 
 

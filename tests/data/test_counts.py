@@ -71,17 +71,17 @@ def test_a_few_events_at_a_time_give_the_counts_of_the_whole_log(tmp_path, capac
     kept = STREAMING | {"model.counted_values": capacity} if capacity else {}
     config = resolve({"data.history_length": 400} | kept)
     fitted, random = fit(store, config), np.random.default_rng(0)
-    counter, (timelines, candidates) = UserCounter(fitted), Batcher(store, fitted, config).batch(np.arange(80))
+    counter, (timelines, candidates) = UserCounter(fitted), Batcher(store, fitted, config).gather_batch(np.arange(80))
     for row in np.flatnonzero(store.history_lengths(slice(None)) <= timelines.time.shape[1])[::5]:
-        held, start, length = counter.blank, store.impressions["start"][row], candidates.cutoff[row]
+        held, start, length = counter.initial_state, store.impressions["start"][row], candidates.cutoff[row]
         cuts = np.sort(random.integers(length + 1, size=4)) if row % 2 else np.arange(length)  # or one by one
         for part in filter(len, np.split(np.arange(length), cuts)):
             events = {name: cells[row, part] for name, cells in timelines.fields.items()}
             held = counter.update(held, events, store.events["time"][start + part])
         cells = {name: cells[row : row + 1] for name, cells in candidates.fields.items()}
-        found = counter.counts(held, cells, store.impressions["time"][row : row + 1])
+        found = counter.compute_counts(held, cells, store.impressions["time"][row : row + 1])
         np.testing.assert_allclose(found[0], candidates.counts[row], rtol=1e-5, atol=1e-6)
-        assert not capacity or [x.shape for x in held] == [x.shape for x in counter.blank]
+        assert not capacity or [x.shape for x in held] == [x.shape for x in counter.initial_state]
 
 
 def test_the_window_does_not_limit_them(tmp_path):

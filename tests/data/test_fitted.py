@@ -24,7 +24,7 @@ def store(tmp_path_factory):
 @pytest.mark.parametrize(("buckets", "rows"), [(4, 4), (4096, 404)])
 def test_a_vocabulary_gives_the_commonest_training_ids_a_row_each_and_keeps_the_others_apart(store, buckets, rows):
     config = resolve({"model.embedding.vocabulary": True, "model.embedding.buckets": buckets})
-    cells = Batcher(store, fit(store, config), config).batch(np.arange(1000)).impressions.fields["item"]
+    cells = Batcher(store, fit(store, config), config).gather_batch(np.arange(1000)).impressions.fields["item"]
     assert np.unique(cells[:, 0]).tolist() == list(range(rows))
     assert cells[1::2, 0].all() and not cells[800::2, 0].any()
     assert len(np.unique(cells, axis=0)) == 503

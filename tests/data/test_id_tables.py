@@ -5,8 +5,8 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.decisions import describe_decisions, list_decisions
 from hetero_mmoe.data.fitting import fit
-from hetero_mmoe.data.id_tables import Usage, choose_tables, megabytes
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.id_tables import Usage, choose_tables, count_megabytes
+from hetero_mmoe.data.tally import count_ids
 from tests.logs import prepared, shown
 
 ROWS = 30_000
@@ -64,12 +64,12 @@ def test_tables_stay_within_the_budget(budget, combiner):
     usage = {"ad": Usage(2, 1, 2), "user": Usage(100, 50, 200), "store": Usage(10**5, 10**4, 10**5)}
     config = resolve({"model.embedding.megabytes": budget, "model.embedding.combiner": combiner})
     ad, user, store, plan = sized = choose_tables(fields, usage, config)
-    assert budget / 2 < sum(map(megabytes, sized)) <= budget
+    assert budget / 2 < sum(map(count_megabytes, sized)) <= budget
     assert (ad.columns, user.columns, store.columns) == (4, 32, 32)
     assert plan == fields[-1]
 
 
 def test_a_tally_in_chunks_equals_one_of_the_whole():
     ids = np.random.default_rng(0).integers(500, size=5000).astype(np.uint64)
-    found, (values, counts) = tally(np.array_split(ids, 37)), np.unique(ids[ids > 0], return_counts=True)
+    found, (values, counts) = count_ids(np.array_split(ids, 37)), np.unique(ids[ids > 0], return_counts=True)
     assert (found.ids.tolist(), found.counts.tolist()) == (values.tolist(), counts.tolist())

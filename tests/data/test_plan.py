@@ -15,10 +15,14 @@ def test_each_epoch_uses_each_row_once_in_a_class_that_holds_it(rows, batch_size
     plan = Plan(lengths, (8, 32, 64), batch_size, seed=3)
     for epoch in range(2):
         steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch)
-        assert sorted(np.concatenate([group for step in steps for group in plan.units(step)])) == list(range(rows))
+        assert sorted(np.concatenate([group for step in steps for group in plan.choose_groups(step)])) == list(
+            range(rows)
+        )
         for step in steps:
-            assert 0 < sum(map(len, plan.units(step))) == plan.size(step) <= batch_size
-            for group, length, capacity in zip(plan.units(step), plan.classes, plan.capacities, strict=True):
+            assert 0 < sum(map(len, plan.choose_groups(step))) == plan.count_rows(step) <= batch_size
+            for group, length, capacity in zip(
+                plan.choose_groups(step), plan.length_classes, plan.max_groups, strict=True
+            ):
                 assert capacity - 1 <= len(group) <= capacity
                 assert (np.minimum(lengths[group], 64) <= length).all()
 
@@ -26,7 +30,7 @@ def test_each_epoch_uses_each_row_once_in_a_class_that_holds_it(rows, batch_size
 def test_the_order_is_a_function_of_seed_and_step():
     def rows(seed, *steps):
         plan = Plan(np.zeros(30, int), (8,), 10, seed)
-        return [plan.units(step)[0].tolist() for step in steps][-1]
+        return [plan.choose_groups(step)[0].tolist() for step in steps][-1]
 
     assert rows(3, 4) == rows(3, 0, 9, 4)
     assert rows(4, 4) != rows(3, 4) != rows(3, 1)

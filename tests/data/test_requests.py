@@ -49,7 +49,9 @@ def requests_of_an_epoch(feed, store):
     found = []
     for step in range(feed.steps_per_epoch):
         count = 0
-        for length_class, (units, examples) in enumerate(zip(feed.plan.units(step), feed.load(step), strict=True)):
+        for length_class, (units, examples) in enumerate(
+            zip(feed.plan.choose_groups(step), feed.load(step), strict=True)
+        ):
             all_rows = feed.gather(length_class, units).rows
             for micro_batch in np.ndindex(all_rows.shape[:2]):
                 rows, (batch, targets, *_) = jax.tree.map(lambda x, at=micro_batch: x[at], (all_rows, examples))
@@ -59,7 +61,7 @@ def requests_of_an_epoch(feed, store):
                 assert (batch.impressions.cutoff >= store.history_lengths(rows).clip(max=8))[is_real].all()
                 assert (batch.impressions.cutoff <= batch.timelines.time.shape[1]).all()
                 found += [rows[targets.request == first].tolist() for first in set(targets.request[is_real])]
-        assert 0 < count == feed.size(step)
+        assert 0 < count == feed.count_rows(step)
     return sorted(found)
 
 

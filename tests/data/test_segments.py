@@ -9,7 +9,7 @@ from hetero_mmoe.batch import Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
 from hetero_mmoe.data.batching.segments import cut_segments
-from hetero_mmoe.data.batching.stream_batches import PieceShape, count_steps, plan_pieces
+from hetero_mmoe.data.batching.stream_batches import ChunkShape, count_steps, plan_chunks
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.training.losses import conditional_loss
@@ -30,7 +30,7 @@ def test_an_epoch_uses_each_row_once_in_steps_of_about_one_size(store):
     for step in range(feed.plan.steps_per_epoch):
         (group,) = feed.load(step)
         real = group.targets.weight > 0
-        assert real.sum() == feed.plan.size(step) == pytest.approx(101, abs=12 + 101 / feed.plan.steps_per_epoch)
+        assert real.sum() == feed.plan.count_rows(step) == pytest.approx(101, abs=12 + 101 / feed.plan.steps_per_epoch)
         timelines = group.batch.impressions.timeline.reshape(-1, real.shape[-1])
         assert (
             max(
@@ -39,7 +39,7 @@ def test_an_epoch_uses_each_row_once_in_steps_of_about_one_size(store):
             )
             <= 12
         )
-        seen += feed.gather(0, feed.plan.units(step)[0]).rows[real].tolist()
+        seen += feed.gather(0, feed.plan.choose_groups(step)[0]).rows[real].tolist()
     assert sorted(seen) == list(range(store.rows("train").stop))
 
 
@@ -58,26 +58,26 @@ def test_a_segment_is_one_users_and_its_pass_is_bounded(tmp_path):
 def test_one_pass_gives_the_loss_of_scoring_each_impression_alone(store):
     config = resolve(STREAMING | {"data.history_length": -1, "model.experts": "mlp"})
     feed, fitted = feed_of(store, config), fit(store)
-    rows, batch = jax.tree.map(lambda x: x[0, 0], feed.gather(0, feed.plan.units(0)[0])[:2])
+    rows, batch = jax.tree.map(lambda x: x[0, 0], feed.gather(0, feed.plan.choose_groups(0)[0])[:2])
     batcher, model = Batcher(store, fitted, config), Ranker(fitted.fields, (Task("a"), Task("b", "a")), config.model)
     params = random_parameters(model, batch)
     loss = jax.jit(
-        lambda batch: conditional_loss(model.apply(params, batch).logits, batcher.targets(rows), model.tasks)
+        lambda batch: conditional_loss(model.apply(params, batch).logits, batcher.gather_targets(rows), model.tasks)
     )
     assert len(batch.timelines.time) < (rows != PADDING).sum() / 4
-    np.testing.assert_allclose(loss(batch), loss(batcher.batch(rows)), atol=1e-5)
+    np.testing.assert_allclose(loss(batch), loss(batcher.gather_batch(rows)), atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_lanes_bring_each_row_its_whole_history_once(store, seed):
+def test_streams_bring_each_row_its_whole_history_once(store, seed):
     random = np.random.default_rng(seed)
     rows = random.choice(len(store), random.integers(1, 900), replace=False)
     start, end = store.impressions["start"][rows], store.impressions["end"][rows]
-    shape = PieceShape(*random.integers(1, 9, 3).tolist())
-    plan, found = plan_pieces(start, end, shape), []
-    for lane in range(shape.lanes):
+    shape = ChunkShape(*random.integers(1, 9, 3).tolist())
+    plan, found = plan_chunks(start, end, shape), []
+    for stream in range(shape.streams):
         remembered = []
-        for begin, stop, is_first, advance, histories in zip(*(x[:, lane] for x in plan), strict=True):
+        for begin, stop, is_first, advance, histories in zip(*(x[:, stream] for x in plan), strict=True):
             remembered = [] if is_first else remembered
             assert len(set(store.events["user"][begin:stop])) <= 1
             for history in histories[histories != PADDING]:
@@ -86,4 +86,4 @@ def test_lanes_bring_each_row_its_whole_history_once(store, seed):
                 found.append(history)
             remembered = [*remembered, *range(begin, begin + advance)]
     assert sorted(found) == list(range(len(rows)))
-    assert count_steps(start, end, shape) == len(plan.begin)
+    assert count_steps(start, end, shape) == len(plan.start)

@@ -54,7 +54,7 @@ def test_a_collapsed_gate_is_visible(workdir):
     checkpoints = Checkpoints(workdir)
     params = load_best_model(workdir)
     params["mixture/gate/bias"][1, 2] = 50
-    checkpoints.save_model(checkpoints.progress().best_step, params)
+    checkpoints.save_model(checkpoints.read_progress().best_step, params)
     found, page = evaluated(workdir)
     assert found["gates"]["order"]["cin"] == pytest.approx(1)
     assert "The gate of order has collapsed: it gives 100% of its weight to expert cin." in page

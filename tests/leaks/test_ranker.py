@@ -13,7 +13,7 @@ from hetero_mmoe.cli.main import main
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.scoring.suspects import doubt_tasks
+from hetero_mmoe.scoring.suspects import warn_of_leaks
 from hetero_mmoe.serving.predict import predict
 from tests.logs import START, describe, prepared, shown, write_csv
 from tests.runs import refusal, train_arguments
@@ -196,7 +196,7 @@ def test_a_result_that_is_too_good_names_an_event_whose_clock_is_behind(tmp_path
     orders = {name: np.array(log[name])[CLICK == 1] for name in ("user", "item", "time")}
     files = {"shown": log, "events": orders | {"time": orders["time"] - 7}}
     store = prepared(tmp_path, files, history={"events": "events.csv"})
-    (doubt,) = doubt_tasks(store, (), "test", {"click": {"auc": 1.0}})
+    (doubt,) = warn_of_leaks(store, (), "test", {"click": {"auc": 1.0}})
     assert re.search("cause is the age of the user's latest event.*`history.delay`", doubt)
     assert (
         not prepared(tmp_path, files, history={"events": "events.csv", "delay": "10s"})
@@ -207,7 +207,7 @@ def test_a_result_that_is_too_good_names_an_event_whose_clock_is_behind(tmp_path
 
 def test_and_a_user_whose_rows_share_their_label(tmp_path):
     store = prepared(tmp_path, {"shown": LOG | {"click": LOG["user"] % 2}}, features=FEATURES | {"user": "id"})
-    assert "cause is who the user is" in doubt_tasks(store, (), "test", {"click": {"auc": 1.0}})[0]
+    assert "cause is who the user is" in warn_of_leaks(store, (), "test", {"click": {"auc": 1.0}})[0]
 
 
 def test_train_and_evaluate_doubt_a_leak_that_was_kept(tmp_path, capsys):

@@ -9,7 +9,7 @@ from hetero_mmoe.data.batching.batches import split_time
 from hetero_mmoe.model import Candidates, Mlp
 from hetero_mmoe.model.encoders.pooling import DinEncoder, MeanEncoder
 from hetero_mmoe.model.mixture import OneGateMoE, Ple, SharedBottom
-from hetero_mmoe.model.window_aggregates import WINDOWS, window_aggregates
+from hetero_mmoe.model.window_aggregates import WINDOWS, compute_window_aggregates
 from tests.batches import random_batch, random_parameters, tiny_ranker
 
 TOKENS = np.random.default_rng(0).normal(size=(1, 5, 8)).astype(np.float32)
@@ -31,7 +31,7 @@ def applied(module, *inputs):
 
 @functools.partial(jax.jit, static_argnums=0)
 def aggregate(fields, timelines, candidates):
-    return window_aggregates(fields, candidates.gather_history(timelines), candidates.cells)
+    return compute_window_aggregates(fields, candidates.gather_history(timelines), candidates.cells)
 
 
 def test_the_mean():

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from hetero_mmoe.batch import Field
 from hetero_mmoe.model import Encoder, Expert, Mixture, TimelineEncoder, scatter_weights, select_top_k
 from hetero_mmoe.model.dropout import dropout_follows_key
-from hetero_mmoe.model.together import together
+from hetero_mmoe.model.together import apply_vectorised
 from tests.batches import FIELDS, random_batch, random_parameters, registered, tiny_ranker
 
 KEY = jax.random.key(0)
@@ -49,7 +49,7 @@ def test_some_events_are_embedded_as_they_are_among_all():
     @jax.jit
     def embed_both_ways(variables):
         bound = model.bind(variables)
-        rows = variables["params"]["field_0"]["ids"]["table"][model.look_ups(["store"], batch)["events"][0]]
+        rows = variables["params"]["field_0"]["ids"]["table"][model.find_table_rows(["store"], batch)["events"][0]]
         some = bound.embed(batch, {"store": {"events": rows}}).events(timeline, position)
         return some, bound.embed(batch).events()[timeline, position.clip(max=4)]
 
@@ -146,7 +146,7 @@ class Together(Mixture):
     @nn.compact
     def __call__(self, fields):
         layers = [Noisy(name=f"layer_{i}") for i in range(4)]
-        outputs = together(layers, jnp.stack([fields] * 4))
+        outputs = apply_vectorised(layers, jnp.stack([fields] * 4))
         self.sow("intermediates", "outputs", outputs)
         return nn.Dense(self.tasks)(outputs.sum(axis=0)), None
 

@@ -86,7 +86,7 @@ def test_scoring_gives_the_user_vectors_of_training(store, encoder):
     feed._id_dropout = 0
     (arranged,) = feed._layout.arrange(0)
     (examples,) = feed.load(0)
-    variables = random_parameters(scoring.model, feed.example())
+    variables = random_parameters(scoring.model, feed.make_example())
     in_training, _ = jax.jit(jax.vmap(jax.vmap(lambda batch: scoring.model.apply(variables, batch))))(examples.batch)
 
     rows = TrainingRows(store).find(arranged.targets[arranged.is_target])

@@ -84,7 +84,7 @@ def test_functions_in_a_form_that_nothing_here_reads_are_rebuilt(stored):
     (export / "export.json").unlink()
     for function in export.glob("*.jax"):
         function.write_bytes(b"a format of the future")
-    files.write_versioned(export / "export.json", manifest | {"checksums": checksums.of_folder(export)})
+    files.write_versioned(export / "export.json", manifest | {"checksums": checksums.hash_folder(export)})
     server = serving.load(export)
     scores = server.score(**expected["request"], state=server.load_state((folder / "state.bin").read_bytes()))
     np.testing.assert_allclose(scores["p_click"], expected["served"], atol=1e-5)

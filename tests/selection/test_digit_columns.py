@@ -9,7 +9,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection import select
 from hetero_mmoe.selection.inputs import open_table
 from hetero_mmoe.selection.mrmr import load
-from hetero_mmoe.selection.settings import Settings
+from hetero_mmoe.selection.settings import SelectionSettings
 
 RANDOM = np.random.default_rng(0)
 ROWS = 900
@@ -23,7 +23,7 @@ Y = 1 * (RANDOM.random(ROWS) < expit(1 - AGO / 200))
 
 def read(name, cells, target=Y, **options):
     """Returns a column's kind, its values, and the notices."""
-    settings = Settings(**options)
+    settings = SelectionSettings(**options)
     loaded = load(open_table({name: list(cells)}, target, settings), settings)
     reading = loaded.extent.reading
     kind = "categories" if 0 in reading.categories else "dates" if 0 in reading.times else "numbers"

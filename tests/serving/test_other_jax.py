@@ -57,7 +57,7 @@ def export_untrained(store, path, settings):
     """Exports a model with random weights, and returns its scores."""
     config = resolve(SMALL | settings)
     workdir = Workdir(store.path, config, fit(store, config), store)
-    example = Batcher(store, workdir.fitted, config).batch(np.zeros(1, int))
+    example = Batcher(store, workdir.fitted, config).gather_batch(np.zeros(1, int))
     shapes = flatten_dict(jax.eval_shape(build_ranker(workdir).init, jax.random.key(0), example)["params"], sep="/")
     random = np.random.default_rng(0)
     params = {name: random.normal(0, 0.4, like.shape).astype(np.float32) for name, like in shapes.items()}

@@ -94,7 +94,7 @@ def test_the_experts_experiment_compares_models_of_one_size():
     store = runner.load_data(experiment, ROOT, None)
     for variant in experiment.variants.values():
         fitted = fit(store, variant.config)
-        batch = Batcher(store, fitted, variant.config).batch(np.arange(2))
+        batch = Batcher(store, fitted, variant.config).gather_batch(np.arange(2))
         model = Ranker(fitted.fields, store.description.tasks, variant.config.model)
         shapes = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
         counts.append(sizes(flatten_dict(shapes, sep="/"))["parameters"])

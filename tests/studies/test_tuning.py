@@ -121,14 +121,14 @@ def test_a_variant_that_another_process_is_tuning_gets_no_run(example, tmp_path,
 
 
 def test_a_poor_ranker_is_stopped_early_and_only_the_winner_meets_the_test_rows(example, tmp_path, monkeypatch):
-    rates, starts, logits = iter([0.004, 1e-7]), [], Scorer.logits
+    rates, starts, logits = iter([0.004, 1e-7]), [], Scorer.compute_logits
     monkeypatch.setattr(search, "proposed", lambda _, earlier: {"train.learning_rate": next(rates)} if earlier else {})
 
     def noted(self, params, rows):
         starts.append((rows.start, (tmp_path / "w/runs/mine/seed-0").exists()))
         return logits(self, params, rows)
 
-    monkeypatch.setattr(Scorer, "logits", noted)
+    monkeypatch.setattr(Scorer, "compute_logits", noted)
     base = tiny(**{"model.encoder": "none", "model.experts": "mlp", "train.eval_every": 10, "train.patience": 0})
     space = {"train.learning_rate": {"low": 1e-7, "high": 0.01}}
     main(command(tmp_path, example, {"base": base, "variants": {"mine": {}}, "search": space, "trials": 3, "seeds": 1}))

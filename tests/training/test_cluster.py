@@ -26,8 +26,8 @@ from hetero_mmoe import checksums
 from hetero_mmoe.data.batching.log_counts import LogCounts
 LogCounts._parts = lambda _: sys.exit("counted the whole log")
 sys.argv.append("--data=not/on/this/host.yaml")
-read = checksums._of_file
-checksums._of_file = lambda path: sys.exit(f"read all of {path}") if path.suffix == ".bin" else read(path)
+read = checksums._hash_file
+checksums._hash_file = lambda path: sys.exit(f"read all of {path}") if path.suffix == ".bin" else read(path)
 """
 
 

@@ -151,7 +151,7 @@ def test_early_stopping_keeps_the_best_model(tmp_path):
     changes = {"train.batch_size": 50, "train.steps": 500, "train.patience": 2, "model.experts": "mlp"}
     main(train_arguments(data, tmp_path / "w", **changes))
     first = next(record["valid"] for record in read_log(tmp_path / "w") if "valid" in record)
-    found, progress = results(tmp_path / "w"), Checkpoints(tmp_path / "w").progress()
+    found, progress = results(tmp_path / "w"), Checkpoints(tmp_path / "w").read_progress()
     assert (found["train"]["steps"], found["train"]["best_step"], progress.rows) == (30, 10, 10 * 101)
     assert found["valid"] == first
 

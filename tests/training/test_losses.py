@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from hetero_mmoe.batch import NumberTask, Targets, Task
 from hetero_mmoe.training.losses import Conditional, Esmm, Listwise, Loss, conditional_loss, esmm_loss, listwise_loss
-from hetero_mmoe.training.objective import expert_correlation
+from hetero_mmoe.training.objective import compute_expert_correlation
 from tests.batches import TASKS, targets_of
 
 LOGITS = jnp.array([[0.5, -1.0], [-2.0, 0.3], [1.0, 2.0], [0.2, 0.4]])
@@ -120,7 +120,7 @@ def test_the_experts_correlation_is_that_of_the_real_rows_and_zero_for_unrelated
     outputs[:, 1, :2] += outputs[:, 0, :2]
     expected = (np.corrcoef(outputs[:, 0].T, outputs[:, 1].T)[:4, 4:] ** 2).mean()
     padded = np.concatenate([outputs, np.full((9, 2, 4), np.nan, np.float32)])
-    assert expert_correlation(padded, np.arange(2009) < 2000) == pytest.approx(expected, abs=0.001)
+    assert compute_expert_correlation(padded, np.arange(2009) < 2000) == pytest.approx(expected, abs=0.001)
     few = random.normal(size=(32, 3, 64)).astype(np.float32)
-    assert abs(expert_correlation(few, np.ones(32, bool))) < 0.1 / 32
-    assert not np.any(jax.grad(expert_correlation)(few, np.zeros(32, bool)))
+    assert abs(compute_expert_correlation(few, np.ones(32, bool))) < 0.1 / 32
+    assert not np.any(jax.grad(compute_expert_correlation)(few, np.zeros(32, bool)))

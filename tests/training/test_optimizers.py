@@ -10,7 +10,7 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.storage.saved_model import read_arrays
 from hetero_mmoe.training import Optimizer, register_optimizer
 from hetero_mmoe.training.loop import train
-from hetero_mmoe.training.optimizers import AdamW, Muon, build_schedule
+from hetero_mmoe.training.optimizers import AdamW, Muon, build_learning_rate_schedule
 from hetero_mmoe.training.run import Run
 from hetero_mmoe.training.warm_start import WarmStart
 from tests.batches import random_batch, tiny_ranker
@@ -19,7 +19,9 @@ from tests.logs import START, describe, shown
 
 @pytest.mark.parametrize(("kind", "end"), [("cosine", 0), ("constant", 1)])
 def test_the_schedule_warms_up_and_ends_where_it_should(kind, end):
-    rates = build_schedule(resolve({"train.schedule": kind, "train.warmup": 0.1}).train, 100)(np.arange(100))
+    rates = build_learning_rate_schedule(resolve({"train.schedule": kind, "train.warmup": 0.1}).train, 100)(
+        np.arange(100)
+    )
     np.testing.assert_allclose(rates[:11], np.arange(1, 12) / 11, rtol=1e-6)
     assert rates[-1] == pytest.approx(end, abs=1e-3)
 

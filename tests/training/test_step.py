@@ -83,7 +83,11 @@ def losses_of(trainer, params, examples):
 )
 def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
     trainer = trainer_with(buckets, restarts, shard_tables=sharded, parallel="mesh" if sharded else "pmap")
-    config, start, rate = trainer.config, first_state(trainer), optimizers.build_schedule(trainer.config, STEPS)
+    config, start, rate = (
+        trainer.config,
+        first_state(trainer),
+        optimizers.build_learning_rate_schedule(trainer.config, STEPS),
+    )
 
     @jax.jit
     @jax.grad
@@ -114,7 +118,7 @@ def test_the_step_equals_a_dense_reference(buckets, restarts, sharded):
 
     held = {len(shard.data) for part in state.tables.arrays[TABLE] for shard in part.addressable_shards}
     assert held == {buckets // jax.device_count() if sharded else buckets}
-    found = trainer.averaged_params(state)
+    found = trainer.read_averaged_params(state)
     assert np.abs(table).max() > 0.02
     for name, expected in (average | {TABLE: table}).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-4, err_msg=name)
@@ -152,7 +156,7 @@ def test_like_fields_and_tasks_learn_together_as_they_would_one_by_one(monkeypat
             state, _ = step(state, groups)
         found.append(unpack(jax.device_get(state)))
         for module in (fields_module, mixture):
-            monkeypatch.setattr(module, "FEWEST", 99)
+            monkeypatch.setattr(module, "FEWEST_TO_VECTORISE", 99)
     assert len(packed.tables.arrays) == 1
     assert len(jax.tree.leaves(packed.params)) < len(jax.tree.leaves(plain.params)) / 3
     assert len({plain.params["mixture"][f"tower_{i}"]["layer_0"]["kernel"].tobytes() for i in range(4)}) == 4
@@ -163,7 +167,7 @@ def test_like_fields_and_tasks_learn_together_as_they_would_one_by_one(monkeypat
 def test_more_fields_and_tasks_add_no_arithmetic_to_the_step():
     def operations(count):
         trainer, batch, groups = wide(count)
-        placement, state = Placement(trainer.config, trainer.model), trainer.state_shapes(batch)
+        placement, state = Placement(trainer.config, trainer.model), trainer.compute_state_shapes(batch)
         text = placement.spread(trainer.step, state, True).lower(state, placement.put(groups)).as_text()
         return len(re.findall(r"stablehlo\.(dot_general|multiply|gather|scatter|reduce)\b", text))
 
@@ -192,7 +196,7 @@ def test_a_checkpoint_whose_clock_began_at_the_last_restart_owes_no_more_decay()
     start = first_state(trainer)
     table = start.tables.arrays[TABLE]
     start.tables.arrays[TABLE] = table._replace(weights=np.ones_like(table.weights))
-    assert (trainer.averaged_params(start._replace(step=np.int32(5)))[TABLE] == 1).all()
+    assert (trainer.read_averaged_params(start._replace(step=np.int32(5)))[TABLE] == 1).all()
 
 
 def test_in_one_model_a_kept_table_follows_the_schedule_and_the_other_does_not():
@@ -202,7 +206,9 @@ def test_in_one_model_a_kept_table_follows_the_schedule_and_the_other_does_not()
     state, step = placed(trainer, first_state(trainer))
     for i in range(3):
         state, _ = step(state, spread(example(i)))
-    scheduled = np.round(optimizers.build_schedule(trainer.config, STEPS)(np.arange(2)) * row_adagrad.TICKS).sum()
+    scheduled = np.round(
+        optimizers.build_learning_rate_schedule(trainer.config, STEPS)(np.arange(2)) * row_adagrad.TICKS
+    ).sum()
     assert [int(table.stamps.max()) for table in state.tables.arrays.values()] == [2 * row_adagrad.TICKS, scheduled]
     restarted = trainer.restart_tables(state).tables.arrays
     assert [bool(table.weights.any()) for table in restarted.values()] == [False, True]

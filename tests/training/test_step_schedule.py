@@ -9,14 +9,14 @@ def step_schedule(epoch, restarting=True, **settings):
 
 
 def steps(table, *questions):
-    return [step for step in range(1, table.last + 1) if all(question(step) for question in questions)]
+    return [step for step in range(1, table.last_step + 1) if all(question(step) for question in questions)]
 
 
 @pytest.mark.parametrize(
     ("epoch", "settings", "last"), [(500, {}, 2000), (30, {}, 1020), (30, {"epochs": 2}, 60), (30, {"steps": 7}, 7)]
 )
 def test_the_length_of_a_run(epoch, settings, last):
-    assert step_schedule(epoch, **settings).last == last
+    assert step_schedule(epoch, **settings).last_step == last
 
 
 def test_after_tables_restart_only_an_epochs_end_uses_up_patience():
@@ -44,6 +44,6 @@ def test_without_restarts_every_validation_counts():
 
 def test_pauses_skip_nothing_that_is_due():
     table, pauses = step_schedule(25, epochs=3, eval_every=31, checkpoint_every=17, log_every=1000), [0]
-    while pauses[-1] < table.last:
+    while pauses[-1] < table.last_step:
         pauses.append(table.next_pause(pauses[-1]))
     assert pauses[1:] == sorted({*steps(table, table.saves), *steps(table, table.restarts_tables)})

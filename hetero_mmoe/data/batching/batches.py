@@ -10,9 +10,9 @@ from hetero_mmoe.config import UNLIMITED, Config
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.data.training_only import level
+from hetero_mmoe.data.training_only import categorise
 
 PADDING = -1
 """In place of a row's number. Such a row gets the cells of row 0, and weight 0."""
@@ -30,7 +30,7 @@ class Batcher:
 
     Attributes:
         length: The most events that a row's history is given.
-        streams: Whether the model reads those events through a state.
+        keeps_state: Whether the model reads those events through a state.
     """
 
     def __init__(
@@ -42,44 +42,46 @@ class Batcher:
             counts = LogCounts(log, fitted, config.data.max_ids)
         self.counts = counts
         self.length = _find_history_length(log, config, training or slice(None))
-        self.streams = config.model.keeps_state and self.length > 0
+        self.keeps_state = config.model.keeps_state and self.length > 0
         self._ids_per_cell = {}
         for field in fitted.fields:
             if field.kind == "ids":
-                longest = fitted.widths[field.name] if training else log.pools[slot(log, field)].longest
+                longest = fitted.widths[field.name] if training else log.pools[find_column(log, field)].longest
                 self._ids_per_cell[field.name] = min(max(longest, 1), config.data.max_ids)
 
-    def batch(self, rows: Int[np.ndarray, "... B"], length: int | None = None) -> Batch:
+    def gather_batch(self, rows: Int[np.ndarray, "... B"], length: int | None = None) -> Batch:
         """Returns a timeline for each row, cut or padded to `length`, by default the longest that the model reads."""
         length = length or self.length
         timeline = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
         rows = np.maximum(rows, 0)
-        begin, end = self._find_latest_events(rows, length)
-        return self.batch_on_timelines(begin, end, length, rows, timeline)
+        start, end = self._find_latest_events(rows, length)
+        return self.gather_on_timelines(start, end, length, rows, timeline)
 
-    def batch_on_timelines(
+    def gather_on_timelines(
         self,
-        begin: Int[np.ndarray, "... T"],
+        start: Int[np.ndarray, "... T"],
         end: Int[np.ndarray, "... T"],
         length: int,
         rows: Int[np.ndarray, "... B"],
         timeline: Int[np.ndarray, "... B"],
     ) -> Batch:
-        """Returns timelines of the events from `begin` to `end`, padded to `length`, and rows that each read one."""
+        """Returns timelines of the events from `start` to `end`, padded to `length`, and rows that each read one."""
         log = self._log
         fields = self._fitted.fields
-        events = list_events(begin, end, length)
+        events = list_events(start, end, length)
         if self.length:
-            event_cells = {field.name: self.cells(log.events, field, events) for field in fields if field.on_event}
+            event_cells = {
+                field.name: self.gather_cells(log.events, field, events) for field in fields if field.on_event
+            }
             timelines = Timelines(event_cells, split_time(log.events["time"][events]))
         else:
             timelines = Timelines({}, split_time(events))
 
-        events_seen = log.impressions["end"][rows] - np.take_along_axis(begin, timeline, axis=-1)
+        events_seen = log.impressions["end"][rows] - np.take_along_axis(start, timeline, axis=-1)
         cutoff = np.where(rows == PADDING, 0, events_seen)
         rows = np.maximum(rows, 0)
         impressions = Impressions(
-            {field.name: self.cells(log.impressions, field, rows) for field in fields if field.on_candidate},
+            {field.name: self.gather_cells(log.impressions, field, rows) for field in fields if field.on_candidate},
             split_time(log.impressions["time"][rows]),
             timeline.astype(np.int32),
             cutoff.astype(np.int32),
@@ -87,7 +89,7 @@ class Batcher:
         )
         return Batch(timelines, impressions)
 
-    def targets(
+    def gather_targets(
         self, rows: Int[np.ndarray, "... B"], weight_scale: float = 1.0, request: np.ndarray | None = None
     ) -> Targets:
         columns = self._log.impressions
@@ -97,21 +99,21 @@ class Batcher:
         labels = self._log.outcomes(rows)
         return Targets(labels.astype(np.float32), columns["final"][rows], weight.astype(np.float32), request)
 
-    def levels(self, rows: Int[np.ndarray, "... B"]) -> Int32[np.ndarray, "... B features"] | None:
-        """Returns the level of each `training_only` feature, or None if there is none."""
-        levels = []
+    def gather_categories(self, rows: Int[np.ndarray, "... B"]) -> Int32[np.ndarray, "... B features"] | None:
+        """Returns the category of each `training_only` feature, or None if there is none."""
+        categories = []
         for name, feature in self._fitted.training_only.items():
             column = self._log.impressions[self._log.description.slot(name)]
-            levels.append(level(column[np.maximum(rows, 0)], feature["marks"]))
-        return np.stack(levels, axis=-1) if levels else None
+            categories.append(categorise(column[np.maximum(rows, 0)], feature["marks"]))
+        return np.stack(categories, axis=-1) if categories else None
 
-    def cells(self, table: Columns, field: Field, rows: np.ndarray | EllipsisType) -> np.ndarray:
+    def gather_cells(self, table: Columns, field: Field, rows: np.ndarray | EllipsisType) -> np.ndarray:
         """Returns a field's cells in some rows of a stored table, as the model takes them."""
-        stored = table[slot(self._log, field)][rows]
+        stored = table[find_column(self._log, field)][rows]
         return to_device_cells(self._log, self._fitted, field, stored, self._ids_per_cell.get(field.name, 0))
 
     def _find_latest_events(self, rows: Int[np.ndarray, "*rows"], length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns where the last `length` events of each row's history begin and end."""
+        """Returns where the last `length` events of each row's history start and end."""
         end = self._log.impressions["end"][rows]
         return np.maximum(self._log.impressions["start"][rows], end - length), end
 
@@ -142,6 +144,6 @@ def _find_history_length(log: Log, config: Config, rows: slice) -> int:
     return min(config.data.history_length, rounded)
 
 
-def list_events(begin: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
-    events = begin[..., None] + np.arange(length)
+def list_events(start: Int[np.ndarray, "*shape"], end: Int[np.ndarray, "*shape"], length: int) -> np.ndarray:
+    events = start[..., None] + np.arange(length)
     return np.where(events < end[..., None], events, 0)

@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Float32, Int64, UInt64
 
 from hetero_mmoe.batch import HALF_LIVES, Field
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.batching.totals import NEVER, NO_KEY, Totals, find_latest_keys, sum_events_before
 from hetero_mmoe.data.fitted import NUMBER_BINS, Fitted
 from hetero_mmoe.hashing import scramble
 
-Cells = dict[str, np.ndarray]
 Counts = Float32[np.ndarray, "rows groups channels scales_and_age"]
 KeptCounts = tuple[np.ndarray, ...]
 """What is kept of one user: for each group, its keys and the two arrays of their `Totals`, the least recent first."""
@@ -64,7 +64,7 @@ class UserCounter:
 
     Attributes:
         shape: That of one candidate's counts.
-        blank: What is kept of a user with no events.
+        initial_state: What is kept of a user with no events.
     """
 
     def __init__(self, fitted: Fitted) -> None:
@@ -76,7 +76,7 @@ class UserCounter:
             if not field.on_candidate:
                 self._channels += 2 if field.kind == "number" else len(field.common)
         self.shape = (len(self._capacities), self._channels, len(HALF_LIVES) + 1)
-        self.blank: KeptCounts = tuple(
+        self.initial_state: KeptCounts = tuple(
             array for capacity in self._capacities for array in self._make_free_slots(capacity)
         )
 
@@ -92,7 +92,7 @@ class UserCounter:
                 arrays += self._add_events(keys, totals, event_keys, event_totals, capacity)
         return tuple(arrays)
 
-    def counts(self, kept: KeptCounts, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
+    def compute_counts(self, kept: KeptCounts, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
         """Returns each candidate's counts at its time."""
         rows = len(time)
         queries = self._compute_group_keys(candidates, rows)

@@ -17,7 +17,7 @@ from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.batching.counts import Counts, compute_channels, compute_keys, decay_to
 from hetero_mmoe.data.batching.totals import NO_KEY, Totals, sum_events_before
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.hashing import scramble
 from hetero_mmoe.storage import files
@@ -59,7 +59,7 @@ class LogCounts:
         """The counts, in a file that has no name and so cannot be left behind, and each row's place in it."""
         places = np.empty(len(self._log), np.int64)
         written = 0
-        with tempfile.TemporaryFile(dir=files.cache_root()) as file:
+        with tempfile.TemporaryFile(dir=files.find_cache_root()) as file:
             for rows in self._split_into_parts():
                 counts = self._count(rows)
                 file.write(counts.data)
@@ -91,7 +91,9 @@ class LogCounts:
         ends = np.where(has_history, end - first_event, 0)
         events = first_event + np.arange(ends.max(initial=0))
 
-        outcomes = {field.name: self._cells(log.events, field, events) for field in filter(_is_outcome, fitted.counted)}
+        outcomes = {
+            field.name: self._gather_cells(log.events, field, events) for field in filter(_is_outcome, fitted.counted)
+        }
         channels = compute_channels(fitted.counted, outcomes, len(events))
         event_totals = Totals.of_events(log.events["time"][events], channels)
 
@@ -103,17 +105,19 @@ class LogCounts:
 
         groups = [count_group(np.ones((len(events), 1), np.uint64), np.ones((len(rows), 1), np.uint64), capacity=0)]
         for field in fitted.shared:
-            event_keys = self._keys(field, log.events, events)
-            row_keys = self._keys(field, log.impressions, rows)
+            event_keys = self._compute_keys(field, log.events, events)
+            row_keys = self._compute_keys(field, log.impressions, rows)
             groups.append(count_group(event_keys, row_keys, fitted.capacities.get(field.name, 0)))
         return np.stack(groups, axis=1)
 
-    def _keys(self, field: Field, table: Columns, rows: Int64[np.ndarray, " rows"]) -> UInt64[np.ndarray, "rows K"]:
+    def _compute_keys(
+        self, field: Field, table: Columns, rows: Int64[np.ndarray, " rows"]
+    ) -> UInt64[np.ndarray, "rows K"]:
         pieces = np.array_split(rows, len(rows) // _CELLS_AT_A_TIME + 1)  # a vector's cells are wide
-        return np.concatenate([compute_keys(field, self._cells(table, field, piece)) for piece in pieces])
+        return np.concatenate([compute_keys(field, self._gather_cells(table, field, piece)) for piece in pieces])
 
-    def _cells(self, table: Columns, field: Field, rows: Int64[np.ndarray, " rows"]) -> np.ndarray:
-        column = slot(self._log, field)
+    def _gather_cells(self, table: Columns, field: Field, rows: Int64[np.ndarray, " rows"]) -> np.ndarray:
+        column = find_column(self._log, field)
         width = min(max(self._log.pools[column].longest, 1), self._max_ids) if field.kind == "ids" else 0
         return to_device_cells(self._log, self._fitted, field, table[column][rows], width)
 

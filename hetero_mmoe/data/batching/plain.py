@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Int
 
 from hetero_mmoe.batch import Batch, Targets
+from hetero_mmoe.data.arrays import RowNumbers
 from hetero_mmoe.data.batching.batches import PADDING, Batcher, find_weight_scale, pad_rows
 from hetero_mmoe.data.batching.requests import Requests, group_requests, separate_rows
-from hetero_mmoe.data.batching.runs import concatenate_runs, measure_runs
+from hetero_mmoe.data.batching.row_groups import concatenate_groups, measure_groups
 from hetero_mmoe.data.store import Log, Store
 
 _SHORTEST_TIMELINE = 16
 _MOST_EVENTS = 2**19  # in a batch of whole histories, with the padding
-
-RowNumbers = Int[np.ndarray, " rows"]
 
 
 def iterate_split(
@@ -33,16 +31,19 @@ def iterate_split(
     """
     span = store.rows(split)
     requests = group_requests(store, span, size) if whole_requests else separate_rows(span)
-    first, sizes = measure_runs(requests.is_first)
+    first, sizes = measure_groups(requests.is_first)
     times = store.impressions["time"][requests.order[first]]
     order = rng.permutation(len(first)) if rng else np.argsort(times, stable=True)
-    reordered, _ = concatenate_runs(first, sizes, order, len(requests.order))
+    reordered, _ = concatenate_groups(first, sizes, order, len(requests.order))
     requests = Requests(requests.order[reordered], requests.is_first[reordered])
 
     weight_scale = find_weight_scale(store)
     for positions in _cut_into_batches(batcher, store, requests, size):
         rows, request = requests.take(pad_rows(positions, (size,)) if whole_requests else positions)
-        yield _gather(batcher, store, rows), batcher.targets(rows, weight_scale, request if whole_requests else None)
+        yield (
+            _gather(batcher, store, rows),
+            batcher.gather_targets(rows, weight_scale, request if whole_requests else None),
+        )
 
 
 def iterate_rows(batcher: Batcher, log: Log, rows: RowNumbers, size: int) -> Iterator[tuple[RowNumbers, Batch]]:
@@ -57,7 +58,7 @@ def _cut_into_batches(batcher: Batcher, log: Log, requests: Requests, size: int)
     start = 0
     while start < len(edges) - 1:
         stop = int(np.searchsorted(edges, edges[start] + size, side="right")) - 1
-        while batcher.streams and stop - start > 1:
+        while batcher.keeps_state and stop - start > 1:
             count, length = _measure_timelines(log, requests.order[edges[start] : edges[stop]])
             if count * length <= _MOST_EVENTS:
                 break
@@ -68,15 +69,15 @@ def _cut_into_batches(batcher: Batcher, log: Log, requests: Requests, size: int)
 
 def _gather(batcher: Batcher, log: Log, rows: RowNumbers) -> Batch:
     """An encoder with a state reads whole histories, which are long, so then a user's rows share a timeline."""
-    if not batcher.streams:
-        return batcher.batch(rows)
+    if not batcher.keeps_state:
+        return batcher.gather_batch(rows)
     real_rows = np.where(rows == PADDING, rows[0], rows)
     count, length = _measure_timelines(log, real_rows)
     starts, timeline = np.unique(log.impressions["start"][real_rows], return_inverse=True)
-    begin = np.pad(starts, (0, count - len(starts)))
-    end = begin.copy()
+    timeline_start = np.pad(starts, (0, count - len(starts)))
+    end = timeline_start.copy()
     np.maximum.at(end, timeline, log.impressions["end"][real_rows])
-    return batcher.batch_on_timelines(begin, end, length, rows, timeline)
+    return batcher.gather_on_timelines(timeline_start, end, length, rows, timeline)
 
 
 def _measure_timelines(log: Log, rows: RowNumbers) -> tuple[int, int]:

@@ -4,7 +4,7 @@ Rows are put in classes by the length of their history, and each class is padded
 equal share of every class. So a batch is still a fair sample of the rows, short histories do not pay for long ones,
 and all steps have one shape, which compiles once.
 
-What is shared out are units: single rows, or groups of rows that must stay together, such as a request.
+What is shared out are groups: single rows, or groups of rows that must stay together, such as a request.
 """
 
 import functools
@@ -31,88 +31,88 @@ def choose_length_classes(
         spacing = max(2**power // per_octave, 16)
         round_lengths += range(2**power, min(2 ** (power + 1), cap), spacing)
 
-    def compute_cost(classes: list[int]) -> int:
-        padded_lengths = np.take(classes, np.searchsorted(classes, np.arange(len(counts))))
+    def compute_cost(length_classes: list[int]) -> int:
+        padded_lengths = np.take(length_classes, np.searchsorted(length_classes, np.arange(len(counts))))
         return int(counts @ (padded_lengths + _ROW_COST))
 
-    classes = [cap]
-    while len(classes) < most:
-        trials = [sorted({length, *classes}) for length in round_lengths]
-        best = min(trials, key=compute_cost, default=classes)
-        cost = compute_cost(classes)
+    length_classes = [cap]
+    while len(length_classes) < most:
+        trials = [sorted({length, *length_classes}) for length in round_lengths]
+        best = min(trials, key=compute_cost, default=length_classes)
+        cost = compute_cost(length_classes)
         if cost - compute_cost(best) < max(_LEAST_SAVED_SHARE * cost, _LEAST_SAVED_EVENTS):
             break
-        classes = best
-    return tuple(classes)
+        length_classes = best
+    return tuple(length_classes)
 
 
 class Plan:
-    """Every epoch sorts the units by class and size, at random among equals, and gives them to the steps in turn.
+    """Every epoch sorts the groups by class and size, at random among equals, and gives them to the steps in turn.
 
     So all steps have about equally many rows, and each has the same number in every epoch.
 
     Args:
-        lengths: Each unit's number of events. Single rows are the training rows, which come first in a store.
-        classes: The lengths to pad to, in ascending order.
+        lengths: Each group's number of events. Single rows are the training rows, which come first in a store.
+        length_classes: The lengths to pad to, in ascending order.
         batch_size: The rows that a step should have.
         seed: Of the order.
-        sizes: Each unit's number of rows, if it is not 1.
+        sizes: Each group's number of rows, if it is not 1.
 
     Attributes:
-        capacities: For each class, the most units in a step.
+        max_groups: For each class, the most groups in a step.
     """
 
     def __init__(
         self,
-        lengths: Int[np.ndarray, " units"],
-        classes: tuple[int, ...],
+        lengths: Int[np.ndarray, " groups"],
+        length_classes: tuple[int, ...],
         batch_size: int,
         seed: int,
-        sizes: Int[np.ndarray, " units"] | None = None,
+        sizes: Int[np.ndarray, " groups"] | None = None,
     ) -> None:
         if sizes is None:
             sizes = np.ones(len(lengths), np.uint8)
-        self.classes = classes
+        self.length_classes = length_classes
         self.steps_per_epoch = min(-(-int(sizes.sum()) // batch_size), len(sizes))  # no step is empty
         self._seed = seed
 
-        unit_classes = np.searchsorted(classes[:-1], lengths)
+        group_classes = np.searchsorted(length_classes[:-1], lengths)
         largest = int(sizes.max())
-        sort_keys = unit_classes * largest + largest - sizes  # by class, and then the largest first
-        self._sort_keys = sort_keys.astype(np.min_scalar_type(len(classes) * largest))
+        sort_keys = group_classes * largest + largest - sizes  # by class, and then the largest first
+        self._sort_keys = sort_keys.astype(np.min_scalar_type(len(length_classes) * largest))
         self._sorted_sizes = sizes[np.argsort(self._sort_keys, kind="stable")]
 
-        class_counts = np.bincount(unit_classes, minlength=len(classes))
+        class_counts = np.bincount(group_classes, minlength=len(length_classes))
         self._class_edges = np.r_[0, np.cumsum(class_counts)]
-        self.capacities: list[int] = np.maximum(-(-class_counts // self.steps_per_epoch), 1).tolist()
+        self.max_groups: list[int] = np.maximum(-(-class_counts // self.steps_per_epoch), 1).tolist()
         self._cached_order = functools.lru_cache(maxsize=1)(self._shuffle)
 
-    def units(self, step: int) -> list[Int64[np.ndarray, " units"]]:
-        """Returns a step's units for each class, the largest first."""
+    def choose_groups(self, step: int) -> list[Int64[np.ndarray, " groups"]]:
+        """Returns a step's groups for each class, the largest first."""
         stride = self.steps_per_epoch
         epoch, step_in_epoch = divmod(step, stride)
         order = self._cached_order(epoch)
-        units = []
+        groups = []
         for start, end in itertools.pairwise(self._class_edges):
             first = start + (step_in_epoch - start) % stride
-            units.append(order[first:end:stride])
-        return units
+            groups.append(order[first:end:stride])
+        return groups
 
-    def size(self, step: int) -> int:
+    def count_rows(self, step: int) -> int:
         """Returns the number of rows in a step."""
         return int(self._sorted_sizes[step % self.steps_per_epoch :: self.steps_per_epoch].sum())
 
-    def most_rows(self, length_class: int, micro_batches: int) -> int:
-        """Returns the most rows in a micro-batch of this class, if a step gives its units to so many in turn."""
+    def count_max_rows(self, length_class: int, micro_batches: int) -> int:
+        """Returns the most rows in a micro-batch of this class, if a step gives its groups to so many in turn."""
         sizes = self._sorted_sizes[self._class_edges[length_class] : self._class_edges[length_class + 1]]
         destinations = np.arange(len(sizes)) % (self.steps_per_epoch * micro_batches)
         return int(np.bincount(destinations, weights=sizes).max(initial=1))
 
-    def seeds(self, step: int, rows: Int[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape"]:
+    def draw_seeds(self, step: int, rows: Int[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape"]:
         """Returns a random number for each row, which does not depend on where in the step's arrays it lies."""
         salt = np.random.default_rng([self._seed, step, 1]).integers(2**62)
         return scramble(rows + salt).astype(np.uint32)
 
-    def _shuffle(self, epoch: int) -> Int64[np.ndarray, " units"]:
+    def _shuffle(self, epoch: int) -> Int64[np.ndarray, " groups"]:
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self._sort_keys))
         return order[np.argsort(self._sort_keys[order], kind="stable")]

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int, Int32, Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.batches import PADDING
-from hetero_mmoe.data.batching.runs import find_run_starts, mark_changes, measure_runs
+from hetero_mmoe.data.batching.row_groups import find_group_starts, mark_changes, measure_groups
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.hashing import scramble
 
@@ -24,7 +24,7 @@ class Requests(NamedTuple):
         """Returns the rows at these positions, which hold whole requests and padding, and their `Targets.request`."""
         is_padding = positions == PADDING
         rows = np.where(is_padding, PADDING, self.order[positions])
-        return rows, find_run_starts(self.is_first[positions] | is_padding).astype(np.int32)
+        return rows, find_group_starts(self.is_first[positions] | is_padding).astype(np.int32)
 
 
 def find_request_keys(log: Log, rows: slice) -> UInt64[np.ndarray, " rows"] | None:
@@ -50,9 +50,9 @@ def group_requests(log: Log, rows: slice, max_rows: int) -> Requests:
 
     # A large request's rows go to its parts in turn. A log often lists the best first, and each part should get some.
     is_first = mark_changes(request[order])
-    _, sizes = measure_runs(is_first)
+    _, sizes = measure_groups(is_first)
     part_counts = np.repeat(-(-sizes // max_rows), sizes)
-    starts = find_run_starts(is_first)
+    starts = find_group_starts(is_first)
     part = starts + (indices - starts) % part_counts
     by_part = np.argsort(part, kind="stable")
     return Requests(rows.start + order[by_part], mark_changes(part[by_part]))

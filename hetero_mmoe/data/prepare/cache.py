@@ -62,7 +62,7 @@ def prepare(
         build = earlier.build_store
     # Writing `timezone: UTC` makes no other data, but it decides whether times with no zone are refused.
     reading = [description.notation.timezone, spelled_as and spelled_as.manifest["fingerprint"]]
-    slot = (cache_dir or files.cache_root() / "stores") / hash_json([FORMAT_VERSION, identity, reading])
+    slot = (cache_dir or files.find_cache_root() / "stores") / hash_json([FORMAT_VERSION, identity, reading])
     with files.locked(slot, wait=True):
         files.sweep(slot)
         try:
@@ -76,7 +76,7 @@ def prepare(
             manifest |= build(description, partial)
             if _identify(description, earlier) != identity:
                 raise InputError("The tables changed while they were being read. Try again once they are written.")
-            files.write_versioned(partial / MANIFEST, manifest | {"checksums": checksums.of_folder(partial)})
+            files.write_versioned(partial / MANIFEST, manifest | {"checksums": checksums.hash_folder(partial)})
         return open_store(slot / "store")
 
 

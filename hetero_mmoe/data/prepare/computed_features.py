@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Int64, UInt64
+from jaxtyping import UInt64
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.arrays import Columns, RowNumbers
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.labels import defined, read_labels
 from hetero_mmoe.data.plain_columns import as_category, plain_columns
@@ -23,8 +23,6 @@ from hetero_mmoe.leaks.rates import count_once, find_label_statistics
 from hetero_mmoe.leaks.steps import find_running_statistics
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.reader import Reader
-
-RowNumbers = Int64[np.ndarray, " rows"]
 
 _SAMPLE_ROWS = 1 << 18
 _SAMPLE_CELLS = 1 << 24

@@ -22,7 +22,7 @@ from hetero_mmoe.data.prepare.time_reader import LabelTimes
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Source
 from hetero_mmoe.tables.times import Times
-from hetero_mmoe.tasks import conditions
+from hetero_mmoe.tasks import list_conditions
 
 _Labels = Bool[np.ndarray, "rows tasks"]
 
@@ -128,7 +128,7 @@ class EventReader:
                 own[task] = {x: np.where(is_usable, np.maximum(when[x], shown[x]), own[task][x]) for x in when}
         timed = {}
         for task, label in enumerate(description.labels):
-            given = conditions(description.tasks, description.tasks[task].name)
+            given = list_conditions(description.tasks, description.tasks[task].name)
             chain = [task, *(other for other in given if description.labels[other].time)]
             if label.window or label.time or len(chain) > 1:
                 timed[task] = {x: np.max([own[link][x] for link in chain], axis=0) for x in own[task]}

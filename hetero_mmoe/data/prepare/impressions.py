@@ -12,7 +12,7 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder, Columns
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.data.labels import read_labels, read_weight_and_truth
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.row_clusters import drop_row_numbers
@@ -172,7 +172,7 @@ def derived(description: Description, columns: Columns, events: Columns) -> Colu
     """Returns the rows' local hours and weekdays, and the ranges of their histories."""
     hour, weekday = hour_and_weekday(columns["time"], description.timezone)
     if description.history:
-        history = visible_range(events, columns["user"], columns["time"] - description.history.delay)
+        history = find_visible_range(events, columns["user"], columns["time"] - description.history.delay)
     else:
         history = dict.fromkeys(("start", "end"), np.zeros(len(hour), np.int64))
     return history | {"hour": hour, "weekday": weekday}

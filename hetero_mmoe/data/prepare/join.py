@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int64, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.description import Description, SideTable
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.hashing import scramble
 
 Keys = UInt64[np.ndarray, " rows"]
@@ -72,7 +72,7 @@ class Join:
     def _search(self, table: int, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         side = self._sides[table]
         if "known" in side:
-            versions = visible_range({"user": side["key"], "time": side["known"]}, keys, self._times)
+            versions = find_visible_range({"user": side["key"], "time": side["known"]}, keys, self._times)
             rows, matched = versions["end"] - 1, versions["end"] > versions["start"]
         else:
             rows = np.minimum(np.searchsorted(side["key"], keys), len(side["key"]) - 1)

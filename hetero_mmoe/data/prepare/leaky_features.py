@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Int64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
@@ -19,8 +18,6 @@ from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.hashing import scramble
 from hetero_mmoe.leaks.columns import Column, Leak, find_copies_of_amount, find_leaks
-
-RowNumbers = Int64[np.ndarray, " rows"]
 
 _SAMPLE_ROWS = 1 << 15
 _SAMPLE_POSITIVES = 200  # a rarer label gets a larger sample

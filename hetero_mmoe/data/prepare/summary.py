@@ -40,11 +40,11 @@ def split_summary(log: Log, rows: slice) -> dict[str, Any]:
     is_defined, lengths = defined(description.tasks, labels), log.history_lengths(rows)
     tasks, outcomes = {}, log.outcomes(rows)
     for i, task in enumerate(description.tasks):
-        judged = is_defined[:, i] & final[:, i]
-        total = weight[judged].sum(dtype=float)
+        is_counted = is_defined[:, i] & final[:, i]
+        total = weight[is_counted].sum(dtype=float)
         tasks[task.name] = {
-            "rows": int(judged.sum()),
-            "rate": float(weight[judged].astype(float) @ outcomes[judged, i] / total) if total else None,
+            "rows": int(is_counted.sum()),
+            "rate": float(weight[is_counted].astype(float) @ outcomes[is_counted, i] / total) if total else None,
             "too_recent": int((is_defined[:, i] & ~final[:, i]).sum()),
             "orphans": int((labels[:, i] & ~is_defined[:, i]).sum()),
         }

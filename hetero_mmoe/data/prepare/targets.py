@@ -9,7 +9,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_copies import find_event_copies
 from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.data.target_events import is_predictable
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.tasks import NextItemTask
@@ -47,7 +47,7 @@ def stage_targets(description: Description, database: Staging, events: Columns, 
 
 def check_engagements(task: NextItemTask, database: Staging, events: Columns) -> None:
     """Refuses a kind of event to predict that no event has."""
-    present = tally([events["engagement"]]).ids
+    present = count_ids([events["engagement"]]).ids
     for name in task.engagement:
         joined_names = [joined for joined in task.joined if name in joined.split("+")]
         if np.isin(ids.of_texts([name, *joined_names]), present).any():
@@ -60,7 +60,7 @@ def check_engagements(task: NextItemTask, database: Staging, events: Columns) ->
 
 def list_all_items(description: Description, events: Columns, sides: list[Columns]) -> np.ndarray:
     """Returns the catalogue, sorted: the items of the events, and of the side tables that have the item as key."""
-    return tally([events[item_slot(description)], *_find_item_lists(description, sides)]).ids
+    return count_ids([events[item_slot(description)], *_find_item_lists(description, sides)]).ids
 
 
 def find_delisted(description: Description, sides: list[Columns], earlier: Store) -> np.ndarray:

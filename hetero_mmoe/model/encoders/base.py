@@ -21,7 +21,7 @@ Encoding = tuple[Float[Array, "B intents D"], Float[Array, "B H N"] | None]
 The weights' columns are the timeline's positions. With a state they are the latest N events, the latest last.
 """
 
-State = Any
+EncoderState = Any
 """A pytree of the encoder's choice. Its arrays have fixed shapes, and their first axis is over timelines."""
 
 
@@ -64,22 +64,22 @@ class TimelineEncoder(nn.Module):
         return self(candidates, timelines, embed)
 
     @nn.nowrap
-    def initial_state(self, timelines: Timelines) -> State:
+    def initial_state(self, timelines: Timelines) -> EncoderState:
         """Returns the states of T users with no events. It may read only the shapes of `timelines`, and no weights."""
         return self.empty_window(timelines)
 
     def update_state(
         self,
-        state: State,
+        state: EncoderState,
         timelines: Timelines,
         embed: EventEmbedder,
         timeline: Int[Array, " B"],
         cutoff: Int[Array, " B"],
-    ) -> State:
+    ) -> EncoderState:
         """Goes on from the T states, and returns B: each is that of a `timeline` after its first `cutoff` events."""
         return state.advance(embed(), timelines, timeline, cutoff)
 
-    def read_state(self, state: State, candidates: Candidates) -> Encoding:
+    def read_state(self, state: EncoderState, candidates: Candidates) -> Encoding:
         """Encodes B candidates, given a state for each."""
         raise NotImplementedError(f"{type(self).__name__} keeps a state, so it must define `read_state`.")
 

@@ -21,7 +21,7 @@ from hetero_mmoe.model.encoders.inputs import Candidates
 from hetero_mmoe.model.encoders.joint import feed_forward
 from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.fields import EventEmbedder
-from hetero_mmoe.model.relation import seconds_between, time_ramps
+from hetero_mmoe.model.relation import encode_duration, seconds_between
 from hetero_mmoe.registry import register_encoder
 
 
@@ -158,7 +158,7 @@ class StreamingEncoder(TimelineEncoder):
         """
         times = jnp.concatenate([state.window.time[:, -1:], time], axis=1)
         gaps = _gaps_between_instants(state.gap, times)
-        x = (events + self.gap(time_ramps(gaps[:, 1:]))).astype(self.config.dtype)
+        x = (events + self.gap(encode_duration(gaps[:, 1:]))).astype(self.config.dtype)
         latents_at_cuts = []
         for block, earlier in zip(self.block, state.latents, strict=True):
             x, latents = block(x, times, cuts, earlier)

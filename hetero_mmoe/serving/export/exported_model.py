@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hetero_mmoe.config import Config
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.serving.cells import Cells
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue
-from hetero_mmoe.serving.state import StatePart
+from hetero_mmoe.serving.state import StateArrays
 from hetero_mmoe.tasks import Task
 
 Shape = tuple[int, ...]
@@ -24,7 +24,7 @@ class ExportedModel:
     weights: list[np.ndarray]  # in the order of their paths
     fitted: Fitted
     blank_event: Cells
-    blank_encoder_state: StatePart
+    initial_encoder_state: StateArrays
     history_length: int
     run: dict[str, Any] | None  # the config and the code, as in a run.json. Before format 4, there is none
     weight_paths: list[str] | None  # before format 4, there are none

@@ -17,7 +17,7 @@ from hetero_mmoe.config import Config, resolve
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.export.exported_model import ExportedModel, Shape
 
-Settings = dict[str, Any]
+InferredKeys = dict[str, Any]
 """By their keys under `model`."""
 
 # Patterns of ranks. In each, "1?" is the optional null slot.
@@ -59,7 +59,7 @@ def _spell_ranks(shapes: list[Shape]) -> str:
     return "".join(str(len(shape)) for shape in shapes)
 
 
-def _infer_recommender(model: ExportedModel, known: Settings) -> Iterator[Settings]:
+def _infer_recommender(model: ExportedModel, known: InferredKeys) -> Iterator[InferredKeys]:
     """The weights' order is: encoder, fields, reader, and up to three vectors."""
     shapes = model.weight_shapes
     reader = re.search("(?P<attention>(?:2222112)+)(?P<up>(?:12)+)1{1,3}$", _spell_ranks(shapes))
@@ -77,19 +77,19 @@ def _infer_recommender(model: ExportedModel, known: Settings) -> Iterator[Settin
         yield settings | embedding
 
 
-def _infer_from_state(model: ExportedModel) -> Settings:
+def _infer_from_state(model: ExportedModel) -> InferredKeys:
     """Those formats' state has two arrays of latents for each block, then a gap and the window's tokens."""
-    shapes = [array.shape for array in model.blank_encoder_state]
+    shapes = [array.shape for array in model.initial_encoder_state]
     blocks = _spell_ranks(shapes).count("45")
     _, window, width = shapes[2 * blocks + 1]
-    settings: Settings = {"blocks": blocks, "window": window, "width": width}
+    settings: InferredKeys = {"blocks": blocks, "window": window, "width": width}
     if blocks:
         _, heads, latents, _ = shapes[0]
         settings |= {"encoder": "streaming", "heads": heads, "latents": latents}
     return settings
 
 
-def _infer_ranker(model: ExportedModel, programs: bytes, known: Settings) -> Iterator[Settings]:
+def _infer_ranker(model: ExportedModel, programs: bytes, known: InferredKeys) -> Iterator[InferredKeys]:
     """The weights' order is: window aggregates, counts, encoder, fields, head, recency and training's offsets."""
     shapes = model.weight_shapes[: len(model.weights) - len(model.fitted.training_only)]
     has_recency = _spell_ranks(shapes).endswith("22")
@@ -110,10 +110,10 @@ def _infer_ranker(model: ExportedModel, programs: bytes, known: Settings) -> Ite
                     yield settings | embedding | head
 
 
-def _infer_encoder(model: ExportedModel, shapes: list[Shape]) -> Settings | None:
+def _infer_encoder(model: ExportedModel, shapes: list[Shape]) -> InferredKeys | None:
     """Returns the settings of the built-in encoder that has just these weights."""
     ranks = _spell_ranks(shapes)
-    if model.blank_encoder_state:
+    if model.initial_encoder_state:
         if not re.fullmatch(f"[12]+3{_TARGET_ATTENTION_RANKS}3333121", ranks):
             return None
         return _infer_from_state(model) | {"ffn": shapes[-2][1], "null_slot": "31333" in ranks}
@@ -128,7 +128,7 @@ def _infer_encoder(model: ExportedModel, shapes: list[Shape]) -> Settings | None
     return _infer_joint_encoder(shapes)
 
 
-def _infer_joint_encoder(shapes: list[Shape]) -> Settings | None:
+def _infer_joint_encoder(shapes: list[Shape]) -> InferredKeys | None:
     for attention, attention_ranks in _ATTENTION_RANKS.items():
         pattern = f"(?P<block>{attention_ranks}{_REST_OF_BLOCK_RANKS})*21(?P<read>{_TARGET_ATTENTION_RANKS})"
         match = re.fullmatch(pattern, _spell_ranks(shapes))
@@ -155,8 +155,8 @@ class _FieldWeight(NamedTuple):
 
 
 def _infer_embedding(
-    model: ExportedModel, shapes: list[Shape], known: Settings
-) -> Iterator[tuple[Settings, list[Shape]]]:
+    model: ExportedModel, shapes: list[Shape], known: InferredKeys
+) -> Iterator[tuple[InferredKeys, list[Shape]]]:
     """Yields the settings under which `shapes` start with the fields' weights, and the shapes after those."""
     by_path = {f"field_{number}/": field for number, field in enumerate(model.fitted.fields)}
     fields = [by_path[path] for path in sorted(by_path)]
@@ -177,7 +177,7 @@ def _infer_embedding(
             yield settings, shapes[len(weights) :]
 
 
-def _list_possible_widths(field_shapes: list[Shape], known: Settings) -> list[int]:
+def _list_possible_widths(field_shapes: list[Shape], known: InferredKeys) -> list[int]:
     """Undoes what each combiner may have made of the width, unless the encoder has told it."""
     if "width" in known:
         return [known["width"]]
@@ -193,7 +193,7 @@ def _has_config_rows(field: Field) -> bool:
     return field.kind in ("id", "ids") and not field.buckets
 
 
-def _list_field_weights(field: Field, width: int, combiner: str, known: Settings) -> list[_FieldWeight]:
+def _list_field_weights(field: Field, width: int, combiner: str, known: InferredKeys) -> list[_FieldWeight]:
     if field.kind == "index":
         return [_FieldWeight(field, 2, width)]
     if field.kind in ("number", "vector"):
@@ -209,7 +209,9 @@ def _list_field_weights(field: Field, width: int, combiner: str, known: Settings
     return weights
 
 
-def _infer_head(model: ExportedModel, programs: bytes, shapes: list[Shape], known: Settings) -> Iterator[Settings]:
+def _infer_head(
+    model: ExportedModel, programs: bytes, shapes: list[Shape], known: InferredKeys
+) -> Iterator[InferredKeys]:
     """Yields the settings of what follows the fields: the FM, the exact values, the match flags and the mixture."""
     leading_matrices = len(shapes) - len(_spell_ranks(shapes).lstrip("2"))
     fields_with_levels = [field for field in model.fitted.fields if field.levels]
@@ -223,7 +225,7 @@ def _infer_head(model: ExportedModel, programs: bytes, shapes: list[Shape], know
             yield mixture | {"fm": has_fm, "match_flags": has_flags, "target_aware": is_target_aware}
 
 
-def _infer_target_awareness(model: ExportedModel, programs: bytes, known: Settings) -> list[bool]:
+def _infer_target_awareness(model: ExportedModel, programs: bytes, known: InferredKeys) -> list[bool]:
     """A target-aware encoder sums the candidate's fields. Window aggregates of lists have sums in the same place."""
     if known["encoder"] in ("none", "mean"):
         return [True]
@@ -265,7 +267,7 @@ def _find_expert_groups(shapes: list[Shape]) -> list[_ExpertGroup]:
     return groups
 
 
-def _infer_mixture(model: ExportedModel, programs: bytes, shapes: list[Shape]) -> Iterator[Settings]:
+def _infer_mixture(model: ExportedModel, programs: bytes, shapes: list[Shape]) -> Iterator[InferredKeys]:
     ranks = _spell_ranks(shapes)
     tasks = len(model.tasks)
     groups = _find_expert_groups(shapes)
@@ -280,7 +282,7 @@ def _infer_mixture(model: ExportedModel, programs: bytes, shapes: list[Shape]) -
     first_tower_biases = towers[: len(towers) // tasks : 2]
     settings = {"expert_width": shapes[first.norms_start][0], "tower": [bias[0] for bias in first_tower_biases]}
 
-    def infer_group(key: str, scope: str, start: int, end: int, group: _ExpertGroup) -> Iterator[Settings]:
+    def infer_group(key: str, scope: str, start: int, end: int, group: _ExpertGroup) -> Iterator[InferredKeys]:
         """Yields the experts between two positions, as the config's `key`. Their operations' names have `scope`."""
         ends_with_gate = ranks[:end].endswith("24")
         if ends_with_gate:
@@ -321,7 +323,7 @@ def _has_operations_of(programs: bytes, scope: str, kind: str) -> bool:
     return all(name in operations for name in _EXPERT_OPERATIONS[kind])
 
 
-def _infer_experts(shapes: list[Shape], output_widths: list[int]) -> Iterator[tuple[list[str], Settings]]:
+def _infer_experts(shapes: list[Shape], output_widths: list[int]) -> Iterator[tuple[list[str], InferredKeys]]:
     """Yields each way to divide the weights among built-in experts with these outputs: their kinds and sizes."""
     if not output_widths:
         if not shapes:
@@ -333,7 +335,7 @@ def _infer_experts(shapes: list[Shape], output_widths: list[int]) -> Iterator[tu
                 yield [kind, *other_kinds], sizes | other_sizes
 
 
-def _infer_expert(shapes: list[Shape], output_width: int) -> Iterator[tuple[str, Settings]]:
+def _infer_expert(shapes: list[Shape], output_width: int) -> Iterator[tuple[str, InferredKeys]]:
     ranks = _spell_ranks(shapes)
     layers = ranks.count("12")
     units = [bias[0] for bias in shapes[: 2 * layers : 2]]

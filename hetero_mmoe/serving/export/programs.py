@@ -34,7 +34,7 @@ _KEPT_ARGUMENTS = 34
 _USES_GLOBAL_CONSTANTS = 36
 
 
-class Programs:
+class ExportedFunctions:
     """Takes one network's functions from the first source that works. Threads may share it."""
 
     def __init__(self, model: ExportedModel, notify: Callable[[str], object]) -> None:
@@ -115,7 +115,7 @@ def _rewrap(model: ExportedModel) -> Functions:
     weights = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in model.weights]
     functions = {}
     for name, program in model.programs.items():
-        arguments = describe_arguments(name, model.fitted, model.blank_event, model.blank_encoder_state)
+        arguments = describe_arguments(name, model.fitted, model.blank_event, model.initial_encoder_state)
         stand_in = jax.jit(_make_stand_in(model, name))
         wrapper = jax.export.export(stand_in, platforms=PLATFORMS)(weights, *arguments)
         functions[name] = _jit(dataclasses.replace(wrapper, **_read_stablehlo(program)))

@@ -15,7 +15,7 @@ from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving import export
 from hetero_mmoe.serving.export.exported_model import ExportedModel
-from hetero_mmoe.serving.export.programs import Programs
+from hetero_mmoe.serving.export.programs import ExportedFunctions
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.recommender.catalogue import read_catalogue
 from hetero_mmoe.serving.recommender.served import ServedRecommender
@@ -79,7 +79,7 @@ def _read_network(folder: ArrayFolder, manifest: dict[str, Any], fitted: Fitted,
         weights=_read_numbered(folder, f"{prefix}params"),
         fitted=fitted,
         blank_event=dict(zip(entries["event_fields"], blank_cells, strict=True)),
-        blank_encoder_state=tuple(_read_numbered(folder, f"{prefix}blank")),
+        initial_encoder_state=tuple(_read_numbered(folder, f"{prefix}blank")),
         history_length=entries["history_length"],
         run=entries.get("run"),
         weight_paths=entries.get("paths"),
@@ -93,11 +93,11 @@ def _read_numbered(folder: ArrayFolder, table: str) -> list[np.ndarray]:
 
 def _build_runtime(model: ExportedModel, max_ids: int, notify: Callable[[str], object]) -> Runtime:
     return Runtime(
-        functions=Programs(model, notify).functions,
+        functions=ExportedFunctions(model, notify).functions,
         weights=jax.device_put(model.weights),
         fitted=model.fitted,
         blank_event=model.blank_event,
-        blank_encoder_state=model.blank_encoder_state,
+        initial_encoder_state=model.initial_encoder_state,
         history_length=model.history_length,
         max_ids=max_ids,
     )

@@ -23,7 +23,7 @@ from hetero_mmoe.serving.model_functions import ModelFunctions, RankerFunctions
 from hetero_mmoe.serving.recommender.live import NextItemFunctions
 from hetero_mmoe.serving.runtime import Function
 from hetero_mmoe.storage.changes import list_code_changes
-from hetero_mmoe.storage.migrations import saved_config
+from hetero_mmoe.storage.migrations import read_saved_config
 
 
 def rebuild_functions(model: ExportedModel) -> dict[str, Function]:
@@ -35,17 +35,17 @@ def rebuild_functions(model: ExportedModel) -> dict[str, Function]:
     return functions.jit(model.programs)
 
 
-def _read_config(model: ExportedModel, run: dict[str, Any]) -> Config:
-    """Runs the export's copy of the user's files. Its errors finish a sentence of `Programs`."""
-    run = run | {"fitted": model.fitted.to_json()}  # which the migrations read, as in a run.json
-    kinds = imports.load_saved(run["imports"], model.path / CODE_FOLDER)
+def _read_config(model: ExportedModel, saved: dict[str, Any]) -> Config:
+    """Runs the export's copy of the user's files. Its errors finish a sentence of `ExportedFunctions`."""
+    saved = saved | {"fitted": model.fitted.to_json()}  # which the migrations read, as in a run.json
+    kinds = imports.load_saved(saved["imports"], model.path / CODE_FOLDER)
     try:
-        config = saved_config(run, kinds)
+        config = read_saved_config(saved, kinds)
     except InputError:
-        if not run["kinds"]:
+        if not saved["kinds"]:
             raise
-        raise InputError(f"that needs your {' and '.join(run['kinds'])}, registered before `load`.") from None
-    changes = list_code_changes(run, config, lambda: kinds)
+        raise InputError(f"that needs your {' and '.join(saved['kinds'])}, registered before `load`.") from None
+    changes = list_code_changes(saved, config, lambda: kinds)
     if changes:
         raise InputError(f"{changes[0]}.")
     return config
@@ -75,8 +75,8 @@ def _infer_functions(model: ExportedModel) -> ModelFunctions:
 
 def _match_weights(model: ExportedModel, functions: ModelFunctions) -> list[str] | None:
     """Returns the paths of the export's weights, or None if these functions take arrays of other shapes."""
-    state_shapes = [array.shape for array in functions.blank_encoder_state]
-    if state_shapes != [array.shape for array in model.blank_encoder_state]:
+    state_shapes = [array.shape for array in functions.initial_encoder_state]
+    if state_shapes != [array.shape for array in model.initial_encoder_state]:
         return None
     variables = jax.eval_shape(lambda: functions.model.init(jax.random.key(0), _make_example(model)))
     layer_shapes = {path: array.shape for path, array in flatten_dict(variables["params"], sep="/").items()}

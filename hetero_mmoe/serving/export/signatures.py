@@ -5,21 +5,22 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.serving.cells import COUNTS, DTYPES, Cells, repeat_rows
+from hetero_mmoe.serving.cells import COUNTS, DTYPES, repeat_rows
 from hetero_mmoe.serving.runtime import split_name
-from hetero_mmoe.serving.state import StatePart
+from hetero_mmoe.serving.state import StateArrays
 
 
-def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, blank_state: StatePart) -> tuple[Any, ...]:
+def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, blank_state: StateArrays) -> tuple[Any, ...]:
     """Returns example arrays, or their shapes. The number of candidates is symbolic, so one function takes any."""
-    kind, events = split_name(name)
+    method, events = split_name(name)
     event_times = np.zeros((events, 2), np.int32)
     event_count = np.int32(0)
-    if kind == "user_vector":
+    if method == "user_vector":
         return (blank_state,)
-    if kind == "advance":
+    if method == "advance":
         return blank_state, repeat_rows(blank_event, events), event_times, event_count
 
     scope = jax.export.SymbolicScope()
@@ -27,7 +28,7 @@ def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, blank_stat
     if fitted.has_counts:
         (rows,) = jax.export.symbolic_shape("candidates", scope=scope)
         candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(fitted).shape), np.float32)
-    if kind == "item_vectors":
+    if method == "item_vectors":
         return (candidates,)
 
     history: Any = blank_state

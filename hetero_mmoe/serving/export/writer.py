@@ -22,7 +22,7 @@ from hetero_mmoe.serving.recommender.catalogue import write_catalogue
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.server import Server
 from hetero_mmoe.storage import checksums, files, outputs, workdir
-from hetero_mmoe.storage.changes import saved_form
+from hetero_mmoe.storage.changes import serialise_config
 
 
 @doing("Exporting")
@@ -45,12 +45,12 @@ def write_export(server: Server, path: Path) -> None:
         if server.recommender and server.recommender.catalogue:
             write_catalogue(server.recommender.catalogue, folder)
         manifest["arrays"] = folder.index
-        manifest["checksums"] = checksums.of_folder(partial)
+        manifest["checksums"] = checksums.hash_folder(partial)
         files.write_versioned(partial / export.MANIFEST, manifest)
 
 
 def export_function(runtime: Runtime, name: str) -> jax.export.Exported:
-    arguments = describe_arguments(name, runtime.fitted, runtime.blank_event, runtime.blank_encoder_state)
+    arguments = describe_arguments(name, runtime.fitted, runtime.blank_event, runtime.initial_encoder_state)
     jitted: Any = runtime.functions[name]
     return jax.export.export(jitted, platforms=export.PLATFORMS)(runtime.weights, *arguments)
 
@@ -61,7 +61,7 @@ def _write_network(runtime: Runtime, folder: ArrayFolder, prefix: str) -> dict[s
     for name in runtime.functions:
         (folder.path / f"{prefix}{name}.jax").write_bytes(export_function(runtime, name).serialize())
     _write_numbered(folder, f"{prefix}params", runtime.weights)
-    _write_numbered(folder, f"{prefix}blank", runtime.blank_encoder_state)
+    _write_numbered(folder, f"{prefix}blank", runtime.initial_encoder_state)
     _write_numbered(folder, f"{prefix}no_events", runtime.blank_event.values())
     return {
         "history_length": runtime.history_length,
@@ -84,7 +84,7 @@ def _write_config(config: Config, path: Path) -> dict[str, Any]:
     config = Config(data=config.data, model=config.model)
     return {
         "format_version": workdir.FORMAT_VERSION,
-        **saved_form(config),
+        **serialise_config(config),
         "imports": imports.save(config.model.users_kinds, path / export.CODE_FOLDER),
     }
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.arrays import Columns
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted
 from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.next_item.past_items import IS_TARGET, ITEM
 from hetero_mmoe.next_item.pretraining import read_pretraining
-from hetero_mmoe.serving.cells import Cells
 
 
 class NetworkFields(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.next_item.anchors import ANCHORS, compute_next_item_scores
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.model import Recommender, build_model
 from hetero_mmoe.next_item.pretraining import open_next_item_run
-from hetero_mmoe.serving.cells import Cells
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.model_functions import ModelFunctions, Weights
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue
@@ -52,21 +52,21 @@ def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) 
         params = load_best_model(workdir.path / NEXT_ITEM)
         further_params = {f"{NEXT_ITEM}/{path}": array for path, array in params.items()}
 
-    kinds = []
+    methods = []
     catalogue = None
     if networks.computed:
-        kinds.append("score")
+        methods.append("score")
     if workdir.store.description.recommends:
-        kinds += ["user_vector", "item_vectors"]
+        methods += ["user_vector", "item_vectors"]
         catalogue = _build_catalogue(open_next_item_run(workdir), params)
 
     model = build_model(config, networks.next_item)
     functions = NextItemFunctions(model, sorted(params), featuriser.make_blank_event(networks.next_item))
-    runtime = functions.build_runtime(kinds, params, networks.next_item, config)
+    runtime = functions.build_runtime(methods, params, networks.next_item, config)
     return ServedRecommender(runtime, catalogue), further_params
 
 
-def _build_catalogue(run: Workdir, params: Params) -> ServedCatalogue:
-    store = dataclasses.replace(run.store, catalogue=run.store.recommended)
-    items = CatalogueScorer(run, store).embed_catalogue(params, LATEST)
-    return ServedCatalogue(items, run.store.texts(items.ids))
+def _build_catalogue(workdir: Workdir, params: Params) -> ServedCatalogue:
+    store = dataclasses.replace(workdir.store, catalogue=workdir.store.recommended)
+    items = CatalogueScorer(workdir, store).embed_catalogue(params, LATEST)
+    return ServedCatalogue(items, workdir.store.texts(items.ids))

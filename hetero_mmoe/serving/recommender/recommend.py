@@ -12,7 +12,7 @@ from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
 from hetero_mmoe.data.prepare.scoring_log import as_trained, build_for_scoring
@@ -67,12 +67,12 @@ def recommend(
     for table in [users, *events, *(tables or {}).values()]:
         if table:
             outputs.check_not_input(output, str(table))
-    run = open_workdir(workdir)
+    trained = open_workdir(workdir)
     outputs.check_table(output, SCHEMA.names, ("rank", "score"))
-    user_file = str(files.expanded(users)) if users else None
-    event_files = [str(files.expanded(table)) for table in events]
+    user_file = str(files.expand_path(users)) if users else None
+    event_files = [str(files.expand_path(table)) for table in events]
     with (
-        open_recommendations(run, k, user_file, event_files, tables, notation, notify) as recommendations,
+        open_recommendations(trained, k, user_file, event_files, tables, notation, notify) as recommendations,
         table_writer(output, SCHEMA, notify) as write,
     ):
         for batch in recommendations.batches:
@@ -100,11 +100,13 @@ def open_recommendations(
         raise InputError(f"The model in {workdir.path} has no `next_item` task, so it cannot recommend. Use `predict`.")
     notation = notation or Notation()
     store = workdir.store
-    run = open_next_item_run(workdir)
-    params = load_best_model(run.path)
+    next_item_workdir = open_next_item_run(workdir)
+    params = load_best_model(next_item_workdir.path)
     known = known_ids(store)
     newer = newer_tables(store, tables or {}, notation, known)
-    item_ids, item_names = newer.catalogue(run.store.recommended, store.texts(run.store.recommended))
+    item_ids, item_names = newer.catalogue(
+        next_item_workdir.store.recommended, store.texts(next_item_workdir.store.recommended)
+    )
     changes: dict[str, Any] = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
 
     with files.scratch() as scratch:
@@ -121,10 +123,10 @@ def open_recommendations(
         for notice in newer.notices + notices:
             notify(notice)
 
-        cutoffs = np.full(len(audience.names), LATEST)
-        start, end = visible_range(log.events, audience.fingerprints, cutoffs).values()
+        visible_before = np.full(len(audience.names), LATEST)
+        start, end = find_visible_range(log.events, audience.fingerprints, visible_before).values()
         counts = UserCounts(len(audience.names), without_history=int((start == end).sum()))
-        scorer = CatalogueScorer(run, dataclasses.replace(run.store, **changes), log)
+        scorer = CatalogueScorer(next_item_workdir, dataclasses.replace(next_item_workdir.store, **changes), log)
         yield Recommendations(counts, _find_top_items(scorer, params, k, start, end, audience.names, item_names))
 
 

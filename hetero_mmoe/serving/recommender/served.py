@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
+from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.next_item.past_items import PastItemCounter, unpack_past_items
 from hetero_mmoe.next_item.top_items import check_k, top_k
-from hetero_mmoe.serving.cells import Cells
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue, update_catalogue
 from hetero_mmoe.serving.runtime import Runtime
@@ -16,7 +16,7 @@ from hetero_mmoe.serving.state import UserState
 
 
 class ServedRecommender:
-    """Owns a state's `next_item_memory` and `past_items`.
+    """Owns a state's `next_item_state` and `past_items`.
 
     Attributes:
         runtime: The network.
@@ -30,23 +30,23 @@ class ServedRecommender:
         if catalogue:
             self._past_item_counter = PastItemCounter(*runtime.fitted.capacities.values())
 
-    def add_empty_parts(self, state: UserState) -> UserState:
-        past_items = self._past_item_counter.blank if self._past_item_counter else ()
-        return dataclasses.replace(state, next_item_memory=self.runtime.blank_memory, past_items=past_items)
+    def add_initial_parts(self, state: UserState) -> UserState:
+        past_items = self._past_item_counter.initial_state if self._past_item_counter else ()
+        return dataclasses.replace(state, next_item_state=self.runtime.initial_state, past_items=past_items)
 
-    def advance(self, state: UserState, events: Featurised, keep_shapes: bool) -> UserState:
-        """Returns the state with this model's parts after the events. `Server.advance` does the rest."""
+    def update_state(self, state: UserState, events: Featurised, keep_shapes: bool) -> UserState:
+        """Returns the state with this model's parts after the events. `Server.update_state` does the rest."""
         cells = events.next_item_fields
-        memory = self.runtime.advance(state.next_item_memory, cells, events.time)
+        next_item_state = self.runtime.update_state(state.next_item_state, cells, events.time)
         past_items = state.past_items
         if self._past_item_counter:
             past_items = self._past_item_counter.update(past_items, cells, events.time, keep_shapes)
-        return dataclasses.replace(state, next_item_memory=memory, past_items=past_items)
+        return dataclasses.replace(state, next_item_state=next_item_state, past_items=past_items)
 
     def recommend(self, state: UserState, k: int) -> pa.Table:
         assert self.catalogue is not None
         check_k(k)
-        user_vector = self.runtime.embed_user(state.next_item_memory)
+        user_vector = self.runtime.embed_user(state.next_item_state)
         logits = self.catalogue.items.scores(user_vector, unpack_past_items(state.past_items))
         _, rank, item, score = top_k(logits, k)
         return pa.table({"rank": rank, "item": self.catalogue.names.take(item), "score": score})
@@ -57,7 +57,7 @@ class ServedRecommender:
         if not networks.computed:
             return {}
         time = int(candidates.time[0])
-        scores = self.runtime.score(state.next_item_memory, candidates.next_item_fields, time)
+        scores = self.runtime.score(state.next_item_state, candidates.next_item_fields, time)
         if time < networks.computed_from:  # as in training, where these rows had none
             scores = np.full_like(scores, np.nan)
 

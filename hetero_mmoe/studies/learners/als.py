@@ -34,7 +34,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 def learn(run: Run, store: Store) -> Learned:
     item = store.description.slot(store.manifest["item"])
     users, items = (_numbered(store.impressions[column]) for column in ("user", item))
-    scores = {split: Named() for split in store.judged}
+    scores = {split: Named() for split in store.evaluated_splits}
     for name, task in trained_tasks(run.config, store).items():
         best = expit(_best_logits(run, store, task, users, items))
         for split, named in scores.items():

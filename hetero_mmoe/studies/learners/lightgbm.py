@@ -9,11 +9,11 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.cells import to_device_cells
 from hetero_mmoe.data.batching.log_counts import LogCounts
-from hetero_mmoe.data.fitted import Fitted, slot
+from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.fitting import choose_fields, fit
-from hetero_mmoe.data.history import visible_range
+from hetero_mmoe.data.history import find_visible_range
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.data.tally import tally
+from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.model.counts import count_features
 from hetero_mmoe.scoring.task_metrics import find_counted_rows
@@ -63,7 +63,7 @@ def learn(run: Run, store: Store) -> Learned:
         rows = store.rows(split).start + np.flatnonzero(is_counted[store.rows(split), task])
         return LabelledRows(inputs[rows], outcomes[rows, task], store.impressions["weight"][rows])
 
-    scores = {split: Named() for split in store.judged}
+    scores = {split: Named() for split in store.evaluated_splits}
     rounds = {}
     for name, task in trained_tasks(run.config, store).items():
         objective = "binary" if store.description.tasks[task].is_binary else "tweedie"
@@ -89,7 +89,7 @@ def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inpu
 
 def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shaped[np.ndarray, "rows C"]:
     """Returns a field's inputs. `ids` become a flag for each of the most common."""
-    stored, training = store.impressions[slot(store, field)], store.rows("train")
+    stored, training = store.impressions[find_column(store, field)], store.rows("train")
     if field.kind == "id" and field.is_large:
         return np.stack(list(earlier_rates(store, stored)), axis=1)
     if field.kind == "id":
@@ -97,8 +97,8 @@ def _columns(store: Store, fitted: Fitted, field: Field, config: Config) -> Shap
         at = np.searchsorted(known, stored).clip(max=len(known) - 1)
         return np.where(known[at] == stored, at, np.nan)[:, None]
     if field.kind == "ids":
-        cells = store.pools[slot(store, field)].take(stored, min(fitted.widths[field.name], config.data.max_ids))
-        common = np.array(tally([cells[training]]).most_common(_FLAGGED_IDS), np.uint64)
+        cells = store.pools[find_column(store, field)].take(stored, min(fitted.widths[field.name], config.data.max_ids))
+        common = np.array(count_ids([cells[training]]).most_common(_FLAGGED_IDS), np.uint64)
         return (cells[:, :, None] == common[None, None]).any(axis=1)
     return to_device_cells(store, fitted, field, stored, 0).reshape(len(stored), -1)
 
@@ -114,7 +114,7 @@ def earlier_rates(store: Store, items: UInt64[np.ndarray, " rows"]) -> Iterator[
         at = at[np.lexsort((times[at], items[at]))]
         history = description.history
         wait = max(label.window or (DAY if label.time else 0), history.delay + history.outcome_wait if history else 0)
-        start, end = visible_range({"user": items[at], "time": times[at]}, items, times - wait).values()
+        start, end = find_visible_range({"user": items[at], "time": times[at]}, items, times - wait).values()
         positives = np.r_[0, np.cumsum(store.outcomes(at)[:, task])]
         prior = _PRIOR_ROWS * positives[-1] / max(len(at), 1)
         yield from (end - start, (positives[end] - positives[start] + prior) / (end - start + _PRIOR_ROWS))

@@ -15,8 +15,8 @@ from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitting import choose_fields
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
-from hetero_mmoe.model.embedding import rows_end_to_end
-from hetero_mmoe.model.field_embed import table_size
+from hetero_mmoe.model.embedding import find_concatenated_rows
+from hetero_mmoe.model.field_embed import count_table_rows
 from hetero_mmoe.scoring import scorer as scoring
 from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir, open_workdir
@@ -39,7 +39,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 def learn(run: Run, store: Store) -> Learned:
     runtime.set_up()
-    earlier_seconds = Checkpoints(run.folder).progress().seconds
+    earlier_seconds = Checkpoints(run.folder).read_progress().seconds
     results, scores = train_and_score(run.config, store, run.folder)
     workdir, params = open_workdir(run.folder), load_best_model(run.folder)
     positions = trained_tasks(run.config, store)
@@ -64,7 +64,7 @@ def run_trial(trial: Trial, store: Store) -> bool:
 
         def should_continue() -> bool:
             progress = run.progress
-            percent = 100 if progress.finished else 100 * progress.step // run.schedule.last
+            percent = 100 if progress.finished else 100 * progress.step // run.step_schedule.last_step
             trial.report(percent, progress.best_loss or 0)
             return progress.finished or not is_poor(trial)
 
@@ -87,7 +87,7 @@ def _probe_experts(workdir: Workdir, params: Params, positions: dict[str, int]) 
     length = Batcher(store, workdir.fitted, workdir.config).length
     count = min(_PROBED_ROWS, max(_PROBED_EVENTS // (length + 1), 2))
     rows = np.unique(np.linspace(valid.start, valid.stop - 1, count).astype(int))
-    batch = Batcher(plugins.add_columns(workdir, store, rows), workdir.fitted, workdir.config).batch(rows)
+    batch = Batcher(plugins.add_columns(workdir, store, rows), workdir.fitted, workdir.config).gather_batch(rows)
     apply = jax.jit(functools.partial(scoring.build_ranker(workdir).apply, explain=True, mutable="intermediates"))
     output, variables = apply({"params": unflatten_dict(params, sep="/")}, batch)
 
@@ -117,7 +117,7 @@ def _collisions(workdir: Workdir) -> float | None:
     field = next((f for f in workdir.fitted.fields if f.name == store.manifest["item"] and f.is_large), None)
     if field is None:
         return None
-    items = ids.halves(workdir.fitted.numbered(field, store.training_items))
-    rows = np.asarray(rows_end_to_end(items[None], [table_size(field, embedding)], embedding))[0]
+    items = ids.halves(workdir.fitted.apply_vocabulary(field, store.training_items))
+    rows = np.asarray(find_concatenated_rows(items[None], [count_table_rows(field, embedding)], embedding))[0]
     _, counts = np.unique(np.sort(rows) if embedding.combiner == "sum" else rows, axis=0, return_counts=True)
     return float(counts[counts > 1].sum() / len(rows))

@@ -13,7 +13,7 @@ from jaxtyping import Bool
 from hetero_mmoe import metrics
 from hetero_mmoe.batch import Field
 from hetero_mmoe.campaign import resampling
-from hetero_mmoe.campaign.features import Cells, Examples, Feature, design, fitted_feature
+from hetero_mmoe.campaign.features import ColumnValues, Examples, Feature, design, fitted_feature
 from hetero_mmoe.campaign.fitting import fit_model
 from hetero_mmoe.data.fitting import choose_fields
 from hetero_mmoe.data.store import SPLITS, Store
@@ -21,7 +21,7 @@ from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.scoring.task_metrics import find_counted_rows
 from hetero_mmoe.selection.mrmr import choose
 from hetero_mmoe.selection.ranker_fields import SELECTABLE, field_values, loaded_fields
-from hetero_mmoe.selection.settings import MODELS, Settings
+from hetero_mmoe.selection.settings import MODELS, SelectionSettings
 from hetero_mmoe.studies.experiment import Variant
 from hetero_mmoe.studies.learners import Learned, Named
 from hetero_mmoe.studies.resampling import cluster_keys
@@ -35,7 +35,7 @@ _SHARE = 0.8
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
-    Settings(
+    SelectionSettings(
         **{check_choice("An option of `selection`", key, _OPTIONS): value for key, value in variant.options.items()}
     )
     if not store.description.tasks[0].is_binary:
@@ -46,7 +46,7 @@ def tasks(variant: Variant, store: Store) -> list[str]:
 
 
 def learn(run: Run, store: Store) -> Learned:
-    settings, fields = Settings(**run.variant.options, seed=run.seed), _fields(run.variant, store)
+    settings, fields = SelectionSettings(**run.variant.options, seed=run.seed), _fields(run.variant, store)
     counted, labels = find_counted_rows(store, slice(None))[:, 0], store.impressions["labels"][:, 0]
     training = counted[store.rows("train")]
     _, first_rows, cluster = np.unique(cluster_keys(store, store.rows("train")), return_index=True, return_inverse=True)
@@ -84,8 +84,8 @@ def learn(run: Run, store: Store) -> Learned:
 
 
 def _classifier(
-    kind: str, features: list[Feature], values: Cells, labels: np.ndarray, seed: int
-) -> Callable[[Cells], metrics.Values]:
+    kind: str, features: list[Feature], values: ColumnValues, labels: np.ndarray, seed: int
+) -> Callable[[ColumnValues], metrics.Values]:
     """The forest is scikit-learn's, as in the paper. The other two are a campaign's, which need no validation rows."""
     if kind != "random_forest":
         rows = np.arange(len(labels))
