@@ -19,7 +19,8 @@ from hetero_mmoe.cli.main import main
 main(["cache"])
 
 import jax, lightgbm, pyarrow, threadpoolctl
-from hetero_mmoe import cores, files
+from hetero_mmoe import cores
+from hetero_mmoe.storage import files
 from hetero_mmoe.data.prepare.staging import staging
 from hetero_mmoe.devices import runtime
 runtime.set_up()

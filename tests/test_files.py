@@ -70,7 +70,7 @@ def test_writers_that_wait_take_turns_though_each_removes_the_locks_file(tmp_pat
 
 
 def test_a_read_only_folder_can_be_entered(tmp_path):
-    script = "import os, pathlib; from hetero_mmoe import files; os.chdir(os.environ['FOLDER'])\n"
+    script = "import os, pathlib; from hetero_mmoe.storage import files; os.chdir(os.environ['FOLDER'])\n"
     script += "if os.getuid() == 0: os.setuid(65534)\n"  # root writes anywhere
     script += "with files.locked(pathlib.Path(), wait=False): print(os.listdir())"
     tmp_path.chmod(0o555)

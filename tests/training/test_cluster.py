@@ -22,7 +22,7 @@ Checkpoints.save = say_and_save
 A_SLOW_LEADER = "from hetero_mmoe.devices import cluster; cluster._SECONDS_BETWEEN_SIGNS = 0.01"
 NO_LOG_AND_NO_WHOLE_STORE = """
 import sys
-from hetero_mmoe import checksums
+from hetero_mmoe.storage import checksums
 from hetero_mmoe.data.batching.log_counts import LogCounts
 LogCounts._parts = lambda _: sys.exit("counted the whole log")
 sys.argv.append("--data=not/on/this/host.yaml")

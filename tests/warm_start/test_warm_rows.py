@@ -193,9 +193,9 @@ def test_a_wildly_unlikely_day_is_refused_and_a_drift_is_not(monday, tmp_path, c
     store = datasets.load(str(data), earlier=start.earlier)
     if message:
         with pytest.raises(InputError, match=message):
-            start.check_labels(store, start.config())
+            start.check(store, start.config(), tmp_path / "run")
     else:
-        assert start.check_labels(store, start.config()) is None
+        assert start.check(store, start.config(), tmp_path / "run") is None
 
 
 def test_nothing_is_written_for_such_a_day_unless_the_user_insists(monday, tmp_path, capsys):
