@@ -37,19 +37,35 @@ TIME_SHIFT = 30
 
 @dataclass(frozen=True)
 class Field:
-    """One input of the model. `size` is the number of distinct ids or indices, or a vector's width."""
+    """One input of the model.
+
+    Attributes:
+        name: That of its feature. The names of built-in fields, such as the hour, start with "@".
+        kind: What a cell holds.
+        size: The number of distinct ids or indices, or a vector's width.
+        on_candidate: Whether the candidates have it.
+        on_event: Whether the events have it.
+        common: For an id that only events have, such as the kind of engagement, its commonest values. Each gets
+            lifelong counts of its own, so that a user's orders are counted apart from the user's clicks.
+        levels: For a number, the exact values, after scaling, that have an embedding of their own.
+        buckets: For a large field, its table's rows. 0 leaves them to the config.
+        columns: That table's columns. 0 is the model's width.
+        restarts: Whether that table is zeroed at the start of every epoch. A rare id's row would otherwise learn
+            its few labels by heart.
+        is_added: Whether a warm start added the field to a trained model, whose layers must keep their shapes. So its
+            vector is summed into another field's, and it has no counts or match flag.
+    """
 
     name: str
     kind: FieldKind
     size: int = 1
     on_candidate: bool = True
     on_event: bool = False
-    common: tuple[int, ...] = ()  # of an id that only events have: the values that are counted apart
-    levels: tuple[float, ...] = ()  # of a number: the scaled values that have an embedding of their own
-    buckets: int = 0  # of a large field: its table's rows. 0 leaves them to the config
-    columns: int = 0  # of that table. 0 is the model's width
-    restarts: bool = False  # whether that table starts every epoch from zero
-    # Whether a warm start added it. Then it has no vector, counts or match flag of its own, so no layer changes shape.
+    common: tuple[int, ...] = ()
+    levels: tuple[float, ...] = ()
+    buckets: int = 0
+    columns: int = 0
+    restarts: bool = False
     is_added: bool = False
 
     @property

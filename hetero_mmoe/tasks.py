@@ -114,7 +114,7 @@ class NumberTask(Task):
 
 @dataclass(frozen=True)
 class NextItemTask(Task):
-    """Which item a user's next event has. A row's score is the rank of that item, from 1, or NaN if not judged."""
+    """Which item a user's next event has. A row's score is the rank of that item, from 1, or NaN if not evaluated."""
 
     engagement: tuple[str, ...] = ()  # the kinds of event to predict; with none, all
     repeats: bool = True  # whether an item that the user has had may come again

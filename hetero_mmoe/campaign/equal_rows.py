@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt64
 
+from hetero_mmoe.campaign.features import ColumnValues
 from hetero_mmoe.clusters import NO_KEY, Keys
 from hetero_mmoe.hashing import hash_rows, scramble
 
-ColumnValues = Float[np.ndarray, "columns rows"]
 Hashes = UInt64[np.ndarray, "columns rows"]
 Flags = Bool[np.ndarray, " rows"]
 

@@ -9,7 +9,8 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from scipy.spatial import KDTree, distance
 
-ColumnValues = Float[np.ndarray, "columns rows"]
+from hetero_mmoe.campaign.features import ColumnValues
+
 Points = Float[np.ndarray, "rows columns"]
 
 FEWEST_COLUMNS, MOST_COLUMNS, FEWEST_VALUES = 3, 16, 20

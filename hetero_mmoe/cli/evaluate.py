@@ -14,7 +14,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
     settings.define_data(values, None)
     values["data"].help += " Default: the data that the model was trained on."
-    text = "Judges every row of --data, whatever its split, with the model's own events in the histories too."
+    text = "Evaluates every row of --data, whatever its split, with the model's own events in the histories too."
     flags.DEFINE_bool("all_rows", False, text, flag_values=values)
 
 

@@ -20,7 +20,7 @@ def find_telling_values(
     owners: Sequence[UInt64[np.ndarray, " rows"]],
     most: int,
 ) -> tuple[float, ...]:
-    """The commonest values, if some task's rate differs between neighbouring ones. If not, they would only add noise.
+    """Returns the commonest values, if some task's rate differs between neighbours. Otherwise they would add noise.
 
     `owners` are columns of ids, such as the user and the item. Rows with one value and one owner count once:
     a price that only names a store says nothing that the store's id does not.
@@ -28,18 +28,20 @@ def find_telling_values(
     known = np.flatnonzero(np.isfinite(scaled))
     for owner in owners:
         named = np.where(owner[known] == MISSING, known.astype(np.uint64), owner[known])
-        known = known[np.unique(named ^ scramble(scaled[known]), return_index=True)[1]]
+        _, first_of_each_pair = np.unique(named ^ scramble(scaled[known]), return_index=True)
+        known = known[first_of_each_pair]
     values, value_of_row, rows = np.unique(scaled[known], return_inverse=True, return_counts=True)
     commonest = np.argsort(-rows, kind="stable")[:most]
     chosen = np.sort(commonest[rows[commonest] >= _FEWEST_ROWS])
     bins = (values[chosen] * _BINS).astype(int)
     for label in labels[known].T:
-        if _p_value(np.bincount(value_of_row, label)[chosen], rows[chosen], bins) < _P_VALUE:
+        positives = np.bincount(value_of_row, label)
+        if _compute_p_value(positives[chosen], rows[chosen], bins) < _P_VALUE:
             return tuple(values[chosen].tolist())
     return ()
 
 
-def _p_value(
+def _compute_p_value(
     positives: Shaped[np.ndarray, " values"], rows: Shaped[np.ndarray, " values"], bins: Shaped[np.ndarray, " values"]
 ) -> float:
     """Pearson's chi-squared test that all values of a bin have one rate."""
@@ -47,4 +49,7 @@ def _p_value(
     variance = rows * rate * (1 - rate)
     tested = variance >= 1  # with fewer expected cases, the statistic is far from chi-squared
     freedom = tested.sum() - len(np.unique(bins[tested]))
-    return float(chdtrc(freedom, ((positives - rows * rate)[tested] ** 2 / variance[tested]).sum())) if freedom else 1.0
+    if not freedom:
+        return 1.0
+    statistic = ((positives - rows * rate)[tested] ** 2 / variance[tested]).sum()
+    return float(chdtrc(freedom, statistic))

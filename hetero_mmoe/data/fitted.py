@@ -34,7 +34,7 @@ class Fitted:
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `fit_categories`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `read_pretraining`
     warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fit`
-    keeps_tokens_read: bool = False  # whether a next-item model's memory has every token that it reads in training
+    keeps_tokens_read: bool = False  # whether a next-item model's state has every token that it reads in training
 
     def tasks(self, description: Description) -> tuple[Task, ...]:
         """The description's tasks as the model takes them."""
@@ -75,8 +75,10 @@ class Fitted:
         known = self._vocabularies.get(field.name)
         if known is None:
             return ids
-        at = np.searchsorted(known, ids, side="right") - 1
-        return (ids >> 32 << 32) | np.where(known[at] == ids, at, 0).astype(np.uint64)
+        position = np.searchsorted(known, ids, side="right") - 1
+        table_row = np.where(known[position] == ids, position, 0).astype(np.uint64)
+        high_half = ids >> 32 << 32
+        return high_half | table_row
 
     @functools.cached_property
     def _vocabularies(self) -> dict[str, UInt64[np.ndarray, " rows"]]:

@@ -123,10 +123,6 @@ def fit(store: Store, config: Config | None = None) -> Fitted:
     return fitted
 
 
-def id_tallies(store: Store, field: Field, width: int) -> list[Tally]:
-    return TrainingCells(store).tally_ids(field, width)
-
-
 class TrainingCells:
     """The cells that fitting may read: those of the training rows, and of the events in those rows' histories.
 
@@ -242,7 +238,7 @@ def _add_exact_values(store: Store, fields: list[Field], knots: dict[str, list[f
 
 
 def _add_common_values(fitted: Fitted, tallies: dict[str, Tally]) -> Fitted:
-    """An id that only events have, such as the engagement, is counted apart for each of its commonest values."""
+    """Sets `Field.common` for each id that only events have, such as the engagement."""
     fields = []
     for field in fitted.fields:
         if field.kind == "id" and not field.on_candidate:

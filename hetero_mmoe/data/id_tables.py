@@ -10,8 +10,10 @@ from hetero_mmoe.config import Config, EmbeddingConfig, TrainConfig
 FEWEST_BUCKETS = 256
 _BUCKETS_FOR_AN_ID = 8
 _FEWEST_COLUMNS = 4
-_ROWS_TO_KEEP, _CASES_TO_KEEP = 100, 15
-_RESTARTED_RATE_AND_L2, _KEPT_RATE_AND_L2 = (0.03, 1.0), (0.1, 10.0)
+_ROWS_TO_KEEP = 100
+_CASES_TO_KEEP = 15
+_RESTARTED_RATE_AND_L2 = (0.03, 1.0)
+_KEPT_RATE_AND_L2 = (0.1, 10.0)
 
 
 class Usage(NamedTuple):
@@ -23,24 +25,23 @@ class Usage(NamedTuple):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether a second pass would teach a table its own labels rather than the ids' traits."""
+        """Whether a second epoch would teach a table its own labels rather than the ids' traits."""
         return self.rows_per_id < _ROWS_TO_KEEP and self.cases_per_id < _CASES_TO_KEEP
 
 
 def choose_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Config) -> list[Field]:
     """Returns the fields with their tables decided. `usage` has an entry for each large field."""
-    embedding, restart = config.model.embedding, config.train.restart_tables
-    tables = {
-        field.name: dataclasses.replace(
-            field,
-            buckets=embedding.buckets
-            or _round_up_to_power_of_two(field.size * (1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID)),
-            columns=config.model.width,
-            restarts=usage[field.name].is_sparse if restart is None else restart,
-        )
-        for field in fields
-        if field.is_large
-    }
+    embedding = config.model.embedding
+    restart = config.train.restart_tables
+    buckets_per_id = 1 if embedding.vocabulary else _BUCKETS_FOR_AN_ID
+    tables = {}
+    for field in fields:
+        if field.is_large:
+            buckets = embedding.buckets or _round_up_to_power_of_two(field.size * buckets_per_id)
+            restarts = usage[field.name].is_sparse if restart is None else restart
+            tables[field.name] = dataclasses.replace(
+                field, buckets=buckets, columns=config.model.width, restarts=restarts
+            )
     while not embedding.buckets and sum(map(count_megabytes, tables.values())) > embedding.megabytes:
         largest = max(tables.values(), key=count_megabytes)
         tables[largest.name] = _halve(largest, usage[largest.name], embedding)
@@ -48,10 +49,13 @@ def choose_tables(fields: Sequence[Field], usage: dict[str, Usage], config: Conf
 
 
 def choose_rate_and_l2(field: Field, config: TrainConfig) -> tuple[float, float]:
-    """A kept table meets its own labels again, so it needs the stronger pull, and a higher rate to work against it."""
+    """A kept table meets its own labels again, so it needs a stronger L2, and a higher rate to work against that."""
     rate, l2 = _RESTARTED_RATE_AND_L2 if field.restarts else _KEPT_RATE_AND_L2
-    given_rate, given_l2 = config.table_learning_rate, config.table_l2
-    return rate if given_rate is None else given_rate, l2 if given_l2 is None else given_l2
+    if config.table_learning_rate is not None:
+        rate = config.table_learning_rate
+    if config.table_l2 is not None:
+        l2 = config.table_l2
+    return rate, l2
 
 
 def count_megabytes(field: Field) -> float:

@@ -157,7 +157,10 @@ def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rul
     if not model.reads_history:
         yield Rule(_OF_TIMELINES, "model.encoder is none")
     if not model.keeps_state:
-        yield Rule(["model.counted_values", "train.segment_rows"], "it needs model.encoder=streaming")
+        yield Rule(
+            ["model.counted_values", "train.segment_rows"],
+            "it needs an encoder that keeps a state, such as model.encoder=streaming",
+        )
     if not model.aggregates:
         yield Rule(["model.counted_values"], "model.aggregates is false")
     yield from _list_encoder_rules(config)

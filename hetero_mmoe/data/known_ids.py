@@ -21,6 +21,7 @@ from hetero_mmoe.tables.header import folded
 KnownIds = Mapping[str, KnownColumn]
 """By the name that `id_columns` gives a column."""
 KNOWN_TABLE = "known"
+"""A store's table that has, for each column of ids, the distinct ones of this log and of those before it, sorted."""
 _CELLS_AT_A_TIME = 1 << 20
 
 

@@ -12,11 +12,13 @@ def find_misfits(fitted: Fitted, store: Store) -> Iterator[str]:
     present = {field.name: field for field in list_store_fields(store)}
     for field in fitted.read_fields:
         other = present.get(field.name)
-        if field.name.startswith("@") and (other is None or field.on_event > other.on_event):
+        events_lack_it = field.on_event and not (other and other.on_event)
+        candidates_lack_it = field.on_candidate and not (other and other.on_candidate)
+        if field.name.startswith("@") and (other is None or events_lack_it):
             yield "it lacks the `time`, `calendar` or `history` that the model uses"
-        elif other is None or other.kind != field.kind or field.on_candidate > other.on_candidate:
+        elif other is None or other.kind != field.kind or candidates_lack_it:
             yield f"it must have {field.name!r} as {field.kind}"
-        elif field.on_event > other.on_event:
+        elif events_lack_it:
             yield f"its events must have {field.name!r}"
         elif field.kind == "vector" and store.pools[find_column(store, field)].longest not in (0, field.size):
             yield f"the vectors of {field.name!r} must have {field.size} numbers"

@@ -1,18 +1,17 @@
-"""A prepared dataset: each event once, sorted by user and time, and impressions with offsets into them.
+"""A prepared dataset: two tables of memory-mapped columns, the events and the impressions.
 
-events        user, time, hour, weekday, engagement, fields; row 0 is blank and stands for padding
-impressions   user, time, hour, weekday, fields, start, end, labels, final, weight; split by split
-              also amount<i> for a task that is a number, and request if the description names one
-              key<i>, for a column that only joins a side table; content, a hash, unless the split is by time
-              unnumbered, that hash without the features that number the rows, in a log with no time
-              and after a warm start usable: whether a row that it brought along had the task's label
-side<i>       key (sorted), known (in a dated table), fields
-counts        values: the impressions' lifelong counts, if Spark made the store. The manifest's `counted` says of what
-known         for each column of ids, the distinct ones of this log and of those before it, sorted
-learned       keys: of the rows that the model before a warm start was trained on
-owners        table, user, key: who had which row of a personal side table, in the logs before a warm start
-delisted      items: that a warm start's side tables no longer list
-catalogue     items. With a `next_item` task, the impressions are the events to predict, and `event` has their rows
+An *event* is something that a user did. Each is stored once, sorted by user and time, with its `user`, `time`, `hour`,
+`weekday`, `engagement` and fields. Row 0 is blank, and stands for padding.
+
+An *impression* is a candidate that a user was shown, and is a row to train on or to evaluate. The training rows come
+first, then those of validation and of the test. Besides its user, time and fields, an impression has:
+
+    start, end   its history: the events from row `start` up to, but without, row `end`. See history.py
+    labels       for each task, whether the outcome was positive
+    final        for each task, whether that label can no longer change
+    weight       of the row, in the loss and the metrics
+
+Some stores have more tables and columns. The code that writes one describes it.
 """
 
 from dataclasses import dataclass
@@ -50,11 +49,14 @@ class Log:
 
     def outcomes(self, rows: Int[np.ndarray, "*rows"] | slice) -> Shaped[np.ndarray, "*rows tasks"]:
         """The labels, with the amounts of the tasks that are numbers. In `labels`, an amount above 0 is positive."""
-        labels, tasks = self.impressions["labels"][rows], self.description.tasks
+        labels = self.impressions["labels"][rows]
+        tasks = self.description.tasks
         if all(task.is_binary for task in tasks):
             return labels
-        own = (labels[..., i] if x.is_binary else self.impressions[f"amount{i}"][rows] for i, x in enumerate(tasks))
-        return np.stack(list(own), axis=-1, dtype=float)
+        columns = []
+        for i, task in enumerate(tasks):
+            columns.append(labels[..., i] if task.is_binary else self.impressions[f"amount{i}"][rows])
+        return np.stack(columns, axis=-1, dtype=float)
 
     def history_lengths(self, rows: Int[np.ndarray, " rows"] | slice) -> Int[np.ndarray, " rows"]:
         return self.impressions["end"][rows] - self.impressions["start"][rows]
@@ -64,11 +66,11 @@ class Log:
 class Store(Log):
     path: Path
     manifest: dict[str, Any]
-    sides: list[Columns]
+    sides: list[Columns]  # the side tables, such as the items' attributes
     training_items: UInt64[np.ndarray, " items"]
     catalogue: UInt64[np.ndarray, " items"]  # of a `next_item` task, sorted
     delisted: UInt64[np.ndarray, " items"]  # those that an earlier model's side table listed, and this one's does not
-    counts: dict[str, np.ndarray]  # the impressions' lifelong counts, by their signature, if they are on disk
+    counts: dict[str, np.ndarray]  # the impressions' lifelong counts, by their signature, if Spark has stored them
 
     @property
     def recommended(self) -> UInt64[np.ndarray, " items"]:
@@ -79,7 +81,7 @@ class Store(Log):
 
     @property
     def evaluated_splits(self) -> list[str]:
-        """The splits that a model is judged on. With `--all_rows`, there are only test rows."""
+        """The splits that a model is evaluated on. With `--all_rows`, there are only test rows."""
         return [split for split in SPLITS[1:] if self.rows(split).stop > self.rows(split).start]
 
     def has_trained_on(self, items: UInt64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:

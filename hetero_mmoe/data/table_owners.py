@@ -15,6 +15,7 @@ from hetero_mmoe.hashing import hash_rows
 from hetero_mmoe.tables.header import folded
 
 OWNERS_TABLE = "owners"
+"""A store's table of who had which row of a personal side table before a warm start: `table`, `user` and `key`."""
 
 
 class Uses(NamedTuple):

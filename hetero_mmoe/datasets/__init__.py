@@ -41,7 +41,7 @@ def load(
         data: A name from docs/datasets.md, a description's path, or a description as a mapping.
         data_dir: The folder of the data's files. By default that of the description, or for a mapping the current one.
         simulator: For the name `simulator`: a config, or its `simulator` section.
-        trained: The store of a model that is to be judged on this data, which then gets that store's defaults.
+        trained: The store of a model that is to be evaluated on this data, which then gets that store's defaults.
         earlier: A store whose events join those of the data.
         engine: Builds the store in place of this process.
         frame_cache: Stands in for the cache if the description has DataFrames.

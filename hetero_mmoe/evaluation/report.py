@@ -75,7 +75,7 @@ def _render_metrics(results: dict[str, Any]) -> Iterator[str]:
     yield page.heading("Metrics")
     yield page.table(["split", "task", *titles(results).values()], metric_rows(results), labels=2)
     yield page.text(
-        "A task that is given another is judged only where that one is positive. GAUC averages each user's AUC. "
+        "A task that is given another is evaluated only where that one is positive. GAUC averages each user's AUC. "
         "NE is the loss over that of predicting the mean. Calibration is predicted over observed."
     )
     if results["best_attainable"]["test"]:

@@ -96,7 +96,7 @@ class VocabularyEmbed(nn.Module):
     width: int
 
     def look_up(self, ids: UInt32[Array, "*shape 2"]) -> Float[Array, "*shape 1 width"]:
-        return jnp.take(self.get_table(), _vocabulary_rows(ids, self.rows), axis=0, mode="clip")
+        return jnp.take(self.get_table(), _find_vocabulary_rows(ids, self.rows), axis=0, mode="clip")
 
     @nn.compact
     def get_table(self) -> Float[Any, "rows width"]:
@@ -113,11 +113,11 @@ def find_concatenated_rows(
     buckets = np.expand_dims(np.array(sizes, np.uint32), tuple(range(1, ids.ndim)))
     offsets = (buckets.cumsum(axis=0) - buckets).astype(np.int32)
     if config.vocabulary:
-        return offsets + _vocabulary_rows(ids, buckets)
+        return offsets + _find_vocabulary_rows(ids, buckets)
     return offsets + hash_buckets(ids, buckets, config.hashes)
 
 
-def _vocabulary_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int | np.ndarray) -> Int[Array, "*shape 1"]:
+def _find_vocabulary_rows(ids: UInt32[ArrayLike, "*shape 2"], rows: int | np.ndarray) -> Int[Array, "*shape 1"]:
     """With a vocabulary, the host has put each id's row number into its low half."""
     return jnp.minimum(jnp.asarray(ids)[..., :1], rows - 1).astype(jnp.int32)
 

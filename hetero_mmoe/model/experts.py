@@ -54,7 +54,8 @@ class Dcn(Expert):
 
     Attributes:
         layers: The number of cross layers.
-        rank: W is U V of this rank, or a full matrix if it is 0.
+        rank: W is U V of this rank, or a full matrix if it is 0. That is this class's default, but
+            `model.experts=dcn` builds the subclass `LowRankDcn`, whose default is 32.
 
     Example:
         >>> Dcn(rank=4).init_with_output(jax.random.key(0), jnp.ones((2, 5, 8)))[0].shape

@@ -60,7 +60,10 @@ class FieldModel(nn.Module):
     def embed_fields(
         self, side: str, cells: Mapping[str, ArrayLike], table_rows: TableRows, index: Any = ...
     ) -> dict[str, Array]:
-        """Embeds `cells[name][index]` for each field. Where `table_rows` has a field, its table is not read."""
+        """Embeds `cells[name][index]` for each field. Where `table_rows` has a field, its table is not read.
+
+        `Ranker.embed` calls this for the candidates. Events come here later, when an encoder calls its `EventEmbedder`.
+        """
         embeds = {field.name: getattr(self, f"field_{i}") for i, field in enumerate(self.fields) if field.name in cells}
         cells = {name: jnp.asarray(cells[name])[index] for name in embeds}
         given_rows = {name: table_rows[name][side][index] for name in embeds if side in table_rows.get(name, {})}
@@ -68,10 +71,8 @@ class FieldModel(nn.Module):
         # Fields that differ only in their parameters are embedded as one, which keeps the compiled program small.
         groups: dict[tuple, list[str]] = {}
         for name, embed in embeds.items():
-            field = embed.field
-            size = field.is_large if field.kind in ("id", "ids") else field.size
-            likeness = (field.kind, size, field.columns, np.shape(cells[name]), name in given_rows)
-            groups.setdefault(likeness, []).append(name)
+            group = (_describe_layers(embed.field), np.shape(cells[name]), name in given_rows)
+            groups.setdefault(group, []).append(name)
 
         vectors: dict[str, Array] = {}
         for names in groups.values():
@@ -133,6 +134,13 @@ class EventEmbedder:
         return self.model.embed_fields("events", self.timelines.fields, self.table_rows, index)
 
 
+def _describe_layers(field: Field) -> tuple:
+    """Returns what decides the shapes of a field's layers. An id table's length does not, since it is read apart."""
+    if field.kind in ("id", "ids"):
+        return field.kind, field.is_large, field.columns
+    return field.kind, field.size, field.columns
+
+
 def _embed_together(
     embeds: Mapping[str, FieldEmbed], cells: Mapping[str, ArrayLike], given_rows: Mapping[str, Array]
 ) -> dict[str, Array]:
@@ -168,8 +176,8 @@ def _look_up_together(embeds: Sequence[FieldEmbed], ids: Shaped[Array, "fields .
 def stack_cells(cells: Mapping[str, ArrayLike], names: Sequence[str]) -> Shaped[Array, "fields ..."]:
     """Stacks the cells of the fields `names`, in that order.
 
-    A step's inputs arrive packed in alphabetical order. So stacking them in that order copies nothing, and one gather
-    then reorders them.
+    A batch is sent to a device as a few long arrays, in which the fields lie in alphabetical order (see
+    `devices.packed_inputs`). Stacking them in that order is free, and one gather then gives the order of `names`.
     """
     alphabetical = jnp.stack([cells[name] for name in sorted(names)])
     if list(names) == sorted(names):

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from hetero_mmoe.batch import Batch, Field, Impressions, Timelines
+from hetero_mmoe.config.keys import NO_ENCODER
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.counts import CountEmbed
 from hetero_mmoe.model.dropout import dropout, dropout_follows_key
@@ -69,8 +70,9 @@ class Ranker(FieldModel):
                 setattr(self, f"levels_{i}", LevelTable(len(field.levels), width))
         if self._has_encoder:
             self.set_up_encoder()
-        self.counts = CountEmbed(width)
-        self.aggregates = AggregateEmbed(width)
+        # These two names are stored in the parameters' paths, so they cannot follow the config's keys.
+        self.counts = CountEmbed(width)  # the lifelong counts, of `model.aggregates`
+        self.aggregates = AggregateEmbed(width)  # the counts within a window, of `model.window_aggregates`
         self.mixture = self._build_mixture()
         self.fm = FactorisationMachine(len(self.tasks))
         if not self.mixture.ends_in_towers:  # `shift_logits` needs a bias to move
@@ -87,7 +89,10 @@ class Ranker(FieldModel):
         return output if explain else Output(output.logits)
 
     def embed(self, batch: Batch, rows: TableRows | None = None) -> Embedded:
-        """Embeds the candidates, and leaves the events to the encoder. Given `rows`, neither reads a large table."""
+        """Embeds the candidates. The events are embedded later, when the encoder asks for them.
+
+        `rows` are rows of the large tables, which training has copied out. Given those, no large table is read.
+        """
         cells = batch.impressions.fields
         vectors = self.embed_fields("candidates", cells, rows or {})
         vectors = self._add_level_vectors(vectors, cells)
@@ -181,7 +186,7 @@ class Ranker(FieldModel):
 
     @property
     def _has_encoder(self) -> bool:
-        return self.config.encoder != "none"
+        return self.config.encoder != NO_ENCODER
 
     @property
     def _base_fields(self) -> tuple[Field, ...]:

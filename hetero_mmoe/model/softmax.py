@@ -32,7 +32,7 @@ def compute_softmax_parts(
 ) -> tuple[Float[Array, "*shape N"], Float[Array, "*shape 1"]]:
     """Returns the numerators and the denominator, in float32."""
     logits = jnp.where(mask, logits.astype(jnp.float32), -jnp.inf)
-    largest = _max_of_last_axis(jax.lax.stop_gradient(logits))
+    largest = _find_max_of_last_axis(jax.lax.stop_gradient(logits))
     if null is not None:
         largest = jnp.maximum(largest, jax.lax.stop_gradient(null))
     numerators = jnp.exp(logits - largest)
@@ -43,7 +43,7 @@ def compute_softmax_parts(
     return numerators, jnp.where(denominator > 0, denominator, 1)
 
 
-def _max_of_last_axis(x: Float[Array, "*shape N"]) -> Float[Array, "*shape 1"]:
+def _find_max_of_last_axis(x: Float[Array, "*shape N"]) -> Float[Array, "*shape 1"]:
     """XLA does not vectorise a reduction on CPUs, so a long axis is first folded by elementwise maxima of slices."""
     length = x.shape[-1]
     if length >= _LONG_AXIS:

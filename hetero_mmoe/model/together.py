@@ -1,4 +1,4 @@
-"""Runs modules that differ only in their parameters as one, so that a program does not grow with their number."""
+"""Vectorises modules that differ only in their parameters, so that a program does not grow with their number."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 FEWEST_TO_VECTORISE = 4
-"""The fewest modules worth running together. With fewer, the copies that stacking makes cost more than it saves."""
+"""With fewer modules than this, stacking their parameters costs more than one `vmap` saves."""
 
 
 def apply_vectorised(modules: Sequence[nn.Module], *inputs: Any, without: str = "") -> Any:

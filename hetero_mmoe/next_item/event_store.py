@@ -1,4 +1,7 @@
-"""A ranker's store, seen as that of a `next_item` task: its events are the rows, and nothing is copied to disk."""
+"""A ranker's store, seen as that of a `next_item` task: its events are the rows, and nothing is copied to disk.
+
+In such a store the impressions are the events to predict, and their column `event` has those events' rows.
+"""
 
 import dataclasses
 

@@ -66,18 +66,18 @@ class Recommender(FieldModel):
 
     @dropout_follows_key()
     def __call__(
-        self, batch: NextItemBatch, rows: TableRows | None = None, seeds: UInt32[Array, " T"] | None = None
+        self, batch: NextItemBatch, table_rows: TableRows | None = None, seeds: UInt32[Array, " T"] | None = None
     ) -> tuple[Float[Array, "B D"], Float[Array, "items D"]]:
         """Returns the user vector of each target, and the vectors of `batch.items`.
 
         For training, `seeds` are random numbers that switch dropout on.
         """
         timelines, timeline, cutoff, items = jax.tree.map(jnp.asarray, batch)
-        users = self._encode_users(self._make_embedder(timelines, rows, seeds), timeline, cutoff)
-        return users, self.item_vectors(items, rows)
+        users = self._encode_users(self._make_embedder(timelines, table_rows, seeds), timeline, cutoff)
+        return users, self.item_vectors(items, table_rows)
 
-    def item_vectors(self, cells: dict[str, ArrayLike], rows: TableRows | None = None) -> Float[Array, "items D"]:
-        return functools.reduce(jnp.add, self.embed_fields("candidates", cells, rows or {}).values())
+    def item_vectors(self, cells: dict[str, ArrayLike], table_rows: TableRows | None = None) -> Float[Array, "items D"]:
+        return functools.reduce(jnp.add, self.embed_fields("candidates", cells, table_rows or {}).values())
 
     @nn.nowrap
     def initial_state(self, timelines: Timelines) -> RecommenderState:
@@ -156,9 +156,9 @@ class Recommender(FieldModel):
 
     @nn.nowrap
     def _make_embedder(
-        self, timelines: Timelines, rows: TableRows | None = None, seeds: UInt32[Array, " T"] | None = None
+        self, timelines: Timelines, table_rows: TableRows | None = None, seeds: UInt32[Array, " T"] | None = None
     ) -> ScaledEmbedder:
-        embed = self.make_event_embedder(timelines, rows)
+        embed = self.make_event_embedder(timelines, table_rows)
         return ScaledEmbedder(embed.model, embed.timelines, embed.table_rows, seeds)
 
 

@@ -42,7 +42,7 @@ def read_pretraining(ranker: Fitted) -> Pretraining | None:
     return Pretraining(saved["until"], resolve_plain_keys(flatten(saved["config"])), Fitted.from_json(saved["fitted"]))
 
 
-def open_next_item_run(workdir: Workdir) -> Workdir:
+def open_next_item_workdir(workdir: Workdir) -> Workdir:
     """Returns the run of the next-item model: the workdir itself, or the one that its ranker trained first."""
     pretraining = read_pretraining(workdir.fitted)
     if not pretraining:

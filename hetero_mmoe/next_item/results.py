@@ -13,7 +13,7 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import rank_gains
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.event_store import as_next_item
-from hetero_mmoe.next_item.pretraining import open_next_item_run, read_pretraining
+from hetero_mmoe.next_item.pretraining import open_next_item_workdir, read_pretraining
 from hetero_mmoe.next_item.ranks import Comparison, RankedRows, Ranks
 from hetero_mmoe.scoring.task_metrics import Scores, compute_task_metrics
 from hetero_mmoe.storage.saved_model import Params, load_best_model
@@ -58,7 +58,7 @@ def add_next_item_results(results: dict[str, Any], workdir: Workdir, store: Stor
     pretraining = read_pretraining(workdir.fitted)
     if not (pretraining and store.description.next_item_beside):
         return results
-    run = open_next_item_run(workdir)
+    run = open_next_item_workdir(workdir)
     scorer = CatalogueScorer(run, as_next_item(store, pretraining.until))
     added, _ = evaluate_recommender(scorer, load_best_model(run.path))
     splits = {split: results[split] | added[split] for split in store.evaluated_splits}

@@ -13,7 +13,7 @@ from jaxtyping import Int
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.next_item.pretraining import add_pretraining, open_next_item_run
+from hetero_mmoe.next_item.pretraining import add_pretraining, open_next_item_workdir
 from hetero_mmoe.plugins import Stage
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir
 from hetero_mmoe.training.step_schedule import StepSchedule
@@ -29,7 +29,7 @@ class NextItemStage(Stage):
         if workdir.fitted.pretraining and not (workdir.path / NEXT_ITEM / "metrics.json").exists():
             from hetero_mmoe.next_item.pretraining_job import pretrain
 
-            pretrain(open_next_item_run(workdir))
+            pretrain(open_next_item_workdir(workdir))
 
     def add_columns(self, workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None) -> Log:
         if not workdir.fitted.pretraining:

@@ -41,7 +41,7 @@ class WindowEncoder(TimelineEncoder):
     def __call__(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
         """Computes the user vector at every position in one pass, and picks those of the candidates."""
         assert isinstance(embed, ScaledEmbedder)
-        tokens = self.encoder.tokens(self.initial_state(timelines), embed(), timelines.time)
+        tokens = self.encoder.encode_tokens(self.initial_state(timelines), embed(), timelines.time)
         after_each_event = self.reader(tokens, timelines.time, tokens.shape[1], embed.seeds)
         before_any_event = jnp.broadcast_to(self.start, after_each_event[:, :1].shape)
         by_cutoff = jnp.concatenate([before_any_event, after_each_event], axis=1)

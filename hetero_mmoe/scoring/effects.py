@@ -1,6 +1,8 @@
 """How much each input moves a ranker's scores, measured by replacing it with the values of training rows.
 
-The inputs are the candidate's fields and, as one more, the user's history. A row that lends its value is a donor.
+The inputs are the candidate's fields and, as one more, the user's history. As in SHAP, the rows that supply the values
+are called the background.
+
 Each replacement is a row of a new log, which is scored as any log is. So whatever follows from an input, such as
 the counts, the match flags and the next-item scores, follows the replacement too, and any encoder or mixture works.
 """
@@ -23,8 +25,8 @@ from hetero_mmoe.storage.workdir import Workdir
 
 HISTORY = "@history"
 _BACKGROUND_ROWS = 16  # for each input of a row that is explained
-_BACKGROUND_SAMPLE = 2**14  # the training rows among which donors are chosen
-_LATEST_SHARE = 0.1  # of the training rows, which lend histories
+_BACKGROUND_SAMPLE = 2**14  # the training rows from which the background is chosen
+_LATEST_SHARE = 0.1  # of the training rows, which supply histories
 _MOST_ROWS_IN_A_LOG = 2**17
 _MOST_CELLS_IN_A_LOG = 2**23
 
@@ -50,7 +52,7 @@ def list_inputs(workdir: Workdir) -> list[str]:
 
 @doing("Measuring the effect of each field")
 def measure_effects(workdir: Workdir, params: Params, log: Log, programs: Programs) -> Effects:
-    """Returns the effects on every row of `log`. All rows have the same donors, so no row affects another's result."""
+    """Returns the effects on every row of `log`. All rows have one background, so none affects another's result."""
     replacer = Replacer(workdir, params, log, workdir.store, programs)
     shape = (len(log), _BACKGROUND_ROWS)
     background = {
@@ -109,9 +111,8 @@ class Replacer:
         for start in range(0, len(rows), part_size):
             part = slice(start, start + part_size)
             log = self._build_log(rows[part], {name: chosen[part] for name, chosen in background.items()}, variants)
-            output = open_scorer(self._workdir, log, programs=self._programs).compute_outputs(
-                self._params, np.arange(len(log))
-            )
+            scorer = open_scorer(self._workdir, log, programs=self._programs)
+            output = scorer.compute_outputs(self._params, np.arange(len(log)))
 
             logits = np.asarray(output.logits, float).reshape(len(rows[part]), variants, -1)
             unchanged = logits[:, 0]
@@ -120,7 +121,7 @@ class Replacer:
             yield Effects(unchanged, gates, unchanged[:, None] - replaced.mean(axis=2))
 
     def _build_log(self, rows: RowNumbers, background: Background, variants: int) -> Log:
-        """Returns a log that has each row as it is, followed by a copy of it for each donor of each input."""
+        """Returns a log that has each row as it is, followed by a copy of it for each input and background row."""
         description = self._log.description
         names = ["user", "time", "start", "end", "hour", "weekday", *map(description.slot, description.features)]
         columns = {name: self._log.impressions[name][rows] for name in names}
@@ -144,9 +145,9 @@ class Replacer:
     def _gather_histories(
         self, rows: RowNumbers, background: Int[np.ndarray, "rows background"]
     ) -> tuple[Columns, Columns, Columns]:
-        """Returns one table of events, the columns that point the rows into it, and those that point the donors.
+        """Returns one table of events, and the columns that point into it: those of the rows, and the background's.
 
-        A donor lends its time too, so that its events keep their ages. The hour and the weekday are fields apart.
+        A background row brings its time too, so that its events keep their ages. The hour and weekday are fields apart.
         """
         blank_event = {name: column[:1] for name, column in self._log.events.items()}
         events, of_rows = _append_histories(blank_event, self._log, rows)
@@ -157,7 +158,7 @@ class Replacer:
 def _append_histories(events: Columns, log: Log, rows: RowNumbers) -> tuple[Columns, Columns]:
     """Returns `events` followed by the histories of some rows of a log, and the rows' columns that point there.
 
-    The users get new numbers, because a donor may be the row's own user, and the two copies must not be counted as one.
+    The users get new numbers. A background row may be of the row's own user, and the copies must not count as one.
     """
     lengths = log.history_lengths(rows)
     starts, user_of_row = np.unique(log.impressions["start"][rows], return_inverse=True)

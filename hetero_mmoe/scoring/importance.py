@@ -23,8 +23,8 @@ _MOST_SAMPLES = 1024
 def measure_importance(workdir: Workdir, params: Params, store: Store, programs: Programs) -> dict[str, Any]:
     """Returns, by task and input, how far the logit moves on average when the input takes a training row's value.
 
-    A sample is a test row with one donor, at random. For a mean over rows, that is far more exact than fewer rows
-    with many donors each. Together the samples take about half as long as scoring the evaluated rows does. With
+    A sample is a test row with one random background row. For a mean over rows, that is far more exact than fewer
+    rows with many each. Together the samples take about half as long as scoring the evaluated rows does. With
     hundreds of inputs that leaves few for each, so a second round spends half of them on the leading inputs.
     """
     replacer = Replacer(workdir, params, store, store, programs)

@@ -109,9 +109,9 @@ class Scorer:
             most_rows = min(len(self.log), _ROWS_IN_A_BATCH, _EVENTS_IN_A_BATCH // (length + 1) + 1)
             layout = self.placement.layout(most_rows, length)
             size = math.prod(layout)
-            class_rows = rows[length_class_of_row == length_class]
-            for start in range(0, len(class_rows), size):
-                yield pad_rows(class_rows[start : start + size], layout), length
+            chosen_rows = rows[length_class_of_row == length_class]
+            for start in range(0, len(chosen_rows), size):
+                yield pad_rows(chosen_rows[start : start + size], layout), length
 
     @functools.cached_property
     def _length_classes(self) -> tuple[int, ...]:
@@ -131,7 +131,7 @@ class Scorer:
         for field, path in sharded_tables.items():
             if path in params:
                 indices = self._model.find_table_rows([field], batch)
-                table_rows[field] = {side: fetch(params[path], at[0]) for side, at in indices.items()}
+                table_rows[field] = {side: fetch(params[path], row_numbers[0]) for side, row_numbers in indices.items()}
         return self._bind(params).embed(batch, table_rows)
 
     def _bind(self, params: Params) -> Any:
@@ -141,7 +141,7 @@ class Scorer:
 class StatefulScorer(Scorer):
     """For an encoder that keeps a state: scores each row from its user's whole history, as serving does.
 
-    It is the `StateReader` of its scan, which calls the four methods from `load` on.
+    `StateScan` runs the loop over the events. It calls back the methods of `StateReader`, which this class implements.
     """
 
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:

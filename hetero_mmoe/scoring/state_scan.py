@@ -29,7 +29,7 @@ _SHAPE_FOR_LONG_HISTORIES = ChunkShape(streams=1, events=1024, histories=64)
 
 
 class EventRanges(NamedTuple):
-    """What a step needs from the log: T timelines, and whatever else its B histories are read with."""
+    """The part of the log that a step of the scan reads: T timelines, and the B histories that end in them."""
 
     start: Int64[np.ndarray, "... T"]  # each timeline is this range of the log's events, padded to `length`
     end: Int64[np.ndarray, "... T"]
@@ -41,7 +41,8 @@ class EventRanges(NamedTuple):
 class StateReader(Protocol):
     """A model's part in a scan. `batch` is a micro-batch of what `gather_batch` returned, and has `timelines`."""
 
-    def gather_batch(self, ranges: EventRanges) -> Any: ...
+    def gather_batch(self, ranges: EventRanges) -> Any:
+        """Returns those events as timelines, with whatever else the histories are read with."""
 
     def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         """Returns a state for each timeline."""
@@ -86,8 +87,10 @@ class StateScan:
     ) -> Any:
         """Returns the results of the histories from `start` to `end`. `rows` name them for the reader, and ascend."""
         is_long = end - start > _LONG_HISTORY
-        groups = [(~is_long, shape), (is_long, _SHAPE_FOR_LONG_HISTORIES)]
-        scans = [self._scan(params, rows[at], start[at], end[at], shape) for at, shape in groups if at.any()]
+        scans = []
+        for chosen, chunk_shape in ((~is_long, shape), (is_long, _SHAPE_FOR_LONG_HISTORIES)):
+            if chosen.any():
+                scans.append(self._scan(params, rows[chosen], start[chosen], end[chosen], chunk_shape))
         return collect_in_order(itertools.chain(*scans))
 
     def _scan(
@@ -136,7 +139,7 @@ class StateScan:
             return jnp.where(is_first, empty, kept)
 
         earlier = jax.tree.map(restart, self._reader.make_initial_states(params, step.batch.timelines), carried)
-        # One pass over the events gives the states at both kinds of cut: first the streams', then the histories'.
+        # Encoding the events once gives the states at both kinds of cut: first the streams', then the histories'.
         timeline = jnp.concatenate([jnp.arange(streams), step.timeline])
         cutoff = jnp.concatenate([step.carried, step.cutoff])
         states = self._reader.update_states(params, step.batch, timeline, cutoff, earlier)

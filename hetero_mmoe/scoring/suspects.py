@@ -14,7 +14,7 @@ from hetero_mmoe.scoring.task_metrics import TaskMetrics, find_counted_rows
 _Column = tuple[str, str, np.ndarray, bool]  # its name in a sentence, advice, its values, and whether they are classes
 
 _MOST_ROWS = 1 << 16
-_USER_ADVICE = "A user's rows share their label, so judge on other users: give `split` files of their own."
+_USER_ADVICE = "A user's rows share their label, so evaluate on other users: give `split` files of their own."
 _FEATURE_ADVICE = "Unless it is known before the outcome, remove it from `features`."
 _EVENT_ADVICE = (
     "If that event follows from the outcome, its time is too early: check `timezone`, and set `history.delay` to more "

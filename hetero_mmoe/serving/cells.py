@@ -16,7 +16,8 @@ def make_blank_candidate(fitted: Fitted) -> Cells:
     cells = {}
     for field in fitted.fields:
         if field.on_candidate:
-            cell_shape = {"id": (2,), "ids": (1, 2), "vector": (field.size,)}.get(field.kind, ())
+            shapes_by_kind = {"id": (2,), "ids": (1, 2), "vector": (field.size,)}
+            cell_shape = shapes_by_kind.get(field.kind, ())
             cells[field.name] = np.zeros((1, *cell_shape), DTYPES[field.kind])
     if fitted.has_counts:
         cells[COUNTS] = np.zeros((1, *UserCounter(fitted).shape), np.float32)
@@ -29,7 +30,7 @@ def repeat_rows(cells: Cells, times: int) -> Cells:
 
 def pad_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the array in this shape. Each axis is cut, or padded with zeros."""
-    overlap = tuple(map(slice, map(min, array.shape, shape)))
+    overlap = tuple(slice(min(old_size, new_size)) for old_size, new_size in zip(array.shape, shape, strict=False))
     padded = np.zeros(shape, array.dtype)
     padded[overlap] = array[overlap]
     return padded

@@ -1,12 +1,15 @@
 """One network as compiled functions of arrays, whether they come from Flax or from an export.
 
 advance(weights, encoder state, event cells, times, count)  -> the encoder state after `count` more events
-score(weights, history, candidate cells, time)              -> a ranker's logits, or the next-item scores that it reads
+score(weights, state, candidate cells, time)                -> a ranker's logits, or the next-item scores that it reads
 user_vector(weights, encoder state)                         -> for a next-item model, which always keeps a state
 item_vectors(weights, item cells)                           -> the same
 
-For an encoder that keeps a state, a `history` is that state's arrays. For any other it is the latest events, as
+For an encoder that keeps a state, `state` is that state's arrays. For any other it is the latest events, as
 (cells, times, count), and there is no `advance`. For a network that reads no events it is ().
+
+These four are the network's *methods*. Exports store their names, which is why the model's `update_state` is called
+`advance` here.
 
 Each shape of argument is compiled apart, so `Runtime` pads events and candidates to a few sizes.
 """
@@ -158,7 +161,7 @@ class Runtime:
         return self.update_state(self.initial_state, events, np.zeros(count, np.int64))
 
     def _pad_state(self, state: StateArrays) -> tuple[Any, int]:
-        """Returns a state as the functions' `padded_state`, and the length that its events were padded to, or 0."""
+        """Returns a state as `score` takes it, and the length that its events were padded to, or 0."""
         if not self.history_length:
             return state, 0
         times, *columns = state
@@ -178,7 +181,7 @@ class Runtime:
 
 
 def name_functions(methods: Iterable[str], keeps_state: bool, history_length: int) -> list[str]:
-    """Returns the names of a network's functions of these `methods`, and of those that advance its encoder's state.
+    """Returns the names of a network's functions of these `methods`, and of those that update its encoder's state.
 
     An exported function takes one number of events. So there is a name for each, such as `score_64` and `score_256`.
     """
@@ -198,7 +201,7 @@ def _join_name(method: str, events: int) -> str:
 
 
 def split_name(name: str) -> tuple[str, int]:
-    """Returns a function's kind and its number of events: score_64 -> (score, 64), score -> (score, 0)."""
+    """Returns a function's method and its number of events: score_64 -> (score, 64), score -> (score, 0)."""
     method, _, events = name.rpartition("_")
     if events.isdecimal():
         return method, int(events)

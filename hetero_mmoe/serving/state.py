@@ -54,10 +54,10 @@ class UserState:
 
     def to_bytes(self) -> bytes:
         """Returns what `Server.load_state` reads."""
-        pieces = [_HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)]
+        blocks = [_HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)]
         for part in self.parts:
-            pieces += [array.astype(array.dtype.newbyteorder("<")).tobytes() for array in part]
-        content = b"".join(pieces)
+            blocks += [array.astype(array.dtype.newbyteorder("<")).tobytes() for array in part]
+        content = b"".join(blocks)
         return content + xxhash.xxh3_64_digest(content)
 
 

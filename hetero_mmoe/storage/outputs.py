@@ -65,7 +65,8 @@ def check_not_input(output: Path, table: str) -> None:
         if not table.startswith("file:"):
             return
         table = unquote(urlsplit(table).path)
-    location, path = files.expand_path(table).resolve(), output.resolve()
+    location = files.expand_path(table).resolve()
+    path = output.resolve()
     if location == path or location in path.parents or _fits(path.parts, location.parts):
         raise InputError(f"The output {output} would overwrite or join the input {table}. Choose another name.")
 

@@ -56,7 +56,7 @@ class Workdir:
 
 
 def open_workdir(path: Path, verify: bool = True) -> Workdir:
-    saved = _read_run(path)
+    saved = _read_run_json(path)
     config = read_saved_config(saved, _load_saved_kinds(path, saved))
     edits = list_edited_code(path, config)  # of a kind that a script or a config file has registered
     if edits:
@@ -70,7 +70,7 @@ def holds_run(path: Path) -> bool:
 
 def list_fields(path: Path) -> list[str]:
     """Returns the names of the fields that the run at `path` reads, if there is a run."""
-    return [field.name for field in read_saved_fitted(_read_run(path)).fields] if holds_run(path) else []
+    return [field.name for field in read_saved_fitted(_read_run_json(path)).fields] if holds_run(path) else []
 
 
 def open_saved_store(path: Path) -> Store:
@@ -86,12 +86,12 @@ def open_saved_store(path: Path) -> Store:
 
 
 def is_warm_start(path: Path) -> bool:
-    return holds_run(path) and bool(read_saved_fitted(_read_run(path)).warm_start)
+    return holds_run(path) and bool(read_saved_fitted(_read_run_json(path)).warm_start)
 
 
 def find_starting_model(path: Path) -> Path | None:
     """Returns the workdir that the run at `path` started from, if it has recorded one and that is still there."""
-    relative = _read_run(path).get("init_from")
+    relative = _read_run_json(path).get("init_from")
     if relative and holds_run(path / relative):
         return (path / relative).resolve()
     return None
@@ -105,7 +105,7 @@ def resolve_for_workdir(path: Path, settings: Settings) -> Config:
     """
     if not holds_run(path):
         return resolve(settings)
-    saved = _read_run(path)
+    saved = _read_run_json(path)
     given = list_given(settings)
     if isinstance(settings, Config):
         settings = resolve(settings)
@@ -135,11 +135,11 @@ def _list_defaulted_keys(saved: dict[str, Any], kind: registry.Kind) -> list[str
 
 def list_changes(path: Path, config: Config) -> list[str]:
     """Returns how every key of `config`, given or not, and the user's code differ from those of the run."""
-    return list_config_changes(_read_run(path), config) + list_edited_code(path, config)
+    return list_config_changes(_read_run_json(path), config) + list_edited_code(path, config)
 
 
 def list_edited_code(path: Path, config: Config) -> list[str]:
-    saved = _read_run(path)
+    saved = _read_run_json(path)
     return list_code_changes(saved, config, lambda: _load_saved_kinds(path, saved))
 
 
@@ -147,7 +147,7 @@ def _is_mended(path: Path, config: Config) -> bool:
     """Returns whether only the user's code has changed, in a run that stopped before it had anything to lose."""
     if any((path / name).exists() for name in _PROGRESS) or not list_edited_code(path, config):
         return False
-    saved = _read_run(path)
+    saved = _read_run_json(path)
     defaulted = tuple(f"{key} " for kind in config.users_kinds.values() for key in _list_defaulted_keys(saved, kind))
     return all(change.startswith(defaulted) for change in list_config_changes(saved, config))
 
@@ -167,7 +167,7 @@ def check_usable(path: Path, config: Config) -> None:
 
 def check_same_data(path: Path, store: Store) -> None:
     if holds_run(path):
-        refuse_changes(path, "other data", list_data_changes(_read_run(path)["data"], store.manifest["identity"]))
+        refuse_changes(path, "other data", list_data_changes(_read_run_json(path)["data"], store.manifest["identity"]))
 
 
 def start_or_resume(
@@ -192,7 +192,7 @@ def start_or_resume(
     if not holds_run(path) or _is_mended(path, config):
         given = set(serialise_config(config)["given"])
         if holds_run(path):
-            given.update(_read_run(path).get("given", ()))
+            given.update(_read_run_json(path).get("given", ()))
             files.remove(path / _CODE)
         choices = choose_settings(config)
         config = fill_defaults(config, choices)
@@ -237,7 +237,7 @@ def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:
     """
     if not holds_run(path):
         return None
-    saved = _read_run(path)
+    saved = _read_run_json(path)
     try:
         config = resolve_for_workdir(path, config)
     except InputError:
@@ -247,7 +247,7 @@ def reopen(path: Path, config: Config, fingerprint: str) -> Workdir | None:
     return Workdir(path, config, read_saved_fitted(saved), open_store(path / _DATA, verify=False))
 
 
-def _read_run(path: Path) -> dict[str, Any]:
+def _read_run_json(path: Path) -> dict[str, Any]:
     if not holds_run(path):
         raise InputError(f"{path} is not a workdir: it has no {_RUN}. Name the folder that `train` wrote.")
     saved = files.read_versioned(path / _RUN, FORMAT_VERSION)

@@ -49,7 +49,7 @@ def _attempt(trial: Trial, tuning: Tuning, store: Store, location: str, say: Cal
 
 
 def _hand_over(winner: Trial, folder: Path) -> None:
-    """The first seed would train the very same model again. With a copy, it only has to be judged."""
+    """The first seed would train the very same model again. With a copy, it only has to be evaluated."""
     if not folder.exists():
         with files.atomic(folder) as partial:
             shutil.copytree(

@@ -9,8 +9,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from hetero_mmoe.metrics import Values
-from hetero_mmoe.model.ranker import Ranker
-from hetero_mmoe.scoring.scorer import Scorer
+from hetero_mmoe.scoring.scorer import Scorer, build_ranker
 from hetero_mmoe.scoring.task_metrics import find_counted_rows
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -36,14 +35,14 @@ def calibrate(params: Params, workdir: Workdir, scorer: Scorer) -> Params:
             shifts[i] = _find_shift(task, logits, weights[sample], mean_label)
     if not shifts.any():
         return params
-    return Ranker(workdir.fitted.fields, workdir.tasks, workdir.config.model).shift_logits(params, shifts)
+    return build_ranker(workdir).shift_logits(params, shifts)
 
 
 def _find_shift(task: Task, logits: Values, weights: Values, mean_label: float) -> float:
     """Returns what to add to the logits for the scores to have that mean, or 0 if nothing within reason does it."""
 
-    def excess(shift: float) -> float:
+    def compute_excess(shift: float) -> float:
         return float(np.average(task.link(logits + shift), weights=weights)) - mean_label
 
-    is_reachable = excess(-_LARGEST_SHIFT) < 0 < excess(_LARGEST_SHIFT)
-    return brentq(excess, -_LARGEST_SHIFT, _LARGEST_SHIFT, xtol=1e-6) if is_reachable else 0.0
+    is_reachable = compute_excess(-_LARGEST_SHIFT) < 0 < compute_excess(_LARGEST_SHIFT)
+    return brentq(compute_excess, -_LARGEST_SHIFT, _LARGEST_SHIFT, xtol=1e-6) if is_reachable else 0.0

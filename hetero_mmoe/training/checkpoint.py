@@ -107,18 +107,14 @@ class Checkpoints:
         state = jax.tree.unflatten(jax.tree.structure(plain_shapes), arrays)
         return packing.pack_like(state._replace(total_steps=shapes.total_steps), shapes)
 
-    def read_squares(self) -> dict[str, Any]:
-        """Returns the latest checkpoint's Adagrad sums, by the paths of their tables."""
+    def read_latest_arrays(self) -> dict[str, Any]:
+        """Returns the latest checkpoint's arrays by their stored names, for a warm start. There may be none."""
         steps = self.list_steps()
         if not steps:
             return {}
         folder = self._states / str(steps[0])
         verify(folder, "Restore it from a copy, or delete that folder to go without.")
-        squares = {}
-        for name, array in read_arrays(folder).items():
-            if name.startswith("tables/") and name.endswith("/squares"):
-                squares[name.removeprefix("tables/").removesuffix("/squares")] = array
-        return squares
+        return read_arrays(folder)
 
     def save_model(self, step: int, params: Params, save_extras: Callable[[Path], None] | None = None) -> None:
         # Until the next checkpoint prunes it, this mark tells a killed run from a copy that has no checkpoints.

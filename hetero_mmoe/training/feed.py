@@ -34,8 +34,13 @@ def build_feed(
     return RowFeed(store, batcher, config, placement)
 
 
+def check_has_requests(store: Store, config: TrainConfig) -> None:
+    """Refuses a log with no requests of several rows, if the loss compares the rows of a request."""
+    group_training_requests(store, config)
+
+
 def group_training_requests(store: Store, config: TrainConfig) -> Requests | None:
-    """Returns the training rows' requests, or None if the loss does not read them."""
+    """Returns the training rows' requests, or None if the loss does not read them. Raises if there are none."""
     loss = build_loss(config)
     if not loss.reads_requests:
         return None
@@ -53,7 +58,7 @@ def group_training_requests(store: Store, config: TrainConfig) -> Requests | Non
 
 
 class Gathered(NamedTuple):
-    """One class of a step. Arrays start with the axes (this process's devices, micro-batches)."""
+    """One length class of a step. Arrays start with the axes (this process's devices, micro-batches)."""
 
     rows: Int[np.ndarray, "devices micro_batches B"]
     batch: Batch
@@ -61,7 +66,7 @@ class Gathered(NamedTuple):
 
 
 class Feed(abc.ABC):
-    """A run's batches. The subclasses differ in the plan's groups: rows, requests or segments."""
+    """A run's batches. The subclasses differ in what the plan keeps together: single rows, requests or segments."""
 
     def __init__(self, store: Store, batcher: Batcher, placement: Placement, plan: Plan) -> None:
         self.plan = plan
@@ -69,18 +74,18 @@ class Feed(abc.ABC):
         self._batcher = batcher
         self._placement = placement
         self._weight_scale = find_weight_scale(store)
-        # For each class: (devices, micro-batches, groups in each).
+        # For each length class: (devices, micro-batches, groups in each).
         self._layouts = list(map(placement.layout, plan.max_groups, plan.length_classes))
 
     def load(self, step: int) -> list[Examples]:
-        """Returns a step's examples for each class of lengths. Arrays start with the axes (devices, micro-batches)."""
+        """Returns a step's examples for each length class. Arrays start with the axes (devices, micro-batches)."""
         examples = []
         for length_class, groups in enumerate(self.plan.choose_groups(step)):
             rows, batch, request = self.gather(length_class, groups)
             targets = self._batcher.gather_targets(rows, self._weight_scale, request)
-            examples.append(
-                Examples(batch, targets, self.plan.draw_seeds(step, rows), self._batcher.gather_categories(rows))
-            )
+            seeds = self.plan.draw_seeds(step, rows)
+            categories = self._batcher.gather_categories(rows)
+            examples.append(Examples(batch, targets, seeds, categories))
         return examples
 
     def count_rows(self, step: int) -> int:
@@ -102,7 +107,7 @@ class Feed(abc.ABC):
         return self._placement.select_local(by_turn.transpose(1, 2, 0))
 
     def _count_max_rows(self) -> list[int]:
-        """Returns, for each class, the most rows that `_distribute` gives to a micro-batch."""
+        """Returns, for each length class, the most rows that `_distribute` gives to a micro-batch."""
         return [self.plan.count_max_rows(index, math.prod(layout[:2])) for index, layout in enumerate(self._layouts)]
 
 
@@ -115,7 +120,10 @@ class RowFeed(Feed):
         super().__init__(store, batcher, placement, Plan(lengths, length_classes, config.train.batch_size, config.seed))
 
     def round_batch_shapes(self, multiple: int) -> None:
-        """Pads each class of a step to a multiple of so many rows."""
+        """Pads each length class of a step to a multiple of so many rows.
+
+        A warm start asks for this, so that each day's slightly different data can reuse one compiled step.
+        """
         row_counts = [-(-count // multiple) * multiple for count in self.plan.max_groups]
         self._layouts = list(map(self._placement.layout, row_counts, self.plan.length_classes))
 
@@ -147,7 +155,11 @@ class RequestFeed(Feed):
         return Gathered(rows, self._batcher.gather_batch(rows, self.plan.length_classes[length_class]), request)
 
     def _lay_out(self, length_class: int) -> tuple[int, int, int]:
-        """All micro-batches are padded to the fullest. So none is meant for fewer rows than two large requests have."""
+        """Returns the numbers of devices, of micro-batches on each, and of requests in a micro-batch.
+
+        Requests are never split, and all micro-batches are padded to the fullest. With small micro-batches, one large
+        request would leave the others mostly padding. So each gets, on average, the rows of two of the largest.
+        """
         step_rows = self.plan.count_max_rows(length_class, 1)
         devices, micro_batches, _ = self._placement.layout(step_rows, self.plan.length_classes[length_class])
         most_micro_batches = max(step_rows // (devices * 2 * int(self._size.max())), 1)

@@ -1,7 +1,8 @@
 """The loss of a batch and its gradients, summed over micro-batches and devices.
 
-A micro-batch is small enough to stay in a core's cache. Every term is a sum over rows, divided by a constant, so the
-result does not depend on how the batch is cut.
+A micro-batch is small enough to stay in a core's cache. The tasks' losses are sums over rows, divided by a constant, so
+they do not depend on how the batch is cut. Two things do: the masks of a module that uses the `dropout` key, of which
+each micro-batch has its own, and a scalar that a module sows as a loss, which it computes from one micro-batch.
 """
 
 from collections.abc import Callable
@@ -69,12 +70,12 @@ def compute_gradients(
         return (dense_gradients, table_gradients), losses
 
     gradients = (optax.tree.zeros_like(params), working.zero_gradients())
-    class_losses = []
+    length_class_losses = []
     for index, examples in enumerate(examples_by_length_class):
         gradients, losses = scan(add_micro_batch, gradients, (working.find_positions(index), examples))
-        class_losses.append(losses)
+        length_class_losses.append(losses)
 
-    sums = jax.tree.map(lambda *parts: jnp.concatenate(parts).sum(axis=0), *class_losses)
+    sums = jax.tree.map(lambda *parts: jnp.concatenate(parts).sum(axis=0), *length_class_losses)
     sums, (dense_gradients, table_gradients) = sum_over_devices((sums, gradients))
     auxiliary = {name: value / sums.real_rows.clip(min=1) for name, value in sums.auxiliary.items()}
     losses = Losses(sums.total / batch_size, sums.tasks / batch_size, auxiliary, sums.real_rows)

@@ -59,17 +59,6 @@ class Job(abc.ABC):
     def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
         """Returns the metrics and the scores of the validation and the test rows."""
 
-    def validate_trained(self, params: Params, trained: Workdir) -> Validation:
-        """Measures a model that comes from another workdir, as it is: no part of it is fitted anew."""
-        return self.validate(params)
-
-    def validate_initial(self, params: Callable[[], Params]) -> Validation | None:
-        """Measures the model before its first step, if that could be the best one. Random weights cannot."""
-        return None
-
-    def round_batch_shapes(self) -> None:  # noqa: B027
-        """Pads the batches to round sizes, so that runs on like data share a compiled step. A job need not."""
-
     def plan_steps(self) -> StepSchedule:
         restarts_tables = any(field.restarts for field in self.workdir.fitted.fields)
         return StepSchedule(self.workdir.config.train, self.feed.steps_per_epoch, restarts_tables)
@@ -91,6 +80,17 @@ class Job(abc.ABC):
     def describe(self) -> Iterator[str]:
         """Yields the lines that the terminal shows before the first step."""
         return describe_decisions(self.list_decisions())
+
+    # The next two exist for a warm start, which keeps the model that it began with if no step improves on that.
+    # A job of your own can leave both as they are.
+
+    def validate_initial(self, params: Callable[[], Params]) -> Validation | None:
+        """Measures the model before its first step, if that could be the best one. Random weights cannot."""
+        return None
+
+    def validate_trained(self, params: Params, trained: Workdir) -> Validation:
+        """Measures a model from another workdir as it is. `validate` may fit parts anew, such as a calibration."""
+        return self.validate(params)
 
 
 class Recipe(Protocol):

@@ -105,6 +105,7 @@ def _take_steps(
         state, report = train_step(state, batch)
         jax.block_until_ready(reports[-1:])  # the host stays one step ahead of the devices, and no more
         reports.append(report)
-        if stop_request.is_set() and jax.process_count() == 1:  # several must stop at the same step, so they go on
+        # Several processes must all stop at one step. So they run on to the next pause, and agree on it there.
+        if stop_request.is_set() and jax.process_count() == 1:
             break
     return state, jax.device_get(reports)

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from hetero_mmoe.batch import Targets, Task
@@ -22,9 +23,13 @@ RowLosses = Float[Array, "B tasks"]
 
 
 def conditional_loss(logits: Logits, targets: Targets, tasks: tuple[Task, ...]) -> RowLosses:
-    """Returns each task's own loss times the row's weight, where all that the task is given is positive."""
+    """Returns each task's own loss times the row's weight, or 0 where the row has no label for the task.
+
+    A task that is `given` another has a label only where that one is positive: an order's loss counts only on clicks.
+    """
     _check_shapes(logits, targets)
-    losses = Task.loss(tasks[0], logits, targets.labels)  # all binary tasks at once
+    # This is `Task.loss` for all columns at once. Those of tasks with another loss are then replaced.
+    losses = optax.sigmoid_binary_cross_entropy(logits, targets.labels)
     for index, task in enumerate(tasks):
         if type(task).loss is not Task.loss:
             losses = losses.at[:, index].set(task.loss(logits[:, index], targets.labels[:, index]))

@@ -50,7 +50,7 @@ class Optimizer:
 
     @staticmethod
     def decay_mask(params: ParamTree) -> Any:
-        """Returns, as a mask for optax, which parameters AdamW decays: all but biases and the scales of norms."""
+        """Returns, as a mask for optax, what AdamW decays: all but biases, norms' scales and `null` logits."""
         return jax.tree.map_with_path(lambda path, _: is_decayed(format_path(path)), params)
 
     def check_contract(self) -> None:

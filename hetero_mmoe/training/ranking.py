@@ -14,15 +14,14 @@ from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
-from hetero_mmoe.model.ranker import Ranker
-from hetero_mmoe.scoring.scorer import build_scorer
+from hetero_mmoe.scoring.scorer import build_ranker, build_scorer
 from hetero_mmoe.scoring.suspects import warn_of_leaks
 from hetero_mmoe.scoring.task_metrics import Scores, combine_losses, compute_task_metrics, warn_of_constant_models
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import compute_scores
 from hetero_mmoe.training.calibration import calibrate
-from hetero_mmoe.training.feed import RowFeed, build_feed, group_training_requests
+from hetero_mmoe.training.feed import build_feed, check_has_requests
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.objective import build_ranking_trainer
 from hetero_mmoe.training.step import Trainer
@@ -33,7 +32,7 @@ class RankingJob(Job):
 
     @staticmethod
     def fit(store: Store, config: Config, folder: Path) -> Fitted:
-        group_training_requests(store, config.train)  # to refuse a log without any before its workdir is made
+        check_has_requests(store, config.train)  # now, so that no workdir is made for a run that cannot start
         fitted = fit(store, config)
         for stage in plugins.find_stages(store.description, config):
             fitted = stage.fit(fitted, store, config, folder)
@@ -47,7 +46,7 @@ class RankingJob(Job):
         store = dataclasses.replace(workdir.store, impressions=log.impressions)
 
         self.workdir = workdir
-        self.model = Ranker(workdir.fitted.fields, workdir.tasks, config.model)
+        self.model = build_ranker(workdir)
         self.placement = Placement(config.train, self.model)
         batcher = Batcher(store, workdir.fitted, config)
         self.feed = build_feed(store, workdir.fitted, config, self.placement, batcher.counts)
@@ -58,10 +57,6 @@ class RankingJob(Job):
         rows = self.workdir.store.rows("train").stop
         shares = [feature["shares"] for feature in self.workdir.fitted.training_only.values()]
         return build_ranking_trainer(self.model, config, steps, rows, shares)
-
-    def round_batch_shapes(self) -> None:
-        if isinstance(self.feed, RowFeed):
-            self.feed.round_batch_shapes(max(self.workdir.config.train.batch_size // 4, 1))
 
     def validate(self, params: Params) -> Validation:
         return self._measure(calibrate(params, self.workdir, self._scorer))

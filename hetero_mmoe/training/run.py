@@ -141,8 +141,9 @@ class Run:
         """Saves the model if its loss is the lowest yet, and ends the run at its last step or by early stopping."""
         progress = self.progress
         self._check_finite("validation score", validation.loss)
-        # Where no validation row has a label the loss stays 0, and the latest model is the best guess.
-        is_best = progress.best_loss is None or validation.loss < progress.best_loss or validation.loss == 0
+        has_improved = progress.best_loss is None or validation.loss < progress.best_loss
+        has_no_labels = validation.loss == 0  # in any validation row. The latest model is then the best guess
+        is_best = has_improved or has_no_labels
         if is_best:
             self._checkpoints.save_model(progress.step, to_host(validation.params), validation.save_extras)
             progress.best_step = progress.step
@@ -150,7 +151,8 @@ class Run:
             progress.evaluations_since_best = 0
         elif self.step_schedule.counts_for_patience(progress.step):
             progress.evaluations_since_best += 1
-        stops_early = 0 < self._config.patience <= progress.evaluations_since_best
+        patience = self._config.patience  # 0 never stops early
+        stops_early = patience > 0 and progress.evaluations_since_best >= patience
         progress.finished = stops_early or progress.step == self.step_schedule.last_step
 
         self._journal.record(progress.step, "valid", validation.metrics)

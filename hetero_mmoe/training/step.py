@@ -38,11 +38,12 @@ class Trainer:
     Attributes:
         model: The ranker, or any other model of fields.
         objective: Runs the model on a micro-batch, and returns the loss.
-        config: The optimizer, its schedule and the size of a batch.
-        total_steps: The length of the schedule.
+        config: The optimizer, its learning-rate schedule and the size of a batch.
+        total_steps: The length of that schedule.
         training_rows: Their number sets the weight of the large tables' L2 penalty.
         extra_params: The first values of parameters that the objective reads, and the model does not.
-        rate_multiplier: Gives a factor for the learning rate of the parameter at a path.
+        rate_multiplier: Gives a factor for the learning rate of the parameter at a path. A warm start uses it to move
+            trained parameters more slowly than new ones.
     """
 
     model: FieldModel
@@ -54,7 +55,7 @@ class Trainer:
     rate_multiplier: Callable[[str], float] = lambda path: 1.0
 
     def step(self, state: TrainState, examples_by_length_class: list[Any]) -> tuple[TrainState, Report]:
-        """Updates the state from one batch, which has examples for each class of lengths, in micro-batches."""
+        """Updates the state from one batch, which has examples for each length class, in micro-batches."""
         config = self.config
         working = self.tables.gather(state, [examples.batch for examples in examples_by_length_class])
         losses, gradients, table_gradients = compute_gradients(
@@ -66,7 +67,7 @@ class Trainer:
         updates = jax.tree.map_with_path(lambda path, x: self.rate_multiplier(format_path(path)) * x, updates)
         params = optax.apply_updates(state.params, updates)
 
-        # A young average forgets faster, or the initial weights would linger in it.
+        # EMA warm-up: the decay is lower in the first steps, so that the random initial weights soon leave the average.
         average_decay = jnp.minimum(config.average, state.step / (state.step + 9))
         average = optax.incremental_update(params, state.average, 1 - average_decay)
 

@@ -1,4 +1,7 @@
-"""What is due at which step of a run. A step's number is that of the updates made so far."""
+"""At which steps a run validates, saves, restarts its tables and ends.
+
+A step's number is that of the updates made so far. The learning rate has another schedule, in optimizers.py.
+"""
 
 import math
 from dataclasses import dataclass

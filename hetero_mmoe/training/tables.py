@@ -1,4 +1,8 @@
-"""Trains the large embedding tables, of which a step reads and updates only the rows that its batch looks up."""
+"""Trains the large embedding tables, of which a step reads and updates only the rows that its batch looks up.
+
+Under every optimizer, tables that are read and updated alike are concatenated into one *pack*. A `path` here names a
+pack, by the parameter path of its first table. A table that is like no other is a pack by itself.
+"""
 
 import collections
 import dataclasses
@@ -25,7 +29,7 @@ from hetero_mmoe.training.working_rows import WorkingRows
 _SMALL_GRADIENT = 0.05  # of one impression's loss
 
 TableWeights = dict[str, Float[Array, "rows columns"]]
-"""By the tables' paths."""
+"""By the packs' paths."""
 Positions = dict[str, dict[str, Int[Array, "fields ..."]]]
 """Where a micro-batch's look-ups are in the working copies: by path, and under it by "events" and "candidates"."""
 LookedUp = dict[str, dict[str, Float[Array, "fields ... columns"]]]
@@ -43,7 +47,7 @@ class WorkingTables(NamedTuple):
     fields: dict[str, list[str]]  # whose tables are packed at each path
 
     def find_positions(self, length_class: int) -> Positions:
-        """Returns the positions for one class of the step's batch, with a leading axis of micro-batches."""
+        """Returns the positions for one length class of the step's batch, with a leading axis of micro-batches."""
         positions = {path: table_rows.positions[length_class] for path, table_rows in self.table_rows.items()}
         return jax.tree.map(lambda array: array.swapaxes(0, 1), positions)
 
@@ -79,7 +83,8 @@ class WorkingTables(NamedTuple):
 class LargeTables:
     """Pure functions of a state's `tables` and `clock`.
 
-    A table is either kept throughout a run, and follows the schedule, or restarts every epoch, at a constant rate.
+    A table is either kept throughout a run, and follows the learning-rate schedule, or restarts every epoch, and has
+    a constant rate.
     """
 
     model: FieldModel
@@ -160,7 +165,12 @@ class LargeTables:
         return not all(field.restarts for field in self._fields.values())
 
     def _read_clock(self, path: str, state: TrainState) -> UInt32[Array, ""]:
-        """The state has one clock. If that follows the schedule, the tables that restart count steps instead."""
+        """Returns the time up to which a pack's rows should have decayed. row_adagrad.py explains the lazy decay.
+
+        In each step, a table's time advances by its share of the full learning rate. For a kept table that share
+        follows the schedule, and `state.clock` sums it. For one that restarts it is always 1, so where a model has both
+        kinds, its time comes from `state.step`.
+        """
         if self._has_kept_tables and self._fields[path].restarts:
             return state.step.astype(jnp.uint32) * TICKS
         return state.clock

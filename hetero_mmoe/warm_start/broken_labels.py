@@ -105,7 +105,7 @@ def _summarise_task(model: Workdir, task: int) -> _Before | None:
         return None
     share = np.average(is_positive[is_counted], weights=store.impressions["weight"][is_counted])
     lowest_auc = 0.0
-    # Without `time`, the warm starts of earlier releases judged learned rows, so their AUC proves nothing.
+    # Without `time`, the warm starts of earlier releases evaluated learned rows, so their AUC proves nothing.
     may_be_flattered = store.manifest.get("earlier_model") and "learned_rows" not in store.manifest["arrays"]
     if (model.path / "metrics.json").exists() and (store.description.time or not may_be_flattered):
         auc = json.loads((model.path / "metrics.json").read_bytes())["test"][model.tasks[task].name].get("auc")

@@ -54,7 +54,7 @@ class RowCarrier:
             is_learned |= ~is_held_out & self._recognised.is_learned[number]
         is_usable = np.stack([rows.pop(f"usable{task}") for task in range(len(self._description.tasks))], axis=1)
         rows["final"] = rows["final"] & is_usable & ~is_learned
-        rows["usable"] = is_usable
+        rows["usable"] = is_usable  # stored: for each task, whether a row that was brought along had its label
         is_dropped = is_learned.all(axis=1)
         self.counts["learned_rows"] += int(is_dropped.sum())
         return {name: column[~is_dropped] for name, column in rows.items()}

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -97,6 +98,15 @@ def build_state(trained: Workdir, workdir: Workdir, trainer: Trainer, example: A
     )
 
 
+def read_squares(folder: Path) -> dict[str, Any]:
+    """Returns the Adagrad sums of a workdir's latest checkpoint, by the paths of their tables."""
+    squares = {}
+    for name, array in Checkpoints(folder).read_latest_arrays().items():
+        if name.startswith("tables/") and name.endswith("/squares"):
+            squares[name.removeprefix("tables/").removesuffix("/squares")] = array
+    return squares
+
+
 class _TrainedArrays:
     """The arrays of the model in `trained`, as the model of the new `workdir` needs them."""
 
@@ -106,7 +116,7 @@ class _TrainedArrays:
         self._trainer = trainer
         self._example = example
         self._params = load_best_model(trained.path)
-        self._squares = Checkpoints(trained.path).read_squares()
+        self._squares = read_squares(trained.path)
         self._new_modules = list_new_modules(workdir)
         old_indices = {task.name: index for index, task in enumerate(trained.tasks)}
         self._old_tasks = [old_indices.get(task.name, _NEW_TASK) for task in workdir.tasks]

@@ -9,6 +9,7 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
+from hetero_mmoe.training.feed import RowFeed
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.state import TrainState
 from hetero_mmoe.training.step import Trainer
@@ -25,7 +26,8 @@ class WarmJob(Job):
         self.workdir = job.workdir
         self.placement = job.placement
         self.feed = job.feed
-        job.round_batch_shapes()  # so that today's step is the one that was compiled yesterday
+        if isinstance(self.feed, RowFeed):  # so that today's step is the one that was compiled yesterday
+            self.feed.round_batch_shapes(max(self.workdir.config.train.batch_size // 4, 1))
 
     def build_trainer(self, steps: int) -> Trainer:
         trainer = self._job.build_trainer(steps)

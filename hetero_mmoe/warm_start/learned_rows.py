@@ -121,6 +121,7 @@ class LearnedRows:
 
     def write(self, folder: ArrayFolder, forgotten: UInt64[np.ndarray, " users"]) -> None:
         """Stores it for the next warm start, without the `forgotten` users' rows."""
+        # These tables of the new store have the keys of the rows that the earlier model was trained on.
         for name, table in {"learned": self._by_time, "learned_rows": self._by_cells}.items():
             is_kept = ~np.isin(table["user"], forgotten)
             folder.append(name, {column: cells[is_kept] for column, cells in table.items()})

@@ -10,7 +10,7 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted
-from hetero_mmoe.data.fitting import fit, id_tallies
+from hetero_mmoe.data.fitting import TrainingCells, fit
 from hetero_mmoe.data.id_tables import count_megabytes
 from hetero_mmoe.data.prepare.row_source import find_row_source
 from hetero_mmoe.data.store import Store
@@ -67,7 +67,7 @@ def _grow_vocabulary(old: Fitted, field: Field, store: Store, config: Config) ->
     if field.common:  # which names rows of the table, so those must stay where they are
         return field, known
     width = min(old.widths.get(field.name, 1), config.data.max_ids)
-    met = merge_tallies(id_tallies(store, field, width))
+    met = merge_tallies(TrainingCells(store).tally_ids(field, width))
     is_new = ~np.isin(met.ids, np.array(known, np.uint64))
     new = Tally(*(column[is_new] for column in met))
 

@@ -72,7 +72,7 @@ def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]
     is_hidden[store.rows("train")] = False
     if is_hidden[store.rows("test")].all():
         raise InputError(
-            f"The model in {workdir.path} was trained on all the test rows of --data, so they cannot judge it. "
+            f"The model in {workdir.path} was trained on all the test rows of --data, so they cannot evaluate it. "
             "Give it newer rows."
         )
     if not is_hidden.any():

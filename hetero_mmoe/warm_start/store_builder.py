@@ -76,6 +76,7 @@ class WarmStoreBuilder(StoreBuilder):
             self._counts |= stage_earlier_events(self._make_field_carrier(), self.database, self._earlier.forget)
         super().write_events()
         if self.description.recommends:
+            # The items that the side tables no longer list, which are not recommended.
             self.folder.append("delisted", {"items": find_delisted(self.description, self.sides, store)})
 
     def write_rows(self, together: Together) -> SplitRanges:

@@ -66,7 +66,7 @@ def test_the_ranker_learns_from_the_scores_and_both_tasks_are_judged(both):
 
 def test_no_row_has_a_score_that_is_earlier_than_an_event_that_was_learned(both):
     run = open_workdir(both[0])
-    learned = run.store.events["time"][find_training_events(pretraining.open_next_item_run(run).store)]
+    learned = run.store.events["time"][find_training_events(pretraining.open_next_item_workdir(run).store)]
     rows = add_next_item_scores(run, run.store).impressions
     has_score = np.isfinite(rows["next_item_lift"])
     assert learned.max() < rows["time"][has_score].min() < rows["time"][run.store.rows("valid")].min()

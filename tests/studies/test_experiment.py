@@ -13,7 +13,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.studies import default_experiment, runner
 from hetero_mmoe.studies.experiment import parse
-from hetero_mmoe.studies.learners.ranker import sizes
+from hetero_mmoe.studies.learners.ranker import count_parameters
 from hetero_mmoe.studies.runs import runs_of
 from tests.runs import ROOT
 from tests.studies.shipped import SHIPPED, shipped
@@ -97,7 +97,7 @@ def test_the_experts_experiment_compares_models_of_one_size():
         batch = Batcher(store, fitted, variant.config).gather_batch(np.arange(2))
         model = Ranker(fitted.fields, store.description.tasks, variant.config.model)
         shapes = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
-        counts.append(sizes(flatten_dict(shapes, sep="/"))["parameters"])
+        counts.append(count_parameters(flatten_dict(shapes, sep="/"))["parameters"])
     assert max(counts) < 1.1 * min(counts)
 
 

@@ -4,7 +4,7 @@ from sklearn.metrics import f1_score
 
 from hetero_mmoe.config import resolve
 from hetero_mmoe.studies.learners.lightgbm import design, earlier_rates
-from hetero_mmoe.studies.learners.ranker import alignment
+from hetero_mmoe.studies.learners.ranker import compute_alignment
 from hetero_mmoe.studies.learners.selection import best_threshold, f1
 from tests.logs import START, prepared, shown
 
@@ -40,8 +40,8 @@ def test_no_input_of_the_trees_depends_on_the_rows_own_label_or_a_later_one(tmp_
 def test_alignment_is_one_for_a_rotation_and_near_zero_for_noise():
     random = np.random.default_rng(0)
     one, other = random.normal(size=(2, 2000, 4))
-    assert alignment(one, 3 * one @ np.linalg.qr(random.normal(size=(4, 4)))[0] + 1) == pytest.approx(1)
-    assert alignment(one, other) < 0.01
+    assert compute_alignment(one, 3 * one @ np.linalg.qr(random.normal(size=(4, 4)))[0] + 1) == pytest.approx(1)
+    assert compute_alignment(one, other) < 0.01
 
 
 def test_the_threshold_has_the_best_f1():

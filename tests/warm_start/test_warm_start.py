@@ -15,8 +15,8 @@ from hetero_mmoe.next_item.job import NextItemJob
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import load_best_model
 from hetero_mmoe.storage.workdir import open_workdir
-from hetero_mmoe.training.checkpoint import Checkpoints
 from hetero_mmoe.training.journal import read_log
+from hetero_mmoe.warm_start.carry_over import read_squares
 from hetero_mmoe.warm_start.differences import list_differences
 from hetero_mmoe.warm_start.earlier import Earlier
 from hetero_mmoe.warm_start.start import WarmStart
@@ -86,8 +86,8 @@ def test_it_keeps_what_was_learned_and_fitted_and_leaves_the_old_workdir_alone(m
         old.fitted.fields,
         old.config.model,
     )
-    for path, squares in Checkpoints(monday).read_squares().items():
-        later = Checkpoints(new.path).read_squares()[path]
+    for path, squares in read_squares(monday).items():
+        later = read_squares(new.path)[path]
         assert (later >= squares).all() and (later > squares).any()
     assert warm(data, monday, tmp_path / "run")["test"] == results["test"]  # the same command resumes
 

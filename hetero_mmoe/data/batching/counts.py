@@ -81,7 +81,7 @@ class UserCounter:
         )
 
     def update(self, kept: KeptCounts, events: Cells, times: Int64[np.ndarray, " events"]) -> KeptCounts:
-        """Returns the counts after `events`, which are in time order and later than all that `held` has counted."""
+        """Returns the counts after `events`, which are in time order and later than all that `kept` has counted."""
         event_totals = Totals.of_events(times, compute_channels(self._fields, events, len(times)))
         groups = zip(_split_groups(kept), self._compute_group_keys(events, len(times)), self._capacities, strict=True)
         arrays: list[np.ndarray] = []

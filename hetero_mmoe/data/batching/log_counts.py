@@ -113,8 +113,8 @@ class LogCounts:
     def _compute_keys(
         self, field: Field, table: Columns, rows: Int64[np.ndarray, " rows"]
     ) -> UInt64[np.ndarray, "rows K"]:
-        pieces = np.array_split(rows, len(rows) // _CELLS_AT_A_TIME + 1)  # a vector's cells are wide
-        return np.concatenate([compute_keys(field, self._gather_cells(table, field, piece)) for piece in pieces])
+        chunks = np.array_split(rows, len(rows) // _CELLS_AT_A_TIME + 1)  # a vector's cells are wide
+        return np.concatenate([compute_keys(field, self._gather_cells(table, field, chunk)) for chunk in chunks])
 
     def _gather_cells(self, table: Columns, field: Field, rows: Int64[np.ndarray, " rows"]) -> np.ndarray:
         column = find_column(self._log, field)

@@ -1,10 +1,11 @@
 """Which rows make up each training step. It follows from the seed and the step, whatever the devices.
 
-Rows are put in classes by the length of their history, and each class is padded to its own length. Every step takes an
-equal share of every class. So a batch is still a fair sample of the rows, short histories do not pay for long ones,
-and all steps have one shape, which compiles once.
+Rows are put in *length classes* by the length of their history, and each length class is padded to its own length.
+Every step takes an equal share of each. So a batch is still a fair sample of the rows, short histories do not pay for
+long ones, and all steps have one shape, which compiles once.
 
-What is shared out are groups: single rows, or groups of rows that must stay together, such as a request.
+Some rows must stay in one step, such as those of a request. So the plan shares out *groups* of rows. By default, each
+row is a group by itself.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jaxtyping import Int, Int64, UInt32
 from hetero_mmoe.hashing import scramble
 
 _ROW_COST = 24  # what the experts cost, in events
-# A class must repay its compilation: by this share of an epoch's cost, and by this many events.
+# A length class must repay its compilation: by this share of an epoch's cost, and by this many events.
 _LEAST_SAVED_SHARE = 0.15
 _LEAST_SAVED_EVENTS = 10**6
 
@@ -47,9 +48,10 @@ def choose_length_classes(
 
 
 class Plan:
-    """Every epoch sorts the groups by class and size, at random among equals, and gives them to the steps in turn.
+    """Every epoch sorts the groups, and gives them to the steps in turn.
 
-    So all steps have about equally many rows, and each has the same number in every epoch.
+    The order is by length class and size, and random among equals. So all steps have about equally many rows, and
+    each has the same number in every epoch.
 
     Args:
         lengths: Each group's number of events. Single rows are the training rows, which come first in a store.
@@ -59,7 +61,7 @@ class Plan:
         sizes: Each group's number of rows, if it is not 1.
 
     Attributes:
-        max_groups: For each class, the most groups in a step.
+        max_groups: For each length class, the most groups in a step.
     """
 
     def __init__(
@@ -76,24 +78,24 @@ class Plan:
         self.steps_per_epoch = min(-(-int(sizes.sum()) // batch_size), len(sizes))  # no step is empty
         self._seed = seed
 
-        group_classes = np.searchsorted(length_classes[:-1], lengths)
+        length_class_of_group = np.searchsorted(length_classes[:-1], lengths)
         largest = int(sizes.max())
-        sort_keys = group_classes * largest + largest - sizes  # by class, and then the largest first
+        sort_keys = length_class_of_group * largest + largest - sizes  # by length class, and then the largest first
         self._sort_keys = sort_keys.astype(np.min_scalar_type(len(length_classes) * largest))
         self._sorted_sizes = sizes[np.argsort(self._sort_keys, kind="stable")]
 
-        class_counts = np.bincount(group_classes, minlength=len(length_classes))
-        self._class_edges = np.r_[0, np.cumsum(class_counts)]
-        self.max_groups: list[int] = np.maximum(-(-class_counts // self.steps_per_epoch), 1).tolist()
+        groups_per_length_class = np.bincount(length_class_of_group, minlength=len(length_classes))
+        self._length_class_edges = np.r_[0, np.cumsum(groups_per_length_class)]
+        self.max_groups: list[int] = np.maximum(-(-groups_per_length_class // self.steps_per_epoch), 1).tolist()
         self._cached_order = functools.lru_cache(maxsize=1)(self._shuffle)
 
     def choose_groups(self, step: int) -> list[Int64[np.ndarray, " groups"]]:
-        """Returns a step's groups for each class, the largest first."""
+        """Returns a step's groups for each length class, the largest first."""
         stride = self.steps_per_epoch
         epoch, step_in_epoch = divmod(step, stride)
         order = self._cached_order(epoch)
         groups = []
-        for start, end in itertools.pairwise(self._class_edges):
+        for start, end in itertools.pairwise(self._length_class_edges):
             first = start + (step_in_epoch - start) % stride
             groups.append(order[first:end:stride])
         return groups
@@ -103,8 +105,8 @@ class Plan:
         return int(self._sorted_sizes[step % self.steps_per_epoch :: self.steps_per_epoch].sum())
 
     def count_max_rows(self, length_class: int, micro_batches: int) -> int:
-        """Returns the most rows in a micro-batch of this class, if a step gives its groups to so many in turn."""
-        sizes = self._sorted_sizes[self._class_edges[length_class] : self._class_edges[length_class + 1]]
+        """Returns the most rows in a micro-batch of a length class, if its groups go to so many in turn."""
+        sizes = self._sorted_sizes[self._length_class_edges[length_class] : self._length_class_edges[length_class + 1]]
         destinations = np.arange(len(sizes)) % (self.steps_per_epoch * micro_batches)
         return int(np.bincount(destinations, weights=sizes).max(initial=1))
 

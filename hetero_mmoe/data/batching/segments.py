@@ -1,4 +1,4 @@
-"""For an encoder that keeps a state: groups of one user's training rows, which share a pass over the timeline."""
+"""For an encoder that keeps a state: groups of one user's training rows, whose events are encoded only once."""
 
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ _LEAST_SPAN = 64  # the events that may always lie between a segment's first and
 
 
 class Segments(NamedTuple):
-    first: Int64[np.ndarray, " segments"]  # row
+    first: Int64[np.ndarray, " segments"]  # the segment's first row
     size: Int64[np.ndarray, " segments"]  # in rows
-    start: Int64[np.ndarray, " segments"]  # the pass's first event
+    start: Int64[np.ndarray, " segments"]  # its timeline is the events from `start` to `end`
     end: Int64[np.ndarray, " segments"]
 
     def list_rows(
@@ -27,9 +27,9 @@ class Segments(NamedTuple):
 
 
 def cut_segments(store: Store, max_rows: int, reach: int, requests: Requests | None = None) -> Segments:
-    """Cuts each user's training rows into even runs. A pass starts `reach` events before its first row.
+    """Cuts each user's training rows into even segments. A timeline starts `reach` events before its first row.
 
-    A group is cut again where many events lie between its rows, so that no pass is much longer than `reach`.
+    A segment is cut again where many events lie between its rows, so that no timeline is much longer than `reach`.
 
     With `requests`, each of which must be one user's, no cut falls inside one. A segment may then have up to a request
     more than `max_rows`, and its rows are positions in the requests' `order`.

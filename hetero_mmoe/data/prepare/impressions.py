@@ -76,14 +76,15 @@ def stage_impressions(row_reader: RowReader, database: Staging, event_reader: Ev
             columns |= {f"label{task}": label for task, label in enumerate(labels.T)}
             columns |= {f"known{task}": own.until * labels[:, task] for task, own in label_times.items()}
             columns |= {"source": np.full(len(chunk), number, np.int8), "position": position}
+            # Only some stores have the next columns. `amount<i>` is the value of a task that is a number.
             columns |= {f"amount{i}": amounts[:, i] for i, task in enumerate(description.tasks) if not task.is_binary}
             if description.request:
                 columns["request"] = row_reader.key(chunk, description.request)
-            for name, slot in description.joining_keys.items():
+            for name, slot in description.joining_keys.items():  # `key<i>`, of a column that only joins a side table
                 columns[slot] = row_reader.key(chunk, name) if name in chunk else blank("id", len(chunk))
-            if not description.is_split_by_time:
+            if not description.is_split_by_time:  # a hash of the features, by which copies of a row are found
                 columns["content"] = row_reader.hash_content(columns, description.features)
-            if not description.time:
+            if not description.time:  # the same, without the features that only number the rows
                 columns["unnumbered"] = row_reader.hash_content(columns, drop_row_numbers(description, columns))
             database.insert("impressions", columns | {"lot": lots(columns)})
         sizes.append(rows)

@@ -36,7 +36,7 @@ def write_side(
     _stage(row_reader, reader, database, number, fields)
     order = "key, known" if row_reader.description.tables[number].time else "key"
     for columns in database.columns(f"SELECT * FROM side{number} ORDER BY {order}"):
-        folder.append(f"side{number}", columns)
+        folder.append(f"side{number}", columns)  # `key`, which is sorted; `known`, a time, if it is dated; the fields
     return folder.read(f"side{number}")
 
 

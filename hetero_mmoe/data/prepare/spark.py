@@ -167,6 +167,7 @@ def _with_counts(context: Any, work: Work, manifest: dict[str, Any], config: Con
     step = min(_ROWS_TO_COUNT, len(rows) // context.defaultParallelism + 1)
     ranges = [(rows[start : start + step],) for start in rows[::step]]
     work = _join(context, work, _each(context, partial(tasks.count, work, fitted, config.data.max_ids), ranges))
+    # The table `counts` has the impressions' lifelong counts, and `counted` says with which fields they were made.
     return manifest | {"arrays": work.arrays, "counted": compute_signature(fitted, config.data.max_ids)}
 
 

@@ -137,7 +137,7 @@ class Probe:
         """Requires that each row's scores stay as they are when `replace` changes what that row must not read."""
         for row in range(ROWS):
             changed = self._score(self._params, replace(self._batch, self._other_batch, row))
-            for before, after in zip(_logits_of(self._scores), _logits_of(changed), strict=True):
+            for before, after in zip(_get_logits(self._scores), _get_logits(changed), strict=True):
                 _require(_is_close(before[row], after[row], _SAME_PROGRAM), rule)
 
     def _check_state_shapes(self) -> None:
@@ -194,7 +194,7 @@ def _add_noise(params: Any) -> Any:
     return jax.tree.map(perturb, params)
 
 
-def _logits_of(scores: _Scores) -> list[np.ndarray]:
+def _get_logits(scores: _Scores) -> list[np.ndarray]:
     return [np.asarray(logits) for logits in (scores.one_pass, scores.from_state) if logits is not None]
 
 

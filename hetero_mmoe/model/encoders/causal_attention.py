@@ -136,7 +136,7 @@ class RunningLatents(nn.Module):
 
     def _softmax(self, logits: Array, mask: Array) -> Array:
         """The softmax over the last axis and the null slot. Heads are the second axis."""
-        mass, weights = _log_sum_and_softmax(logits, mask)
+        mass, weights = _compute_log_sum_and_softmax(logits, mask)
         if self.null is None:
             return weights
         null = jnp.expand_dims(self.null[None], range(2, mass.ndim))
@@ -165,7 +165,7 @@ class RunningLatents(nn.Module):
         """Returns the span of each chunk's first `count` events."""
         times = jnp.concatenate([chunks.previous_time[..., None, :], chunks.time], axis=-2)
         latest_time = jnp.take_along_axis(times, count[..., None, None], axis=-2)
-        ages = _seconds(times, latest_time)
+        ages = _measure_seconds(times, latest_time)
         duration = ages[..., :1]
         age = ages[..., 1:]
 
@@ -173,7 +173,7 @@ class RunningLatents(nn.Module):
         in_summary = jnp.stack([is_counted & (age > 0), is_counted & (age == 0)], axis=-2)
         # The barrier keeps XLA from computing these again for each of their uses.
         logits, in_summary = jax.lax.optimization_barrier((chunks.logits - self._decay(age), in_summary))
-        mass, weights = _log_sum_and_softmax(logits[..., None, :], in_summary[..., None, None, :, :])
+        mass, weights = _compute_log_sum_and_softmax(logits[..., None, :], in_summary[..., None, None, :, :])
         mean = weights.reshape(*mass.shape[:-2], -1, age.shape[-1]) @ chunks.values
         return _Span(Latents(mass, mean.reshape(*mass.shape, -1)), self._decay(duration), duration[..., 0] > 0)
 
@@ -187,7 +187,7 @@ class RunningLatents(nn.Module):
         size = choice.shape[-1]
         previous_time = chunks.previous_time[:, None]
         source_times = jnp.concatenate([previous_time, previous_time, chunks.time], axis=1)
-        age = _seconds(source_times[:, None], chunks.time[:, :, None])
+        age = _measure_seconds(source_times[:, None], chunks.time[:, :, None])
         is_of_earlier_instant = (age > 0).at[:, :, 0].set(True)
         is_visible = is_of_earlier_instant & np.tri(size, size + 2, 1, bool)[None]
 
@@ -207,19 +207,19 @@ def _append(earlier: Latents, span: _Span) -> Latents:
     destination = jnp.where(span.has_new_instant[:, None], np.array([[0, 0, 0, 1]]), np.array([[0, 1, 0, 1]]))
     goes_into = destination[:, None] == np.arange(2)[None, :, None]
     logits = jnp.concatenate([earlier.mass - span.decay, span.latents.mass], axis=-1)
-    mass, weights = _log_sum_and_softmax(logits[..., None, :], goes_into[:, None, None])
+    mass, weights = _compute_log_sum_and_softmax(logits[..., None, :], goes_into[:, None, None])
     means = [latents.mean[..., i, None, :] for latents in (earlier, span.latents) for i in (0, 1)]
     weighted_means = [weights[..., i, None] * mean for i, mean in enumerate(means)]
     return Latents(mass, functools.reduce(jnp.add, weighted_means))
 
 
-def _seconds(earlier: Array, later: Array) -> Array:
+def _measure_seconds(earlier: Array, later: Array) -> Array:
     """Returns the seconds between times. Without the barrier, XLA would work them out again for every latent."""
     seconds = seconds_between(earlier, later)
     return jax.lax.optimization_barrier(jnp.where(seconds > ANOTHER_USER, _FOR_EVER, seconds))
 
 
-def _log_sum_and_softmax(logits: Array, mask: Array) -> tuple[Array, Array]:
+def _compute_log_sum_and_softmax(logits: Array, mask: Array) -> tuple[Array, Array]:
     """Returns the logsumexp and the softmax of the unmasked logits. With none, those are `NOTHING` and zeros."""
     logits = jnp.where(mask, logits, -jnp.inf)
     largest = jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True, initial=NOTHING)

@@ -12,7 +12,7 @@ from hetero_mmoe.model.kinds import build
 from hetero_mmoe.registry import register_encoder
 
 ATTENTION_KEYS = ("model.attention", "model.latents", "model.kv_rank")
-IDLE_WITHOUT_STATE = {"model.window": "it needs model.encoder=streaming"}
+IDLE_WITHOUT_STATE = {"model.window": "it needs an encoder that keeps a state, such as model.encoder=streaming"}
 
 
 class Block(nn.Module):

@@ -140,7 +140,7 @@ class StreamingEncoder(TimelineEncoder):
         short_term, weights = read_window.attend_with_gain(x, normed, history.mask, gain)
         return jnp.stack([x, short_term], axis=1), weights
 
-    def tokens(
+    def encode_tokens(
         self, state: StreamingState, events: Float[Array, "T N D"], time: Int[Array, "T N 2"]
     ) -> Float[Array, "T N D"]:
         """Returns every event's token, as a window would hold it."""
@@ -157,7 +157,7 @@ class StreamingEncoder(TimelineEncoder):
         The gaps have M = N + 1 columns, of which the first is that of the state's latest event.
         """
         times = jnp.concatenate([state.window.time[:, -1:], time], axis=1)
-        gaps = _gaps_between_instants(state.gap, times)
+        gaps = _measure_gaps_between_instants(state.gap, times)
         x = (events + self.gap(encode_duration(gaps[:, 1:]))).astype(self.config.dtype)
         latents_at_cuts = []
         for block, earlier in zip(self.block, state.latents, strict=True):
@@ -166,7 +166,7 @@ class StreamingEncoder(TimelineEncoder):
         return x, tuple(latents_at_cuts), gaps
 
 
-def _gaps_between_instants(first_gap: Float[Array, " T"], times: Int[Array, "T M 2"]) -> Float[Array, "T M"]:
+def _measure_gaps_between_instants(first_gap: Float[Array, " T"], times: Int[Array, "T M 2"]) -> Float[Array, "T M"]:
     """Returns each event's seconds since the instant before its own. Events of one instant all get the same gap."""
     since_previous = jnp.concatenate([first_gap[:, None], seconds_between(times[:, :-1], times[:, 1:])], axis=1)
     position = jnp.arange(since_previous.shape[1])[None]

@@ -26,7 +26,7 @@ class ExportedModel:
     blank_event: Cells
     initial_encoder_state: StateArrays
     history_length: int
-    run: dict[str, Any] | None  # the config and the code, as in a run.json. Before format 4, there is none
+    saved: dict[str, Any] | None  # the config and the code, as in a run.json. Before format 4, there is none
     weight_paths: list[str] | None  # before format 4, there are none
     tasks: tuple[Task, ...] = ()  # of a ranker
     catalogue: ServedCatalogue | None = None  # of a next-item model that recommends

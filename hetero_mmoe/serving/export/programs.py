@@ -40,7 +40,7 @@ class ExportedFunctions:
     def __init__(self, model: ExportedModel, notify: Callable[[str], object]) -> None:
         self._model = model
         self._notify = notify
-        if model.run:
+        if model.saved:
             self._sources = [_deserialise, _rebuild, _rewrap]
         else:  # a config that has to be inferred cannot show the user's own kinds, so the StableHLO is surer
             self._sources = [_deserialise, _rewrap, _rebuild]

@@ -81,7 +81,7 @@ def _read_network(folder: ArrayFolder, manifest: dict[str, Any], fitted: Fitted,
         blank_event=dict(zip(entries["event_fields"], blank_cells, strict=True)),
         initial_encoder_state=tuple(_read_numbered(folder, f"{prefix}blank")),
         history_length=entries["history_length"],
-        run=entries.get("run"),
+        saved=entries.get("run"),
         weight_paths=entries.get("paths"),
     )
 

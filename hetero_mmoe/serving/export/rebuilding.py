@@ -28,8 +28,8 @@ from hetero_mmoe.storage.migrations import read_saved_config
 
 def rebuild_functions(model: ExportedModel) -> dict[str, Function]:
     """Returns a function for each of the model's programs."""
-    if model.run and model.weight_paths:
-        functions = _build_functions(model, _read_config(model, model.run), model.weight_paths)
+    if model.saved and model.weight_paths:
+        functions = _build_functions(model, _read_config(model, model.saved), model.weight_paths)
     else:
         functions = _infer_functions(model)
     return functions.jit(model.programs)

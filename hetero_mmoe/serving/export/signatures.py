@@ -13,15 +13,15 @@ from hetero_mmoe.serving.runtime import split_name
 from hetero_mmoe.serving.state import StateArrays
 
 
-def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, blank_state: StateArrays) -> tuple[Any, ...]:
+def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, initial_state: StateArrays) -> tuple[Any, ...]:
     """Returns example arrays, or their shapes. The number of candidates is symbolic, so one function takes any."""
     method, events = split_name(name)
     event_times = np.zeros((events, 2), np.int32)
     event_count = np.int32(0)
     if method == "user_vector":
-        return (blank_state,)
+        return (initial_state,)
     if method == "advance":
-        return blank_state, repeat_rows(blank_event, events), event_times, event_count
+        return initial_state, repeat_rows(blank_event, events), event_times, event_count
 
     scope = jax.export.SymbolicScope()
     candidates = _describe_cells(fitted, "on_candidate", "candidates", scope)
@@ -31,7 +31,7 @@ def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, blank_stat
     if method == "item_vectors":
         return (candidates,)
 
-    history: Any = blank_state
+    history: Any = initial_state
     if events:
         history = _describe_cells(fitted, "on_event", events, scope), event_times, event_count
     request_time = np.zeros(2, np.int32)

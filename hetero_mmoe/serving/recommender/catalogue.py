@@ -58,7 +58,7 @@ def _embed_items(
     size = min(count, _ITEMS_AT_A_TIME)
     vectors = np.empty((count, width), np.float32)
     for start in range(0, count, size):
-        rows = np.arange(start, start + size).clip(max=count - 1)  # the last piece repeats an item, to keep the shape
+        rows = np.arange(start, start + size).clip(max=count - 1)  # the last chunk repeats an item, to keep the shape
         columns = item_columns(featuriser, item_ids[rows], LATEST)
         columns = hide_unknown_ids(columns, item_slot, is_known[rows])
         cells = {}

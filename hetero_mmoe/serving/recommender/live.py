@@ -12,7 +12,7 @@ from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.next_item.anchors import ANCHORS, compute_next_item_scores
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.model import Recommender, build_model
-from hetero_mmoe.next_item.pretraining import open_next_item_run
+from hetero_mmoe.next_item.pretraining import open_next_item_workdir
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.model_functions import ModelFunctions, Weights
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue
@@ -58,7 +58,7 @@ def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) 
         methods.append("score")
     if workdir.store.description.recommends:
         methods += ["user_vector", "item_vectors"]
-        catalogue = _build_catalogue(open_next_item_run(workdir), params)
+        catalogue = _build_catalogue(open_next_item_workdir(workdir), params)
 
     model = build_model(config, networks.next_item)
     functions = NextItemFunctions(model, sorted(params), featuriser.make_blank_event(networks.next_item))

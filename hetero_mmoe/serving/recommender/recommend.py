@@ -22,7 +22,7 @@ from hetero_mmoe.data.unknown_ids import describe_unknown
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.log_encoder import Histories
-from hetero_mmoe.next_item.pretraining import open_next_item_run
+from hetero_mmoe.next_item.pretraining import open_next_item_workdir
 from hetero_mmoe.next_item.top_items import check_k, top_k
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.saved_model import Params, load_best_model
@@ -100,7 +100,7 @@ def open_recommendations(
         raise InputError(f"The model in {workdir.path} has no `next_item` task, so it cannot recommend. Use `predict`.")
     notation = notation or Notation()
     store = workdir.store
-    next_item_workdir = open_next_item_run(workdir)
+    next_item_workdir = open_next_item_workdir(workdir)
     params = load_best_model(next_item_workdir.path)
     known = known_ids(store)
     newer = newer_tables(store, tables or {}, notation, known)
@@ -142,8 +142,8 @@ def _find_top_items(
     """Each user's history is the events of the scorer's log from `start` to `end`."""
     items = scorer.embed_catalogue(params, LATEST)
     for first in range(0, len(user_names), _USERS_AT_A_TIME):
-        piece = slice(first, first + _USERS_AT_A_TIME)
-        histories = Histories(start[piece], end[piece])
+        chunk = slice(first, first + _USERS_AT_A_TIME)
+        histories = Histories(start[chunk], end[chunk])
         user_vectors = scorer.encode_users(params, histories)
         for group in scorer.group_histories(histories):
             users = first + group

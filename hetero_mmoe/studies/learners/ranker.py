@@ -29,7 +29,8 @@ from hetero_mmoe.training.loop import run_loop, train_and_score
 from hetero_mmoe.training.run import Run as TrainingRun
 from hetero_mmoe.training.set_up import open_job
 
-_PROBED_ROWS, _PROBED_EVENTS = 2048, 2**18
+_PROBED_ROWS = 2048
+_PROBED_EVENTS = 2**18
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
@@ -41,21 +42,22 @@ def learn(run: Run, store: Store) -> Learned:
     runtime.set_up()
     earlier_seconds = Checkpoints(run.folder).read_progress().seconds
     results, scores = train_and_score(run.config, store, run.folder)
-    workdir, params = open_workdir(run.folder), load_best_model(run.folder)
+    workdir = open_workdir(run.folder)
+    params = load_best_model(run.folder)
     positions = trained_tasks(run.config, store)
-    facts = sizes(params) | {key: results["train"][key] for key in ("rows_per_s", "steps", "best_step")}
+    facts = count_parameters(params) | {key: results["train"][key] for key in ("rows_per_s", "steps", "best_step")}
     facts |= {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
     if not store.description.next_item:
         facts |= _probe_experts(workdir, params, positions)
-    return Learned(
-        {split: {name: (i, own[:, i]) for name, i in positions.items()} for split, own in scores.items()},
-        facts | {"collisions": _collisions(workdir)},
-        earlier_seconds,
-    )
+    facts["collisions"] = _measure_collisions(workdir)
+    named_scores = {}
+    for split, split_scores in scores.items():
+        named_scores[split] = {name: (i, split_scores[:, i]) for name, i in positions.items()}
+    return Learned(named_scores, facts, earlier_seconds)
 
 
 def run_trial(trial: Trial, store: Store) -> bool:
-    """Trains until the trial ends or falls behind, and returns whether it was stopped early. It judges no test row."""
+    """Trains until the trial ends or falls behind, and returns whether it was stopped early. It reads no test row."""
     from hetero_mmoe.studies.search import is_poor  # a plain run does without Optuna
 
     runtime.set_up()
@@ -72,7 +74,7 @@ def run_trial(trial: Trial, store: Store) -> bool:
         return not run.progress.finished
 
 
-def sizes(params: Params) -> dict[str, int]:
+def count_parameters(params: Params) -> dict[str, int]:
     in_tables = sum(array.size for path, array in params.items() if path.endswith("ids/table"))
     return {"parameters": sum(array.size for array in params.values()) - in_tables, "table_parameters": in_tables}
 
@@ -99,25 +101,29 @@ def _probe_experts(workdir: Workdir, params: Params, positions: dict[str, int]) 
     sown = variables.get("intermediates", {}).get("mixture", {}).get("expert_outputs")
     if sown:
         expert_outputs = np.asarray(sown[0], float).swapaxes(0, 1)
-        pairs = [alignment(one, other) for one, other in itertools.combinations(expert_outputs, 2)]
+        pairs = [compute_alignment(one, other) for one, other in itertools.combinations(expert_outputs, 2)]
         facts["expert_correlation"] = float(np.mean(pairs)) if pairs else None
     return facts
 
 
-def alignment(one: Float[np.ndarray, "rows W"], other: Float[np.ndarray, "rows W"]) -> float:
+def compute_alignment(one: Float[np.ndarray, "rows W"], other: Float[np.ndarray, "rows W"]) -> float:
     """Linear CKA: a squared correlation of two sets of features, which is 1 if one is a rotation of the other."""
-    one, other = (x - x.mean(axis=0, keepdims=True) for x in (one, other))
+    one = one - one.mean(axis=0, keepdims=True)
+    other = other - other.mean(axis=0, keepdims=True)
     most = np.linalg.norm(one.T @ one) * np.linalg.norm(other.T @ other)
     return float(np.linalg.norm(one.T @ other) ** 2 / most) if most else 0.0
 
 
-def _collisions(workdir: Workdir) -> float | None:
-    """The share of the training rows' items that have all their table rows in common with another."""
-    store, embedding = workdir.store, workdir.config.model.embedding
+def _measure_collisions(workdir: Workdir) -> float | None:
+    """Returns the share of the training rows' items that have all their table rows in common with another."""
+    store = workdir.store
+    embedding = workdir.config.model.embedding
     field = next((f for f in workdir.fitted.fields if f.name == store.manifest["item"] and f.is_large), None)
     if field is None:
         return None
     items = ids.halves(workdir.fitted.apply_vocabulary(field, store.training_items))
     rows = np.asarray(find_concatenated_rows(items[None], [count_table_rows(field, embedding)], embedding))[0]
-    _, counts = np.unique(np.sort(rows) if embedding.combiner == "sum" else rows, axis=0, return_counts=True)
+    if embedding.combiner == "sum":  # in which the order of an id's rows does not matter
+        rows = np.sort(rows)
+    _, counts = np.unique(rows, axis=0, return_counts=True)
     return float(counts[counts > 1].sum() / len(rows))
