@@ -362,7 +362,7 @@ _Section = TypeVar("_Section", bound=Section)
 def replace_values(section: _Section, values: Mapping[str, Any], prefix: str = "") -> _Section:
     """Returns `section` with those `values` that belong to plain keys. They have been checked."""
     changes: dict[str, Any] = {}
-    for setting in dataclasses.fields(section):  # type: ignore[arg-type]
+    for setting in dataclasses.fields(section):
         key = prefix + setting.name
         current = getattr(section, setting.name)
         if isinstance(current, Section):
@@ -374,7 +374,7 @@ def replace_values(section: _Section, values: Mapping[str, Any], prefix: str = "
             changes[setting.name] = current | entries
         elif key in values:
             changes[setting.name] = values[key]
-    return dataclasses.replace(section, **changes)  # type: ignore[type-var]
+    return dataclasses.replace(section, **changes)
 
 
 TYPES: dict[str, Any] = {key: setting.type for key, _, setting in _walk(Config())}

@@ -31,13 +31,14 @@ class ArrayFolder:
             entry = self._entry(table, name, array)
             with self.file(table, name).open("ab") as file:
                 file.write(np.ascontiguousarray(array, entry["dtype"]).data)
-            entry["shape"][0] += len(array)
+            if array.ndim:
+                entry["shape"][0] += len(array)
 
     def file(self, table: str, name: str) -> Path:
         return self.path / f"{table}.{name}.bin"
 
     def _entry(self, table: str, name: str, array: np.ndarray) -> dict[str, Any]:
-        empty = {"dtype": array.dtype.newbyteorder("<").str, "shape": [0, *array.shape[1:]]}
+        empty = {"dtype": array.dtype.newbyteorder("<").str, "shape": [0, *array.shape[1:]] if array.ndim else []}
         return self.index.setdefault(table, {}).setdefault(name, empty)
 
     def length(self, table: str, name: str) -> int:
@@ -56,7 +57,7 @@ def _mapped(path: Path, entry: dict[str, Any]) -> np.ndarray:
                 raise cut_short(path)
             if not size:
                 return np.empty(shape, entry["dtype"])
-            return np.asarray(np.memmap(file, entry["dtype"], "r", shape=shape))
+            return np.asarray(np.memmap(file, entry["dtype"], "r")).reshape(shape)
     except (FileNotFoundError, IsADirectoryError):
         raise cut_short(path) from None
 

@@ -105,8 +105,11 @@ def _check_settings(config: Config) -> None:
         is_allowed["model.null_slot"] = model.null_slot
         is_allowed["model.recency"] = model.recency
     for key, allowed in is_allowed.items():
-        if not allowed:
-            raise InputError(
-                f"That value of {key} does not go with a `next_item` task. Leave the key out. "
-                "docs/recommending.md lists what such a task can be given."
-            )
+        if allowed:
+            continue
+        if key in config.from_preset and key not in config.given:
+            raise InputError(f"The preset {config.preset!r} sets {key} for a ranker, and the task is `next_item`.")
+        raise InputError(
+            f"That value of {key} does not go with a `next_item` task. Leave the key out. "
+            "docs/recommending.md lists what such a task can be given."
+        )

@@ -24,10 +24,14 @@ _OUTPUT_HEADS = re.compile(r"fm/|mixture/(logit_\d+|\w*gate)/")
 _VECTOR_LISTS = (*_NOT_DECAYED, "table", "embedding", "positions", "latents", "decay")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Optimizer:
     """The base of what `train.optimizer` names. A subclass's fields become the config keys `train.NAME.FIELD`.
 
     It is given the model's own tree of parameters, without the large tables, and gradients that are already clipped.
+
+    Attributes:
+        total_steps: The length of the run, for a schedule of your own. It may be a traced array.
 
     Example:
         >>> class Lion(Optimizer):
@@ -38,6 +42,7 @@ class Optimizer:
         >>> Lion(b1=0.95).check_contract()
     """
 
+    total_steps: Any = 1000
     role: ClassVar = "optimizer"
     shared_keys: ClassVar[tuple[str, ...]] = ()  # fields that take the value of the key `train.FIELD`
 
@@ -47,6 +52,10 @@ class Optimizer:
     def build(self, learning_rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
         """Returns the transformation. Its updates are added to the parameters, and its state may be any pytree."""
         raise NotImplementedError(f"{type(self).__name__} needs a method build(learning_rate, weight_decay).")
+
+    def read_eval_params(self, state: optax.OptState, params: ParamTree) -> ParamTree:
+        """Returns the parameters to average and evaluate. A schedule-free optimizer has others than it trains."""
+        return params
 
     @staticmethod
     def decay_mask(params: ParamTree) -> Any:
@@ -74,7 +83,8 @@ class Optimizer:
             return optax.apply_updates(params, updates), state
 
         transformation = self.build(optax.constant_schedule(0.01), 0.01)
-        require(isinstance(transformation, optax.GradientTransformation), "`build` must return an optax transformation")
+        is_transformation = hasattr(transformation, "init") and hasattr(transformation, "update")
+        require(is_transformation, "`build` must return an optax transformation")
         transformation = optax.with_extra_args_support(transformation)
 
         random = np.random.default_rng(0)
@@ -166,24 +176,30 @@ def build_learning_rate_schedule(config: TrainConfig, total_steps: int | jax.Arr
     return schedule
 
 
-def build_optimizer(config: TrainConfig, total_steps: int | jax.Array) -> optax.GradientTransformationExtraArgs:
-    """Returns clipping, followed by `train.optimizer`."""
-    schedule = build_learning_rate_schedule(config, total_steps)
-    optimizer: Optimizer = build("optimizer", config.optimizer, config)
-    chain = optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
-        optimizer.build(lambda step: config.learning_rate * schedule(step), config.weight_decay),
-    )
+class ClippedOptimizer:
+    """Clipping, followed by `train.optimizer`.
 
-    # An optimizer may keep a random key, and only plain arrays can go to the host and into a checkpoint.
-    def init(params: ParamTree) -> optax.OptState:
-        return unwrap_keys(chain.init(params))
+    An optimizer may keep a random key, and only plain arrays can go into a checkpoint. So keys are stored unwrapped.
+    """
 
-    def update(gradients: ParamTree, state: optax.OptState, params: ParamTree = None, **extra: Any) -> Any:
-        updates, state = chain.update(gradients, wrap_keys(state), params, **extra)
+    def __init__(self, config: TrainConfig, total_steps: int | jax.Array) -> None:
+        schedule = build_learning_rate_schedule(config, total_steps)
+        self._optimizer: Optimizer = build("optimizer", config.optimizer, config, total_steps=total_steps)
+        self._chain = optax.chain(
+            optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+            self._optimizer.build(lambda step: config.learning_rate * schedule(step), config.weight_decay),
+        )
+
+    def init(self, params: ParamTree) -> optax.OptState:
+        return unwrap_keys(self._chain.init(params))
+
+    def update(self, gradients: ParamTree, state: optax.OptState, params: ParamTree, **extra: Any) -> Any:
+        updates, state = self._chain.update(gradients, wrap_keys(state), params, **extra)
         return updates, unwrap_keys(state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def read_eval_params(self, state: optax.OptState, params: ParamTree) -> ParamTree:
+        _, state_after_clipping = wrap_keys(state)
+        return self._optimizer.read_eval_params(state_after_clipping, params)
 
 
 def uses_adamw(config: TrainConfig) -> bool:

@@ -18,7 +18,7 @@ from hetero_mmoe.model.fields import FieldModel
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.training import packing
 from hetero_mmoe.training.gradients import Objective, compute_gradients
-from hetero_mmoe.training.optimizers import build_learning_rate_schedule, build_optimizer, is_decayed, uses_adamw
+from hetero_mmoe.training.optimizers import ClippedOptimizer, build_learning_rate_schedule, is_decayed, uses_adamw
 from hetero_mmoe.training.random_keys import make_key
 from hetero_mmoe.training.state import ParamTree, TrainState
 from hetero_mmoe.training.tables import LargeTables
@@ -62,14 +62,15 @@ class Trainer:
             self.model, self.objective, state.params, working, examples_by_length_class, config.batch_size
         )
 
-        optimizer = build_optimizer(config, state.total_steps)
+        optimizer = ClippedOptimizer(config, state.total_steps)
         updates, optimizer_state = optimizer.update(gradients, state.optimizer_state, state.params, value=losses.total)
         updates = jax.tree.map_with_path(lambda path, x: self.rate_multiplier(format_path(path)) * x, updates)
         params = optax.apply_updates(state.params, updates)
 
         # EMA warm-up: the decay is lower in the first steps, so that the random initial weights soon leave the average.
         average_decay = jnp.minimum(config.average, state.step / (state.step + 9))
-        average = optax.incremental_update(params, state.average, 1 - average_decay)
+        eval_params = optimizer.read_eval_params(optimizer_state, params)
+        average = optax.incremental_update(eval_params, state.average, 1 - average_decay)
 
         scheduled_rate = build_learning_rate_schedule(config, state.total_steps)(state.step)
         tables, clock = self.tables.update(state, working, table_gradients, scheduled_rate)
@@ -94,10 +95,12 @@ class Trainer:
         return self.restart_tables(state)
 
     def init_params(self, seed: UInt32[Array, ""], example: Any) -> ParamTree:
-        return self.model.init(make_key(seed), example)["params"] | self.extra_params
+        """They are float32 whatever type a layer asks for, since small updates would be rounded away in bfloat16."""
+        params = self.model.init(make_key(seed), example)["params"] | self.extra_params
+        return optax.tree.cast(params, jnp.float32)
 
     def init_optimizer(self, params: ParamTree) -> optax.OptState:
-        return build_optimizer(self.config, self.total_steps).init(params)
+        return ClippedOptimizer(self.config, self.total_steps).init(params)
 
     def compute_state_shapes(self, example: Any) -> TrainState:
         """Returns a state to fill with stored arrays: it has shapes in their place, and this run's `total_steps`."""

@@ -107,7 +107,7 @@ class WarmStart:
         saved = flatten(as_dict(trained))
         given = settings.given if isinstance(settings, Config) else flatten(settings or {})
         inherited = {key: value for key, value in saved.items() if key not in _KEYS_NOT_INHERITED}
-        config = resolve(given, trained.users_kinds | load_imports(given), inherited)
+        config = resolve(given, trained.imported_kinds | trained.users_kinds | load_imports(given), inherited)
         for key, value in flatten(as_dict(config)).items():
             if key.startswith(_FIXED_PREFIXES) and key not in _FREE_KEYS and value != saved.get(key):
                 raise self._make_refusal(f"{key} was {saved.get(key)} and is now {value}")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from hetero_mmoe import imports, model, registry
+from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import resolve
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Attention, Encoder, Expert, HeteroMMoE, Mixture, TimelineEncoder, check_contract
@@ -90,9 +91,18 @@ class Peeking(TimelineEncoder):
         matches = model.match_flag("id", history.cells["store"], candidates.cells["store"])
         position = model.select_top_k(matches, selectable, 2)
         timeline = jnp.arange(len(position)) if self.leak == "takes the row as its timeline" else candidates.timeline
-        mask = position <= candidates.cutoff[:, None] - (self.leak != "is off by one")
-        total = jnp.where(mask[..., None], embed(timeline[:, None], position + (self.leak == "is off by one")), 0)
+        is_off = self.leak == "is off by one" or (self.leak == "is off by one in training" and self.has_rng("dropout"))
+        mask = position <= candidates.cutoff[:, None] - (not is_off)
+        total = jnp.where(mask[..., None], embed(timeline[:, None], position + is_off), 0)
+        if self.leak == "asks whether any event matches":
+            total += matches.max(axis=1)[:, None, None]
         return nn.Dense(self.config.width, kernel_init=nn.initializers.zeros)(total), None
+
+
+class SowingByTimeline(TimelineEncoder):
+    def __call__(self, candidates, timelines, embed):
+        self.sow("losses", "size", embed().mean(axis=(1, 2)))
+        return candidates.summed[:, None], None
 
 
 class Counting(TimelineEncoder):
@@ -155,6 +165,7 @@ class Squashed(HeteroMMoE):
         (OnlyLogits, {}, "must return the logits"),
         (Unnamed, {}, "would share the layer Dense_0"),
         (Sowing, {}, "auxiliary loss must be a scalar"),
+        (SowingByTimeline, {}, "not for each timeline"),
         pytest.param(Sowing, {"is_finite": False}, "auxiliary losses and gradients must be finite", marks=slow),
         pytest.param(AlwaysNoisy, {}, "has_rng", marks=slow),
         pytest.param(BatchNormed, {}, "other rows", marks=slow),
@@ -179,6 +190,13 @@ def test_classes_that_use_little_of_the_interface_keep_the_contract(cls):
     assert check_contract(cls) is None
 
 
+def test_a_timelines_real_events_are_those_that_some_candidate_sees():
+    zeros = jnp.zeros((3, 2), jnp.int32)
+    candidates = model.Candidates(jnp.zeros((3, 1, 4)), {}, zeros, jnp.array([2, 0, 2]), jnp.array([3, 1, 2]))
+    mask = candidates.mask_timelines(Timelines({}, jnp.zeros((3, 4, 2), jnp.int32)))
+    assert mask.tolist() == [[True, False, False, False], [False] * 4, [True, True, True, False]]
+
+
 def check_before_training(classes, settings):
     with registered(*classes):
         config = resolve(TINY | {"model.experts": "mlp"} | settings)
@@ -192,6 +210,8 @@ def check_before_training(classes, settings):
         ("selects before it masks", "cut-off"),
         pytest.param("masks by time", "cut-off", marks=slow),
         pytest.param("is off by one", "cut-off", marks=slow),
+        pytest.param("is off by one in training", "cut-off.*in training", marks=slow),
+        pytest.param("asks whether any event matches", "cut-off", marks=slow),
         pytest.param("takes the row as its timeline", "other rows", marks=slow),
     ],
 )

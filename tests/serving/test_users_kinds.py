@@ -85,7 +85,7 @@ class Summed(Mixture):
     def __call__(self, fields):
         hidden = nn.Dropout(0.5, deterministic=False)(self.run_experts(fields).sum(axis=1))
         self.sow("losses", "size", 0.01 * jnp.square(hidden).mean())
-        return nn.Dense(self.tasks)(hidden), None
+        return nn.Dense(self.tasks, param_dtype=jnp.bfloat16)(nn.PReLU()(hidden)), None  # PReLU has a scalar parameter
 """
 TRAINING = """
 import optax

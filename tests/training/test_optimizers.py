@@ -129,3 +129,20 @@ def test_any_state_resumes_exactly_and_a_warm_start_may_change_the_optimizer(tmp
     assert coefficients.all()  # a state that began as zeros would never move a matrix
     kernel = "dense/mixture/experts_0/layer_0/kernel"
     assert 0 < np.abs(warm[kernel] - whole[kernel]).max() < 0.05
+
+
+def test_what_is_saved_are_the_parameters_that_the_optimizer_evaluates(tmp_path):
+    with registry.collected() as kinds:
+
+        @register_optimizer("counting")
+        class Counting(Optimizer):
+            def build(self, learning_rate, weight_decay):
+                return optax.MultiSteps(optax.sgd(learning_rate), 3)
+
+            def read_eval_params(self, state, params):
+                return jax.tree.map(lambda array: jnp.full_like(array, state.gradient_step / self.total_steps), params)
+
+    assert Counting().check_contract() is None
+    config = resolve(SMALL | {"train.optimizer": "counting", "train.average": 0}, kinds)
+    train(config, datasets.load(write_day(tmp_path, 0)), tmp_path / "run")
+    np.testing.assert_array_equal(read_arrays(tmp_path / "run/models/4")["mixture/gate/kernel"], 1 / 4)

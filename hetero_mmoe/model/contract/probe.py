@@ -16,6 +16,9 @@ from jaxtyping import Array, Float
 from hetero_mmoe.batch import Batch, Timelines
 from hetero_mmoe.model.contract.random_batches import (
     ROWS,
+    hide_future_from_all,
+    make_future_differ,
+    make_future_match,
     make_random_batch,
     put_another_user_first,
     replace_future,
@@ -30,7 +33,8 @@ _OTHER_PROGRAM = 1e-3  # and between two functions, which round differently
 
 
 class _Scores(NamedTuple):
-    one_pass: Float[Array, "B tasks"]  # as in training
+    one_pass: Float[Array, "B tasks"]  # as in scoring a log
+    in_training: Float[Array, "B tasks"]  # with the dropout key
     from_state: Float[Array, "B tasks"] | None  # as in serving, if the encoder keeps a state
     expert_outputs: Any  # None unless the mixture has sown them
 
@@ -61,12 +65,13 @@ class Probe:
             ) from None
 
     def check_leaks(self) -> None:
-        self._require_no_change(
-            replace_other_rows, "a row's score must not depend on the batch's other rows, or on their timelines"
-        )
-        self._require_no_change(
-            replace_future, "an event that is masked out, being at or after a row's cut-off, must change no score"
-        )
+        """In training a row may depend on the others, as with batch statistics. It may never read its future."""
+        rule = "a row's score must not depend on the batch's other rows, or on their timelines"
+        self._require_no_change(replace_other_rows, rule, in_training=False)
+        rule = "an event that is masked out, being at or after a row's cut-off, must change no score"
+        for replace in (replace_future, make_future_match, make_future_differ):
+            self._require_no_change(replace, rule, in_training=False)
+            self._require_no_change(replace, f"{rule}, also in training", in_training=True)
 
     def check_state(self) -> None:
         if self._has_state:
@@ -133,11 +138,14 @@ class Probe:
             mixtures = [kind.cls for kind in self._model.config.users_kinds if kind.role == "mixture"]
             raise BrokenRule("train.decorrelation needs a mixture that calls `run_experts`", *mixtures)
 
-    def _require_no_change(self, replace: Callable[[Batch, Batch, int], Batch], rule: str) -> None:
+    def _require_no_change(self, replace: Callable[[Batch, Batch, int], Batch], rule: str, in_training: bool) -> None:
         """Requires that each row's scores stay as they are when `replace` changes what that row must not read."""
         for row in range(ROWS):
-            changed = self._score(self._params, replace(self._batch, self._other_batch, row))
-            for before, after in zip(_get_logits(self._scores), _get_logits(changed), strict=True):
+            batches = [self._batch, replace(self._batch, self._other_batch, row)]
+            if in_training:  # so that no other row sees the changed events, and passes them on
+                batches = [hide_future_from_all(batch, row) for batch in batches]
+            logits = [_get_logits(self._score(self._params, batch), in_training) for batch in batches]
+            for before, after in zip(*logits, strict=True):
                 _require(_is_close(before[row], after[row], _SAME_PROGRAM), rule)
 
     def _check_state_shapes(self) -> None:
@@ -156,9 +164,10 @@ class Probe:
     def _compute_scores(self, params: Any, batch: Batch) -> _Scores:
         with jax.default_matmul_precision("highest"):  # or a GPU's rounding would exceed the tolerance
             output, sown = self._model.apply({"params": params}, batch, mutable="intermediates")
+            in_training: Any = self._model.apply({"params": params}, batch, rngs={"dropout": jax.random.key(1)})
             from_state = _score_in_pieces(self._model.bind({"params": params}), batch) if self._has_state else None
         expert_outputs = sown.get("intermediates", {}).get("mixture", {}).get("expert_outputs")
-        return _Scores(output.logits, from_state, expert_outputs)
+        return _Scores(output.logits, in_training.logits, from_state, expert_outputs)
 
 
 def _score_in_pieces(model: Ranker, batch: Batch) -> Float[Array, "B tasks"]:
@@ -194,8 +203,9 @@ def _add_noise(params: Any) -> Any:
     return jax.tree.map(perturb, params)
 
 
-def _get_logits(scores: _Scores) -> list[np.ndarray]:
-    return [np.asarray(logits) for logits in (scores.one_pass, scores.from_state) if logits is not None]
+def _get_logits(scores: _Scores, in_training: bool) -> list[np.ndarray]:
+    chosen = [scores.in_training] if in_training else [scores.one_pass, scores.from_state]
+    return [np.asarray(logits) for logits in chosen if logits is not None]
 
 
 def _is_close(first: Any, second: Any, tolerance: float) -> bool:

@@ -26,7 +26,7 @@ class BrokenRule(Exception):
 
 @contextlib.contextmanager
 def checking_shapes(config: ModelConfig, rows: int) -> Iterator[None]:
-    """Inside this, each call of one of the config's outside classes is checked as it returns, on its real inputs."""
+    """Inside this, each call of one of the user's classes is checked as it returns, on its real inputs."""
     classes = {kind.cls for kind in config.users_kinds}
 
     def check_call(method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
@@ -73,9 +73,10 @@ def _check_variables(module: nn.Module, rows: int) -> str | None:
     """Returns the rule that the module's variables break, if any."""
     others = sorted(set(module.variables) - {"params", "losses", "intermediates"})
     if others:
-        return f"it must keep only `params`, and it has `{others[0]}`"
+        advice = ". LayerNorm needs no running statistics" if "batch_stats" in others else ""
+        return f"it must keep only `params`, and it has `{others[0]}`{advice}"
     if any(jnp.shape(loss) not in ((), (rows,)) for loss in jax.tree.leaves(module.variables.get("losses", {}))):
-        return "an auxiliary loss must be a scalar, or have one value for each row"
+        return "an auxiliary loss must be a scalar, or have one value for each row, and not for each timeline"
     return None
 
 

@@ -53,6 +53,12 @@ class Candidates(NamedTuple):
         age = seconds_between(events.time, self.time[:, None])
         return History(events.fields, events.time, age, distance, mask=(position >= 0) & (distance >= 0))
 
+    def mask_timelines(self, timelines: Timelines) -> Bool[Array, "T N"]:
+        """Returns which events some candidate sees. The others may be padding, which a loss must leave out."""
+        count, length = timelines.time.shape[:2]
+        latest_cutoff = jnp.zeros(count, self.cutoff.dtype).at[self.timeline].max(self.cutoff)
+        return jnp.arange(length)[None] < latest_cutoff[:, None]
+
     def hide_fields(self) -> "Candidates":
         """Returns the candidates with zero vectors and missing cells, for a pass that must not know the item."""
         return self._replace(vectors=jnp.zeros_like(self.vectors), cells=jax.tree.map(_make_missing, self.cells))
