@@ -12,6 +12,7 @@ import inspect
 import symtable
 import sysconfig
 import textwrap
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,12 @@ def checksum(cls: type) -> str:
     file = file.resolve()
     code = _UsedCode(file.parents[depth], cls.__module__)
     code.add_class(file, cls.__qualname__)
+    # One file can make several classes of one name: by a second definition, or by a second call of a factory.
+    earlier_definitions = _count_earlier_definitions(cls, file)
+    if earlier_definitions:
+        code.parts.add(f"after {earlier_definitions} definitions")
+    if code.has_factory:
+        code.parts.update(_spell_live_code(_list_bound_values(cls), cls.__module__, set()))
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(code.parts)).encode())
 
 
@@ -73,6 +80,48 @@ def checksum_as_before(cls: type) -> str:
     except OSError:  # it was made by a call to `type`
         return _UNKNOWN
     return xxhash.xxh3_64_hexdigest(content)
+
+
+def _count_earlier_definitions(cls: type, file: Path) -> int:
+    """Returns how many classes of the same name the file defines above this one."""
+    spans = []
+    for node in ast.walk(ast.Module(_parse(file.read_bytes()), [])):
+        if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+            start = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            spans.append(range(start, (node.end_lineno or start) + 1))
+    if len(spans) < 2:
+        return 0
+    # A class does not know its line, but its methods do. One without methods is placed by the line that registers it.
+    places = [(method.__code__, method.__code__.co_firstlineno) for method in _list_methods(cls)]
+    places += [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+    lines = [line for code, line in places if Path(code.co_filename).resolve() == file]
+    if not lines:  # another file registers it, and sees the last definition
+        return len(spans) - 1
+    lines_inside = [line for line in lines if any(line in span for span in spans)]
+    line = lines_inside[0] if lines_inside else lines[-1]
+    return max(sum(span.start <= line for span in spans) - 1, 0)
+
+
+def _list_methods(cls: type) -> list[Any]:
+    """Returns the functions that are written in the class's body, without Flax's wrappers."""
+    functions = [inspect.unwrap(member) for member in _list_members(cls).values() if inspect.isfunction(member)]
+    return [function for function in functions if function.__code__.co_qualname.startswith(f"{cls.__qualname__}.")]
+
+
+def _list_bound_values(cls: type) -> dict[str, Any]:
+    """Returns what a factory's arguments may have set: a class's defaults, and the variables that its methods keep."""
+    values = {name: member for name, member in _list_members(cls).items() if not name.startswith("_")}
+    for method in _list_methods(cls):
+        values |= _read_closure(method)
+    return values
+
+
+def _read_closure(function: Any) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            values[name] = cell.cell_contents
+    return values
 
 
 def _spell_live_code(value: Any, module: str, seen: set[int]) -> Iterator[str]:
@@ -97,7 +146,9 @@ def _spell_live_code(value: Any, module: str, seen: set[int]) -> Iterator[str]:
                 yield _spell(tree)
                 names = sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
                 used = {name: value.__globals__[name] for name in names if name in value.__globals__}
-                yield from _spell_live_code(used, module, seen)
+                yield from _spell_live_code(used | _read_closure(value), module, seen)
+    elif callable(value) and not getattr(value, "__name__", "_").startswith("_"):  # a library's, such as `nn.relu`
+        yield value.__name__
 
 
 def _list_members(cls: type) -> dict[str, Any]:
@@ -123,10 +174,12 @@ class _UsedCode:
 
     Attributes:
         parts: For each name that was reached, those statements as text.
+        has_factory: Whether the class is made by a function, and depends on its arguments.
     """
 
     def __init__(self, folder: Path, module: str) -> None:
         self.parts: set[str] = set()
+        self.has_factory = False
         self._folder = folder
         self._module = module
         self._scopes: dict[Path, _Scope] = {}
@@ -146,6 +199,7 @@ class _UsedCode:
         self._follow(scope, (name,))
         used_names = {reference[0] for followed_scope, reference in self._followed if followed_scope is scope}
         if not self.parts or parameters & used_names:  # a factory makes the class, and any call of it may matter
+            self.has_factory = True
             self._add_all(self._read(file))
 
     def _read(self, file: Path) -> _Scope:

@@ -23,7 +23,7 @@ def read(location: str) -> ConfigDict | Mapping[str, Any]:
     """Returns what the file's `get_config` does. Like a script, it may import the files beside it."""
     file = file_of(location)
     if not file.is_file() or file.suffix != ".py":
-        raise InputError(f"--config={location} is not a Python file. A dataset description goes to --data.")
+        raise InputError(f"The config {location} is not a Python file. A dataset description is given as `data`.")
     _, colon, argument = location.partition(".py:")
     arguments = [argument] if colon else []
     folder = str(file.resolve().parent)

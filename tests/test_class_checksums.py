@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import runpy
 import sys
 import types
 
@@ -178,3 +179,50 @@ def test_an_edit_in_a_notebook_is_noticed(old, new, changes, monkeypatch):
         return class_checksums.checksum(notebook.Wide)
 
     assert (run_cells(CELLS) != run_cells([cell.replace(old, new) for cell in CELLS])) == changes
+
+
+SCRIPT = """
+from hetero_mmoe.class_checksums import checksum
+from hetero_mmoe.model import Expert, Mlp
+
+checksums = []
+
+def note(cls):
+    checksums.append(checksum(cls))
+    return cls
+
+def make(scale):
+    @note
+    class Made(Expert):
+        def __call__(self, fields):
+            return scale * fields
+
+@note
+class Mine(Expert):
+    def __call__(self, fields):
+        return fields
+
+@note
+class Mine(Expert):
+    def __call__(self, fields):
+        return -fields
+
+@note
+class Bare(Mlp):
+    hidden: tuple = (4,)
+
+@note
+class Bare(Mlp):
+    hidden: tuple = (8,)
+
+make(1)
+make(2)
+"""
+
+
+def test_classes_of_one_name_in_a_script_differ_and_its_workers_agree(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    in_script = runpy.run_path(str(script), run_name="__main__")["checksums"]
+    assert len(set(in_script)) == 6
+    assert runpy.run_path(str(script), run_name="__mp_main__")["checksums"] == in_script

@@ -76,7 +76,7 @@ def test_any_part_of_the_saved_config_resumes_with_all_of_it(store, tmp_path, se
         ({"model.dcn.rank": 32}, "model.dcn.rank was 2 and is now 32"),
         ({"train.learning_rate": 0.003}, "train.learning_rate was 0.001 and is now 0.003"),
         ({"train.task_weights.order": 1}, "train.task_weights.order was not set"),
-        ({"preset": "published"}, "model.fm was True and is now False"),
+        ({"preset": "published"}, "preset was not set and is now published; model.exact_values was 256"),
     ],
 )
 def test_a_given_key_is_compared_even_at_its_default(store, tmp_path, settings, change):
@@ -98,6 +98,8 @@ def test_a_preset_is_saved_and_does_not_undo_the_users_keys_later(store, tmp_pat
     assert WarmStart(tmp_path).config({"preset": "published"}).model == saved.model
     with pytest.raises(InputError, match="preset was published and is now not set"):
         resolve_for_workdir(tmp_path, {"preset": "none"})
+    with pytest.raises(InputError, match="preset was published and is now not set"):
+        WarmStart(tmp_path).config({"preset": "none"})
 
 
 def test_a_warm_start_takes_a_value_that_equals_the_default(store, tmp_path):
@@ -153,7 +155,7 @@ def test_a_released_run_with_a_checksum_of_the_whole_file_overlooks_a_comment_to
 def test_with_damaged_data_a_run_asks_for_its_description(store, tmp_path, capsys):
     begin(tmp_path, {}, store)
     next((tmp_path / "data").iterdir()).unlink()
-    assert "Give --data" in refusal(["train", f"--workdir={tmp_path}"], capsys)
+    assert "Name the data" in refusal(["train", f"--workdir={tmp_path}"], capsys)
 
 
 def test_from_python_a_run_needs_neither_its_config_nor_its_data(trained, tmp_path):
@@ -177,7 +179,7 @@ def test_a_warm_start_resumes_from_its_workdir_alone_while_its_starting_model_is
     shutil.rmtree(tmp_path / "tuesday")
 
     (moved / "old").rename(moved / "elsewhere")
-    assert "began from another model" in refusal(["train", f"--workdir={moved}/new"], capsys)
+    assert "began from another model, which was not found in" in refusal(["train", f"--workdir={moved}/new"], capsys)
     (moved / "elsewhere").rename(moved / "old")
     main(["train", f"--workdir={moved}/new"])
     assert json.loads((moved / "new/metrics.json").read_text())["test"] == expected

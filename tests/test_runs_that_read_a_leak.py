@@ -45,4 +45,4 @@ def test_keeping_it_needs_a_new_workdir(tmp_path, capsys):
     store = datasets.load(str(leaky(tmp_path)))
     start_or_resume(tmp_path / "run", resolve({}), store, lambda config: fit(store, config))
     said = refusal(["train", f"--data={leaky(tmp_path, keep=['paid'])}", f"--workdir={tmp_path}/run"], capsys)
-    assert '`keep` was not set and is now ["paid"]' in said and "new --workdir" in said
+    assert '`keep` was not set and is now ["paid"]' in said and "new workdir" in said

@@ -1,6 +1,7 @@
 """`fit` and `load`: the two ways to a `Model`."""
 
 import contextlib
+import logging
 import os
 import weakref
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 from hetero_mmoe import config_file, datasets
 from hetero_mmoe.api.model import LOGGER, Model
 from hetero_mmoe.config import Settings
-from hetero_mmoe.data.notes import list_notes, list_warnings
+from hetero_mmoe.data.notes import Fact, list_notes, list_warnings
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices import runtime
+from hetero_mmoe.errors import InputError
+from hetero_mmoe.serving.export import is_export
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.workdir import check_usable, list_fields, open_workdir, resolve_for_workdir
 from hetero_mmoe.training.loop import train
@@ -56,7 +59,10 @@ def fit(
 def load(workdir: PathLike) -> Model:
     """Returns the best model of a folder that `fit`, `Model.save` or the command `train` wrote."""
     runtime.configure_jax()
-    return Model(open_workdir(files.expand_path(workdir).absolute()))
+    folder = files.expand_path(workdir).absolute()
+    if is_export(folder):
+        raise InputError(f"{folder} is an export, and no workdir. Open it with `hetero_mmoe.serving.load`.")
+    return Model(open_workdir(folder))
 
 
 def _train_in(folder: Path, data: datasets.Data | Store, settings: Settings, data_dir: PathLike | None) -> Model:
@@ -69,7 +75,7 @@ def _train_in(folder: Path, data: datasets.Data | Store, settings: Settings, dat
         else:
             store = datasets.load(data, data_dir, config.simulator, frame_cache=frame_cache)
         for note in [*list_notes(store, config), *list_warnings(store, list_fields(folder))]:
-            LOGGER.warning(note)
+            LOGGER.log(logging.INFO if isinstance(note, Fact) else logging.WARNING, note)
         metrics = train(config, store, folder)
     for warning in metrics["warnings"]:
         LOGGER.warning(warning)

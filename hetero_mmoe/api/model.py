@@ -1,5 +1,6 @@
 """A trained model, as Python programs use it."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -26,19 +27,20 @@ from hetero_mmoe.batch import Batch, Targets
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.batching.plain import iterate_split
+from hetero_mmoe.data.prepare.newer_tables import check_table_files
 from hetero_mmoe.data.prepare.scoring_log import NameListener, open_scoring_log
 from hetero_mmoe.data.store import SPLITS, Log
-from hetero_mmoe.errors import InputError, check_choice
+from hetero_mmoe.errors import InputError, check_choice, suggest
 from hetero_mmoe.next_item.model import build_model as build_recommender
 from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.predict import build_schema, score_log
 from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
 from hetero_mmoe.storage import files, outputs
-from hetero_mmoe.storage.saved_model import load_best_model
-from hetero_mmoe.storage.workdir import Workdir
+from hetero_mmoe.storage.saved_model import find_best_step, load_best_model
+from hetero_mmoe.storage.workdir import Workdir, identify_run
 from hetero_mmoe.tables.frames import Location, is_frame, locate, locate_all, tabulate_ids
-from hetero_mmoe.tables.notation import Notation
+from hetero_mmoe.tables.notation import SETTINGS, Notation
 
 LOGGER = logging.getLogger("hetero_mmoe")  # gets what a command would print about doubtful input
 
@@ -47,12 +49,19 @@ Table = Any
 
 
 class Model:
-    """A ranker or a recommender. `hetero_mmoe.fit` and `hetero_mmoe.load` return one."""
+    """A ranker or a recommender. `hetero_mmoe.fit` and `hetero_mmoe.load` return one.
+
+    It stays the model that was loaded. Its parameters and metrics are in memory, but the rest is read from its folder,
+    so a method refuses if what it needs there has been replaced.
+    """
 
     def __init__(self, workdir: Workdir) -> None:
         self._workdir = workdir
         self._description = workdir.store.description
+        self._run = identify_run(workdir.path)
+        self._step = find_best_step(workdir.path)
         self._params = load_best_model(workdir.path)
+        self._metrics_json = self._read_metrics_json()
         self._programs: Programs = {}  # compiled for scoring, and kept from call to call
 
     def __repr__(self) -> str:
@@ -72,10 +81,12 @@ class Model:
     @property
     def metrics(self) -> dict[str, Any]:
         """The content of metrics.json, such as `metrics["test"]["click"]["auc"]`."""
-        path = self.workdir / "metrics.json"
-        if not path.exists():
+        if self._metrics_json is None:  # the run may have finished since
+            self._check_same_step()
+            self._metrics_json = self._read_metrics_json()
+        if self._metrics_json is None:
             raise InputError(f"The run in {self.workdir} has not finished. Resume it, or call `evaluate`.")
-        return json.loads(path.read_text(encoding="utf-8"))
+        return json.loads(self._metrics_json)
 
     def predict(
         self, candidates: Table, events: Table = None, tables: Mapping[str, Table] | None = None, **notation: Any
@@ -85,11 +96,12 @@ class Model:
         Args:
             candidates: Rows like the impressions. They need no labels.
             events: A table of events or a log of labelled impressions, or a list of those. Histories then come from
-                these alone. By default they come from the data that the model was trained on.
+                these alone, so `[]` means no history. By default they come from the model's own data.
             tables: Newer copies of side tables, each under its key column or the name of its file.
             **notation: How the tables are written: `decimal`, `dates`, `encoding`, `separator`, `missing`, `exact_ids`.
         """
         self._check_is_ranker("predict")
+        self._check_same_run()
         with self._open_log(candidates, events, tables, notation) as log:
             batches = score_log(self._workdir, self._params, log, self._programs)
             return pa.Table.from_batches(batches, build_schema(self._workdir))
@@ -102,6 +114,7 @@ class Model:
         The arguments are those of `predict`. Each row is scored 16 times for each field, so pass the rows of interest.
         """
         self._check_is_ranker("explain")
+        self._check_same_run()
         names = IdNames(self._workdir.store)
         with self._open_log(candidates, events, tables, notation, names.add) as log:
             return explain_log(self._workdir, self._params, log, names, self._programs)
@@ -121,19 +134,21 @@ class Model:
         """
         if not self._description.recommends:
             raise InputError("The model has no `next_item` task, so it cannot recommend. Call `predict(frame)`.")
+        self._check_same_step()
         with open_recommendations(
             self._workdir,
             k,
             self._locate_users(users),
             locate_all(events, "events"),
-            tables,
-            Notation(**notation),
+            check_table_files(tables),
+            _make_notation(notation),
             LOGGER.warning,
         ) as recommendations:
             return pa.Table.from_batches(recommendations.batches, SCHEMA)
 
     def embeddings(self, field: str, ids: Any) -> Float32[np.ndarray, "ids width"]:
         """Returns the vector that the model has learned for each of some ids of a field of kind `id` or `ids`."""
+        self._check_same_run()
         return embed_ids(self._workdir, self.module, self._params, field, ids, LOGGER.warning)
 
     def evaluate(self, data: datasets.Data | None = None, all_rows: bool = False) -> dict[str, Any]:
@@ -143,7 +158,11 @@ class Model:
         """
         if all_rows and data is None:
             raise InputError("`all_rows` needs `data`. Leave both out to use the data that the model was trained on.")
+        self._check_same_step()
         results, _ = evaluate_workdir(self._workdir, data, None, all_rows, LOGGER.warning)
+        self._check_same_step()  # another process may be training there
+        for warning in results["warnings"]:
+            LOGGER.warning(warning)
         return results
 
     def save(self, workdir: str | os.PathLike[str]) -> None:
@@ -152,7 +171,9 @@ class Model:
         outputs.check_folder(target)
         if target.resolve().is_relative_to(self.workdir.resolve()):
             raise InputError(f"{target} is inside the model's own folder. Name one beside it.")
+        self._check_same_run()  # before the lock, which would make the folder anew
         with files.locked(self.workdir, wait=False), files.atomic(target) as partial:
+            self._check_same_step()
             shutil.copytree(self.workdir, partial, ignore=_list_temporary_files)
 
     @functools.cached_property
@@ -180,6 +201,7 @@ class Model:
                 in `targets.request`. Only then are batches padded, with rows of weight 0.
         """
         self._check_is_ranker("batches")
+        self._check_same_run()
         check_choice("`split`", split, SPLITS)
         size = self.config.train.batch_size if batch_size is None else batch_size
         if not isinstance(size, int | np.integer) or size < 1:
@@ -205,8 +227,8 @@ class Model:
             self._workdir.store,
             locate(candidates, "candidates"),
             locate_all(events, "events"),
-            tables or {},
-            Notation(**notation),
+            check_table_files(tables),
+            _make_notation(notation),
             LOGGER.warning,
             on_names,
         )
@@ -219,12 +241,44 @@ class Model:
             return locate(users, "users")
         return tabulate_ids(users, str(self._description.user), "users")
 
+    def _read_metrics_json(self) -> str | None:
+        path = self.workdir / "metrics.json"
+        return path.read_text(encoding="utf-8") if path.exists() else None
+
+    def _check_same_run(self) -> None:
+        """Guards what never changes within a run: its data, and a ranker's next-item model."""
+        if identify_run(self.workdir) != self._run:
+            raise InputError(
+                f"This model's files in {self.workdir} have been removed, or replaced by another run's. Call `load` "
+                "for the model that is there now. To keep several models, give each a workdir of its own."
+            )
+
+    def _check_same_step(self) -> None:
+        """Guards the best model's files too, such as a recommender's counts. Further training replaces those."""
+        self._check_same_run()
+        best_step = find_best_step(self.workdir)
+        if best_step != self._step:
+            raise InputError(
+                f"This is the model of step {self._step:,}, and the run in {self.workdir} has trained on to a better "
+                f"one, of step {best_step:,}. Call `load` for that."
+            )
+
     def _check_is_ranker(self, method: str) -> None:
         if self._description.next_item:
             raise InputError(
                 f"`{method}` is for a ranker. This model has a `next_item` task alone, and scores no candidates. "
                 "Call `recommend(users)` for users' best items, or `embeddings(field, ids)` for vectors."
             )
+
+
+def _make_notation(settings: dict[str, Any]) -> Notation:
+    """`settings` are all the keywords that a method did not know, so a misspelled argument is among them."""
+    known = [field.name for field in dataclasses.fields(Notation)]
+    for name in settings:
+        if name not in known:
+            arguments = ["events", "tables", *SETTINGS, "exact_ids"]
+            raise InputError(f"There is no argument `{name}`. {suggest(name, arguments)}")
+    return Notation(**settings)
 
 
 def _list_temporary_files(folder: str, names: list[str]) -> list[str]:

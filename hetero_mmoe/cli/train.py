@@ -71,12 +71,13 @@ def _resumes_with_saved_data(values: flags.FlagValues, workdir: Path) -> bool:
 
 def _open_start(values: flags.FlagValues, workdir: Path) -> "WarmStart | None":
     """Returns the warm start that the flags ask for, or that the run which is resumed began as."""
-    from hetero_mmoe.storage.workdir import find_starting_model
+    from hetero_mmoe.storage.workdir import find_starting_model, holds_run
 
     has_saved_data = _resumes_with_saved_data(values, workdir)
     init_from = values.init_from
     if not init_from and has_saved_data:
-        init_from = find_starting_model(workdir)
+        recorded = find_starting_model(workdir)
+        init_from = recorded if recorded and holds_run(recorded) else None  # training says that it is gone
     if not init_from:
         if values.forget is not None or values.insist:
             raise InputError(

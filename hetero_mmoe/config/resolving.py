@@ -160,7 +160,7 @@ def _check_plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         annotation = _find_type(key)
         if typing.get_origin(annotation) is dict:
-            raise InputError(f"Set config key {key} one entry at a time: --config.{key}.NAME=VALUE.")
+            raise InputError(f"Set config key {key} one entry at a time, as {key}.NAME.")
         if annotation is None:
             checked[key] = tuple(value) if isinstance(value, list) else value
         else:

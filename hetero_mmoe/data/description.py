@@ -1,6 +1,7 @@
 """A dataset description: which tables there are, and what their columns mean."""
 
 import dataclasses
+import datetime
 import functools
 import itertools
 import re
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hetero_mmoe.data import strict_yaml
 from hetero_mmoe.data.clock import Clock
-from hetero_mmoe.data.description_keys import DescriptionKeys, LeaveOneOut, TaskKeys
+from hetero_mmoe.data.description_keys import DescriptionKeys, LeaveOneOut, TaskKeys, spell_duration
 from hetero_mmoe.data.table_settings import Frames, TableKeys
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.schema import BadKey, is_blank
@@ -27,6 +30,11 @@ from hetero_mmoe.tasks import NextItemTask, NumberTask, Task
 
 CALENDAR = {"hour": 24, "weekday": 7}
 _SourceReader = Callable[[Any], Source]
+_WHERE_ITS_TABLE_GOES = {
+    "history": '"history": {"events": frame}',
+    "split": '"split": {"valid": frame, "test": frame}',
+    "tables": '"tables": [{"path": frame, "key": COLUMN}]',
+}
 
 
 @dataclass(frozen=True)
@@ -153,19 +161,25 @@ def from_mapping(content: Mapping[str, Any], folder: Path, trained: dict[str, An
     frames: dict[str, FrameTable] = {}
     keys_by_id: dict[int, str] = {}  # one frame under two keys is one table, as one file would be
 
-    def replace_frames(value: Any, key: str) -> Any:
+    def replace_objects(value: Any, key: str) -> Any:
+        if isinstance(value, np.timedelta64):
+            value = value.astype("timedelta64[us]").item()
+        if isinstance(value, datetime.timedelta):
+            return spell_duration(value)
         if is_frame(value):
+            if key in _WHERE_ITS_TABLE_GOES:
+                raise InputError(f"The description: `{key}` cannot be a table. Write {_WHERE_ITS_TABLE_GOES[key]}.")
             key = keys_by_id.setdefault(id(value), key.removesuffix(".path"))
             if key not in frames:
                 frames[key] = FrameTable(value, key)
             return key
         if isinstance(value, Mapping):
-            return {name: replace_frames(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
+            return {name: replace_objects(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [replace_frames(item, f"{key}[{i}]") for i, item in enumerate(value)]
+            return [replace_objects(item, f"{key}[{i}]") for i, item in enumerate(value)]
         return value
 
-    written = strict_yaml.as_loaded(replace_frames(content, ""))
+    written = strict_yaml.as_loaded(replace_objects(content, ""))
     return parse(_with_defaults_of(trained, written) if trained else written, "The description", folder, frames)
 
 

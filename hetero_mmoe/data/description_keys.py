@@ -1,5 +1,6 @@
 """The keys of a description file, and the rules among them. docs/data.md explains each."""
 
+import datetime
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +22,15 @@ def _microseconds(text: Any) -> int:
     if text != "0":
         raise ValueError(f"cannot be {text!r}. Write a duration such as 500ms, 30s, 15m, 1h or 7d.")
     return 0
+
+
+def spell_duration(duration: datetime.timedelta) -> str:
+    """Returns a duration as a description writes it, in the largest unit that keeps it whole."""
+    microseconds = duration // datetime.timedelta(microseconds=1)
+    for unit in ("d", "h", "m", "s"):
+        if microseconds % MICROSECONDS[unit] == 0:
+            return f"{microseconds // MICROSECONDS[unit]}{unit}"
+    return f"{duration.total_seconds():f}s"
 
 
 def _not_derived(column: str) -> str:

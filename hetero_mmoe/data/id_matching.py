@@ -4,6 +4,8 @@ docs/ids.md has the rules. A table is judged as a whole by `match_ids`. A reques
 must mean the same in every request, so `KnownColumn.respell` judges each id by itself.
 """
 
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +26,7 @@ _LONG_ID = 6  # characters. Two ids of this length do not differ only in spellin
 _IDS_AT_A_TIME = 1 << 14
 _HEXADECIMAL = re.compile(r"[-0-9a-fA-F]{16,}")  # such as a UUID, in which letter case means nothing
 _TOKEN = re.compile(r"[-_0-9a-zA-Z]+")  # may be in base 62 or 64, where letter case tells ids apart
+_BOOLEAN_SPELLINGS = (("false", "true"), ("0", "1"))
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,20 @@ class KnownColumn:
             return np.zeros(len(texts), bool)
         return positions(self.ids, self.encode(as_array(texts))) >= 0
 
+    @functools.cached_property
+    def boolean_renames(self) -> dict[str, str]:
+        """If all known ids are booleans in one spelling: the way there from the other. Otherwise it is empty."""
+        if self.ids is None or self.is_user or not 0 < len(self.ids) <= 2:
+            return {}
+        for spelling, other in itertools.permutations(_BOOLEAN_SPELLINGS):
+            if self.has(spelling).sum() == len(self.ids):
+                return dict(zip(other, spelling, strict=True))
+        return {}
+
     def respell(self, texts: pa.Array) -> pa.Array:
         """Returns a request's ids, with those that break the rule of all known ids spelled by that rule."""
+        if self.boolean_renames:
+            texts = pa.array([self.boolean_renames.get(cell, cell) for cell in texts.to_pylist()], texts.type)
         if self.spelling is None:
             return texts
         cells = texts.to_pylist()
@@ -112,7 +127,7 @@ def match_ids(texts: pa.Array | Sequence[str], known: KnownColumn, place: str, r
     texts = as_array(texts)
     has_letters = pc.not_equal(pc.utf8_lower(texts), pc.utf8_upper(texts))
     words = texts.filter(pc.and_(has_letters, pc.greater_equal(pc.utf8_length(texts), known.shortest_word)))
-    match = Match({}, [])
+    match = _match_booleans(texts, known, place, reference)
     for kind in filter(len, (texts.filter(are_numbers(texts)), words)):
         comparison = _Comparison(kind, known, reference)
         try:
@@ -125,6 +140,15 @@ def match_ids(texts: pa.Array | Sequence[str], known: KnownColumn, place: str, r
         match.renames.update(renames)
         match.notices.extend(f"{place}: {notice}" for notice in comparison.notices(renames))
     return match
+
+
+def _match_booleans(texts: pa.Array, known: KnownColumn, place: str, reference: str) -> Match:
+    """Matches 0 and 1 to false and true, or the reverse."""
+    renames = {old: new for old, new in known.boolean_renames.items() if pc.index(texts, old).as_py() >= 0}
+    if not renames:
+        return Match({}, [])
+    pairs = " and ".join(f"{old!r} for {new!r}" for old, new in renames.items())
+    return Match(renames, [f"{place}: booleans are written unlike in {reference} ({pairs}). They are matched."])
 
 
 class _Ambiguous(Exception):

@@ -10,6 +10,10 @@ from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.time_notes import warn_of_empty_histories
 
 
+class Fact(str):
+    """A note that sound data gets too, and that asks for nothing. Any other note is a warning."""
+
+
 def list_notes(store: Store, config: Config) -> Iterator[str]:
     yield from _describe_events(store)
     yield from store.manifest.get("id_notices", ())
@@ -31,9 +35,11 @@ def list_warnings(store: Store, already_read: Collection[str] = ()) -> Iterator[
 def _describe_events(store: Store) -> Iterator[str]:
     summary = store.manifest["summary"]
     if store.description.history:
-        yield f"Histories draw on {summary['events']:,} events."
+        yield Fact(f"Histories draw on {summary['events']:,} events.")
     if find_row_source(store.description).is_events:
-        yield f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
+        yield Fact(
+            f"The catalogue has {len(store.catalogue):,} items. Training predicts {len(store.training_items):,}."
+        )
     if summary.get("copied_events"):
         yield (
             f"{summary['copied_events']:,} events repeat their user's item within a second, and are taken for copies. "
@@ -52,7 +58,8 @@ def _describe_gaps(store: Store) -> Iterator[str]:
     for table, counts in summary["missing"].items():
         if sizes.get(table):
             gaps = [f"{name} {count:,} ({count / sizes[table]:.1%})" for name, count in counts.items() if count]
-            yield f"Missing values in {table}: {', '.join(gaps) or 'none'}."
+            note = f"Missing values in {table}: {', '.join(gaps) or 'none'}."
+            yield note if gaps else Fact(note)
         anonymous = summary[f"anonymous_{table}"]
         if anonymous:
             yield f"{anonymous:,} {table} have no user, and so no part in any history."
@@ -75,7 +82,9 @@ def _describe_labels(store: Store) -> Iterator[str]:
         recent = sum(split["too_recent"] for split in splits)
         if recent:
             or_learned = ", or were learned before" if store.manifest.get("carried") else ""
-            yield f"{recent:,} rows are too recent for {task.name} to be final{or_learned}: they do not count for it."
+            yield Fact(
+                f"{recent:,} rows are too recent for {task.name} to be final{or_learned}: they do not count for it."
+            )
         training_rate = splits[0]["rate"]
         if not task.is_binary and not training_rate:
             yield f"Warning: {task.name} is above 0 in no training row. Check its label and window."
@@ -109,8 +118,8 @@ def _describe_leaks(store: Store, already_read: Collection[str]) -> Iterator[str
         advice = f"If it is known before the outcome, write {write_keep(description, name)} in the description."
         if name in already_read:
             yield (
-                f"Warning: {name!r} gives away a label, and this run still reads it, as it began in an earlier "
-                f"release. {how} To leave it out, train in a new --workdir."
+                f"Warning: {name!r} gives away a label, and this run still reads it, as it began before that was "
+                f"found. {how} To leave it out, train in a new workdir."
             )
         else:
             yield f"Left out: {name!r} gives away a label. {how} {advice}"

@@ -105,7 +105,14 @@ def are_alike(spellings: Sequence[Spelling]) -> bool:
     differ_in_zeros = merged.width is None and any(spelling.width for spelling in spellings)
     differ_in_case = merged.case is None and any(spelling.case for spelling in spellings)
     differ_in_format = merged.has_formatted and not all(spelling.has_formatted for spelling in spellings)
-    return not (differ_in_zeros or differ_in_case or differ_in_format)
+    return not (differ_in_zeros or differ_in_case or differ_in_format or _may_differ_in_booleans(spellings))
+
+
+def _may_differ_in_booleans(spellings: Sequence[Spelling]) -> bool:
+    """Returns whether one column may have true or false where another has 0 or 1."""
+    has_digits = [spelling.shortest == 1 or 1 in spelling.zero_widths for spelling in spellings]
+    has_words = [bool({len("true"), len("false")} & set(spelling.word_lengths)) for spelling in spellings]
+    return any(has_digits) and any(has_words) and not (all(has_digits) and all(has_words))
 
 
 def are_numbers(texts: pa.Array) -> pa.Array:

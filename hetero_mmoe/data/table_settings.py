@@ -64,7 +64,10 @@ class TableKeys(LogNotation):
     @classmethod
     def _from_path(cls, content: Any) -> Any:
         if isinstance(content, list):
-            raise ValueError("must be one file, folder or glob, or a mapping with that as its `path`.")
+            raise ValueError(
+                "must be one file, folder or glob, or a mapping with that as its `path`. "
+                "Join several DataFrames into one first, as `pd.concat` does."
+            )
         return {"path": content} if isinstance(content, str) else content
 
     def source(self, folder: Path, shared: Notation, expected: tuple[str, ...], frames: Frames | None = None) -> Source:

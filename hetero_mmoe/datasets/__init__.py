@@ -80,10 +80,10 @@ def _load_by_name(
         return public.load(name, folder, prepared)
     if name in made_up.GENERATORS:
         if folder:
-            raise InputError(f"--data={name} is made up, and reads no files. Leave out --data_dir.")
+            raise InputError(f"The data {name} is made up, and reads no files. Leave out `data_dir`.")
         return generated(made_up.GENERATORS[name], name, prepared)
     if folder:
-        raise InputError("--data_dir needs --data: the default data is simulated, and reads no files.")
+        raise InputError("`data_dir` needs `data`: the default data is simulated, and reads no files.")
     with files.scratch() as scratch:
         written = simulated.write(_resolve_simulator(simulator), scratch / "tables", "parquet")
         return prepared(description.load(written))
@@ -102,9 +102,9 @@ def _resolve_simulator(settings: Any) -> SimulatorConfig:
 def _find_description(data: str) -> Path:
     path = files.expand_path(data)
     if not path.is_file():
-        raise InputError(f"--data={data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
+        raise InputError(f"The data {data} is neither a description file nor a dataset's name. {suggest(data, NAMES)}")
     if re.search(r"(?i)\.(csv|tsv|parquet|jsonl|xlsx)(\.(?!ya?ml)\w+)?$", data):
-        raise InputError(f"--data={data} is a table. Pass a YAML file that describes it: `simulate` writes an example.")
+        raise InputError(f"The data {data} is a table. Pass a description of it: `simulate` writes an example.")
     return path
 
 

@@ -108,4 +108,4 @@ def _unpack(archive: Path, folder: Path, dataset: Dataset) -> None:
 
 def _by_hand(dataset: Dataset) -> str:
     inner = f", and the {dataset.inner_archive} in it," if dataset.inner_archive else ""
-    return f"Fetch {dataset.url}, unpack it{inner} into a folder, and pass that folder as --data_dir."
+    return f"Fetch {dataset.url}, unpack it{inner} into a folder, and pass that folder as `data_dir`."

@@ -62,7 +62,7 @@ def draw_gates(gate_use: dict[str, dict[str, float]]) -> Figure:
     return figure
 
 
-def draw_importance(by_task: dict[str, dict[str, float]]) -> Figure:
+def draw_importance(by_task: dict[str, dict[str, float]], standard_errors: dict[str, dict[str, float]]) -> Figure:
     """Draws the inputs that matter most to some task. The panels share one order, so that tasks can be compared."""
     inputs = _choose_inputs(by_task)
     labels = [_shorten(name, _LONGEST_LABEL) for name in inputs]
@@ -77,12 +77,19 @@ def draw_importance(by_task: dict[str, dict[str, float]]) -> Figure:
         panel = figure.add_subplot(rows, columns, i + 1)
         panel.set(title=_shorten(task, _LONGEST_TITLE), xlabel="mean change in the logit")
         bars = panel.barh(range(len(inputs)), values)
-        panel.bar_label(bars, fmt="{:.3f}", padding=3, fontsize="small")
+        texts = [_show_estimate(importances[name], standard_errors[task][name]) for name in inputs]
+        panel.bar_label(bars, texts, padding=3, fontsize="small")
         panel.set_yticks(range(len(inputs)), labels)
         panel.tick_params(labelleft=i % columns == 0)
-        panel.set(xlim=(0, 1.2 * max(*values, 1e-3)), ylim=(len(inputs) - 0.4, -0.6))
+        panel.set(xlim=(0, 1.45 * max(*values, 1e-3)), ylim=(len(inputs) - 0.4, -0.6))
         panel.xaxis.set_major_locator(MaxNLocator(4))
     return figure
+
+
+def _show_estimate(value: float, standard_error: float) -> str:
+    """Rounds both to the error's first digit, and to at most three decimals."""
+    decimals = max(-math.floor(math.log10(max(standard_error, 1e-3))), 0)
+    return f"{value:.{decimals}f} ± {standard_error:.{decimals}f}"
 
 
 def _choose_inputs(by_task: dict[str, dict[str, float]]) -> list[str]:

@@ -97,8 +97,9 @@ def _render_importance(importance: dict[str, Any]) -> Iterator[str]:
     samples = importance["samples"].values()
     text = (
         "How far a test row's logit moves when one input takes its value from a training row, as a mean of "
-        f"{max(samples):,} samples. The input's counts and matches in the history follow it. This shows what the model "
-        "leans on, not what causes the outcome, and fields that say the same thing share their importance."
+        f"{max(samples):,} samples, with its standard error. The input's counts and matches in the history follow it. "
+        "This shows what the model leans on, not what causes the outcome, and fields that say the same thing share "
+        "their importance."
     )
     if len(samples) > LEADING_INPUTS:
         text += (
@@ -107,7 +108,8 @@ def _render_importance(importance: dict[str, Any]) -> Iterator[str]:
         )
     yield page.heading("Importance of each field")
     yield page.text(text)
-    yield page.image(figures.draw_importance(importance["tasks"]), "Mean change in the logit by task and input")
+    figure = figures.draw_importance(importance["tasks"], importance["standard_errors"])
+    yield page.image(figure, "Mean change in the logit by task and input")
 
 
 def _render_slices(results: dict[str, Any], tasks: list[str]) -> Iterator[str]:

@@ -82,7 +82,7 @@ def check_data_fits(workdir: Workdir, store: Store) -> None:
     """Refuses other data unless it has the model's tasks and all its inputs."""
     difference = next(_list_differences(workdir, store), None)
     if difference:
-        raise InputError(f"--data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
+        raise InputError(f"The data does not fit the model in {workdir.path}: {difference}. Describe it alike.")
 
 
 def _list_differences(workdir: Workdir, store: Store) -> Iterator[str]:

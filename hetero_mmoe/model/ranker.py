@@ -103,8 +103,8 @@ class Ranker(FieldModel):
         return Embedded(candidates, self.make_event_embedder(batch.timelines, rows))
 
     @dropout_follows_key()
-    def encode(self, batch: Batch, embedded: Embedded, state: EncoderState = None) -> Encoded:
-        """Returns the experts' input. Given each row's `state`, the encoder reads that instead of the timelines."""
+    def encode(self, batch: Batch, embedded: Embedded, memory: EncoderState = None) -> Encoded:
+        """Returns the experts' input. Given each row's state as `memory`, the encoder reads that, and no timelines."""
         timelines, impressions = jax.tree.map(jnp.asarray, batch)
         candidates = _make_candidates(embedded.candidates, impressions)
         vectors = [embedded.candidates]
@@ -114,15 +114,15 @@ class Ranker(FieldModel):
             vectors.append(self.counts(impressions.counts))
 
         queries = candidates if self.config.target_aware else candidates.hide_fields()
-        if state is not None:
-            intent, attention = self.encoder.read_state(state, queries)
+        if memory is not None:
+            intent, attention = self.encoder.read_state(memory, queries)
             vectors.append(intent)
         elif embedded.events is not None:
             intent, attention = self.encoder.encode_timelines(queries, timelines, embedded.events)
             vectors.append(intent)
 
-        if self.config.window_aggregates and (state is not None or timelines.fields):
-            history = self._gather_aggregated_events(candidates, timelines, state)
+        if self.config.window_aggregates and (memory is not None or timelines.fields):
+            history = self._gather_aggregated_events(candidates, timelines, memory)
             vectors.append(self.aggregates(compute_window_aggregates(self._base_fields, history, candidates.cells)))
         return Encoded(jnp.concatenate(vectors, axis=1), attention)
 

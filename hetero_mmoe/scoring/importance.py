@@ -33,6 +33,7 @@ def measure_importance(workdir: Workdir, params: Params, store: Store, programs:
     rng = np.random.default_rng(0)
     inputs = list_inputs(workdir)
     sums = np.zeros((len(inputs), len(workdir.tasks)))
+    sums_of_squares = np.zeros_like(sums)
     samples = np.zeros(len(inputs), int)
 
     def take_samples(chosen: list[int]) -> None:
@@ -41,16 +42,28 @@ def measure_importance(workdir: Workdir, params: Params, store: Store, programs:
         background = {
             inputs[i]: rng.permutation(replacer.choose_background(inputs[i], len(rows)))[:, None] for i in chosen
         }
-        sums[chosen] += np.abs(replacer.measure(rows, background).effects).sum(axis=0)
+        sizes = np.abs(replacer.measure(rows, background).effects)
+        sums[chosen] += sizes.sum(axis=0)
+        sums_of_squares[chosen] += np.square(sizes).sum(axis=0)
         samples[chosen] += len(rows)
 
     take_samples(list(range(len(inputs))))
     take_samples(find_leading_inputs(sums))
 
+    means = sums / samples[:, None]
+    variances = np.maximum(sums_of_squares / samples[:, None] - means**2, 0)
+    errors = np.sqrt(variances / np.maximum(samples[:, None] - 1, 1))
     by_task = {}
-    for task, means in zip(workdir.tasks, (sums / samples[:, None]).T, strict=True):
-        by_task[task.name] = {inputs[i]: float(means[i]) for i in np.argsort(-means, stable=True)}
-    return {"tasks": by_task, "samples": dict(zip(inputs, samples.tolist(), strict=True))}
+    errors_by_task = {}
+    for column, task in enumerate(workdir.tasks):
+        order = np.argsort(-means[:, column], stable=True)
+        by_task[task.name] = {inputs[i]: float(means[i, column]) for i in order}
+        errors_by_task[task.name] = {inputs[i]: float(errors[i, column]) for i in order}
+    return {
+        "tasks": by_task,
+        "standard_errors": errors_by_task,
+        "samples": dict(zip(inputs, samples.tolist(), strict=True)),
+    }
 
 
 def find_leading_inputs(importances: Float[np.ndarray, "inputs tasks"]) -> list[int]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables, table_number
+from hetero_mmoe.data.prepare.newer_tables import TableFiles, check_table_files, newer_tables, table_number
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.export import is_export
 from hetero_mmoe.serving.export.reader import open_export
@@ -16,13 +16,14 @@ from hetero_mmoe.serving.server import Server
 def open_server(
     path: Path, tables: TableFiles | None = None, notify: Callable[[str], object] = lambda _: None
 ) -> Server:
+    tables = check_table_files(tables)
     if is_export(path):
         server = open_export(path, notify)
     else:
         from hetero_mmoe.serving.live import open_live  # which imports Flax, and an export does without that
 
         server = open_live(path)
-    _check_user_tables_are_given(path, server.featuriser, tables or {})
+    _check_user_tables_are_given(path, server.featuriser, tables)
     if tables:
         return _replace_tables(server, tables, notify)
     return server

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from hetero_mmoe.activity import doing
-from hetero_mmoe.data.prepare.newer_tables import TableFiles
+from hetero_mmoe.data.prepare.newer_tables import TableFiles, check_table_files
 from hetero_mmoe.data.prepare.scoring_log import open_scoring_log
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
@@ -53,10 +53,10 @@ def predict(
     notation = Notation(decimal, dates, encoding, separator, missing, exact_ids=exact_ids)
     output_path = files.expand_path(output)
     candidate_table = locate(candidates, "candidates")
-    event_tables = locate_all(events, "events")
-    side_tables = tables or {}
+    event_tables = locate_all(events, "events") or None  # here, no files mean the model's own events
+    side_tables = check_table_files(tables)
     check_name(output_path)
-    for table in (candidate_table, *event_tables, *side_tables.values()):
+    for table in (candidate_table, *(event_tables or ()), *side_tables.values()):
         if isinstance(table, str | os.PathLike):
             outputs.check_not_input(output_path, os.fspath(table))
 

@@ -46,11 +46,15 @@ def list_config_changes(saved: dict[str, Any], config: Config, among: tuple[str,
     keys += [key for key in before if key.startswith("train.task_weights.") and key not in now]
     if not before["preset"]:  # a run that set a preset's keys one by one has the same model
         keys.remove("preset")
-    changes = []
-    for key in keys:
-        if before.get(key) != now.get(key) and key.startswith(among) and key not in _FREE_TO_CHANGE:
-            changes.append(f"{key} was {_show(before.get(key, 'not set'))} and is now {_show(now.get(key, 'not set'))}")
-    return changes
+    keys = [key for key in keys if key.startswith(among) and key not in _FREE_TO_CHANGE]
+    changed = [key for key in keys if before.get(key) != now.get(key)]
+    if "preset" not in changed and any(key in config.from_preset and key not in config.given for key in changed):
+        changed.insert(0, "preset")  # it is the cause, and what the user has to undo
+    return [describe_config_change(key, before.get(key, ""), now.get(key, "")) for key in changed]
+
+
+def describe_config_change(key: str, before: Any, now: Any) -> str:
+    return f"{key} was {_show(before)} and is now {_show(now)}"
 
 
 def _show(value: Any) -> Any:
@@ -106,5 +110,5 @@ def refuse_changes(path: Path, what: str, changes: list[str], other_way: str = "
     listed = "; ".join(changes[:_MOST_LISTED])
     if len(changes) > _MOST_LISTED:
         listed += f"; and {len(changes) - _MOST_LISTED} more"
-    message = f"{path} holds a run with {what}: {listed}. Undo that to resume, or choose a new --workdir. {other_way}"
+    message = f"{path} holds a run with {what}: {listed}. Undo that to resume, or choose a new workdir. {other_way}"
     raise InputError(message.strip())

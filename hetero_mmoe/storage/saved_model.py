@@ -37,7 +37,7 @@ def find_best_step(workdir: Path) -> int:
 def load_best_model(workdir: Path, sharding: Shardings | None = None) -> Params:
     """Returns the best model's parameters: on the devices, or with no `sharding` on the host."""
     folder = workdir.absolute() / MODELS / str(find_best_step(workdir))
-    verify(folder, "Restore it from a copy, or train in a new --workdir.")
+    verify(folder, "Restore it from a copy, or train in a new workdir.")
     return read_arrays(folder, sharding)
 
 

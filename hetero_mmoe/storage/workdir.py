@@ -81,7 +81,7 @@ def open_saved_store(path: Path) -> Store:
         raise
     except InputError:
         raise InputError(
-            f"The data in {path / _DATA} is missing or damaged. Give --data to prepare it again."
+            f"The data in {path / _DATA} is missing or damaged. Name the data, to prepare it again."
         ) from None
 
 
@@ -90,11 +90,17 @@ def is_warm_start(path: Path) -> bool:
 
 
 def find_starting_model(path: Path) -> Path | None:
-    """Returns the workdir that the run at `path` started from, if it has recorded one and that is still there."""
+    """Returns the folder that the run at `path` started from, if it has recorded one. That may be gone by now."""
     relative = _read_run_json(path).get("init_from")
-    if relative and holds_run(path / relative):
-        return (path / relative).resolve()
-    return None
+    return (path / relative).resolve() if relative else None
+
+
+def identify_run(path: Path) -> tuple[int, bytes] | None:
+    """Returns what tells the run at `path` from any that takes its place later, or None if there is no run."""
+    try:
+        return (path / _RUN).stat().st_mtime_ns, (path / _RUN).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def resolve_for_workdir(path: Path, settings: Settings) -> Config:
@@ -155,7 +161,7 @@ def _is_mended(path: Path, config: Config) -> bool:
 def check_usable(path: Path, config: Config) -> None:
     """Refuses a folder that holds something else: other files, or a run with other settings than those given."""
     if path.exists() and not path.is_dir():
-        raise InputError(f"--workdir={path} is a file. Name a folder.")
+        raise InputError(f"The workdir {path} is a file. Name a folder.")
     if holds_run(path):
         resolve_for_workdir(path, config)
         return

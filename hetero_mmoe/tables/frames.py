@@ -1,13 +1,14 @@
 """A DataFrame or an Arrow table in the place of a file. It is read by the rules of Parquet, so both give one result."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import pyarrow as pa
 import xxhash
 
 from hetero_mmoe.storage import files
+from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.objects import ObjectTable, as_array
 from hetero_mmoe.tables.parquet import count_chunk_rows
 
@@ -32,10 +33,12 @@ class FrameTable(ObjectTable):
         for start in range(0, self.length, chunk_rows):
             yield [array.slice(start, chunk_rows) for array in arrays]
 
-    def digest(self) -> str:
-        """Returns a hash of the columns' names, types and cells."""
+    def digest(self, among: Set[str] | None = None) -> str:
+        """Returns a hash of the columns' names, types and cells: of all, or of those `among` some folded names."""
         state = xxhash.xxh3_128()
         for position, name in enumerate(self.columns):
+            if among is not None and folded(name) not in among:
+                continue
             state.update(repr(name).encode())
             column = pa.record_batch({"cells": self._convert_column(position)})
             stream = pa.BufferOutputStream()
@@ -69,10 +72,10 @@ def locate(table: Any, key: str) -> Location:
     return FrameTable(table, key)
 
 
-def locate_all(tables: Any, key: str) -> list[Location]:
-    """Does the same for an argument that takes no table, one, or a list of them."""
+def locate_all(tables: Any, key: str) -> list[Location] | None:
+    """Does the same for an argument that takes one table or a list of them. None stays None, unlike an empty list."""
     if tables is None:
-        return []
+        return None
     is_list_of_tables = isinstance(tables, Sequence) and all(map(_is_table, tables))
     if isinstance(tables, str) or not is_list_of_tables:
         return [locate(tables, key)]

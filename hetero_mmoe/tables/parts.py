@@ -52,7 +52,7 @@ def find_parts(location: str) -> list[Part]:
     inside = (inner for path in matches if "**" not in steps for inner in path.rglob("*"))
     found = _current({path: _partition(path, depth) for path in filter(is_data, {*matches, *inside})}, Path(location))
     if not found:
-        raise InputError(f"There is no file of data at {location}. Check the path, and --data_dir if you use it.")
+        raise InputError(f"There is no file of data at {location}. Check the path, and `data_dir` if you use it.")
     return [Part(path, found[path]) for path in sorted(found, key=str)]
 
 

@@ -187,11 +187,14 @@ def column_of(table: ObjectTable, name: str, notation: Notation) -> Chunk:
     return chunk
 
 
-def digest(source: Source) -> str:
-    """A hash of the table's content, whatever its files are called and whenever they were written."""
+def digest(source: Source, among: frozenset[str] | None = None) -> str:
+    """A hash of the table's content, whatever its files are called and whenever they were written.
+
+    Of a frame, only the columns `among` these folded names count. A file is hashed whole, without being parsed.
+    """
     if isinstance(source.table, FrameTable):
         with _reporting_damage(source.path, source.notation):
-            return source.table.digest()
+            return source.table.digest(among)
     location, sheet = workbook.split(source.path)
     is_tfds = source.path.startswith(tfds.PREFIX)
     state = xxhash.xxh3_128(repr((source.columns, source.path if is_tfds else sheet)).encode())

@@ -78,7 +78,7 @@ class Checkpoints:
         cause = self.damage[0] if self.damage else f"{self._states} is missing or empty."
         raise InputError(
             f"{cause} So the run cannot go on. Its best model so far still works, for `predict`, `evaluate` and "
-            "`export`. To train again, use a new --workdir."
+            "`export`. To train again, use a new workdir."
         )
 
     def save(self, state: TrainState, progress: Progress) -> None:

@@ -166,7 +166,7 @@ class Run:
         kept = f"The checkpoint of step {saved_step:,} is kept." if saved_step else "No checkpoint was due before that."
         raise InputError(
             f"Training stopped: a {what} is not finite at step {self.progress.step:,}. {kept} "
-            "Try a lower train.learning_rate, in a new --workdir."
+            "Try a lower train.learning_rate, in a new workdir."
         )
 
 

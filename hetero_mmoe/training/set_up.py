@@ -18,7 +18,15 @@ from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.model.contract import check_user_classes
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.workdir import Workdir, holds_run, is_warm_start, open_saved_store, reopen, start_or_resume
+from hetero_mmoe.storage.workdir import (
+    Workdir,
+    find_starting_model,
+    holds_run,
+    is_warm_start,
+    open_saved_store,
+    reopen,
+    start_or_resume,
+)
 from hetero_mmoe.training.job import Job, Recipe, Start
 from hetero_mmoe.training.loss_contract import find_broken_rule
 from hetero_mmoe.training.losses import build_loss
@@ -59,9 +67,7 @@ def _make_workdir(
             raise InputError("A new run needs the store, in process 0 if there are several.")
         store = open_saved_store(folder)
     if not start and is_warm_start(folder):
-        raise InputError(
-            f"{folder} began from another model. Resume it with the same --init_from, or `start` in Python."
-        )
+        raise InputError(_describe_missing_start(folder))
     _check_tasks(config.train, store)
     if start:
         start.check(store, config, folder)
@@ -76,6 +82,21 @@ def _make_workdir(
         init_from=start.workdir.path if start else None,
     )
     return store.manifest["fingerprint"]
+
+
+def _describe_missing_start(folder: Path) -> str:
+    """Says how to resume a warm start that was not given its starting model."""
+    starting_model = find_starting_model(folder)
+    if starting_model is None:
+        where = ""
+    elif holds_run(starting_model):
+        where = f", which is in {starting_model}"
+    else:
+        where = f", which was not found in {starting_model}"
+    return (
+        f"{folder} began from another model{where}. To resume it, name that model's folder: as --init_from of "
+        "`train`, or as the `WarmStart` of `hetero_mmoe.training.loop.train`. Loading it and scoring need neither."
+    )
 
 
 def _fit_and_check(recipe: Recipe, store: Store, folder: Path, config: Config) -> Fitted:
@@ -102,7 +123,7 @@ def _open_in_every_process(config: Config, store: Store | None, folder: Path, fi
 
 def _check_devices(config: Config) -> None:
     if jax.process_count() > 1 and config.train.parallel != "mesh":
-        raise InputError("Several processes need --config.train.parallel=mesh.")
+        raise InputError("Several processes need train.parallel=mesh.")
     buckets = config.model.embedding.buckets or FEWEST_BUCKETS  # any automatic number is this times a power of two
     if config.train.shard_tables and buckets % jax.device_count():
         raise InputError(

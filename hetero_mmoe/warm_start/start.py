@@ -27,6 +27,7 @@ from hetero_mmoe.devices import cluster
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue import find_training_events
 from hetero_mmoe.storage import checksums, files
+from hetero_mmoe.storage.changes import describe_config_change
 from hetero_mmoe.storage.saved_model import MODELS, find_best_step, list_saved_steps
 from hetero_mmoe.storage.workdir import NEXT_ITEM, Workdir, open_workdir
 from hetero_mmoe.training.job import Job
@@ -72,7 +73,7 @@ def hide_learned_rows(workdir: Workdir, store: Store) -> tuple[Store, list[str]]
     is_hidden[store.rows("train")] = False
     if is_hidden[store.rows("test")].all():
         raise InputError(
-            f"The model in {workdir.path} was trained on all the test rows of --data, so they cannot evaluate it. "
+            f"The model in {workdir.path} was trained on all the test rows of this data, so they cannot evaluate it. "
             "Give it newer rows."
         )
     if not is_hidden.any():
@@ -108,9 +109,14 @@ class WarmStart:
         given = settings.given if isinstance(settings, Config) else flatten(settings or {})
         inherited = {key: value for key, value in saved.items() if key not in _KEYS_NOT_INHERITED}
         config = resolve(given, trained.imported_kinds | trained.users_kinds | load_imports(given), inherited)
+        preset_change = describe_config_change("preset", trained.preset, config.preset)
+        if trained.preset and config.preset != trained.preset:  # the model would keep that preset's keys all the same
+            raise self._make_refusal(preset_change)
         for key, value in flatten(as_dict(config)).items():
             if key.startswith(_FIXED_PREFIXES) and key not in _FREE_KEYS and value != saved.get(key):
-                raise self._make_refusal(f"{key} was {saved.get(key)} and is now {value}")
+                change = f"{key} was {saved.get(key)} and is now {value}"
+                is_from_preset = key in config.from_preset and key not in given
+                raise self._make_refusal(f"{preset_change}, so {change}" if is_from_preset else change)
         for kind in config.model.users_kinds:
             if kind not in trained.model.users_kinds:
                 raise self._make_refusal(f"the code of the {kind.role} {kind.name} has changed")
@@ -118,7 +124,7 @@ class WarmStart:
 
     def check_apart(self, workdir: Path) -> None:
         if workdir.resolve().is_relative_to(self.workdir.path.resolve()):
-            raise InputError(f"--workdir={workdir} is in --init_from, which stays as it is. Name a new folder.")
+            raise InputError(f"The workdir {workdir} is in the starting model's, which stays as it is. Name a new one.")
 
     def check(self, store: Store, config: Config, folder: Path) -> None:
         """Refuses a folder or data with which the model cannot go on."""
@@ -216,7 +222,7 @@ class WarmStart:
 
     def _make_refusal(self, difference: str) -> InputError:
         return InputError(
-            f"The model in {self.workdir.path} cannot carry over: {difference}. Undo that, or leave out --init_from."
+            f"The model in {self.workdir.path} cannot carry over: {difference}. Undo that, or train from nothing."
         )
 
 

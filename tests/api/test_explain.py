@@ -134,7 +134,10 @@ def test_only_the_leading_inputs_get_a_second_round(model, monkeypatch):
 
 def test_the_figure_keeps_the_most_important_of_many_fields():
     names = [f"a_very_long_name_of_a_column_in_a_warehouse_{i}" for i in range(300)]
-    figure = figures.draw_importance({"click": dict(zip(names, range(300), strict=True))})
+    figure = figures.draw_importance(
+        {"click": dict(zip(names, range(300), strict=True))}, {"click": dict.fromkeys(names, 0.034)}
+    )
+    assert figure.axes[0].texts[0].get_text() == "299.00 ± 0.03"
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     assert [label.rpartition("_")[2] for label in labels] == [str(i) for i in range(299, 279, -1)]
     assert max(map(len, labels)) <= 36

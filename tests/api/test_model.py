@@ -108,6 +108,8 @@ def test_a_recommender_recommends_as_the_command_does(tmp_path):
     everyone = pd.read_parquet(tmp_path / "top.parquet").set_index("user")
     some = model.recommend([7, 3], k=2).to_pandas().set_index("user")
     pd.testing.assert_frame_equal(some, everyone.loc[["7", "3"]], atol=1e-5)
+    as_new = model.recommend(7, k=2, events=[])["score"]
+    np.testing.assert_allclose(as_new, model.recommend("nobody", k=2)["score"], atol=1e-6)
     assert model.embeddings("store", STORES).shape == (4, 8)
     with pytest.raises(InputError, match=r"Call `recommend\(users\)`"):
         model.predict(SHOWN)

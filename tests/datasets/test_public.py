@@ -101,7 +101,7 @@ def test_a_dataset_is_downloaded_once(tmp_path, server, monkeypatch, make):
 
 def test_a_failed_download_says_which_file_to_put_where(server, monkeypatch):
     point_at(server, monkeypatch, "movielens", "absent.zip")
-    with pytest.raises(InputError, match=r"could not be downloaded.*Fetch http.*absent\.zip, unpack it.*--data_dir"):
+    with pytest.raises(InputError, match=r"could not be downloaded.*Fetch http.*absent\.zip, unpack it.*`data_dir`"):
         datasets.load("movielens")
 
 

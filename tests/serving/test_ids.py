@@ -205,7 +205,7 @@ def test_the_advice_of_a_refused_input_works(ranker, tmp_path, capsys):
     rows["user"][:5] = damaged(rows)["user"][:5]
     table = write_csv(tmp_path / "in.csv", rows)
     arguments = ["predict", f"--workdir={ranker}", f"--input={table}", f"--output={tmp_path}/scores.csv"]
-    assert "pass --exact_ids=user" in refusal(arguments, capsys)
+    assert "pass user as `exact_ids`" in refusal(arguments, capsys)
     main([*arguments, "--exact_ids=user"])
     assert "user 5 of 300 (5 distinct)" in capsys.readouterr().out
 

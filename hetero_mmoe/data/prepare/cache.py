@@ -18,6 +18,7 @@ from hetero_mmoe.data.store import FORMAT_VERSION, MANIFEST, Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import checksums, files
 from hetero_mmoe.tables import reader
+from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
 
 Engine = Callable[[Description, Path], Manifest]  # fills a folder, as `build_store` does
@@ -62,6 +63,8 @@ def prepare(
         build = earlier.build_store
     # Writing `timezone: UTC` makes no other data, but it decides whether times with no zone are refused.
     reading = [description.notation.timezone, spelled_as and spelled_as.manifest["fingerprint"]]
+    if description.impressions.table is not None:  # the search for leaks also reads the columns that are not named
+        reading.append(reader.digest(description.impressions))
     slot = (cache_dir or files.find_cache_root() / "stores") / hash_json([FORMAT_VERSION, identity, reading])
     with files.locked(slot, wait=True):
         files.sweep(slot)
@@ -115,19 +118,29 @@ def _identify(description: Description, earlier: Earlier | None) -> dict[str, An
 
     A run goes on only with the identity that it saved. So keys that it may lack are left out where they are unset.
     """
+    words = frozenset(map(folded, _list_words(description.written)))
     entries: dict[str, Any] = {}
     for name, value in vars(description).items():
         if name not in _FOUND:
-            entries.update(_list_entries(name, value, description.notation))
+            entries.update(_list_entries(name, value, description.notation, words))
     identity = {key: value for key, value in entries.items() if value or not re.fullmatch(_LEFT_OUT_IF_UNSET, key)}
     if earlier:
         identity |= earlier.identity
     return identity | {"order of the features": list(description.kinds)}
 
 
-def _list_entries(key: str, value: Any, shared: Notation) -> Iterator[tuple[str, Any]]:
+def _list_words(written: Any) -> Iterator[str]:
+    """Yields all keys and values of a description. A column that is none of them reaches no model."""
+    if isinstance(written, str):
+        yield written
+    elif isinstance(written, dict | list):
+        for part in [*written, *written.values()] if isinstance(written, dict) else written:
+            yield from _list_words(part)
+
+
+def _list_entries(key: str, value: Any, shared: Notation, words: frozenset[str]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, reader.Source):
-        yield key, f"content {reader.digest(value)}"
+        yield key, f"content {reader.digest(value, words)}"
         yield from _list_changed_settings(f"{key}.notation", value.notation, shared)
     elif isinstance(value, Notation):  # the description has these two as keys of its own
         yield from _list_changed_settings(key, value, Notation(time_format=value.time_format, timezone=value.timezone))
@@ -136,7 +149,7 @@ def _list_entries(key: str, value: Any, shared: Notation) -> Iterator[tuple[str,
     elif isinstance(value, tuple | dict) or dataclasses.is_dataclass(value):
         named = value if isinstance(value, tuple | dict) else vars(value)
         parts = enumerate(named) if isinstance(named, tuple) else named.items()
-        yield from (entry for name, part in parts for entry in _list_entries(f"{key}.{name}", part, shared))
+        yield from (entry for name, part in parts for entry in _list_entries(f"{key}.{name}", part, shared, words))
     else:
         yield key, value
 

@@ -48,6 +48,18 @@ class NewerTables(NamedTuple):
         return items[stays], names.take(first[stays])
 
 
+def check_table_files(tables: object) -> TableFiles:
+    """Returns what a caller gave as `tables`, with each name as text."""
+    if tables is None:
+        return {}
+    if not isinstance(tables, Mapping):
+        raise InputError(
+            f"`tables` cannot be a {type(tables).__name__}. Give each side table under its key column or its file's "
+            'name, such as tables={"store_id": stores}.'
+        )
+    return {str(name): table for name, table in tables.items()}
+
+
 def newer_tables(
     model: Tables, newer: TableFiles, notation: Notation | None = None, known: KnownIds | None = None
 ) -> NewerTables:
@@ -112,4 +124,5 @@ def table_number(description: Description, name: str) -> int:
         return int(name) - 1
     if folded(name) in map(folded, [*stems, *keys]):
         raise InputError(f"Several side tables are called {name!r}. Give its position under `tables`, from 1.")
-    raise InputError(f"The model has no side table {name!r}. {suggest(name, stems)}")
+    choices = dict.fromkeys(filter(None, (*stems, *keys)))
+    raise InputError(f"The model has no side table {name!r}. {suggest(name, choices)}")

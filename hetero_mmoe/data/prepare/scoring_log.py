@@ -42,7 +42,7 @@ class ScoringLog(NamedTuple):
 def open_scoring_log(
     store: Store,
     candidates: Location,
-    events: Sequence[Location],
+    events: Sequence[Location] | None,
     tables: TableFiles,
     notation: Notation,
     notify: Callable[[str], object],
@@ -50,6 +50,7 @@ def open_scoring_log(
 ) -> Iterator[Log]:
     """Yields candidates as a log for the model of `store`. Its arrays are in scratch files, which end with the block.
 
+    Histories come from the tables `events`, so with an empty list nobody has one. With None they are the store's.
     `tables` are newer copies of side tables, and `notify` hears of doubtful input.
     """
     known = known_ids(store)
@@ -67,20 +68,20 @@ def build_for_scoring(
     base: Store,
     known: KnownIds,
     candidates: Location | None,
-    events: Sequence[Location],
+    events: Sequence[Location] | None,
     notation: Notation,
     path: Path,
     users: Source | None = None,
     on_names: NameListener | None = None,
 ) -> ScoringLog:
-    """Unlabelled rows in their input order, with the side tables of `base`, and its events if none are given.
+    """Unlabelled rows in their input order, with the side tables of `base`, and its events if `events` is None.
 
     The tables' ids are matched to the `known` ones and to each other, as are those of a table of `users`.
     `on_names` is given the text of the ids that events can hold.
     """
     description = base.description
     history = description.history
-    event_tables = _event_tables(base, events, notation)
+    event_tables = _event_tables(base, events or (), notation)
     tables = {source: event_columns(description) for source, _ in event_tables}
     rows = None
     if candidates:
@@ -96,7 +97,7 @@ def build_for_scoring(
     pools = pool_writer(description, folder, base.pools)
     row_reader = RowReader(description, base.sides, pools, on_names, respell=respeller)
     timeline = base.events
-    if history and event_tables:
+    if history and events is not None:
         with staging(path) as database:
             gatherer = EventReader(row_reader, history, pools, partial(database.insert, "events"), known)
             for source, is_log in event_tables:
@@ -108,7 +109,7 @@ def build_for_scoring(
         are_logs = [is_log for _, is_log in event_tables]
         if history.events and history.from_impressions and len(set(are_logs)) == 1:
             lacking = "a table of events" if are_logs[0] else "a log of labelled impressions"
-            notices.append(f"The model was trained with {lacking} too, and these histories have none. Repeat --events.")
+            notices.append(f"The model was trained with {lacking} too, and these `events` have none. Give both.")
         for column, count in gatherer.unknown.items():
             notices.append(f"{count:,} events are left out, because training never met their {column!r}.")
         notices += _unmatched(row_reader, "events")
@@ -124,13 +125,13 @@ def build_for_scoring(
 
 
 def _event_tables(base: Store, locations: Sequence[Location], notation: Notation) -> list[tuple[Source, bool]]:
-    """Returns each table of --events, and whether it is a log of labelled impressions."""
+    """Returns each table of events, and whether it is a log of labelled impressions."""
     description = base.description
     history = description.history
     tables = []
     for location in locations:
         if history is None:
-            raise InputError("The model was trained without `history`, so it has no use for --events.")
+            raise InputError("The model was trained without `history`, so it has no use for `events`.")
         source = as_trained(base, history.events or description.impressions, location, notation)
         is_log = _is_impression_log(description, history, source)
         if is_log:

@@ -27,7 +27,7 @@ from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.reader import Reader, Source
 
 IN_THE_DESCRIPTION = "write `exact_ids: [{}]` in the description"
-AS_A_FLAG = "pass --exact_ids={}"
+AS_A_FLAG = "pass {} as `exact_ids`"
 
 
 class Place(NamedTuple):

@@ -70,7 +70,7 @@ def recommend(
     trained = open_workdir(workdir)
     outputs.check_table(output, SCHEMA.names, ("rank", "score"))
     user_file = str(files.expand_path(users)) if users else None
-    event_files = [str(files.expand_path(table)) for table in events]
+    event_files = [str(files.expand_path(table)) for table in events] or None
     with (
         open_recommendations(trained, k, user_file, event_files, tables, notation, notify) as recommendations,
         table_writer(output, SCHEMA, notify) as write,
@@ -85,7 +85,7 @@ def open_recommendations(
     workdir: Workdir,
     k: int = 10,
     users: Location | None = None,
-    events: Sequence[Location] = (),
+    events: Sequence[Location] | None = None,
     tables: TableFiles | None = None,
     notation: Notation | None = None,
     notify: Callable[[str], object] = lambda _: None,
@@ -116,7 +116,7 @@ def open_recommendations(
         if user_source:
             audience = _read_users(store, [user_source], respeller)
             notices += describe_unknown(store.description, known, {"user": audience.fingerprints}, {}, "users")
-        elif events:
+        elif events is not None:
             audience = _read_users(store, [_describe_user_table(store, table, notation) for table in events], respeller)
         else:
             audience = _list_logged_users(store)
