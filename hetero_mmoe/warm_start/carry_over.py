@@ -140,8 +140,7 @@ class _TrainedArrays:
             array = self._reorder_tasks(path, array)
         if array is None or array.shape != shape:
             raise InputError(
-                f"The model in {self._trained.path} cannot carry over: its {path} does not fit. "
-                "Train without --init_from."
+                f"The model in {self._trained.path} cannot carry over: its {path} does not fit. Train from nothing."
             )
         return array
 

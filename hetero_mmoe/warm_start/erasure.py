@@ -35,8 +35,8 @@ def read_users(listed: UserList, store: Store) -> Users:
     column = store.description.user
     if not column:
         raise InputError(
-            "--forget needs a model whose description has `user`. Remove those people's rows from the log, and train "
-            "without --init_from."
+            "`forget` needs a model whose description has `user`. Remove those people's rows from the log, and train "
+            "from nothing."
         )
     if isinstance(listed, str | os.PathLike):
         source = Source(str(files.expand_path(listed)), (), store.description.notation, (column,))
@@ -45,7 +45,7 @@ def read_users(listed: UserList, store: Store) -> Users:
         chunks = [Chunk({column: pa.array(map(str, listed), pa.string())}, "forget")]
     texts = sorted({text for chunk in chunks for text in chunk.ids(column, True).drop_null().to_pylist()})
     known = known_ids(store)[column]
-    renames = match_ids(texts, known, "--forget", "training", "leave them out of the list").renames
+    renames = match_ids(texts, known, "`forget`", "training", "leave them out of the list").renames
     respelled = known.respell(pa.array([renames.get(text, text) for text in texts], pa.string()))
     return np.unique(ids.fingerprint(respelled))
 

@@ -216,7 +216,7 @@ class WarmStart:
             listed = " and ".join(map(repr, names))
             raise InputError(
                 f"The model in {self.workdir.path} cannot carry over: it reads {listed}, which gives away a label in "
-                "the new log. To train without it, leave out --init_from. If it is known before the outcome, "
+                "the new log. To do without it, train from nothing. If it is known before the outcome, "
                 f"write {write_keep(description, *names)} in the description."
             )
 

@@ -10,6 +10,7 @@ import pytest
 
 import hetero_mmoe
 from hetero_mmoe import datasets, serving
+from hetero_mmoe.data.prepare.newer_tables import table_number
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.predict import predict
 from tests.api.shop import DATA, EVENTS, SHOWN, STORE_TABLE, TEST_ROWS
@@ -88,6 +89,12 @@ def test_booleans_match_zero_and_one(plain):
 def test_a_timedelta_is_a_duration(hour):
     store = datasets.load(PLAIN | {"time": "at", "tasks": {"click": {"label": "clicked", "window": hour}}})
     assert store.description.labels[0].window == 3600 * 10**6
+
+
+def test_a_side_table_is_offered_by_its_key():
+    store = datasets.load(PLAIN | {"tables": [{"path": STORE_TABLE, "key": "store"}]})
+    with pytest.raises(InputError, match="Did you mean 'store'"):
+        table_number(store.description, "stores")
 
 
 def test_a_slip_is_told_what_to_write(plain, tmp_path):
