@@ -65,9 +65,9 @@ def rows(name: str, results: dict[str, Any]) -> Iterator[list[str]]:
     for task, floor in LOGS[name].floors.items():
         auc, calibration = (_mean(default, task, metric) for metric in ("auc", "calibration"))
         faults = ["under the floor"] * (auc < floor) + ["miscalibrated"] * (abs(calibration - 1) > _CALIBRATION)
-        find_counted_rows = [f"{floor:.3f}", ", ".join(faults) or "passes"] if results["split"] == "valid" else ["", ""]
+        verdict = [f"{floor:.3f}", ", ".join(faults) or "passes"] if results["split"] == "valid" else ["", ""]
         theirs = _mean(yardstick, task, "auc")
-        yield [name, task, yardstick["name"], f"{theirs:.4f}", f"{auc:.4f}", f"{calibration:.3f}", *find_counted_rows]
+        yield [name, task, yardstick["name"], f"{theirs:.4f}", f"{auc:.4f}", f"{calibration:.3f}", *verdict]
 
 
 def _mean(variant: dict[str, Any], task: str, metric: str) -> float:

@@ -15,16 +15,17 @@ SAY_WHAT_IS_HELD = """
 from hetero_mmoe.training.checkpoint import Checkpoints
 save = Checkpoints.save
 def say_and_save(self, state, progress):
-    print("holds", [shard.data.shape for table in state.tables.values() for shard in table.weights.addressable_shards])
+    tables = state.tables.arrays.values()
+    print("holds", [shard.data.shape for table in tables for shard in table.weights.addressable_shards])
     save(self, state, progress)
 Checkpoints.save = say_and_save
 """
-A_SLOW_LEADER = "from hetero_mmoe.devices import cluster; cluster._SECONDS_BETWEEN_SIGNS = 0.01"
+A_SLOW_LEADER = "from hetero_mmoe.devices import cluster; cluster._KEEP_ALIVE_SECONDS = 0.01"
 NO_LOG_AND_NO_WHOLE_STORE = """
 import sys
 from hetero_mmoe.storage import checksums
 from hetero_mmoe.data.batching.log_counts import LogCounts
-LogCounts._parts = lambda _: sys.exit("counted the whole log")
+LogCounts._split_into_parts = lambda _: sys.exit("counted the whole log")
 sys.argv.append("--data=not/on/this/host.yaml")
 read = checksums._hash_file
 checksums._hash_file = lambda path: sys.exit(f"read all of {path}") if path.suffix == ".bin" else read(path)

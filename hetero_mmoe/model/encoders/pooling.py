@@ -33,7 +33,7 @@ class MeanEncoder(_PoolingEncoder):
     ) -> Pooled:
         events = jnp.where(mask[..., None], events, 0).astype(self.config.dtype)
         normed, gain = Norm(name="norm")(feed_forward(events, self.config.ffn))
-        null = self.param("null", nn.initializers.ones, (1, 1, 1)) if self.config.null_slot else None
+        null = jnp.asarray(self.param("null", nn.initializers.ones, (1, 1, 1))) if self.config.null_slot else None
         equal_logits = jnp.zeros_like(normed[:, None, :, 0])
         weights = masked_softmax(equal_logits, mask[:, None], null)
         return Linear(normed.shape[-1], use_bias=False, name="out")(weights @ normed, gain), weights
