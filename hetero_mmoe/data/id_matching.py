@@ -78,6 +78,8 @@ class KnownColumn:
         case = spelling.case
         if self.is_user and 0 < spelling.padded_ids < _ENOUGH_IDS:
             width = None
+        if _keep_rules(texts, width, case):
+            return {}
         renames = {}
         for text in texts:
             number = plain_number(text)
@@ -274,6 +276,21 @@ class _Comparison:
 
 def _batches(texts: pa.Array) -> Iterator[pa.Array]:
     return (texts[start : start + _IDS_AT_A_TIME] for start in range(0, len(texts), _IDS_AT_A_TIME))
+
+
+def _keep_rules(texts: Sequence[str], width: int | None, case: str | None) -> bool:
+    """Returns True if no id can need another spelling. It spares the usual request a look at each id."""
+    lines = "\n".join(["", *texts, ""])
+    if case and in_case(lines, case) != lines:
+        return False
+    return not (width and _find_irregular_number(width).search(lines))
+
+
+@functools.cache
+def _find_irregular_number(width: int) -> re.Pattern[str]:
+    """Matches a line that may be a number, unless that is plain digits which are padded to just `width`."""
+    regular = f"[0-9]{{{width}}}|[1-9][0-9]{{{width},}}"
+    return re.compile(f"\n(?!(?:{regular})\n)[^a-zA-Z\n]+(?=\n)")
 
 
 def _has_points(text: str) -> bool:

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.id_matching import KnownColumn, match_ids
-from hetero_mmoe.data.spelling import Spelling, merge_spellings
+from hetero_mmoe.data.id_matching import KnownColumn, _keep_rules, match_ids
+from hetero_mmoe.data.spelling import Spelling, in_case, merge_spellings, plain_number
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.cells import BadCell, as_id
 
@@ -167,3 +167,34 @@ EMAILS = [f"guest{text}@mail.com" for text in PLAIN]
 def test_an_export_takes_a_user_for_the_same_one_as_its_workdir(trained, written, meant):
     for column in (known(trained, is_user=True), KnownColumn(None, Spelling.of(trained), is_user=True)):
         assert column.respell(pa.array([written])).to_pylist() == [meant]
+
+
+@pytest.mark.parametrize("width", [None, 1, 4])
+@pytest.mark.parametrize("case", [None, "lower", "upper", "title"])
+def test_the_quick_look_at_a_requests_ids_misses_none_that_breaks_a_rule(width, case):
+    texts = [
+        "0",
+        "7",
+        "007",
+        "0007",
+        "00007",
+        "12345",
+        "1,234",
+        "'0012",
+        '="12"',
+        "ab",
+        "Ab",
+        "AB",
+        "a b",
+        "s-1",
+        "1-2",
+    ]
+    for text in texts:
+        number = plain_number(text)
+        if number is not None:
+            is_regular = not width or number.zfill(width) == text
+        else:
+            is_regular = not case or in_case(text, case) == text
+        for others in ([], ["1234"]):
+            assert is_regular or not _keep_rules([*others, text, *others], width, case)
+    assert _keep_rules(["1234", "98765"], width, case)

@@ -90,7 +90,9 @@ class RowReader:
         ]
         numbers += filter(None, [description.time, description.weight, *(label.truth for label in labels)])
         self.times.start_table(reader)
-        for file in np.array_split(np.arange(len(reader.parts)), self._share[1])[self._share[0]].tolist():
+        share, shares = self._share
+        files = range(len(reader.parts))
+        for file in files if shares == 1 else np.array_split(files, shares)[share].tolist():
             for chunk in reader.read(required, optional, numbers, only=file):
                 is_dropped = self._drops(self, reader.source, chunk) if self._drops else np.zeros(len(chunk), bool)
                 if not is_dropped.any():
