@@ -28,7 +28,7 @@ def test_a_new_item_is_scored_by_its_attributes_in_predict_python_and_an_export(
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("itemz", {}, "Did you mean 'items'"),
+        ("itemss", {}, "Did you mean 'items'"),
         ("items", {"photo": None}, "no column 'photo', which the model's copy of items has"),
         ("items", {"photo": ["1 2", "1 2"]}, "row 1, column 'photo'"),
         ("items", {"item": [1, 1]}, "is a repeated key"),
