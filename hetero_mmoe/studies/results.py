@@ -11,6 +11,7 @@ from hetero_mmoe.storage import files
 from hetero_mmoe.studies.experiment import HIGHER_IS_BETTER, METRICS, SPLITS, Contrast, Experiment, Variant, folders_of
 from hetero_mmoe.studies.intervals import Measured, interval
 from hetero_mmoe.studies.runs import Run, run_folder, variant_folder
+from hetero_mmoe.studies.summary import NEW_ITEMS
 from hetero_mmoe.studies.trials import Tuning
 
 FORMAT_VERSION = 1
@@ -45,8 +46,10 @@ def collect(experiment: Experiment, runs: Sequence[Run], tunings: Sequence[Tunin
     for variant in experiment.variants.values():
         own = [run for run in runs if run.variant.name == variant.name]
         finished = [(run, run.record()) for run in own if run.status == "finished"]
-        variants.append(_variant(variant, own, [record for _, record in finished], experiment.split))
-        measures |= _measures(variant.name, finished, experiment.split)
+        variant_measures = _measures(variant.name, finished, experiment.split)
+        entry = _variant(variant, own, [record for _, record in finished], experiment.split)
+        variants.append(entry | {"at_chance": list(_find_seeds_at_chance(variant_measures))})
+        measures |= variant_measures
     about = ("title", "note", "split", "reference", "against", "details", "along", "published", "published_by")
     return {
         "format_version": FORMAT_VERSION,
@@ -93,6 +96,22 @@ def _measures(name: str, finished: list[tuple[Run, dict[str, Any]]], split: str)
                 values = np.array([record[split][task][metric] for _, record in finished])
                 measures[name, task, metric] = Measured(seeds, values, drawn[:, i, j]), first["users"]
     return measures
+
+
+def _find_seeds_at_chance(measures: _Measures) -> Iterator[dict[str, Any]]:
+    """Yields the seeds that learned nothing: their AUC is under two standard errors above 0.5.
+
+    A task on which no seed of the variant is clear of chance is named once, with no seed.
+    """
+    for (_, task, metric), (measured, _) in measures.items():
+        if metric != "auc" or task.endswith(NEW_ITEMS):
+            continue
+        is_at_chance = measured.values < 0.5 + 2 * np.nanstd(measured.resampled, axis=1)
+        if is_at_chance.all():
+            yield {"task": task, "seed": None, "auc": float(measured.values.max())}
+            continue
+        for position in np.flatnonzero(is_at_chance):
+            yield {"task": task, "seed": measured.seeds[position], "auc": float(measured.values[position])}
 
 
 def _comparisons(experiment: Experiment, measures: _Measures) -> Iterator[dict[str, Any]]:

@@ -36,6 +36,9 @@ def warnings(results: _Results) -> Iterator[str]:
     if doubts:
         name, doubt = doubts[0]
         yield f"On the validation rows of {name}, {doubt}"
+    for variant in results["variants"]:
+        for failure in variant.get("at_chance", ()):  # which results of earlier releases lack
+            yield _describe_failure_to_learn(variant["name"], **failure)
     if results["split"] == "valid" and results.get("tuning"):
         yield "Tuning chose on these very rows, which favours the variants that were tuned."
     if len({run["code"]["source"] for run in runs}) > 1:
@@ -43,6 +46,12 @@ def warnings(results: _Results) -> Iterator[str]:
     machines = {(run["machine"]["processor"], run["machine"]["cores"]) for run in runs}
     if len(machines) > 1 or len({run["devices"] for run in runs if "devices" in run}) > 1:
         yield "The runs had different hardware, so their speeds cannot be compared."
+
+
+def _describe_failure_to_learn(variant: str, task: str, seed: int | None, auc: float) -> str:
+    if seed is None:
+        return f"No seed of {variant} learned {task}: the best AUC, {auc:.4f}, is no better than chance."
+    return f"Seed {seed} of {variant} learned nothing of {task} (AUC {auc:.4f}), and is included in the mean."
 
 
 def _primary(results: _Results) -> ResultTable:

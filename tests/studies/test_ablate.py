@@ -10,7 +10,9 @@ import pytest
 
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.storage import files
-from hetero_mmoe.studies import worker
+from hetero_mmoe.studies import tables, worker
+from hetero_mmoe.studies.intervals import Measured
+from hetero_mmoe.studies.results import _find_seeds_at_chance
 from tests.runs import ROOT, contents, refusal, start, tiny
 
 ODD = "=1+1 <b>50%_a|$x$ \\input{y} [z](w)"
@@ -231,3 +233,22 @@ def test_a_quick_experiment_is_killed_and_resumed(tmp_path):
     assert "mlp 3" in (tmp_path / "tables.md").read_text()
     assert 0 < run["expert_correlation"] < 1
     assert (tmp_path / "cost.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("aucs", "said"),
+    [
+        ([0.77, 0.47, 0.78], "Seed 1 of trees learned nothing of click (AUC 0.4700), and is included in the mean."),
+        ([0.51, 0.49, 0.50], "No seed of trees learned click: the best AUC, 0.5100, is no better than chance."),
+        ([0.56, 0.55, 0.57], None),
+    ],
+)
+def test_a_seed_that_learned_nothing_is_named(trees, aucs, said):
+    noise = np.random.default_rng(0).normal(0, 0.01, (3, 200))
+    measured = Measured((0, 1, 2), np.array(aucs), np.array(aucs)[:, None] + noise)
+    results = results_of(trees[1])
+    assert not [failure for failure in results["variants"][0]["at_chance"] if failure["task"] == "click"]
+    for variant in results["variants"]:
+        variant["at_chance"] = []
+    results["variants"][0]["at_chance"] = list(_find_seeds_at_chance({("trees", "click", "auc"): (measured, 100)}))
+    assert [line for line in tables.warnings(results) if "learned" in line] == ([said] if said else [])
