@@ -1,4 +1,4 @@
-"""The default model against a yardstick, on six unlike logs. A change of a default must pass this.
+"""The default model against a yardstick, on eight unlike logs. A change of a default must pass this.
 
 python experiments/defaults.py --data_dir=FOLDER --workdir=runs/defaults
 python experiments/defaults.py --data_dir=FOLDER --workdir=runs/trial --seeds=1 --config.model.dropout=0.2
@@ -41,6 +41,8 @@ LOGS = {
     "movielens_1m": Log("movielens_1m", "ml-1m", {"ALS": {"als": {"rank": 16, "l2": 8}}}, {"liked": 0.893}),
     "kuairand": Log("datasets/kuairand_slice.yaml", "kuairand_pure", _TREES, {"click": 0.756, "long_view": 0.659}),
     "census": Log("census", "census_income_kdd", _TREES, {"income": 0.953}),
+    "statics": Log("statics", "statics", _TREES, {"correct": 0.829}),
+    "frappe": Log("frappe", "frappe", _TREES, {"used": 0.984}),
     "users_by_items": Log("users_by_items", None, {"ALS": {"als": {"rank": 4, "l2": 1.5}}}, {"click": 0.85}),
     "many_ids": Log("many_ids", None, _TREES, {"click": 0.81}, epochs=1),
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hetero_mmoe.data import description
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m
+from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m, statics
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 
@@ -42,6 +42,10 @@ DATASETS = {
         "transactions.parquet",
         convert=complete_journey.convert,
     ),
+    "statics": Dataset(
+        "https://github.com/jennyzhang0215/DKVMN/archive/HEAD.zip", "STATICS_train.csv", convert=statics.convert
+    ),
+    "frappe": Dataset("https://zenodo.org/record/5700987/files/Frappe_x1.zip", "train.csv"),
 }
 DATASETS["movielens_1m_next"] = dataclasses.replace(DATASETS["movielens_1m"], convert=movielens_1m.convert_to_events)
 DATASETS["complete_journey_next"] = DATASETS["complete_journey"]

@@ -72,6 +72,23 @@ def complete_journey(folder):
     return shutil.make_archive(folder / "complete_journey", "zip", folder / "pack")
 
 
+def statics(folder):
+    (inner := folder / "pack" / "DKVMN" / "data" / "STATICS").mkdir(parents=True)
+    student = "4\n1,2,3,2,\n1,0,0,1,\n"
+    (inner / "STATICS_train.csv").write_text(student * 8)
+    (inner / "STATICS_test.csv").write_text(student * 2)
+    return shutil.make_archive(folder / "statics", "zip", folder / "pack")
+
+
+def frappe(folder):
+    (inner := folder / "pack").mkdir()
+    features = public.description.load(public.DESCRIPTIONS / "frappe.yaml").features
+    for first, rows, split in [(0, 20, "train"), (20, 10, "valid"), (30, 10, "test")]:
+        cells = dict.fromkeys(features, range(first, first + rows))
+        write_csv(inner / f"{split}.csv", {"label": [0, 1] * (rows // 2)} | cells)
+    return shutil.make_archive(folder / "frappe", "zip", inner)
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -88,7 +105,7 @@ def point_at(server, monkeypatch, name, file):
     monkeypatch.setitem(public.DATASETS, name, dataclasses.replace(public.DATASETS[name], url=url))
 
 
-@pytest.mark.parametrize("make", [movielens, census, kuairand, movielens_1m, complete_journey])
+@pytest.mark.parametrize("make", [movielens, census, kuairand, movielens_1m, complete_journey, statics, frappe])
 def test_a_dataset_is_downloaded_once(tmp_path, server, monkeypatch, make):
     archive = tmp_path / make(tmp_path)
     point_at(server, monkeypatch, make.__name__, archive.name)
@@ -125,6 +142,19 @@ def test_a_purchase_is_not_in_its_own_history(tmp_path):
     complete_journey(tmp_path)
     store = datasets.load("complete_journey", tmp_path / "pack")
     assert (store.events["time"][store.impressions["end"] - 1] == store.impressions["time"] - 2 * 3600 * 10**6).all()
+
+
+def test_statics_is_split_by_student_and_a_history_is_the_earlier_answers(tmp_path):
+    statics(tmp_path)
+    store = datasets.load("statics", tmp_path / "pack")
+    students = [set(store.impressions["user"][store.rows(split)]) for split in ("train", "valid", "test")]
+    assert [len(split) for split in students] == [6, 2, 2]
+    assert len(set.union(*students)) == 10
+    assert sorted(store.history_lengths(store.rows("test"))) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+    (tmp_path / "pack/DKVMN/data/STATICS/STATICS_test.csv").write_text("3\n1,2,3\n1,0\n")
+    with pytest.raises(InputError, match=r"STATICS_test\.csv is not as DKVMN publishes it"):
+        datasets.load("statics", tmp_path / "pack")
 
 
 def test_a_dat_file_of_another_shape_is_named(tmp_path):
