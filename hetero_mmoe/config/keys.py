@@ -141,6 +141,7 @@ class ModelConfig(SectionWithKinds):
     kv_rank: Positive = 8
     ffn: Positive = 64
     match_flags: bool = True
+    matching_start: bool = True
     null_slot: bool = True
     target_aware: bool = True
     recency: bool = True

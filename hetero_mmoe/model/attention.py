@@ -3,6 +3,7 @@
 In the einsums, b is the row, n a token, l a latent and h a head. d and e are the model's width, and c a head's.
 """
 
+import dataclasses
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -18,6 +19,8 @@ from hetero_mmoe.registry import register_attention
 _Gain = Float[Array, " D"] | None
 """The gain of the norm before a layer. Multiplying the layer's weights by it costs less than multiplying each token."""
 
+_SHARPNESS = 1.5  # of the first queries and keys, so that one match can outweigh hundreds of other events
+
 
 class _MultiHead(nn.Module):
     """What all kinds of attention have: heads, their projections, and a null slot for each."""
@@ -26,12 +29,15 @@ class _MultiHead(nn.Module):
     null_slot: bool = True
     dtype: DTypeLike = jnp.float32
 
-    def make_projection(self, name: str, width: int, gain: _Gain = None) -> Float[Array, "D H d"]:
+    def make_projection(
+        self, name: str, width: int, gain: _Gain = None, init: nn.initializers.Initializer | None = None
+    ) -> Float[Array, "D H d"]:
         """Returns a parameter that projects a token to the heads, with the `gain` of its inputs folded in."""
         if width % self.heads:
             raise ValueError(f"A width of {width} cannot be shared among {self.heads} heads.")
         shape = (width, self.heads, width // self.heads)
-        projection = jnp.asarray(self.param(name, nn.initializers.normal(width**-0.5), shape), self.dtype)
+        init = init or nn.initializers.normal(width**-0.5)
+        projection = jnp.asarray(self.param(name, init, shape), self.dtype)
         return projection if gain is None else projection * gain[:, None, None].astype(self.dtype)
 
     def make_null_logits(self) -> Float[Array, " H"] | None:
@@ -53,8 +59,11 @@ class Attention(_MultiHead):
         heads: The number of heads, which divides the width.
         null_slot: Whether each head has a learned slot that lets it attend to nothing.
         dtype: The type that it computes in.
+        out_init: How the encoder asks the last projection to start, or None for at random. With zeros, a block
+            begins as the identity.
     """
 
+    out_init: nn.initializers.Initializer | None = dataclasses.field(default=None, kw_only=True)
     role: ClassVar = "attention"
     shared_keys: ClassVar[tuple[str, ...]] = ("heads", "null_slot", "dtype")
 
@@ -123,7 +132,7 @@ class LatentAttention(Attention):
         query = self.make_projection("back_query", width, gain)
         key = self.make_projection("back_key", width)
         value = self.make_projection("back_value", width)
-        out = self.make_projection("back_out", width)
+        out = self.make_projection("back_out", width, init=self.out_init)
         absorbed_keys = scale * jnp.einsum("ble,ehc,dhc->bhld", z, key, query)
         absorbed_values = jnp.einsum("ble,ehc,dhc->bhld", z, value, out)
         weights = nn.softmax(_dot_with_tokens(absorbed_keys, tokens), axis=2)
@@ -162,7 +171,7 @@ class SelfAttention(Attention):
         width = tokens.shape[-1]
         head_width = width // self.heads
         query = self.make_projection("query", width)
-        out = self.make_projection("out", width)
+        out = self.make_projection("out", width, init=self.out_init)
 
         compressed = tokens
         if self.kv_rank is not None:
@@ -188,6 +197,8 @@ class TargetAttention(_MultiHead):
 
     Attributes:
         heads, null_slot, dtype: As for `Attention`.
+        starts_as_dot_product: Whether the projections start as the identity. The weights then follow the dot products
+            of the target with the tokens, so a token that equals the target is found from the first step.
 
     Example:
         >>> inputs = jnp.ones((2, 8)), jnp.ones((2, 10, 8)), jnp.ones((2, 10), bool)
@@ -195,6 +206,8 @@ class TargetAttention(_MultiHead):
         >>> read.shape, weights.shape
         ((2, 8), (2, 4, 10))
     """
+
+    starts_as_dot_product: bool = False
 
     def __call__(
         self, target: Float[Array, "B D"], tokens: Float[Array, "B N D"], mask: Bool[Array, "B N"]
@@ -209,10 +222,12 @@ class TargetAttention(_MultiHead):
         """Returns what the call does for `tokens * gain`."""
         tokens = self.zero_padding(tokens, mask)
         width = tokens.shape[-1]
-        query = self.make_projection("query", width)
-        key = self.make_projection("key", width, gain)
-        value = self.make_projection("value", width, gain)
-        out = self.make_projection("out", width)
+        logit_init = _make_identity_init(_SHARPNESS) if self.starts_as_dot_product else None
+        value_init = _make_identity_init(1.0) if self.starts_as_dot_product else None
+        query = self.make_projection("query", width, init=logit_init)
+        key = self.make_projection("key", width, gain, logit_init)
+        value = self.make_projection("value", width, gain, value_init)
+        out = self.make_projection("out", width, init=value_init)
 
         queries = jnp.einsum("be,ehc->bhc", target.astype(self.dtype), query) * (width // self.heads) ** -0.5
         absorbed_queries = jnp.einsum("bhc,dhc->bhd", queries, key)
@@ -221,3 +236,12 @@ class TargetAttention(_MultiHead):
         pooled = jnp.einsum("bhn,bnd->bhd", weights, tokens)
         values = jnp.einsum("bhd,dhc->bhc", pooled, value)
         return jnp.einsum("bhc,ehc->be", values, out), weights
+
+
+def _make_identity_init(scale: float) -> Any:
+    """Returns an initializer that gives each head its own slice of a token, times `scale`."""
+
+    def init(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Float[Array, "D H d"]:
+        return scale * jnp.eye(shape[0], dtype=dtype).reshape(shape)
+
+    return init

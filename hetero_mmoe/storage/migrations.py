@@ -8,6 +8,8 @@ from hetero_mmoe.config import Config, TrainConfig, flatten, resolve, resolve_pl
 from hetero_mmoe.config.keys import DEFAULTS
 from hetero_mmoe.data.fitted import Fitted
 
+# Keys whose default is not what a run did before the key existed, with the values that give such a run's model.
+BEFORE_THE_KEY_EXISTED = {"model.matching_start": False}
 # The keys that version 1 did not have, with the values that give its models.
 _ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0, "model.fm": False, "model.next_item_score": False}
 # The defaults of version 1 that are not today's.
@@ -50,7 +52,7 @@ def read_saved_settings(saved: dict[str, Any]) -> dict[str, Any]:
     }
     if saved["format_version"] == 1:
         settings |= _ADDED_IN_2 | {"model.window_aggregates": settings.get("model.aggregates", False)}
-    return DEFAULTS | settings | _rename_encoder(saved)
+    return DEFAULTS | BEFORE_THE_KEY_EXISTED | settings | _rename_encoder(saved)
 
 
 def read_given_keys(record: dict[str, Any]) -> list[str]:
@@ -60,7 +62,9 @@ def read_given_keys(record: dict[str, Any]) -> list[str]:
     """
     if "given" in record:
         return record["given"]
-    defaults = DEFAULTS | _DEFAULTS_OF_1 if record["format_version"] == 1 else DEFAULTS
+    defaults = DEFAULTS | BEFORE_THE_KEY_EXISTED
+    if record["format_version"] == 1:
+        defaults |= _DEFAULTS_OF_1
     return [key for key, value in read_saved_settings(record).items() if key not in defaults or value != defaults[key]]
 
 

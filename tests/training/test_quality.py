@@ -46,6 +46,13 @@ def test_it_knows_a_purchase_far_beyond_the_window(tmp_path, encoder):
     assert trained_on(made_up.old_repeats, tmp_path, settings)["auc"] > 0.86
 
 
+@pytest.mark.parametrize("attention", ["mla", pytest.param("mha", marks=pytest.mark.slow)])
+def test_the_published_model_recognises_a_repeat_of_an_id_that_it_cannot_learn(tmp_path, attention):
+    """The best attainable AUC is 0.9. What the items' own rows can tell gives about 0.7."""
+    settings = {"preset": "published", "model.attention": attention, "train.steps": 60}
+    assert trained_on(made_up.old_repeats, tmp_path, settings, users=500, events=64, rows=20_000)["auc"] > 0.86
+
+
 @pytest.mark.slow
 def test_it_learns_a_numbers_exact_values(tmp_path):
     random = np.random.default_rng(0)

@@ -149,8 +149,16 @@ class Encoder(TimelineEncoder):
         if self.keeps_state:
             return self._encode_through_state(candidates, timelines, embed)
         history = candidates.gather_history(timelines)
-        tokens = self.add_relations(embed()[candidates.timeline], candidates, history)
-        return self(candidates.summed, tokens, history.mask)
+        candidate, events = self.embed_tokens(candidates, timelines, embed)
+        tokens = self.add_relations(events[candidates.timeline], candidates, history)
+        return self(candidate, tokens, history.mask)
+
+    @nn.nowrap
+    def embed_tokens(
+        self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder
+    ) -> tuple[Float[Array, "B D"], Float[Array, "T N D"]]:
+        """Returns a token for each candidate and each event, where no state is kept."""
+        return candidates.summed, embed()
 
     def read_state(self, state: EventWindow, candidates: Candidates) -> Encoding:
         history = state.as_history(candidates)

@@ -4,14 +4,19 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.attention import TargetAttention, attend_with_gain
 from hetero_mmoe.model.cpu_layers import Linear, Norm
 from hetero_mmoe.model.encoders.base import Encoder
+from hetero_mmoe.model.encoders.inputs import Candidates
+from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.model.kinds import build
+from hetero_mmoe.model.signatures import compute_signatures
 from hetero_mmoe.registry import register_encoder
 
 ATTENTION_KEYS = ("model.attention", "model.latents", "model.kv_rank")
+ONLY_FOR_JOINT = {"model.matching_start": "it needs model.encoder=joint"}
 IDLE_WITHOUT_STATE = {"model.window": "it needs an encoder that keeps a state, such as model.encoder=streaming"}
 
 
@@ -22,10 +27,11 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B N D"], mask: Bool[Array, "B N"]) -> Float[Array, "B N D"]:
-        attention = build("attention", self.config.attention, self.config, name="attention")
+        out_init = nn.initializers.zeros if self.config.matching_start else None
+        attention = build("attention", self.config.attention, self.config, name="attention", out_init=out_init)
         normed, gain = Norm(name="attention_norm")(x)
         x += attend_with_gain(attention, normed, mask, gain)
-        return feed_forward(x, self.config.ffn)
+        return feed_forward(x, self.config.ffn, out_init or nn.linear.default_kernel_init)
 
 
 def feed_forward(
@@ -41,8 +47,12 @@ def feed_forward(
 class JointEncoder(Encoder):
     """The candidate is a token beside the events in every block, and at the end a query over them.
 
+    With `config.matching_start` it finds the events that equal the candidate from the first step: the blocks start as
+    the identity, and the query as a plain dot product. A table that restarts at zero would leave its ids nothing to
+    match by, so those ids also get fixed random signatures, unless match flags tell of them.
+
     Attributes:
-        config: It reads `blocks`, `attention`, `heads`, `latents`, `ffn`, `null_slot` and `dtype`.
+        config: It reads `blocks`, `attention`, `heads`, `latents`, `ffn`, `null_slot`, `matching_start` and `dtype`.
 
     Example:
         >>> inputs = jnp.ones((2, 32)), jnp.ones((2, 10, 32)), jnp.ones((2, 10), bool)
@@ -61,6 +71,19 @@ class JointEncoder(Encoder):
         if config.attention != "mha_lowrank":
             idle["model.kv_rank"] = "it needs model.attention=mha_lowrank"
         return idle
+
+    @nn.nowrap
+    def embed_tokens(
+        self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder
+    ) -> tuple[Float[Array, "B D"], Float[Array, "T N D"]]:
+        config = self.config
+        candidate, events = super().embed_tokens(candidates, timelines, embed)
+        if config.matching_start and config.target_aware and not config.match_flags:
+            for field in self.shared_fields:
+                if field.restarts:
+                    candidate += compute_signatures(field, candidates.cells[field.name], config.width)
+                    events += compute_signatures(field, timelines.fields[field.name], config.width)
+        return candidate, events
 
     @nn.compact
     def __call__(  # type: ignore[override]
@@ -81,6 +104,6 @@ class JointEncoder(Encoder):
         normed, gain = Norm(name="norm")(x)
         encoded_candidate = normed[:, 0] * gain[None].astype(dtype)
         event_mask = token_mask.at[:, 0].set(False)
-        read = TargetAttention(config.heads, config.null_slot, dtype, name="read")
+        read = TargetAttention(config.heads, config.null_slot, dtype, config.matching_start, name="read")
         summary, weights = read.attend_with_gain(encoded_candidate, normed, event_mask, gain)
         return jnp.stack([encoded_candidate, summary], axis=1), weights[..., 1:]

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.cpu_layers import Linear, Norm
 from hetero_mmoe.model.encoders.base import Encoder
-from hetero_mmoe.model.encoders.joint import ATTENTION_KEYS, IDLE_WITHOUT_STATE, feed_forward
+from hetero_mmoe.model.encoders.joint import ATTENTION_KEYS, IDLE_WITHOUT_STATE, ONLY_FOR_JOINT, feed_forward
 from hetero_mmoe.model.softmax import masked_softmax
 from hetero_mmoe.registry import register_encoder
 
@@ -20,6 +20,7 @@ class _PoolingEncoder(Encoder):
     def find_idle_keys(cls, config: ModelConfig) -> dict[str, str]:
         transformer_keys = (*ATTENTION_KEYS, "model.blocks", "model.heads")
         idle = dict.fromkeys(transformer_keys, f"model.encoder={config.encoder} has no attention")
+        idle |= ONLY_FOR_JOINT
         return idle if cls.keeps_state else idle | IDLE_WITHOUT_STATE
 
 

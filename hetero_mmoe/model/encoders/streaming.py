@@ -18,7 +18,7 @@ from hetero_mmoe.model.cpu_layers import Linear, Norm
 from hetero_mmoe.model.encoders.base import Encoding, TimelineEncoder
 from hetero_mmoe.model.encoders.causal_attention import NOTHING, Cuts, Latents, RunningLatents
 from hetero_mmoe.model.encoders.inputs import Candidates
-from hetero_mmoe.model.encoders.joint import feed_forward
+from hetero_mmoe.model.encoders.joint import ONLY_FOR_JOINT, feed_forward
 from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.model.relation import encode_duration, seconds_between
@@ -89,7 +89,7 @@ class StreamingEncoder(TimelineEncoder):
 
     @classmethod
     def find_idle_keys(cls, config: ModelConfig) -> dict[str, str]:
-        return {"model.kv_rank": "it needs model.attention=mha_lowrank"}
+        return {"model.kv_rank": "it needs model.attention=mha_lowrank"} | ONLY_FOR_JOINT
 
     def setup(self) -> None:
         config = self.config

@@ -16,6 +16,7 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, resolve
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.export.exported_model import ExportedModel, Shape
+from hetero_mmoe.storage.migrations import BEFORE_THE_KEY_EXISTED
 
 InferredKeys = dict[str, Any]
 """By their keys under `model`."""
@@ -43,7 +44,9 @@ def infer_configs(model: ExportedModel) -> list[Config]:
         "aggregates": model.fitted.has_counts,
     }
     readings = _infer_ranker(model, programs, known) if model.is_ranker else _infer_recommender(model, known)
-    inherited = {} if model.is_ranker else {"model.encoder": "streaming"}  # the only one that a recommender had
+    inherited: dict[str, Any] = dict(BEFORE_THE_KEY_EXISTED)
+    if not model.is_ranker:
+        inherited["model.encoder"] = "streaming"  # the only one that a recommender had
     configs = []
     for settings in readings:
         try:
