@@ -24,6 +24,7 @@ class Suspect(NamedTuple):
     training: Shaped[np.ndarray, " training_rows"]
     evaluated: Shaped[np.ndarray, " evaluated_rows"]
     is_category: bool
+    is_item: bool = False  # some items are far more popular than others, with no leak
 
 
 def doubt_result(
@@ -48,10 +49,15 @@ def doubt_result(
         if alone > best + _TIE:
             likeliest = suspect
             best = alone
-    if model_auc < _TOO_GOOD and best < _TOO_GOOD_FOR_ONE_CAUSE:
+    if best < model_auc - _FAR_BELOW:
+        likeliest = None
+    # Where popularity does most of the work, the model is judged by the share of the remaining errors that it removes.
+    head_start = best if likeliest and likeliest.is_item else 0.5
+    too_good = 1 - (1 - _TOO_GOOD) * (1 - head_start) / 0.5
+    if model_auc < too_good and best < _TOO_GOOD_FOR_ONE_CAUSE:
         return None
     doubt = f"An AUC of {model_auc:.3f} may be too good to be true."
-    if likeliest is None or best < model_auc - _FAR_BELOW:
+    if likeliest is None:
         return (
             f"{doubt} No input explains it alone. Check that each is known before the outcome, "
             "and that the test rows are no altered copies of training rows."

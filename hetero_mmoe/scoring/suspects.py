@@ -55,9 +55,14 @@ def _list_suspects(
     store: Store, excluded: Sequence[str], training_rows: RowNumbers, evaluated_rows: RowNumbers
 ) -> Iterator[Suspect]:
     rows = np.concatenate([training_rows, evaluated_rows])
+    item = _name_feature(store.manifest["item"])
     for name, advice, values, is_category in _list_columns(store, excluded, rows):
         training_values, evaluated_values = np.split(values, [len(training_rows)])
-        yield Suspect(name, advice, training_values, evaluated_values, is_category)
+        yield Suspect(name, advice, training_values, evaluated_values, is_category, is_item=name == item)
+
+
+def _name_feature(name: str | None) -> str:
+    return f"the feature {name!r}"
 
 
 def _list_columns(store: Store, excluded: Sequence[str], rows: RowNumbers) -> Iterator[_Column]:
@@ -68,7 +73,7 @@ def _list_columns(store: Store, excluded: Sequence[str], rows: RowNumbers) -> It
     for name in description.features:
         if name not in excluded and name not in description.left_out:
             for values, is_category in plain_columns(store, name, rows):
-                yield f"the feature {name!r}", _FEATURE_ADVICE, values, is_category
+                yield _name_feature(name), _FEATURE_ADVICE, values, is_category
     if description.history:
         yield from _list_latest_event_columns(store, description.history.features, rows)
     if description.time:

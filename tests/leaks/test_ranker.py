@@ -210,6 +210,16 @@ def test_and_a_user_whose_rows_share_their_label(tmp_path):
     assert "cause is who the user is" in warn_of_leaks(store, (), "test", {"click": {"auc": 1.0}})[0]
 
 
+def test_but_not_items_that_differ_in_popularity(tmp_path):
+    random = np.random.default_rng(0)
+    items = random.integers(10, size=20_000)
+    clicks = random.random(20_000) < np.where(items % 2, 0.91, 0.09)
+    log = shown(20_000, item=items, click=clicks.astype(int))
+    store = prepared(tmp_path, {"shown": log}, features={"item": "id"})
+    assert not warn_of_leaks(store, (), "test", {"click": {"auc": 0.982}})
+    assert warn_of_leaks(store, (), "test", {"click": {"auc": 0.999}})
+
+
 def test_train_and_evaluate_doubt_a_leak_that_was_kept(tmp_path, capsys):
     data = describe(tmp_path, {"shown": LOG | {"tip": CLICK}}, features=FEATURES | {"tip": "number"}, keep=["tip"])
     main(train_arguments(data, tmp_path / "w"))

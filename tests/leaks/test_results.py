@@ -9,7 +9,10 @@ NOISE = RANDOM.normal(size=4000)
 
 
 def doubt(auc, **columns):
-    suspects = [Suspect(name, "Mend it.", x[:3000], x[3000:], x.dtype.kind == "i") for name, x in columns.items()]
+    suspects = [
+        Suspect(name, "Mend it.", x[:3000], x[3000:], x.dtype.kind == "i", is_item=name == "item")
+        for name, x in columns.items()
+    ]
     return doubt_result(auc, LABELS[:3000], LABELS[3000:], lambda: suspects)
 
 
@@ -27,3 +30,13 @@ def test_a_high_auc_is_doubted_only_if_one_suspect_reaches_it_alone():
 
 def test_suspects_are_not_even_listed_for_an_ordinary_auc():
     assert doubt_result(0.8, LABELS, LABELS, lambda: 1 / 0) is None
+
+
+def test_an_items_popularity_raises_the_bar_but_hides_no_leak():
+    popularity = 1.9 * LABELS + NOISE  # an AUC of about 0.91
+    assert "cause is fee" in doubt(0.987, fee=popularity)
+    assert doubt(0.987, item=popularity) is None
+    assert "too good" in doubt(0.999, item=popularity)
+    assert "cause is fee" in doubt(0.987, item=popularity, fee=3 * LABELS + NOISE)
+    assert "cause is item" in doubt(0.987, item=PERSON)
+    assert "No input explains it" in doubt(0.987, item=LABELS + NOISE)
