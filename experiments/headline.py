@@ -17,17 +17,18 @@ _UBER = {"auc_gain": 0.0093, "logloss_gain": 0.007}, {"auc_gain": 0.0066, "loglo
 
 def get_config(data: str = "simulator") -> ConfigDict:
     experiment, tasks = bases.on(data, "Uber's two changes", ("complete_journey", "kuairand")), bases.LOGS[data].tasks
+    experiment.base.model.own_losses = False  # so that MMoE is the published one, and all are trained alike
     experiment.variants = {
         _OLD: _NO_SEQUENCE | _MLPS,
         "+ sequence": _MLPS,
         "+ mixed experts": _NO_SEQUENCE,
         _FULL: {},
         "as published": PRESETS["published"].settings,
-        _DEFAULT: {"model.next_item_score": "auto"},
+        _DEFAULT: {"model.next_item_score": "auto", "model.own_losses": True},
         "LightGBM": {"lightgbm": {}},
     }
     if data == "quick":
-        del experiment.variants[_DEFAULT]  # untuned, and with too few events for next-item scores, it is _FULL
+        del experiment.variants[_DEFAULT]  # there are too few events for its next-item scores
     else:
         experiment.search, experiment.untuned = bases.RANKER_SEARCH | bases.TREES_SEARCH, [_DEFAULT]
     experiment.primary = [(_FULL, _OLD, task) for task in tasks]

@@ -34,7 +34,7 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
         fields = [Field("item", "id", workload.ids, on_event=True), Field("user", "id", workload.ids)]
         tasks = [Task("click")]
     else:
-        model |= {"width": w.FIELD_WIDTH, "experts": ["mlp"] * w.EXPERTS, "tower": w.TOWER}
+        model |= {"width": w.FIELD_WIDTH, "experts": ["mlp"] * w.EXPERTS, "tower": w.TOWER, "own_losses": False}
         fields = [Field(f"f{i}", "id", workload.ids) for i in range(w.FIELDS)]
         tasks = [Task("click"), Task("like")]
     config = resolve({"model": model, "train.batch_size": workload.batch_size})

@@ -152,6 +152,7 @@ class ModelConfig(SectionWithKinds):
     next_item_score: bool | None = None
     mixture: str = "mmoe"
     experts: Annotated[tuple[str, ...], NotEmpty] = ("mlp", "dcn", "cin")
+    own_losses: bool = True
     tables: Literal["shared", "expert", "task"] = "shared"
     expert_width: Annotated[int, Range(2)] = 64
     tower: tuple[Positive, ...] = (32,)
@@ -199,6 +200,13 @@ class ModelConfig(SectionWithKinds):
         return len(self.gated_experts) == 1 and self.tables != "task" and self.mixture != "stem"
 
     @property
+    def has_own_losses(self) -> bool:
+        """Whether each expert has a loss of its own. `own_losses` asks for that, and not every mixture can give it."""
+        if not self.own_losses or self.has_one_expert or self.tables == "task":
+            return False
+        return self.find_kind("mixture", self.mixture).cls.supports_own_losses()
+
+    @property
     def expert_names(self) -> list[str]:
         """The names of the gated experts in reports: `mlp 1`, `mlp 2`, `own cin`."""
         labels = [*self.experts, *(f"own {name}" for name in self.task_experts)]
@@ -233,6 +241,7 @@ class TrainConfig(SectionWithKinds):
     task_weights: dict[str, NonNegative] = field(default_factory=dict, hash=False)  # each entry is a key
     eval_every: Count = 0
     patience: Count = 3
+    temperature_scaling: bool = True
     checkpoint_every: Positive = 1000
     log_every: Positive = 20
     parallel: Literal["pmap", "mesh"] = "pmap"

@@ -18,6 +18,7 @@ PRESETS = {
             "model.match_flags": False,
             "model.next_item_score": False,
             "model.null_slot": False,
+            "model.own_losses": False,
         },
     ),
 }

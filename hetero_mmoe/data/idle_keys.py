@@ -39,6 +39,7 @@ _OF_HISTORY = ["model.encoder", "model.aggregates", "model.window_aggregates", "
 _OF_RANKER = [
     "model.mixture",
     "model.experts",
+    "model.own_losses",
     "model.tables",
     "model.expert_width",
     "model.tower",
@@ -49,6 +50,7 @@ _OF_RANKER = [
     "train.decorrelation",
     "train.loss",
     "train.task_weights.",
+    "train.temperature_scaling",
     "train.segment_rows",
 ]
 _OF_TABLES = [
@@ -172,6 +174,7 @@ def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rul
         yield from _ask_kind(config, "expert", name)
     if model.has_one_expert and model.find_kind("mixture", model.mixture).is_built_in:
         yield Rule(["train.decorrelation", "model.tables"], "there is only one expert")
+    yield from _list_logit_rules(config, description)
 
     if config.train.loss in ("conditional", "esmm") and not any(task.given for task in description.tasks):
         yield Rule(["train.loss"], "no task is `given` another")  # which is all that those two differ in
@@ -179,6 +182,22 @@ def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rul
     numbers = [name for name, kind in description.features.items() if kind == "number"]
     if set(numbers) <= set(config.data.exclude):
         yield Rule(["model.exact_values"], "the model has no `number` feature")
+
+
+def _list_logit_rules(config: Config, description: Description) -> Iterator[Rule]:
+    """The rules about what a mixture's logits can be used for."""
+    model = config.model
+    mixture = model.find_kind("mixture", model.mixture).cls
+    if model.has_one_expert:
+        yield Rule(["model.own_losses"], "there is only one expert")
+    if model.tables == "task":
+        yield Rule(["model.own_losses"], "model.tables is task")
+    if not mixture.supports_own_losses():
+        yield Rule(["model.own_losses"], f"the mixture {model.mixture} does not define `predict_by_expert`")
+    if not mixture.ends_in_towers:
+        yield Rule(["train.temperature_scaling"], f"the mixture {model.mixture} does not set `ends_in_towers`")
+    if not any(task.is_binary for task in description.tasks):
+        yield Rule(["train.temperature_scaling"], "no task is binary")
 
 
 def _list_encoder_rules(config: Config) -> Iterator[Rule]:

@@ -21,6 +21,11 @@ def dropout(x: Float[Array, "B F D"], rate: float, seeds: UInt32[Array, " B"]) -
     return jnp.where(is_kept, x / (1 - rate), 0)
 
 
+def split_seeds(seeds: UInt32[Array, " B"], count: int) -> list[UInt32[Array, " B"]]:
+    """Returns `count` new seeds for each row, whose masks are independent of each other and of the old seed's."""
+    return [mix_bits(seeds + jnp.uint32(part + 1)) for part in range(count)]
+
+
 @contextlib.contextmanager
 def dropout_follows_key() -> Iterator[None]:
     """Inside this, Flax's dropout is on exactly when the "dropout" key is there, which is in training.

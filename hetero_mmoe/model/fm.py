@@ -3,7 +3,8 @@
 import math
 
 import flax.linen as nn
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 INITIAL_WEIGHT = 0.8
 
@@ -24,3 +25,10 @@ class FactorisationMachine(nn.Module):
         weights = INITIAL_WEIGHT + self.param("kernel", nn.initializers.zeros, (fields.shape[2], self.tasks))
         pairs = math.comb(fields.shape[1], 2)
         return pair_products @ weights / math.sqrt(pairs)
+
+
+def scale_fm_kernel(
+    kernel: Float[ArrayLike, "D tasks"], scales: Float[np.ndarray, " tasks"]
+) -> Float[ArrayLike, "D tasks"]:
+    """Returns the parameter with which each task's term is `scales` times as large."""
+    return kernel * scales[None] + INITIAL_WEIGHT * (scales[None] - 1)

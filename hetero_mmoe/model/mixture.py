@@ -19,6 +19,8 @@ from hetero_mmoe.registry import register_mixture
 Gating = Literal["mmoe", "one_gate", "shared_bottom"]
 Mixed = tuple[Float[Array, "B tasks"], Float[Array, "B tasks E"] | None]
 """The logits. Then, for reports, each task's weight on each expert, or None."""
+ByExpert = tuple[Float[Array, "B tasks E"], Float[Array, "B tasks E"]]
+"""Each expert's logits. Then each task's weights on those, which add up to 1."""
 
 
 class Mixture(nn.Module):
@@ -48,6 +50,21 @@ class Mixture(nn.Module):
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__`.")
 
+    def predict_by_expert(
+        self, gate_input: Float[Array, "B F D"], expert_inputs: Sequence[Float[Array, "B F D"]]
+    ) -> ByExpert:
+        """Takes the place of `__call__` with `model.own_losses`, if a class defines it.
+
+        The inputs are the field vectors. In training, each has a dropout mask of its own.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def supports_own_losses(cls) -> bool:
+        """An inherited `predict_by_expert` does not count if it would bypass a subclass's `__call__`."""
+        nearest = next(base for base in cls.__mro__ if vars(base).keys() & {"__call__", "predict_by_expert"})
+        return nearest is not Mixture and "predict_by_expert" in vars(nearest)
+
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:
         if config.tables not in cls.table_choices:
@@ -76,10 +93,22 @@ class Mixture(nn.Module):
         logits = [heads[task](towers[task](mixed[:, task, None])) for task in range(self.tasks)]
         return jnp.concatenate(logits, axis=-1)
 
+    @nn.nowrap
+    def run_towers_on_each(self, outputs: Float[Array, "B E W"]) -> Float[Array, "B tasks E"]:
+        """Returns each task's logit for each expert's output. The experts share a task's tower."""
+        rows, experts, width = outputs.shape
+        as_rows = outputs.reshape(rows * experts, 1, width)
+        logits = self.run_towers(jnp.broadcast_to(as_rows, (rows * experts, self.tasks, width)))
+        return logits.reshape(rows, experts, self.tasks).swapaxes(1, 2)
+
 
 @register_mixture("mmoe")
 class HeteroMMoE(Mixture):
     """logit_t = tower_t(sum_e softmax(gate_t(x))_e norm(P_e expert_e(x)))
+
+    With `model.own_losses`, the ranker calls `predict_by_expert`, which has the same parameters, and mixes the logits:
+
+        logit_t = sum_e softmax(gate_t(x))_e tower_t(norm(P_e expert_e(x)))
 
     Attributes:
         experts: Any number and mix. Each gets a vector for every field.
@@ -111,15 +140,32 @@ class HeteroMMoE(Mixture):
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Mixed:
+        outputs = self.run_experts(self._select_columns([fields] * len(self.experts)))
+        gates = self._compute_gates(fields)
+        return self.run_towers(_mix(gates, outputs[:, None])), gates
+
+    @nn.compact
+    def predict_by_expert(
+        self, gate_input: Float[Array, "B F D"], expert_inputs: Sequence[Float[Array, "B F D"]]
+    ) -> ByExpert:
+        outputs = self.run_experts(self._select_columns(expert_inputs))
+        return self.run_towers_on_each(outputs), self._compute_gates(gate_input)
+
+    @nn.nowrap
+    def _select_columns(self, inputs: Sequence[Float[Array, "B F D"]]) -> Sequence[Float[Array, "B F _"]]:
+        """Returns the columns that each expert reads of its input."""
+        if not (self.own_tables or self.config.tables == "expert"):
+            return inputs
+        return [_split_columns(fields, len(inputs))[expert] for expert, fields in enumerate(inputs)]
+
+    @nn.nowrap
+    def _compute_gates(self, fields: Float[Array, "B F D"]) -> Float[Array, "B tasks E"]:
         experts = len(self.experts)
-        has_own_tables = self.own_tables or self.config.tables == "expert"
-        outputs = self.run_experts(_split_columns(fields, experts) if has_own_tables else fields)
         if self.gating == "shared_bottom":
             gates = jnp.full((1, 1, experts), 1 / experts)
         else:
             gates = _softmax_gates(fields, self.tasks if self.gating == "mmoe" else 1, experts)
-        gates = jnp.broadcast_to(gates, (len(fields), self.tasks, experts))
-        return self.run_towers(_mix(gates, outputs[:, None])), gates
+        return jnp.broadcast_to(gates, (len(fields), self.tasks, experts))
 
 
 @register_mixture("one_gate")

@@ -13,15 +13,15 @@ from hetero_mmoe.batch import Batch, Field, Impressions, Timelines
 from hetero_mmoe.config.keys import NO_ENCODER
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.counts import CountEmbed
-from hetero_mmoe.model.dropout import dropout, dropout_follows_key
+from hetero_mmoe.model.dropout import dropout, dropout_follows_key, split_seeds
 from hetero_mmoe.model.encoders.base import EncoderState
 from hetero_mmoe.model.encoders.inputs import Candidates, History
 from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.field_embed import LevelTable, embed_levels
 from hetero_mmoe.model.fields import EventEmbedder, FieldModel, TableRows, stack_cells
-from hetero_mmoe.model.fm import FactorisationMachine
+from hetero_mmoe.model.fm import FactorisationMachine, scale_fm_kernel
 from hetero_mmoe.model.kinds import build
-from hetero_mmoe.model.mixture import Mixture
+from hetero_mmoe.model.mixture import ByExpert, Mixture
 from hetero_mmoe.model.window_aggregates import AggregateEmbed, compute_window_aggregates
 
 
@@ -129,20 +129,31 @@ class Ranker(FieldModel):
     @dropout_follows_key()
     def predict(self, encoded: Encoded, seeds: UInt32[Array, " B"] | None = None) -> Output:
         """Returns each task's logit: that of the mixture, plus the factorisation term of the large id fields."""
-        vectors = encoded.vectors
-        if seeds is not None and self.config.dropout:
-            vectors = dropout(vectors, self.config.dropout, seeds)
-        logits, gates = self.mixture(vectors.astype(self.config.dtype))
-        if not self.mixture.ends_in_towers:
-            logits += self.logit["bias"][None]
+        if self.config.has_own_losses:
+            expert_logits, gates = self.predict_by_expert(encoded, seeds)
+            logits = (gates * expert_logits).sum(axis=2)
+        else:
+            vectors = self._drop(encoded.vectors, seeds)
+            logits, gates = self.mixture(vectors.astype(self.config.dtype))
+            logits = self._add_direct_terms(logits[:, :, None], vectors)[:, :, 0]
         if gates is not None and gates.shape[-1] != len(self.config.gated_experts):
             gates = None  # the mixture has made experts of its own, which no report could name
-
-        candidate_fields = [field for field in self._base_fields if field.on_candidate]
-        large = [i for i, field in enumerate(candidate_fields) if field.is_large]
-        if self.config.fm and len(large) > 1:
-            logits += self.fm(vectors[:, jnp.array(large)])
         return Output(logits, gates, encoded.attention)
+
+    @dropout_follows_key()
+    def predict_by_expert(self, encoded: Encoded, seeds: UInt32[Array, " B"] | None = None) -> ByExpert:
+        """Returns each expert's whole logits, and the gates that `predict` mixes them with. See `model.own_losses`."""
+        dtype = self.config.dtype
+        experts = len(self.config.experts)
+        vectors = self._drop(encoded.vectors, seeds)
+        gate_input = vectors.astype(dtype)
+        expert_inputs = [gate_input] * experts
+        if seeds is not None:
+            # With a mask each, the experts make different errors, which the mix averages out.
+            expert_inputs = [self._drop(encoded.vectors, part).astype(dtype) for part in split_seeds(seeds, experts)]
+            gate_input = jax.lax.stop_gradient(gate_input)  # only the experts' losses shape the vectors
+        logits, gates = self.mixture.predict_by_expert(gate_input, expert_inputs)
+        return self._add_direct_terms(logits, vectors), gates
 
     @nn.nowrap
     def initial_state(self, timelines: Timelines) -> EncoderState:
@@ -180,6 +191,21 @@ class Ranker(FieldModel):
         return {**params, **{path: params[path] + shift for path, shift in shift_by_path.items()}}
 
     @nn.nowrap
+    def scale_logits(self, params: Mapping[str, Any], scales: Float[ArrayLike, " tasks"]) -> dict[str, Any]:
+        """Returns `params`, which are flat and by path, with each task's logit multiplied by a constant.
+
+        The mixture must end in towers, since the last layer of any other is not known.
+        """
+        scales = np.asarray(scales, np.float32)
+        scaled = dict(params)
+        for task, scale in enumerate(scales):
+            for path in (f"mixture/logit_{task}/kernel", f"mixture/logit_{task}/bias"):
+                scaled[path] = params[path] * scale
+        if "fm/kernel" in params:
+            scaled["fm/kernel"] = scale_fm_kernel(params["fm/kernel"], scales)
+        return scaled
+
+    @nn.nowrap
     def get_cells_by_side(self, batch: Batch) -> Mapping[str, Mapping[str, ArrayLike]]:
         events = batch.timelines.fields if self._has_encoder else {}
         return {"events": events, "candidates": batch.impressions.fields}
@@ -201,6 +227,25 @@ class Ranker(FieldModel):
         kind = "stem" if config.tables == "task" else config.mixture
         sizes = {"tasks": len(self.tasks), "width": config.expert_width, "tower": config.tower}
         return build("mixture", kind, config, experts=experts, **sizes, parent=None)
+
+    @nn.nowrap
+    def _drop(self, vectors: Float[Array, "B V D"], seeds: UInt32[Array, " B"] | None) -> Float[Array, "B V D"]:
+        if seeds is None or not self.config.dropout:
+            return vectors
+        return dropout(vectors, self.config.dropout, seeds)
+
+    @nn.nowrap
+    def _add_direct_terms(
+        self, logits: Float[Array, "B tasks E"], vectors: Float[Array, "B V D"]
+    ) -> Float[Array, "B tasks E"]:
+        """Adds what does not go through the mixture: a bias if that has none, and the factorisation term."""
+        if not self.mixture.ends_in_towers:
+            logits += self.logit["bias"][None, :, None]
+        candidate_fields = [field for field in self._base_fields if field.on_candidate]
+        large = [i for i, field in enumerate(candidate_fields) if field.is_large]
+        if self.config.fm and len(large) > 1:
+            logits += self.fm(vectors[:, jnp.array(large)])[:, :, None]
+        return logits
 
     @nn.nowrap
     def _add_level_vectors(self, vectors: dict[str, Array], cells: Mapping[str, ArrayLike]) -> dict[str, Array]:

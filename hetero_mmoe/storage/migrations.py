@@ -9,7 +9,7 @@ from hetero_mmoe.config.keys import DEFAULTS
 from hetero_mmoe.data.fitted import Fitted
 
 # Keys whose default is not what a run did before the key existed, with the values that give such a run's model.
-BEFORE_THE_KEY_EXISTED = {"model.matching_start": False}
+BEFORE_THE_KEY_EXISTED = {"model.matching_start": False, "model.own_losses": False, "train.temperature_scaling": False}
 # The keys that version 1 did not have, with the values that give its models.
 _ADDED_IN_2 = {"model.aggregates": False, "model.exact_values": 0, "model.fm": False, "model.next_item_score": False}
 # The defaults of version 1 that are not today's.

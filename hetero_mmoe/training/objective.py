@@ -29,15 +29,31 @@ def build_ranking_trainer(
 def ranking_objective(
     model: Ranker, table_rows: TableRows, examples: Examples, *, config: TrainConfig, category_shares: CategoryShares
 ) -> ObjectiveValue:
-    """Returns the weighted sum of the tasks' losses."""
+    """Returns the weighted sum of the tasks' losses.
+
+    With `model.own_losses` that trains only the gates. All else is trained by the mean of the experts' own losses,
+    which is sown. So no expert can lean on another to undo its errors.
+    """
     embedded = model.embed(examples.batch, table_rows)
     encoded = model.encode(examples.batch, embedded)
-    logits = model.predict(encoded, examples.seeds).logits
-    if examples.categories is not None:
-        logits += compute_offsets(model.variables["params"], category_shares, examples.categories)
-
-    task_losses = build_loss(config)(logits, examples.targets, model.tasks).sum(axis=0)
     task_weights = jnp.array([config.task_weights.get(task.name, 1.0) for task in model.tasks])
+    offsets = jnp.zeros((1, 1))
+    if examples.categories is not None:
+        offsets = compute_offsets(model.variables["params"], category_shares, examples.categories)
+
+    def compute_row_losses(logits: Float[Array, "B tasks"]) -> Float[Array, "B tasks"]:
+        return build_loss(config)(logits, examples.targets, model.tasks)
+
+    if model.config.has_own_losses:
+        expert_logits, gates = model.predict_by_expert(encoded, examples.seeds)
+        expert_logits += offsets[:, :, None]
+        own_losses = jax.vmap(compute_row_losses, in_axes=2)(expert_logits)
+        model.sow("losses", "own_losses", own_losses.mean(axis=0) @ task_weights)
+        logits = (gates * jax.lax.stop_gradient(expert_logits)).sum(axis=2)
+    else:
+        logits = model.predict(encoded, examples.seeds).logits + offsets
+
+    task_losses = compute_row_losses(logits).sum(axis=0)
     is_real = examples.targets.weight > 0
     if config.decorrelation:
         expert_outputs = model.variables["intermediates"]["mixture"]["expert_outputs"][-1]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from hetero_mmoe import plugins
 from hetero_mmoe.config import Config
@@ -20,7 +21,7 @@ from hetero_mmoe.scoring.task_metrics import Scores, combine_losses, compute_tas
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tasks import compute_scores
-from hetero_mmoe.training.calibration import calibrate
+from hetero_mmoe.training.calibration import match_training_means, scale_temperature
 from hetero_mmoe.training.feed import build_feed, check_has_requests
 from hetero_mmoe.training.job import Job, Validation
 from hetero_mmoe.training.objective import build_ranking_trainer
@@ -59,10 +60,16 @@ class RankingJob(Job):
         return build_ranking_trainer(self.model, config, steps, rows, shares)
 
     def validate(self, params: Params) -> Validation:
-        return self._measure(calibrate(params, self.workdir, self._scorer))
+        params = match_training_means(params, self.workdir, self._scorer)
+        logits = self._compute_validation_logits(params)
+        scaled = scale_temperature(params, self.workdir, logits) if np.isfinite(logits).all() else None
+        if scaled is None:
+            return self._measure(params, logits)
+        # Scored again, since a user's mixture may add a term to its towers' logits, which the scale does not reach.
+        return self._measure(scaled, self._compute_validation_logits(scaled))
 
     def validate_trained(self, params: Params, trained: Workdir) -> Validation:
-        return self._measure(params)
+        return self._measure(params, self._compute_validation_logits(params))
 
     def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
         store = self.workdir.store
@@ -78,10 +85,12 @@ class RankingJob(Job):
         ]
         return plugins.add_metrics(self.workdir, store, metrics), scores
 
-    def _measure(self, params: Params) -> Validation:
+    def _compute_validation_logits(self, params: Params) -> Float[np.ndarray, "rows tasks"]:
+        return self._scorer.compute_logits(params, self.workdir.store.rows("valid"))
+
+    def _measure(self, params: Params, logits: Float[np.ndarray, "rows tasks"]) -> Validation:
         store = self.workdir.store
         rows = store.rows("valid")
-        logits = self._scorer.compute_logits(params, rows)
         if not np.isfinite(logits).all():
             return Validation.diverged(params)
         metrics = compute_task_metrics(store, rows, compute_scores(self.workdir.tasks, logits))

@@ -164,7 +164,10 @@ def slow(**settings):
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
 def test_an_old_exports_config_is_worked_out_from_its_shapes(store, tmp_path, monkeypatch, settings):
-    settings = settings | {"matching_start": False}  # which no export without a config can have had
+    settings = settings | {
+        "matching_start": False,
+        "own_losses": False,
+    }  # as in every export without a config
     expected = export_untrained(store, tmp_path / "export", {f"model.{key}": x for key, x in settings.items()})
     remove_config(tmp_path / "export")
     refuse(monkeypatch, "its StableHLO")

@@ -222,7 +222,7 @@ def test_doubling_a_tasks_weight_doubles_its_term():
 
 
 def test_the_penalty_on_the_experts_correlation_is_an_auxiliary_loss():
-    model = tiny_ranker(fields=FIELDS[:3], experts="mlp,mlp", blocks=0)
+    model = tiny_ranker(fields=FIELDS[:3], experts="mlp,mlp", blocks=0, own_losses=False)
     params = first_params(trainer_with(model=model))
     once, twice = (losses_of(trainer_with(model=model, decorrelation=x), params, example(0)) for x in (10, 20))
     assert twice.auxiliary["decorrelation"] == pytest.approx(2 * once.auxiliary["decorrelation"]) != 0

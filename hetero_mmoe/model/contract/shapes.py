@@ -32,7 +32,7 @@ def checking_shapes(config: ModelConfig, rows: int) -> Iterator[None]:
     def check_call(method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
         result = method(*args, **kwargs)
         module = context.module
-        if type(module) in classes and context.method_name in ("__call__", "read_state"):
+        if type(module) in classes and context.method_name in ("__call__", "read_state", "predict_by_expert"):
             inputs = (*args, *kwargs.values())
             rule = _check_variables(module, rows) or _check_result(module, context.method_name, inputs, result, config)
             if rule:
@@ -89,6 +89,10 @@ def _check_result(module: Any, method_name: str, inputs: tuple, result: Any, con
         case "attention":
             is_right = _has_shape(result, *inputs[0].shape)
             rule = "it must return [batch, tokens, width], like its input"
+        case "mixture" if method_name == "predict_by_expert":
+            shape = (len(inputs[0]), module.tasks, len(inputs[1]))
+            is_right = _is_pair(result, shape, shape) and result[1] is not None
+            rule = "`predict_by_expert` must return the logits and the gates, each [batch, tasks, experts]"
         case "mixture":
             logits_shape = (len(inputs[0]), module.tasks)
             is_right = _is_pair(result, logits_shape, (*logits_shape, ANY))
