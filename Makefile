@@ -19,7 +19,7 @@ FOLDER_appetency := kdd2009_balanced
 FOLDER_upselling := kdd2009_balanced
 FOLDER_bank := bank_marketing
 EXPERIMENTS := headline:complete_journey headline:kuairand attention:complete_journey attention:movielens_1m_next \
-	experts:movielens_1m experts:census hashing:beauty control:simulator \
+	experts:movielens_1m experts:frappe experts:census experts:statics hashing:beauty control:simulator \
 	next_item:beauty next_item:sports next_item:toys next_item:movielens_1m \
 	mrmr:synthetic mrmr:churn mrmr:appetency mrmr:upselling mrmr:bank
 

@@ -29,6 +29,8 @@ LOGS = {
     "movielens_1m": Log("movielens_1m", " on MovieLens-1M", ("liked",)),
     "movielens_1m_next": Log("movielens_1m_next", " for the next item on MovieLens-1M", ("next",)),
     "census": Log("census", " on Census-Income", ("income", "never_married")),
+    "frappe": Log("frappe", " on Frappe", ("used",), "The negative rows are drawn at random."),
+    "statics": Log("statics", " on Statics", ("correct",)),
     "beauty": Log("amazon_beauty", " on Amazon Beauty", ("next",)),
 }
 RANKER_SEARCH = {
