@@ -129,6 +129,7 @@ class Ranker(FieldModel):
     @dropout_follows_key()
     def predict(self, encoded: Encoded, seeds: UInt32[Array, " B"] | None = None) -> Output:
         """Returns each task's logit: that of the mixture, plus the factorisation term of the large id fields."""
+        gates: Float[Array, "B tasks E"] | None
         if self.config.has_own_losses:
             expert_logits, gates = self.predict_by_expert(encoded, seeds)
             logits = (gates * expert_logits).sum(axis=2)
