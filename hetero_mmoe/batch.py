@@ -82,13 +82,18 @@ class Timelines(NamedTuple):
 
 
 class Impressions(NamedTuple):
-    """Candidates. Each sees the first `cutoff` events of its timeline."""
+    """Candidates. Each sees the first `cutoff` events of its timeline.
+
+    With `positions`, each has a timeline of its own, which is the events at those positions of the one that it names.
+    So rows can each read their latest L events, and still share the work of embedding them.
+    """
 
     fields: dict[str, Shaped[Array, "B ..."]]
     time: Int[Array, "B 2"]
     timeline: Int[Array, " B"]
     cutoff: Int[Array, " B"]
     counts: Float[Array, "B groups channels scales_and_age"] | None = None  # see `data.batching.counts`
+    positions: Int[Array, "B L"] | None = None
 
 
 class Batch(NamedTuple):

@@ -12,6 +12,7 @@ from hetero_mmoe.config.keys import DEFAULTS
 from hetero_mmoe.config.presets import PRESETS
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Expert, HeteroMMoE
+from hetero_mmoe.studies.experiment import parse
 from tests.runs import ROOT, run
 
 
@@ -75,9 +76,10 @@ def test_the_manual_lists_exactly_the_keys():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data.history_length": -1}, "needs model.encoder=streaming"),
-        ({"model.encoder": "streaming", "model.attention": "mha"}, "needs model.attention=mla"),
-        ({"model.encoder": "streaming", "model.blocks": 0}, "at least 1"),
+        ({"model.encoder": "joint", "data.history_length": -1}, "needs model.encoder=streaming"),
+        ({"model.encoder": "streaming", "model.attention": "mha_lowrank"}, "needs model.encoder=joint"),
+        ({"model.shared_window": False, "model.blocks": 0}, "and a block"),
+        ({"model.window": 10**6}, "65,?536"),
     ],
 )
 def test_settings_that_do_not_go_with_the_encoder_are_refused(settings, message):
@@ -225,3 +227,13 @@ def test_tables_for_each_task_never_replace_a_users_mixture():
     assert resolve({"model.mixture": "mine", "model.tables": "expert"}, kinds).model.mixture == "mine"
     with pytest.raises(InputError, match=r"does not go with model\.mixture=mine"):
         resolve({"model.mixture": "mine", "model.tables": "task"}, kinds)
+
+
+def test_an_attention_that_only_joint_has_brings_that_encoder():
+    assert resolve({"model.attention": "mha_lowrank"}).model.encoder == "joint"
+    assert resolve({"model.attention": "mha"}).model.encoder == "streaming"
+    assert ModelConfig(attention="mha_lowrank").encoder == "joint"
+    experiment = parse(
+        {"variants": {"a": {}, "b": {"model.attention": "mha_lowrank"}, "c": {"model.encoder": "din"}}}, {}
+    )
+    assert [variant.config.model.encoder for variant in experiment.variants.values()] == ["joint", "joint", "din"]

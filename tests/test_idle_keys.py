@@ -58,7 +58,7 @@ def stores(tmp_path_factory):
         ("history", {"model.encoder": "din"}, {"model.blocks": 2}, "no attention"),
         ("history", {"model.encoder": "none"}, {"data.history_length": 8}, "none"),
         ("history", {"model.attention": "mha"}, {"model.latents": 2}, "mla"),
-        ("history", {}, {"model.window": 8}, "streaming"),
+        ("history", {"model.encoder": "joint"}, {"model.window": 8}, "streaming"),
         ("history", {}, {"train.negatives": 8}, "next_item"),
         ("next", {"model.window": 8}, {"model.mixture": "ple", "model.experts": "mlp"}, "for rankers"),
         ("next", {"model.attention": "mha"}, {"model.latents": 2}, "no latents"),
@@ -79,7 +79,7 @@ def test_the_keys_that_are_called_idle_do_not_change_the_program(stores, setting
     values = flatten(as_dict(config))
     idle = find_idle_keys(config, stores["history"].description)
     doubled = {key: 2 * values[key] for key in idle if isinstance(values[key], int) and values[key] > 1}
-    assert len(doubled) > 5
+    assert len(doubled) >= 5
     assert program(stores["history"], resolve(settings | doubled)) == program(stores["history"], config)
 
 

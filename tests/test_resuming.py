@@ -203,7 +203,7 @@ def finish(runs, store):
         ({"model.dcn.rank": 2}, "model.dcn.rank"),
         ({"train.task_weights.click": 2}, "train.task_weights.click"),
         ({"train.learning_rate": 0.003}, "train.learning_rate"),  # the default, but without it the data chooses
-        ({"preset": "published"}, "model.fm"),
+        ({"preset": "published"}, "model.encoder"),
     ],
 )
 def test_a_variant_that_has_lost_a_key_is_not_taken_for_its_stored_runs(store, tmp_path, changes, key):

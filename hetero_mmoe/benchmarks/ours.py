@@ -31,6 +31,8 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
     if workload.history:
         model |= {"attention": workload.attention, "width": w.WIDTH, "heads": w.HEADS, "blocks": workload.blocks}
         model |= {"ffn": w.FFN, "latents": w.LATENTS, "experts": "mlp", "tower": (), "encoder": workload.encoder}
+        if workload.encoder == "streaming":
+            model["window"] = workload.history
         fields = [Field("item", "id", workload.ids, on_event=True), Field("user", "id", workload.ids)]
         tasks = [Task("click")]
     else:

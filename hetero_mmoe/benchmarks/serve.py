@@ -16,9 +16,10 @@ from flax.traverse_util import flatten_dict
 
 from hetero_mmoe import datasets
 from hetero_mmoe.benchmarks import http, measure
-from hetero_mmoe.config import SimulatorConfig, resolve
+from hetero_mmoe.config import SimulatorConfig, fill_defaults, resolve
 from hetero_mmoe.cores import machine
 from hetero_mmoe.data.batching.batches import Batcher
+from hetero_mmoe.data.chosen_settings import choose_ranker_settings
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.datasets import simulated
@@ -59,9 +60,11 @@ def run(
         return {"store_id": random.choice(stores, count).tolist(), "distance_km": random.random(count).tolist()}
 
     calls: dict[tuple[str, int, int], Callable[[], object]] = {}
+    state_bytes = 0  # of the longest history
     for length in lengths:
         events = some_events(length, _NOW_MS - 2000)
         state = streaming.update(streaming.new_state(), events)
+        state_bytes = max(state_bytes, len(state.to_bytes()))
         calls["update", length, 0] = partial(streaming.update, state, some_events(1, _NOW_MS - 1000))
         for count in counts:
             ads = some_ads(count)
@@ -71,7 +74,7 @@ def run(
     about = {
         "format_version": measure.FORMAT_VERSION,
         "machine": machine() | {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__},
-        "state_bytes": len(streaming.new_state().to_bytes()),
+        "state_bytes": state_bytes,
     }
     for times in _in_turns(calls, seconds, say):
         records = []
@@ -95,6 +98,7 @@ def run(
 
 def _build_untrained_server(store: Store, encoder: str, length: int) -> Server:
     config = resolve({"model.encoder": encoder, "data.history_length": length})
+    config = fill_defaults(config, choose_ranker_settings(store, config) | {"model.window": length})
     workdir = Workdir(store.path, config, fit(store, config), store)
     example = Batcher(store, workdir.fitted, config).gather_batch(np.zeros(1, int), 8)
     params = jax.jit(lambda seed: build_ranker(workdir).init(make_key(seed), example))(np.uint32(0))["params"]

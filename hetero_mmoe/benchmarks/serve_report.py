@@ -21,7 +21,7 @@ def tables(results: dict[str, Any]) -> str:
         f"{machine['processor']}, {machine['cores']} cores; device {machine['device']}; jax {machine['jax']}. "
         "Cells are p50 / p99 in ms, and the number of calls. Under 100 calls, p99 is about the slowest.\n\n"
         + to_markdown(TextTable(["Events", "Candidates", *(way.capitalize() for way in WAYS)], requests))
-        + f"\nA user state has {results['state_bytes']:,} bytes.\n\n"
+        + f"\nThe largest user state has {results['state_bytes']:,} bytes.\n\n"
         + to_markdown(TextTable(["Events so far", "Updating it with one more"], updates))
         + _over_http(next((record for record in results["records"] if record["way"] == "http"), None))
     )

@@ -15,7 +15,9 @@ from hetero_mmoe.registry import Key, Kind, Role
 from hetero_mmoe.schema import NotEmpty, Range
 
 UNLIMITED = -1  # as a history's length
+LONGEST_WINDOW = 2**16
 NO_ENCODER = "none"
+CAUSAL_ATTENTION = ("mla", "mha")  # the kinds that the default encoder has. Any other is for `joint`
 
 Combiner = Literal["sum", "concat", "weighted"]
 Positive = Annotated[int, Range(1)]
@@ -131,12 +133,13 @@ class ModelConfig(SectionWithKinds):
     width: Positive = 32
     exact_values: Annotated[int, Range(0, 4096)] = 256
     embedding: EmbeddingConfig = EmbeddingConfig()
-    encoder: str = "joint"
+    encoder: str = "streaming"
     attention: str = "mla"
     blocks: Count = 1
     heads: Positive = 2
     latents: Positive = 8
-    window: Positive = 64
+    window: Annotated[int, Range(1, LONGEST_WINDOW)] = 64
+    shared_window: bool = True
     reads: Positive = 1
     kv_rank: Positive = 8
     ffn: Positive = 64
@@ -159,6 +162,12 @@ class ModelConfig(SectionWithKinds):
     dropout: Annotated[float, Range(0, 0.9)] = 0.15
     dtype: Literal["float32", "bfloat16"] = "float32"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_encoder_left_out = "attention" in self.named_arguments and "encoder" not in self.named_arguments
+        if is_encoder_left_out and self.attention not in CAUSAL_ATTENTION:
+            vars(self)["encoder"] = "joint"
+
     def list_choices(self) -> Iterator[tuple[str, Role, str]]:
         for name in self.experts:
             yield "model.experts", "expert", name
@@ -173,8 +182,8 @@ class ModelConfig(SectionWithKinds):
     @property
     def keeps_state(self) -> bool:
         """Whether the encoder summarises a timeline in a state, which serving can keep."""
-        if self.encoder in (NO_ENCODER, ModelConfig.encoder) and not self.users_kinds:
-            return False  # known without the class, so that preparing data with the defaults imports no JAX
+        if self.encoder in ("joint", "streaming") and not self.users_kinds:
+            return self.encoder == "streaming"  # known without the class, so that preparing data imports no JAX
         return self.encoder != NO_ENCODER and self.find_kind("encoder", self.encoder).cls.keeps_state
 
     @property

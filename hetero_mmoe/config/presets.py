@@ -13,6 +13,7 @@ PRESETS = {
         "The ranker as Uber described it, without our additions.",
         {
             "model.aggregates": False,
+            "model.encoder": "joint",
             "model.exact_values": 0,
             "model.fm": False,
             "model.match_flags": False,

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from hetero_mmoe import imports, registry
 from hetero_mmoe.config.editable import flatten
 from hetero_mmoe.config.keys import (
+    CAUSAL_ATTENTION,
     DEFAULTS,
     NO_ENCODER,
     TYPES,
@@ -95,8 +96,7 @@ def fill_defaults(config: Config, choices: Mapping[str, Any]) -> Config:
     values = list_values(config)
     taken = {}
     for key, choice in choices.items():
-        is_set = key in given or key in config.from_preset or key in config.inherited
-        if not is_set or _is_automatic(key, values[key]):
+        if not is_set(config, key) or _is_automatic(key, values[key]):
             taken[key] = check_setting(key, choice, TYPES[key])
     config = dataclasses.replace(
         replace_values(config, taken),
@@ -106,6 +106,11 @@ def fill_defaults(config: Config, choices: Mapping[str, Any]) -> Config:
     )
     _check_plain_rules(config)
     return _mark_resolved(config)
+
+
+def is_set(config: Config, key: str) -> bool:
+    """Returns whether the user, a preset or an earlier run has given the key a value."""
+    return key in config.given or key in config.from_preset or key in config.inherited
 
 
 def _mark_resolved(config: Config) -> Config:
@@ -136,6 +141,8 @@ def _build_from_plain_keys(settings: Settings, inherited: Mapping[str, Any]) -> 
         name = check_choice("Config key preset", written["preset"], PRESETS)
         from_preset = _check_plain_values(PRESETS[name].settings)
     inherited = _check_plain_values(inherited)
+    if needs_joint(inherited | from_preset | written):
+        inherited["model.encoder"] = "joint"
     config = replace_values(Config(), inherited | from_preset | written)
     config = dataclasses.replace(config, written=written, from_preset=from_preset, inherited=inherited)
     for key in written:
@@ -143,6 +150,11 @@ def _build_from_plain_keys(settings: Settings, inherited: Mapping[str, Any]) -> 
             _refuse_unknown_key(key, config, None)
     _check_plain_rules(config)
     return config
+
+
+def needs_joint(settings: Mapping[str, Any]) -> bool:
+    """Returns whether these dotted keys name no encoder, and an attention that the default one does not have."""
+    return "model.encoder" not in settings and settings.get("model.attention", "mla") not in CAUSAL_ATTENTION
 
 
 def _find_type(key: str) -> Any:

@@ -31,10 +31,10 @@ _OF_ENCODER = [
     "model.target_aware",
     "model.recency",
     "model.window",
+    "model.shared_window",
     "model.counted_values",
-    "train.segment_rows",
 ]
-_OF_TIMELINES = ["data.history_length", "train.length_classes"]
+_OF_TIMELINES = ["data.history_length", "train.length_classes", "train.segment_rows"]
 _OF_HISTORY = ["model.encoder", "model.aggregates", "model.window_aggregates", "model.next_item_score"]
 _OF_RANKER = [
     "model.mixture",
@@ -47,6 +47,7 @@ _OF_RANKER = [
     "model.exact_values",
     "model.window_aggregates",
     "model.next_item_score",
+    "model.shared_window",
     "train.decorrelation",
     "train.loss",
     "train.task_weights.",
@@ -135,8 +136,7 @@ def _list_recommender_rules(config: Config) -> Iterator[Rule]:
     model = config.model
     for_rankers = "it is for rankers, and the task is `next_item`"
     yield Rule(_OF_RANKER + _list_sections(config, "expert", "mixture", "loss"), for_rankers)
-    is_encoder_set = "model.encoder" in config.given | config.from_preset | config.inherited
-    if is_encoder_set and model.encoder != "streaming":
+    if model.encoder != "streaming":
         yield Rule(["model.reads"], "it needs model.encoder=streaming")
         yield from _list_encoder_rules(config)
         return
@@ -154,17 +154,16 @@ def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rul
     if not description.history:
         yield Rule(_OF_HISTORY + _OF_TIMELINES + of_encoder, "the description has no `history`")
     if not config.data.history_length:
-        of_events = ["model.encoder", "model.window_aggregates", "train.length_classes"]
+        of_events = ["model.encoder", "model.window_aggregates", "train.length_classes", "train.segment_rows"]
         yield Rule(of_events + of_encoder, "data.history_length is 0")
     if model.encoder == NO_ENCODER:
         yield Rule(of_encoder, "model.encoder is none")
     if not model.reads_history:
         yield Rule(_OF_TIMELINES, "model.encoder is none")
     if not model.keeps_state:
-        yield Rule(
-            ["model.counted_values", "train.segment_rows"],
-            "it needs an encoder that keeps a state, such as model.encoder=streaming",
-        )
+        yield Rule(["model.counted_values"], "it needs an encoder that keeps a state, such as model.encoder=streaming")
+    if model.encoder != "streaming":
+        yield Rule(["model.shared_window"], "it needs model.encoder=streaming")
     if not model.aggregates:
         yield Rule(["model.counted_values"], "model.aggregates is false")
     yield from _list_encoder_rules(config)

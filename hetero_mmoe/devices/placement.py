@@ -25,9 +25,7 @@ class Placement:
 
     def __init__(self, config: TrainConfig, model: FieldModel) -> None:
         self._parallel = config.parallel
-        self._micro_batch_tokens = config.micro_batch_tokens
-        if model.config.keeps_state:  # a scan over time costs about the same for one timeline as for several
-            self._micro_batch_tokens *= 4
+        self._micro_batch_tokens = config.micro_batch_tokens * model.micro_batch_scale
         self._mesh = jax.sharding.Mesh(sorted(jax.devices(), key=lambda device: device.process_index), AXIS)
         tables_divide = all(rows % self._mesh.size == 0 for rows in model.count_rows_by_table().values())
         self.shards_tables = config.shard_tables and tables_divide

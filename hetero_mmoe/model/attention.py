@@ -222,8 +222,8 @@ class TargetAttention(_MultiHead):
         """Returns what the call does for `tokens * gain`."""
         tokens = self.zero_padding(tokens, mask)
         width = tokens.shape[-1]
-        logit_init = _make_identity_init(_SHARPNESS) if self.starts_as_dot_product else None
-        value_init = _make_identity_init(1.0) if self.starts_as_dot_product else None
+        logit_init = make_identity_init(_SHARPNESS) if self.starts_as_dot_product else None
+        value_init = make_identity_init(1.0) if self.starts_as_dot_product else None
         query = self.make_projection("query", width, init=logit_init)
         key = self.make_projection("key", width, gain, logit_init)
         value = self.make_projection("value", width, gain, value_init)
@@ -238,7 +238,7 @@ class TargetAttention(_MultiHead):
         return jnp.einsum("bhc,ehc->be", values, out), weights
 
 
-def _make_identity_init(scale: float) -> Any:
+def make_identity_init(scale: float) -> Any:
     """Returns an initializer that gives each head its own slice of a token, times `scale`."""
 
     def init(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Float[Array, "D H d"]:

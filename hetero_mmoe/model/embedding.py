@@ -1,5 +1,6 @@
 """Multi-hash embedding: ids without a vocabulary."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class MultiHashEmbed(nn.Module):
         if self.combiner == "weighted":
             weights = 1 + rows[..., self.width :].sum(axis=-2)
             rows = weights[..., None] * rows[..., : self.width]
-        return rows.sum(axis=-2)
+        return functools.reduce(jnp.add, jnp.unstack(rows, axis=-2))  # on a CPU, faster than a sum over that axis
 
 
 def _split_ids(given: Integer[ArrayLike, "..."]) -> UInt32[Array, "... 2"]:

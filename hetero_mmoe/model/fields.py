@@ -47,7 +47,16 @@ class FieldModel(nn.Module):
         """Makes `self.encoder`, of the kind that the config names."""
         self.relation = RelationEmbed(self.config.width, self.config.recency)
         nn.share_scope(self, self.relation)  # its parameters are stored at the top: `recency` and `matches`
-        self.encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, relation=self.relation)
+        self.encoder = self.build_encoder(relation=self.relation)
+
+    @nn.nowrap
+    def build_encoder(self, **arguments: Any) -> Any:
+        return build("encoder", self.config.encoder, self.config, fields=self.fields, **arguments)
+
+    @property
+    def micro_batch_scale(self) -> int:
+        """The multiple of `train.micro_batch_tokens` that suits this model."""
+        return 1
 
     @nn.nowrap
     def make_event_embedder(self, timelines: Timelines, table_rows: TableRows | None = None) -> "EventEmbedder":
@@ -125,13 +134,17 @@ class EventEmbedder:
         self, timeline: Int[Array, "..."] | None = None, position: Int[Array, "..."] | None = None
     ) -> dict[str, Float[Array, "... D"]]:
         """Returns each field's vectors, by its name. Once compiled, those that go unused cost nothing."""
+        index = self.index_events(timeline, position)
+        return self.model.embed_fields("events", self.timelines.fields, self.table_rows, index)
+
+    def index_events(self, timeline: Int[Array, "..."] | None, position: Int[Array, "..."] | None) -> Any:
+        """Returns the index of the named events, or of all, in an array that starts with the axes [T, N]."""
         if timeline is None and position is None:
-            return self.model.embed_fields("events", self.timelines.fields, self.table_rows)
+            return ...
         if timeline is None or position is None:
             raise TypeError("To embed some events, give both their `timeline` and their `position`.")
         last = self.timelines.time.shape[1] - 1
-        index = tuple(jnp.broadcast_arrays(timeline, position.clip(0, last)))
-        return self.model.embed_fields("events", self.timelines.fields, self.table_rows, index)
+        return tuple(jnp.broadcast_arrays(timeline, position.clip(0, last)))
 
 
 def _describe_layers(field: Field) -> tuple:

@@ -14,9 +14,11 @@ from hetero_mmoe.config.keys import NO_ENCODER
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.counts import CountEmbed
 from hetero_mmoe.model.dropout import dropout, dropout_follows_key, split_seeds
-from hetero_mmoe.model.encoders.base import EncoderState
+from hetero_mmoe.model.encoders.base import EncoderState, TimelineEncoder
+from hetero_mmoe.model.encoders.copied_window import CopiedWindowEncoder
 from hetero_mmoe.model.encoders.inputs import Candidates, History
 from hetero_mmoe.model.encoders.window import EventWindow
+from hetero_mmoe.model.excerpts import ExcerptEmbedder, cut_excerpts
 from hetero_mmoe.model.field_embed import LevelTable, embed_levels
 from hetero_mmoe.model.fields import EventEmbedder, FieldModel, TableRows, stack_cells
 from hetero_mmoe.model.fm import FactorisationMachine, scale_fm_kernel
@@ -100,12 +102,23 @@ class Ranker(FieldModel):
         candidates = jnp.stack(list(vectors.values())).swapaxes(0, 1)
         if not (self._has_encoder and batch.timelines.fields):
             return Embedded(candidates, None)
-        return Embedded(candidates, self.make_event_embedder(batch.timelines, rows))
+        events = self.make_event_embedder(batch.timelines, rows)
+        if batch.impressions.positions is not None:
+            events = ExcerptEmbedder.of(events, batch)
+        return Embedded(candidates, events)
 
     @dropout_follows_key()
-    def encode(self, batch: Batch, embedded: Embedded, memory: EncoderState = None) -> Encoded:
-        """Returns the experts' input. Given each row's state as `memory`, the encoder reads that, and no timelines."""
-        timelines, impressions = jax.tree.map(jnp.asarray, batch)
+    def encode(
+        self, batch: Batch, embedded: Embedded, memory: EncoderState = None, *, earlier: EncoderState = None
+    ) -> Encoded:
+        """Returns the experts' input.
+
+        Given each row's state as `memory`, the encoder reads that, and no timelines. Given each timeline's state as
+        `earlier`, the timelines go on from there.
+        """
+        timelines, impressions = cut_excerpts(batch)
+        if earlier is not None and self.config.window_aggregates:  # which are counted in each row's own state
+            memory = self.update_state(timelines, impressions.timeline, impressions.cutoff, earlier, embedded.events)
         candidates = _make_candidates(embedded.candidates, impressions)
         vectors = [embedded.candidates]
         attention = None
@@ -116,6 +129,9 @@ class Ranker(FieldModel):
         queries = candidates if self.config.target_aware else candidates.hide_fields()
         if memory is not None:
             intent, attention = self.encoder.read_state(memory, queries)
+            vectors.append(intent)
+        elif earlier is not None:
+            intent, attention = self.encoder.encode_after_state(earlier, queries, timelines, embedded.events)
             vectors.append(intent)
         elif embedded.events is not None:
             intent, attention = self.encoder.encode_timelines(queries, timelines, embedded.events)
@@ -159,7 +175,7 @@ class Ranker(FieldModel):
     @nn.nowrap
     def initial_state(self, timelines: Timelines) -> EncoderState:
         """Returns the encoder's states for T users with no events. It needs no parameters."""
-        encoder = build("encoder", self.config.encoder, self.config, fields=self.fields, parent=None)
+        encoder = self.build_encoder(parent=None)
         return encoder.initial_state(timelines)
 
     @dropout_follows_key()
@@ -210,6 +226,12 @@ class Ranker(FieldModel):
     def get_cells_by_side(self, batch: Batch) -> Mapping[str, Mapping[str, ArrayLike]]:
         events = batch.timelines.fields if self._has_encoder else {}
         return {"events": events, "candidates": batch.impressions.fields}
+
+    @nn.nowrap
+    def build_encoder(self, **arguments: Any) -> TimelineEncoder:
+        if self.config.encoder == "streaming" and not self.config.shared_window:
+            return CopiedWindowEncoder(self.config, fields=self.fields, **arguments)
+        return super().build_encoder(**arguments)
 
     @property
     def _has_encoder(self) -> bool:

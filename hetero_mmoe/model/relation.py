@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from hetero_mmoe.batch import TIME_SHIFT, FieldKind
 from hetero_mmoe.model.cpu_layers import Linear
@@ -71,19 +71,20 @@ def seconds_between(earlier: Int[Array, "*#shape 2"], later: Int[Array, "*#shape
         >>> float(seconds_between(jnp.array([7, 0]), jnp.array([7, 2_000_000])))
         2.0
     """
-    high, low = jnp.moveaxis(later - earlier, -1, 0)
+    high = later[..., 0] - earlier[..., 0]
+    low = later[..., 1] - earlier[..., 1]
     borrow = low < 0
     microseconds = (high - borrow) * 2.0**TIME_SHIFT + (low + (borrow << TIME_SHIFT))
     return jnp.maximum(microseconds, 0) / 1e6
 
 
 def match_flag(
-    kind: FieldKind, events: Shaped[Array, "B N ..."], candidate: Shaped[Array, "B ..."]
+    kind: FieldKind, events: Shaped[Array, "#B N ..."], candidate: Shaped[Array, "B ..."]
 ) -> Float[Array, "B N"]:
     """Compares the events' cells of one field with the candidate's: 1 if equal, and 0 if unlike or missing.
 
     For `ids` it is the share of the candidate's ids that the event has, for numbers their closeness,
-    and for vectors their cosine.
+    and for vectors their cosine. With B = 1, the events are those of all candidates.
 
     Example:
         >>> match_flag("index", jnp.array([[3, 4, 3]]), jnp.array([3])).tolist()
@@ -94,12 +95,17 @@ def match_flag(
         case "index":
             flag = events == candidate
         case "id":
-            flag = (events == candidate).all(axis=-1) & is_present(candidate)
+            flag = _is_same_id(events, candidate) & is_present(candidate)
         case "ids":
-            is_in_event = (events[:, :, :, None] == candidate[:, :, None]).all(axis=-1).any(axis=2)
+            is_in_event = _is_same_id(events[:, :, :, None], candidate[:, :, None]).any(axis=2)
             flag = (is_in_event & is_present(candidate)).sum(axis=-1) / is_present(candidate).sum(axis=-1)
         case "number":
             flag = jnp.exp(-8 * jnp.abs(events - candidate))
         case "vector":
             flag = (events * candidate).sum(axis=-1) / jnp.sqrt((events**2).sum(-1) * (candidate**2).sum(-1))
     return jnp.where(jnp.isfinite(flag), flag, 0).astype(jnp.float32)
+
+
+def _is_same_id(one: UInt32[Array, "... 2"], other: UInt32[Array, "... 2"]) -> Bool[Array, "..."]:
+    """Compares the halves apart, since XLA is slow to reduce a short axis."""
+    return (one[..., 0] == other[..., 0]) & (one[..., 1] == other[..., 1])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Float32, Int, Int64
@@ -20,6 +21,7 @@ from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.encoders.base import EncoderState
+from hetero_mmoe.model.encoders.inputs import Cuts
 from hetero_mmoe.next_item.anchors import ANCHORS
 from hetero_mmoe.next_item.batch import EventBatcher
 from hetero_mmoe.next_item.model import build_model
@@ -98,18 +100,17 @@ class LogEncoder:
     def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         return self._bind(params).initial_state(timelines)
 
-    def update_states(
-        self,
-        params: Params,
-        batch: _Events,
-        timeline: Int[Array, " cuts"],
-        cutoff: Int[Array, " cuts"],
-        earlier: EncoderState,
-    ) -> EncoderState:
-        return self._bind(params).update_state(batch.timelines, timeline, cutoff, earlier)
-
-    def read_states(self, params: Params, batch: _Events, states: EncoderState) -> Float[Array, "B D"]:
-        return self._bind(params).user_vectors(states)
+    def read_and_advance(
+        self, params: Params, batch: _Events, earlier: EncoderState, histories: Cuts, carried: Cuts
+    ) -> tuple[Float[Array, "B D"], EncoderState]:
+        """Encoding the events once gives the states at both kinds of cut."""
+        model = self._bind(params)
+        streams = len(carried.timeline)
+        cuts = jax.tree.map(lambda *parts: jnp.concatenate(parts), carried, histories)
+        states = model.update_state(batch.timelines, *cuts, earlier)
+        of_streams = jax.tree.map(lambda leaf: leaf[:streams], states)
+        of_histories = jax.tree.map(lambda leaf: leaf[streams:], states)
+        return model.user_vectors(of_histories), of_streams
 
     def _bind(self, params: Params) -> Any:
         return self.model.bind({"params": unflatten_dict(params, sep="/")})

@@ -16,7 +16,6 @@ from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.dropout import dropout_follows_key
 from hetero_mmoe.model.encoders.base import EncoderState, TimelineEncoder
 from hetero_mmoe.model.fields import FieldModel, TableRows
-from hetero_mmoe.model.kinds import build
 from hetero_mmoe.next_item import recent_events
 from hetero_mmoe.next_item.batch import NextItemBatch
 from hetero_mmoe.next_item.embedder import ScaledEmbedder
@@ -122,7 +121,12 @@ class Recommender(FieldModel):
         """Returns an encoder like the model's, for what can be asked of it without weights."""
         if self.config.encoder == DEFAULT_ENCODER:
             return WindowEncoder(self.config, fields=self.fields, tokens_kept=self.tokens_kept, parent=None)
-        return build("encoder", self.config.encoder, self.config, fields=self.fields, parent=None)
+        return self.build_encoder(parent=None)
+
+    @property
+    def micro_batch_scale(self) -> int:
+        """A scan over time costs about the same for one short timeline as for several."""
+        return 4 if self.config.keeps_state else 1
 
     @nn.nowrap
     def count_events_read(self) -> int:

@@ -50,7 +50,6 @@ def _choose_model(store: Store, config: Config) -> dict[str, Any]:
     has_latents = config.model.attention == "mla"
     return {
         "data.history_length": 2 * window,
-        "model.encoder": DEFAULT_ENCODER,
         "model.width": 64,
         "model.ffn": 128,
         "model.latents": 4,

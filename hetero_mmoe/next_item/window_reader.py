@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.model.cpu_layers import Linear, Norm
 from hetero_mmoe.model.dropout import dropout
-from hetero_mmoe.model.encoders.causal_attention import ANOTHER_USER
+from hetero_mmoe.model.encoders.running_latents import ANOTHER_USER
 from hetero_mmoe.model.relation import seconds_between
 from hetero_mmoe.model.softmax import masked_softmax
 

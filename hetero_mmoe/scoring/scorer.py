@@ -2,27 +2,30 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 from hetero_mmoe import plugins
 from hetero_mmoe.batch import Batch, Timelines
+from hetero_mmoe.config import UNLIMITED
 from hetero_mmoe.cores import prefetched
-from hetero_mmoe.data.batching.batches import Batcher, pad_rows
+from hetero_mmoe.data.batching.batches import PADDING, Batcher, pad_rows
 from hetero_mmoe.data.batching.plan import choose_length_classes
-from hetero_mmoe.data.batching.stream_batches import ChunkShape
+from hetero_mmoe.data.batching.requests import Requests
+from hetero_mmoe.data.batching.segments import cut_segments
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.devices.sharded_tables import fetch
 from hetero_mmoe.model.encoders.base import EncoderState
+from hetero_mmoe.model.encoders.inputs import Cuts
 from hetero_mmoe.model.ranker import Output, Ranker
 from hetero_mmoe.scoring.parallel_forward import ParallelForward, Programs, collect_in_order
-from hetero_mmoe.scoring.state_scan import EventRanges, StateScan
+from hetero_mmoe.scoring.state_scan import SHAPE_FOR_LONG_HISTORIES, EventRanges, StateScan
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
@@ -31,7 +34,14 @@ from hetero_mmoe.tasks import compute_scores
 _ROWS_IN_A_PART = 2**17  # whose outputs are in memory together
 _ROWS_IN_A_BATCH = 1024
 _EVENTS_IN_A_BATCH = 2**17
-_CHUNK_SHAPE = ChunkShape(streams=128, events=64, histories=8)
+_TIMELINES_IN_A_BATCH = 256  # where rows share them
+_ROWS_IN_A_PASS = 64
+_LONGEST_PASS = 8192  # in events
+
+
+class _Planned(NamedTuple):
+    rows: Int[np.ndarray, "devices micro B"]
+    gather: Callable[[], Batch]  # this process's part of the batch
 
 
 def build_ranker(workdir: Workdir) -> Ranker:
@@ -88,22 +98,18 @@ class Scorer:
         return jax.device_put(params, self.placement.shardings(params))
 
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
-        def load(planned: tuple[np.ndarray, int]) -> tuple[np.ndarray, Batch]:
-            batch_rows, length = planned
-            return batch_rows, self.batcher.gather_batch(self.placement.select_local(batch_rows), length)
+        return collect_in_order(self._run_batches(params, self._plan_batches(rows)))
 
-        def predict(params: Params, batch: Batch, _: None) -> tuple[Output, None]:
-            return self._predict(params, batch), None
-
-        forward = ParallelForward(predict, self.placement, self.programs)
+    def _run_batches(self, params: Params, plan: Iterator[_Planned]) -> list[tuple[np.ndarray, Output]]:
+        """Returns each batch's rows and their outputs."""
+        forward = ParallelForward(self._predict, self.placement, self.programs)
         parts = []
-        for batch_rows, batch in prefetched(load, self._plan_batches(rows)):
+        for batch_rows, batch in prefetched(lambda planned: (planned.rows, planned.gather()), plan):
             output, _ = forward(params, batch)
             parts.append((batch_rows, output))
-        return collect_in_order(parts)
+        return parts
 
-    def _plan_batches(self, rows: Int[np.ndarray, " rows"]) -> Iterator[tuple[Int[np.ndarray, "devices micro B"], int]]:
-        """Yields each batch's rows, and the length of its timelines."""
+    def _plan_batches(self, rows: Int[np.ndarray, " rows"]) -> Iterator[_Planned]:
         length_class_of_row = np.searchsorted(self._length_classes[:-1], self.log.history_lengths(rows))
         for length_class, length in enumerate(self._length_classes):
             most_rows = min(len(self.log), _ROWS_IN_A_BATCH, _EVENTS_IN_A_BATCH // (length + 1) + 1)
@@ -111,18 +117,25 @@ class Scorer:
             size = math.prod(layout)
             chosen_rows = rows[length_class_of_row == length_class]
             for start in range(0, len(chosen_rows), size):
-                yield pad_rows(chosen_rows[start : start + size], layout), length
+                batch_rows = pad_rows(chosen_rows[start : start + size], layout)
+                local_rows = self.placement.select_local(batch_rows)
+                yield _Planned(batch_rows, functools.partial(self.batcher.gather_batch, local_rows, length))
 
     @functools.cached_property
     def _length_classes(self) -> tuple[int, ...]:
         stride = len(self.log) // _ROWS_IN_A_PART + 1
         sampled_lengths = self.log.history_lengths(slice(0, None, stride))
-        return choose_length_classes(sampled_lengths, self.batcher.length, self._config.length_classes)
+        return choose_length_classes(sampled_lengths, self._longest_timeline, self._config.length_classes)
 
-    def _predict(self, params: Params, batch: Batch, states: EncoderState = None) -> Output:
+    @property
+    def _longest_timeline(self) -> int:
+        return self.batcher.length
+
+    def _predict(self, params: Params, batch: Batch, _: None) -> tuple[Output, None]:
+        """A forward pass that carries no state from batch to batch."""
         model = self._bind(params)
-        encoded = model.encode(batch, self._embed(params, batch), states)
-        return model.predict(encoded)._replace(attention=None)
+        encoded = model.encode(batch, self._embed(params, batch))
+        return model.predict(encoded)._replace(attention=None), None
 
     def _embed(self, params: Params, batch: Batch) -> Any:
         """Embeds a batch. The model cannot read a sharded table, so those rows are fetched from their devices first."""
@@ -141,14 +154,46 @@ class Scorer:
 class StatefulScorer(Scorer):
     """For an encoder that keeps a state: scores each row from its user's whole history, as serving does.
 
-    `StateScan` runs the loop over the events. It calls back the methods of `StateReader`, which this class implements.
+    A user's rows share one pass over that history. A very long one would not fit into a batch, so `StateScan` takes a
+    state through it chunk by chunk. It calls back the methods of `StateReader`, which this class implements.
     """
 
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
-        start = self.log.impressions["start"][rows]
-        end = self.log.impressions["end"][rows]
-        shape = _CHUNK_SHAPE._replace(streams=min(_CHUNK_SHAPE.streams, len(self.log)))
-        return StateScan(self, self.placement, self.programs).run(params, rows, start, end, shape)
+        is_long = self.log.history_lengths(rows) > _LONGEST_PASS
+        parts = []
+        if not is_long.all():
+            parts += self._run_batches(params, self._plan_passes(rows[~is_long]))
+        if is_long.any():
+            long_rows = rows[is_long]
+            start = self.log.impressions["start"][long_rows]
+            end = self.log.impressions["end"][long_rows]
+            scan = StateScan(self, self.placement, self.programs)
+            parts.append((long_rows, scan.run(params, long_rows, start, end, SHAPE_FOR_LONG_HISTORIES)))
+        return collect_in_order(parts)
+
+    def _plan_passes(self, rows: Int[np.ndarray, " rows"]) -> Iterator[_Planned]:
+        by_user = rows[np.lexsort((self.log.impressions["end"][rows], self.log.impressions["user"][rows]))]
+        segments = cut_segments(self.log, Requests(by_user, np.ones(len(rows), bool)), _ROWS_IN_A_PASS, UNLIMITED)
+        length_class_of_segment = np.searchsorted(self._length_classes[:-1], segments.end - segments.start)
+        for length_class, length in enumerate(self._length_classes):
+            chosen = np.flatnonzero(length_class_of_segment == length_class)
+            if not len(chosen):
+                continue
+            most_timelines = min(len(self.log), _TIMELINES_IN_A_BATCH, _EVENTS_IN_A_BATCH // length)
+            batches, rows_in_a_micro_batch = segments.deal(chosen, self.placement.layout(most_timelines, length))
+            for batch in batches:
+                positions, timeline = segments.list_rows(batch, rows_in_a_micro_batch)
+                batch_rows = np.where(positions == PADDING, PADDING, by_user[positions])
+                start, end, local_rows, timeline = map(
+                    self.placement.select_local, (*segments.find_events(batch), batch_rows, timeline)
+                )
+                gather = functools.partial(self.batcher.gather_on_timelines, start, end, length, local_rows, timeline)
+                yield _Planned(batch_rows, gather)
+
+    @property
+    def _longest_timeline(self) -> int:
+        longest = int(self.log.history_lengths(slice(None)).max(initial=1))
+        return min(-(-longest // 16) * 16, _LONGEST_PASS)
 
     def gather_batch(self, ranges: EventRanges) -> Batch:
         return self.batcher.gather_on_timelines(ranges.start, ranges.end, ranges.length, ranges.rows, ranges.timeline)
@@ -156,16 +201,12 @@ class StatefulScorer(Scorer):
     def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         return self._bind(params).initial_state(timelines)
 
-    def update_states(
-        self,
-        params: Params,
-        batch: Batch,
-        timeline: Int[Array, " cuts"],
-        cutoff: Int[Array, " cuts"],
-        earlier: EncoderState,
-    ) -> EncoderState:
-        events = self._embed(params, batch).events
-        return self._bind(params).update_state(batch.timelines, timeline, cutoff, earlier, events)
-
-    def read_states(self, params: Params, batch: Batch, states: EncoderState) -> Output:
-        return self._predict(params, batch, states)
+    def read_and_advance(
+        self, params: Params, batch: Batch, earlier: EncoderState, histories: Cuts, carried: Cuts
+    ) -> tuple[Output, EncoderState]:
+        """The batch's impressions already have the cuts of the `histories`."""
+        model = self._bind(params)
+        embedded = self._embed(params, batch)
+        output = model.predict(model.encode(batch, embedded, earlier=earlier))
+        states = model.update_state(batch.timelines, *carried, earlier, embedded.events)
+        return output._replace(attention=None), states

@@ -20,12 +20,13 @@ from hetero_mmoe.data.batching.batches import PADDING
 from hetero_mmoe.data.batching.stream_batches import Chunks, ChunkShape, plan_chunks
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model.encoders.base import EncoderState
+from hetero_mmoe.model.encoders.inputs import Cuts
 from hetero_mmoe.scoring.parallel_forward import ParallelForward, Programs, collect_in_order
 from hetero_mmoe.storage.saved_model import Params
 
 # A user's chunks run one after another, so the other streams would idle beside a very long history.
 _LONG_HISTORY = 4096
-_SHAPE_FOR_LONG_HISTORIES = ChunkShape(streams=1, events=1024, histories=64)
+SHAPE_FOR_LONG_HISTORIES = ChunkShape(streams=1, events=1024, histories=64)
 
 
 class EventRanges(NamedTuple):
@@ -47,18 +48,10 @@ class StateReader(Protocol):
     def make_initial_states(self, params: Params, timelines: Timelines) -> EncoderState:
         """Returns a state for each timeline."""
 
-    def update_states(
-        self,
-        params: Params,
-        batch: Any,
-        timeline: Int[Array, " cuts"],
-        cutoff: Int[Array, " cuts"],
-        earlier: EncoderState,
-    ) -> EncoderState:
-        """Returns a state for each cut: the `earlier` one of a `timeline`, after `cutoff` more events."""
-
-    def read_states(self, params: Params, batch: Any, states: EncoderState) -> Any:
-        """Returns the results of the B histories, whose `states` these are."""
+    def read_and_advance(
+        self, params: Params, batch: Any, earlier: EncoderState, histories: Cuts, carried: Cuts
+    ) -> tuple[Any, EncoderState]:
+        """Goes on from each timeline's `earlier` state. Returns the histories' results, and the states to carry on."""
 
 
 class _Step(NamedTuple):
@@ -88,7 +81,7 @@ class StateScan:
         """Returns the results of the histories from `start` to `end`. `rows` name them for the reader, and ascend."""
         is_long = end - start > _LONG_HISTORY
         scans = []
-        for chosen, chunk_shape in ((~is_long, shape), (is_long, _SHAPE_FOR_LONG_HISTORIES)):
+        for chosen, chunk_shape in ((~is_long, shape), (is_long, SHAPE_FOR_LONG_HISTORIES)):
             if chosen.any():
                 scans.append(self._scan(params, rows[chosen], start[chosen], end[chosen], chunk_shape))
         return collect_in_order(itertools.chain(*scans))
@@ -130,7 +123,7 @@ class StateScan:
         zeros = jax.tree.map(lambda leaf: np.zeros((*layout[:2], *leaf.shape), leaf.dtype), shapes)
         return self._placement.from_host(zeros)
 
-    def _run_step(self, params: Params, step: _Step, carried: EncoderState) -> tuple[Any, EncoderState]:
+    def _run_step(self, params: Params, step: _Step, kept_states: EncoderState) -> tuple[Any, EncoderState]:
         """Returns the results of a micro-batch's histories, and the states that its streams carry on."""
         streams = len(step.is_first)
 
@@ -138,11 +131,7 @@ class StateScan:
             is_first = step.is_first.reshape(streams, *[1] * (kept.ndim - 1))
             return jnp.where(is_first, empty, kept)
 
-        earlier = jax.tree.map(restart, self._reader.make_initial_states(params, step.batch.timelines), carried)
-        # Encoding the events once gives the states at both kinds of cut: first the streams', then the histories'.
-        timeline = jnp.concatenate([jnp.arange(streams), step.timeline])
-        cutoff = jnp.concatenate([step.carried, step.cutoff])
-        states = self._reader.update_states(params, step.batch, timeline, cutoff, earlier)
-        of_streams = jax.tree.map(lambda leaf: leaf[:streams], states)
-        of_histories = jax.tree.map(lambda leaf: leaf[streams:], states)
-        return self._reader.read_states(params, step.batch, of_histories), of_streams
+        earlier = jax.tree.map(restart, self._reader.make_initial_states(params, step.batch.timelines), kept_states)
+        histories = Cuts(step.timeline, step.cutoff)
+        carried = Cuts(jnp.arange(streams), step.carried)
+        return self._reader.read_and_advance(params, step.batch, earlier, histories, carried)

@@ -10,11 +10,12 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from hetero_mmoe.data.batching.totals import NEVER
 from hetero_mmoe.serving.featuriser import Featurised
-from hetero_mmoe.serving.state import PART_NAMES, UserState
+from hetero_mmoe.serving.state import CODEC, PART_NAMES, UserState
 
 _CHECKSUM_BYTES = 8
 _Group = dict[str, np.ndarray]
@@ -40,12 +41,21 @@ def pack_snapshot(snapshot: Snapshot, stamp: bytes) -> bytes:
     groups.append({"at": np.array([snapshot.latest, snapshot.state.events, snapshot.entries_read], np.int64)})
     if snapshot.pending:
         groups += _split_events(snapshot.pending)
-    return _pack(groups, stamp)
+    packed = _pack(groups, stamp)
+    compressed = pa.BufferOutputStream()  # a state's empty slots then take no room
+    with pa.CompressedOutputStream(compressed, CODEC) as stream:
+        stream.write(packed)
+    return compressed.getvalue().to_pybytes()
 
 
 def unpack_snapshot(data: bytes | None, stamp: bytes, model: bytes, user: int) -> Snapshot | None:
     """Returns None if there are no bytes, or they are damaged, or were packed with another `stamp`."""
-    groups = _unpack(data, stamp) if data else None
+    if not data:
+        return None
+    try:
+        groups = _unpack(pa.CompressedInputStream(pa.BufferReader(data), CODEC).read(), stamp)
+    except OSError:
+        return None
     if groups is None:
         return None
     parts = [tuple(group.values()) for group in groups[: len(PART_NAMES)]]

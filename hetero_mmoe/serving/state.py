@@ -4,12 +4,14 @@ import struct
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 did not compress the arrays
+CODEC = "zstd"
 _MAGIC = b"HMUS"
 _HEADER = struct.Struct("<4sI16sQqQ")  # magic, version, model, user, time, events
 _CHECKSUM_BYTES = 8
@@ -53,11 +55,12 @@ class UserState:
         return [getattr(self, name) for name in PART_NAMES]
 
     def to_bytes(self) -> bytes:
-        """Returns what `Server.load_state` reads."""
-        blocks = [_HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)]
+        """Returns what `Server.load_state` reads. Its size follows the events, as empty slots compress to nothing."""
+        blocks = []
         for part in self.parts:
-            blocks += [array.astype(array.dtype.newbyteorder("<")).tobytes() for array in part]
-        content = b"".join(blocks)
+            blocks += [array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes() for array in part]
+        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.model, self.user, self.time, self.events)
+        content = header + pa.compress(b"".join(blocks), CODEC, asbytes=True)
         return content + xxhash.xxh3_64_digest(content)
 
 
@@ -75,15 +78,21 @@ def read_state(data: bytes, template: UserState) -> UserState:
     if xxhash.xxh3_64_digest(content) != data[-_CHECKSUM_BYTES:]:
         raise InputError(f"The user state is damaged or cut short. {_REMEDY}")
     check_same_model(model, template.model)
-    return UserState(model, user, time, events, *_read_parts(content, template))
+    return UserState(model, user, time, events, *_read_parts(content[_HEADER.size :], version, template))
 
 
-def _read_parts(content: bytes, template: UserState) -> list[StateArrays]:
+def _read_parts(content: bytes, version: int, template: UserState) -> list[StateArrays]:
     """Returns the arrays that follow the header. They have the types and shapes of the template's."""
     array_bytes = sum(array.nbytes for part in template.parts for array in part)
-    if len(content) != _HEADER.size + array_bytes:
-        raise InputError(f"The user state has the wrong size for its model. {_REMEDY}")
-    offset = _HEADER.size
+    wrong_size = InputError(f"The user state has the wrong size for its model. {_REMEDY}")
+    if version > 1:
+        try:
+            content = pa.decompress(content, array_bytes, CODEC, asbytes=True)
+        except OSError:
+            raise wrong_size from None
+    if len(content) != array_bytes:
+        raise wrong_size
+    offset = 0
     parts = []
     for template_part in template.parts:
         arrays = []

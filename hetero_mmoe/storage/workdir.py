@@ -31,7 +31,7 @@ from hetero_mmoe.storage.migrations import (
 )
 from hetero_mmoe.tasks import Task
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 NEXT_ITEM = "next_item"  # the folder of a ranker's next-item model
 _RUN = "run.json"
 _CONFIG = "config.json"

@@ -111,6 +111,7 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
         longest = int(store.history_lengths(slice(None)).max())
         if config.data.history_length == UNLIMITED or config.data.history_length > longest:
             settings["data.history_length"] = longest
+        settings["model.window"] = min(settings["model.window"], longest)
         if "model.encoder" in idle or "data.history_length" in idle:  # two ways to read no events
             idle = {*idle, *_OF_READING_EVENTS}
     settings["model.mixture"] = _name_equal_mixture(config, store)

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from hetero_mmoe.config import Config, as_dict, default_config, flatten, resolve
 from hetero_mmoe.config.editable import EditableConfig
+from hetero_mmoe.config.resolving import needs_joint
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.schema import Schema
 from hetero_mmoe.studies.search_space import Space, checked_space, extremes
@@ -29,7 +30,6 @@ _READ_BY_OTHER_LEARNERS = (
     "data.",
     "simulator.",
     "model.aggregates",
-    "model.encoder",
     "model.embedding.",
     "train.task_weights.",
 )
@@ -116,8 +116,10 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
         raise InputError("The file is no experiment: it has no `variants`. docs/experiments.md shows one.")
     keys = _Keys.checked(_plain(written) | replaced, "The experiment")
     base = flatten(keys.base) | dict(overrides)
-    base_config = resolve(base)
     deltas = _list_deltas(keys)
+    if any(needs_joint(base | flatten(delta)) for delta in deltas.values()):
+        base["model.encoder"] = "joint"  # for all variants, or they would differ in their encoders too
+    base_config = resolve(base)
     primary = tuple(_parse_contrast(item, deltas) for item in keys.primary)
 
     folders = folders_of(deltas)

@@ -9,12 +9,12 @@ from jaxtyping import Int, Int32
 
 from hetero_mmoe.batch import Batch, Examples
 from hetero_mmoe.config import Config, TrainConfig
-from hetero_mmoe.data.batching.batches import PADDING, Batcher, find_weight_scale, pad_rows
+from hetero_mmoe.data.batching.batches import Batcher, find_weight_scale, pad_rows
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.batching.plan import Plan, choose_length_classes
 from hetero_mmoe.data.batching.requests import Requests, group_requests
 from hetero_mmoe.data.batching.row_groups import concatenate_groups, find_group_starts, measure_groups
-from hetero_mmoe.data.batching.segments import cut_segments
+from hetero_mmoe.data.batching.segments import cut_training_segments
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
@@ -27,7 +27,8 @@ def build_feed(
 ) -> "Feed":
     batcher = Batcher(store, fitted, config, store.rows("train"), counts)
     requests = group_training_requests(store, config.train)
-    if batcher.keeps_state and not (requests and _has_shared_requests(store, requests)):
+    shares_timelines = batcher.keeps_state or (batcher.length > 0 and config.train.segment_rows > 1)
+    if shares_timelines and not (requests and _has_shared_requests(store, requests)):
         return SegmentFeed(store, batcher, config, placement, requests)
     if requests:
         return RequestFeed(store, batcher, config, placement, requests)
@@ -173,14 +174,17 @@ class SegmentFeed(Feed):
     def __init__(
         self, store: Store, batcher: Batcher, config: Config, placement: Placement, requests: Requests | None
     ) -> None:
-        max_rows = min(config.train.segment_rows, config.train.batch_size)
         self._requests = requests
-        self._segments = cut_segments(store, max_rows, config.data.history_length, requests)
+        self._segments = cut_training_segments(store, config, requests)
         lengths = self._segments.end - self._segments.start
         longest = -(-max(int(lengths.max()), 1) // 16) * 16
         length_classes = choose_length_classes(lengths, longest, config.train.length_classes, per_octave=4)
         plan = Plan(lengths, length_classes, config.train.batch_size, config.seed, self._segments.size)
         super().__init__(store, batcher, placement, plan)
+        if not batcher.keeps_state:  # then each row of a segment has tokens of its own
+            rows = round(self._segments.size.mean())
+            tokens = [rows * min(length, batcher.length) for length in length_classes]
+            self._layouts = list(map(placement.layout, plan.max_groups, tokens))
         self._max_rows = self._count_max_rows()
 
     def gather(self, length_class: int, groups: Int[np.ndarray, " groups"]) -> Gathered:
@@ -189,8 +193,7 @@ class SegmentFeed(Feed):
         request = None
         if self._requests:
             rows, request = self._requests.take(rows)
-        start = np.where(chosen == PADDING, 0, self._segments.start[chosen])
-        end = np.where(chosen == PADDING, 0, self._segments.end[chosen])
+        start, end = self._segments.find_events(chosen)
         batch = self._batcher.gather_on_timelines(start, end, self.plan.length_classes[length_class], rows, timeline)
         return Gathered(rows, batch, request)
 

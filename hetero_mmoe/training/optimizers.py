@@ -21,7 +21,7 @@ _NOT_DECAYED = ("bias", "scale", "null")
 # What Muon leaves to AdamW: the modules at either end of the model, and the names of parameters that list vectors.
 _INPUT_LAYERS = re.compile(r"(.*/)?(field_\d+|levels_\d+|counts|aggregates|recency|matches)/")
 _OUTPUT_HEADS = re.compile(r"fm/|mixture/(logit_\d+|\w*gate)/")
-_VECTOR_LISTS = (*_NOT_DECAYED, "table", "embedding", "positions", "latents", "decay")
+_VECTOR_LISTS = (*_NOT_DECAYED, "table", "embedding", "positions", "latents", "decay", "relations")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -119,4 +119,4 @@ def test_a_state_has_room_for_twice_the_values_that_users_meet(tmp_path):
     ads = shown(500, item=[i % 90 for i in range(500)])
     store = prepared(tmp_path, {"shown": ads}, history={"delay": "0s"})
     assert fit(store, resolve(STREAMING)).capacities == {"item": 180, "@hour": 24, "@weekday": 7}
-    assert fit(store).capacities == {}
+    assert fit(store, resolve({"model.encoder": "joint"})).capacities == {}

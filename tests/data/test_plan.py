@@ -54,7 +54,7 @@ def test_classes_cut_no_history(tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "_LEAST_SAVED_SHARE", 0.01)
     monkeypatch.setattr(plans, "_LEAST_SAVED_EVENTS", 1)
     store = prepared(tmp_path, {"shown": shown(100)}, history={"from_impressions": True})
-    groups = jax.device_get(feed_of(store, resolve({})).load(0))
+    groups = jax.device_get(feed_of(store, resolve({"model.encoder": "joint", "train.segment_rows": 1})).load(0))
     assert [group.batch.timelines.time.shape[3] for group in groups] == [16, 32, 64]
     assert {len(group.seeds) for group in groups} == {jax.local_device_count()}
     cutoffs = np.concatenate([group.batch.impressions.cutoff[group.targets.weight > 0] for group in groups])

@@ -65,9 +65,11 @@ def requests_of_an_epoch(feed, store):
     return sorted(found)
 
 
-@pytest.mark.parametrize(("encoder", "kind"), [("joint", RequestFeed), ("streaming", SegmentFeed)])
-def test_an_epoch_brings_each_request_once_and_whole(store, encoder, kind):
-    feed = feed_of(store, resolve(LISTWISE | {"model.encoder": encoder}))
+@pytest.mark.parametrize(
+    ("encoder", "rows", "kind"), [("joint", 1, RequestFeed), ("joint", 8, SegmentFeed), ("streaming", 32, SegmentFeed)]
+)
+def test_an_epoch_brings_each_request_once_and_whole(store, encoder, rows, kind):
+    feed = feed_of(store, resolve(LISTWISE | {"model.encoder": encoder, "train.segment_rows": rows}))
     assert isinstance(feed, kind)
     assert requests_of_an_epoch(feed, store) == expected_requests(store, max_rows=64)
 
@@ -98,7 +100,7 @@ def test_a_log_whose_rows_are_all_alone_is_refused(tmp_path, keys):
 
 @pytest.mark.parametrize(("split", "seed", "whole"), [("train", 0, False), ("train", 1, True), ("valid", None, False)])
 def test_plain_batches_have_each_row_once(store, split, seed, whole):
-    config = resolve({"data.history_length": 8})
+    config = resolve({"data.history_length": 8, "model.encoder": "joint"})
     rng = None if seed is None else np.random.default_rng(seed)
     batches = list(iterate_split(Batcher(store, fit(store, config), config), store, split, 50, rng, whole))
     assert {batch.timelines.time.shape for batch, _ in (batches if whole else batches[:-1])} == {(50, 8, 2)}

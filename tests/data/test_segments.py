@@ -8,6 +8,7 @@ from hetero_mmoe import datasets
 from hetero_mmoe.batch import Task
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching.batches import PADDING, Batcher
+from hetero_mmoe.data.batching.requests import separate_rows
 from hetero_mmoe.data.batching.segments import cut_segments
 from hetero_mmoe.data.batching.stream_batches import ChunkShape, count_steps, plan_chunks
 from hetero_mmoe.data.fitting import fit
@@ -47,7 +48,7 @@ def test_a_segment_is_one_users_and_its_pass_is_bounded(tmp_path):
     events = {"user": ["u"] * 3000, "time": START + np.arange(3000), "item": ["i"] * 3000}
     ads = shown(100, time=START + 30 * np.arange(100), user=["u", "u", "v", ""] * 25)
     store = prepared(tmp_path, {"shown": ads, "events": events}, history={"events": "events.csv"})
-    found, columns = cut_segments(store, max_rows=7, reach=100), store.impressions
+    found, columns = cut_segments(store, separate_rows(store.rows("train")), max_rows=7, reach=100), store.impressions
     assert found.size.sum() == 80
     for first, size, begin, end in zip(*found, strict=True):
         assert len(set(columns["user"][first : first + size])) == 1 <= size <= 7

@@ -115,7 +115,7 @@ def test_without_the_candidate_every_ad_gets_the_same_attention():
 
 @pytest.mark.parametrize("recency", [True, False])
 def test_without_recency_the_order_of_events_does_not_matter(recency):
-    model, batch = tiny_ranker(recency=recency, experts="mlp"), random_batch([5], 5)
+    model, batch = tiny_ranker(encoder="joint", recency=recency, experts="mlp"), random_batch([5], 5)
     turned = batch._replace(timelines=jax.tree.map(lambda x: x[:, ::-1], batch.timelines))
     variables, apply = random_parameters(model, batch), jax.jit(model.apply)
     assert np.allclose(apply(variables, batch).logits, apply(variables, turned).logits, atol=1e-5) != recency

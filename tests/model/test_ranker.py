@@ -12,6 +12,8 @@ CUTOFFS = [0, 1, 3, 6]
 VARIANTS = [
     {"attention": "mla", "blocks": 2},
     {"attention": "mha", "null_slot": False, "embedding.combiner": "weighted"},
+    {"encoder": "joint", "blocks": 2},
+    {"encoder": "joint", "attention": "mha", "null_slot": False},
     {"attention": "mha_lowrank", "heads": 4, "embedding.combiner": "concat"},
     {"encoder": "din", "window_aggregates": True, "experts": "mlp"},
     {"encoder": "mean", "embedding.vocabulary": True, "mixture": "ple", "experts": "mlp"},
@@ -96,7 +98,7 @@ def test_gates_and_attention_come_back_on_request():
     assert jax.eval_shape(model.apply, variables, batch)[1:] == (None, None)
     output = jax.jit(lambda v: model.apply(v, batch, explain=True))(variables)
     np.testing.assert_allclose(output.gates.sum(axis=-1), np.ones((4, 2)), rtol=1e-6)
-    assert (output.attention > 0).sum(axis=-1).tolist() == [[cutoff] * 2 for cutoff in CUTOFFS]
+    assert (output.attention > 0).any(axis=1).sum(axis=-1).tolist() == list(CUTOFFS)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -10,8 +11,10 @@ from scipy.special import softmax
 from hetero_mmoe.batch import Batch, Timelines
 from hetero_mmoe.data.batching.batches import split_time
 from hetero_mmoe.model import EventEmbedder
-from hetero_mmoe.model.encoders.causal_attention import NOTHING, Cuts, Latents, RunningLatents
-from hetero_mmoe.model.encoders.streaming import StreamingEncoder
+from hetero_mmoe.model.encoders.causal import CausalEncoder
+from hetero_mmoe.model.encoders.causal_attention import CausalAttention
+from hetero_mmoe.model.encoders.inputs import Cuts
+from hetero_mmoe.model.encoders.running_latents import NOTHING, Latents, RunningLatents
 from tests.batches import FIELDS, random_batch, random_parameters, tiny_ranker
 
 START, SECOND, YEAR = 1_700_000_000 * 10**6, 10**6, 365 * 86_400
@@ -76,6 +79,27 @@ def test_running_latents_follow_their_formula(null_slot):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("window", "from_state"), [(7, 1), (150, 20), (400, 1)])
+def test_causal_attention_follows_its_formula(window, from_state):
+    seconds = event_times(300) // SECOND
+    x = np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
+    layer = CausalAttention(2, window, null_slot=True, reads_ages=True, out_init=jax.nn.initializers.zeros)
+    inputs = jnp.array(x[None]), jnp.ones(4), jnp.array(split_time(seconds * SECOND)[None])
+    variables = layer.init(jax.random.key(0), *inputs, 300 - from_state)
+    variables = jax.tree.map(lambda p: np.random.default_rng(1).normal(0, 0.5, p.shape).astype("f4"), variables)
+    (read,) = layer.apply(variables, *inputs, 300 - from_state)
+
+    p = variables["params"]
+    queries, keys, values = ((x @ p[name]["kernel"]).reshape(300, 2, 2) for name in ("query", "key", "value"))
+    for n in range(from_state, 300):
+        seen = np.array([m for m in range(max(n - window, 0), n) if seconds[m] < seconds[n]], int)
+        heads = []
+        for h in range(2):
+            logits = keys[seen, h] @ queries[n, h] / 2**0.5 - p["slope"].flat[h] * np.log1p(seconds[n] - seconds[seen])
+            heads.append(softmax(np.r_[p["null"].flat[h], logits])[1:] @ values[seen, h])
+        np.testing.assert_allclose(read[n - from_state], np.concatenate(heads) @ p["out"]["kernel"], atol=1e-4)
+
+
 def test_one_event_at_a_time_agrees_with_one_pass_after_ten_thousand(params):
     batch = one_user(event_times(10_000), [10_000])
     update_state, first = functools.partial(MODEL.apply, params, method="update_state"), jnp.zeros(1, jnp.int32)
@@ -97,9 +121,10 @@ def test_one_event_at_a_time_agrees_with_one_pass_after_ten_thousand(params):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), *both(batch))
 
 
-def test_no_output_has_a_gradient_to_a_later_or_simultaneous_event():
-    times, config = event_times(64), tiny_ranker(encoder="streaming", blocks=2, window=64).config
-    encoder, cuts = StreamingEncoder(config), np.array([64, 11 + 39, 7], np.int32)
+@pytest.mark.parametrize("attention", ["mla", "mha"])
+def test_no_output_has_a_gradient_to_a_later_or_simultaneous_event(attention):
+    times, config = event_times(64), tiny_ranker(encoder="streaming", attention=attention, blocks=2, window=64).config
+    encoder, cuts = CausalEncoder(config), np.array([64, 11 + 39, 7], np.int32)
     events = np.random.default_rng(0).normal(size=(1, 64, 8)).astype(np.float32)
 
     def outputs(encoder, events):
@@ -107,9 +132,12 @@ def test_no_output_has_a_gradient_to_a_later_or_simultaneous_event():
         state = encoder.initial_state(timelines)
         embed = mock.Mock(EventEmbedder, return_value=events)
         memory = encoder.update_state(state, timelines, embed, 0 * jnp.array(cuts), jnp.array(cuts))
-        return memory.window.tokens[0].sum(axis=-1), memory.latents[-1].mean.sum(axis=(1, 2, 3, 4))
+        return memory.window.tokens[0].sum(axis=-1), sum(
+            x.reshape(3, -1).sum(axis=1) for x in jax.tree.leaves(memory.blocks)
+        )
 
     variables = jax.jit(functools.partial(encoder.init, method=outputs))(jax.random.key(0), events)
+    variables = jax.tree.map(lambda p: np.random.default_rng(p.size).normal(0, 0.3, p.shape).astype("f4"), variables)
     jacobians = jax.jit(jax.jacrev(functools.partial(encoder.apply, variables, method=outputs)))(events)
     of_tokens, of_latents = (np.asarray(jacobian)[:, 0].any(axis=-1) for jacobian in jacobians)
     np.testing.assert_array_equal(of_tokens, (times[None] < times[:, None]) | np.eye(64, dtype=bool))
@@ -129,7 +157,7 @@ def logits_and_gradient():
 @pytest.mark.parametrize(("gap", "scale"), [(30 * YEAR, 1), (1, 1e4), (30 * YEAR, 1e4)])
 def test_years_between_events_and_large_logits_overflow_nothing(params, logits_and_gradient, gap, scale):
     def scaled(path, array):
-        return array * np.float32(scale if "['query']['kernel']" in jax.tree_util.keystr(path) else 1)
+        return array * np.float32(scale if "['query']" in jax.tree_util.keystr(path) else 1)
 
     batch = one_user(START + np.arange(40) // 2 * gap * SECOND, [0, 2, 40])
     found = logits_and_gradient(jax.tree.map_with_path(scaled, params), batch)
@@ -144,3 +172,61 @@ def test_what_follows_a_cut_reaches_no_score_and_no_gradient(params, logits_and_
         logits_and_gradient(params, Batch(Timelines(*t), batch.impressions)) for t in (spoilt, batch.timelines)
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
+
+
+def logits_every_way(model, params, batch, split):
+    """In one pass, from a state for each row, and going on from the state of the first `split` events."""
+    bound = model.bind(params)
+    rows = batch.impressions
+    first = jnp.zeros(1, jnp.int32)
+    states = bound.update_state(batch.timelines, rows.timeline, rows.cutoff)
+    rest = Batch(jax.tree.map(lambda x: x[:, split:], batch.timelines), rows._replace(cutoff=rows.cutoff - split))
+    earlier = bound.update_state(batch.timelines, first, first + split)
+    return (
+        bound(batch).logits,
+        bound.predict(bound.encode(batch, bound.embed(batch), states)).logits,
+        bound.predict(bound.encode(rest, bound.embed(rest), earlier=earlier)).logits,
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"window": 100, "blocks": 2},
+        {"window": 70, "attention": "mha", "blocks": 2},
+        {"window": 9, "window_aggregates": True},  # so short that each row cuts out its own
+        {"window": 256, "recency": False, "match_flags": False, "null_slot": False},
+        {"window": 64, "blocks": 0, "target_aware": False},
+        {"window": 8, "shared_window": False},
+    ],
+    ids=str,
+)
+def test_a_state_gives_the_scores_of_one_pass(changes):
+    model = tiny_ranker(encoder="streaming", experts="mlp", **changes)
+    batch = one_user(event_times(200), [60, 61, 130, 200])
+    params = random_parameters(model, batch)
+    one_pass, *others = jax.jit(functools.partial(logits_every_way, model, split=60))(params, batch)
+    assert np.ptp(one_pass, axis=0).min() > 1e-3
+    for logits in others:
+        np.testing.assert_allclose(logits, one_pass, atol=1e-4)
+
+
+def test_rows_score_the_same_on_shared_timelines_as_on_their_own(params):
+    timeline = np.array([2, 0, 2, 2, 3, 2, 2, 0, 2, 2, 2], np.int32)
+    impressions = random_batch([30, 0, 1, 30, 7, 12, 5, 22, 6, 29, 18], 1).impressions
+    timelines = random_batch([0] * 4, 30).timelines
+    explain = jax.jit(functools.partial(MODEL.apply, params, explain=True))
+    shared = explain(Batch(timelines, impressions._replace(timeline=timeline)))
+    apart = explain(Batch(jax.tree.map(lambda x: x[timeline], timelines), impressions))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), shared, apart)
+    is_event = np.arange(5, 0, -1)[None] <= impressions.cutoff[:, None]
+    np.testing.assert_array_equal(np.asarray(shared.attention).any(axis=1), is_event)
+
+
+def test_training_copies_no_window_for_each_row():
+    model = tiny_ranker(encoder="streaming", window=500, experts="mlp", width=16)
+    batch = one_user(event_times(600), list(range(500, 537)))
+    params = jax.eval_shape(model.init, jax.random.key(0), batch)
+    program = jax.jit(jax.grad(lambda params: model.apply(params, batch).logits.sum())).lower(params).as_text()
+    assert "x37x600xf32" in program
+    assert not re.search(r"37x[56]00x(16|23)xf32", program)

@@ -18,7 +18,13 @@ from tests.logs import START, describe, read_csv, shown, write_csv
 from tests.runs import TINY, train_arguments
 from tests.services import in_a_thread, redis_url
 
-JOINT = TINY | {"model.width": 4, "model.embedding.buckets": 64, "train.steps": 10, "train.batch_size": 40}
+JOINT = TINY | {
+    "model.encoder": "joint",
+    "model.width": 4,
+    "model.embedding.buckets": 64,
+    "train.steps": 10,
+    "train.batch_size": 40,
+}
 STREAMING = JOINT | {
     "model.encoder": "streaming",
     "model.window": 4,

@@ -69,4 +69,4 @@ def counting(shop):
 
 @pytest.fixture(scope="session")
 def joint(shop):
-    return trained_on(shop, "joint", **{"model.attention": "mha"})
+    return trained_on(shop, "joint", **{"model.encoder": "joint", "model.attention": "mha"})

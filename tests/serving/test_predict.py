@@ -99,7 +99,7 @@ def test_keys_that_a_side_table_lacks_are_counted(trained, ads, tmp_path):
 def test_rows_in_several_classes_of_length_and_several_parts_keep_their_scores(
     trained, example, scores, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(scoring, "choose_length_classes", lambda *_: (4, 8))
+    monkeypatch.setattr(scoring, "choose_length_classes", lambda lengths, longest, most: (4, longest))
     monkeypatch.setattr(scoring, "_ROWS_IN_A_PART", 1500)
     np.testing.assert_allclose(scored(trained, example.parent / "impressions.csv", tmp_path), scores, atol=1e-6)
 

@@ -52,7 +52,7 @@ def test_a_state_kept_as_bytes_from_request_to_request_gives_the_scores_of_predi
         np.testing.assert_allclose(numbers(server.score(ads, context, state=state)), expected[rows], atol=1e-5)
         saved.append(state.to_bytes())
     assert state.events > 300
-    assert len({len(data) for data in saved}) == 1
+    assert 3 * len(saved[0]) < len(saved[-1]) < sum(array.nbytes for part in state.parts for array in part)
 
 
 def test_long_histories_take_other_pieces_to_the_same_scores(shop, streaming, tmp_path, monkeypatch):
@@ -215,12 +215,12 @@ def test_an_event_from_the_future_is_refused_and_does_not_block_the_state(stream
 def test_a_state_of_another_model_or_release_or_a_damaged_one_is_refused(streaming):
     workdir, server, _ = streaming
     saved, params = server.new_state().to_bytes(), load_best_model(workdir)
-    other = live.build_server(open_workdir(workdir), params | {"encoder/latents": params["encoder/latents"] + 1})
+    other = live.build_server(open_workdir(workdir), params | {"encoder/read/key": params["encoder/read/key"] + 1})
     for use in (lambda: other.load_state(saved), lambda: other.update(server.new_state(), event(0))):
         with pytest.raises(InputError, match="another model"):
             use()
-    with pytest.raises(InputError, match="format version 2"):
-        server.load_state(saved[:4] + b"\2" + saved[5:])
+    with pytest.raises(InputError, match="format version 3"):
+        server.load_state(saved[:4] + b"\3" + saved[5:])
     with pytest.raises(InputError, match="wrong size"):
         server.load_state(saved[:-12] + xxhash.xxh3_64_digest(saved[:-12]))
     for at in np.random.default_rng(0).integers(len(saved), size=100).tolist() + list(range(60)):

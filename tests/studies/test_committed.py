@@ -46,7 +46,7 @@ def test_the_committed_results_are_of_the_experiment_as_it_stands(location):
         variants[name] = with_settings(variants[name], tuning["trials"][tuning["winner"]]["settings"])
     for own in results["variants"]:
         variant, saved = variants[own["name"]], own | {"format_version": 2 if "fm" in own["config"]["model"] else 1}
-        assert own["changes"] == variant.changes
+        assert own["changes"].items() <= variant.changes.items()  # it may since have spelled out a default of the time
         assert list_config_changes(saved, inherit_defaults(variant.config, saved), variant.reads) == []
         assert [run["seed"] for run in own["runs"]] == list(variant.seeds)
 

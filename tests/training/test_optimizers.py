@@ -51,7 +51,7 @@ def test_the_contract_names_the_rule_that_an_optimizer_breaks(transformation, ru
 
 
 def test_muon_takes_the_hidden_matrices_and_no_other_parameter():
-    model = tiny_ranker(attention="mha")
+    model = tiny_ranker(encoder="joint", attention="mha")
     shapes = flatten_dict(jax.eval_shape(model.init, jax.random.key(0), random_batch([1], 2))["params"], sep="/")
     taken = {path for path, x in shapes.items() if Muon().find_matrix_axes(path, x.shape)}
     assert {"encoder/read/query", "mixture/experts_1/cross_0/kernel", "mixture/tower_0/layer_0/kernel"} <= taken

@@ -65,7 +65,10 @@ class Batcher:
         rows: Int[np.ndarray, "... B"],
         timeline: Int[np.ndarray, "... B"],
     ) -> Batch:
-        """Returns timelines of the events from `start` to `end`, padded to `length`, and rows that each read one."""
+        """Returns timelines of the events from `start` to `end`, padded to `length`, and rows that each read one.
+
+        A model without a state gets each row's latest events, however many more its timeline has.
+        """
         log = self._log
         fields = self._fitted.fields
         events = list_events(start, end, length)
@@ -79,6 +82,11 @@ class Batcher:
 
         events_seen = log.impressions["end"][rows] - np.take_along_axis(start, timeline, axis=-1)
         cutoff = np.where(rows == PADDING, 0, events_seen)
+        positions = None
+        if length > self.length and not self.keeps_state:
+            first = np.maximum(cutoff - self.length, 0)
+            positions = (first[..., None] + np.arange(self.length)).astype(np.int32)
+            cutoff -= first
         rows = np.maximum(rows, 0)
         impressions = Impressions(
             {field.name: self.gather_cells(log.impressions, field, rows) for field in fields if field.on_candidate},
@@ -86,6 +94,7 @@ class Batcher:
             timeline.astype(np.int32),
             cutoff.astype(np.int32),
             self.counts[rows] if self.counts else None,
+            positions,
         )
         return Batch(timelines, impressions)
 

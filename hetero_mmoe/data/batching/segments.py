@@ -1,14 +1,16 @@
-"""For an encoder that keeps a state: groups of one user's training rows, whose events are encoded only once."""
+"""Segments: groups of one user's rows that share a timeline, whose events are embedded only once."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, Int64
 
-from hetero_mmoe.config import UNLIMITED
-from hetero_mmoe.data.batching.requests import Requests
+from hetero_mmoe.config import UNLIMITED, Config
+from hetero_mmoe.data.batching.batches import PADDING, pad_rows
+from hetero_mmoe.data.batching.requests import Requests, separate_rows
 from hetero_mmoe.data.batching.row_groups import concatenate_groups, find_group_starts, mark_changes, measure_groups
-from hetero_mmoe.data.store import Store
+from hetero_mmoe.data.store import Log, Store
 
 _LEAST_SPAN = 64  # the events that may always lie between a segment's first and last row
 
@@ -25,21 +27,47 @@ class Segments(NamedTuple):
         """Returns the rows of each T segments, padded to `padded_size`, and to which of the T each belongs."""
         return concatenate_groups(self.first, self.size, chosen, padded_size)
 
+    def deal(
+        self, chosen: Int[np.ndarray, " chosen"], layout: tuple[int, int, int]
+    ) -> tuple[Int64[np.ndarray, "batches devices micro_batches T"], int]:
+        """Gives segments to batches of this layout, the largest first, so that all get about equally many rows.
 
-def cut_segments(store: Store, max_rows: int, reach: int, requests: Requests | None = None) -> Segments:
-    """Cuts each user's training rows into even segments. A timeline starts `reach` events before its first row.
+        Also returns the rows to pad a micro-batch to. That is a power of two, so that few shapes are compiled.
+        """
+        devices, micro_batches, timelines = layout
+        batches = -(-len(chosen) // math.prod(layout))
+        by_size = chosen[np.argsort(-self.size[chosen], stable=True)]
+        dealt = np.moveaxis(pad_rows(by_size, (timelines, batches, devices, micro_batches)), 0, -1)
+        most_rows = int(np.where(dealt == PADDING, 0, self.size[dealt]).sum(axis=-1).max())
+        return dealt, 1 << (most_rows - 1).bit_length()
+
+    def find_events(self, chosen: Int[np.ndarray, "*shape T"]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where the chosen segments' timelines start and end. Those of padding are empty."""
+        is_padding = chosen == PADDING
+        return np.where(is_padding, 0, self.start[chosen]), np.where(is_padding, 0, self.end[chosen])
+
+
+def cut_training_segments(store: Store, config: Config, requests: Requests | None = None) -> Segments:
+    """Without `requests`, the segments' rows are the store's, since its training rows come first."""
+    reach = config.data.history_length
+    if config.model.keeps_state and reach != UNLIMITED:  # a row must train on as full a window as it is served with
+        reach = max(reach, config.model.window)
+    max_rows = min(config.train.segment_rows, config.train.batch_size)
+    return cut_segments(store, requests or separate_rows(store.rows("train")), max_rows, reach)
+
+
+def cut_segments(log: Log, requests: Requests, max_rows: int, reach: int) -> Segments:
+    """Cuts each user's rows into even segments. A timeline starts `reach` events before its first row.
 
     A segment is cut again where many events lie between its rows, so that no timeline is much longer than `reach`.
 
-    With `requests`, each of which must be one user's, no cut falls inside one. A segment may then have up to a request
-    more than `max_rows`, and its rows are positions in the requests' `order`.
+    The rows are those of `requests`, which come user by user, and each of which must be one user's. No cut falls inside
+    a request, so a segment may have up to a request more than `max_rows`. Its rows are positions in their `order`.
     """
-    rows = requests.order if requests else store.rows("train")
-    user = store.impressions["user"][rows]
-    history_start = store.impressions["start"][rows]
-    history_end = store.impressions["end"][rows]
-    # Every row goes where the first row of its request does.
-    leader = find_group_starts(requests.is_first) if requests else np.arange(len(user))
+    user = log.impressions["user"][requests.order]
+    history_start = log.impressions["start"][requests.order]
+    history_end = log.impressions["end"][requests.order]
+    leader = find_group_starts(requests.is_first)  # every row goes where the first row of its request does
 
     is_new_user = mark_changes(user)
     _, user_sizes = measure_groups(is_new_user)

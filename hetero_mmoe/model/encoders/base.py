@@ -56,7 +56,7 @@ class TimelineEncoder(nn.Module):
         """Encodes each candidate's history. No event at or after a candidate's cut-off may change its result."""
         if not self.keeps_state:
             raise NotImplementedError(f"{type(self).__name__} must define `__call__`, or set `keeps_state`.")
-        return self._encode_through_state(candidates, timelines, embed)
+        return self.encode_after_state(self.initial_state(timelines), candidates, timelines, embed)
 
     @nn.nowrap
     def encode_timelines(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
@@ -84,10 +84,12 @@ class TimelineEncoder(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} keeps a state, so it must define `read_state`.")
 
     @nn.nowrap
-    def _encode_through_state(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
-        empty = self.initial_state(timelines)
-        state = self.update_state(empty, timelines, embed, candidates.timeline, candidates.cutoff)
-        return self.read_state(state, candidates)
+    def encode_after_state(
+        self, state: EncoderState, candidates: Candidates, timelines: Timelines, embed: EventEmbedder
+    ) -> Encoding:
+        """Encodes candidates whose timelines go on from T states. A history too long for one pass is read this way."""
+        at_cutoffs = self.update_state(state, timelines, embed, candidates.timeline, candidates.cutoff)
+        return self.read_state(at_cutoffs, candidates)
 
     @property
     def candidate_fields(self) -> tuple[Field, ...]:
@@ -147,7 +149,7 @@ class Encoder(TimelineEncoder):
     @nn.nowrap
     def encode_timelines(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
         if self.keeps_state:
-            return self._encode_through_state(candidates, timelines, embed)
+            return self.encode_after_state(self.initial_state(timelines), candidates, timelines, embed)
         history = candidates.gather_history(timelines)
         candidate, events = self.embed_tokens(candidates, timelines, embed)
         tokens = self.add_relations(events[candidates.timeline], candidates, history)

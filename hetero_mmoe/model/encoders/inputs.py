@@ -20,6 +20,18 @@ class History(NamedTuple):
     mask: Bool[Array, "B K"]  # true for an event that the candidate may see
 
 
+class Cuts(NamedTuple):
+    """Places in timelines, each after the first `cutoff` events of one."""
+
+    timeline: Int[Array, " B"]
+    cutoff: Int[Array, " B"]
+
+    def mask_events(self, timelines: int, length: int) -> Bool[Array, "T N"]:
+        """Returns which events are before some cut."""
+        latest_cutoff = jnp.zeros(timelines, self.cutoff.dtype).at[self.timeline].max(self.cutoff)
+        return jnp.arange(length)[None] < latest_cutoff[:, None]
+
+
 class Candidates(NamedTuple):
     """The rows of a batch. Each may see only the first `cutoff` events of its `timeline`.
 
@@ -55,9 +67,7 @@ class Candidates(NamedTuple):
 
     def mask_timelines(self, timelines: Timelines) -> Bool[Array, "T N"]:
         """Returns which events some candidate sees. The others may be padding, which a loss must leave out."""
-        count, length = timelines.time.shape[:2]
-        latest_cutoff = jnp.zeros(count, self.cutoff.dtype).at[self.timeline].max(self.cutoff)
-        return jnp.arange(length)[None] < latest_cutoff[:, None]
+        return Cuts(self.timeline, self.cutoff).mask_events(*timelines.time.shape[:2])
 
     def hide_fields(self) -> "Candidates":
         """Returns the candidates with zero vectors and missing cells, for a pass that must not know the item."""

@@ -1,9 +1,6 @@
-"""The `streaming` encoder: events are encoded causally and without the candidate, into a state of fixed size.
+"""The `streaming` encoder: one causal pass over a timeline, and then every candidate attends to the earlier events."""
 
-Training runs whole timelines from an empty state. Serving runs a few events at a time from the last state.
-"""
-
-from typing import ClassVar, NamedTuple
+import functools
 
 import flax.linen as nn
 import jax
@@ -12,163 +9,132 @@ from jaxtyping import Array, Float, Int
 
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.config.keys import CAUSAL_ATTENTION
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model.attention import TargetAttention
-from hetero_mmoe.model.cpu_layers import Linear, Norm
-from hetero_mmoe.model.encoders.base import Encoding, TimelineEncoder
-from hetero_mmoe.model.encoders.causal_attention import NOTHING, Cuts, Latents, RunningLatents
-from hetero_mmoe.model.encoders.inputs import Candidates
-from hetero_mmoe.model.encoders.joint import ONLY_FOR_JOINT, feed_forward
+from hetero_mmoe.model.cpu_layers import Linear
+from hetero_mmoe.model.encoders.base import Encoding
+from hetero_mmoe.model.encoders.causal import BlockState, CausalEncoder, CausalState
+from hetero_mmoe.model.encoders.counting_attention import OUTCOME_WIDTH, CountingAttention, Queries
+from hetero_mmoe.model.encoders.inputs import Candidates, Cuts
+from hetero_mmoe.model.encoders.joint import ONLY_FOR_JOINT
+from hetero_mmoe.model.encoders.state_read import sum_windows
+from hetero_mmoe.model.encoders.tiles import choose_tile_size, cut_tiles
 from hetero_mmoe.model.encoders.window import EventWindow
 from hetero_mmoe.model.fields import EventEmbedder
-from hetero_mmoe.model.relation import encode_duration, seconds_between
 from hetero_mmoe.registry import register_encoder
 
-
-class StreamingState(NamedTuple):
-    """The streaming encoder's state for T timelines. Stored user states depend on the order of its arrays."""
-
-    latents: tuple[Latents, ...]  # of each block
-    gap: Float[Array, " T"]  # the seconds between the latest two instants
-    window: EventWindow  # its tokens are the last block's outputs
-
-
-class CausalBlock(nn.Module):
-    """x += FFN(norm(x)); x += CausalLatentAttention(norm(x))
-
-    Attributes:
-        tokens_read_latents: If false, the block only updates its latents, and leaves out the second addition.
-        out_init: The initializer of the layers whose outputs are added to x.
-    """
-
-    config: ModelConfig
-    tokens_read_latents: bool
-    out_init: nn.initializers.Initializer
-
-    def setup(self) -> None:
-        config = self.config
-        self.attention = RunningLatents(config.heads, config.latents, config.width, config.null_slot, self.out_init)
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "T N D"], times: Int[Array, "T M 2"], cuts: Cuts, earlier: Latents
-    ) -> tuple[Float[Array, "T N D"], Latents]:
-        x = feed_forward(x, self.config.ffn, self.out_init)
-        normed, gain = Norm(name="attention_norm")(x)
-        latents, attended = self.attention(normed, gain, times, cuts, earlier, attend=self.tokens_read_latents)
-        if attended is not None:
-            x += attended
-        return x, latents
+_LONGEST_SHARED_READ = 8  # in windows. Beyond that, most of a timeline is of no use to any one row
 
 
 @register_encoder("streaming")
-class StreamingEncoder(TimelineEncoder):
-    """The state has running averages of all events, the latents, and a window of the latest. The candidate reads both.
-
-    Attributes:
-        tokens_read_latents: Whether they do so in the last block too. A candidate reads that block's latents itself,
-            so this is for a model that reads only the window.
-        out_init: The initializer of the layers whose outputs are added to a token.
-    """
-
-    tokens_read_latents: bool = False
-    out_init: nn.initializers.Initializer = nn.linear.default_kernel_init
-    supplied: ClassVar = ("tokens_read_latents",)
-    keeps_state: ClassVar = True
+class StreamingEncoder(CausalEncoder):
+    """`CausalEncoder` makes the tokens, and each candidate reads the latest `config.window` by `CountingAttention`."""
 
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:
-        if config.attention != "mla":
+        if config.attention not in CAUSAL_ATTENTION:
             raise InputError(
-                "model.encoder=streaming needs model.attention=mla: only latents make a state of fixed size."
+                f"model.encoder=streaming takes model.attention=mla or mha, and {config.attention} needs "
+                "model.encoder=joint."
             )
-        if not config.blocks:
-            raise InputError("model.encoder=streaming needs model.blocks of at least 1.")
-        if not config.recency:
-            raise InputError("model.encoder=streaming needs model.recency: its latents fade with time.")
+        if not config.shared_window and not (config.attention == "mla" and config.blocks and config.recency):
+            raise InputError("model.shared_window=false needs model.attention=mla, model.recency and a block.")
 
     @classmethod
     def find_idle_keys(cls, config: ModelConfig) -> dict[str, str]:
-        return {"model.kv_rank": "it needs model.attention=mha_lowrank"} | ONLY_FOR_JOINT
+        idle = {"model.kv_rank": "it needs model.attention=mha_lowrank"} | ONLY_FOR_JOINT
+        if not config.blocks:
+            return idle | dict.fromkeys(("model.attention", "model.latents"), "model.blocks is 0")
+        if config.attention != "mla":
+            idle["model.latents"] = "it needs model.attention=mla"
+        return idle
 
     def setup(self) -> None:
-        config = self.config
-        self.gap = Linear(config.width, use_bias=False, kernel_init=nn.initializers.normal(0.1))
-        self.block = [
-            CausalBlock(config, self.tokens_read_latents or depth < config.blocks - 1, self.out_init)
-            for depth in range(config.blocks)
-        ]
+        super().setup()
+        self.outcome = Linear(OUTCOME_WIDTH, kernel_init=nn.initializers.normal(1.0))
+        self.read = CountingAttention(self.config, self._flagged_fields)
+
+    def __call__(self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder) -> Encoding:
+        return self._read_timelines(candidates, self._encode_events(candidates, timelines, embed))
+
+    def encode_after_state(
+        self, state: CausalState, candidates: Candidates, timelines: Timelines, embed: EventEmbedder
+    ) -> Encoding:
+        new_events = self._encode_events(candidates, timelines, embed, state)
+        kept_events = state.window._replace(cells={name: state.window.cells[name] for name in new_events.cells})
+        events = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), kept_events, new_events)
+        return self._read_timelines(candidates._replace(cutoff=candidates.cutoff + self.config.window), events)
+
+    def read_state(self, state: CausalState, candidates: Candidates) -> Encoding:
+        queries = self.read.make_queries(candidates)
+        return self.read.describe(sum_windows(self.read, queries, state.window), candidates), None
 
     @nn.nowrap
-    def initial_state(self, timelines: Timelines) -> StreamingState:
-        config = self.config
-        count = timelines.time.shape[0]
-        shape = (count, config.heads, config.latents, 2)
-        latents = Latents(jnp.full(shape, NOTHING, jnp.float32), jnp.zeros((*shape, config.width // config.heads)))
-        return StreamingState((latents,) * config.blocks, jnp.zeros(count), self.empty_window(timelines))
-
-    def update_state(
-        self,
-        state: StreamingState,
-        timelines: Timelines,
-        embed: EventEmbedder,
-        timeline: Int[Array, " B"],
-        cutoff: Int[Array, " B"],
-    ) -> StreamingState:
-        tokens, latents, gaps = self._run_blocks(state, embed(), timelines.time, Cuts(timeline, cutoff))
-        window = state.window.advance(tokens, timelines, timeline, cutoff)
-        return StreamingState(latents, gaps[timeline, cutoff], window)
-
-    @nn.compact
-    def read_state(self, state: StreamingState, candidates: Candidates) -> Encoding:
-        """The candidate attends to the latents, and then to the window. The intent is what it has after each."""
-        config = self.config
-        dtype = jnp.dtype(config.dtype)
-        history = state.window.as_history(candidates)
-
-        latents = self.block[-1].attention.decay_latents(state.latents[-1], elapsed=history.age[:, -1])
-        latents += self.param("latents", nn.initializers.normal(0.5), (1, config.latents, config.width))
-        x = candidates.summed.astype(dtype)
-        query = nn.RMSNorm(dtype=dtype, name="candidate_norm")(x)
-        read_latents = TargetAttention(config.heads, False, dtype, name="read_latents")
-        long_term, _ = read_latents(query, latents, jnp.ones(latents.shape[:2], bool))
-        x = nn.RMSNorm(dtype=dtype, name="intent_norm")(feed_forward(x + long_term, config.ffn))
-
-        tokens = self.add_relations(state.window.tokens, candidates, history)
-        normed, gain = Norm(name="window_norm")(tokens.astype(dtype))
-        read_window = TargetAttention(config.heads, config.null_slot, dtype, name="read")
-        short_term, weights = read_window.attend_with_gain(x, normed, history.mask, gain)
-        return jnp.stack([x, short_term], axis=1), weights
-
-    def encode_tokens(
-        self, state: StreamingState, events: Float[Array, "T N D"], time: Int[Array, "T N 2"]
-    ) -> Float[Array, "T N D"]:
-        """Returns every event's token, as a window would hold it."""
-        unused_cut = Cuts(jnp.zeros(1, int), jnp.zeros(1, int))
-        tokens, _, _ = self._run_blocks(state, events, time, unused_cut)
-        return tokens.astype(jnp.float32)
+    def initial_state(self, timelines: Timelines) -> CausalState:
+        state = super().initial_state(timelines)
+        tokens = jnp.pad(state.window.tokens, ((0, 0), (0, 0), (0, OUTCOME_WIDTH)))
+        return state._replace(window=state.window._replace(tokens=tokens))
 
     @nn.nowrap
-    def _run_blocks(
-        self, state: StreamingState, events: Float[Array, "T N D"], time: Int[Array, "T N 2"], cuts: Cuts
-    ) -> tuple[Float[Array, "T N D"], tuple[Latents, ...], Float[Array, "T M"]]:
-        """Returns the tokens, each block's latents at the cuts, and the gaps between instants.
+    def run_blocks(
+        self, state: CausalState, embed: EventEmbedder, time: Int[Array, "T N 2"], cuts: Cuts
+    ) -> tuple[Float[Array, "T N columns"], tuple[BlockState, ...], Float[Array, "T M"]]:
+        """A token here is normalised, and is followed by the event's outcome: the fields that no candidate has."""
+        tokens, blocks, gaps = super().run_blocks(state, embed, time, cuts)
+        tokens = tokens.astype(jnp.float32)
+        tokens *= jax.lax.rsqrt(jnp.square(tokens).mean(axis=-1, keepdims=True) + 1e-6)
+        vectors = embed.by_field()
+        outcomes = [vectors[field.name] for field in self.fields if not field.on_candidate]
+        outcome = self.outcome(_zero_padding(functools.reduce(jnp.add, outcomes, jnp.zeros_like(tokens)), cuts))
+        return jnp.concatenate([tokens, outcome], axis=-1), blocks, gaps
 
-        The gaps have M = N + 1 columns, of which the first is that of the state's latest event.
-        """
-        times = jnp.concatenate([state.window.time[:, -1:], time], axis=1)
-        gaps = _measure_gaps_between_instants(state.gap, times)
-        x = (events + self.gap(encode_duration(gaps[:, 1:]))).astype(self.config.dtype)
-        latents_at_cuts = []
-        for block, earlier in zip(self.block, state.latents, strict=True):
-            x, latents = block(x, times, cuts, earlier)
-            latents_at_cuts.append(latents)
-        return x, tuple(latents_at_cuts), gaps
+    @nn.nowrap
+    def embed_inputs(self, embed: EventEmbedder, cuts: Cuts) -> Float[Array, "T N D"]:
+        """Embeddings start small. Unscaled, they are soon drowned by what the blocks add."""
+        return _zero_padding(embed(), cuts) * self.config.width**0.5
+
+    @nn.nowrap
+    def _encode_events(
+        self, candidates: Candidates, timelines: Timelines, embed: EventEmbedder, state: CausalState | None = None
+    ) -> EventWindow:
+        tokens = self.encode_tokens(timelines, embed, Cuts(candidates.timeline, candidates.cutoff), state)
+        cells = {field.name: timelines.fields[field.name] for field in self._flagged_fields}
+        return EventWindow(tokens, timelines.time, cells)
+
+    @nn.nowrap
+    def _read_timelines(self, candidates: Candidates, events: EventWindow) -> Encoding:
+        timelines, length = events.time.shape[:2]
+        if length > _LONGEST_SHARED_READ * self.config.window:
+            return self._read_timelines(*self._cut_out_windows(candidates, events))
+
+        tiles = cut_tiles(candidates.timeline, timelines, choose_tile_size(len(candidates.cutoff), timelines))
+        queries = tiles.gather(self.read.make_queries(candidates))
+        events = jax.tree.map(lambda array: array[tiles.timeline], events)
+        sums = tiles.scatter(self.read.sum_events(queries, events))
+        weights = tiles.scatter(self._weigh_for_reports(queries, events))
+        return self.read.describe(sums, candidates), _keep_latest(weights, candidates.cutoff, self.config.window)
+
+    @nn.nowrap
+    def _cut_out_windows(self, candidates: Candidates, events: EventWindow) -> tuple[Candidates, EventWindow]:
+        """Returns each candidate with its window as its timeline."""
+        start = jnp.maximum(candidates.cutoff - self.config.window, 0)
+        index = (candidates.timeline[:, None], start[:, None] + jnp.arange(self.config.window)[None])
+        candidates = candidates._replace(timeline=jnp.arange(len(start)), cutoff=candidates.cutoff - start)
+        return candidates, jax.tree.map(lambda array: array[index], events)
+
+    @nn.nowrap
+    def _weigh_for_reports(self, queries: Queries, events: EventWindow) -> Float[Array, "G R heads N"]:
+        """Returns every head's normalised weights. Once compiled, they cost nothing unless they are used."""
+        weights = jnp.concatenate(self.read.weigh_events(queries, events), axis=1).swapaxes(1, 2)
+        return weights / (self.read.null_weight + weights.sum(axis=-1, keepdims=True))
 
 
-def _measure_gaps_between_instants(first_gap: Float[Array, " T"], times: Int[Array, "T M 2"]) -> Float[Array, "T M"]:
-    """Returns each event's seconds since the instant before its own. Events of one instant all get the same gap."""
-    since_previous = jnp.concatenate([first_gap[:, None], seconds_between(times[:, :-1], times[:, 1:])], axis=1)
-    position = jnp.arange(since_previous.shape[1])[None]
-    first_of_instant = jax.lax.cummax(jnp.where(since_previous > 0, position, 0), axis=1)
-    return jnp.take_along_axis(since_previous, first_of_instant, axis=1)
+def _zero_padding(vectors: Float[Array, "T N D"], cuts: Cuts) -> Float[Array, "T N D"]:
+    """A weight of zero is not enough, since zero times a NaN in the padding is a NaN."""
+    return jnp.where(cuts.mask_events(*vectors.shape[:2])[..., None], vectors, 0)
+
+
+def _keep_latest(weights: Float[Array, "B H N"], cutoff: Int[Array, " B"], window: int) -> Float[Array, "B H W"]:
+    """Returns the weights of the `window` events before each cut-off, with zeros in front where there are fewer."""
+    padded = jnp.pad(weights, ((0, 0), (0, 0), (window, 0)))
+    return jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, window, axis=1))(padded, cutoff)

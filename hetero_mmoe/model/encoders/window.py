@@ -33,10 +33,14 @@ class EventWindow(NamedTuple):
     ) -> "EventWindow":
         """Returns B windows: each is that of a `timeline` after its first `cutoff` new events, with their `tokens`."""
         cells = {name: timelines.fields[name] for name in self.cells}
-        new_events = EventWindow(tokens.astype(self.tokens.dtype), timelines.time, cells)
-        size = self.time.shape[1]
-        index = (timeline[:, None], cutoff[:, None] + jnp.arange(size)[None])
-        return jax.tree.map(lambda old, new: jnp.concatenate([old, new], axis=1)[index], self, new_events)
+        new_events = EventWindow(tokens, timelines.time, cells)
+        return jax.tree.map(lambda old, new: slide(old, new, timeline, cutoff), self, new_events)
+
+    def pad_to_multiple(self, size: int) -> "EventWindow":
+        """Returns the windows with so many more empty slots that their length is a multiple of `size`."""
+        missing = -self.time.shape[1] % size
+        padded = jax.tree.map(lambda array: jnp.pad(array, [(0, 0), (missing, 0)] + [(0, 0)] * (array.ndim - 2)), self)
+        return padded._replace(time=padded.time.at[:, :missing].set(NEVER))
 
     def as_history(self, candidates: Candidates) -> History:
         """Returns the events as seen from the candidates, given one window for each candidate."""
@@ -44,6 +48,14 @@ class EventWindow(NamedTuple):
         distance = jnp.broadcast_to(jnp.arange(size)[None, ::-1], self.mask.shape)
         age = seconds_between(self.time, candidates.time[:, None])
         return History(self.cells, self.time, age, distance, self.mask)
+
+
+def slide(
+    old: Shaped[Array, "T W ..."], new: Shaped[Array, "T N ..."], timeline: Int[Array, " B"], cutoff: Int[Array, " B"]
+) -> Shaped[Array, "B W ..."]:
+    """Returns, for B cuts, the latest W entries of a `timeline` once it has taken `cutoff` of the `new` ones."""
+    index = (timeline[:, None], cutoff[:, None] + jnp.arange(old.shape[1])[None])
+    return jnp.concatenate([old, new.astype(old.dtype)], axis=1)[index]
 
 
 def is_event(time: Int[Array, "*shape 2"]) -> Bool[Array, "*shape"]:

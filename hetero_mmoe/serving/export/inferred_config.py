@@ -44,9 +44,8 @@ def infer_configs(model: ExportedModel) -> list[Config]:
         "aggregates": model.fitted.has_counts,
     }
     readings = _infer_ranker(model, programs, known) if model.is_ranker else _infer_recommender(model, known)
-    inherited: dict[str, Any] = dict(BEFORE_THE_KEY_EXISTED)
-    if not model.is_ranker:
-        inherited["model.encoder"] = "streaming"  # the only one that a recommender had
+    usual_encoder = "joint" if model.is_ranker else "streaming"
+    inherited = BEFORE_THE_KEY_EXISTED | {"model.encoder": usual_encoder}
     configs = []
     for settings in readings:
         try:

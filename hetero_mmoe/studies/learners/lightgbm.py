@@ -1,5 +1,6 @@
 """LightGBM, a model for each task, on the ranker's rows and counts. A variant's options are its parameters."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -79,7 +80,9 @@ def learn(run: Run, store: Store) -> Learned:
 
 def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inputs"], list[int]]:
     """Returns LightGBM's matrix of inputs, and the positions of those that are categories."""
-    fitted, parts, categories = fit(store, config), list[np.ndarray](), []
+    fitted = dataclasses.replace(fit(store, config), capacities={})  # trees keep no state, so their counts are exact
+    parts = list[np.ndarray]()
+    categories = []
     for field in (field for field in fitted.fields if field.on_candidate):
         if field.kind == "id" and not field.is_large:
             categories.append(sum(part.shape[1] for part in parts))
