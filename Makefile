@@ -7,6 +7,7 @@ INSTALLED := .venv/installed
 # `make tables DATA=FOLDER` needs the folders below in FOLDER, and some tests use them. Set EXPERIMENTS to run only some.
 DATA ?= data
 FOLDER_complete_journey := complete_journey
+FOLDER_ten_seeds := complete_journey
 FOLDER_kuairand := kuairand_pure
 FOLDER_movielens_1m := ml-1m
 FOLDER_movielens_1m_next := ml-1m
@@ -21,7 +22,8 @@ FOLDER_appetency := kdd2009_balanced
 FOLDER_upselling := kdd2009_balanced
 FOLDER_bank := bank_marketing
 EXPERIMENTS := headline:complete_journey headline:kuairand attention:complete_journey attention:movielens_1m_next \
-	experts:movielens_1m experts:frappe experts:census experts:statics hashing:beauty control:simulator \
+	design:complete_journey design:kuairand design:statics design:movielens_1m design:frappe design:census design:ten_seeds \
+	experts:movielens_1m experts:census hashing:beauty control:simulator \
 	next_item:beauty next_item:sports next_item:toys next_item:movielens_1m \
 	mrmr:synthetic mrmr:churn mrmr:appetency mrmr:upselling mrmr:bank
 

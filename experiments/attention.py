@@ -10,8 +10,8 @@ import bases
 from ml_collections import ConfigDict
 
 _ENCODERS = {
-    "MLA": {},
-    "MHA": {"model.attention": "mha"},
+    "MLA": {"model.encoder": "joint"},
+    "MHA": {"model.encoder": "joint", "model.attention": "mha"},
     "streaming": {"model.encoder": "streaming"},
     "DIN": {"model.encoder": "din"},
     "mean": {"model.encoder": "mean"},
@@ -25,7 +25,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
     experiment.base.model.aggregates = False  # or the counts would do the encoder's work
     if data == "movielens_1m_next":
         experiment.base.train.epochs = 2
-        experiment.variants = {"causal MHA": _ENCODERS["MHA"], "streaming": _ENCODERS["streaming"]}
+        experiment.variants = {"causal MHA": {"model.attention": "mha"}, "streaming": _ENCODERS["streaming"]}
         _at_each(experiment, "model.window", _WINDOWS)
         experiment.primary = [(*(f"{x}, window={_WINDOWS[-1]}" for x in ("streaming", "causal MHA")), task, "ndcg@10")]
     elif data == "complete_journey":

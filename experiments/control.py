@@ -21,7 +21,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
         experiment.base.data.history_length = experiment.base.model.window = 16  # a leak would be in the latest events
     experiment.variants = {
         _BLIND: {"model.encoder": "none", "model.aggregates": False},
-        "joint, with counts": {},
+        "joint, with counts": {"model.encoder": "joint"},
         "streaming, with counts": {"model.encoder": "streaming"},
     }
     experiment.primary = [(name, _BLIND, "click") for name in experiment.variants if name != _BLIND]

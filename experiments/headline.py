@@ -11,20 +11,22 @@ from ml_collections import ConfigDict
 from hetero_mmoe.config.presets import PRESETS
 
 _OLD, _FULL, _DEFAULT = "counts + MMoE", "both", "our default"
-_MLPS, _NO_SEQUENCE = {"model.experts": "mlp,mlp,mlp"}, {"model.encoder": "none"}
+_MLPS = {"model.experts": "mlp,mlp,mlp"}
+# With one loss, so that MMoE is the published one.
+_NO_SEQUENCE = {"model.encoder": "none", "model.own_losses": False}
+_JOINT = {"model.encoder": "joint", "model.own_losses": False}
 _UBER = {"auc_gain": 0.0093, "logloss_gain": 0.007}, {"auc_gain": 0.0066, "logloss_gain": 0.02}  # clicks, orders
 
 
 def get_config(data: str = "simulator") -> ConfigDict:
     experiment, tasks = bases.on(data, "Uber's two changes", ("complete_journey", "kuairand")), bases.LOGS[data].tasks
-    experiment.base.model.own_losses = False  # so that MMoE is the published one, and all are trained alike
     experiment.variants = {
         _OLD: _NO_SEQUENCE | _MLPS,
-        "+ sequence": _MLPS,
+        "+ sequence": _JOINT | _MLPS,
         "+ mixed experts": _NO_SEQUENCE,
-        _FULL: {},
+        _FULL: _JOINT,
         "as published": PRESETS["published"].settings,
-        _DEFAULT: {"model.next_item_score": "auto", "model.own_losses": True},
+        _DEFAULT: {"model.next_item_score": "auto"},
         "LightGBM": {"lightgbm": {}},
     }
     if data == "quick":

@@ -1,4 +1,4 @@
-"""The share of the machine's matrix-product rate that the default ranker's step reaches on the simulator.
+"""The share of the machine's matrix-product rate that the step of a ranker with `joint` reaches on the simulator.
 
     python experiments/step_rate.py
 
@@ -36,7 +36,7 @@ def flops(jaxpr: Jaxpr) -> int:
 
 def main() -> None:
     runtime.set_up()
-    config = resolve({})
+    config = resolve({"model.encoder": "joint", "train.segment_rows": 1})
     store = datasets.load("simulator", None, config.simulator)
     job = RankingJob(Workdir(store.path, config, fit(store, config), store))
     trainer, inputs = job.build_trainer(10**6), job.placement.put(job.feed.load(0))
