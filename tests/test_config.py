@@ -233,6 +233,10 @@ def test_an_attention_that_only_joint_has_brings_that_encoder():
     assert resolve({"model.attention": "mha_lowrank"}).model.encoder == "joint"
     assert resolve({"model.attention": "mha"}).model.encoder == "streaming"
     assert ModelConfig(attention="mha_lowrank").encoder == "joint"
+    assert dataclasses.replace(ModelConfig(), attention="mha_lowrank").encoder == "joint"
+    searching = parse({"variants": {"a": {}}, "search": {"model.attention": ["mla", "mha_lowrank"]}}, {})
+    assert searching.variants["a"].config.model.encoder == "joint"
+    assert "`joint`" in searching.note
     experiment = parse(
         {"variants": {"a": {}, "b": {"model.attention": "mha_lowrank"}, "c": {"model.encoder": "din"}}}, {}
     )

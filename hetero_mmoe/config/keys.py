@@ -164,7 +164,7 @@ class ModelConfig(SectionWithKinds):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_encoder_left_out = "attention" in self.named_arguments and "encoder" not in self.named_arguments
+        is_encoder_left_out = self.encoder == "streaming" and "encoder" not in self.named_arguments
         if is_encoder_left_out and self.attention not in CAUSAL_ATTENTION:
             vars(self)["encoder"] = "joint"
 
@@ -185,6 +185,11 @@ class ModelConfig(SectionWithKinds):
         if self.encoder in ("joint", "streaming") and not self.users_kinds:
             return self.encoder == "streaming"  # known without the class, so that preparing data imports no JAX
         return self.encoder != NO_ENCODER and self.find_kind("encoder", self.encoder).cls.keeps_state
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether the encoder is today's `streaming`."""
+        return self.encoder == "streaming" and self.shared_window
 
     @property
     def reads_history(self) -> bool:
@@ -318,6 +323,14 @@ class Config(Section):
             if key not in resolved or resolved[key] != value:
                 given[key] = value
         return given
+
+    @property
+    def events_before_a_row(self) -> int:
+        """How far back a training pass starts. A row must train on as full a window as it is served with."""
+        length = self.data.history_length
+        if length > 0 and self.model.is_one_pass:
+            return max(length, self.model.window)
+        return length
 
     @property
     def sections_with_kinds(self) -> dict[str, ModelConfig | TrainConfig]:

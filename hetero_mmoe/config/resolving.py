@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 from hetero_mmoe import imports, registry
 from hetero_mmoe.config.editable import flatten
 from hetero_mmoe.config.keys import (
-    CAUSAL_ATTENTION,
     DEFAULTS,
     NO_ENCODER,
     TYPES,
@@ -141,20 +140,19 @@ def _build_from_plain_keys(settings: Settings, inherited: Mapping[str, Any]) -> 
         name = check_choice("Config key preset", written["preset"], PRESETS)
         from_preset = _check_plain_values(PRESETS[name].settings)
     inherited = _check_plain_values(inherited)
-    if needs_joint(inherited | from_preset | written):
-        inherited["model.encoder"] = "joint"
-    config = replace_values(Config(), inherited | from_preset | written)
+    values = inherited | from_preset | written
+    config = replace_values(Config(), values)
+    if values.get("model.encoder", config.model.encoder) != config.model.encoder:  # `ModelConfig` has taken `joint`
+        raise InputError(
+            f"model.encoder=streaming takes model.attention=mla or mha, and {config.model.attention} needs "
+            "model.encoder=joint."
+        )
     config = dataclasses.replace(config, written=written, from_preset=from_preset, inherited=inherited)
     for key in written:
         if _find_type(key) is None and not _may_belong_to_a_kind(key, config):
             _refuse_unknown_key(key, config, None)
     _check_plain_rules(config)
     return config
-
-
-def needs_joint(settings: Mapping[str, Any]) -> bool:
-    """Returns whether these dotted keys name no encoder, and an attention that the default one does not have."""
-    return "model.encoder" not in settings and settings.get("model.attention", "mla") not in CAUSAL_ATTENTION
 
 
 def _find_type(key: str) -> Any:

@@ -31,9 +31,9 @@ def choose_ranker_settings(store: Store, config: Config) -> dict[str, Any]:
     choices: dict[str, Any] = {"model.embedding.vocabulary": False, "train.learning_rate": round(float(rate), 4)}
     if not (store.description.history and config.model.reads_history and config.data.history_length):
         return choices
-    if not config.model.keeps_state:
+    if config.model.shared_window and not config.model.keeps_state:
         return choices | {"train.segment_rows": _choose_segment_rows(store, config)}
-    if config.model.encoder == "streaming" and config.model.shared_window:
+    if config.model.is_one_pass:
         window = _choose_window(store, config)
         choices |= {"model.window": window, "data.history_length": window, "model.latents": _STREAMING_LATENTS}
     return choices

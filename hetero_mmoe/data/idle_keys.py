@@ -31,10 +31,10 @@ _OF_ENCODER = [
     "model.target_aware",
     "model.recency",
     "model.window",
-    "model.shared_window",
     "model.counted_values",
 ]
-_OF_TIMELINES = ["data.history_length", "train.length_classes", "train.segment_rows"]
+_OF_BATCHING = ["model.shared_window", "train.length_classes", "train.segment_rows"]
+_OF_TIMELINES = ["data.history_length", *_OF_BATCHING]
 _OF_HISTORY = ["model.encoder", "model.aggregates", "model.window_aggregates", "model.next_item_score"]
 _OF_RANKER = [
     "model.mixture",
@@ -154,7 +154,7 @@ def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rul
     if not description.history:
         yield Rule(_OF_HISTORY + _OF_TIMELINES + of_encoder, "the description has no `history`")
     if not config.data.history_length:
-        of_events = ["model.encoder", "model.window_aggregates", "train.length_classes", "train.segment_rows"]
+        of_events = ["model.encoder", "model.window_aggregates", *_OF_BATCHING]
         yield Rule(of_events + of_encoder, "data.history_length is 0")
     if model.encoder == NO_ENCODER:
         yield Rule(of_encoder, "model.encoder is none")
@@ -162,8 +162,6 @@ def _list_ranker_rules(config: Config, description: Description) -> Iterator[Rul
         yield Rule(_OF_TIMELINES, "model.encoder is none")
     if not model.keeps_state:
         yield Rule(["model.counted_values"], "it needs an encoder that keeps a state, such as model.encoder=streaming")
-    if model.encoder != "streaming":
-        yield Rule(["model.shared_window"], "it needs model.encoder=streaming")
     if not model.aggregates:
         yield Rule(["model.counted_values"], "model.aggregates is false")
     yield from _list_encoder_rules(config)

@@ -113,7 +113,8 @@ def draw_attention(example: dict[str, Any]) -> Figure:
     weights = [event["weight"] for event in example["events"]]
     figure = Figure(figsize=(8.8, 2.4), layout="constrained")
     panel = figure.add_subplot(xlabel="events back (1 is the latest)", ylabel="attention")
-    panel.bar(np.arange(len(weights), 0, -1), weights)
+    # With an edge, a bar is still seen where a long window makes it narrower than a pixel.
+    panel.bar(np.arange(len(weights), 0, -1), weights, edgecolor="C0", linewidth=0.8)
     panel.set_xlim(len(weights) + 1, 0)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     panel.yaxis.set_major_formatter(PercentFormatter(1))

@@ -16,7 +16,8 @@ from hetero_mmoe.data.store import Log
 from hetero_mmoe.model.ranker import Ranker
 from hetero_mmoe.storage.saved_model import Params
 
-_ROWS_AT_A_TIME = 256
+_MOST_ROWS = 256
+_MOST_PAIRS = 2**15  # of a row and an event of its window. Every head has a weight for each
 
 
 class AttentionWeights(NamedTuple):
@@ -36,18 +37,19 @@ def compute_attention_weights(
     variables = jax.device_put({"params": unflatten_dict(params, sep="/")})
     attend = compiling.jit(functools.partial(_attend, model))
     parts = []
-    for chosen, batch in iterate_rows(batcher, log, rows, _ROWS_AT_A_TIME):
-        by_head = attend(variables, batch)
-        if by_head is None:
+    window = model.config.window if batcher.keeps_state else batcher.length
+    for chosen, batch in iterate_rows(batcher, log, rows, int(np.clip(_MOST_PAIRS // window, 1, _MOST_ROWS))):
+        weights = attend(variables, batch)
+        if weights is None:
             return None
-        weights = np.asarray(by_head, float).mean(axis=1)
-        parts.append(_match_events(log, chosen, batch, weights, batcher.keeps_state))
+        parts.append(_match_events(log, chosen, batch, np.asarray(weights, float), batcher.keeps_state))
     return AttentionWeights(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
 
 
-def _attend(model: Ranker, variables: dict, batch: Batch) -> Float[jax.Array, "B H N"] | None:
+def _attend(model: Ranker, variables: dict, batch: Batch) -> Float[jax.Array, "B N"] | None:
+    """Returns the mean weights over the heads."""
     output: Any = model.apply(variables, batch, explain=True)
-    return output.attention
+    return None if output.attention is None else output.attention.astype(np.float32).mean(axis=1)
 
 
 def _match_events(

@@ -57,7 +57,7 @@ def read_saved_settings(saved: dict[str, Any]) -> dict[str, Any]:
     }
     if saved["format_version"] == 1:
         settings |= _ADDED_IN_2 | {"model.window_aggregates": settings.get("model.aggregates", False)}
-    return DEFAULTS | BEFORE_THE_KEY_EXISTED | settings | _rename_encoder(saved) | _undo_idle_segments(saved)
+    return DEFAULTS | BEFORE_THE_KEY_EXISTED | settings | _rename_encoder(saved)
 
 
 def read_given_keys(record: dict[str, Any]) -> list[str]:
@@ -67,7 +67,7 @@ def read_given_keys(record: dict[str, Any]) -> list[str]:
     """
     if "given" in record:
         return record["given"]
-    defaults = DEFAULTS | BEFORE_THE_KEY_EXISTED | {"model.encoder": "joint"} | _undo_idle_segments(record)
+    defaults = DEFAULTS | BEFORE_THE_KEY_EXISTED | {"model.encoder": "joint"}
     if record["format_version"] == 1:
         defaults |= _DEFAULTS_OF_1
     return [key for key, value in read_saved_settings(record).items() if key not in defaults or value != defaults[key]]
@@ -83,15 +83,6 @@ def _rename_encoder(saved: dict[str, Any]) -> dict[str, str]:
     fitted = saved.get("fitted", {})
     is_recommender = fitted.get("capacities") and not fitted.get("has_counts")
     return {"model.encoder": "streaming"} if saved["format_version"] < 4 and is_recommender else {}
-
-
-def _undo_idle_segments(saved: dict[str, Any]) -> dict[str, int]:
-    """Before `model.shared_window`, an encoder with no state gave each row its own timeline, whatever the key said."""
-    settings = flatten(saved["config"])
-    if "model.shared_window" in settings or "train.segment_rows" in saved.get("given", ()):
-        return {}
-    has_state = settings.get("model.encoder") == "streaming" or saved.get("fitted", {}).get("capacities")
-    return {} if has_state else {"train.segment_rows": 1}
 
 
 def read_saved_fitted(saved: dict[str, Any]) -> Fitted:

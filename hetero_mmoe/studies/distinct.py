@@ -104,13 +104,14 @@ def _settings_in_effect(variant: Variant, store: Store, idle: Collection[str]) -
     if variant.learner != "ranker":
         values = flatten(as_dict(config)) | excluded
         return settings | {key: x for key, x in values.items() if key.startswith(variant.reads) and key not in idle}
-    settings |= flatten(as_dict(_fill_settings(config, store))) | excluded
+    filled = _fill_settings(config, store)
+    settings |= flatten(as_dict(filled)) | excluded
     if not find_row_source(store.description).is_events:
         cut = find_cut(store, config)
         settings["model.next_item_score"] = None if config.model.next_item_score is False else cut
         longest = int(store.history_lengths(slice(None)).max())
-        if config.data.history_length == UNLIMITED or config.data.history_length > longest:
-            settings["data.history_length"] = longest
+        length = filled.events_before_a_row
+        settings["data.history_length"] = longest if length == UNLIMITED else min(length, longest)
         settings["model.window"] = min(settings["model.window"], longest)
         if "model.encoder" in idle or "data.history_length" in idle:  # two ways to read no events
             idle = {*idle, *_OF_READING_EVENTS}

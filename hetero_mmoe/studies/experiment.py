@@ -15,7 +15,7 @@ from pydantic import Field
 
 from hetero_mmoe.config import Config, as_dict, default_config, flatten, resolve
 from hetero_mmoe.config.editable import EditableConfig
-from hetero_mmoe.config.resolving import needs_joint
+from hetero_mmoe.config.keys import CAUSAL_ATTENTION
 from hetero_mmoe.errors import InputError, check_choice
 from hetero_mmoe.schema import Schema
 from hetero_mmoe.studies.search_space import Space, checked_space, extremes
@@ -117,8 +117,10 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     keys = _Keys.checked(_plain(written) | replaced, "The experiment")
     base = flatten(keys.base) | dict(overrides)
     deltas = _list_deltas(keys)
-    if any(needs_joint(base | flatten(delta)) for delta in deltas.values()):
+    note = keys.note
+    if _needs_joint(keys, base, deltas):
         base["model.encoder"] = "joint"  # for all variants, or they would differ in their encoders too
+        note = f"{note} The encoder is `joint` unless a variant names one, since only that has every attention.".strip()
     base_config = resolve(base)
     primary = tuple(_parse_contrast(item, deltas) for item in keys.primary)
 
@@ -134,8 +136,19 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     reference = check_choice("`reference`", keys.reference or next(iter(variants)), variants)
 
     fields = {key: value for key, value in keys if key in Experiment.__dataclass_fields__}
-    fields.update(variants=variants, primary=primary, reference=reference)
+    fields.update(variants=variants, primary=primary, reference=reference, note=note)
     return Experiment(**fields)
+
+
+def _needs_joint(keys: _Keys, base: dict[str, Any], deltas: dict[str, Any]) -> bool:
+    """Returns whether a variant that names no encoder may get an attention that the default one does not have."""
+    searched = flatten(keys.search).get("model.attention")
+    for delta in deltas.values():
+        settings = base | flatten(delta)
+        kinds = [settings.get("model.attention", "mla"), *(searched if isinstance(searched, list | tuple) else ())]
+        if "model.encoder" not in settings and any(kind not in CAUSAL_ATTENTION for kind in kinds):
+            return True
+    return False
 
 
 def _check_names(keys: _Keys, variants: dict[str, Variant]) -> None:

@@ -27,7 +27,8 @@ def build_feed(
 ) -> "Feed":
     batcher = Batcher(store, fitted, config, store.rows("train"), counts)
     requests = group_training_requests(store, config.train)
-    shares_timelines = batcher.keeps_state or (batcher.length > 0 and config.train.segment_rows > 1)
+    shares_embeddings = batcher.length > 0 and config.model.shared_window and config.train.segment_rows > 1
+    shares_timelines = batcher.keeps_state or shares_embeddings
     if shares_timelines and not (requests and _has_shared_requests(store, requests)):
         return SegmentFeed(store, batcher, config, placement, requests)
     if requests:

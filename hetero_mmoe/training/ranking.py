@@ -1,6 +1,7 @@
 """The job of a ranker: its batches, its loss and its validation, for the tasks that impressions have labels for."""
 
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,12 @@ class RankingJob(Job):
         batcher = Batcher(store, workdir.fitted, config)
         self.feed = build_feed(store, workdir.fitted, config, self.placement, batcher.counts)
         self._scorer = build_scorer(workdir, store, batcher)
+
+    def describe(self) -> Iterator[str]:
+        yield from super().describe()
+        model = self.workdir.config.model
+        if model.is_one_pass and self._scorer.batcher.length:
+            yield f"Each candidate attends to its latest {model.window:,} events (model.window)."
 
     def build_trainer(self, steps: int) -> Trainer:
         config = self.workdir.config.train

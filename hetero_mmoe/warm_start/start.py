@@ -15,6 +15,7 @@ import xxhash
 
 from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, Settings, as_dict, flatten, resolve
+from hetero_mmoe.config.keys import LONGEST_WINDOW
 from hetero_mmoe.config.resolving import load_imports
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.fitted import Fitted
@@ -44,7 +45,7 @@ _STEPS_FOR_NEW_PARTS = 300  # that a new feature or task needs
 _MOST_EPOCHS = 40
 _KEYS_NOT_INHERITED = ("imports", "train.epochs", "train.steps", "train.eval_every", "train.warm_rate")
 _FIXED_PREFIXES = ("model.", "data.select.", "data.max_ids", "train.restart_tables")  # of keys that shape the model
-_FREE_KEYS = ("model.dropout", "model.dtype")  # which may change despite their prefix
+_FREE_KEYS: tuple[str, ...] = ("model.dropout", "model.dtype")  # which may change despite their prefix
 
 
 def make_earlier(workdir: Workdir, all_rows: bool = False, forget: UserList | None = None) -> Earlier:
@@ -108,12 +109,20 @@ class WarmStart:
         saved = flatten(as_dict(trained))
         given = settings.given if isinstance(settings, Config) else flatten(settings or {})
         inherited = {key: value for key, value in saved.items() if key not in _KEYS_NOT_INHERITED}
-        config = resolve(given, trained.imported_kinds | trained.users_kinds | load_imports(given), inherited)
+        kinds = trained.imported_kinds | trained.users_kinds | load_imports(given)
+        config = resolve(given, kinds, inherited)
+        free_keys = _FREE_KEYS
+        is_ranker = not self.workdir.store.description.next_item
+        if is_ranker and trained.model.is_one_pass:  # none of its weights depends on the window
+            free_keys += ("model.window",)
+            length = config.data.history_length
+            if length > 0 and length != trained.data.history_length:
+                config = resolve(given, kinds, inherited | {"model.window": min(length, LONGEST_WINDOW)})
         preset_change = describe_config_change("preset", trained.preset, config.preset)
         if trained.preset and config.preset != trained.preset:  # the model would keep that preset's keys all the same
             raise self._make_refusal(preset_change)
         for key, value in flatten(as_dict(config)).items():
-            if key.startswith(_FIXED_PREFIXES) and key not in _FREE_KEYS and value != saved.get(key):
+            if key.startswith(_FIXED_PREFIXES) and key not in free_keys and value != saved.get(key):
                 change = f"{key} was {saved.get(key)} and is now {value}"
                 is_from_preset = key in config.from_preset and key not in given
                 raise self._make_refusal(f"{preset_change}, so {change}" if is_from_preset else change)

@@ -58,3 +58,4 @@ def test_segments_of_one_row_are_plain_rows(store):
     settings = TINY | {"model.encoder": "joint"}
     assert type(feed_of(store, resolve(settings | {"train.segment_rows": 1}))) is RowFeed
     assert type(feed_of(store, resolve(settings | {"train.segment_rows": 2}))) is SegmentFeed
+    assert type(feed_of(store, resolve(settings | {"model.shared_window": False}))) is RowFeed  # as in stored runs

@@ -230,3 +230,9 @@ def test_training_copies_no_window_for_each_row():
     program = jax.jit(jax.grad(lambda params: model.apply(params, batch).logits.sum())).lower(params).as_text()
     assert "x37x600xf32" in program
     assert not re.search(r"37x[56]00x(16|23)xf32", program)
+
+
+def test_with_no_relations_there_is_no_empty_parameter_which_no_checkpoint_could_hold():
+    model = tiny_ranker(recency=False, match_flags=False)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), random_batch([1], 2))
+    assert all(leaf.size for leaf in jax.tree.leaves(shapes))

@@ -62,6 +62,12 @@ def streaming(shop):
 
 
 @pytest.fixture(scope="session")
+def whole_life(shop):
+    """The default encoder, with a window that is longer than any history."""
+    return trained_on(shop, "whole_life", **{"model.attention": "mha", "data.history_length": -1})
+
+
+@pytest.fixture(scope="session")
 def counting(shop):
     changes = {"model.encoder": "none", "model.embedding.vocabulary": True}
     return trained_on(shop, "counting", **changes)

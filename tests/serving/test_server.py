@@ -9,8 +9,9 @@ import pytest
 import xxhash
 
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.data.batching.stream_batches import ChunkShape
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.scoring import state_scan
+from hetero_mmoe.scoring import scorer
 from hetero_mmoe.serving import OutOfOrderError, live
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import load_best_model
@@ -42,8 +43,9 @@ def test_raw_events_or_the_workdirs_log_give_the_scores_of_predict(shop, request
     assert np.median(gaps_without_history) > 1e-3
 
 
-def test_a_state_kept_as_bytes_from_request_to_request_gives_the_scores_of_predict(shop, streaming):
-    _, server, expected = streaming
+@pytest.mark.parametrize("model", ["streaming", "whole_life"])
+def test_a_state_kept_as_bytes_from_request_to_request_gives_the_scores_of_predict(shop, request, model):
+    _, server, expected = request.getfixturevalue(model)
     saved, own = [server.new_state().to_bytes()], [row for row, ad in enumerate(shop.ads) if ad["user"] == "7"]
     for row in sorted(own, key=lambda row: shop.ads[row]["time"]):
         rows, ads, context = shop.request(row)
@@ -55,11 +57,14 @@ def test_a_state_kept_as_bytes_from_request_to_request_gives_the_scores_of_predi
     assert 3 * len(saved[0]) < len(saved[-1]) < sum(array.nbytes for part in state.parts for array in part)
 
 
-def test_long_histories_take_other_pieces_to_the_same_scores(shop, streaming, tmp_path, monkeypatch):
-    monkeypatch.setattr(state_scan, "_LONG_HISTORY", 0)
-    predict(streaming[0], str(shop.folder / "shown.csv"), tmp_path / "out.csv")
+@pytest.mark.parametrize("model", ["streaming", "whole_life"])
+def test_long_histories_take_other_pieces_to_the_same_scores(shop, request, model, tmp_path, monkeypatch):
+    workdir, _, expected = request.getfixturevalue(model)
+    monkeypatch.setattr(scorer, "_LONGEST_PASS", 96)
+    monkeypatch.setattr(scorer, "SHAPE_FOR_LONG_HISTORIES", ChunkShape(streams=1, events=48, histories=16))
+    predict(workdir, str(shop.folder / "shown.csv"), tmp_path / "out.csv")
     found = np.array(list(read_csv(tmp_path / "out.csv").values()), float).T
-    np.testing.assert_allclose(found, streaming[2], atol=1e-5)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_the_report_shows_the_window(streaming, tmp_path):

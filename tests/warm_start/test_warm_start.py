@@ -92,6 +92,13 @@ def test_it_keeps_what_was_learned_and_fitted_and_leaves_the_old_workdir_alone(m
     assert warm(data, monday, tmp_path / "run")["test"] == results["test"]  # the same command resumes
 
 
+def test_the_default_encoders_window_can_grow_with_the_histories(monday):
+    start = WarmStart(monday)
+    assert start.config().model.window == 64
+    assert start.config({"model.window": 100}).events_before_a_row == 100
+    assert start.config({"data.history_length": 200}).model.window == 200
+
+
 def test_the_starting_model_is_kept_if_it_is_best_and_the_next_start_gets_those_rows(monday, tmp_path):
     data = describe(tmp_path / "tuesday", log_of(1), **KEYS)
     results = warm(data, monday, tmp_path / "run", "--config.train.warm_rate=300")

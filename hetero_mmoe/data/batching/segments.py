@@ -49,11 +49,8 @@ class Segments(NamedTuple):
 
 def cut_training_segments(store: Store, config: Config, requests: Requests | None = None) -> Segments:
     """Without `requests`, the segments' rows are the store's, since its training rows come first."""
-    reach = config.data.history_length
-    if config.model.keeps_state and reach != UNLIMITED:  # a row must train on as full a window as it is served with
-        reach = max(reach, config.model.window)
     max_rows = min(config.train.segment_rows, config.train.batch_size)
-    return cut_segments(store, requests or separate_rows(store.rows("train")), max_rows, reach)
+    return cut_segments(store, requests or separate_rows(store.rows("train")), max_rows, config.events_before_a_row)
 
 
 def cut_segments(log: Log, requests: Requests, max_rows: int, reach: int) -> Segments:

@@ -3,7 +3,7 @@
 Training runs whole timelines from an empty state. Serving runs a few events at a time from the last state.
 """
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.errors import check_choice
 from hetero_mmoe.model.cpu_layers import Linear, Norm
 from hetero_mmoe.model.encoders.base import TimelineEncoder
 from hetero_mmoe.model.encoders.causal_attention import CausalAttention
@@ -22,8 +23,8 @@ from hetero_mmoe.model.encoders.window import EventWindow, slide
 from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.model.relation import encode_duration, seconds_between
 
-BlockState = Latents | Float[Array, "_ W D"]
-"""With latent attention, the latents. With full attention, its latest inputs."""
+BlockState = Any
+"""With latent attention, its `Latents`. With full attention, its latest inputs, as [T, W, D]."""
 
 
 class CausalState(NamedTuple):
@@ -102,20 +103,15 @@ class CausalEncoder(TimelineEncoder):
     @nn.nowrap
     def make_block(self, depth: int) -> LatentBlock | FullBlock:
         """Each block starts as the identity, so that it does not drown the ids."""
-        block_class = LatentBlock if self.config.attention == "mla" else FullBlock
+        block_classes = {"mla": LatentBlock, "mha": FullBlock}
+        block_class = block_classes[check_choice("The attention of `streaming`", self.config.attention, block_classes)]
         return block_class(self.config, out_init=nn.initializers.zeros)
 
     @nn.nowrap
     def initial_state(self, timelines: Timelines) -> CausalState:
-        config = self.config
         count = timelines.time.shape[0]
-        block: BlockState
-        if config.attention == "mla":
-            shape = (count, config.heads, config.latents, 2)
-            block = Latents(jnp.full(shape, NOTHING, jnp.float32), jnp.zeros((*shape, config.width // config.heads)))
-        else:
-            block = jnp.zeros((count, config.window, config.width))
-        return CausalState((block,) * config.blocks, jnp.zeros(count), self.empty_window(timelines))
+        blocks = tuple(self._make_empty_block_state(count) for _ in range(self.config.blocks))
+        return CausalState(blocks, jnp.zeros(count), self.empty_window(timelines))
 
     def update_state(
         self,
@@ -157,6 +153,14 @@ class CausalEncoder(TimelineEncoder):
             x, at_cuts = block(x, times, cuts, earlier)
             states_at_cuts.append(at_cuts)
         return x, tuple(states_at_cuts), gaps
+
+    @nn.nowrap
+    def _make_empty_block_state(self, count: int) -> BlockState:
+        config = self.config
+        if config.attention != "mla":
+            return jnp.zeros((count, config.window, config.width))
+        shape = (count, config.heads, config.latents, 2)
+        return Latents(jnp.full(shape, NOTHING, jnp.float32), jnp.zeros((*shape, config.width // config.heads)))
 
 
 def _keep_one_slot(empty: CausalState) -> CausalState:

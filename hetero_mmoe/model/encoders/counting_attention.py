@@ -75,7 +75,8 @@ class CountingAttention(nn.Module):
         # The parameter is the change since the start, so that weight decay pulls the weights back to there.
         start = self._list_initial_weights()
         speed = np.where(np.arange(start.shape[1]) < len(self.fields), _MATCH_SPEED, 1.0)[None]
-        self.relation_weights = start + speed * self.param("relations", nn.initializers.zeros, start.shape)
+        change = self.param("relations", nn.initializers.zeros, start.shape) if start.size else 0
+        self.relation_weights = jnp.asarray(start + speed * change)
 
         # Without match flags, only a sharp dot product can find the events that equal the candidate.
         sharpness = 0.5 if self.fields else 1.5

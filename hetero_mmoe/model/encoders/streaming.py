@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int
 
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import ModelConfig
-from hetero_mmoe.config.keys import CAUSAL_ATTENTION
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model.cpu_layers import Linear
 from hetero_mmoe.model.encoders.base import Encoding
@@ -32,11 +31,6 @@ class StreamingEncoder(CausalEncoder):
 
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:
-        if config.attention not in CAUSAL_ATTENTION:
-            raise InputError(
-                f"model.encoder=streaming takes model.attention=mla or mha, and {config.attention} needs "
-                "model.encoder=joint."
-            )
         if not config.shared_window and not (config.attention == "mla" and config.blocks and config.recency):
             raise InputError("model.shared_window=false needs model.attention=mla, model.recency and a block.")
 
@@ -136,5 +130,6 @@ def _zero_padding(vectors: Float[Array, "T N D"], cuts: Cuts) -> Float[Array, "T
 
 def _keep_latest(weights: Float[Array, "B H N"], cutoff: Int[Array, " B"], window: int) -> Float[Array, "B H W"]:
     """Returns the weights of the `window` events before each cut-off, with zeros in front where there are fewer."""
+    window = min(window, weights.shape[-1])
     padded = jnp.pad(weights, ((0, 0), (0, 0), (window, 0)))
     return jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, window, axis=1))(padded, cutoff)
