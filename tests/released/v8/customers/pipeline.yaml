@@ -1,0 +1,1 @@
+{table: table.csv, id: id, resamples: 0, tolerance: 0, models: [gradient_boosting], targets: {churn: {label: left}}}

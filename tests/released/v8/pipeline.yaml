@@ -1,0 +1,1 @@
+{table: shown.csv, exclude: [user, time], resamples: 0, targets: {click: {label: click}}}
