@@ -21,6 +21,8 @@ from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.losses import build_loss
 
+_READS_FOR_A_TOKEN = 24  # so many rows that read an event take as much of the cache as encoding it does
+
 
 def build_feed(
     store: Store, fitted: Fitted, config: Config, placement: Placement, counts: LogCounts | None = None
@@ -182,10 +184,12 @@ class SegmentFeed(Feed):
         length_classes = choose_length_classes(lengths, longest, config.train.length_classes, per_octave=4)
         plan = Plan(lengths, length_classes, config.train.batch_size, config.seed, self._segments.size)
         super().__init__(store, batcher, placement, plan)
-        if not batcher.keeps_state:  # then each row of a segment has tokens of its own
-            rows = round(self._segments.size.mean())
-            tokens = [rows * min(length, batcher.length) for length in length_classes]
-            self._layouts = list(map(placement.layout, plan.max_groups, tokens))
+        rows = self._segments.size.mean()
+        if batcher.keeps_state:
+            tokens = [round(length * (1 + rows / _READS_FOR_A_TOKEN)) for length in length_classes]
+        else:  # each row of a segment has tokens of its own
+            tokens = [round(rows) * min(length, batcher.length) for length in length_classes]
+        self._layouts = list(map(placement.layout, plan.max_groups, tokens))
         self._max_rows = self._count_max_rows()
 
     def gather(self, length_class: int, groups: Int[np.ndarray, " groups"]) -> Gathered:
