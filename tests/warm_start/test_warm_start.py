@@ -92,9 +92,9 @@ def test_it_keeps_what_was_learned_and_fitted_and_leaves_the_old_workdir_alone(m
     assert warm(data, monday, tmp_path / "run")["test"] == results["test"]  # the same command resumes
 
 
-def test_the_default_encoders_window_can_grow_with_the_histories(monday):
-    start = WarmStart(monday)
-    assert start.config().model.window == 64
+def test_the_default_encoders_window_can_grow_with_the_histories(trained):
+    start = WarmStart(trained)
+    assert start.config().model.window == 8
     assert start.config({"model.window": 100}).events_before_a_row == 100
     assert start.config({"data.history_length": 200}).model.window == 200
 
