@@ -167,6 +167,7 @@ def test_an_old_exports_config_is_worked_out_from_its_shapes(store, tmp_path, mo
     settings = settings | {
         "matching_start": False,
         "own_losses": False,
+        "shared_window": False,
     }  # as in every export without a config
     expected = export_untrained(store, tmp_path / "export", {f"model.{key}": x for key, x in settings.items()})
     remove_config(tmp_path / "export")

@@ -79,7 +79,9 @@ def test_every_shipped_experiment_builds_with_enough_seeds(location):
     experiment = shipped(*location.split(":"))
     assert min(len(variant.seeds) for variant in experiment.variants.values()) >= 3
     primary_seeds = 3 if location.startswith("design:") else 5  # as docs/results.md says of each
-    assert all(len(experiment.variants[name].seeds) == primary_seeds for pair in experiment.primary for name in pair[:2])
+    assert all(
+        len(experiment.variants[name].seeds) == primary_seeds for pair in experiment.primary for name in pair[:2]
+    )
 
 
 @pytest.mark.parametrize("name", ["attention", "control", "experts", "hashing", "headline", "mrmr", "tuning"])
