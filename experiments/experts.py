@@ -48,6 +48,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
         experiment.published = {x: {"income": {"auc": a}, "never_married": {"auc": b}} for x, (a, b) in figures.items()}
         experiment.published_by = "MMoE paper"
     else:
-        experiment.base.model.encoder = "joint"  # which the sizes are for
+        if data == "simulator":
+            experiment.base.model.encoder = "joint"  # which the sizes are for
         experiment.base.model.update(aggregates=False, fm=False)  # both cross fields, which is the experts' work here
     return experiment
