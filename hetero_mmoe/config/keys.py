@@ -188,7 +188,7 @@ class ModelConfig(SectionWithKinds):
 
     @property
     def is_one_pass(self) -> bool:
-        """Whether the encoder is today's `streaming`."""
+        """Whether the encoder is `streaming`, and all of a user's rows read the same tokens."""
         return self.encoder == "streaming" and self.shared_window
 
     @property
@@ -323,6 +323,11 @@ class Config(Section):
             if key not in resolved or resolved[key] != value:
                 given[key] = value
         return given
+
+    @property
+    def set_keys(self) -> set[str]:
+        """The keys to which the user, a preset or an earlier run has given a value."""
+        return {*self.given, *self.from_preset, *self.inherited}
 
     @property
     def events_before_a_row(self) -> int:

@@ -93,9 +93,10 @@ def fill_defaults(config: Config, choices: Mapping[str, Any]) -> Config:
     """Returns the config with those of `choices`, by dotted key, for which nobody has set a value other than `auto`."""
     given = config.given
     values = list_values(config)
+    set_keys = config.set_keys
     taken = {}
     for key, choice in choices.items():
-        if not is_set(config, key) or _is_automatic(key, values[key]):
+        if key not in set_keys or _is_automatic(key, values[key]):
             taken[key] = check_setting(key, choice, TYPES[key])
     config = dataclasses.replace(
         replace_values(config, taken),
@@ -105,11 +106,6 @@ def fill_defaults(config: Config, choices: Mapping[str, Any]) -> Config:
     )
     _check_plain_rules(config)
     return _mark_resolved(config)
-
-
-def is_set(config: Config, key: str) -> bool:
-    """Returns whether the user, a preset or an earlier run has given the key a value."""
-    return key in config.given or key in config.from_preset or key in config.inherited
 
 
 def _mark_resolved(config: Config) -> Config:

@@ -7,7 +7,6 @@ import numpy as np
 
 from hetero_mmoe.config import UNLIMITED, Config, fill_defaults
 from hetero_mmoe.config.keys import LONGEST_WINDOW
-from hetero_mmoe.config.resolving import is_set
 from hetero_mmoe.data.batching.segments import cut_training_segments
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
@@ -51,9 +50,10 @@ def _choose_window(store: Store, config: Config) -> int:
     With neither, the window is the least that holds 99% of the histories. It is halved while passes would be too
     costly, which they are where users have many events and few rows.
     """
-    if is_set(config, "model.window"):
+    set_keys = config.set_keys
+    if "model.window" in set_keys:
         return config.model.window
-    if is_set(config, "data.history_length"):
+    if "data.history_length" in set_keys:
         whole_life = min(_round_up(store.history_lengths(slice(None)).max()), LONGEST_WINDOW)
         return whole_life if config.data.history_length == UNLIMITED else min(config.data.history_length, whole_life)
 

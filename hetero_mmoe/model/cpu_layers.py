@@ -15,10 +15,8 @@ class Norm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*shape D"]) -> tuple[Float[Array, "*shape D"], Float[Array, " D"]]:
-        x32 = x.astype(jnp.float32)
-        normed = x32 * jax.lax.rsqrt(jnp.square(x32).mean(axis=-1, keepdims=True) + 1e-6)
         gain = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        return normed.astype(x.dtype), jnp.asarray(gain)
+        return divide_by_rms(x).astype(x.dtype), jnp.asarray(gain)
 
 
 class Linear(nn.Module):
@@ -40,6 +38,12 @@ class Linear(nn.Module):
             # Added as a product with ones, so that its gradient is a product too, and not a sum over the rows.
             y += jnp.dot(jnp.ones_like(rows[:, :1]), bias[None].astype(x.dtype), precision="highest")
         return y.reshape(*x.shape[:-1], self.features)
+
+
+def divide_by_rms(x: Float[Array, "*shape D"]) -> Float[Array, "*shape D"]:
+    """Returns x / rms(x), in float32."""
+    x32 = x.astype(jnp.float32)
+    return x32 * jax.lax.rsqrt(jnp.square(x32).mean(axis=-1, keepdims=True) + 1e-6)
 
 
 def matmul(rows: Float[Array, "*B N D"], kernel: Float[Array, "*B D F"]) -> Float[Array, "*B N F"]:

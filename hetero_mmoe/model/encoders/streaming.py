@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.config import ModelConfig
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.model.cpu_layers import Linear
+from hetero_mmoe.model.cpu_layers import Linear, divide_by_rms
 from hetero_mmoe.model.encoders.base import Encoding
 from hetero_mmoe.model.encoders.causal import BlockState, CausalEncoder, CausalState
 from hetero_mmoe.model.encoders.counting_attention import OUTCOME_WIDTH, CountingAttention, Queries
@@ -75,8 +75,7 @@ class StreamingEncoder(CausalEncoder):
     ) -> tuple[Float[Array, "T N columns"], tuple[BlockState, ...], Float[Array, "T M"]]:
         """A token here is normalised, and is followed by the event's outcome: the fields that no candidate has."""
         tokens, blocks, gaps = super().run_blocks(state, embed, time, cuts)
-        tokens = tokens.astype(jnp.float32)
-        tokens *= jax.lax.rsqrt(jnp.square(tokens).mean(axis=-1, keepdims=True) + 1e-6)
+        tokens = divide_by_rms(tokens)
         vectors = embed.by_field()
         outcomes = [vectors[field.name] for field in self.fields if not field.on_candidate]
         outcome = self.outcome(_zero_padding(functools.reduce(jnp.add, outcomes, jnp.zeros_like(tokens)), cuts))
