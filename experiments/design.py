@@ -34,7 +34,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
         against[_ONE_PASS] = _OLD
     if data == "complete_journey":
         variants["as published, 128 events"] = _publish(128, epochs=2)
-        variants["as published, 1,024 events"] = _publish(1024, epochs=1) | {"train.batch_size": 256}
+        variants["as published, 1,024 events"] = _publish(1024, epochs=2) | {"train.batch_size": 256}
     if data in _HIDDEN:
         variants[_MLPS] = {"model.experts": "mlp,mlp,mlp", "model.mlp.hidden": _HIDDEN[data]}
         variants[_MIX] = {}

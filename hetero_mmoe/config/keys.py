@@ -145,6 +145,7 @@ class ModelConfig(SectionWithKinds):
     ffn: Positive = 64
     match_flags: bool = True
     matching_start: bool = True
+    target_product: bool = False
     null_slot: bool = True
     target_aware: bool = True
     recency: bool = True

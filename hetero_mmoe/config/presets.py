@@ -20,6 +20,7 @@ PRESETS = {
             "model.next_item_score": False,
             "model.null_slot": False,
             "model.own_losses": False,
+            "model.target_product": True,
         },
     ),
 }

@@ -27,6 +27,7 @@ _OF_ENCODER = [
     "model.ffn",
     "model.match_flags",
     "model.matching_start",
+    "model.target_product",
     "model.null_slot",
     "model.target_aware",
     "model.recency",
@@ -141,7 +142,7 @@ def _list_recommender_rules(config: Config) -> Iterator[Rule]:
         yield from _list_encoder_rules(config)
         return
     # The recommender's default encoder reads a window with layers of its own, and has no candidate to look at.
-    yield Rule(["model.matching_start"], "it needs model.encoder=joint")
+    yield Rule(["model.matching_start", "model.target_product"], "it needs model.encoder=joint")
     yield Rule(["model.match_flags", "model.target_aware", "model.kv_rank", "train.length_classes"], for_rankers)
     if model.attention == "mha":
         yield Rule(["model.latents", "model.blocks"], "with model.attention=mha there are no latents")

@@ -13,6 +13,7 @@ BEFORE_THE_KEY_EXISTED = {
     "model.matching_start": False,
     "model.own_losses": False,
     "model.shared_window": False,
+    "model.target_product": False,  # which the preset `published` sets
     "train.temperature_scaling": False,
 }
 # The keys that version 1 did not have, with the values that give its models.

@@ -16,7 +16,7 @@ from hetero_mmoe.model.signatures import compute_signatures
 from hetero_mmoe.registry import register_encoder
 
 ATTENTION_KEYS = ("model.attention", "model.latents", "model.kv_rank")
-ONLY_FOR_JOINT = {"model.matching_start": "it needs model.encoder=joint"}
+ONLY_FOR_JOINT = dict.fromkeys(("model.matching_start", "model.target_product"), "it needs model.encoder=joint")
 IDLE_WITHOUT_STATE = {"model.window": "it needs an encoder that keeps a state, such as model.encoder=streaming"}
 
 
@@ -52,7 +52,8 @@ class JointEncoder(Encoder):
     match by, so those ids also get fixed random signatures, unless match flags tell of them.
 
     Attributes:
-        config: It reads `blocks`, `attention`, `heads`, `latents`, `ffn`, `null_slot`, `matching_start` and `dtype`.
+        config: It reads `blocks`, `attention`, `heads`, `latents`, `ffn`, `null_slot`, `matching_start`,
+            `target_product` and `dtype`.
 
     Example:
         >>> inputs = jnp.ones((2, 32)), jnp.ones((2, 10, 32)), jnp.ones((2, 10), bool)
@@ -88,8 +89,11 @@ class JointEncoder(Encoder):
     @nn.compact
     def __call__(  # type: ignore[override]
         self, candidate: Float[Array, "B D"], events: Float[Array, "B N D"], mask: Bool[Array, "B N"]
-    ) -> tuple[Float[Array, "B 2 D"], Float[Array, "B H N"]]:
-        """Returns the user's intent (the encoded candidate, and what it read) and the attention to each event."""
+    ) -> tuple[Float[Array, "B intents D"], Float[Array, "B H N"]]:
+        """Returns the user's intent, and the attention to each event.
+
+        The intent is the encoded candidate, what it read and, with `config.target_product`, the product of the two.
+        """
         config = self.config
         dtype = jnp.dtype(config.dtype)
 
@@ -106,4 +110,7 @@ class JointEncoder(Encoder):
         event_mask = token_mask.at[:, 0].set(False)
         read = TargetAttention(config.heads, config.null_slot, dtype, config.matching_start, name="read")
         summary, weights = read.attend_with_gain(encoded_candidate, normed, event_mask, gain)
-        return jnp.stack([encoded_candidate, summary], axis=1), weights[..., 1:]
+        intent = [encoded_candidate, summary]
+        if config.target_product:
+            intent.append(encoded_candidate * summary)
+        return jnp.stack(intent, axis=1), weights[..., 1:]
