@@ -283,6 +283,7 @@ class SimulatorConfig(Section):
     crosses: bool = True
     task_correlation: bool = True
     temperament: bool = True
+    offers: bool = False
 
 
 @dataclass(frozen=True)

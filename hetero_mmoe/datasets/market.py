@@ -14,6 +14,10 @@ _TAGS = ("vegan", "halal", "family", "late_night", "deals", "organic")
 _PLANS = ("none", "member")
 _TASTES = 8
 _CITY_KM, _ZONES_ACROSS = 12, 4
+_DAYS_PER_OFFER = 28  # the mean time from the start of a store's offer to that of its next
+_SHORTEST_OFFER, _LONGEST_OFFER = 2, 10  # days
+_WEAKEST_OFFER, _STRONGEST_OFFER = 1.0, 2.0  # what it first adds to a click's logit
+_OFFER_HALF_LIFE = 4  # days
 
 
 class Market:
@@ -33,6 +37,7 @@ class Market:
         self.popularity = random.permutation(1 / np.arange(5, count + 5))
         self.opens = np.where(np.arange(count) % 4 == 3, random.integers(config.days, size=count), 0)
         self.meal_fit = random.normal(0, 0.35, (len(CUISINES), len(MEAL_HOURS)))
+        self.offers = Offers(config, random)
 
     def cross(
         self, plan: Int[np.ndarray, "visits 1"], stores: Int[np.ndarray, "visits stores"], meal: int
@@ -52,6 +57,29 @@ class Market:
                 "menu_vector": pa.array(self.vector.round(4).tolist()),
             }
         )
+
+
+class Offers:
+    """The stores' discounts. No column shows them, and they begin by a Poisson process, so no calendar does either."""
+
+    def __init__(self, config: SimulatorConfig, random: np.random.Generator) -> None:
+        self._store_count = config.stores
+        # Some begin before the log does, so that its first days have as many as any others.
+        count = random.poisson(config.stores * (_LONGEST_OFFER + config.days) / _DAYS_PER_OFFER)
+        self._start = np.sort(random.uniform(-_LONGEST_OFFER, config.days, count))
+        self._store = random.integers(config.stores, size=count)
+        self._length = random.uniform(_SHORTEST_OFFER, _LONGEST_OFFER, count)
+        self._strength = random.uniform(_WEAKEST_OFFER, _STRONGEST_OFFER, count)
+
+    def compute_appeal(self, day: float) -> Float[np.ndarray, " stores"]:
+        """Returns what each store's offer adds to a click's logit. Of two at once, the better one counts."""
+        recent = slice(*np.searchsorted(self._start, [day - _LONGEST_OFFER, day]))
+        age = day - self._start[recent]
+        faded = self._strength[recent] * 0.5 ** (age / _OFFER_HALF_LIFE)
+        is_running = age < self._length[recent]
+        appeal = np.zeros(self._store_count)
+        np.maximum.at(appeal, self._store[recent][is_running], faded[is_running])
+        return appeal
 
 
 class Users:

@@ -68,7 +68,8 @@ class _Life:
         local = _FIRST_MONDAY + day * _DAY + MEAL_HOURS[meal] * _HOUR + random.integers(7200, size=len(who)) * SECOND
         now = as_times(pa.array(local, pa.timestamp("us")), TIMEZONE, None).earliest
 
-        ads, browsed = self._offer(who, day, _ADS), self._offer(who, day, _BROWSED)
+        ads = self._draw_stores(who, day, _ADS)
+        browsed = self._draw_stores(who, day, _BROWSED)
         logits = self._logits(who, np.hstack([ads, browsed]), now, day, meal)
         p_click, p_order = (expit(task[:, :_ADS]) for task in logits)
         clicked = random.random(ads.shape) < p_click
@@ -86,7 +87,7 @@ class _Life:
         hungry = ~ordered.any(axis=1) & (random.random(len(who)) < 0.45)
         self._engage(who, first, now + 25 * _MINUTE, hungry)
 
-    def _offer(self, who: Int[np.ndarray, " visits"], day: int, count: int) -> Stores:
+    def _draw_stores(self, who: Int[np.ndarray, " visits"], day: int, count: int) -> Stores:
         """Open stores by popularity, and now and then one that the user has ordered from."""
         random, shape = self._random, (len(who), count)
         popularity = self._market.popularity * (self._market.opens <= day)
@@ -113,6 +114,8 @@ class _Life:
             appeal += 2.0 * ((users.ritual_day[user] == day % 7) & (users.ritual_cuisine[user] == cuisine))
         if config.crosses:
             appeal += 0.5 * market.cross(users.plan[user], stores, meal)
+        if config.offers:
+            appeal += market.offers.compute_appeal(day + MEAL_HOURS[meal] / 24)[stores]
         curiosity, resolve = (config.temperament * trait[user] for trait in (users.curiosity, users.resolve))
         order = -1.7 + market.service[stores] + resolve - 0.5 * np.log(market.price[stores] / 18)
         return -2.85 + curiosity + appeal, order + (0.5 * appeal - 0.35 if config.task_correlation else 0)
