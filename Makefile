@@ -14,6 +14,7 @@ FOLDER_movielens_1m_next := ml-1m
 FOLDER_census := census_income_kdd
 FOLDER_frappe := frappe
 FOLDER_statics := statics
+FOLDER_globo := globo
 FOLDER_beauty := amazon_5core
 FOLDER_sports := amazon_5core
 FOLDER_toys := amazon_5core

@@ -1,4 +1,4 @@
-"""The default model against a yardstick, on eight unlike logs. A change of a default must pass this.
+"""The default model against a yardstick, on nine unlike logs. A change of a default must pass this.
 
 python experiments/defaults.py --data_dir=FOLDER --workdir=runs/defaults
 python experiments/defaults.py --data_dir=FOLDER --workdir=runs/trial --seeds=1 --config.model.dropout=0.2
@@ -31,9 +31,10 @@ _TREES = {"LightGBM": {"lightgbm": {}}}
 class Log(NamedTuple):
     data: Any
     folder: str | None  # under --data_dir
-    yardstick: dict[str, dict[str, Any]]
-    floors: dict[str, float]  # of each task's mean AUC on validation rows
+    yardstick: dict[str, dict[str, Any]]  # empty for a next item, which only our own model learns
+    floors: dict[str, float]  # of each task's mean `metric` on validation rows
     epochs: int = 0
+    metric: str = "auc"
 
 
 LOGS = {
@@ -43,6 +44,8 @@ LOGS = {
     "census": Log("census", "census_income_kdd", _TREES, {"income": 0.953}),
     "statics": Log("statics", "statics", _TREES, {"correct": 0.829}),
     "frappe": Log("frappe", "frappe", _TREES, {"used": 0.984}),
+    # What is trending has 0.5365: all users' clicks with a half-life of 20 minutes, without the user's own articles.
+    "globo": Log("globo", "globo", {}, {"next": 0.537}, metric="hr@10"),
     "users_by_items": Log("users_by_items", None, {"ALS": {"als": {"rank": 4, "l2": 1.5}}}, {"click": 0.85}),
     "many_ids": Log("many_ids", None, _TREES, {"click": 0.81}, epochs=1),
 }
@@ -63,13 +66,25 @@ def get_config(name: str = "users_by_items") -> ConfigDict:
 
 def rows(name: str, results: dict[str, Any]) -> Iterator[list[str]]:
     """A row for each task with a floor. Its last cell is the verdict."""
-    yardstick, default = results["variants"]
-    for task, floor in LOGS[name].floors.items():
-        auc, calibration = (_mean(default, task, metric) for metric in ("auc", "calibration"))
-        faults = ["under the floor"] * (auc < floor) + ["miscalibrated"] * (abs(calibration - 1) > _CALIBRATION)
+    log = LOGS[name]
+    default = results["variants"][-1]
+    for task, floor in log.floors.items():
+        yardstick_cells = ["", ""]
+        if log.yardstick:
+            yardstick = results["variants"][0]
+            yardstick_cells = [yardstick["name"], f"{_mean(yardstick, task, log.metric):.4f}"]
+
+        score = _mean(default, task, log.metric)
+        faults = ["under the floor"] if score < floor else []
+        calibration_cell = ""
+        if log.metric == "auc":  # a ranking of all items has no calibration
+            calibration = _mean(default, task, "calibration")
+            calibration_cell = f"{calibration:.3f}"
+            if abs(calibration - 1) > _CALIBRATION:
+                faults.append("miscalibrated")
+
         verdict = [f"{floor:.3f}", ", ".join(faults) or "passes"] if results["split"] == "valid" else ["", ""]
-        theirs = _mean(yardstick, task, "auc")
-        yield [name, task, yardstick["name"], f"{theirs:.4f}", f"{auc:.4f}", f"{calibration:.3f}", *verdict]
+        yield [name, task, log.metric, *yardstick_cells, f"{score:.4f}", calibration_cell, *verdict]
 
 
 def _mean(variant: dict[str, Any], task: str, metric: str) -> float:
@@ -96,9 +111,8 @@ def main(arguments: list[str]) -> None:
         results = json.loads((workdir / "results.json").read_text())
         if all(variant["runs"] for variant in results["variants"]):
             table += rows(name, results)
-    print_table(
-        TextTable(["log", "task", "yardstick", "its AUC", "default", "calibration", "floor", ""], table, labels=3)
-    )
+    header = ["log", "task", "metric", "yardstick", "its score", "default", "calibration", "floor", ""]
+    print_table(TextTable(header, table, labels=4))
     if failed := [f"{row[0]} ({row[1]})" for row in table if row[-1] not in ("passes", "")]:
         sys.exit(f"The default fails on {', '.join(failed)}.")
 

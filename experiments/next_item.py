@@ -2,7 +2,7 @@
 
 python run.py ablate --config=experiments/next_item.py:beauty --data_dir=FOLDER --workdir=runs/next_item_beauty
 
-After the colon comes beauty, sports, toys or movielens_1m.
+After the colon comes beauty, sports, toys or movielens_1m; or globo, which has no published figure here.
 """
 
 from ml_collections import ConfigDict
@@ -19,9 +19,15 @@ _PUBLISHED = {  # the source, HR@10 and NDCG@10
 
 
 def get_config(data: str = "beauty") -> ConfigDict:
-    if data not in _PUBLISHED:
-        raise ValueError(f"After the colon comes one of {', '.join(_PUBLISHED)}, not {data!r}.")
-    experiment, ids_only = default_experiment(), {"data.exclude": "attributes"}
+    if data not in (*_PUBLISHED, "globo"):
+        raise ValueError(f"After the colon comes one of {', '.join(_PUBLISHED)} and globo, not {data!r}.")
+    experiment = default_experiment()
+    if data == "globo":
+        experiment.update(title="The next article on Globo", data="globo")
+        experiment.variants = {"ids only": {}}
+        experiment.note = "The log has an eighth of Globo's users, and is split by time."
+        return experiment
+    ids_only = {"data.exclude": "attributes"}
     experiment.published_by, hits, gain = _PUBLISHED[data]
     experiment.published = {"ids only": {"next": {"hr@10": hits, "ndcg@10": gain}}}
     if data == "movielens_1m":

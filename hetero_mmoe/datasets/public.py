@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hetero_mmoe.data import description
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.datasets import amazon, complete_journey, movielens_1m, statics
+from hetero_mmoe.datasets import amazon, complete_journey, globo, movielens_1m, statics
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage import files
 
@@ -46,6 +46,12 @@ DATASETS = {
         "https://github.com/jennyzhang0215/DKVMN/archive/HEAD.zip", "STATICS_train.csv", convert=statics.convert
     ),
     "frappe": Dataset("https://zenodo.org/record/5700987/files/Frappe_x1.zip", "train.csv"),
+    "globo": Dataset(
+        "https://www.kaggle.com/api/v1/datasets/download/gspmoreira/news-portal-user-interactions-by-globocom",
+        "clicks_hour_*.csv",
+        "clicks.zip",
+        globo.convert,
+    ),
 }
 DATASETS["movielens_1m_next"] = dataclasses.replace(DATASETS["movielens_1m"], convert=movielens_1m.convert_to_events)
 DATASETS["complete_journey_next"] = DATASETS["complete_journey"]

@@ -11,10 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from hetero_mmoe import datasets
-from hetero_mmoe.datasets import public
+from hetero_mmoe.datasets import globo, public
 from hetero_mmoe.errors import InputError
 from tests.logs import START, write_csv
 from tests.runs import ROOT
+
+GLOBO_START_MS = 1_506_826_800_000
 
 
 def movielens(folder):
@@ -89,6 +91,20 @@ def frappe(folder):
     return shutil.make_archive(folder / "frappe", "zip", inner)
 
 
+def write_globo(folder):
+    """Writes 40 hours with a click by each of four users, and empty hours after them. Returns the archive."""
+    (inner := folder / "inner" / "clicks").mkdir(parents=True)
+    for hour in range(globo.HOURS):
+        lines = ["user_id,session_id,click_article_id,click_timestamp,click_os"]
+        if hour < 40:
+            lines += [f"{user},1,{hour + user},{GLOBO_START_MS + hour * 3_600_000 + user},20" for user in (0, 4, 7, 8)]
+        if hour == 39:
+            lines.append("8,1,99,1510603454886,20")  # stamped in November
+        (inner / f"clicks_hour_{hour:03}.csv").write_text("\n".join(lines) + "\n")
+    shutil.make_archive(folder / "pack" / "clicks", "zip", folder / "inner")
+    return shutil.make_archive(folder / "globo", "zip", folder / "pack")
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -155,6 +171,46 @@ def test_statics_is_split_by_student_and_a_history_is_the_earlier_answers(tmp_pa
     (tmp_path / "pack/DKVMN/data/STATICS/STATICS_test.csv").write_text("3\n1,2,3\n1,0\n")
     with pytest.raises(InputError, match=r"STATICS_test\.csv is not as DKVMN publishes it"):
         datasets.load("statics", tmp_path / "pack")
+
+
+def test_globo_has_every_eighth_users_clicks_up_to_the_logs_end(tmp_path):
+    write_globo(tmp_path)
+    globo.convert(tmp_path / "inner/clicks", tmp_path)
+    assert pq.read_table(tmp_path / "clicks.parquet").to_pylist() == [
+        {"user_id": user, "click_article_id": hour + user, "click_timestamp": GLOBO_START_MS + hour * 3_600_000 + user}
+        for hour in range(40)
+        for user in (0, 8)
+    ]
+
+
+def test_globo_is_downloaded_and_its_next_articles_are_split_by_time(tmp_path, server, monkeypatch):
+    write_globo(tmp_path)
+    point_at(server, monkeypatch, "globo", "globo.zip")
+    store = datasets.load("globo")
+    assert store.path == datasets.load("globo", tmp_path / "inner").path
+    assert not store.description.next_item.repeats
+    train, valid, test = (store.impressions["time"][store.rows(split)] for split in ("train", "valid", "test"))
+    assert train.max() < valid.min() <= valid.max() < test.min()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "user_id,article,click_timestamp\n0,1,1506826800000\n",
+        "user_id,click_article_id,click_timestamp\n0,1,\n",
+        "user_id,click_article_id,click_timestamp\n0,1",
+    ],
+)
+def test_a_damaged_or_missing_hour_of_globo_is_named(tmp_path, content):
+    write_globo(tmp_path)
+    hour = tmp_path / "inner/clicks/clicks_hour_007.csv"
+    hour.write_text(content)
+    with pytest.raises(InputError, match=r"clicks_hour_007\.csv is not as Globo publishes it"):
+        datasets.load("globo", tmp_path / "inner")
+    hour.unlink()
+    with pytest.raises(InputError, match=r"clicks_hour_007\.csv is missing"):
+        datasets.load("globo", tmp_path / "inner")
 
 
 def test_a_dat_file_of_another_shape_is_named(tmp_path):

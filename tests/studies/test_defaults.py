@@ -25,6 +25,14 @@ def test_only_validation_rows_are_judged(found, verdict):
     assert [row[-1] for row in defaults.rows("users_by_items", found)] == [verdict]
 
 
+@pytest.mark.parametrize(("hits", "verdict"), [(0.9, "passes"), (0.001, "under the floor")])
+def test_a_next_item_is_judged_by_its_hit_rate_alone(hits, verdict):
+    variant = {"name": "default", "runs": [{"tasks": {"next": {"hr@10": hits, "calibration": None}}}]}
+    (row,) = defaults.rows("globo", {"split": "valid", "variants": [variant]})
+    assert row[:7] == ["globo", "next", "hr@10", "", "", f"{hits:.4f}", ""]
+    assert row[-1] == verdict
+
+
 def test_a_missing_folder_is_named_before_anything_runs(tmp_path, capsys):
     with pytest.raises(SystemExit):
         defaults.main([f"--workdir={tmp_path}/w", f"--data_dir={tmp_path}", "--logs", "many_ids", "census"])
