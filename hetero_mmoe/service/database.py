@@ -3,6 +3,10 @@
 A user's journal has the rows that were posted. It serves every model, and so does the tombstone of a user who was
 erased. All else is derived, and belongs to one model: a "state" for each user and, for an export, which has no log,
 the user's events of the "log".
+
+The feed tells replicas whose journals have changed. Changes are numbered, and it keeps only each user's latest, so it
+grows with the users and not with their posts. It adds nothing to the format version: an earlier release ignores it,
+and a replica begins by reading every journal.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +19,7 @@ FORMAT_VERSION = 2
 MODELS_KEPT = 3  # the one in use, the next one, and one to go back to
 OLD_JOURNALS_AT_A_TIME = 128
 SPELLINGS_AT_A_TIME = 4096
+USERS_AT_A_TIME = 1024
 Kind = Literal["state", "log"]
 
 
@@ -49,6 +54,11 @@ class Derived(NamedTuple):
     erased_until: int  # the user's tombstone when the value was computed
 
 
+class FeedPosition(NamedTuple):
+    epoch: str  # another one whenever the database may have lost writes, whose numbers it would then use again
+    number: int  # of the latest change, or 0
+
+
 Entries = Mapping[int, Sequence[Entry]]
 
 
@@ -67,13 +77,24 @@ class Database(Protocol):
     def rows(self, user: int, start: int) -> list[str]:
         """Returns the rows of a journal, without the first `start`."""
 
+    def journals(self, starts: Mapping[int, int]) -> dict[int, list[str]]:
+        """Returns the `rows` of many users, in one round trip."""
+
+    def users(self) -> Iterator[list[int]]:
+        """Yields the users who have a journal, some at a time. One may come again in a later list."""
+
+    def feed_position(self) -> FeedPosition: ...
+
+    def changed_users(self, after: int) -> list[int]:
+        """Returns the users whose journal or revision has had a change with a higher number."""
+
     def spellings(self) -> Iterator[list[tuple[int, str]]]:
         """Yields each user with each spelling in that user's journal, some at a time."""
 
     def move(self, moves: Sequence[Move]) -> None:
         """Appends entries to their owners' journals. The users who lose them get a new revision, and no state."""
 
-    def revision(self, user: int) -> Revision: ...
+    def revisions(self, users: Sequence[int]) -> list[Revision]: ...
 
     def get(self, model: str, kind: Kind, user: int) -> bytes | None: ...
 

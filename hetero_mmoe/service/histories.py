@@ -71,7 +71,7 @@ class UserHistories:
         """Returns the state of a user's events before `cutoff`, and whether it had to be built from all of them."""
         if not self._rules or user == ids.MISSING:
             return self.server.initial_state, False
-        revision = self._database.revision(user)  # first: whatever changes from now on outdates what is saved below
+        (revision,) = self._database.revisions([user])  # first, so that any later change outdates what is saved below
         stamp = self._make_stamp(revision)
         saved = unpack_snapshot(self._snapshots.get(user), stamp, self.server.identity, user)
 
@@ -98,7 +98,7 @@ class UserHistories:
             logged = None
             if self._rules:
                 with contextlib.suppress(UnavailableError):  # a damaged copy is no reason to keep it
-                    logged = self._read_logged_events(user, self._database.revision(user))
+                    logged = self._read_logged_events(user, *self._database.revisions([user]))
             times[user] = tombstone_time(logged)
             if logged:
                 in_log.add(user)
@@ -109,8 +109,7 @@ class UserHistories:
         """Writes the states of some users of the log, and their events of it, which an export will need."""
         logs = {}
         snapshots = {}
-        for user in users:
-            revision = self._database.revision(user)
+        for user, revision in zip(users, self._database.revisions(users), strict=True):
             logged = self._read_logged_events(user, revision)
             if logged:
                 snapshot = self._advance_to_present(self._read_all_events(user, logged), LATEST)

@@ -4,6 +4,8 @@ rows:USER                a list: the journal
 keys:USER                a hash: for each entry's key, its position in that list, its outcomes and its spelling
 spellings                a sorted set of USER:SPELLING
 revisions                a hash with the fields USER:erased_until and USER:corrections
+feed                     a sorted set of users, by the number of their latest change
+changes                  the number of the latest change of all
 state:MODEL, log:MODEL   hashes by user
 journal:USER             a sorted set: a journal of format version 1, until a model is loaded
 """
@@ -23,8 +25,10 @@ from hetero_mmoe.service.database import (
     MODELS_KEPT,
     OLD_JOURNALS_AT_A_TIME,
     SPELLINGS_AT_A_TIME,
+    USERS_AT_A_TIME,
     Derived,
     Entries,
+    FeedPosition,
     Kind,
     Move,
     Revision,
@@ -35,6 +39,8 @@ from hetero_mmoe.storage import files
 _PREFIX = "hetero_mmoe"
 _REVISIONS = f"{_PREFIX}:revisions"
 _SPELLINGS = f"{_PREFIX}:spellings"
+_FEED = f"{_PREFIX}:feed"
+_CHANGES = f"{_PREFIX}:changes"
 _SIGNATURE = f"{_PREFIX}:signature"
 _VERSION = f"{_PREFIX}:format_version"
 _HAS_OLD_JOURNALS = f"{_PREFIX}:has_old_journals"
@@ -43,7 +49,10 @@ _REWRITE_SECONDS = 600
 _SCANNED_AT_A_TIME = 1000
 
 # A script is atomic. A full Redis refuses it if its first write needs memory, and else lets it finish.
-_APPEND_FUNCTION = f"""
+_NOTE_CHANGE_FUNCTION = f"""
+local function note_change(user) redis.call('ZADD', '{_FEED}', redis.call('INCR', '{_CHANGES}'), user) end
+"""
+_APPEND_FUNCTION = f"""{_NOTE_CHANGE_FUNCTION}
 local function append(user, key, outcomes, row, spelling)
     local rows, keys = '{_PREFIX}:rows:' .. user, '{_PREFIX}:keys:' .. user
     local position, before = string.match(redis.call('HGET', keys, key) or '', '(%d+):([^:]*)')
@@ -56,6 +65,7 @@ local function append(user, key, outcomes, row, spelling)
     end
     redis.call('HSET', keys, key, position .. ':' .. outcomes .. ':' .. spelling)
     if spelling ~= '' then redis.call('ZADD', '{_SPELLINGS}', 0, user .. ':' .. spelling) end
+    note_change(user)
     return 1
 end
 """
@@ -84,6 +94,7 @@ for i = 1, #ARGV, 3 do
     end
     for _, entry in ipairs(entries) do append(unpack(entry)) end
     redis.call('HINCRBY', '{_REVISIONS}', user .. ':corrections', 1)
+    note_change(user)
 end
 """
 _PUT = f"""
@@ -94,7 +105,7 @@ for i = 1, #ARGV, 3 do
     end
 end
 """
-_ERASE = f"""
+_ERASE = f"""{_NOTE_CHANGE_FUNCTION}
 local counts = {{}}
 for i = 1, #ARGV, 2 do
     local user, time = unpack(ARGV, i, i + 1)
@@ -106,6 +117,7 @@ for i = 1, #ARGV, 2 do
     if redis.call('HINCRBY', '{_REVISIONS}', tombstone, 1) < tonumber(time) then
         redis.call('HSET', '{_REVISIONS}', tombstone, time)
     end
+    note_change(user)
 end
 return counts
 """
@@ -140,8 +152,33 @@ class RedisDatabase:
             return self._redis.eval(_APPEND, 0, *_arguments(entries))
 
     def rows(self, user: int, start: int) -> list[str]:
+        return self.journals({user: start})[user]
+
+    def journals(self, starts: Mapping[int, int]) -> dict[int, list[str]]:
+        with _reported(), self._redis.pipeline(transaction=False) as pipeline:
+            for user, start in starts.items():
+                pipeline.lrange(f"{_PREFIX}:rows:{user}", start, -1)
+            found = pipeline.execute()
+        return {user: [row.decode() for row in rows] for user, rows in zip(starts, found, strict=True)}
+
+    def users(self) -> Iterator[list[int]]:
         with _reported():
-            return [row.decode() for row in self._redis.lrange(f"{_PREFIX}:rows:{user}", start, -1)]
+            names = self._scan(f"{_PREFIX}:rows:*")
+            users = (int(name.rpartition(b":")[2]) for name in names)
+            found = set(itertools.islice(users, USERS_AT_A_TIME))
+            while found:
+                yield list(found)
+                found = set(itertools.islice(users, USERS_AT_A_TIME))
+
+    def feed_position(self) -> FeedPosition:
+        """A Redis that was started again, or took over from another, may lack the last writes. It has a new id."""
+        with _reported(), self._redis.pipeline(transaction=False) as pipeline:
+            server, number = pipeline.info("server").get(_CHANGES).execute()
+        return FeedPosition(str(server.get("run_id")), int(number or 0))
+
+    def changed_users(self, after: int) -> list[int]:
+        with _reported():
+            return list(map(int, self._redis.zrangebyscore(_FEED, f"({after}", "+inf")))
 
     def spellings(self) -> Iterator[list[tuple[int, str]]]:
         with _reported():
@@ -156,10 +193,11 @@ class RedisDatabase:
             self._redis.eval(_MOVE, 0, *itertools.chain.from_iterable(moves))
             self._delete_derived([move.user for move in moves], ["state"])
 
-    def revision(self, user: int) -> Revision:
+    def revisions(self, users: Sequence[int]) -> list[Revision]:
+        fields = [f"{user}:{field}" for user in users for field in Revision._fields]
         with _reported():
-            values = self._redis.hmget(_REVISIONS, [f"{user}:{field}" for field in Revision._fields])
-        return Revision(*(int(value or 0) for value in values))
+            values = [int(value or 0) for value in self._redis.hmget(_REVISIONS, fields)]
+        return list(map(Revision, values[::2], values[1::2]))
 
     def get(self, model: str, kind: Kind, user: int) -> bytes | None:
         with _reported():

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hetero_mmoe.errors import InputError
@@ -13,9 +13,11 @@ from hetero_mmoe.service.database import (
     MODELS_KEPT,
     OLD_JOURNALS_AT_A_TIME,
     SPELLINGS_AT_A_TIME,
+    USERS_AT_A_TIME,
     Derived,
     Entries,
     Entry,
+    FeedPosition,
     Kind,
     Move,
     Revision,
@@ -54,6 +56,7 @@ _SCHEMA = {  # the statements that each format version adds
         "CREATE TABLE probe (value BLOB)",
     ),
 }
+_CREATE_FEED = "CREATE TABLE IF NOT EXISTS feed (number INTEGER PRIMARY KEY AUTOINCREMENT, user BLOB UNIQUE)"
 _APPEND = """INSERT INTO entries
     SELECT :user, coalesce(max(number) + 1, 0), :key, :outcomes, :row, :spelling FROM entries WHERE user = :user
     ON CONFLICT (user, key) DO UPDATE SET outcomes = :outcomes, row = :row, spelling = :spelling
@@ -98,6 +101,24 @@ class SqliteDatabase:
     def rows(self, user: int, start: int) -> list[str]:
         return self._column("SELECT row FROM entries WHERE user = ? AND number >= ? ORDER BY number", _key(user), start)
 
+    def journals(self, starts: Mapping[int, int]) -> dict[int, list[str]]:
+        return {user: self.rows(user, start) for user, start in starts.items()}
+
+    def users(self) -> Iterator[list[int]]:
+        query = "SELECT DISTINCT user FROM entries WHERE user > ? ORDER BY user LIMIT ?"
+        found = self._column(query, b"", USERS_AT_A_TIME)
+        while found:
+            yield [int.from_bytes(user) for user in found]
+            found = self._column(query, found[-1], USERS_AT_A_TIME)
+
+    def feed_position(self) -> FeedPosition:
+        """There is one epoch, since a change is on the disk before a reader sees it."""
+        (number,) = self._column("SELECT coalesce(max(number), 0) FROM feed")
+        return FeedPosition("", number)
+
+    def changed_users(self, after: int) -> list[int]:
+        return [int.from_bytes(user) for user in self._column("SELECT user FROM feed WHERE number > ?", after)]
+
     def spellings(self) -> Iterator[list[tuple[int, str]]]:
         query = "SELECT user, spelling FROM spellings WHERE (user, spelling) > (?, ?) ORDER BY user, spelling LIMIT ?"
         found = self._read(query, b"", "", SPELLINGS_AT_A_TIME)
@@ -114,11 +135,13 @@ class SqliteDatabase:
                 _append(writer, {user: [entry for entry in journal if entry.spelling != spelling]})
                 _append(writer, {owner: [entry for entry in journal if entry.spelling == spelling]})
                 writer.execute(_REVISE, [_key(user)])
+                _note_changes(writer, [user])
             _delete_derived(writer, [move.user for move in moves], ["state"])
 
-    def revision(self, user: int) -> Revision:
-        found = self._read("SELECT erased_until, corrections FROM revisions WHERE user = ?", _key(user))
-        return Revision(*found[0]) if found else Revision(0, 0)
+    def revisions(self, users: Sequence[int]) -> list[Revision]:
+        query = "SELECT erased_until, corrections FROM revisions WHERE user = ?"
+        found = (self._read(query, _key(user)) for user in users)
+        return [Revision(*rows[0]) if rows else Revision(0, 0) for rows in found]
 
     def get(self, model: str, kind: Kind, user: int) -> bytes | None:
         query = "SELECT value FROM derived WHERE model = ? AND kind = ? AND user = ?"
@@ -137,6 +160,7 @@ class SqliteDatabase:
                 counts[user] = _delete_journal(writer, user)
                 counts[user] += writer.execute("DELETE FROM old_journals WHERE user = ?", [_key(user)]).rowcount
             _delete_derived(writer, list(until), ["state", "log"])
+            _note_changes(writer, until)
         return counts
 
     def scrub(self) -> list[str]:
@@ -268,12 +292,20 @@ def _migrate(writer: sqlite3.Connection) -> None:
         for statement in _SCHEMA[later]:
             writer.execute(statement)
         writer.execute(f"PRAGMA user_version = {later}")
+    writer.execute(_CREATE_FEED)
 
 
 def _append(writer: sqlite3.Connection, entries: Entries) -> int:
     rows = [{"user": _key(user), **entry._asdict()} for user, journal in entries.items() for entry in journal]
     writer.executemany(_NOTE_SPELLING, rows)
-    return writer.executemany(_APPEND, rows).rowcount
+    changed = writer.executemany(_APPEND, rows).rowcount
+    if changed:
+        _note_changes(writer, [user for user, journal in entries.items() if journal])
+    return changed
+
+
+def _note_changes(writer: sqlite3.Connection, users: Iterable[int]) -> None:
+    writer.executemany("INSERT OR REPLACE INTO feed (user) VALUES (?)", [[_key(user)] for user in users])
 
 
 def _delete_journal(writer: sqlite3.Connection, user: int) -> int:

@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.service.database import Derived, Entry, open_database
+from hetero_mmoe.service.database import Derived, Entry, Revision, open_database
 from hetero_mmoe.service.erasure import without_erased
 from hetero_mmoe.serving.featuriser import Featurised
 from hetero_mmoe.tables.times import DAY, HOUR, MINUTE
@@ -68,7 +68,7 @@ def test_no_file_keeps_a_byte_and_a_slow_request_cannot_put_one_back(states, tmp
         assert not files_with(tmp_path / "states", b"secret-1-") and files_with(tmp_path / "states", b"secret-0-")
         assert [database.get("model0", "state", user) for user in (1, 3)] == [None, b"new"]
         database.erase({1: 5})
-        assert database.revision(1).erased_until == 6
+        assert database.revisions([1]) == [Revision(6, 0)]
 
 
 def test_a_redis_that_is_full_or_withholds_its_commands_still_erases(tmp_path):
@@ -79,7 +79,7 @@ def test_a_redis_that_is_full_or_withholds_its_commands_still_erases(tmp_path):
     ):
         database.append({1: [Entry("key", "", "row")]})
         client.config_set("maxmemory", 1)
-        assert database.erase({1: 5, 2: 5}) == {1: 1, 2: 0} and database.revision(2).erased_until == 5
+        assert database.erase({1: 5, 2: 5}) == {1: 1, 2: 0} and database.revisions([2]) == [Revision(5, 0)]
         assert "BGREWRITEAOF" in database.scrub()[0]
 
 

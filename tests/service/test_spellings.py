@@ -45,11 +45,11 @@ def test_journals_are_merged_and_split_again(matching, literal, states, monkeypa
         assert [len(database.rows(user, 0)) for user in users] == [6, 0, 0, 0]
         assert database.get("old", "state", users[1]) is None
         assert database.append(as_entries(matching, rows, [])) == 0
-        revision = database.revision(users[0])
+        revisions = database.revisions(users[:1])
 
         regroup_journals(literal, database)
         assert [database.rows(user, 0) for user in users] == journals
-        assert database.revision(users[0]) != revision
+        assert database.revisions(users[:1]) != revisions
         assert sorted(pair for lot in database.spellings() for pair in lot) == sorted(
             zip(users, spellings, strict=True)
         )
