@@ -25,7 +25,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
         "+ sequence": _JOINT | _MLPS,
         "+ mixed experts": _NO_SEQUENCE,
         _FULL: _JOINT,
-        "as published": PRESETS["published"].settings,
+        "as published": PRESETS["published"].settings | {"model.target_product": False},
         _DEFAULT: {"model.next_item_score": "auto"},
         "LightGBM": {"lightgbm": {}},
     }
