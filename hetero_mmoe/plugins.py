@@ -48,6 +48,8 @@ def find_stages(description: Description, config: Config) -> list[Stage]:
     addresses = []
     if config.data.select.k:
         addresses.append("hetero_mmoe.selection.ranker_fields:FieldSelection")
+    if description.history:
+        addresses.append("hetero_mmoe.data.item_counts.stage:ItemCountStage")
     if description.history or config.model.next_item_score:
         addresses.append("hetero_mmoe.next_item.stage:NextItemStage")
     return [pkgutil.resolve_name(address)() for address in addresses]

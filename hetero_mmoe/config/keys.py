@@ -150,6 +150,7 @@ class ModelConfig(SectionWithKinds):
     target_aware: bool = True
     recency: bool = True
     aggregates: bool = True
+    item_counts: bool = True
     counted_values: Annotated[int, Range(0, 2**20)] = 0
     window_aggregates: bool = False
     fm: bool = True

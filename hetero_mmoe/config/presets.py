@@ -16,6 +16,7 @@ PRESETS = {
             "model.encoder": "joint",
             "model.exact_values": 0,
             "model.fm": False,
+            "model.item_counts": False,
             "model.match_flags": False,
             "model.next_item_score": False,
             "model.null_slot": False,

@@ -34,7 +34,7 @@ def event_keys(*logs: tuple[Description, Sequence[Columns]]) -> EventKeys:
     """Returns the keys by which the events of some logs compare. Each is given by its description and side tables."""
     shared = sorted(set.intersection(*(_id_fields(description) for description, _ in logs)))
     own = [x for x in shared if not any(log.slot(x) in side for log, sides in logs for side in sides)]
-    outcomes = [name for description, _ in logs for name in _outcome_names(description)]
+    outcomes = [name for description, _ in logs for name in list_outcome_names(description)]
     return EventKeys(tuple(own or shared), ids.of_texts(outcomes))
 
 
@@ -42,7 +42,8 @@ def _id_fields(description: Description) -> set[str]:
     return {x for x in (description.history.features if description.history else ()) if description.kinds[x] == "id"}
 
 
-def _outcome_names(description: Description) -> list[str]:
+def list_outcome_names(description: Description) -> list[str]:
+    """Returns the engagements that name an impression's outcomes together, such as `click+order`."""
     if not ((history := description.history) and history.from_impressions):
         return []
     tasks = [

@@ -15,7 +15,10 @@ from hetero_mmoe.tasks import Task
 
 DERIVED = {"@hour": "hour", "@weekday": "weekday", "@engagement": "engagement"}
 NEXT_ITEM_SCORES = ("@next_item_log_probability", "@next_item_lift")
-DERIVED |= {name: name[1:] for name in NEXT_ITEM_SCORES}
+ITEM_COUNTS = "@item_counts"
+COMPUTED = (*NEXT_ITEM_SCORES, ITEM_COUNTS)
+"""The fields that no log stores, and no request brings. A stage works them out."""
+DERIVED |= {name: name[1:] for name in COMPUTED}
 NUMBER_BINS = 16  # in the lifelong counts
 FAR_OUT = 1000  # of a vector, in typical distances from the centre
 
@@ -34,6 +37,7 @@ class Fitted:
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `fit_categories`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `read_pretraining`
     warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fit`
+    item_counts: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `ItemCountSettings`
     keeps_tokens_read: bool = False  # whether a next-item model's state has every token that it reads in training
 
     def tasks(self, description: Description) -> tuple[Task, ...]:
@@ -53,7 +57,7 @@ class Fitted:
     @property
     def read_fields(self) -> list[Field]:
         """The fields that come from the log: the model's own, and those of a model that was trained before it."""
-        fields = [field for field in self.fields if field.name not in NEXT_ITEM_SCORES]
+        fields = [field for field in self.fields if field.name not in COMPUTED]
         if self.pretraining:
             fields += Fitted.from_json(self.pretraining["fitted"]).fields
         return fields

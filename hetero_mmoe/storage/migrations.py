@@ -10,6 +10,7 @@ from hetero_mmoe.data.fitted import Fitted
 
 # Keys whose default is not what a run did before the key existed, with the values that give such a run's model.
 BEFORE_THE_KEY_EXISTED = {
+    "model.item_counts": False,
     "model.matching_start": False,
     "model.own_losses": False,
     "model.shared_window": False,

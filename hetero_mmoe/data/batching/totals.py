@@ -6,10 +6,11 @@ Sorted by key, that is one bidiagonal system for all keys, which LAPACK solves i
 An event may have several keys. An entry is one key of one event.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Int64, UInt64
+from jaxtyping import Bool, Float, Float32, Int, Int64, UInt64
 from scipy.linalg.lapack import dtbtrs
 
 from hetero_mmoe.batch import HALF_LIVES
@@ -87,15 +88,28 @@ def find_latest_keys(keys: UInt64[np.ndarray, "events K"], most: int) -> UInt64[
     return distinct[np.argsort(distance_from_end)[:most]][::-1]
 
 
+def accumulate_decayed(
+    time: Int64[np.ndarray, " entries"],
+    values: Float[np.ndarray, "entries channels scales"],
+    continues: Bool[np.ndarray, " entries"],
+    half_lives: Sequence[float],
+) -> Float32[np.ndarray, "entries channels scales"]:
+    """Returns the decayed sums after each entry. They start from zero wherever `continues` is false."""
+    sums = np.empty(values.shape, np.float32)
+    if not len(time):
+        return sums
+    gap_seconds = np.where(continues[1:], np.diff(time), 0) / 1e6
+    bands = np.ones((2, len(time)), order="F")  # the diagonal, and the one below it
+    for scale, half_life in enumerate(half_lives):
+        bands[1, :-1] = -np.exp2(-gap_seconds / half_life) * continues[1:]
+        sums[..., scale], _ = dtbtrs(bands, values[..., scale], uplo="L", diag="U")
+    return sums
+
+
 def _accumulate(events: Totals, order: Int[np.ndarray, " entries"], continues: Bool[np.ndarray, " entries"]) -> Totals:
     """Returns the totals after each of the events in `order`. They start from zero wherever `continues` is false."""
     latest = events.latest[order]
-    gap_seconds = np.where(continues[1:], np.diff(latest[:, 0]), 0) / 1e6
-    sums = np.empty((*latest.shape, len(HALF_LIVES)), np.float32)
-    bands = np.ones((2, len(order)), order="F")  # the diagonal, and the one below it
-    for scale, half_life in enumerate(HALF_LIVES):
-        bands[1, :-1] = -np.exp2(-gap_seconds / half_life) * continues[1:]
-        sums[..., scale], _ = dtbtrs(bands, events.sums[order, :, scale], uplo="L", diag="U")
+    sums = accumulate_decayed(latest[:, 0], events.sums[order], continues, HALF_LIVES)
 
     # A channel's latest time is that of the last entry that has one, since the sums last started from zero.
     sets_latest = (latest != NEVER) | ~continues[:, None]

@@ -1,0 +1,9 @@
+"""Item counts: what is happening to an item among all users, as of any time. docs/item_counts.md has the reasons.
+
+settings.py   what a model counts, and whether its log allows that
+events.py     a log's events without their users
+index.py      decayed sums by key, as of any time
+counts.py     the counts of a log, and of the events that came later
+features.py   the counts as a ranker's input
+stage.py      gives them to the rows of a log
+"""

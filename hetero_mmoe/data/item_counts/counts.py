@@ -1,0 +1,255 @@
+"""The item counts of a model's log, and of the events that were added later.
+
+Decayed sums add up. So the counts are kept in *layers*, of which a look-up takes the sum. New events make a new layer,
+and layers of like size are merged, as in a log-structured merge tree. An event is removed by adding its negative.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float32, Int, Int64, UInt64
+
+from hetero_mmoe.data.arrays import ArrayFolder
+from hetero_mmoe.data.batching.totals import NEVER
+from hetero_mmoe.data.event_keys import mixed
+from hetero_mmoe.data.ids import MISSING
+from hetero_mmoe.data.item_counts.events import ItemEvents
+from hetero_mmoe.data.item_counts.index import Entries, Index
+from hetero_mmoe.data.item_counts.settings import ItemCountSettings
+
+# A layer's indexes. Those of the other fields follow the item's.
+ALL_EVENTS = 0
+ITEMS = 1
+PAIRS = -1
+
+EVENTS_IN_A_PERIOD = 2**20
+_SIZE_RATIO = 8  # a layer of added events is at least so many times as large as the next
+_ONE_KEY = np.ones(1, np.uint64)
+_STORED_COLUMNS = ("time", "engagement", "ids", "previous")
+
+
+class Sums(NamedTuple):
+    """The counts of some candidates. The fields are those of the settings."""
+
+    of_fields: Float32[np.ndarray, "rows fields channels scales"]
+    ages: Int64[np.ndarray, "rows fields"]  # since the first event, and negative if there is none
+    of_log: Float32[np.ndarray, "#rows channels scales"]
+    log_age: Int64[np.ndarray, " #rows"]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Some events, and for a log also a summary of all before them, with a table of entries for each index."""
+
+    settings: ItemCountSettings
+    events: ItemEvents
+    signs: Float32[np.ndarray, " events"]
+    earlier: tuple[Entries, ...] = ()
+
+    @functools.cached_property
+    def indexes(self) -> list[Index]:
+        events = self.events
+        channels = self.settings.compute_channels(events.engagement) * self.signs[:, None]
+        has_item = events.ids[:, 0] != MISSING
+        keys = [has_item.astype(np.uint64), *events.ids.T]
+        if self.settings.counts_pairs:
+            keys.append(np.where(has_item & (events.previous != MISSING), pair(events.previous, events.ids[:, 0]), 0))
+        tables = [Entries.of_events(key, events.time, channels) for key in keys]
+        return [Index(*self.earlier[number : number + 1], table) for number, table in enumerate(tables)]
+
+    @functools.cached_property
+    def horizon(self) -> int:
+        """Look-ups are exact after this time, which is that of the latest event in the summary."""
+        return int(self.earlier[ALL_EVENTS].time.max(initial=NEVER)) if self.earlier else NEVER
+
+    @functools.cached_property
+    def latest(self) -> int:
+        return int(self.events.time.max(initial=0))
+
+    @functools.cached_property
+    def sorted_hashes(self) -> UInt64[np.ndarray, " events"]:
+        return np.sort(_hash_events(self.events))
+
+
+@dataclass(frozen=True, eq=False)
+class ItemCounts:
+    """It is immutable, so threads may share it. The order in which events are added does not matter.
+
+    Attributes:
+        logged: The layer of the model's log.
+        added: Those of later events, the largest first.
+        texts: The ids, as they were written, of the added events' items. Only a recommender has any.
+        repeats: For each event of the log that was added again, how often. It is known by its hash.
+    """
+
+    logged: Layer
+    added: tuple[Layer, ...] = ()
+    texts: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    repeats: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def settings(self) -> ItemCountSettings:
+        return self.logged.settings
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.logged, *self.added
+
+    @functools.cached_property
+    def latest(self) -> int:
+        """The time of the latest event."""
+        return max(layer.latest for layer in self.layers)
+
+    def add(self, events: ItemEvents) -> "ItemCounts":
+        """Returns the counts with more events. Those that the log has, by item, time and engagement, count once."""
+        has_text = np.not_equal(events.text, np.array(None))
+        texts = dict(zip(events.ids[has_text, 0].tolist(), events.text[has_text], strict=True))
+        counts = self._change(events, sign=1)
+        if texts.keys() <= self.texts.keys():
+            return counts
+        return dataclasses.replace(counts, texts=texts | dict(self.texts))
+
+    def remove(self, events: ItemEvents) -> "ItemCounts":
+        """Returns the counts without some events that were added."""
+        return self._change(events, sign=-1)
+
+    def look_up(
+        self, index: int, keys: UInt64[np.ndarray, "*#shape"], before: Int[np.ndarray, "*#shape"]
+    ) -> tuple[Float32[np.ndarray, "*shape channels scales"], Int64[np.ndarray, "*shape"]]:
+        """As `Index.look_up`, over all layers."""
+        sums, first = self.logged.indexes[index].look_up(keys, before)
+        for layer in self.added:
+            more_sums, other_first = layer.indexes[index].look_up(keys, before)
+            sums += more_sums
+            first = np.minimum(first, other_first)
+        return np.maximum(sums, 0), first  # a removed event can leave a rounding error
+
+    def sum_log(self, before: Int[np.ndarray, " rows"]) -> Float32[np.ndarray, "rows channels scales"]:
+        return self.look_up(ALL_EVENTS, _ONE_KEY, before)[0]
+
+    def sum_fields(self, ids: UInt64[np.ndarray, "rows fields"], before: Int[np.ndarray, " #rows"]) -> Sums:
+        by_field = [self.look_up(ITEMS + number, keys, before) for number, keys in enumerate(ids.T)]
+        sums, first = (np.stack(arrays, axis=1) for arrays in zip(*by_field, strict=True))
+        of_log, start = self.look_up(ALL_EVENTS, _ONE_KEY, before)
+        has_events = sums[:, :, 0, -1] > 0.5
+        return Sums(sums, np.where(has_events, before[:, None] - first, -1), of_log, before - start)
+
+    def write(self, folder: ArrayFolder) -> None:
+        """Writes the counts of the log."""
+        folder.append("item_events", {name: getattr(self.logged.events, name) for name in _STORED_COLUMNS})
+        for number, entries in enumerate(self.logged.earlier):
+            folder.append(f"item_summary{number}", entries._asdict())
+
+    @classmethod
+    def read(cls, folder: ArrayFolder, settings: ItemCountSettings) -> "ItemCounts":
+        columns = folder.read("item_events")
+        events = ItemEvents(**columns, text=np.full(len(columns["time"]), None))
+        tables = sum(name.startswith("item_summary") for name in folder.index)
+        earlier = tuple(Entries(**folder.read(f"item_summary{number}")) for number in range(tables))
+        return cls(Layer(settings, events, np.ones(len(events.time), np.float32), earlier))
+
+    def _change(self, events: ItemEvents, sign: int) -> "ItemCounts":
+        is_new, repeats = self._leave_out_logged(events, sign)
+        events = events.select(is_new)
+        if not len(events.time):
+            return dataclasses.replace(self, repeats=repeats)
+
+        signs = np.full(len(events.time), sign, np.float32)
+        layers = list(self.added)
+        while layers and len(layers[-1].signs) < _SIZE_RATIO * len(signs):
+            smallest = layers.pop()
+            events = ItemEvents.concatenate([smallest.events, events])
+            signs = np.concatenate([smallest.signs, signs])
+        layer = Layer(self.settings, events, signs)
+        layer.indexes  # noqa: B018  # built now, so that no request has to wait for them
+        return dataclasses.replace(self, added=(*layers, layer), repeats=repeats)
+
+    def _leave_out_logged(self, events: ItemEvents, sign: int) -> tuple[np.ndarray, Mapping[int, int]]:
+        """Returns which events change the counts, and the new `repeats`.
+
+        Of events that look alike, the first so many as the log has are taken for those. So is any before the horizon.
+        """
+        is_new = events.time > self.logged.horizon
+        rows = np.flatnonzero(is_new & (events.time <= self.logged.latest))
+        if not len(rows):
+            return is_new, self.repeats
+        hashes = _hash_events(events.select(rows))
+        order = np.argsort(hashes)
+        rows = rows[order]
+        hashes = hashes[order]
+        in_log = np.searchsorted(self.logged.sorted_hashes, hashes, "right")
+        in_log -= np.searchsorted(self.logged.sorted_hashes, hashes)
+
+        distinct, first, inverse, sizes = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+        before = np.array([self.repeats.get(key, 0) for key in distinct.tolist()])
+        after = before + sign * sizes
+        place = np.minimum(before, after)[inverse] + np.arange(len(rows)) - first[inverse]
+        is_new[rows] = (place >= in_log) | (in_log == 0)
+        is_logged = in_log[first] > 0
+        if not is_logged.any():
+            return is_new, self.repeats
+        return is_new, {**self.repeats, **dict(zip(distinct[is_logged].tolist(), after[is_logged].tolist(), strict=True))}
+
+
+def iterate_periods(settings: ItemCountSettings, events: ItemEvents, exact_from: int | None = None) -> Iterator[Layer]:
+    """Yields the log a period at a time, each with a summary of the earlier ones, so that memory stays bounded.
+
+    The last period has the latest `EVENTS_IN_A_PERIOD` events, and all from the time `exact_from` on.
+    """
+    order = np.argsort(events.time, stable=True)
+    times = events.time[order]
+    last_start = max(len(times) - EVENTS_IN_A_PERIOD, 0)
+    if exact_from is not None:
+        last_start = min(last_start, int(np.searchsorted(times, exact_from)))
+    last_start = int(np.searchsorted(times, times[last_start])) if last_start else 0  # an instant is not split there
+
+    earlier: tuple[Entries, ...] = ()
+    start = 0
+    while True:
+        # A period is no shorter than the summary, or carrying that along would cost more than the events.
+        size = max(EVENTS_IN_A_PERIOD, *(len(entries.key) for entries in earlier), 0)
+        end = min(start + size, last_start) if start < last_start else len(times)
+        layer = Layer(settings, events.select(order[start:end]), np.ones(end - start, np.float32), earlier)
+        yield layer
+        if end == len(times):
+            return
+        earlier = tuple(index.summarise() for index in layer.indexes)
+        start = end
+
+
+def count_events(settings: ItemCountSettings, events: ItemEvents, exact_from: int | None = None) -> ItemCounts:
+    """Returns the counts of a log. For a time before its last period, they lack events."""
+    for layer in iterate_periods(settings, events, exact_from):
+        last = layer
+    return ItemCounts(last)
+
+
+def count_as_of(
+    settings: ItemCountSettings, events: ItemEvents, times: Int64[np.ndarray, " times"]
+) -> Iterator[tuple[ItemCounts, Int64[np.ndarray, " some"]]]:
+    """Yields counts, each with the positions of the `times` for which it is exact. Every position comes once."""
+    order = np.argsort(times, stable=True)
+    sorted_times = times[order]
+    start = 0
+    counted = 0
+    for layer in iterate_periods(settings, events):
+        counted += len(layer.signs)
+        is_last = counted == len(events.time)
+        end = len(times) if is_last else int(np.searchsorted(sorted_times, layer.latest, "right"))
+        yield ItemCounts(layer), order[start:end]
+        if end == len(times):
+            return
+        start = end
+
+
+def pair(previous: UInt64[np.ndarray, "*#shape"], item: UInt64[np.ndarray, "*#shape"]) -> UInt64[np.ndarray, "*shape"]:
+    """Returns a pair's key: the high halves of the two ids. So the pairs that begin with an item lie together."""
+    return (previous >> 32 << 32) | (item >> 32)
+
+
+def _hash_events(events: ItemEvents) -> UInt64[np.ndarray, " events"]:
+    return mixed([events.time, events.engagement, events.ids[:, 0]])

@@ -1,0 +1,73 @@
+"""Item counts as the input of a model: shares of the whole log's, which do not drift as it grows or speeds up.
+
+Each half-life's estimate is smoothed towards that of the next longer one. So when no events arrive, and the short sums
+decay to nothing, an item looks as if it had no trend. A model has met many such items, and takes no harm.
+"""
+
+import numpy as np
+from jaxtyping import Float, Float32
+
+from hetero_mmoe.data.item_counts.counts import Sums
+from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings
+from hetero_mmoe.tables.times import DAY, MINUTE
+
+_PRIOR_TRAFFIC = 0.05  # a share's prior weighs as much as this part of the typical traffic
+_PRIOR_EVENTS = 20  # the weight of a rate's prior
+_OLD = 28 * DAY  # from then on, an item's age says no more
+
+
+def count_features(settings: ItemCountSettings) -> int:
+    """Returns the width of what `compute_features` gives."""
+    return len(settings.fields) * (len(HALF_LIVES) * (2 + len(settings.channels)) + 1)
+
+
+def compute_features(settings: ItemCountSettings, sums: Sums) -> Float32[np.ndarray, "rows features"]:
+    """Stored weights multiply these columns, so their meaning and order must stay."""
+    typical = np.array(settings.typical, np.float32)[None, None]
+    shares = smooth_shares(settings, sums.of_fields[:, :, 0], sums.of_log[:, None, 0])
+    # The events that the item would have at typical traffic, and how far that is above its lifelong share.
+    log_counts = np.log1p(shares * typical)
+    surprises = log_counts - np.log1p(shares[..., -1:] * typical)
+    columns = [log_counts / 2 - 1, 2 * surprises[..., :-1], *_describe_ages(sums)]
+
+    for number, channel in enumerate(settings.channels, start=1):
+        cases = sums.of_fields[:, :, number]
+        among = np.maximum(sums.of_fields[:, :, channel.among], cases)  # a late outcome outweighs its impression
+        log_cases = sums.of_log[:, None, number]
+        log_among = np.maximum(sums.of_log[:, None, channel.among], log_cases)
+        lifelong_rate = (log_cases[..., -1] + 1) / (log_among[..., -1] + 2)
+        log_rates = _smooth(log_cases, log_among, [_PRIOR_EVENTS] * len(HALF_LIVES), lifelong_rate)
+        # The item's cases over those that the log's rates would give it. That is 1 for an item with no events.
+        expected_prior = _PRIOR_EVENTS * lifelong_rate
+        lifts = _smooth(cases, among * log_rates, [np.maximum(expected_prior, 2)] * len(HALF_LIVES), 1)
+        columns.append(3 * np.log(lifts + 0.01))
+    return np.concatenate(columns, axis=-1, dtype=np.float32).reshape(len(shares), -1)
+
+
+def smooth_shares(
+    settings: ItemCountSettings, counts: Float[np.ndarray, "*#shape scales"], totals: Float[np.ndarray, "*#shape scales"]
+) -> Float[np.ndarray, "*shape scales"]:
+    """Returns each count's share of the whole log's. It is linear in the counts."""
+    weights = [_PRIOR_TRAFFIC * typical for typical in settings.typical[:-1]]
+    return _smooth(counts, totals, [*weights, 1.0], 0)
+
+
+def _smooth(counts: np.ndarray, totals: np.ndarray, prior_weights: list, longest_prior: np.ndarray | int) -> np.ndarray:
+    """Returns counts / totals for each half-life, with the next longer one's as its prior."""
+    ratios = []
+    prior = longest_prior
+    for scale in reversed(range(len(HALF_LIVES))):
+        prior = (counts[..., scale] + prior_weights[scale] * prior) / (totals[..., scale] + prior_weights[scale])
+        ratios.append(prior)
+    return np.stack(ratios[::-1], axis=-1)
+
+
+def _describe_ages(sums: Sums) -> list[Float[np.ndarray, "rows fields 1"]]:
+    """Returns whether an item has no event, and how new it is.
+
+    What came in the first half of the log so far counts as old. Its age would only tell for how long the log has run.
+    """
+    ages = sums.ages[..., None]
+    is_new = (ages >= 0) & (2 * ages < sums.log_age[:, None, None])
+    newness = np.log(_OLD / ages.clip(MINUTE, _OLD)) / 3
+    return [ages < 0, newness * is_new]

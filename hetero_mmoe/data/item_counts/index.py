@@ -1,0 +1,95 @@
+"""Decayed sums by key, as of any time. A look-up is two binary searches, however many events a key has."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Float32, Int, Int64, UInt64
+
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.batching.totals import accumulate_decayed
+from hetero_mmoe.data.item_counts.settings import HALF_LIVES
+from hetero_mmoe.tables.times import SECOND
+
+NOT_YET = 2**62  # as the time of a first event
+_HALVINGS_PER_MICROSECOND = (1 / SECOND / np.array(HALF_LIVES)).astype(np.float32)
+_MOST_HALVINGS = 60  # so that no sum becomes a subnormal number, which would be slow
+
+
+class Entries(NamedTuple):
+    """Each is one event, or stands for all events of its key up to its time."""
+
+    key: UInt64[np.ndarray, " entries"]
+    time: Int64[np.ndarray, " entries"]
+    first: Int64[np.ndarray, " entries"]  # the time of its first event
+    sums: Float32[np.ndarray, "entries channels scales"]  # as of `time`
+
+    @classmethod
+    def of_events(
+        cls,
+        key: UInt64[np.ndarray, " events"],
+        time: Int64[np.ndarray, " events"],
+        channels: Float32[np.ndarray, "events channels"],
+    ) -> "Entries":
+        """Leaves out the events whose key is missing."""
+        has_key = key != ids.MISSING
+        time = time[has_key]
+        sums = np.broadcast_to(channels[has_key, :, None], (len(time), channels.shape[1], len(HALF_LIVES)))
+        return cls(key[has_key], time, time, sums)
+
+
+class Index:
+    """The running sums after each entry, sorted by key and time.
+
+    Attributes:
+        keys: The distinct ones, sorted. A key's *number* is its position here.
+    """
+
+    def __init__(self, *parts: Entries) -> None:
+        key, time, first, sums = map(np.concatenate, zip(*parts, strict=True))
+        self.keys, numbers = np.unique(key, return_inverse=True)
+        self._distinct_times, ranks = np.unique(time, return_inverse=True)
+        codes = self._encode(numbers, ranks)
+        order = np.argsort(codes)
+        self._codes = codes[order]
+        self._times = time[order]
+        self._starts = np.r_[0, np.bincount(numbers).cumsum()]  # of each key's entries
+        self._first = np.minimum.reduceat(first[order], self._starts[:-1])
+        continues = np.diff(numbers[order], prepend=-1) == 0
+        self._sums = accumulate_decayed(self._times, sums[order], continues, HALF_LIVES)
+
+    def look_up(
+        self, keys: UInt64[np.ndarray, "*#shape"], before: Int[np.ndarray, "*#shape"]
+    ) -> tuple[Float32[np.ndarray, "*shape channels scales"], Int64[np.ndarray, "*shape"]]:
+        """Returns each key's sums over the events before a time, decayed until then, and its first event's time."""
+        if not len(self.keys):
+            shape = np.broadcast_shapes(keys.shape, before.shape)
+            return np.zeros((*shape, *self._sums.shape[1:]), np.float32), np.full(shape, NOT_YET)
+        numbers = ids.positions(self.keys, keys)
+        last = self._find_last_entries(numbers, before)
+        is_found = (numbers >= 0) & (last >= self._starts[numbers])
+        factors = compute_decay(before - self._times[last]) * is_found[..., None]
+        return self._sums[last] * factors[..., None, :], np.where(is_found, self._first[numbers], NOT_YET)
+
+    def find_keys_between(self, start: int, end: int) -> UInt64[np.ndarray, " keys"]:
+        """Returns the keys that have an entry from `start` up to, but without, `end`."""
+        numbers = np.arange(len(self.keys))
+        last_before_start = self._find_last_entries(numbers, np.array([start]))
+        return self.keys[self._find_last_entries(numbers, np.array([end])) > last_before_start]
+
+    def summarise(self) -> Entries:
+        """Returns one entry for each key, in place of all that it has."""
+        last = self._starts[1:] - 1
+        return Entries(self.keys, self._times[last], self._first, self._sums[last])
+
+    def _find_last_entries(self, numbers: np.ndarray, before: np.ndarray) -> np.ndarray:
+        """For a key with no entry before that time, it gives the place before the key's first one."""
+        return np.searchsorted(self._codes, self._encode(numbers, np.searchsorted(self._distinct_times, before))) - 1
+
+    def _encode(self, numbers: np.ndarray, time_ranks: np.ndarray) -> np.ndarray:
+        """Returns one integer that sorts as the pair of a key and a time does."""
+        return numbers * (len(self._distinct_times) + 1) + time_ranks
+
+
+def compute_decay(microseconds: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape scales"]:
+    halvings = np.multiply.outer(microseconds.astype(np.float32), _HALVINGS_PER_MICROSECOND)
+    return np.exp2(-halvings.clip(0, _MOST_HALVINGS))

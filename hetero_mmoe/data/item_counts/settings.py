@@ -1,0 +1,151 @@
+"""What a model counts for items, and whether its log allows that."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32, UInt64
+
+from hetero_mmoe.config import Config
+from hetero_mmoe.data import ids
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.event_keys import NO_OUTCOME, list_outcome_names
+from hetero_mmoe.data.store import SPLITS, Store
+from hetero_mmoe.data.tally import count_ids
+from hetero_mmoe.data.target_events import is_target
+from hetero_mmoe.tables.times import EARLIEST, SECOND
+
+HALF_LIVES = (900.0, 7200.0, 86400.0, 14 * 86400.0, math.inf)
+"""In seconds. The first suits news, and the fourth a shop's seasons."""
+_MOST_ENGAGEMENTS = 4
+_LEAST_SHARE = 0.001  # of the training events, for an engagement to have a channel
+_SAMPLED_TIMES = 32
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A kind of event that is counted apart. Its rate is its share of the events of the channel `among`."""
+
+    name: str
+    engagements: list[int]  # as fingerprints
+    among: int = 0
+
+
+@dataclass(frozen=True)
+class ItemCountSettings:
+    """Channel 0 is any event, and `channels` are the further ones.
+
+    Attributes:
+        fields: The id fields whose values are counted, the item first.
+        typical: For each half-life, the decayed number of all events at a typical time of training.
+        counts_pairs: Whether it is also counted which item follows which, for a recommender.
+        trend: For a recommender, the weights of `next_item.trend`.
+    """
+
+    fields: list[str]
+    channels: list[Channel]
+    typical: list[float]
+    counts_pairs: bool
+    trend: list[float] = dataclasses.field(default_factory=list)
+
+    def compute_channels(self, engagement: UInt64[np.ndarray, " events"]) -> Float32[np.ndarray, "events channels"]:
+        flags = [np.isin(engagement, np.array(channel.engagements, np.uint64)) for channel in self.channels]
+        return np.stack([np.ones(len(engagement)), *flags], axis=1, dtype=np.float32)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "ItemCountSettings":
+        return cls(**content | {"channels": [Channel(**channel) for channel in content["channels"]]})
+
+
+def find_obstacle(description: Description) -> str | None:
+    """Returns why a log of this description can have no item counts, if it cannot."""
+    if not description.history:
+        return "the description has no `history`"
+    if not has_real_times(description):
+        return "the times only give each user's order"
+    return None
+
+
+def has_real_times(description: Description) -> bool:
+    """Without them, nothing says which of two users' events came first. A log that is yet to be read may have them."""
+    return description.clock is None or description.clock.last >= EARLIEST
+
+
+def is_split_in_time(store: Store) -> bool:
+    """Otherwise the counts of a training row would hold the labels of other users' held-out rows."""
+    times = [store.impressions["time"][store.rows(split)] for split in SPLITS]
+    bounds = [bound for of_split in times if len(of_split) for bound in (of_split.min(), of_split.max())]
+    return bounds == sorted(bounds)
+
+
+def explain_absence(store: Store, config: Config) -> str | None:
+    """Returns why a new model of this log gets no item counts, if it gets none."""
+    description = store.description
+    if not config.model.item_counts:
+        return "model.item_counts is false"
+    obstacle = find_obstacle(description)
+    if obstacle:
+        return obstacle
+    assert description.history is not None
+    item = store.manifest["item"]
+    if item not in description.history.features or item in (*config.data.exclude, *description.left_out):
+        return "the events have no `item` that the model reads"
+    if store.events["time"].max() < EARLIEST:
+        return "the events have no real times"
+    if not is_split_in_time(store):
+        return "the split is not at one time for all users, so they would leak held-out rows"
+    return None
+
+
+def choose_item_count_settings(store: Store, fields: list[str]) -> ItemCountSettings:
+    """Reads only the events before the last training row."""
+    training_times = store.impressions["time"][store.rows("train")]
+    is_early = store.events["time"] <= training_times.max()
+    is_early[0] = False  # the blank event
+    return ItemCountSettings(
+        fields=fields,
+        channels=_choose_channels(store.description, store.events["engagement"][is_early]),
+        typical=_measure_typical_traffic(store.events["time"][is_early], training_times),
+        counts_pairs=store.description.recommends is not None,
+    )
+
+
+def _choose_channels(description: Description, engagements: UInt64[np.ndarray, " events"]) -> list[Channel]:
+    """Returns the impressions, each task's positives, the commonest other engagements, and last a recommender's."""
+    assert description.history is not None
+    channels = []
+    if description.history.from_impressions and not description.next_item:
+        names = list_outcome_names(description)
+        shown = [NO_OUTCOME] if description.history.outcome_wait else names
+        channels.append(Channel("impressions", ids.of_texts(shown).tolist()))
+        numbers = {task.name: number for number, task in enumerate(description.tasks, start=2)}
+        for task in description.tasks:
+            positives = {task.name, *(name for name in names if task.name in name.split("+"))}
+            among = numbers[task.given] if task.given else 1
+            channels.append(Channel(task.name, ids.of_texts(sorted(positives)).tolist(), among))
+
+    tally = count_ids([engagements])
+    if description.history.engagement:
+        has_channel = np.isin(tally.ids, np.array([x for channel in channels for x in channel.engagements], np.uint64))
+        is_telling = (tally.counts >= _LEAST_SHARE * len(engagements)) & (tally.counts < len(engagements))
+        others = tally._make(column[is_telling & ~has_channel] for column in tally)
+        channels += [Channel("engagement", [value]) for value in others.most_common(_MOST_ENGAGEMENTS)]
+    task = description.recommends
+    if task and task.engagement:
+        channels.append(Channel(task.name, tally.ids[is_target(task, tally.ids)].tolist()))
+    return channels
+
+
+def _measure_typical_traffic(event_times: np.ndarray, row_times: np.ndarray) -> list[float]:
+    """Returns the median, over some rows' times, of the decayed number of events before them."""
+    stride = len(event_times) // 2**16 + 1
+    moments = np.quantile(row_times, np.linspace(0.5 / _SAMPLED_TIMES, 1, _SAMPLED_TIMES), method="lower")
+    ages = (moments[:, None] - event_times[None, ::stride]) / SECOND
+    ages[ages <= 0] = np.nan
+    totals = [stride * np.nansum(np.exp2(-ages / half_life), axis=1) for half_life in HALF_LIVES]
+    return np.median(totals, axis=1).clip(min=1).round(1).tolist()

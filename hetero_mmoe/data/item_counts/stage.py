@@ -1,0 +1,116 @@
+"""Item counts as a stage of a ranker: one more field, whose cells are worked out from the log."""
+
+import dataclasses
+import functools
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Int
+
+from hetero_mmoe.activity import doing
+from hetero_mmoe.batch import Field
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS, Fitted
+from hetero_mmoe.data.item_counts.counts import ItemCounts, count_as_of, count_events
+from hetero_mmoe.data.item_counts.events import ItemEvents, gather_ids, make_item_events
+from hetero_mmoe.data.item_counts.features import compute_features, count_features
+from hetero_mmoe.data.item_counts.settings import ItemCountSettings, choose_item_count_settings, explain_absence
+from hetero_mmoe.data.store import Log, Store
+from hetero_mmoe.plugins import Stage
+from hetero_mmoe.storage import files
+from hetero_mmoe.storage.workdir import Workdir
+
+AnyLog = TypeVar("AnyLog", bound=Log)
+_ROWS_AT_A_TIME = 2**14
+
+
+class ItemCountStage(Stage):
+    def fit(self, fitted: Fitted, store: Store, config: Config, folder: Path) -> Fitted:
+        return add_item_count_field(fitted, store, config)
+
+    def add_columns(self, workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None) -> Log:
+        return add_item_counts(workdir.fitted, workdir.store, log)
+
+
+def add_item_count_field(fitted: Fitted, store: Store, config: Config) -> Fitted:
+    """Returns what is fitted for a ranker, with item counts if it is to have them."""
+    if explain_absence(store, config):
+        return fitted
+    import os
+    item = store.manifest["item"]
+    names = [item]
+    if os.environ.get("ALLF"):
+        names += [f.name for f in fitted.shared if f.kind == "id" and f.name != item and f.is_large]
+    settings = choose_item_count_settings(store, names)
+    size = count_features(settings)
+    return dataclasses.replace(
+        fitted,
+        fields=(*fitted.fields, Field(ITEM_COUNTS, "vector", size)),
+        centres=fitted.centres | {ITEM_COUNTS: [0.0] * size},
+        scales=fitted.scales | {ITEM_COUNTS: float(os.environ.get("ICS", 0.5))},
+        item_counts=settings.to_json(),
+    )
+
+
+def read_settings(fitted: Fitted) -> ItemCountSettings | None:
+    return ItemCountSettings.from_json(fitted.item_counts) if fitted.item_counts else None
+
+
+def add_item_counts(fitted: Fitted, trained: Store, log: AnyLog) -> AnyLog:
+    """Returns the log with the column of the ranker's item counts, if it has those.
+
+    A store counts its own events. Rows to be scored count those of the `trained` store, and any that came with them.
+    """
+    settings = read_settings(fitted)
+    column = DERIVED[ITEM_COUNTS]
+    if settings is None or column in log.impressions or not len(log):
+        return log
+    assert log.description.history is not None
+    before = log.impressions["time"] - log.description.history.delay
+    ids = gather_ids(log.description, settings, log.impressions)
+
+    with doing("Counting what happens to each item"), tempfile.TemporaryFile(dir=files.find_cache_root()) as file:
+        features = np.memmap(file, np.float32, "w+", shape=(len(log), count_features(settings)))
+        for counts, rows in _count_for_rows(settings, trained, log, before):
+            for start in range(0, len(rows), _ROWS_AT_A_TIME):
+                part = rows[start : start + _ROWS_AT_A_TIME]
+                features[part] = compute_features(settings, counts.sum_fields(ids[part], before[part]))
+    return dataclasses.replace(log, impressions=log.impressions | {column: np.asarray(features)})
+
+
+def _count_for_rows(
+    settings: ItemCountSettings, trained: Store, log: Log, before: np.ndarray
+) -> Iterable[tuple[ItemCounts, np.ndarray]]:
+    if isinstance(log, Store):
+        yield from count_as_of(settings, list_item_events(settings, log), before)
+        return
+    counts = count_store(settings, trained)
+    early = np.flatnonzero(before <= counts.logged.horizon)
+    if len(early):
+        for of_period, rows in count_as_of(settings, list_item_events(settings, trained), before[early]):
+            yield of_period, early[rows]
+    if log.events is not trained.events:
+        counts = counts.add(list_item_events(settings, log))
+    yield counts, np.flatnonzero(before > counts.logged.horizon)
+
+
+def list_item_events(settings: ItemCountSettings, log: Log) -> ItemEvents:
+    events = {name: column[1:] for name, column in log.events.items()}  # row 0 is blank
+    return make_item_events(log.description, settings, events)
+
+
+def count_store(settings: ItemCountSettings, store: Store) -> ItemCounts:
+    """Returns the counts of a store's events. The latest result is kept, since a program may score many times."""
+    kept = _get_place_for_counts(store.manifest["fingerprint"], json.dumps(settings.to_json()))
+    if not kept:
+        kept.append(count_events(settings, list_item_events(settings, store)))
+    return kept[0]
+
+
+@functools.lru_cache(maxsize=1)
+def _get_place_for_counts(fingerprint: str, settings: str) -> list[ItemCounts]:
+    return []
