@@ -127,6 +127,11 @@ class NextItemTask(Task):
     ) -> dict[str, Any]:
         return self.measure_ranks(scores[~np.isnan(scores)])
 
+    @property
+    def may_recommend_past_items(self) -> bool:
+        """Otherwise every item that a user has met is barred."""
+        return self.repeats or bool(self.engagement)
+
     def measure_ranks(self, ranks: Values) -> dict[str, Any]:
         means: dict[str, Any] = {"rows": len(ranks)}
         for name, gains in metrics.rank_gains(ranks).items():

@@ -10,6 +10,7 @@ from hetero_mmoe import registry
 from hetero_mmoe.config import Config, as_dict, flatten
 from hetero_mmoe.config.keys import DEFAULTS, NO_ENCODER
 from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.item_counts.settings import find_obstacle
 from hetero_mmoe.errors import InputError
 
 
@@ -128,6 +129,9 @@ def _list_common_rules(config: Config, description: Description, is_warm_start: 
         yield Rule(_OF_TABLES, "the model has no `id` or `ids` feature")
     if "ids" not in feature_kinds:
         yield Rule(["data.max_ids"], "the model has no `ids` feature")
+    obstacle = find_obstacle(description)
+    if obstacle:
+        yield Rule(["model.item_counts"], obstacle)
     if config.model.embedding.buckets:
         yield Rule(["model.embedding.megabytes"], "model.embedding.buckets lifts the budget")
     yield from _ask_kind(config, "optimizer", config.train.optimizer)

@@ -62,6 +62,8 @@ def _describe_model(workdir: Workdir, step: int) -> str:
         parts = [f"The {model.encoder} encoder"]
     if workdir.fitted.has_counts:
         parts.append("lifelong counts")
+    if workdir.fitted.item_counts:
+        parts.append("item counts")
     if model.window_aggregates:
         parts.append("window aggregates")
     if workdir.fitted.reads_next_item_scores:

@@ -32,6 +32,7 @@ class NextItemExamples(NamedTuple):
     skipped: UInt32[Any, "B words"]  # a bit for each negative that does not count against a target
     log_draws: Float[Any, " negatives"]  # the log of how often each is expected among a step's negatives
     seeds: UInt32[Any, " T"]  # for dropout
+    offsets: Float[Any, "B negatives"] | None = None  # what the trend adds to each negative's margin
 
 
 def example_batch(timelines: Timelines, items: dict[str, np.ndarray]) -> NextItemBatch:

@@ -1,4 +1,4 @@
-"""Fits the weights of the repeat features and of the transitions, which correct the dot products. See `Items`.
+"""Fits the weights of the repeat features, the transitions and the trend, which correct the dot products. See `Items`.
 
 They are fitted on validation rows. The vectors have learned the training rows, and would get too much credit there.
 
@@ -16,7 +16,7 @@ from scipy.optimize import minimize, minimize_scalar
 
 from hetero_mmoe.next_item.past_items import REPEAT_FEATURES
 from hetero_mmoe.next_item.ranks import Chunk, RankedRows
-from hetero_mmoe.next_item.top_items import Items, SparseFeatures, find_best, logsumexp
+from hetero_mmoe.next_item.top_items import TRAINED_TREND_WEIGHTS, Items, SparseFeatures, find_best, logsumexp
 from hetero_mmoe.next_item.transitions import STRENGTHS, Transitions
 
 _TOP_ITEMS = 32  # on each shortlist
@@ -29,7 +29,7 @@ class _Shortlists(NamedTuple):
     """An entry for each history and item, sorted by history."""
 
     history: Int64[np.ndarray, " entries"]
-    features: Float[np.ndarray, "entries F"]  # the strengths, any repeat features, and last the score so far
+    features: Float[np.ndarray, "entries F"]  # the strengths, any of the trend, any repeat features, and the score so far
     targets: Int64[np.ndarray, " entries"]  # how many rows follow this history with this item
 
 
@@ -40,9 +40,10 @@ def fit_corrections(rows: RankedRows, transitions: Transitions, with_repeat_feat
         repeat_weights=np.zeros(REPEAT_FEATURES + 1, np.float32) if with_repeat_features else None,
         transitions=transitions,
         transition_weights=np.append(np.zeros(STRENGTHS), 1).astype(np.float32),
+        trend_weights=TRAINED_TREND_WEIGHTS if rows.trends else None,
     )
     items = _fit_round(items, rows, top_only=False)
-    if not with_repeat_features:
+    if not (with_repeat_features or rows.trends):
         return items
     items = _fit_round(items, rows, top_only=True)
     return _calibrate(items, next(rows.iterate_chunks(shuffled=True)))
@@ -51,9 +52,13 @@ def fit_corrections(rows: RankedRows, transitions: Transitions, with_repeat_feat
 def _fit_round(items: Items, rows: RankedRows, top_only: bool) -> Items:
     """Fits new score = scale * score + change . features, and returns the items with the weights that give that."""
     coefficients = _fit_softmax_regression(_gather_shortlists(items, rows, top_only))
-    strength_change, repeat_change, scale = np.split(coefficients, [STRENGTHS, -1])
+    trend_features = 0 if items.trend_weights is None else len(items.trend_weights)
+    cuts = [STRENGTHS, STRENGTHS + trend_features, -1]
+    strength_change, trend_change, repeat_change, scale = np.split(coefficients, cuts)
     transition_weights = scale * items.transition_weights + np.append(strength_change, np.float32(0))
     items = dataclasses.replace(items, transition_weights=transition_weights)
+    if items.trend_weights is not None:
+        items.trend_weights = scale * items.trend_weights + trend_change
     if items.repeat_weights is not None:
         items.repeat_weights = items.repeat_weights + repeat_change / transition_weights[-1]
     return items
@@ -73,8 +78,10 @@ def _gather_shortlists(items: Items, rows: RankedRows, top_only: bool) -> _Short
 
 def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
     """Leaves out the items that may not come, and the histories whose shortlist has no target."""
-    scores = items.scores(chunk.users, chunk.past)
+    scores = chunk.score(items)
     groups = [items.find_transition_features(chunk.past)]
+    if chunk.trend:
+        groups.append(chunk.trend.successors)
     if items.repeat_weights is not None:
         groups.append(items.find_repeat_features(items.compute_products(chunk.users), chunk.past))
 
@@ -85,8 +92,10 @@ def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
     listed = [flatten(np.arange(len(scores))[:, None], find_best(scores, _TOP_ITEMS))]
     if not top_only:
         # These are the past items, if those have features: the many neighbours below would only blur their order.
-        raised = groups[-1]
+        raised = groups[0] if items.repeat_weights is None else groups[-1]
         listed.append(flatten(raised.history, raised.item))
+        if chunk.trend:
+            listed.append(flatten(np.arange(len(scores))[:, None], find_best(chunk.trend.log_shares, _TOP_ITEMS)))
     entries = np.unique(np.concatenate(listed))
     entries = entries[scores.flat[entries] > -np.inf]
 
@@ -102,7 +111,10 @@ def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
         features[in_entries] = group.features[in_group]
         return features
 
-    features = np.column_stack([*map(densify, groups), scores.flat[entries]])
+    columns = [*map(densify, groups), scores.flat[entries]]
+    if chunk.trend:
+        columns.insert(1, chunk.trend.log_shares.flat[entries])
+    features = np.column_stack(columns)
     return _Shortlists(history[has_target], features, targets[has_target])
 
 
@@ -135,7 +147,7 @@ def _fit_softmax_regression(shortlists: _Shortlists) -> Float32[np.ndarray, " F"
 def _calibrate(items: Items, chunk: Chunk) -> Items:
     """Temperature scaling: makes the scores log probabilities among all items again. It changes no order."""
     assert items.transition_weights is not None
-    scores = items.scores(chunk.users, chunk.past)
+    scores = chunk.score(items)
     target_scores = scores[chunk.history, chunk.targets]
     may_come = target_scores > -np.inf
 
@@ -144,4 +156,6 @@ def _calibrate(items: Items, chunk: Chunk) -> Items:
         return losses[may_come].sum(dtype=float)
 
     factor = minimize_scalar(compute_loss, bounds=(0.5, 1 / _LEAST_SCALE), options={"xatol": 0.02}).x
-    return dataclasses.replace(items, transition_weights=items.transition_weights * np.float32(factor))
+    trend_weights = None if items.trend_weights is None else items.trend_weights * np.float32(factor)
+    transition_weights = items.transition_weights * np.float32(factor)
+    return dataclasses.replace(items, transition_weights=transition_weights, trend_weights=trend_weights)

@@ -8,6 +8,7 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import hide_unknown_ids, item_columns, item_slot
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.item_counts.settings import read_settings
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.hashing import scramble
@@ -18,6 +19,7 @@ from hetero_mmoe.next_item.layouts import Arrangement, PackedLayout, SingleUserL
 from hetero_mmoe.next_item.model import build_model
 from hetero_mmoe.next_item.negatives import NegativeSampler
 from hetero_mmoe.next_item.training_rows import TrainingRows
+from hetero_mmoe.next_item.trend_offsets import TrendOffsets
 
 
 class NextItemFeed:
@@ -39,6 +41,8 @@ class NextItemFeed:
 
         rows = TrainingRows(store)
         self.negatives = NegativeSampler(catalogue, rows, config.train.negatives, store.description.next_item.repeats)
+        settings = read_settings(fitted)
+        self._offsets = TrendOffsets(store, settings, catalogue) if settings and not __import__("os").environ.get("NOOFF") else None
         encoder = build_model(config, fitted).build_unbound_encoder()
         self._layout: PackedLayout | SingleUserLayout
         if encoder.can_be_packed:
@@ -94,6 +98,7 @@ class NextItemFeed:
             skipped=_pack_bits(skipped).reshape(*targets.shape, -1),
             log_draws=np.tile(log_draws, for_each_micro_batch),
             seeds=scramble(arrangement.keys + salt).astype(np.uint32),
+            offsets=self._offsets.compute(targets, target_items, negatives) if self._offsets else None,
         )
 
     def _find_items(self, events: Int64[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:

@@ -15,7 +15,7 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, ItemCounts, count_items, load_item_counts
+from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, TrainingCounts, count_training_events, load_training_counts
 from hetero_mmoe.next_item.corrections import fit_corrections
 from hetero_mmoe.next_item.feed import NextItemFeed
 from hetero_mmoe.next_item.fitting import fit_recommender
@@ -23,7 +23,7 @@ from hetero_mmoe.next_item.loss import build_trainer
 from hetero_mmoe.next_item.ranks import RankedRows
 from hetero_mmoe.next_item.results import evaluate_recommender
 from hetero_mmoe.next_item.settings import choose_next_item_settings, list_settings
-from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
+from hetero_mmoe.next_item.top_items import CORRECTIONS
 from hetero_mmoe.scoring.task_metrics import Scores
 from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
@@ -58,18 +58,15 @@ class NextItemJob(Job):
             return Validation.diverged(params)
         rows = RankedRows(self._scorer, params, self._validation_rows, self._counts)
         if self._counts.transitions:
-            # Otherwise every past item is barred, and there is none to raise or lower.
-            may_recommend_past_items = self._scorer.task.repeats or bool(self._scorer.task.engagement)
-            rows.items = fit_corrections(rows, self._counts.transitions, may_recommend_past_items)
-        corrections = {REPEAT_WEIGHTS: rows.items.repeat_weights, TRANSITION_WEIGHTS: rows.items.transition_weights}
-        params = params | {path: jnp.asarray(weights) for path, weights in corrections.items() if weights is not None}
+            rows.items = fit_corrections(rows, self._counts.transitions, self._scorer.task.may_recommend_past_items)
+        params = params | jax.tree.map(jnp.asarray, rows.items.list_corrections())
         return self._measure(params, rows, self._counts)
 
     def validate_trained(self, params: Params, trained: Workdir) -> Validation:
         saved = load_best_model(trained.path)
-        corrections = {path: saved[path] for path in (REPEAT_WEIGHTS, TRANSITION_WEIGHTS) if path in saved}
+        corrections = {path: saved[path] for path in CORRECTIONS if path in saved}
         params = jax.device_get(params) | corrections
-        counts = load_item_counts(trained)
+        counts = load_training_counts(trained)
         return self._measure(params, RankedRows(self._scorer, params, self._validation_rows, counts), counts)
 
     def evaluate(self, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
@@ -85,7 +82,7 @@ class NextItemJob(Job):
     def list_decisions(self) -> dict[str, Any]:
         return super().list_decisions() | {"settings": list_settings(self.workdir.config)}
 
-    def _measure(self, params: Params, rows: RankedRows, counts: ItemCounts) -> Validation:
+    def _measure(self, params: Params, rows: RankedRows, counts: TrainingCounts) -> Validation:
         metrics = self._scorer.task.measure_ranks(rows.rank_by_model())
         return Validation(
             params,
@@ -96,8 +93,8 @@ class NextItemJob(Job):
         )
 
     @functools.cached_property
-    def _counts(self) -> ItemCounts:
-        return count_items(self.workdir, find_capped_rows(self.workdir.store, "train"))
+    def _counts(self) -> TrainingCounts:
+        return count_training_events(self.workdir, find_capped_rows(self.workdir.store, "train"))
 
     @functools.cached_property
     def _validation_rows(self) -> Int64[np.ndarray, " rows"]:

@@ -25,7 +25,7 @@ from hetero_mmoe.model.encoders.inputs import Cuts
 from hetero_mmoe.next_item.anchors import ANCHORS
 from hetero_mmoe.next_item.batch import EventBatcher
 from hetero_mmoe.next_item.model import build_model
-from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS
+from hetero_mmoe.next_item.top_items import CORRECTIONS
 from hetero_mmoe.scoring.state_scan import EventRanges, StateScan
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.tasks import NOT_A_NUMBER
@@ -136,7 +136,7 @@ class LogEncoder:
 
 def _select_layers(params: Params) -> Params:
     """Leaves out what validation adds to the parameters, so that one compiled function serves before and after."""
-    added = (REPEAT_WEIGHTS, TRANSITION_WEIGHTS, f"{ANCHORS}/")
+    added = (*CORRECTIONS, f"{ANCHORS}/")
     return {path: array for path, array in params.items() if not path.startswith(added)}
 
 

@@ -18,16 +18,19 @@ def sampled_softmax_loss(
     items: Float[Array, "B_and_S D"],
     skipped: Bool[Array, "B S"],
     log_draws: Float[Array, " S"],
+    offsets: Float[Array, "B S"] | None = None,
 ) -> Float[Array, " B"]:
     """Returns the cross entropy of each user's own item, which is among the first B, against S shared negatives.
 
     A negative counts 1 / its expected draws, so that the sum estimates the one over all items. Those that are
-    `skipped` for a row, such as its own item, do not count.
+    `skipped` for a row, such as its own item, do not count. `offsets` are added to the negatives' scores.
     """
     count = len(users)
     negatives = jax.lax.optimization_barrier(items[count:].T)  # or their gradient would transpose the whole B x S
     positive_scores = (users * items[:count]).sum(axis=1, keepdims=True)
     margins = users @ negatives - positive_scores - log_draws[None]
+    if offsets is not None:
+        margins += offsets
     odds = jnp.where(skipped, 0, jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN)))
     return jnp.log1p(jnp.dot(odds, jnp.ones(len(log_draws)), precision="highest"))
 
@@ -35,7 +38,7 @@ def sampled_softmax_loss(
 def next_item_objective(model: FieldModel, rows: TableRows, examples: NextItemExamples) -> ObjectiveValue:
     users, items = model(examples.batch, rows, examples.seeds)
     skipped = _unpack_bits(examples.skipped, len(examples.log_draws))
-    total = sampled_softmax_loss(users, items, skipped, examples.log_draws) @ examples.weight
+    total = sampled_softmax_loss(users, items, skipped, examples.log_draws, examples.offsets) @ examples.weight
     return ObjectiveValue(total, total[None], is_real=examples.weight > 0)
 
 

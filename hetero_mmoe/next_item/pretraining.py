@@ -15,6 +15,7 @@ from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config, as_dict, fill_defaults, flatten, resolve, resolve_plain_keys
 from hetero_mmoe.data.fitted import NEXT_ITEM_SCORES, Fitted
 from hetero_mmoe.data.heavy_users import cap_events
+from hetero_mmoe.data.item_counts.settings import read_settings
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.target_events import is_predictable
 from hetero_mmoe.errors import InputError
@@ -60,10 +61,11 @@ def add_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) ->
     if not events.rows("train").stop:
         raise InputError("A next-item model needs events to predict that are earlier than the validation rows.")
     is_a_task = store.description.next_item_beside is not None
-    next_item_config = _configure(events, config, steps=config.train.steps if is_a_task else steps)
-    next_item_fitted = fit_recommender(events, next_item_config)
+    item_counts = read_settings(ranker) if is_a_task else None  # a ranker that only reads the scores has its own
+    next_item_config = _configure(events, config, config.train.steps if is_a_task else steps, item_counts is not None)
+    next_item_fitted = fit_recommender(events, next_item_config, item_counts)
     saved = {"until": until, "config": as_dict(next_item_config), "fitted": next_item_fitted.to_json()}
-    ranker = dataclasses.replace(ranker, pretraining=saved)
+    ranker = dataclasses.replace(ranker, pretraining=saved, item_counts=next_item_fitted.item_counts or ranker.item_counts)
     if config.model.next_item_score is False:
         return ranker
 
@@ -76,13 +78,14 @@ def add_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) ->
     )
 
 
-def _configure(events: Store, ranker: Config, steps: int) -> Config:
+def _configure(events: Store, ranker: Config, steps: int, has_item_counts: bool) -> Config:
     """Returns the next-item model's config: its own defaults, and the few keys that it takes from the ranker's."""
     useful = _find_filled_fields(events) - set(ranker.data.exclude)
     settings = {
         "seed": ranker.seed,
         "data.exclude": [name for name in events.description.kinds if name not in useful],
         "data.max_ids": ranker.data.max_ids,
+        "model.item_counts": has_item_counts,
         "train.parallel": ranker.train.parallel,
         "train.steps": steps,
         "train.eval_every": 2**31,  # the last model is kept, so that nothing later than the cut chooses it

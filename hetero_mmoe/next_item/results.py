@@ -1,7 +1,7 @@
 """The metrics of a next-item model on the validation and test rows, beside its baselines', and the warnings."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int64
@@ -10,17 +10,25 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import item_slot
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.metrics import rank_gains
+from hetero_mmoe.metrics import TOP, rank_gains
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.event_store import as_next_item
 from hetero_mmoe.next_item.pretraining import open_next_item_workdir, read_pretraining
-from hetero_mmoe.next_item.ranks import Comparison, RankedRows, Ranks
+from hetero_mmoe.next_item.ranks import RankedRows, Ranks
+from hetero_mmoe.next_item.baselines import Baselines
+from hetero_mmoe.next_item.top_items import find_best
 from hetero_mmoe.scoring.task_metrics import Scores, compute_task_metrics
 from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.workdir import Workdir
 
 RARE = 5  # an item with at most so many training events
 _SUSPICIOUS_REPEATS = 0.4  # as a share of the rows. A log with every event twice has half
+
+
+class Comparison(NamedTuple):
+    model: Ranks
+    baselines: dict[str, Ranks]
+    coverage: float  # the share of the items that are in some top 10 of the model
 
 
 def evaluate_recommender(scorer: CatalogueScorer, params: Params) -> tuple[dict[str, Any], dict[str, Scores]]:
@@ -34,7 +42,7 @@ def evaluate_recommender(scorer: CatalogueScorer, params: Params) -> tuple[dict[
     for split in store.evaluated_splits:
         rows = store.rows(split)
         ranked_rows = find_capped_rows(store, split)
-        comparison = RankedRows(scorer, params, ranked_rows).compare_with_baselines()
+        comparison = _compare_with_baselines(scorer, RankedRows(scorer, params, ranked_rows))
 
         scores[split] = _spread(comparison.model, ranked_rows, rows)
         results[split] = compute_task_metrics(store, rows, scores[split])
@@ -49,7 +57,7 @@ def evaluate_recommender(scorer: CatalogueScorer, params: Params) -> tuple[dict[
         }
 
     # These are of the last split, the test rows. The validation rows have fitted weights, and would flatter the model.
-    warnings = [*_warn_of_repeats(store, ranked_rows), *_warn_of_baselines(scorer.task.name, comparison)]
+    warnings = [*_warn_of_baselines(scorer.task.name, comparison), *_warn_of_repeats(store, ranked_rows)]
     return results | {"warnings": warnings}, scores
 
 
@@ -62,7 +70,23 @@ def add_next_item_results(results: dict[str, Any], workdir: Workdir, store: Stor
     scorer = CatalogueScorer(run, as_next_item(store, pretraining.until))
     added, _ = evaluate_recommender(scorer, load_best_model(run.path))
     splits = {split: results[split] | added[split] for split in store.evaluated_splits}
-    return results | added | splits | {"warnings": results["warnings"] + added["warnings"]}
+    return results | added | splits | {"warnings": added["warnings"] + results["warnings"]}
+
+
+def _compare_with_baselines(scorer: CatalogueScorer, rows: RankedRows) -> Comparison:
+    rules = Baselines(scorer, rows)
+    model = np.empty(len(rows))
+    baselines: dict[str, Ranks] = {}
+    is_recommended = np.zeros(len(rows.items.ids), bool)
+    for chunk in rows.iterate_chunks():
+        scores = chunk.score(rows.items)
+        model[chunk.rows] = chunk.rank_targets(scores)
+        top = find_best(scores, TOP)
+        may_come = np.take_along_axis(scores, top, axis=1) > -np.inf
+        is_recommended[top[may_come]] = True
+        for name, rule_scores in rules.score(chunk):
+            baselines.setdefault(name, np.empty_like(model))[chunk.rows] = chunk.rank_targets(rule_scores)
+    return Comparison(model, baselines, float(is_recommended.mean()))
 
 
 def _spread(ranks: Ranks, ranked_rows: Int64[np.ndarray, " rows"], rows: slice) -> Scores:
@@ -96,10 +120,10 @@ def _warn_of_repeats(store: Store, test_rows: Int64[np.ndarray, " rows"]) -> Ite
 
 
 def _warn_of_baselines(task: str, comparison: Comparison) -> Iterator[str]:
-    """Warns of each baseline that the model does not beat by two standard errors."""
+    """Warns of each baseline that the model does not beat by two standard errors, the strongest first."""
     model_ndcg = rank_gains(comparison.model)["ndcg@10"]
-    for name, ranks in comparison.baselines.items():
-        baseline_ndcg = rank_gains(ranks)["ndcg@10"]
+    ndcgs = {name: rank_gains(ranks)["ndcg@10"] for name, ranks in comparison.baselines.items()}
+    for name, baseline_ndcg in sorted(ndcgs.items(), key=lambda entry: -entry[1].mean()):
         gain = model_ndcg - baseline_ndcg
         if gain.mean() > 2 * gain.std() / len(gain) ** 0.5:
             continue

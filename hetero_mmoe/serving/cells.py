@@ -8,6 +8,8 @@ from hetero_mmoe.data.fitted import Fitted
 
 COUNTS = "@counts"
 """The candidates' lifelong counts travel among their cells, under this name."""
+COUNTED_IDS = "@counted_ids"
+"""So do the ids by which their item counts are looked up, until the server has done that."""
 DTYPES = {"id": np.uint32, "ids": np.uint32, "index": np.int32, "number": np.float32, "vector": np.float32}
 
 

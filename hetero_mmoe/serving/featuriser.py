@@ -19,7 +19,10 @@ from hetero_mmoe.data.batching.cells import Cells, to_device_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import EventKeys, event_keys
-from hetero_mmoe.data.fitted import Fitted, find_column
+from hetero_mmoe.data.fitted import COMPUTED, Fitted, find_column
+from hetero_mmoe.data.item_counts.events import ItemEvents, gather_ids, make_item_events
+from hetero_mmoe.data.item_counts.settings import ItemCountSettings, read_settings
+from hetero_mmoe.data.prepare.scoring_log import NameListener
 from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
@@ -27,7 +30,7 @@ from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import count_unknown
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.serving.cells import pad_to
+from hetero_mmoe.serving.cells import COUNTED_IDS, pad_to
 from hetero_mmoe.serving.recommender.inputs import NetworkFields, divide_fields, make_past_item_cells
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.objects import ObjectTable, RawRows
@@ -84,6 +87,10 @@ class Featuriser:
         return divide_fields(self.description, self.fitted)
 
     @functools.cached_property
+    def item_count_settings(self) -> ItemCountSettings | None:
+        return read_settings(self.fitted)
+
+    @functools.cached_property
     def known_ids(self) -> KnownIds:
         """The ids that training met."""
         if isinstance(self.log, Store):
@@ -106,35 +113,27 @@ class Featuriser:
         unknown_ids: Counter[str] | None = None,
     ) -> Featurised | None:
         """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
-        sources = self._make_event_sources(events, impressions)
-        if not sources:
-            return None
-        history = self.description.history
-        if history is None:
-            raise InputError("The model was trained without `history`, so it has no use for events.")
-        if "impressions" in sources and not history.from_impressions:
-            raise InputError("The model's histories have no impressions. Pass `events` alone.")
+        pools = pool_writer(self.description, ArraysInMemory(), self.pools)
+        columns = self._read_event_columns(events, impressions, self._make_row_reader(pools), pools, latest, unknown_ids)
+        return None if columns is None else self._featurise(columns, pools.pools(), unknown_ids, are_events=True)
+
+    def read_item_events(
+        self, events: RawRows | None, impressions: RawRows | None, latest: int | None = None
+    ) -> tuple[UInt64[np.ndarray, " events"], ItemEvents] | None:
+        """Returns any users' events as the item counts take them, and those users. They are sorted by user and time."""
+        settings = self.item_count_settings
+        assert settings is not None
+        texts: dict[int, str] = {}
+
+        def keep_texts(fingerprints: np.ndarray, names: pa.Array) -> None:
+            texts.update(zip(fingerprints.tolist(), names.to_pylist(), strict=True))
 
         pools = pool_writer(self.description, ArraysInMemory(), self.pools)
-        chunks: list[Columns] = []
-        reader = EventReader(self._make_row_reader(pools), history, pools, chunks.append, self.known_ids)
-        for name, source in sources.items():
-            if name == "events" and history.events:
-                reader.add_table(source)
-            else:  # a model with no table of events takes impressions under either name
-                reader.add_log(source)
-        self._check_events(reader, latest)
-        if unknown_ids is not None:
-            unknown_ids.update(reader.unknown)
-
-        columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-        if not len(columns["time"]):
+        row_reader = self._make_row_reader(pools, keep_texts if self.description.recommends else None)
+        columns = self._read_event_columns(events, impressions, row_reader, pools, latest, None)
+        if columns is None:
             return None
-        if self.description.clock:
-            columns["time"] = self.description.clock.last_tick(columns["time"], columns["until"])
-        order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
-        columns = {name: column[order] for name, column in columns.items()}
-        return self._featurise(columns, pools.pools(), unknown_ids, are_events=True)
+        return columns["user"], make_item_events(self.description, settings, columns).with_texts(texts)
 
     def read_logged_events(self, user: int) -> Featurised | None:
         """Returns a user's events in the model's log, or None if there are none."""
@@ -185,6 +184,44 @@ class Featuriser:
         event_fields = [field for field in fitted.fields if field.on_event]
         return {field.name: self.make_cells(fitted, field, columns, self.log.pools) for field in event_fields}
 
+    def _read_event_columns(
+        self,
+        events: RawRows | None,
+        impressions: RawRows | None,
+        row_reader: RowReader,
+        pools: PoolWriter,
+        latest: int | None,
+        unknown_ids: Counter[str] | None,
+    ) -> Columns | None:
+        """Returns the events as a store holds them, or None if there are none."""
+        sources = self._make_event_sources(events, impressions)
+        if not sources:
+            return None
+        history = self.description.history
+        if history is None:
+            raise InputError("The model was trained without `history`, so it has no use for events.")
+        if "impressions" in sources and not history.from_impressions:
+            raise InputError("The model's histories have no impressions. Pass `events` alone.")
+
+        chunks: list[Columns] = []
+        reader = EventReader(row_reader, history, pools, chunks.append, self.known_ids)
+        for name, source in sources.items():
+            if name == "events" and history.events:
+                reader.add_table(source)
+            else:  # a model with no table of events takes impressions under either name
+                reader.add_log(source)
+        self._check_events(reader, latest)
+        if unknown_ids is not None:
+            unknown_ids.update(reader.unknown)
+
+        columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        if not len(columns["time"]):
+            return None
+        if self.description.clock:
+            columns["time"] = self.description.clock.last_tick(columns["time"], columns["until"])
+        order = np.lexsort((columns["tie"], columns["time"], columns["user"]))
+        return {name: column[order] for name, column in columns.items()}
+
     def _featurise(
         self, columns: Columns, pools: dict[str, Pool], unknown_ids: Counter[str] | None, are_events: bool
     ) -> Featurised:
@@ -200,6 +237,8 @@ class Featuriser:
             key = self._event_keys.of(self.description, columns)
         else:
             key = columns["user"]  # which nothing reads
+            if self.item_count_settings:
+                fields[COUNTED_IDS] = gather_ids(self.description, self.item_count_settings, columns)
         return Featurised(columns["user"], columns["time"], fields, next_item_fields, key)
 
     def _make_network_cells(
@@ -210,7 +249,7 @@ class Featuriser:
         cells = {}
         for field in fitted.fields:
             is_on_this_side = field.on_event if are_events else field.on_candidate
-            if not is_on_this_side or field.name in self.networks.computed:
+            if not is_on_this_side or field.name in COMPUTED:
                 continue
             column = self.make_cells(fitted, field, columns, pools)
             if field.kind == "ids":  # counting costs time for each place, so spare the padding if no id is lost
@@ -244,8 +283,10 @@ class Featuriser:
                 "all earlier ones. Mend its time, or pass `before` to leave such events out."
             )
 
-    def _make_row_reader(self, pools: PoolWriter) -> RowReader:
-        return RowReader(self.description, self.sides, pools, respell=lambda _, name, texts: self.respell(name, texts))
+    def _make_row_reader(self, pools: PoolWriter, on_names: NameListener | None = None) -> RowReader:
+        return RowReader(
+            self.description, self.sides, pools, on_names, respell=lambda _, name, texts: self.respell(name, texts)
+        )
 
     @functools.cached_property
     def _event_keys(self) -> EventKeys:

@@ -8,6 +8,7 @@ import xxhash
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.batching.batches import Batcher
+from hetero_mmoe.data.item_counts.counts import count_store
 from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.model_functions import RankerFunctions
@@ -35,7 +36,9 @@ def build_server(workdir: Workdir, params: Params) -> Server:
     if featuriser.networks.next_item:
         recommender, further_params = build_recommender(workdir, featuriser, params)
         params = params | further_params
-    return Server(_hash_model(workdir, params), featuriser, ranker_runtime, recommender)
+    settings = featuriser.item_count_settings
+    item_counts = count_store(settings, store) if settings else None
+    return Server(_hash_model(workdir, params), featuriser, ranker_runtime, recommender, item_counts)
 
 
 def _build_ranker(workdir: Workdir, featuriser: Featuriser, params: Params) -> Runtime:

@@ -31,6 +31,7 @@ _READ_BY_OTHER_LEARNERS = (
     "simulator.",
     "model.aggregates",
     "model.embedding.",
+    "model.item_counts",
     "train.task_weights.",
 )
 _LONGEST_FOLDER = 60

@@ -17,9 +17,10 @@ from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.batching.totals import NEVER
 from hetero_mmoe.data.event_keys import mixed
 from hetero_mmoe.data.ids import MISSING
-from hetero_mmoe.data.item_counts.events import ItemEvents
+from hetero_mmoe.data.item_counts.events import ItemEvents, list_item_events
 from hetero_mmoe.data.item_counts.index import Entries, Index
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings
+from hetero_mmoe.data.store import Store
 
 # A layer's indexes. Those of the other fields follow the item's.
 ALL_EVENTS = 0
@@ -30,6 +31,7 @@ EVENTS_IN_A_PERIOD = 2**20
 _SIZE_RATIO = 8  # a layer of added events is at least so many times as large as the next
 _ONE_KEY = np.ones(1, np.uint64)
 _STORED_COLUMNS = ("time", "engagement", "ids", "previous")
+_kept_counts: dict[tuple[str, str], "ItemCounts"] = {}
 
 
 class Sums(NamedTuple):
@@ -226,6 +228,17 @@ def count_events(settings: ItemCountSettings, events: ItemEvents, exact_from: in
     for layer in iterate_periods(settings, events, exact_from):
         last = layer
     return ItemCounts(last)
+
+
+def count_store(settings: ItemCountSettings, store: Store) -> ItemCounts:
+    """Returns the counts of a store's events. The latest result is kept, since a program may score many times."""
+    key = (store.manifest["fingerprint"], repr(settings))
+    counts = _kept_counts.get(key)
+    if counts is None:
+        counts = count_events(settings, list_item_events(settings, store))
+        _kept_counts.clear()
+        _kept_counts[key] = counts
+    return counts
 
 
 def count_as_of(

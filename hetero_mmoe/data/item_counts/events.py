@@ -1,6 +1,6 @@
 """A log's events as item counts take them: without their users."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from hetero_mmoe.data.batching.row_groups import find_group_starts, mark_changes
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.ids import MISSING
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings
+from hetero_mmoe.data.store import Log
 
 
 class ItemEvents(NamedTuple):
@@ -22,6 +23,11 @@ class ItemEvents(NamedTuple):
 
     def select(self, rows: np.ndarray | slice) -> "ItemEvents":
         return ItemEvents(*(column[rows] for column in self))
+
+    def with_texts(self, texts: Mapping[int, str]) -> "ItemEvents":
+        """Returns the events with their items' texts, which are given by fingerprint."""
+        items, item_of_event = np.unique(self.ids[:, 0], return_inverse=True)
+        return self._replace(text=np.array([texts.get(item) for item in items.tolist()], object)[item_of_event])
 
     @classmethod
     def concatenate(cls, parts: Sequence["ItemEvents"]) -> "ItemEvents":
@@ -40,6 +46,11 @@ def make_item_events(description: Description, settings: ItemCountSettings, even
     if settings.counts_pairs:
         previous = find_previous_items(events["user"], events["time"], ids[:, 0])
     return ItemEvents(events["time"], events["engagement"], ids, previous, np.full(len(ids), None))
+
+
+def list_item_events(settings: ItemCountSettings, log: Log) -> ItemEvents:
+    events = {name: column[1:] for name, column in log.events.items()}  # row 0 is blank
+    return make_item_events(log.description, settings, events)
 
 
 def find_previous_items(

@@ -12,6 +12,7 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import NO_OUTCOME, list_outcome_names
+from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import SPLITS, Store
 from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.data.target_events import is_target
@@ -22,6 +23,7 @@ HALF_LIVES = (900.0, 7200.0, 86400.0, 14 * 86400.0, math.inf)
 _MOST_ENGAGEMENTS = 4
 _LEAST_SHARE = 0.001  # of the training events, for an engagement to have a channel
 _SAMPLED_TIMES = 32
+_WOULD_LEAK = "the split is not at one time for all users, so other users' held-out rows would leak"
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,16 @@ class ItemCountSettings:
         fields: The id fields whose values are counted, the item first.
         typical: For each half-life, the decayed number of all events at a typical time of training.
         counts_pairs: Whether it is also counted which item follows which, for a recommender.
-        trend: For a recommender, the weights of `next_item.trend`.
+        trend: For a recommender, by channel and half-life, the weight of an item's share in its trend.
+        trend_floor: What is added to that for every item.
     """
 
     fields: list[str]
     channels: list[Channel]
     typical: list[float]
     counts_pairs: bool
-    trend: list[float] = dataclasses.field(default_factory=list)
+    trend: list[list[float]] = dataclasses.field(default_factory=list)
+    trend_floor: float = 0.0
 
     def compute_channels(self, engagement: UInt64[np.ndarray, " events"]) -> Float32[np.ndarray, "events channels"]:
         flags = [np.isin(engagement, np.array(channel.engagements, np.uint64)) for channel in self.channels]
@@ -62,12 +66,18 @@ class ItemCountSettings:
         return cls(**content | {"channels": [Channel(**channel) for channel in content["channels"]]})
 
 
+def read_settings(fitted: Fitted) -> ItemCountSettings | None:
+    return ItemCountSettings.from_json(fitted.item_counts) if fitted.item_counts else None
+
+
 def find_obstacle(description: Description) -> str | None:
     """Returns why a log of this description can have no item counts, if it cannot."""
     if not description.history:
         return "the description has no `history`"
     if not has_real_times(description):
         return "the times only give each user's order"
+    if description.split.per_user or description.split.leave_one_out:
+        return _WOULD_LEAK
     return None
 
 
@@ -98,7 +108,7 @@ def explain_absence(store: Store, config: Config) -> str | None:
     if store.events["time"].max() < EARLIEST:
         return "the events have no real times"
     if not is_split_in_time(store):
-        return "the split is not at one time for all users, so they would leak held-out rows"
+        return _WOULD_LEAK
     return None
 
 

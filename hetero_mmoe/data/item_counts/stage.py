@@ -15,10 +15,12 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS, Fitted
-from hetero_mmoe.data.item_counts.counts import ItemCounts, count_as_of, count_events
-from hetero_mmoe.data.item_counts.events import ItemEvents, gather_ids, make_item_events
+from hetero_mmoe.data.item_counts.counts import ItemCounts, count_as_of, count_store
+from hetero_mmoe.data.item_counts.events import gather_ids, list_item_events
 from hetero_mmoe.data.item_counts.features import compute_features, count_features
-from hetero_mmoe.data.item_counts.settings import ItemCountSettings, choose_item_count_settings, explain_absence
+from hetero_mmoe.data.item_counts.settings import ItemCountSettings, choose_item_count_settings, explain_absence, read_settings
+from hetero_mmoe.data.batching.row_groups import mark_changes
+from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.plugins import Stage
 from hetero_mmoe.storage import files
@@ -26,6 +28,10 @@ from hetero_mmoe.storage.workdir import Workdir
 
 AnyLog = TypeVar("AnyLog", bound=Log)
 _ROWS_AT_A_TIME = 2**14
+_MOST_OTHER_FIELDS = 3
+_SAMPLED_ROWS = 2**18
+_LEAST_AGREEMENT = 0.9  # of two rows with one item, in a field that describes the item
+_FEATURE_SCALE = 0.5
 
 
 class ItemCountStage(Stage):
@@ -40,24 +46,38 @@ def add_item_count_field(fitted: Fitted, store: Store, config: Config) -> Fitted
     """Returns what is fitted for a ranker, with item counts if it is to have them."""
     if explain_absence(store, config):
         return fitted
-    import os
     item = store.manifest["item"]
-    names = [item]
-    if os.environ.get("ALLF"):
-        names += [f.name for f in fitted.shared if f.kind == "id" and f.name != item and f.is_large]
-    settings = choose_item_count_settings(store, names)
+    settings = choose_item_count_settings(store, [item, *_list_other_fields(fitted, store)])
     size = count_features(settings)
     return dataclasses.replace(
         fitted,
         fields=(*fitted.fields, Field(ITEM_COUNTS, "vector", size)),
         centres=fitted.centres | {ITEM_COUNTS: [0.0] * size},
-        scales=fitted.scales | {ITEM_COUNTS: float(os.environ.get("ICS", 0.5))},
+        scales=fitted.scales | {ITEM_COUNTS: _FEATURE_SCALE},
         item_counts=settings.to_json(),
     )
 
 
-def read_settings(fitted: Fitted) -> ItemCountSettings | None:
-    return ItemCountSettings.from_json(fitted.item_counts) if fitted.item_counts else None
+def _list_other_fields(fitted: Fitted, store: Store) -> list[str]:
+    """Returns the largest id fields that describe the item, such as its brand. A rare item borrows their trend.
+
+    A field with few values has enough rows for the model to learn it. One that describes the user is no item's side.
+    """
+    description = store.description
+    item = store.manifest["item"]
+    rows = find_capped_rows(store, "train")
+    rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
+    items = store.impressions[description.slot(item)][rows]
+    order = np.argsort(items)
+    is_same_item = ~mark_changes(items[order])
+
+    def describes_item(field: Field) -> bool:
+        is_same_value = ~mark_changes(store.impressions[description.slot(field.name)][rows[order]])
+        return (is_same_item & is_same_value).sum() >= _LEAST_AGREEMENT * is_same_item.sum()
+
+    fields = [field for field in fitted.shared if field.kind == "id" and field.is_large and field.name != item]
+    fields = sorted(filter(describes_item, fields), key=lambda field: -field.size)
+    return [field.name for field in fields[:_MOST_OTHER_FIELDS]]
 
 
 def add_item_counts(fitted: Fitted, trained: Store, log: AnyLog) -> AnyLog:
@@ -98,19 +118,3 @@ def _count_for_rows(
     yield counts, np.flatnonzero(before > counts.logged.horizon)
 
 
-def list_item_events(settings: ItemCountSettings, log: Log) -> ItemEvents:
-    events = {name: column[1:] for name, column in log.events.items()}  # row 0 is blank
-    return make_item_events(log.description, settings, events)
-
-
-def count_store(settings: ItemCountSettings, store: Store) -> ItemCounts:
-    """Returns the counts of a store's events. The latest result is kept, since a program may score many times."""
-    kept = _get_place_for_counts(store.manifest["fingerprint"], json.dumps(settings.to_json()))
-    if not kept:
-        kept.append(count_events(settings, list_item_events(settings, store)))
-    return kept[0]
-
-
-@functools.lru_cache(maxsize=1)
-def _get_place_for_counts(fingerprint: str, settings: str) -> list[ItemCounts]:
-    return []

@@ -2,7 +2,7 @@
 
 export.json     the format version, the description, the config, what was fitted, and an index of the arrays
 *.jax           the functions of a `Runtime`, such as score_64.jax
-*.bin           the weights, the encoder's blank state, known ids, the side tables, and a recommender's item vectors
+*.bin           the weights, the encoder's blank state, known ids, the side tables, item counts, and item vectors
 items.parquet   those items' ids
 next_item_*     the functions and weights of a second network: a ranker's next-item model
 imports/        the user's own Python files, which are run only if the functions have to be rebuilt

@@ -12,6 +12,7 @@ from hetero_mmoe.data.arrays import ArrayFolder, read_pools
 from hetero_mmoe.data.description import saved
 from hetero_mmoe.data.exported_ids import import_known_ids
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.item_counts.counts import ItemCounts
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving import export
 from hetero_mmoe.serving.export.exported_model import ExportedModel
@@ -48,7 +49,9 @@ def _read_server(folder: ArrayFolder, manifest: dict[str, Any], notify: Callable
         model = _read_network(folder, manifest, networks.next_item, is_second=ranker is not None)
         model = dataclasses.replace(model, catalogue=catalogue, config=networks.next_item_config)
         recommender = ServedRecommender(_build_runtime(model, featuriser.max_ids, notify), catalogue)
-    return Server(bytes.fromhex(manifest["model"]), featuriser, ranker, recommender)
+    settings = featuriser.item_count_settings
+    item_counts = ItemCounts.read(folder, settings) if settings else None
+    return Server(bytes.fromhex(manifest["model"]), featuriser, ranker, recommender, item_counts)
 
 
 def _read_featuriser(folder: ArrayFolder, manifest: dict[str, Any]) -> Featuriser:

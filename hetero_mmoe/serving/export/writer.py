@@ -44,6 +44,8 @@ def write_export(server: Server, path: Path) -> None:
             manifest[export.SECOND_NETWORK] = _write_network(others[0], folder, export.SECOND_NETWORK_PREFIX)
         if server.recommender and server.recommender.catalogue:
             write_catalogue(server.recommender.catalogue, folder)
+        if server.item_counts:
+            server.item_counts.write(folder)
         manifest["arrays"] = folder.index
         manifest["checksums"] = checksums.hash_folder(partial)
         files.write_versioned(partial / export.MANIFEST, manifest)

@@ -13,6 +13,7 @@ from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.fitting import choose_fields, fit
 from hetero_mmoe.data.history import find_visible_range
+from hetero_mmoe.data.item_counts.stage import add_item_count_field, add_item_counts
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.errors import InputError, suggest
@@ -81,6 +82,8 @@ def learn(run: Run, store: Store) -> Learned:
 def design(store: Store, config: Config) -> tuple[Float32[np.ndarray, "rows inputs"], list[int]]:
     """Returns LightGBM's matrix of inputs, and the positions of those that are categories."""
     fitted = dataclasses.replace(fit(store, config), capacities={})  # trees keep no state, so their counts are exact
+    fitted = add_item_count_field(fitted, store, config)
+    store = add_item_counts(fitted, store, store)
     parts = list[np.ndarray]()
     categories = []
     for field in (field for field in fitted.fields if field.on_candidate):
