@@ -94,8 +94,6 @@ def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
         # These are the past items, if those have features: the many neighbours below would only blur their order.
         raised = groups[0] if items.repeat_weights is None else groups[-1]
         listed.append(flatten(raised.history, raised.item))
-        if chunk.trend:
-            listed.append(flatten(np.arange(len(scores))[:, None], find_best(chunk.trend.log_shares, _TOP_ITEMS)))
     entries = np.unique(np.concatenate(listed))
     entries = entries[scores.flat[entries] > -np.inf]
 

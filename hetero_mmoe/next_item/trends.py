@@ -81,25 +81,31 @@ class Trends:
         """Most items have no event between the times, and their sums only decay. The others are looked up."""
         counts = self.counts
         weights = _weigh_sums(counts.settings, counts.sum_log(before))
-        logged = counts.logged.indexes[ITEMS]
-        start = min(int(before.min()), counts.logged.latest + 1)
-        sums = self.kept_sums.get(start)
-        if sums is None:
-            sums = logged.look_up(self.items, np.array([start]))[0].reshape(len(self.items), -1)
-            self.kept_sums.clear()
-            self.kept_sums[start] = sums
+        logged = counts.logged
+        start, sums = self._find_earlier_sums(min(int(before.min()), logged.latest + 1))
         decayed_weights = weights * compute_decay(before - start)[:, None]
         shares = decayed_weights.reshape(len(before), -1) @ sums.T
 
-        changed = [layer.indexes[ITEMS].keys for layer in counts.added]
-        if start <= counts.logged.latest and start < before.max():
-            changed.append(logged.find_keys_between(start, int(before.max())))
-        if changed:
-            numbers = ids.positions(self.items, np.unique(np.concatenate(changed)))
-            numbers = numbers[numbers >= 0]
-            exact_sums, _ = counts.look_up(ITEMS, self.items[None, numbers], before[:, None])
-            shares[:, numbers] = np.einsum("tics,tcs->ti", exact_sums, weights)
+        first, end = np.searchsorted(logged.events.time, [start, before.max()])
+        changed = [logged.events.ids[first:end, 0], *(layer.indexes[ITEMS].keys for layer in counts.added)]
+        numbers = ids.positions(self.items, np.unique(np.concatenate(changed)))
+        numbers = numbers[numbers >= 0]
+        exact_sums, _ = counts.look_up(ITEMS, self.items[None, numbers], before[:, None])
+        shares[:, numbers] = np.einsum("tics,tcs->ti", exact_sums, weights)
         return shares
+
+    def _find_earlier_sums(self, time: int) -> tuple[int, Float32[np.ndarray, "items sums"]]:
+        """Returns a time shortly before `time`, or that one, and the sums of all items in the log as of then."""
+        logged = self.counts.logged
+        for start, sums in list(self.kept_sums.items()):
+            first, end = np.searchsorted(logged.events.time, [start, time])
+            if start <= time and (end - first) * _TIMES_IN_A_BLOCK <= len(self.items):
+                return start, sums
+        sums, _ = logged.indexes[ITEMS].look_up(self.items, np.array([time]))
+        sums = sums.reshape(len(self.items), -1)
+        self.kept_sums.clear()
+        self.kept_sums[time] = sums
+        return time, sums
 
     def _list_pairs(self, past: PastItems) -> tuple[Int64[np.ndarray, " pairs"], UInt64[np.ndarray, " pairs"]]:
         """Returns each history with the keys of the pairs that begin with its latest item."""

@@ -45,7 +45,10 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Some events, and for a log also a summary of all before them, with a table of entries for each index."""
+    """Some events, and for a log also a summary of all before them, with a table of entries for each index.
+
+    The events of a log are in time order.
+    """
 
     settings: ItemCountSettings
     events: ItemEvents

@@ -65,25 +65,16 @@ class Index:
             shape = np.broadcast_shapes(keys.shape, before.shape)
             return np.zeros((*shape, *self._sums.shape[1:]), np.float32), np.full(shape, NOT_YET)
         numbers = ids.positions(self.keys, keys)
-        last = self._find_last_entries(numbers, before)
+        time_ranks = np.searchsorted(self._distinct_times, before)
+        last = np.searchsorted(self._codes, self._encode(numbers, time_ranks)) - 1
         is_found = (numbers >= 0) & (last >= self._starts[numbers])
         factors = compute_decay(before - self._times[last]) * is_found[..., None]
         return self._sums[last] * factors[..., None, :], np.where(is_found, self._first[numbers], NOT_YET)
-
-    def find_keys_between(self, start: int, end: int) -> UInt64[np.ndarray, " keys"]:
-        """Returns the keys that have an entry from `start` up to, but without, `end`."""
-        numbers = np.arange(len(self.keys))
-        last_before_start = self._find_last_entries(numbers, np.array([start]))
-        return self.keys[self._find_last_entries(numbers, np.array([end])) > last_before_start]
 
     def summarise(self) -> Entries:
         """Returns one entry for each key, in place of all that it has."""
         last = self._starts[1:] - 1
         return Entries(self.keys, self._times[last], self._first, self._sums[last])
-
-    def _find_last_entries(self, numbers: np.ndarray, before: np.ndarray) -> np.ndarray:
-        """For a key with no entry before that time, it gives the place before the key's first one."""
-        return np.searchsorted(self._codes, self._encode(numbers, np.searchsorted(self._distinct_times, before))) - 1
 
     def _encode(self, numbers: np.ndarray, time_ranks: np.ndarray) -> np.ndarray:
         """Returns one integer that sorts as the pair of a key and a time does."""
