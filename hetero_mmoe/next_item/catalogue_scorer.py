@@ -13,7 +13,6 @@ from hetero_mmoe.data.catalogue import hide_unknown_ids, item_columns, item_slot
 from hetero_mmoe.data.item_counts.counts import count_events, count_store
 from hetero_mmoe.data.item_counts.events import list_item_events
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings, read_settings
-from hetero_mmoe.next_item.trends import Trends
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.target_events import is_target
@@ -22,6 +21,7 @@ from hetero_mmoe.next_item.log_encoder import Histories, LogEncoder
 from hetero_mmoe.next_item.past_items import PastItems, count_past_items
 from hetero_mmoe.next_item.top_items import REPEAT_WEIGHTS, TRANSITION_WEIGHTS, TREND_WEIGHTS, Items
 from hetero_mmoe.next_item.transitions import Transitions, count_transitions
+from hetero_mmoe.next_item.trends import Trends
 from hetero_mmoe.storage.saved_model import MODELS, Params, find_best_step
 from hetero_mmoe.storage.workdir import Workdir
 

@@ -6,9 +6,9 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.fitting import TrainingCells, choose_capacity, fit
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings, choose_item_count_settings, explain_absence
-from hetero_mmoe.next_item.trends import fit_trend
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.trends import fit_trend
 
 
 def fit_recommender(store: Store, config: Config, item_counts: ItemCountSettings | None = None) -> Fitted:

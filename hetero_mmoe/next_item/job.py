@@ -15,7 +15,12 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
-from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, TrainingCounts, count_training_events, load_training_counts
+from hetero_mmoe.next_item.catalogue_scorer import (
+    CatalogueScorer,
+    TrainingCounts,
+    count_training_events,
+    load_training_counts,
+)
 from hetero_mmoe.next_item.corrections import fit_corrections
 from hetero_mmoe.next_item.feed import NextItemFeed
 from hetero_mmoe.next_item.fitting import fit_recommender

@@ -65,7 +65,9 @@ def add_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) ->
     next_item_config = _configure(events, config, config.train.steps if is_a_task else steps, item_counts is not None)
     next_item_fitted = fit_recommender(events, next_item_config, item_counts)
     saved = {"until": until, "config": as_dict(next_item_config), "fitted": next_item_fitted.to_json()}
-    ranker = dataclasses.replace(ranker, pretraining=saved, item_counts=next_item_fitted.item_counts or ranker.item_counts)
+    ranker = dataclasses.replace(
+        ranker, pretraining=saved, item_counts=next_item_fitted.item_counts or ranker.item_counts
+    )
     if config.model.next_item_score is False:
         return ranker
 

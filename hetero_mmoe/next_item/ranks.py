@@ -8,7 +8,6 @@ from jaxtyping import Float, Float32, Int64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import item_slot
-from hetero_mmoe.metrics import TOP
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer, TrainingCounts
 from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.next_item.past_items import PastItems

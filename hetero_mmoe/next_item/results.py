@@ -11,11 +11,11 @@ from hetero_mmoe.data.catalogue import item_slot
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.metrics import TOP, rank_gains
+from hetero_mmoe.next_item.baselines import Baselines
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.event_store import as_next_item
 from hetero_mmoe.next_item.pretraining import open_next_item_workdir, read_pretraining
 from hetero_mmoe.next_item.ranks import RankedRows, Ranks
-from hetero_mmoe.next_item.baselines import Baselines
 from hetero_mmoe.next_item.top_items import find_best
 from hetero_mmoe.scoring.task_metrics import Scores, compute_task_metrics
 from hetero_mmoe.storage.saved_model import Params, load_best_model

@@ -38,7 +38,10 @@ class TrendOffsets:
                 self._log_shares[:, number] = trends.compute_log_shares(before[number, None])[0]
 
     def compute(
-        self, targets: Int64[np.ndarray, "*shape"], items: Int64[np.ndarray, "*shape"], negatives: Int64[np.ndarray, " S"]
+        self,
+        targets: Int64[np.ndarray, "*shape"],
+        items: Int64[np.ndarray, "*shape"],
+        negatives: Int64[np.ndarray, " S"],
     ) -> Float32[np.ndarray, "*shape S"]:
         """Returns each negative's log share less that of the target's item. `targets` are rows of the events."""
         period = (np.searchsorted(self._starts, self._event_times[targets], "right") - 1).clip(min=0)

@@ -75,7 +75,9 @@ class Trends:
         """A block has few times, and few events between them."""
         events_before = np.searchsorted(self.counts.logged.events.time, ascending)
         has_long_gap = np.diff(events_before) > len(self.items) // _TIMES_IN_A_BLOCK + _EVENTS_IN_A_SHORT_GAP
-        return np.union1d(np.flatnonzero(has_long_gap) + 1, np.arange(_TIMES_IN_A_BLOCK, len(ascending), _TIMES_IN_A_BLOCK))
+        return np.union1d(
+            np.flatnonzero(has_long_gap) + 1, np.arange(_TIMES_IN_A_BLOCK, len(ascending), _TIMES_IN_A_BLOCK)
+        )
 
     def _compute_shares_at(self, before: Int64[np.ndarray, " times"]) -> ItemScores:
         """Most items have no event between the times, and their sums only decay. The others are looked up."""

@@ -22,10 +22,10 @@ from hetero_mmoe.data.event_keys import EventKeys, event_keys
 from hetero_mmoe.data.fitted import COMPUTED, Fitted, find_column
 from hetero_mmoe.data.item_counts.events import ItemEvents, gather_ids, make_item_events
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings, read_settings
-from hetero_mmoe.data.prepare.scoring_log import NameListener
 from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
 from hetero_mmoe.data.prepare.events import EventReader
 from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.scoring_log import NameListener
 from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import count_unknown
@@ -114,7 +114,9 @@ class Featuriser:
     ) -> Featurised | None:
         """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
         pools = pool_writer(self.description, ArraysInMemory(), self.pools)
-        columns = self._read_event_columns(events, impressions, self._make_row_reader(pools), pools, latest, unknown_ids)
+        columns = self._read_event_columns(
+            events, impressions, self._make_row_reader(pools), pools, latest, unknown_ids
+        )
         return None if columns is None else self._featurise(columns, pools.pools(), unknown_ids, are_events=True)
 
     def read_item_events(

@@ -8,6 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hetero_mmoe.config import Config
+from hetero_mmoe.data.fitting import fit
+from hetero_mmoe.data.item_counts.stage import add_item_count_field, add_item_counts
 from tests.logs import prepared, write_csv
 
 HOUR, DAY = 3600 * 10**6, 86400 * 10**6
@@ -82,13 +85,13 @@ class Truth:
         order = {"label": "order", "time": "at", "time_format": self.ways["ordered"][0] or "auto"}
         stores = table("stores", item=(rows % 30).tolist(), sales=values(self.stores, 1000))
         actions = table(
-            "events", user=(events % 3).tolist(), item=values(self.events, 30), action=values(self.events, 4)
+            "events", user=(events % 7).tolist(), item=values(self.events, 30), action=values(self.events, 4)
         )
         return prepared(
             folder,
             {},
             impressions=table(
-                "shown", user=(rows % 3).tolist(), item=(rows % 30).tolist(), row=rows.tolist(), **labels
+                "shown", user=(rows % 7).tolist(), item=(rows % 30).tolist(), row=rows.tolist(), **labels
             ),
             timezone=self.zone,
             features={"item": "id", "sales": "number", "row": "number"},
@@ -100,24 +103,26 @@ class Truth:
         )
 
 
-def inputs(store):
-    """By each row's number in the file: its own fields, and every cell of its history."""
-    found, rows = {}, store.impressions
+def inputs(store, fitted):
+    """By each row's number in the file: its own fields, every cell of its history, and all users' item counts."""
+    found, rows = {}, add_item_counts(fitted, store, store).impressions
     for i, number in enumerate(rows["f2"]):
         past = [column[rows["start"][i] : rows["end"][i]].tobytes() for column in store.events.values()]
-        found[int(number)] = [rows[name][i].tobytes() for name in ("f0", "f1", "time", "hour")] + past
+        found[int(number)] = [rows[name][i].tobytes() for name in ("f0", "f1", "time", "hour", "item_counts")] + past
     return found
 
 
 @pytest.mark.parametrize("seed", range(len(SPELLINGS)))
 def test_what_became_known_later_changes_no_input(tmp_path, seed):
     truth = Truth(seed)
-    before = inputs(truth.store(tmp_path / "before", 2**62))
+    store = truth.store(tmp_path / "before", 2**62)
+    fitted = add_item_count_field(fit(store), store, Config())
+    before = inputs(store, fitted)
     for name, moment in {
         "anywhere": np.sort(truth.shown)[250],
         "near": truth.shown[truth.shown < truth.change].max(),
     }.items():
-        after = inputs(truth.store(tmp_path / name, moment))
+        after = inputs(truth.store(tmp_path / name, moment), fitted)
         changed = [row for row in before if before[row] != after[row]]
         assert not [row for row in changed if truth.shown[row] <= moment]
     assert changed  # the later rows do see the difference

@@ -197,7 +197,10 @@ class ItemCounts:
         is_logged = in_log[first] > 0
         if not is_logged.any():
             return is_new, self.repeats
-        return is_new, {**self.repeats, **dict(zip(distinct[is_logged].tolist(), after[is_logged].tolist(), strict=True))}
+        return is_new, {
+            **self.repeats,
+            **dict(zip(distinct[is_logged].tolist(), after[is_logged].tolist(), strict=True)),
+        }
 
 
 def iterate_periods(settings: ItemCountSettings, events: ItemEvents, exact_from: int | None = None) -> Iterator[Layer]:

@@ -45,7 +45,9 @@ def compute_features(settings: ItemCountSettings, sums: Sums) -> Float32[np.ndar
 
 
 def smooth_shares(
-    settings: ItemCountSettings, counts: Float[np.ndarray, "*#shape scales"], totals: Float[np.ndarray, "*#shape scales"]
+    settings: ItemCountSettings,
+    counts: Float[np.ndarray, "*#shape scales"],
+    totals: Float[np.ndarray, "*#shape scales"],
 ) -> Float[np.ndarray, "*shape scales"]:
     """Returns each count's share of the whole log's. It is linear in the counts."""
     weights = [_PRIOR_TRAFFIC * typical for typical in settings.typical[:-1]]

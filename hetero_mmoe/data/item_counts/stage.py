@@ -1,8 +1,6 @@
 """Item counts as a stage of a ranker: one more field, whose cells are worked out from the log."""
 
 import dataclasses
-import functools
-import json
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,13 +12,18 @@ from jaxtyping import Int
 from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
 from hetero_mmoe.config import Config
+from hetero_mmoe.data.batching.row_groups import mark_changes
 from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS, Fitted
+from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.item_counts.counts import ItemCounts, count_as_of, count_store
 from hetero_mmoe.data.item_counts.events import gather_ids, list_item_events
 from hetero_mmoe.data.item_counts.features import compute_features, count_features
-from hetero_mmoe.data.item_counts.settings import ItemCountSettings, choose_item_count_settings, explain_absence, read_settings
-from hetero_mmoe.data.batching.row_groups import mark_changes
-from hetero_mmoe.data.heavy_users import find_capped_rows
+from hetero_mmoe.data.item_counts.settings import (
+    ItemCountSettings,
+    choose_item_count_settings,
+    explain_absence,
+    read_settings,
+)
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.plugins import Stage
 from hetero_mmoe.storage import files
@@ -116,5 +119,3 @@ def _count_for_rows(
     if log.events is not trained.events:
         counts = counts.add(list_item_events(settings, log))
     yield counts, np.flatnonzero(before > counts.logged.horizon)
-
-
