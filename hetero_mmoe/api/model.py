@@ -36,10 +36,12 @@ from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.predict import build_schema, score_log
 from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
+from hetero_mmoe.serving.recommender.similar import SCHEMA as SIMILAR_SCHEMA
+from hetero_mmoe.serving.recommender.similar import find_similar
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.saved_model import find_best_step, load_best_model
 from hetero_mmoe.storage.workdir import Workdir, identify_run
-from hetero_mmoe.tables.frames import Location, is_frame, locate, locate_all, tabulate_ids
+from hetero_mmoe.tables.frames import Location, are_rows, locate, locate_all, tabulate_ids
 from hetero_mmoe.tables.notation import SETTINGS, Notation
 
 LOGGER = logging.getLogger("hetero_mmoe")  # gets what a command would print about doubtful input
@@ -125,26 +127,58 @@ class Model:
         k: int = 10,
         events: Table = None,
         tables: Mapping[str, Table] | None = None,
+        *,
+        among: Any = None,
+        exclude: Any = None,
         **notation: Any,
     ) -> pa.Table:
         """Returns each user's `k` best items, as the command `recommend` writes them. It needs a `next_item` task.
 
         `users` are one id or several, or a frame or `Path` of a table with the user column. By default they are all
-        that have events. The other arguments are those of `predict`.
+        that have events. `among` and `exclude` name the items that are allowed or not, in the same ways. A table of
+        items that has the user column too gives each user their own. The other arguments are those of `predict`.
         """
-        if not self._description.recommends:
-            raise InputError("The model has no `next_item` task, so it cannot recommend. Call `predict(frame)`.")
-        self._check_same_step()
+        self._check_recommends()
         with open_recommendations(
             self._workdir,
             k,
-            self._locate_users(users),
+            _locate_ids(users, self._description.user, "users"),
             locate_all(events, "events"),
             check_table_files(tables),
             _make_notation(notation),
             LOGGER.warning,
+            _locate_ids(among, self._description.item, "among"),
+            _locate_ids(exclude, self._description.item, "exclude"),
         ) as recommendations:
             return pa.Table.from_batches(recommendations.batches, SCHEMA)
+
+    def similar(
+        self,
+        items: Any = None,
+        k: int = 10,
+        tables: Mapping[str, Table] | None = None,
+        *,
+        among: Any = None,
+        exclude: Any = None,
+        **notation: Any,
+    ) -> pa.Table:
+        """Returns the `k` items most like each of `items`, by default of all, as `recommend --similar` writes them.
+
+        The arguments are given as those of `recommend` are.
+        """
+        self._check_recommends()
+        column = self._description.item
+        neighbours = find_similar(
+            self.workdir,
+            k,
+            _locate_ids(items, column, "items"),
+            _locate_ids(among, column, "among"),
+            _locate_ids(exclude, column, "exclude"),
+            tables,
+            _make_notation(notation),
+            LOGGER.warning,
+        )
+        return pa.Table.from_batches(neighbours.batches, SIMILAR_SCHEMA)
 
     def embeddings(self, field: str, ids: Any) -> Float32[np.ndarray, "ids width"]:
         """Returns the vector that the model has learned for each of some ids of a field of kind `id` or `ids`."""
@@ -233,14 +267,6 @@ class Model:
             on_names,
         )
 
-    def _locate_users(self, users: Any) -> Location | None:
-        """Text is one user's id here, and no path."""
-        if users is None:
-            return None
-        if is_frame(users) or isinstance(users, os.PathLike | Mapping):
-            return locate(users, "users")
-        return tabulate_ids(users, str(self._description.user), "users")
-
     def _read_metrics_json(self) -> str | None:
         path = self.workdir / "metrics.json"
         return path.read_text(encoding="utf-8") if path.exists() else None
@@ -263,6 +289,11 @@ class Model:
                 f"one, of step {best_step:,}. Call `load` for that."
             )
 
+    def _check_recommends(self) -> None:
+        if not self._description.recommends:
+            raise InputError("The model has no `next_item` task, so it cannot recommend. Call `predict(frame)`.")
+        self._check_same_step()
+
     def _check_is_ranker(self, method: str) -> None:
         if self._description.next_item:
             raise InputError(
@@ -271,12 +302,21 @@ class Model:
             )
 
 
+def _locate_ids(ids: Any, column: str | None, argument: str) -> Location | None:
+    """Text is one id here, and no path."""
+    if ids is None:
+        return None
+    if are_rows(ids) or isinstance(ids, os.PathLike):
+        return locate(ids, argument)
+    return tabulate_ids(ids, str(column), argument)
+
+
 def _make_notation(settings: dict[str, Any]) -> Notation:
     """`settings` are all the keywords that a method did not know, so a misspelled argument is among them."""
     known = [field.name for field in dataclasses.fields(Notation)]
     for name in settings:
         if name not in known:
-            arguments = ["events", "tables", *SETTINGS, "exact_ids"]
+            arguments = ["events", "tables", "among", "exclude", *SETTINGS, "exact_ids"]
             raise InputError(f"There is no argument `{name}`. {suggest(name, arguments)}")
     return Notation(**settings)
 

@@ -63,6 +63,8 @@ _PATHS = (
     "output",
     "events",
     "users",
+    "items",
+    "among",
     "pipeline",
     "score",
 )

@@ -18,6 +18,30 @@ REPEAT_WEIGHTS = "repeats/weights"
 TRANSITION_WEIGHTS = "transitions/weights"
 
 ItemScores = Float32[np.ndarray, "histories items"]
+ItemNumbers = Int64[np.ndarray, " some"]  # places in the catalogue
+
+
+class ItemPairs(NamedTuple):
+    """Some items for each query, which is a row of scores."""
+
+    query: Int64[np.ndarray, " pairs"]
+    item: Int64[np.ndarray, " pairs"]
+
+
+class ItemFilter(NamedTuple):
+    """Allows the items `among` some, but not those to `exclude`. Plain numbers are distinct, and hold for all queries."""
+
+    among: ItemNumbers | ItemPairs | None = None
+    exclude: ItemNumbers | ItemPairs | None = None
+
+
+class TopItems(NamedTuple):
+    """Each query's best items, from the best down."""
+
+    query: Int64[np.ndarray, " found"]
+    rank: Int64[np.ndarray, " found"]  # from 1
+    item: Int64[np.ndarray, " found"]
+    score: Float32[np.ndarray, " found"]
 
 
 class SparseFeatures(NamedTuple):
@@ -107,18 +131,45 @@ def logsumexp(scores: ItemScores) -> Float32[np.ndarray, " histories"]:
     return largest[:, 0] + np.log(np.maximum(odds.sum(axis=1), 1))
 
 
-def check_k(k: object) -> None:
+def check_k(k: object, argument: str = "k") -> None:
     if not isinstance(k, int | np.integer) or isinstance(k, bool) or k < 1:
-        raise InputError(f"`k` cannot be {k!r}. It takes a whole number from 1.")
+        raise InputError(f"`{argument}` cannot be {k!r}. It takes a whole number from 1.")
 
 
-def top_k(scores: ItemScores, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the history, the rank, the item's number and its probability, for the best items that may come."""
-    items = find_best(scores, k)
-    logits = np.take_along_axis(scores, items, axis=1)
-    history, place = np.nonzero(logits > -np.inf)
-    probabilities = np.exp(logits[history, place] - logsumexp(scores)[history])
-    return history, place + 1, items[history, place], probabilities
+def top_k(logits: ItemScores, k: int, item_filter: ItemFilter) -> TopItems:
+    """Returns the best allowed items, each with its probability in the whole catalogue. It overwrites `logits`."""
+    log_total = logsumexp(logits)
+    top = find_best_allowed(logits, k, item_filter)
+    return top._replace(score=np.exp(top.score - log_total[top.query]))
+
+
+def find_best_allowed(scores: ItemScores, k: int, item_filter: ItemFilter) -> TopItems:
+    """Returns each query's `k` best items that the filter allows and that score above -inf. It overwrites `scores`."""
+    among, exclude = item_filter
+    if isinstance(exclude, ItemPairs):
+        scores[exclude.query, exclude.item] = -np.inf
+    elif exclude is not None:
+        scores[:, exclude] = -np.inf
+
+    if isinstance(among, ItemPairs):
+        return _find_best_pairs(scores, k, among)
+    if among is not None:
+        scores = scores.take(among, axis=1)
+    columns = find_best(scores, k)
+    best_scores = np.take_along_axis(scores, columns, axis=1)
+    query, place = np.nonzero(best_scores > -np.inf)
+    items = columns if among is None else among[columns]
+    return TopItems(query, place + 1, items[query, place], best_scores[query, place])
+
+
+def _find_best_pairs(scores: ItemScores, k: int, pairs: ItemPairs) -> TopItems:
+    """Sorts the distinct pairs, so its cost does not grow with the catalogue."""
+    query, item = np.divmod(np.unique(pairs.query * scores.shape[1] + pairs.item), scores.shape[1])
+    pair_scores = scores[query, item]
+    order = np.lexsort((-pair_scores, query))  # which leaves `query` as it is
+    rank = np.arange(len(query)) - np.searchsorted(query, query) + 1
+    is_kept = (rank <= k) & (pair_scores[order] > -np.inf)
+    return TopItems(query[is_kept], rank[is_kept], item[order[is_kept]], pair_scores[order[is_kept]])
 
 
 def find_best(scores: ItemScores, k: int) -> Int64[np.ndarray, "histories k"]:

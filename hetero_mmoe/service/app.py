@@ -33,6 +33,7 @@ def application(service: Service, token: str) -> FastAPI:
     _post(app, service.score, bodies.Score, bodies.Answer)
     _post(app, service.rank, bodies.Rank, bodies.Answer)
     _post(app, service.recommend, bodies.Recommend, bodies.Answer)
+    _post(app, service.similar, bodies.Similar, bodies.Answer)
     # These may wait for the database. The queues keep them from taking all the threads, for which reads would wait.
     _post(app, service.events, bodies.Events, bodies.Added, asyncio.Semaphore(_WRITING_THREADS))
     _post(app, service.forget, bodies.Forget, bodies.Forgotten, asyncio.Semaphore(1))

@@ -6,6 +6,9 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import to_json
 
+from hetero_mmoe.serving.recommender.retrieval import RETRIEVED
+from hetero_mmoe.tables.frames import are_rows
+
 MOST_BYTES = 4 << 20
 MOST_ROWS = 10_000
 MOST_COLUMNS = 1024
@@ -13,6 +16,8 @@ _MOST_EXPANDED_BYTES = 64 << 20  # of the context once every candidate has a cop
 JsonRows = Annotated[list[dict[str, Any]], Field(max_length=MOST_ROWS)]
 User = str | int | float
 UnknownIds = Annotated[dict[str, int], Field(description="By column, how many of its ids training never met.")]
+ItemList = list[Any] | None  # only the body's size limits it, since a million items may have many that are allowed
+_CANDIDATES = "Rows like the impressions. Side tables fill in what they lack."
 _OWN = "With `events` or `impressions`, the history is these alone, and none is stored."
 
 
@@ -40,27 +45,57 @@ class Events(WithHistory):
     events: JsonRows | None = Field(None, description="Rows like `history.events`, of any users, in any order.")
 
 
-class Score(WithHistory):
-    candidates: JsonRows = Field(description="Rows like the impressions. Side tables fill in what they lack.")
+class WithItemFilter(Body):
+    among: ItemList = Field(None, description="The items that are allowed: ids, or rows with the item's column.")
+    exclude: ItemList = Field(None, description="The items to leave out.")
+
+
+class WithContext(WithHistory):
     context: dict[str, Any] = Field({}, description="The cells that all candidates share: the user and the time.")
+
+    def _check_candidates(self, name: str, rows: list[Any], count: int) -> None:
+        """Refuses `count` candidates that have the columns of `rows`, if they would take too much memory."""
+        for part, cells in {name: rows, "context": self.context}.items():
+            if len(set(_columns(cells))) > MOST_COLUMNS:
+                raise ValueError(f"`{part}` has over {MOST_COLUMNS:,} columns, which is the limit")
+        if len(to_json(self.context)) * count > _MOST_EXPANDED_BYTES:
+            raise ValueError(f"`context` times the candidates is over {_MOST_EXPANDED_BYTES >> 20} MB, the limit")
+
+
+class Score(WithContext):
+    candidates: JsonRows = Field(description=_CANDIDATES)
 
     @model_validator(mode="after")
     def _small_candidates(self) -> Self:
-        for name in ("candidates", "context"):
-            if len(set(_columns(getattr(self, name)))) > MOST_COLUMNS:
-                raise ValueError(f"`{name}` has over {MOST_COLUMNS:,} columns, which is the limit")
-        if len(to_json(self.context)) * len(self.candidates) > _MOST_EXPANDED_BYTES:
-            raise ValueError(f"`context` times the candidates is over {_MOST_EXPANDED_BYTES >> 20} MB, the limit")
+        self._check_candidates("candidates", self.candidates, len(self.candidates))
         return self
 
 
-class Rank(Score):
+class Rank(WithItemFilter, WithContext):
+    candidates: JsonRows | None = Field(None, description=f"{_CANDIDATES} Left out, a `next_item` task retrieves them.")
+    retrieve: int | None = Field(None, ge=1, le=MOST_ROWS, description=f"How many to retrieve. Default: {RETRIEVED}.")
     by: str | None = Field(None, description="The task whose score is the value.")
     bid: str | None = Field(None, description="A column of bids, by which the value is multiplied.")
 
+    @model_validator(mode="after")
+    def _small_candidates(self) -> Self:
+        if self.candidates is not None:
+            self._check_candidates("candidates", self.candidates, len(self.candidates))
+        else:
+            rows = self.among if self.among and are_rows(self.among) else []
+            if len(rows) > MOST_ROWS:
+                raise ValueError(f"`among` has over {MOST_ROWS:,} rows, which is the limit. It may have more ids")
+            self._check_candidates("among", rows, self.retrieve or RETRIEVED)
+        return self
 
-class Recommend(WithHistory):
+
+class Recommend(WithItemFilter, WithHistory):
     user: User | None = Field(None, description="Left out, the items are those for a new user.")
+    k: int = Field(10, ge=1, le=MOST_ROWS)
+
+
+class Similar(WithItemFilter):
+    item: str | int | float
     k: int = Field(10, ge=1, le=MOST_ROWS)
 
 

@@ -28,7 +28,8 @@ def make_examples(featuriser: Featuriser) -> dict[str, dict[str, Any]]:
         candidates = [_cells(featuriser, description.features, name) for name in ("a", "b")]
         bodies["/score"] = bodies["/rank"] = {"context": context, "candidates": candidates}
     if description.recommends:
-        bodies["/recommend"] = {"user": _USER, "k": 10}
+        bodies["/recommend"] = {"user": _USER, "k": 10, "exclude": ["a"]}
+        bodies["/similar"] = {"item": "a", "k": 10}
     if history:
         source = history.events or description.impressions
         event = _context(description, source.notation, last)

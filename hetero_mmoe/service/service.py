@@ -19,6 +19,7 @@ from hetero_mmoe.service.metrics import Metrics
 from hetero_mmoe.service.spellings import keys_by_person, regroup_journals
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.loading import open_server
+from hetero_mmoe.serving.server import Request
 from hetero_mmoe.serving.state import UserState
 from hetero_mmoe.tables.objects import ObjectTable
 from hetero_mmoe.tables.reader import column_of
@@ -60,26 +61,38 @@ class Service:
     def score(self, body: bodies.Score) -> dict[str, Any]:
         """Scores one user's candidates, in their order."""
         histories = self.histories
-        server = histories.server
         unknown_ids = Counter[str]()
-        request = server.read_request(body.candidates, body.context, unknown_ids)
-        state = None
-        if request.candidates and not body.brings_history:
-            state = self._fetch_state(histories, request.user, request.visible_before)
-
-        history: dict[str, Any] = {"state": state, "events": body.events, "impressions": body.impressions}
-        if isinstance(body, bodies.Rank):
-            rows = server.rank(request, **history, by=body.by, bid=body.bid, unknown_ids=unknown_ids)
-        else:
-            rows = server.score(request, **history, unknown_ids=unknown_ids)
+        request, state = self._read_request(histories, body, unknown_ids)
+        rows = histories.server.score(
+            request, state=state, events=body.events, impressions=body.impressions, unknown_ids=unknown_ids
+        )
         return self._answer(histories, rows, state, unknown_ids)
 
     def rank(self, body: bodies.Rank) -> dict[str, Any]:
-        """Orders one user's candidates, the best first. A `row` is a position in the request, from 0."""
-        return self.score(body)
+        """Orders one user's candidates, the best first. A `row` is a position in the request, from 0.
+
+        With no `candidates`, a model that also has a `next_item` task retrieves them, and the rows name their `item`.
+        """
+        histories = self.histories
+        unknown_ids = Counter[str]()
+        request, state = self._read_request(histories, body, unknown_ids)
+        rows = histories.server.rank(
+            request,
+            body.context,
+            state=state,
+            events=body.events,
+            impressions=body.impressions,
+            by=body.by,
+            bid=body.bid,
+            retrieve=body.retrieve,
+            among=body.among,
+            exclude=body.exclude,
+            unknown_ids=unknown_ids,
+        )
+        return self._answer(histories, rows, state, unknown_ids)
 
     def recommend(self, body: bodies.Recommend) -> dict[str, Any]:
-        """Finds a user's best items of the whole catalogue."""
+        """Finds a user's best items, of the whole catalogue or of those that are allowed."""
         histories = self.histories
         server = histories.server
         server.get_recommender()  # a model that has none is refused before any state is built
@@ -89,9 +102,24 @@ class Service:
             user = server.featuriser.read_user(body.user, unknown_ids)
             state = self._fetch_state(histories, user, LATEST)
         rows = server.recommend(
-            body.k, state=state, events=body.events, impressions=body.impressions, unknown_ids=unknown_ids
+            body.k,
+            among=body.among,
+            exclude=body.exclude,
+            state=state,
+            events=body.events,
+            impressions=body.impressions,
+            unknown_ids=unknown_ids,
         )
         return self._answer(histories, rows, state, unknown_ids)
+
+    def similar(self, body: bodies.Similar) -> dict[str, Any]:
+        """Finds the items most like an item. One that the catalogue lacks gets no rows, and counts in `unknown_ids`."""
+        histories = self.histories
+        unknown_ids = Counter[str]()
+        rows = histories.server.similar(
+            body.item, body.k, among=body.among, exclude=body.exclude, unknown_ids=unknown_ids
+        )
+        return self._answer(histories, rows, None, unknown_ids)
 
     def events(self, body: bodies.Events) -> dict[str, Any]:
         """Adds to users' histories, all rows or none. A row that is sent again counts once."""
@@ -178,6 +206,22 @@ class Service:
                     f"Beside the {name} in use, {path} {'; and '.join(losses)}. If it is broken or still being "
                     'written, reload once it is whole. If it is right, POST /reload with {"force": true}.'
                 )
+
+    def _read_request(
+        self, histories: UserHistories, body: bodies.Score | bodies.Rank, unknown_ids: Counter[str]
+    ) -> tuple[Request | None, UserState | None]:
+        """Returns the candidates, unless they are to be retrieved, and the stored state, if the request needs it."""
+        server = histories.server
+        if body.candidates is None:
+            request = None
+            user, visible_before = server.read_context(body.context)
+        else:
+            request = server.read_request(body.candidates, body.context, unknown_ids)
+            user = request.user
+            visible_before = request.visible_before
+        if body.brings_history or body.candidates == []:
+            return request, None
+        return request, self._fetch_state(histories, user, visible_before)
 
     def _fetch_state(self, histories: UserHistories, user: int, cutoff: int) -> UserState:
         state, was_rebuilt = histories.fetch_state(user, cutoff)

@@ -14,11 +14,12 @@ import os
 
 from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.serving.loading import open_server
+from hetero_mmoe.serving.recommender.item_sets import ItemSet
 from hetero_mmoe.serving.server import OutOfOrderError, Server
 from hetero_mmoe.serving.state import UserState
 from hetero_mmoe.storage import files
 
-__all__ = ["OutOfOrderError", "Server", "UserState", "load"]
+__all__ = ["ItemSet", "OutOfOrderError", "Server", "UserState", "load"]
 
 
 def load(path: str | os.PathLike[str], tables: TableFiles | None = None) -> Server:

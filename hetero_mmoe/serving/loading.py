@@ -11,10 +11,14 @@ from hetero_mmoe.serving.export.reader import open_export
 from hetero_mmoe.serving.export.side_tables import name_table
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.server import Server
+from hetero_mmoe.tables.notation import Notation
 
 
 def open_server(
-    path: Path, tables: TableFiles | None = None, notify: Callable[[str], object] = lambda _: None
+    path: Path,
+    tables: TableFiles | None = None,
+    notify: Callable[[str], object] = lambda _: None,
+    notation: Notation | None = None,
 ) -> Server:
     tables = check_table_files(tables)
     if is_export(path):
@@ -25,7 +29,7 @@ def open_server(
         server = open_live(path)
     _check_user_tables_are_given(path, server.featuriser, tables)
     if tables:
-        return _replace_tables(server, tables, notify)
+        return _replace_tables(server, tables, notify, notation)
     return server
 
 
@@ -46,8 +50,10 @@ def _check_user_tables_are_given(path: Path, featuriser: Featuriser, tables: Tab
         )
 
 
-def _replace_tables(server: Server, tables: TableFiles, notify: Callable[[str], object]) -> Server:
-    newer = newer_tables(server.featuriser, tables, known=server.featuriser.known_ids)
+def _replace_tables(
+    server: Server, tables: TableFiles, notify: Callable[[str], object], notation: Notation | None
+) -> Server:
+    newer = newer_tables(server.featuriser, tables, notation, server.featuriser.known_ids)
     for notice in newer.notices:
         notify(notice)
     featuriser = dataclasses.replace(server.featuriser, sides=newer.sides, pools=newer.pools)

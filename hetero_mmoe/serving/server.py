@@ -5,6 +5,7 @@ the caller's, or is built from the events that came with the request, or from th
 """
 
 import dataclasses
+import functools
 import time as wall_clock
 from collections import Counter
 from collections.abc import Mapping
@@ -18,9 +19,14 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.next_item.similar_items import SimilarItems
+from hetero_mmoe.next_item.top_items import check_k
 from hetero_mmoe.serving import results
 from hetero_mmoe.serving.cells import COUNTS
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser
+from hetero_mmoe.serving.recommender import retrieval
+from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue
+from hetero_mmoe.serving.recommender.item_sets import ItemSet, RawItems, read_item_filter, read_item_set, read_query
 from hetero_mmoe.serving.recommender.served import ServedRecommender
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.state import UserState, check_same_model, read_state
@@ -52,6 +58,7 @@ class Server:
     An export has no log and refuses that: `events=[]` says that a user has no history.
     `context` has the cells that all candidates share, such as the user and the time.
     A `collections.Counter` that is passed as `unknown_ids` gains each column's number of ids that training never met.
+    `among` and `exclude` say which items are allowed. Each takes ids, rows with the item's column, or an `ItemSet`.
 
     Attributes:
         identity: A hash of the weights and of what they were fitted to. A workdir and its exports share it.
@@ -83,12 +90,18 @@ class Server:
             runtimes.append(self.recommender.runtime)
         return runtimes
 
+    @functools.cached_property
+    def similar_items(self) -> SimilarItems:
+        return SimilarItems(self.get_catalogue().items, self.featuriser)
+
     @doing("Compiling every shape of request")
     def compile(self) -> None:
         """Compiles every shape that a request can have, so that none has to wait for that."""
         self.featuriser.fingerprint_users(pa.array([], pa.string()))  # the first call gathers the known ids
         for runtime in self.runtimes:
             runtime.compile()
+        if self.description.recommends:
+            _ = self.similar_items  # the first use takes the norms of all items
 
     def score(
         self,
@@ -108,7 +121,7 @@ class Server:
 
     def rank(
         self,
-        candidates: RawRows | Request,
+        candidates: RawRows | Request | None = None,
         context: Context = None,
         *,
         events: RawRows | None = None,
@@ -116,6 +129,9 @@ class Server:
         state: UserState | None = None,
         by: str | None = None,
         bid: str | None = None,
+        retrieve: int | None = None,
+        among: RawItems | None = None,
+        exclude: RawItems | None = None,
         unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
         """Returns each candidate's `row` in the input, its `value` and its scores, the best first.
@@ -123,8 +139,22 @@ class Server:
         The value is the score of the task `by`, by default the first. With `bid`, a column of the candidates,
         it is the bid times the scores of `by` and of all that `by` is given; `by` then defaults to the last
         binary task. Ties keep their order.
+
+        With no `candidates`, a model that also has a `next_item` task ranks the `retrieve` items, by default 100, that
+        it would recommend to the user of `context` at its time. The rows then name their `item`.
         """
         self._check_history(state, events, impressions)
+        if candidates is None:
+            user, visible_before = self.read_context(context)
+            state = self._find_state(user, visible_before, state, events, impressions, unknown_ids)
+            items, candidates = retrieval.retrieve_candidates(
+                self.featuriser, self.get_recommender(), state, retrieve, among, exclude, unknown_ids
+            )
+            ranking = self.rank(candidates, context, state=state, by=by, bid=bid, unknown_ids=unknown_ids)
+            return retrieval.name_items(ranking, items)
+        if any(argument is not None for argument in (retrieve, among, exclude)):
+            raise InputError("`retrieve`, `among` and `exclude` choose the candidates. Pass those or `candidates`.")
+
         request = self.read_request(candidates, context, unknown_ids)
         by = results.choose_ranking_task(self._fitted_tasks, by, has_bids=bool(bid))
         scores = self._score_request(request, state, events, impressions, unknown_ids)
@@ -138,18 +168,22 @@ class Server:
         k: int = 10,
         *,
         user: Any = None,
+        among: RawItems | None = None,
+        exclude: RawItems | None = None,
         events: RawRows | None = None,
         impressions: RawRows | None = None,
         state: UserState | None = None,
         unknown_ids: Counter[str] | None = None,
     ) -> pa.Table:
-        """Returns one user's `k` best items of the whole catalogue, as `rank`, `item` and `score`.
+        """Returns one user's `k` best items of those that are allowed, as `rank`, `item` and `score`.
 
-        The score is the probability that the item is the next. `user` is an id, as in the log. Without a user or
-        events, the items are those for a new user.
+        The score is the probability that the item is the next of the whole catalogue, whatever is allowed. `user` is
+        an id, as in the log. Without a user or events, the items are those for a new user.
         """
         self._check_history(state, events, impressions)
-        recommender = self.get_recommender()
+        catalogue = self.get_catalogue()
+        check_k(k)
+        item_filter = read_item_filter(self.featuriser, catalogue, among, exclude, unknown_ids)
         if user is not None:
             fingerprint = self.featuriser.read_user(user, unknown_ids)
             state = self._find_state(fingerprint, LATEST, state, events, impressions, unknown_ids)
@@ -158,7 +192,31 @@ class Server:
             if history and np.ptp(history.user):
                 raise InputError(f"The events have several of {self.description.user!r}. Pass one user's.")
             state = self.update_state(self.initial_state, history)
-        return recommender.recommend(state, k)
+        return catalogue.tabulate(self.get_recommender().find_top_items(state, k, item_filter))
+
+    def similar(
+        self,
+        item: Any,
+        k: int = 10,
+        *,
+        among: RawItems | None = None,
+        exclude: RawItems | None = None,
+        unknown_ids: Counter[str] | None = None,
+    ) -> pa.Table:
+        """Returns the `k` other items that are most like `item`, as `rank`, `item` and `score`, which is a cosine.
+
+        An item with no event in training counts in `unknown_ids`. It is compared by what the side tables say of it,
+        and gets no rows if they say nothing.
+        """
+        catalogue = self.get_catalogue()
+        check_k(k)
+        query = read_query(self.featuriser, catalogue, item, unknown_ids)
+        item_filter = read_item_filter(self.featuriser, catalogue, among, exclude, unknown_ids)
+        return catalogue.tabulate(self.similar_items.find(query, k, item_filter))
+
+    def read_items(self, items: RawItems) -> ItemSet:
+        """Looks up a long `among` or `exclude` once, for any number of this server's requests."""
+        return read_item_set(self.featuriser, self.get_catalogue(), items, "items")
 
     def new_state(self) -> UserState:
         """Returns the state of a user with no events."""
@@ -212,7 +270,7 @@ class Server:
             new_events = new_events.select(new_events.time < self.featuriser.read_time(before, "before", "update"))
         return self.update_state(state, new_events, keep_shapes=True)
 
-    # A caller that keeps the states, as the HTTP service does, takes a request in steps, with the next three methods.
+    # A caller that keeps the states, as the HTTP service does, takes a request in steps, with the methods below.
 
     def read_request(
         self, candidates: RawRows | Request, context: Context = None, unknown_ids: Counter[str] | None = None
@@ -221,8 +279,7 @@ class Server:
         if isinstance(candidates, Request):
             return candidates
         table = ObjectTable(candidates, "candidates", context)
-        if not self.ranker:
-            raise InputError("The model has a `next_item` task, and scores no candidates. Use `recommend`.")
+        self._check_has_ranker()
         if not table.length:
             return Request(table, None)
 
@@ -235,6 +292,21 @@ class Server:
                 )
             visible_before -= self.description.history.delay
         return Request(table, featurised, int(featurised.user[0]), visible_before)
+
+    def read_context(self, context: Context) -> tuple[int, int]:
+        """For `rank` with no candidates: returns the `user` and `visible_before` that their `Request` will have."""
+        self._check_has_ranker()
+        history = self.description.history
+        if not (history and self.description.recommends):
+            raise InputError("The model has no `next_item` task, so it cannot retrieve items. Pass `candidates`.")
+        user, time = retrieval.read_user_and_time(self.featuriser, context)
+        return user, time - history.delay
+
+    def get_catalogue(self) -> ServedCatalogue:
+        """Raises unless the model can recommend."""
+        catalogue = self.get_recommender().catalogue
+        assert catalogue is not None
+        return catalogue
 
     def get_recommender(self) -> ServedRecommender:
         """Raises unless the model can recommend."""
@@ -334,6 +406,10 @@ class Server:
         """Whether the model's histories have both `events` and `impressions`."""
         history = self.description.history
         return bool(history and history.events and history.from_impressions)
+
+    def _check_has_ranker(self) -> None:
+        if not self.ranker:
+            raise InputError("The model has a `next_item` task, and scores no candidates. Use `recommend`.")
 
     def _check_history(self, state: UserState | None, events: RawRows | None, impressions: RawRows | None) -> None:
         """Refuses a request that gives its history in two ways, or gives half of it."""

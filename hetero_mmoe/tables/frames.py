@@ -1,7 +1,7 @@
 """A DataFrame or an Arrow table in the place of a file. It is read by the rules of Parquet, so both give one result."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import pyarrow as pa
@@ -87,9 +87,20 @@ def _is_table(value: object) -> bool:
     return isinstance(value, str | os.PathLike | FrameTable) or is_frame(value)
 
 
+def are_rows(value: object) -> bool:
+    """Tells a table from a collection of ids, for an argument that takes either."""
+    starts_with_a_row = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+    return starts_with_a_row or is_frame(value) or isinstance(value, Mapping)
+
+
 def tabulate_ids(ids: Any, column: str, key: str) -> FrameTable:
     """Returns one id, or any collection of them, as a table with that one column."""
+    return FrameTable({column: list_ids(ids)}, key)
+
+
+def list_ids(ids: Any) -> Any:
+    """Returns one id, or any collection of them, as a column's cells. An array stays one, and so keeps its type."""
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        ids = [ids]
+        return [ids]
     has_type = hasattr(ids, "dtype") or isinstance(ids, pa.Array | pa.ChunkedArray)
-    return FrameTable({column: ids if has_type else list(ids)}, key)
+    return ids if has_type else list(ids)

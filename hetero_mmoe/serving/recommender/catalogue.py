@@ -14,7 +14,7 @@ from hetero_mmoe.data.catalogue import LATEST, hide_unknown_ids, item_columns
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.next_item.top_items import Items
+from hetero_mmoe.next_item.top_items import Items, TopItems
 from hetero_mmoe.next_item.transitions import Transitions
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.runtime import Runtime
@@ -27,6 +27,10 @@ _ITEMS_AT_A_TIME = 4096
 class ServedCatalogue(NamedTuple):
     items: Items  # their vectors, and all else that scores them
     names: pa.Array  # their ids as the log writes them
+
+    def tabulate(self, top: TopItems) -> pa.Table:
+        """Returns one query's best items as a request's answer."""
+        return pa.table({"rank": top.rank, "item": self.names.take(top.item), "score": top.score})
 
 
 def update_catalogue(

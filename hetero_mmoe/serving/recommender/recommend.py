@@ -1,9 +1,8 @@
-"""Batch recommendation: the best items of the whole catalogue for each user, as a table."""
+"""Batch recommendation: the best items for each user, as a table."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +22,11 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.next_item.pretraining import open_next_item_workdir
-from hetero_mmoe.next_item.top_items import check_k, top_k
-from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.next_item.top_items import ItemFilter, check_k, top_k
+from hetero_mmoe.serving.recommender.item_tables import IdColumn, ItemsByUser, ItemTableReader
+from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import Params, load_best_model
-from hetero_mmoe.storage.table_writer import check_name, table_writer
-from hetero_mmoe.storage.workdir import Workdir, open_workdir
+from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tables.frames import Location
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
@@ -46,40 +45,6 @@ class Recommendations(NamedTuple):
     batches: Iterator[pa.RecordBatch]  # of `SCHEMA`. They are computed as they are read
 
 
-class _Users(NamedTuple):
-    names: pa.Array  # their ids as their table writes them
-    fingerprints: UInt64[np.ndarray, " users"]
-
-
-def recommend(
-    workdir: Path,
-    output: Path,
-    k: int = 10,
-    users: str | None = None,
-    events: Sequence[str] = (),
-    notify: Callable[[str], object] = lambda _: None,
-    notation: Notation | None = None,
-    tables: TableFiles | None = None,
-) -> UserCounts:
-    """Writes what `open_recommendations` gives for a workdir's path and some files."""
-    check_k(k)
-    check_name(output)
-    for table in [users, *events, *(tables or {}).values()]:
-        if table:
-            outputs.check_not_input(output, str(table))
-    trained = open_workdir(workdir)
-    outputs.check_table(output, SCHEMA.names, ("rank", "score"))
-    user_file = str(files.expand_path(users)) if users else None
-    event_files = [str(files.expand_path(table)) for table in events] or None
-    with (
-        open_recommendations(trained, k, user_file, event_files, tables, notation, notify) as recommendations,
-        table_writer(output, SCHEMA, notify) as write,
-    ):
-        for batch in recommendations.batches:
-            write(batch)
-    return recommendations.counts
-
-
 @contextlib.contextmanager
 def open_recommendations(
     workdir: Workdir,
@@ -89,11 +54,14 @@ def open_recommendations(
     tables: TableFiles | None = None,
     notation: Notation | None = None,
     notify: Callable[[str], object] = lambda _: None,
+    among: Location | None = None,
+    exclude: Location | None = None,
 ) -> Iterator[Recommendations]:
     """Gives the `k` best items for each of the table `users`, by default for all that have events.
 
-    Histories come from the tables `events`, by default from the model's own. `tables` are newer copies of side tables.
-    Read the batches inside the block, since the histories are in temporary files.
+    The items are `among` those of one table, and not in the table `exclude`. If `among` has each user's own items,
+    its users are the default. Histories come from the tables `events`, by default from the model's own. `tables` are
+    newer copies of side tables. Read the batches inside the block, since the histories are in temporary files.
     """
     check_k(k)
     if not workdir.store.description.recommends:
@@ -108,18 +76,31 @@ def open_recommendations(
         next_item_workdir.store.recommended, store.texts(next_item_workdir.store.recommended)
     )
     changes: dict[str, Any] = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
+    newer_store = dataclasses.replace(store, **changes)
+    item_reader = ItemTableReader(newer_store, known, item_ids, notation, notify)
+    allowed = item_reader.read_items_by_user(among)
+    excluded = item_reader.read_items_by_user(exclude)
+
+    def make_filter(fingerprints: UInt64[np.ndarray, " users"]) -> ItemFilter:
+        return ItemFilter(*(x.select(fingerprints) if isinstance(x, ItemsByUser) else x for x in (allowed, excluded)))
 
     with files.scratch() as scratch:
         user_source = None if users is None else _describe_user_table(store, users, notation)
-        newer_store = dataclasses.replace(store, **changes)
         log, notices, respeller = build_for_scoring(newer_store, known, None, events, notation, scratch, user_source)
         if user_source:
             audience = _read_users(store, [user_source], respeller)
-            notices += describe_unknown(store.description, known, {"user": audience.fingerprints}, {}, "users")
+        elif isinstance(allowed, ItemsByUser):
+            audience = allowed.users
         elif events is not None:
             audience = _read_users(store, [_describe_user_table(store, table, notation) for table in events], respeller)
         else:
             audience = _list_logged_users(store)
+        if user_source or isinstance(allowed, ItemsByUser):
+            notices += describe_unknown(store.description, known, {"user": audience.fingerprints}, {}, "users")
+        if isinstance(allowed, ItemsByUser):
+            unlisted = np.count_nonzero(~np.isin(audience.fingerprints, allowed.users.fingerprints))
+            if unlisted:
+                notices.append(f"{unlisted:,} users have no row in `among`, and get no items.")
         for notice in newer.notices + notices:
             notify(notice)
 
@@ -127,7 +108,8 @@ def open_recommendations(
         start, end = find_visible_range(log.events, audience.fingerprints, visible_before).values()
         counts = UserCounts(len(audience.names), without_history=int((start == end).sum()))
         scorer = CatalogueScorer(next_item_workdir, dataclasses.replace(next_item_workdir.store, **changes), log)
-        yield Recommendations(counts, _find_top_items(scorer, params, k, start, end, audience.names, item_names))
+        batches = _find_top_items(scorer, params, k, start, end, audience, item_names, make_filter)
+        yield Recommendations(counts, batches)
 
 
 def _find_top_items(
@@ -136,20 +118,21 @@ def _find_top_items(
     k: int,
     start: Int64[np.ndarray, " users"],
     end: Int64[np.ndarray, " users"],
-    user_names: pa.Array,
+    audience: IdColumn,
     item_names: pa.Array,
+    make_filter: Callable[[UInt64[np.ndarray, " users"]], ItemFilter],
 ) -> Iterator[pa.RecordBatch]:
     """Each user's history is the events of the scorer's log from `start` to `end`."""
     items = scorer.embed_catalogue(params, LATEST)
-    for first in range(0, len(user_names), _USERS_AT_A_TIME):
+    for first in range(0, len(audience.names), _USERS_AT_A_TIME):
         chunk = slice(first, first + _USERS_AT_A_TIME)
         histories = Histories(start[chunk], end[chunk])
         user_vectors = scorer.encode_users(params, histories)
         for group in scorer.group_histories(histories):
             users = first + group
             logits = items.scores(user_vectors[group], scorer.count_past_items(histories.take(group)))
-            row, rank, item, score = top_k(logits, k)
-            user_column = user_names.take(users[row]).cast(pa.string())
+            row, rank, item, score = top_k(logits, k, make_filter(audience.fingerprints[users]))
+            user_column = audience.names.take(users[row]).cast(pa.string())
             item_column = item_names.take(item).cast(pa.string())
             yield pa.record_batch([user_column, rank, item_column, score], SCHEMA)
 
@@ -161,15 +144,15 @@ def _describe_user_table(store: Store, table: Location, notation: Notation) -> S
     return as_trained(store, event_file, table, notation)
 
 
-def _list_logged_users(store: Store) -> _Users:
+def _list_logged_users(store: Store) -> IdColumn:
     """Returns the users that have events in the store, sorted by their ids."""
     users = store.events["user"]
     starts_a_user = users[1:] != users[:-1]  # event 0 is blank
     names = store.texts(users[1:][starts_a_user]).sort()
-    return _Users(names, ids.fingerprint(names))
+    return IdColumn(names, ids.fingerprint(names))
 
 
-def _read_users(store: Store, tables: Sequence[Source], respeller: Respeller) -> _Users:
+def _read_users(store: Store, tables: Sequence[Source], respeller: Respeller) -> IdColumn:
     """Returns the distinct users of `tables`, in the order in which they first appear."""
     column = str(store.description.user)
     name_chunks = [pa.array([], pa.string())]
@@ -179,7 +162,4 @@ def _read_users(store: Store, tables: Sequence[Source], respeller: Respeller) ->
             names = chunk.ids(column, is_user=True).unique().drop_null().cast(pa.string())
             name_chunks.append(names)
             fingerprint_chunks.append(ids.fingerprint(respeller(chunk, column, names)))
-    fingerprints = np.concatenate(fingerprint_chunks)
-    _, first_rows = np.unique(fingerprints, return_index=True)
-    first_rows.sort()
-    return _Users(pa.concat_arrays(name_chunks).take(first_rows), fingerprints[first_rows])
+    return IdColumn(pa.concat_arrays(name_chunks), np.concatenate(fingerprint_chunks)).keep_distinct()

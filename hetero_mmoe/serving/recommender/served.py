@@ -3,12 +3,11 @@
 import dataclasses
 
 import numpy as np
-import pyarrow as pa
 
 from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.next_item.past_items import PastItemCounter, unpack_past_items
-from hetero_mmoe.next_item.top_items import check_k, top_k
+from hetero_mmoe.next_item.top_items import ItemFilter, TopItems, top_k
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue, update_catalogue
 from hetero_mmoe.serving.runtime import Runtime
@@ -43,13 +42,12 @@ class ServedRecommender:
             past_items = self._past_item_counter.update(past_items, cells, events.time, keep_shapes)
         return dataclasses.replace(state, next_item_state=next_item_state, past_items=past_items)
 
-    def recommend(self, state: UserState, k: int) -> pa.Table:
+    def find_top_items(self, state: UserState, k: int, item_filter: ItemFilter) -> TopItems:
+        """Scores the whole catalogue for a user. Every request that recommends or retrieves does so here."""
         assert self.catalogue is not None
-        check_k(k)
         user_vector = self.runtime.embed_user(state.next_item_state)
         logits = self.catalogue.items.scores(user_vector, unpack_past_items(state.past_items))
-        _, rank, item, score = top_k(logits, k)
-        return pa.table({"rank": rank, "item": self.catalogue.names.take(item), "score": score})
+        return top_k(logits, k, item_filter)
 
     def score_for_ranker(self, state: UserState, candidates: Featurised, featuriser: Featuriser) -> Cells:
         """Returns the candidates' cells in those of the ranker's fields that are next-item scores, if it has any."""
