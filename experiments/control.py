@@ -1,4 +1,4 @@
-"""Labels that depend only on the candidate and the context. A gain from the user's history would be a leak.
+"""Labels that depend only on the candidate and the context. A gain from any earlier events would be a leak.
 
 python run.py ablate --config=experiments/control.py --workdir=runs/control_simulator
 
@@ -20,7 +20,7 @@ def get_config(data: str = "simulator") -> ConfigDict:
         experiment.base.simulator.users, experiment.base.train.epochs = 40_000, 1
         experiment.base.data.history_length = experiment.base.model.window = 16  # a leak would be in the latest events
     experiment.variants = {
-        _BLIND: {"model.encoder": "none", "model.aggregates": False},
+        _BLIND: {"model.encoder": "none", "model.aggregates": False, "model.item_counts": False},
         "joint, with counts": {"model.encoder": "joint"},
         "streaming, with counts": {"model.encoder": "streaming"},
     }

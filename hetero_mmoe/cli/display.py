@@ -50,5 +50,8 @@ def _tabulate_splits(store: Store) -> TextTable:
 
 
 def print_metrics(results: dict[str, Any]) -> None:
+    """The warnings come first, since they may say that the metrics are worth nothing."""
+    for warning in results["warnings"]:
+        print(f"Warning: {warning}")
     table = TextTable(["", "task", *titles(results).values()], metric_rows(results), labels=2)
     print_table(table, width=170)

@@ -33,6 +33,4 @@ def run(values: flags.FlagValues) -> None:
     data_dir = settings.path(values.data_dir)
     results, report = evaluate_workdir(workdir, values.data or None, data_dir, values.all_rows, print)
     display.print_metrics(results)
-    for warning in results["warnings"]:
-        print(f"Warning: {warning}")
     print(f"The report is {report}.")

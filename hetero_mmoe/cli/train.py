@@ -119,8 +119,6 @@ def _show_results(results: dict[str, Any], config: "Config", store: "Store | Non
     from hetero_mmoe.cli import display
 
     display.print_metrics(results)
-    for warning in results["warnings"]:
-        print(f"Warning: {warning}")
     for name, weight in config.train.task_weights.items():
         if not weight:
             print(f"Task {name!r} has weight 0 and was not trained, so its metrics mean nothing.")

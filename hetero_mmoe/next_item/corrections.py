@@ -29,9 +29,7 @@ class _Shortlists(NamedTuple):
     """An entry for each history and item, sorted by history."""
 
     history: Int64[np.ndarray, " entries"]
-    features: Float[
-        np.ndarray, "entries F"
-    ]  # the strengths, any of the trend, any repeat features, and the score so far
+    features: Float[np.ndarray, "entries F"]  # of the transitions, the trend and the repeats, and last the score so far
     targets: Int64[np.ndarray, " entries"]  # how many rows follow this history with this item
 
 

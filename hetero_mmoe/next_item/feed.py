@@ -42,9 +42,7 @@ class NextItemFeed:
         rows = TrainingRows(store)
         self.negatives = NegativeSampler(catalogue, rows, config.train.negatives, store.description.next_item.repeats)
         settings = read_settings(fitted)
-        self._offsets = (
-            TrendOffsets(store, settings, catalogue) if settings and not __import__("os").environ.get("NOOFF") else None
-        )
+        self._offsets = TrendOffsets(store, settings, catalogue) if settings else None
         encoder = build_model(config, fitted).build_unbound_encoder()
         self._layout: PackedLayout | SingleUserLayout
         if encoder.can_be_packed:

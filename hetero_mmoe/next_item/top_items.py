@@ -16,6 +16,11 @@ from hetero_mmoe.tasks import NOT_A_NUMBER
 # Their paths among a model's parameters.
 REPEAT_WEIGHTS = "repeats/weights"
 TRANSITION_WEIGHTS = "transitions/weights"
+TREND_WEIGHTS = "trend/weights"
+CORRECTIONS = (REPEAT_WEIGHTS, TRANSITION_WEIGHTS, TREND_WEIGHTS)
+
+TRAINED_TREND_WEIGHTS = np.array([1, 0, 0], np.float32)
+"""Those beside which the network has learned: of the log share, and of the two features of a successor."""
 
 ItemScores = Float32[np.ndarray, "histories items"]
 ItemNumbers = Int64[np.ndarray, " some"]  # places in the catalogue
@@ -29,7 +34,7 @@ class ItemPairs(NamedTuple):
 
 
 class ItemFilter(NamedTuple):
-    """Allows the items `among` some, but not those to `exclude`. Plain numbers are distinct, and hold for all queries."""
+    """Allows the items `among` some, but not those to `exclude`. Plain numbers are distinct, and for all queries."""
 
     among: ItemNumbers | ItemPairs | None = None
     exclude: ItemNumbers | ItemPairs | None = None
@@ -55,11 +60,18 @@ class SparseFeatures(NamedTuple):
         scores[self.history, self.item] += self.features @ weights
 
 
+class Trend(NamedTuple):
+    """What the item counts say of the next item. See trends.py."""
+
+    log_shares: Float32[np.ndarray, "#histories items"]
+    successors: SparseFeatures
+
+
 @dataclass
 class Items:
-    """A catalogue as a model scores it: by a dot product, and two linear corrections.
+    """A catalogue as a model scores it: by a dot product, and three linear corrections.
 
-        score(i) = scale (u . v_i + w . repeat features(i)) + t . transition strengths(i)
+        score(i) = scale (u . v_i + w . repeat features(i)) + t . transition strengths(i) + r . trend(i)
 
     Only the user's past items have repeat features, and only the neighbours of the latest ones have strengths.
     """
@@ -71,8 +83,11 @@ class Items:
     is_known: Bool[np.ndarray, " items"] | None = None  # whether training met it
     transitions: Transitions | None = None
     transition_weights: Float32[np.ndarray, " features"] | None = None  # t, and then the scale
+    trend_weights: Float32[np.ndarray, " features"] | None = None  # r, if it was fitted
 
-    def scores(self, users: Float32[np.ndarray, "histories D"], past: PastItems) -> ItemScores:
+    def scores(
+        self, users: Float32[np.ndarray, "histories D"], past: PastItems, trend: Trend | None = None
+    ) -> ItemScores:
         """Returns the logits of the next item, with -inf for those that may not come."""
         scores = self.compute_products(users)
         if self.repeat_weights is not None:
@@ -80,8 +95,17 @@ class Items:
         if self.transition_weights is not None:
             scores *= self.transition_weights[-1]
             self.find_transition_features(past).add_to(scores, self.transition_weights[:-1])
+        if trend is not None:
+            weights = TRAINED_TREND_WEIGHTS if self.trend_weights is None else self.trend_weights
+            scores += weights[0] * trend.log_shares
+            trend.successors.add_to(scores, weights[1:])
         self.bar_repeats(scores, past)
         return scores
+
+    def list_corrections(self) -> dict[str, Float32[np.ndarray, " _features"]]:
+        """Returns the fitted weights, by their paths among a model's parameters."""
+        weights = (self.repeat_weights, self.transition_weights, self.trend_weights)
+        return {path: array for path, array in zip(CORRECTIONS, weights, strict=True) if array is not None}
 
     def compute_products(self, users: Float32[np.ndarray, "histories D"]) -> ItemScores:
         if not np.isfinite(users).all():

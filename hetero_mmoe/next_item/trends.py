@@ -5,13 +5,15 @@ training rows. It is linear in the counts. So the shares of all items at many ti
 """
 
 import dataclasses
+import functools
+import time
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Float32, Int64, UInt64
 
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.catalogue import item_slot
+from hetero_mmoe.data.catalogue import LATEST, item_slot
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.item_counts.counts import ITEMS, PAIRS, ItemCounts, count_as_of, pair
 from hetero_mmoe.data.item_counts.events import list_item_events
@@ -43,7 +45,22 @@ class Trends:
 
     def find(self, past: PastItems, before: Int64[np.ndarray, " histories"]) -> Trend:
         """Returns the trend that each history sees, from the events before its time."""
-        return self.add_successors(self.compute_log_shares(before), past, before)
+        return self._add_successors(self.compute_log_shares(before), past, before)
+
+    def find_latest(self, past: PastItems, before: int = LATEST) -> Trend:
+        """Returns the trend that all histories see. It stands still after the latest event, until there is another."""
+        if before > self.counts.latest:
+            log_shares, times = self._latest_log_shares
+        else:
+            times = np.array([before])
+            log_shares = self.compute_log_shares(times)
+        return self._add_successors(log_shares, past, times)
+
+    @functools.cached_property
+    def _latest_log_shares(self) -> tuple[ItemScores, Int64[np.ndarray, " 1"]]:
+        """An outcome may be dated ahead, at the end of its window. That must not age all that has really happened."""
+        times = np.array([min(self.counts.latest + 1, time.time_ns() // 1000)])
+        return self.compute_log_shares(times), times
 
     def compute_log_shares(self, before: Int64[np.ndarray, " times"]) -> ItemScores:
         """Is quickest where few events lie between the times."""
@@ -54,7 +71,7 @@ class Trends:
         shares += np.float32(self.counts.settings.trend_floor)
         return np.log(shares, out=shares)
 
-    def add_successors(self, log_shares: ItemScores, past: PastItems, before: Int64[np.ndarray, " #times"]) -> Trend:
+    def _add_successors(self, log_shares: ItemScores, past: PastItems, before: Int64[np.ndarray, " #times"]) -> Trend:
         """A successor's features say how far its share after the user's latest item exceeds its share overall.
 
         One row of shares, and one time, may serve all histories.
@@ -96,18 +113,18 @@ class Trends:
         shares[:, numbers] = np.einsum("tics,tcs->ti", exact_sums, weights)
         return shares
 
-    def _find_earlier_sums(self, time: int) -> tuple[int, Float32[np.ndarray, "items sums"]]:
-        """Returns a time shortly before `time`, or that one, and the sums of all items in the log as of then."""
+    def _find_earlier_sums(self, before: int) -> tuple[int, Float32[np.ndarray, "items sums"]]:
+        """Returns a time shortly before that one, or that one, and the sums of all items in the log as of then."""
         logged = self.counts.logged
         for start, sums in list(self.kept_sums.items()):
-            first, end = np.searchsorted(logged.events.time, [start, time])
-            if start <= time and (end - first) * _TIMES_IN_A_BLOCK <= len(self.items):
+            first, end = np.searchsorted(logged.events.time, [start, before])
+            if start <= before and (end - first) * _TIMES_IN_A_BLOCK <= len(self.items):
                 return start, sums
-        sums, _ = logged.indexes[ITEMS].look_up(self.items, np.array([time]))
+        sums, _ = logged.indexes[ITEMS].look_up(self.items, np.array([before]))
         sums = sums.reshape(len(self.items), -1)
         self.kept_sums.clear()
-        self.kept_sums[time] = sums
-        return time, sums
+        self.kept_sums[before] = sums
+        return before, sums
 
     def _list_pairs(self, past: PastItems) -> tuple[Int64[np.ndarray, " pairs"], UInt64[np.ndarray, " pairs"]]:
         """Returns each history with the keys of the pairs that begin with its latest item."""

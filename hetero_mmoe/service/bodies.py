@@ -55,7 +55,8 @@ class WithContext(WithHistory):
 
     def _check_candidates(self, name: str, rows: list[Any], count: int) -> None:
         """Refuses `count` candidates that have the columns of `rows`, if they would take too much memory."""
-        for part, cells in {name: rows, "context": self.context}.items():
+        parts: dict[str, Any] = {name: rows, "context": self.context}
+        for part, cells in parts.items():
             if len(set(_columns(cells))) > MOST_COLUMNS:
                 raise ValueError(f"`{part}` has over {MOST_COLUMNS:,} columns, which is the limit")
         if len(to_json(self.context)) * count > _MOST_EXPANDED_BYTES:

@@ -60,4 +60,4 @@ def _replace_tables(
     recommender = server.recommender
     if recommender:
         recommender = recommender.replace_tables(featuriser, newer)
-    return Server(server.identity, featuriser, server.ranker, recommender)
+    return Server(server.identity, featuriser, server.ranker, recommender, server.item_counts)

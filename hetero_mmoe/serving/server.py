@@ -4,6 +4,7 @@ Every request takes three steps: read the raw rows, find the user's state, and r
 the caller's, or is built from the events that came with the request, or from those in the model's log.
 """
 
+import copy
 import dataclasses
 import functools
 import time as wall_clock
@@ -18,11 +19,14 @@ from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.catalogue import LATEST
+from hetero_mmoe.data.fitted import ITEM_COUNTS
+from hetero_mmoe.data.item_counts.counts import ItemCounts
+from hetero_mmoe.data.item_counts.features import compute_features
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.similar_items import SimilarItems
 from hetero_mmoe.next_item.top_items import check_k
 from hetero_mmoe.serving import results
-from hetero_mmoe.serving.cells import COUNTS
+from hetero_mmoe.serving.cells import COUNTED_IDS, COUNTS
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser
 from hetero_mmoe.serving.recommender import retrieval
 from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue
@@ -64,16 +68,23 @@ class Server:
         identity: A hash of the weights and of what they were fitted to. A workdir and its exports share it.
         ranker: The network that scores candidates, unless the model only recommends.
         recommender: The next-item model, if there is one. A ranker may have one just to read its scores.
+        item_counts: What has happened to each item among all users, if the model reads that. See `count_items`.
         initial_state: The state of a user with no events.
     """
 
     def __init__(
-        self, identity: bytes, featuriser: Featuriser, ranker: Runtime | None, recommender: ServedRecommender | None
+        self,
+        identity: bytes,
+        featuriser: Featuriser,
+        ranker: Runtime | None,
+        recommender: ServedRecommender | None,
+        item_counts: ItemCounts | None = None,
     ) -> None:
         self.identity = identity
         self.featuriser = featuriser
         self.ranker = ranker
-        self.recommender = recommender
+        self.recommender = recommender.with_item_counts(item_counts, featuriser) if recommender else None
+        self.item_counts = item_counts
         self.description = featuriser.description
         self.tasks = tuple(task.name for task in self.description.tasks)
         self._fitted_tasks = featuriser.fitted.tasks(self.description)
@@ -148,7 +159,7 @@ class Server:
             user, visible_before = self.read_context(context)
             state = self._find_state(user, visible_before, state, events, impressions, unknown_ids)
             items, candidates = retrieval.retrieve_candidates(
-                self.featuriser, self.get_recommender(), state, retrieve, among, exclude, unknown_ids
+                self.featuriser, self.get_recommender(), state, visible_before, retrieve, among, exclude, unknown_ids
             )
             ranking = self.rank(candidates, context, state=state, by=by, bid=bid, unknown_ids=unknown_ids)
             return retrieval.name_items(ranking, items)
@@ -218,6 +229,29 @@ class Server:
         """Looks up a long `among` or `exclude` once, for any number of this server's requests."""
         return read_item_set(self.featuriser, self.get_catalogue(), items, "items")
 
+    def count_items(self, events: RawRows | None = None, *, impressions: RawRows | None = None) -> "Server":
+        """Returns a server whose item counts also have these events, which may be of any users and in any order.
+
+        Give each event once. Those that the model's log has are left out. User states suit both servers.
+        """
+        if self.item_counts is None:
+            return self
+        read = self.featuriser.read_item_events(events, impressions, latest=_find_tomorrow())
+        if read is None:
+            return self
+        _, item_events = read
+        return self.with_item_counts(self.item_counts.add(item_events))
+
+    def with_item_counts(self, counts: ItemCounts) -> "Server":
+        """Returns a server with other counts, which shares all else with this one."""
+        server = copy.copy(self)
+        server.item_counts = counts
+        if self.recommender:
+            server.recommender = self.recommender.with_item_counts(counts, self.featuriser)
+            if server.recommender.catalogue is not self.recommender.catalogue:
+                vars(server).pop("similar_items", None)
+        return server
+
     def new_state(self) -> UserState:
         """Returns the state of a user with no events."""
         if not all(runtime.keeps_state for runtime in self.runtimes):
@@ -250,8 +284,7 @@ class Server:
         self._check_state(state)
         if late not in ("refuse", "skip"):
             raise InputError(f"`late` cannot be {late!r}. It takes 'refuse' or 'skip'.")
-        tomorrow = wall_clock.time_ns() // 1000 + DAY
-        latest = tomorrow if before is None else None
+        latest = _find_tomorrow() if before is None else None
         new_events = self.featuriser.read_events(events, impressions, latest, unknown_ids)
         if new_events is None:
             return state
@@ -362,6 +395,10 @@ class Server:
             cells |= self.recommender.score_for_ranker(state, candidates, self.featuriser)
         if self._counter:
             cells[COUNTS] = self._counter.compute_counts(state.counts, candidates.fields, candidates.time)
+        if self.item_counts:
+            sums = self.item_counts.sum_fields(cells.pop(COUNTED_IDS), np.array([request.visible_before]))
+            (field,) = (field for field in self.featuriser.fitted.fields if field.name == ITEM_COUNTS)
+            cells[ITEM_COUNTS] = self.featuriser.fitted.scale(field, compute_features(self.item_counts.settings, sums))
         logits = self.ranker.score(state.ranker_state, cells, int(candidates.time[0]))
         return compute_scores(self._fitted_tasks, logits)
 
@@ -437,6 +474,10 @@ class Server:
                 "impression's outcomes are dated when they become known: `update(..., before=TIME)` leaves those for "
                 "later."
             )
+
+
+def _find_tomorrow() -> int:
+    return wall_clock.time_ns() // 1000 + DAY
 
 
 def _format_utc(microseconds: int) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.decisions import describe_decisions, list_decisions
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.item_counts.settings import describe_item_counts
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.scoring.task_metrics import Scores
@@ -79,7 +80,8 @@ class Job(abc.ABC):
 
     def describe(self) -> Iterator[str]:
         """Yields the lines that the terminal shows before the first step."""
-        return describe_decisions(self.list_decisions())
+        yield from describe_decisions(self.list_decisions())
+        yield from describe_item_counts(self.workdir.store, self.workdir.fitted, self.workdir.config)
 
     # The next two exist for a warm start, which keeps the model that it began with if no step improves on that.
     # A job of your own can leave both as they are.

@@ -14,7 +14,7 @@ from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import NO_OUTCOME, list_outcome_names
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import SPLITS, Store
-from hetero_mmoe.data.tally import count_ids
+from hetero_mmoe.data.tally import Tally, count_ids
 from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.tables.times import EARLIEST, SECOND
 
@@ -63,7 +63,7 @@ class ItemCountSettings:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ItemCountSettings":
-        return cls(**content | {"channels": [Channel(**channel) for channel in content["channels"]]})
+        return dataclasses.replace(cls(**content), channels=[Channel(**channel) for channel in content["channels"]])
 
 
 def read_settings(fitted: Fitted) -> ItemCountSettings | None:
@@ -112,6 +112,16 @@ def explain_absence(store: Store, config: Config) -> str | None:
     return None
 
 
+def describe_item_counts(store: Store, fitted: Fitted, config: Config) -> list[str]:
+    """Returns a line for the terminal, unless the log has no history or the user has turned the counts off."""
+    settings = read_settings(fitted)
+    if settings:
+        return [f"Item counts, among all users, of {', '.join(settings.fields)} (model.item_counts)."]
+    if config.model.item_counts and store.description.history:
+        return [f"There are no item counts, since {explain_absence(store, config)}."]
+    return []
+
+
 def choose_item_count_settings(store: Store, fields: list[str]) -> ItemCountSettings:
     """Reads only the events before the last training row."""
     training_times = store.impressions["time"][store.rows("train")]
@@ -143,11 +153,13 @@ def _choose_channels(description: Description, engagements: UInt64[np.ndarray, "
     if description.history.engagement:
         has_channel = np.isin(tally.ids, np.array([x for channel in channels for x in channel.engagements], np.uint64))
         is_telling = (tally.counts >= _LEAST_SHARE * len(engagements)) & (tally.counts < len(engagements))
-        others = tally._make(column[is_telling & ~has_channel] for column in tally)
+        others = Tally(*(column[is_telling & ~has_channel] for column in tally))
         channels += [Channel("engagement", [value]) for value in others.most_common(_MOST_ENGAGEMENTS)]
-    task = description.recommends
-    if task and task.engagement:
-        channels.append(Channel(task.name, tally.ids[is_target(task, tally.ids)].tolist()))
+    next_item = description.recommends
+    if next_item and next_item.engagement:
+        targets = tally.ids[is_target(next_item, tally.ids)].tolist()
+        if targets not in [channel.engagements for channel in channels]:
+            channels.append(Channel(next_item.name, targets))
     return channels
 
 

@@ -1,17 +1,19 @@
 """The items that a server may recommend: how a newer side table changes them, and how an export stores them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from jaxtyping import Bool, Float32, UInt64
+from jaxtyping import Bool, Float32, Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.catalogue import LATEST, hide_unknown_ids, item_columns
-from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.description import Description, same_column
+from hetero_mmoe.data.known_ids import KnownIds
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.top_items import Items, TopItems
@@ -48,6 +50,45 @@ def update_catalogue(
     return ServedCatalogue(items, names)
 
 
+def add_new_items(
+    catalogue: ServedCatalogue, runtime: Runtime, featuriser: Featuriser, texts: Mapping[int, str]
+) -> ServedCatalogue:
+    """Returns the catalogue with those of some items that are new. They are given as texts by fingerprint."""
+    old = catalogue.items
+    new_ids, new_names = find_new_items(old.ids, featuriser.description, featuriser.known_ids, texts)
+    if not len(new_ids):
+        return catalogue
+    assert old.is_known is not None
+    # No side table has them, or the catalogue would. So they share one vector, and only their counts tell them apart.
+    vector = _embed_items(runtime, featuriser, new_ids[:1], np.zeros(1, bool), width=old.vectors.shape[1])
+    places = np.searchsorted(old.ids, new_ids)
+    items = dataclasses.replace(
+        old,
+        ids=np.insert(old.ids, places, new_ids),
+        vectors=np.insert(old.vectors, places, vector, axis=0),
+        is_known=np.insert(old.is_known, places, False),
+    )
+    return ServedCatalogue(items, insert_names(catalogue.names, places, new_names))
+
+
+def find_new_items(
+    listed: UInt64[np.ndarray, " items"], description: Description, known: KnownIds, texts: Mapping[int, str]
+) -> tuple[UInt64[np.ndarray, " new"], list[str]]:
+    """Returns the items that are neither `listed` nor `known`, sorted. A known one that is not listed was removed."""
+    items = np.sort(np.fromiter(texts, np.uint64, len(texts)))
+    is_new = ids.positions(listed, items) < 0
+    name = same_column(description.item, dict.fromkeys(known, ""))
+    met = known[name].ids if name else None
+    if met is not None:
+        is_new &= ids.positions(met, items) < 0
+    return items[is_new], [texts[item] for item in items[is_new].tolist()]
+
+
+def insert_names(names: pa.Array, places: Int64[np.ndarray, " new"], new_names: list[str]) -> pa.Array:
+    order = np.insert(np.arange(len(names)), places, len(names) + np.arange(len(new_names)))
+    return pa.concat_arrays([names, pa.array(new_names, names.type)]).take(order)
+
+
 def _embed_items(
     runtime: Runtime,
     featuriser: Featuriser,
@@ -82,6 +123,7 @@ def write_catalogue(catalogue: ServedCatalogue, folder: ArrayFolder) -> None:
         "weights": items.repeat_weights,
         "is_known": items.is_known,
         "transition_weights": items.transition_weights,
+        "trend_weights": items.trend_weights,
     }
     folder.append("items", {name: array for name, array in arrays.items() if array is not None})
     if items.transitions:
@@ -104,6 +146,7 @@ def read_catalogue(folder: ArrayFolder, description: Description) -> ServedCatal
         is_known=arrays.get("is_known"),
         transitions=Transitions(**transition_arrays) if transition_arrays else None,
         transition_weights=arrays.get("transition_weights"),
+        trend_weights=arrays.get("trend_weights"),
     )
     names = pq.read_table(folder.path / _NAMES_FILE)["item"].combine_chunks()
     return ServedCatalogue(items, names)

@@ -97,7 +97,8 @@ class ItemTableReader:
         if len(unknown):
             self.notify(
                 f"Unknown ids in {reader.source.path}, which the catalogue lacks: {column} {len(unknown):,} of "
-                f"{len(names) - names.null_count:,} ({len(unknown.unique()):,} distinct), such as {unknown[0].as_py()!r}."
+                f"{len(names) - names.null_count:,} ({len(unknown.unique()):,} distinct), "
+                f"such as {unknown[0].as_py()!r}."
             )
         return numbers
 

@@ -12,6 +12,9 @@ from jaxtyping import Int64, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.history import find_visible_range
+from hetero_mmoe.data.item_counts.counts import count_store
+from hetero_mmoe.data.item_counts.events import list_item_events
+from hetero_mmoe.data.item_counts.settings import read_settings
 from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
 from hetero_mmoe.data.prepare.scoring_log import as_trained, build_for_scoring
@@ -23,6 +26,8 @@ from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer
 from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.next_item.pretraining import open_next_item_workdir
 from hetero_mmoe.next_item.top_items import ItemFilter, check_k, top_k
+from hetero_mmoe.next_item.trends import Trends
+from hetero_mmoe.serving.recommender.catalogue import find_new_items, insert_names
 from hetero_mmoe.serving.recommender.item_tables import IdColumn, ItemsByUser, ItemTableReader
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import Params, load_best_model
@@ -75,18 +80,32 @@ def open_recommendations(
     item_ids, item_names = newer.catalogue(
         next_item_workdir.store.recommended, store.texts(next_item_workdir.store.recommended)
     )
-    changes: dict[str, Any] = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
-    newer_store = dataclasses.replace(store, **changes)
-    item_reader = ItemTableReader(newer_store, known, item_ids, notation, notify)
-    allowed = item_reader.read_items_by_user(among)
-    excluded = item_reader.read_items_by_user(exclude)
+    newer_store = dataclasses.replace(store, sides=newer.sides, pools=newer.pools)
+    texts: dict[int, str] = {}
+
+    def keep_texts(fingerprints: UInt64[np.ndarray, " ids"], names: pa.Array) -> None:
+        texts.update(zip(fingerprints.tolist(), names.to_pylist(), strict=True))
 
     def make_filter(fingerprints: UInt64[np.ndarray, " users"]) -> ItemFilter:
         return ItemFilter(*(x.select(fingerprints) if isinstance(x, ItemsByUser) else x for x in (allowed, excluded)))
 
     with files.scratch() as scratch:
         user_source = None if users is None else _describe_user_table(store, users, notation)
-        log, notices, respeller = build_for_scoring(newer_store, known, None, events, notation, scratch, user_source)
+        settings = read_settings(workdir.fitted)
+        log, notices, respeller = build_for_scoring(
+            newer_store, known, None, events, notation, scratch, user_source, keep_texts if settings else None
+        )
+        item_counts = count_store(settings, store) if settings else None
+        if item_counts and events is not None:
+            item_counts = item_counts.add(list_item_events(item_counts.settings, log).with_texts(texts))
+            new_ids, new_names = find_new_items(item_ids, store.description, known, item_counts.texts)
+            places = np.searchsorted(item_ids, new_ids)
+            item_ids = np.insert(item_ids, places, new_ids)
+            item_names = insert_names(item_names, places, new_names)
+
+        item_reader = ItemTableReader(newer_store, known, item_ids, notation, notify)
+        allowed = item_reader.read_items_by_user(among)
+        excluded = item_reader.read_items_by_user(exclude)
         if user_source:
             audience = _read_users(store, [user_source], respeller)
         elif isinstance(allowed, ItemsByUser):
@@ -107,14 +126,17 @@ def open_recommendations(
         visible_before = np.full(len(audience.names), LATEST)
         start, end = find_visible_range(log.events, audience.fingerprints, visible_before).values()
         counts = UserCounts(len(audience.names), without_history=int((start == end).sum()))
+        changes: dict[str, Any] = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
         scorer = CatalogueScorer(next_item_workdir, dataclasses.replace(next_item_workdir.store, **changes), log)
-        batches = _find_top_items(scorer, params, k, start, end, audience, item_names, make_filter)
+        trends = Trends(item_counts, item_ids) if item_counts else None
+        batches = _find_top_items(scorer, params, trends, k, start, end, audience, item_names, make_filter)
         yield Recommendations(counts, batches)
 
 
 def _find_top_items(
     scorer: CatalogueScorer,
     params: Params,
+    trends: Trends | None,
     k: int,
     start: Int64[np.ndarray, " users"],
     end: Int64[np.ndarray, " users"],
@@ -130,7 +152,8 @@ def _find_top_items(
         user_vectors = scorer.encode_users(params, histories)
         for group in scorer.group_histories(histories):
             users = first + group
-            logits = items.scores(user_vectors[group], scorer.count_past_items(histories.take(group)))
+            past = scorer.count_past_items(histories.take(group))
+            logits = items.scores(user_vectors[group], past, trends.find_latest(past) if trends else None)
             row, rank, item, score = top_k(logits, k, make_filter(audience.fingerprints[users]))
             user_column = audience.names.take(users[row]).cast(pa.string())
             item_column = item_names.take(item).cast(pa.string())

@@ -36,6 +36,7 @@ def retrieve_candidates(
     featuriser: Featuriser,
     recommender: ServedRecommender,
     state: UserState,
+    visible_before: int,
     count: int | None,
     among: RawItems | None,
     exclude: RawItems | None,
@@ -51,7 +52,7 @@ def retrieve_candidates(
     check_k(count, "retrieve")
     allowed = None if among is None else read_item_set(featuriser, catalogue, among, "among")
     item_filter = read_item_filter(featuriser, catalogue, allowed, exclude, unknown_ids)
-    items = recommender.find_top_items(state, count, item_filter).item
+    items = recommender.find_top_items(state, count, item_filter, visible_before).item
     names = catalogue.names.take(items)
     if allowed is not None and allowed.table is not None:
         return names, allowed.take_rows(items)

@@ -1,15 +1,19 @@
 """A next-item model at the service of one user's requests."""
 
+import copy
 import dataclasses
 
 import numpy as np
 
 from hetero_mmoe.data.batching.cells import Cells
+from hetero_mmoe.data.catalogue import LATEST
+from hetero_mmoe.data.item_counts.counts import ItemCounts
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.next_item.past_items import PastItemCounter, unpack_past_items
 from hetero_mmoe.next_item.top_items import ItemFilter, TopItems, top_k
+from hetero_mmoe.next_item.trends import Trends
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser
-from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue, update_catalogue
+from hetero_mmoe.serving.recommender.catalogue import ServedCatalogue, add_new_items, update_catalogue
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.state import UserState
 
@@ -20,14 +24,31 @@ class ServedRecommender:
     Attributes:
         runtime: The network.
         catalogue: The items to recommend. A model that only gives its scores to a ranker has none.
+        trends: Those of its items, if the model has item counts.
     """
 
     def __init__(self, runtime: Runtime, catalogue: ServedCatalogue | None) -> None:
         self.runtime = runtime
         self.catalogue = catalogue
+        self.trends: Trends | None = None
         self._past_item_counter = None
         if catalogue:
             self._past_item_counter = PastItemCounter(*runtime.fitted.capacities.values())
+
+    def with_item_counts(self, counts: ItemCounts | None, featuriser: Featuriser) -> "ServedRecommender":
+        """Returns the recommender that follows these counts. An item of which they have a first event joins it."""
+        if self.catalogue is None or counts is None:
+            return self
+        served = copy.copy(self)
+        if self.trends is None or counts.texts is not self.trends.counts.texts:
+            served.catalogue = add_new_items(self.catalogue, self.runtime, featuriser, counts.texts)
+        assert served.catalogue is not None
+        has_same_sums = (
+            self.trends and served.catalogue is self.catalogue and self.trends.counts.logged is counts.logged
+        )
+        kept_sums = self.trends.kept_sums if self.trends and has_same_sums else {}
+        served.trends = Trends(counts, served.catalogue.items.ids, kept_sums)
+        return served
 
     def add_initial_parts(self, state: UserState) -> UserState:
         past_items = self._past_item_counter.initial_state if self._past_item_counter else ()
@@ -42,11 +63,16 @@ class ServedRecommender:
             past_items = self._past_item_counter.update(past_items, cells, events.time, keep_shapes)
         return dataclasses.replace(state, next_item_state=next_item_state, past_items=past_items)
 
-    def find_top_items(self, state: UserState, k: int, item_filter: ItemFilter) -> TopItems:
-        """Scores the whole catalogue for a user. Every request that recommends or retrieves does so here."""
+    def find_top_items(self, state: UserState, k: int, item_filter: ItemFilter, before: int = LATEST) -> TopItems:
+        """Scores the whole catalogue for a user. Every request that recommends or retrieves does so here.
+
+        The trend is that of the events before a time, by default of all.
+        """
         assert self.catalogue is not None
         user_vector = self.runtime.embed_user(state.next_item_state)
-        logits = self.catalogue.items.scores(user_vector, unpack_past_items(state.past_items))
+        past = unpack_past_items(state.past_items)
+        trend = self.trends.find_latest(past, before) if self.trends else None
+        logits = self.catalogue.items.scores(user_vector, past, trend)
         return top_k(logits, k, item_filter)
 
     def score_for_ranker(self, state: UserState, candidates: Featurised, featuriser: Featuriser) -> Cells:

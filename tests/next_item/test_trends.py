@@ -1,0 +1,110 @@
+"""A recommender on news, where an article lives for hours, and its trends against a slow loop."""
+
+import json
+
+import numpy as np
+import pytest
+
+import hetero_mmoe
+from hetero_mmoe import serving
+from hetero_mmoe.cli.main import main
+from hetero_mmoe.data.item_counts.counts import count_events
+from hetero_mmoe.data.item_counts.events import ItemEvents, find_previous_items
+from hetero_mmoe.data.item_counts.features import smooth_shares
+from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings
+from hetero_mmoe.hashing import scramble
+from hetero_mmoe.next_item.past_items import count_past_items
+from hetero_mmoe.next_item.trends import Trends
+from hetero_mmoe.tables.times import DAY, SECOND
+from tests.logs import START, describe
+
+CLICKS = 6000
+END = START + 60 * CLICKS
+
+
+def news():
+    """An article appears every half hour, and readers choose among the latest eight."""
+    random = np.random.default_rng(0)
+    minute = np.arange(CLICKS)
+    article = minute // 30 + random.integers(8, size=CLICKS)
+    users = random.integers(400, size=CLICKS)
+    return {
+        "user": [f"u{x}" for x in users],
+        "time": (START + 60 * minute).tolist(),
+        "item": [f"a{x}" for x in article],
+    }
+
+
+def train(folder, *flags):
+    keys = {"impressions": None, "features": None, "item": "item", "calendar": [], "history": {"events": "clicks.csv"}}
+    data = describe(folder, {"clicks": news()}, **keys, tasks={"next": {"kind": "next_item"}})
+    small = ["model.width=8", "model.ffn=8", "model.window=4", "train.steps=10", "train.eval_every=10", *flags]
+    main(["train", f"--data={data}", f"--workdir={folder}/run", *(f"--config.{flag}" for flag in small)])
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("news"))
+
+
+def test_articles_that_training_never_met_are_recommended(run):
+    results = json.loads((run / "metrics.json").read_text())
+    baselines = {name: tasks["next"]["hr@10"] for name, tasks in results["baselines"]["test"].items()}
+    assert list(baselines) == ["popularity", "own commonest", "trending", "own recent"]
+    assert results["items"]["test"]["new"]["next"]["hr@10"] > 0.9
+    assert baselines["trending"] > 0.9 > 0.1 > baselines["popularity"]
+
+
+def test_a_model_that_trails_the_trend_says_so_first(tmp_path, capsys):
+    results = json.loads((train(tmp_path, "model.item_counts=false") / "metrics.json").read_text())
+    assert results["test"]["next"]["hr@10"] < 0.5
+    assert "no better than the baseline 'trending'" in results["warnings"][0]
+    printed = capsys.readouterr().out
+    assert printed.index("no better than") < printed.rindex("popularity")
+
+
+def test_an_item_is_recommended_from_its_first_event_on_by_every_interface(run, tmp_path):
+    scoop = [{"user": f"r{i}", "time": END + i, "item": "scoop"} for i in range(30)]
+    main(["export", f"--workdir={run}", f"--output={tmp_path}/export"])
+    log = [dict(zip(news(), row, strict=True)) for row in zip(*news().values(), strict=True)]
+    batch = hetero_mmoe.load(run).recommend("u1", k=500, events=log + scoop)
+    own = [row for row in log if row["user"] == "u1"]
+    for path in (run, tmp_path / "export"):
+        server = serving.load(path)
+        assert "scoop" in server.count_items(scoop[:1]).recommend(events=own)["item"].to_pylist()
+        assert "scoop" not in server.recommend(500, events=own)["item"].to_pylist()
+        top = server.count_items(log[-99:] + scoop[20:]).count_items(scoop[:20]).recommend(500, events=own)
+        assert top["item"][0].as_py() == "scoop"
+        assert top["item"].to_pylist()[:10] == batch["item"].to_pylist()[:10]
+        np.testing.assert_allclose(top["score"], batch["score"], rtol=1e-3)
+
+
+def test_the_trends_at_any_times_equal_a_loop_over_the_events():
+    random = np.random.default_rng(0)
+    settings = ItemCountSettings(["item"], [], [2, 9, 90, 500, 700], True, [[0.4, 0.1, 0.2, 0.1, 0.1]], 1e-4)
+    items = np.sort(scramble(np.arange(1, 3001)))
+    user = np.sort(random.integers(1, 9, 900)).astype(np.uint64)
+    time = random.integers(10 * DAY // SECOND // 600, size=900) * 600 * SECOND + DAY
+    time = time[np.lexsort((time, user))]
+    item = items[random.integers(12, size=900) * 7]
+    previous = find_previous_items(user, time, item)
+    events = ItemEvents(time, user * 0, item[:, None], previous, np.full(900, None))
+    is_late = time > 9 * DAY
+    trends = Trends(count_events(settings, events.select(~is_late)).add(events.select(is_late)), items)
+
+    before = random.choice(time, 300) + random.choice([0, 1, DAY], 300)
+    latest = random.choice(item, 300)
+    past = count_past_items(np.arange(300), latest, before - 1, np.ones(300, int), np.ones(300, bool))
+    trend = trends.find(past, before)
+    successors = np.zeros((300, len(items), 2))
+    successors[trend.successors.history, trend.successors.item] = trend.successors.features
+    for row in range(0, 300, 7):
+        ages = np.maximum(before[row] - time, 0)[:, None] / SECOND
+        weights = 0.5 ** (ages / np.array([HALF_LIVES])) * (ages > 0)
+        sums = (items[:, None] == item[None]) @ weights
+        shares = smooth_shares(settings, sums, weights.sum(axis=0)[None]) @ settings.trend[0] + 1e-4
+        np.testing.assert_allclose(trend.log_shares[row], np.log(shares), atol=1e-3)
+        followed = ((items[:, None] == item[None]) & (previous == latest[row])[None]) @ weights[:, [1, 3]]
+        expected = np.log1p(followed / (followed.sum(axis=0)[None] + 3) / shares[:, None])
+        np.testing.assert_allclose(successors[row], expected, atol=1e-3)

@@ -1,0 +1,71 @@
+"""A ranker's item counts give the same scores in `predict`, a server and an export, and go on in a warm start."""
+
+import numpy as np
+import pytest
+
+import hetero_mmoe
+from hetero_mmoe import serving
+from hetero_mmoe.cli.main import main
+from tests.logs import START, describe
+from tests.runs import refusal
+
+ROWS = 8000
+KEYS = {"item": "item", "calendar": [], "history": {"delay": "1m"}}
+PER_USER = {"split": {"valid": 0.1, "test": 0.1, "per_user": True}}
+SMALL = {"model.encoder": "none", "model.aggregates": False, "model.experts": "mlp", "model.width": 8}
+
+
+def log():
+    """Of eight ads, two are on offer and clicked, and those change every five hours."""
+    random = np.random.default_rng(0)
+    offers = np.array([random.permutation(8)[:2] for _ in range(ROWS // 300 + 1)])
+    rows = []
+    for minute, item in enumerate(random.integers(8, size=ROWS)):
+        click = random.random() < (0.9 if item in offers[minute // 300] else 0.1)
+        rows.append({"user": f"u{minute % 997}", "time": START + 60 * minute, "item": f"i{item}", "click": int(click)})
+    return rows
+
+
+def write(folder, rows, **keys):
+    return describe(folder, {"shown": {key: [row[key] for row in rows] for key in rows[0]}}, **KEYS | keys)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("offers")
+    config = SMALL | {"train.steps": 150, "train.eval_every": 150, "train.learning_rate": 0.01}
+    return hetero_mmoe.fit(write(folder, log()[:7000]), config=config, workdir=folder / "run")
+
+
+def test_a_ranker_learns_what_only_other_users_rows_tell(model):
+    assert model.metrics["test"]["click"]["auc"] > 0.75
+    effects = model.explain(log()[6900:7000]).effects["click"]
+    assert np.abs(effects["@item_counts"]).mean() > 3 * np.abs(effects["item"]).mean()
+
+
+def test_later_events_move_the_scores_of_all_users_alike_everywhere(model, tmp_path):
+    rows = log()
+    asked = [row | {"user": "new"} for row in rows[100::400]]
+    stale = model.predict(asked)["p_click"].to_numpy()
+    live = model.predict(asked, events=rows[6500:])["p_click"].to_numpy()
+    np.testing.assert_allclose(live[:-2], stale[:-2], atol=1e-6)
+    assert np.abs(live[-2:] - stale[-2:]).min() > 1e-3
+
+    main(["export", f"--workdir={model.workdir}", f"--output={tmp_path}/export"])
+    for path in (model.workdir, tmp_path / "export"):
+        server = serving.load(path)
+        counting = server.count_items(rows[7500:]).count_items(rows[6900:7500])
+        for own, expected in [(server, stale), (counting, live)]:
+            scores = [own.score([row], events=[])["p_click"][0].as_py() for row in asked]
+            np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def test_a_warm_start_goes_on_counting_and_refuses_a_split_that_would_leak(model, tmp_path, capsys):
+    rows = log()
+    start = ["train", f"--init_from={model.workdir}"]
+    main([*start, f"--data={write(tmp_path / 'day', rows[7000:])}", f"--workdir={tmp_path}/warm"])
+    counts = serving.load(tmp_path / "warm").item_counts
+    assert counts.sum_log(np.array([counts.latest + 1]))[0, 0, -1] == ROWS
+
+    by_user = write(tmp_path / "users", [row | {"user": f"u{i % 9}"} for i, row in enumerate(rows[7000:])], **PER_USER)
+    assert "its item counts need" in refusal([*start, f"--data={by_user}", f"--workdir={tmp_path}/leak"], capsys)
