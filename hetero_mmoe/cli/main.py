@@ -65,6 +65,7 @@ _PATHS = (
     "users",
     "items",
     "among",
+    "exclude",
     "pipeline",
     "score",
 )

@@ -1,13 +1,11 @@
 """Writes each user's best items, or each item's most similar ones, from a model with a next_item task."""
 
-from pathlib import Path
-
 from absl import flags
 
 from hetero_mmoe.cli import settings
 from hetero_mmoe.cli.predict import define_exact_ids
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.storage import files, outputs
+from hetero_mmoe.storage import files
 from hetero_mmoe.tables.notation import Notation
 
 EXAMPLE = "recommend --workdir=runs/next --k=10 --output=top.csv"
@@ -42,79 +40,27 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     from hetero_mmoe.devices import runtime
-    from hetero_mmoe.storage.table_writer import check_name
+    from hetero_mmoe.serving.recommender.recommend import recommend
+    from hetero_mmoe.serving.recommender.similar import write_similar
 
+    items = values["items"].value
     if values.similar and (values.users or values.events):
         raise InputError("--similar compares items, and takes no --users or --events. Name the items with --items.")
-    if values["items"].value and not values.similar:
+    if items and not values.similar:
         raise InputError("--items is for --similar. To recommend only some items, pass them as --among.")
-    output = files.expand_path(values.output)
-    check_name(output)
-    inputs = [values[name].value for name in ("users", "items", "among", "exclude")]
-    for table in [*inputs, *values.events, *settings.tables(values).values()]:
-        if table:
-            outputs.check_not_input(output, str(table))
-
     runtime.set_up()
+    workdir = files.expand_path(values.workdir)
+    output = files.expand_path(values.output)
     notation = Notation(**settings.notation(values), exact_ids=values.exact_ids)
+    tables = settings.tables(values)
     if values.similar:
-        _write_similar_items(values, output, notation)
-    else:
-        _write_recommendations(values, output, notation)
+        count = write_similar(workdir, output, values.k, items, values.among, values.exclude, tables, notation, print)
+        print(f"Wrote up to {values.k:,} similar items for each of {count:,} items to {output}.")
+        return
 
-
-def _write_recommendations(values: flags.FlagValues, output: Path, notation: Notation) -> None:
-    from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
-    from hetero_mmoe.storage.table_writer import table_writer
-    from hetero_mmoe.storage.workdir import open_workdir
-
-    workdir = open_workdir(files.expand_path(values.workdir))
-    outputs.check_table(output, SCHEMA.names, ("rank", "score"))
-    with (
-        open_recommendations(
-            workdir,
-            values.k,
-            _locate(values, "users") if values.users else None,
-            [str(files.expand_path(table)) for table in values.events] or None,
-            settings.tables(values),
-            notation,
-            print,
-            _locate(values, "among"),
-            _locate(values, "exclude"),
-        ) as (counts, batches),
-        table_writer(output, SCHEMA, print) as write,
-    ):
-        for batch in batches:
-            write(batch)
+    counts = recommend(
+        workdir, output, values.k, values.users, values.events, print, notation, tables, values.among, values.exclude
+    )
     print(f"Wrote up to {values.k:,} items for each of {counts.users:,} users to {output}.")
     if counts.without_history:
         print(f"{counts.without_history:,} of them have no event, and get what new users start with.")
-
-
-def _write_similar_items(values: flags.FlagValues, output: Path, notation: Notation) -> None:
-    from hetero_mmoe.serving.recommender.similar import SCHEMA, find_similar
-    from hetero_mmoe.storage.table_writer import table_writer
-
-    outputs.check_table(output, SCHEMA.names, ("rank", "score"))
-    count, batches = find_similar(
-        files.expand_path(values.workdir),
-        values.k,
-        _locate(values, "items"),
-        _locate(values, "among"),
-        _locate(values, "exclude"),
-        settings.tables(values),
-        notation,
-        print,
-    )
-    with table_writer(output, SCHEMA, print) as write:
-        for batch in batches:
-            write(batch)
-    print(f"Wrote up to {values.k:,} similar items for each of {count:,} items to {output}.")
-
-
-def _locate(values: flags.FlagValues, name: str) -> str | None:
-    """An empty value is refused: `--among=$FILE` with a variable that is not set must not allow every item."""
-    path = values[name].value
-    if path == "":
-        raise InputError(f"--{name} is empty. Name a table, or leave the flag out.")
-    return None if path is None else str(files.expand_path(path))

@@ -161,6 +161,7 @@ class Server:
             items, candidates = retrieval.retrieve_candidates(
                 self.featuriser, self.get_recommender(), state, visible_before, retrieve, among, exclude, unknown_ids
             )
+            retrieval.check_features(self.featuriser, candidates, context)
             ranking = self.rank(candidates, context, state=state, by=by, bid=bid, unknown_ids=unknown_ids)
             return retrieval.name_items(ranking, items)
         if any(argument is not None for argument in (retrieve, among, exclude)):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Int64
+from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
@@ -26,9 +26,11 @@ RawItems = Any
 class ItemSet:
     """Items that `Server.read_items` has looked up. A request that takes them spends no time on their ids."""
 
+    featuriser: Featuriser  # which spelled their ids
     catalogue: ServedCatalogue
+    fingerprints: UInt64[np.ndarray, " rows"]  # of all ids, as they were given
     numbers: ItemNumbers  # sorted and distinct
-    unknown_ids: Counter[str]  # how many ids the catalogue lacks, under the item's column
+    unknown_ids: Counter[str]  # how many of the ids the catalogue lacks, under the item's column
     table: ObjectTable | None  # the rows, if the items came as rows
     first_rows: Int64[np.ndarray, " some"]  # where each of `numbers` is first named
 
@@ -45,29 +47,40 @@ class ItemSet:
 def read_item_set(featuriser: Featuriser, catalogue: ServedCatalogue, items: RawItems, argument: str) -> ItemSet:
     """Reads the ids like cells of the log. Empty cells are left out. Messages call the items by their `argument`."""
     if isinstance(items, ItemSet):
-        if items.catalogue is not catalogue:
+        if items.featuriser is not featuriser:
             raise InputError(f"`{argument}` was read by another server. Call this one's `read_items`.")
-        return items
+        if items.catalogue is catalogue:
+            return items
+        return _look_up(featuriser, catalogue, items.fingerprints, items.table)  # events have brought new items
     if isinstance(items, os.PathLike):
         raise InputError(f"`{argument}` cannot be a path. Pass ids, or a DataFrame with the item's column.")
 
     column = str(featuriser.description.item)
     table = ObjectTable(items if are_rows(items) else {column: list_ids(items)}, argument)
     fingerprints = ids.fingerprint(featuriser.respell(column, _read_ids(featuriser, table)))
+    return _look_up(featuriser, catalogue, fingerprints, table if are_rows(items) else None)
 
+
+def _look_up(
+    featuriser: Featuriser,
+    catalogue: ServedCatalogue,
+    fingerprints: UInt64[np.ndarray, " rows"],
+    table: ObjectTable | None,
+) -> ItemSet:
     # Sorted ids are found several times as fast in a large catalogue, and their numbers come out sorted.
     rows = np.argsort(fingerprints)
-    fingerprints = fingerprints[rows]
-    numbers = ids.positions(catalogue.items.ids, fingerprints)
-    unknown = int(np.count_nonzero((numbers < 0) & (fingerprints != ids.MISSING)))
+    numbers = ids.positions(catalogue.items.ids, fingerprints[rows])
+    unknown = int(np.count_nonzero((numbers < 0) & (fingerprints[rows] != ids.MISSING)))
     rows = rows[numbers >= 0]
     numbers = numbers[numbers >= 0]
     starts = np.flatnonzero(np.diff(numbers, prepend=-1))
     return ItemSet(
+        featuriser,
         catalogue,
+        fingerprints,
         numbers[starts],
-        Counter({column: unknown} if unknown else {}),
-        table if are_rows(items) else None,
+        Counter({str(featuriser.description.item): unknown} if unknown else {}),
+        table,
         first_rows=np.minimum.reduceat(rows, starts),
     )
 

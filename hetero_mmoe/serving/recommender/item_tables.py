@@ -1,7 +1,8 @@
 """The tables that name items for a batch, as `--among` does. With the user's column, each user has their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,11 @@ from hetero_mmoe.data.id_matching import KnownColumn, match_ids
 from hetero_mmoe.data.known_ids import KnownIds, with_side_keys
 from hetero_mmoe.data.prepare.table_ids import AS_A_FLAG, Renames
 from hetero_mmoe.data.ranges import expand_ranges
+from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.top_items import ItemNumbers, ItemPairs
-from hetero_mmoe.tables.frames import Location
+from hetero_mmoe.storage import outputs
+from hetero_mmoe.storage.table_writer import check_name
+from hetero_mmoe.tables.frames import Location, locate
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
 
@@ -95,10 +99,10 @@ class ItemTableReader:
         numbers = ids.positions(self.catalogue, self._fingerprint(reader, names, column))
         unknown = names.filter(numbers < 0).drop_null()
         if len(unknown):
+            total = len(names) - names.null_count
             self.notify(
                 f"Unknown ids in {reader.source.path}, which the catalogue lacks: {column} {len(unknown):,} of "
-                f"{len(names) - names.null_count:,} ({len(unknown.unique()):,} distinct), "
-                f"such as {unknown[0].as_py()!r}."
+                f"{total:,} ({len(unknown.unique()):,} distinct), such as {unknown[0].as_py()!r}."
             )
         return numbers
 
@@ -143,6 +147,22 @@ class ItemTableReader:
         known = with_side_keys(self.known, self.model.description, self.model.sides)
         name = same_column(column, dict.fromkeys(known, ""))
         return known[name] if name else KnownColumn(self.catalogue)
+
+
+def check_output(output: Path, schema: pa.Schema, inputs: Iterable[object]) -> None:
+    """Refuses to write a batch's result over one of its `inputs`, or over any file but an earlier result."""
+    check_name(output)
+    for table in inputs:
+        if table:
+            outputs.check_not_input(output, str(table))
+    outputs.check_table(output, schema.names, ("rank", "score"))
+
+
+def locate_file(path: str | None, argument: str) -> Location | None:
+    """An empty path is refused: `--among=$FILE` with a variable that is not set must not allow every item."""
+    if path == "":
+        raise InputError(f"`{argument}` is empty. Name a table, or leave it out.")
+    return None if path is None else locate(path, argument)
 
 
 def _find_event_notation(description: Description) -> Notation:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +29,17 @@ from hetero_mmoe.next_item.pretraining import open_next_item_workdir
 from hetero_mmoe.next_item.top_items import ItemFilter, check_k, top_k
 from hetero_mmoe.next_item.trends import Trends
 from hetero_mmoe.serving.recommender.catalogue import find_new_items, insert_names
-from hetero_mmoe.serving.recommender.item_tables import IdColumn, ItemsByUser, ItemTableReader
+from hetero_mmoe.serving.recommender.item_tables import (
+    IdColumn,
+    ItemsByUser,
+    ItemTableReader,
+    check_output,
+    locate_file,
+)
 from hetero_mmoe.storage import files
 from hetero_mmoe.storage.saved_model import Params, load_best_model
-from hetero_mmoe.storage.workdir import Workdir
+from hetero_mmoe.storage.table_writer import table_writer
+from hetero_mmoe.storage.workdir import Workdir, open_workdir
 from hetero_mmoe.tables.frames import Location
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader, Source
@@ -48,6 +56,34 @@ class UserCounts(NamedTuple):
 class Recommendations(NamedTuple):
     counts: UserCounts
     batches: Iterator[pa.RecordBatch]  # of `SCHEMA`. They are computed as they are read
+
+
+def recommend(
+    workdir: Path,
+    output: Path,
+    k: int = 10,
+    users: str | None = None,
+    events: Sequence[str] = (),
+    notify: Callable[[str], object] = lambda _: None,
+    notation: Notation | None = None,
+    tables: TableFiles | None = None,
+    among: str | None = None,
+    exclude: str | None = None,
+) -> UserCounts:
+    """Writes what `open_recommendations` gives for a workdir's path and some files."""
+    check_k(k)
+    check_output(output, SCHEMA, [users, among, exclude, *events, *(tables or {}).values()])
+    trained = open_workdir(workdir)
+    user_file = str(files.expand_path(users)) if users else None
+    event_files = [str(files.expand_path(table)) for table in events] or None
+    item_files = locate_file(among, "among"), locate_file(exclude, "exclude")
+    with (
+        open_recommendations(trained, k, user_file, event_files, tables, notation, notify, *item_files) as found,
+        table_writer(output, SCHEMA, notify) as write,
+    ):
+        for batch in found.batches:
+            write(batch)
+    return found.counts
 
 
 @contextlib.contextmanager

@@ -59,6 +59,22 @@ def retrieve_candidates(
     return names, {str(featuriser.description.item): names}
 
 
+def check_features(featuriser: Featuriser, candidates: dict[str, pa.Array], context: Mapping[str, Any] | None) -> None:
+    """Says where a feature can come from, since the caller has no candidates to add it to."""
+    description = featuriser.description
+    table = ObjectTable(candidates, "among", context)
+    if not table.length:
+        return
+    given = Reader(Source(table.name, table=table)).present(description.features)
+    joined = {slot for side in featuriser.sides for slot in side}
+    for name in description.features:
+        if name not in given and name not in description.left_out and description.slot(name) not in joined:
+            raise InputError(
+                f"The retrieved items have no {name!r}, and no side table has it. Put it into `context`, where it may "
+                "be null, or pass `among` as rows that have it."
+            )
+
+
 def name_items(ranking: pa.Table, items: pa.Array) -> pa.Table:
     """Returns the ranking of the retrieved `items` with each row's `item`. A task's column of that name is renamed."""
     ranking = ranking.rename_columns(["expected_item" if name == "item" else name for name in ranking.column_names])

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from hetero_mmoe.data.prepare.newer_tables import TableFiles
 from hetero_mmoe.next_item.top_items import ItemFilter, ItemNumbers, check_k
 from hetero_mmoe.serving.loading import open_server
-from hetero_mmoe.serving.recommender.item_tables import ItemTableReader
+from hetero_mmoe.serving.recommender.item_tables import ItemTableReader, check_output, locate_file
 from hetero_mmoe.serving.server import Server
+from hetero_mmoe.storage.table_writer import table_writer
 from hetero_mmoe.tables.frames import Location
 from hetero_mmoe.tables.notation import Notation
 
@@ -23,6 +24,27 @@ _MOST_COSINES = 2**24  # at once
 class Neighbours(NamedTuple):
     items: int  # how many were asked about, and can have neighbours
     batches: Iterator[pa.RecordBatch]  # of `SCHEMA`. They are computed as they are read
+
+
+def write_similar(
+    path: Path,
+    output: Path,
+    k: int,
+    items: str | None,
+    among: str | None,
+    exclude: str | None,
+    tables: TableFiles,
+    notation: Notation,
+    notify: Callable[[str], object],
+) -> int:
+    """Writes what `find_similar` gives for some files, and returns for how many items."""
+    check_output(output, SCHEMA, [items, among, exclude, *tables.values()])
+    item_files = locate_file(items, "items"), locate_file(among, "among"), locate_file(exclude, "exclude")
+    neighbours = find_similar(path, k, *item_files, tables, notation, notify)
+    with table_writer(output, SCHEMA, notify) as write:
+        for batch in neighbours.batches:
+            write(batch)
+    return neighbours.items
 
 
 def find_similar(
