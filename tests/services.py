@@ -63,8 +63,11 @@ class Client:
 
 @contextlib.contextmanager
 def in_a_thread(path, states, tables=None, token="", without_log=False):
-    with contextlib.closing(open_database(str(states))) as database:
-        app = application(Service(path, tables or {}, database, without_log), token)
+    with (
+        contextlib.closing(open_database(str(states))) as database,
+        contextlib.closing(Service(path, tables or {}, database, without_log)) as service,
+    ):
+        app = application(service, token)
         server = uvicorn.Server(server_config(app))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             (thread := threading.Thread(target=server.run, args=[[listener]])).start()

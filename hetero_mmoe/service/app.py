@@ -119,7 +119,8 @@ async def _refusal(_: Request, error: Exception) -> Response:
         case HTTPException():
             return _json({"error": error.detail}, error.status_code, error.headers)
     statuses = {UnavailableError: 503, MisfitError: 409, ReloadError: 409, ClientDisconnect: 400}
-    return _json({"error": str(error)}, statuses.get(type(error), 422))
+    status = next((status for kind, status in statuses.items() if isinstance(error, kind)), 422)
+    return _json({"error": str(error)}, status)
 
 
 async def _failure(_: Request, error: Exception) -> Response:

@@ -39,8 +39,16 @@ _WHOLE_LOG = ids.MISSING  # no user has this key. Under it, `rebuild` marks that
 _REBUILD = "Run `rebuild` with the export's workdir and this --states."
 
 
+class _DamagedLogError(UnavailableError):
+    """The copy of a user's logged events, which `rebuild` made for an export, fails its checksum."""
+
+
 class UserHistories:
-    """Keeps the states of `server`'s users in a database."""
+    """Keeps the states of `server`'s users in a database.
+
+    Attributes:
+        server: `LiveCounts` replaces it by copies that differ only in their item counts.
+    """
 
     def __init__(self, server: Server, database: Database) -> None:
         self.server = server
@@ -95,15 +103,18 @@ class UserHistories:
         times = {}
         in_log = set()
         for user in users:
-            logged = None
-            if self._rules:
-                with contextlib.suppress(UnavailableError):  # a damaged copy is no reason to keep it
-                    logged = self._read_logged_events(user, *self._database.revisions([user]))
+            logged = self.read_undamaged_log(user, *self._database.revisions([user])) if self._rules else None
             times[user] = tombstone_time(logged)
             if logged:
                 in_log.add(user)
         posted = self._database.erase(times)
         return in_log | {user for user, entries in posted.items() if entries}
+
+    def read_undamaged_log(self, user: int, revision: Revision) -> Featurised | None:
+        """Returns a user's logged events, for work that a damaged copy of them must not stop."""
+        with contextlib.suppress(_DamagedLogError):
+            return self._read_logged_events(user, revision)
+        return None
 
     def rebuild(self, users: Sequence[int]) -> None:
         """Writes the states of some users of the log, and their events of it, which an export will need."""
@@ -178,7 +189,7 @@ class UserHistories:
             return None
         events = unpack_events(data, self.server.identity)
         if events is None:
-            raise UnavailableError(f"This user's logged events are damaged in the database. {_REBUILD}")
+            raise _DamagedLogError(f"This user's logged events are damaged in the database. {_REBUILD}")
         return events
 
     def _read_new_entries(self, user: int, snapshot: Snapshot) -> Snapshot | None:

@@ -1,42 +1,116 @@
-"""The rows of a user's journal as a model's events."""
+"""The rows of users' journals as a model's events."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+from jaxtyping import UInt64
+
+from hetero_mmoe.data.description import Description
+from hetero_mmoe.data.item_counts.events import ItemEvents
+from hetero_mmoe.data.spelling import as_array
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.service.posted import TABLES, Row, outcome_columns
+from hetero_mmoe.service.posted import Row, outcome_columns
 from hetero_mmoe.serving.featuriser import Featurised, Featuriser, merge_events
 from hetero_mmoe.tables.header import folded
+
+_ROWS_AT_A_TIME = 8192
+_Events = TypeVar("_Events")
 
 
 class MisfitError(InputError):
     """A model cannot read a row that an earlier model took."""
 
 
+class _Parsed(NamedTuple):
+    table: str
+    cells: Row
+
+
 def events_of(featuriser: Featuriser, rows: Sequence[str]) -> Featurised | None:
+    """Reads rows of one journal."""
     description = featuriser.description
-    history = description.history
-    if not (rows and history):
+    if not (rows and description.history):
         return None
-    is_read = {"events": history.events, "impressions": history.from_impressions}
+    parts = []
+    for part in _read_apart(description, featuriser.read_events, _parse(description, rows)):
+        if isinstance(part, InputError):
+            raise MisfitError(
+                f"The model cannot read an event that was posted for this user ({part}) "
+                "A model with other columns needs --states of its own."
+            )
+        parts.append(part)
+    return merge_events(parts)
+
+
+def read_item_events(
+    featuriser: Featuriser, journals: Mapping[int, Sequence[str]]
+) -> Iterator[tuple[UInt64[np.ndarray, " events"], ItemEvents] | InputError]:
+    """Yields events with the users whose journals have them, and an error for each row that the model cannot read.
+
+    A call of the featuriser is costly, so it gets the rows of many users.
+    """
+    rows = list(itertools.chain.from_iterable(journals.values()))
+    owners = np.array(list(journals), np.uint64).repeat([len(journal) for journal in journals.values()])
+    for start in range(0, len(rows), _ROWS_AT_A_TIME):
+        batch = slice(start, start + _ROWS_AT_A_TIME)
+        for owner, group in _group_rows(featuriser, _parse(featuriser.description, rows[batch]), owners[batch]):
+            for part in _read_apart(featuriser.description, featuriser.read_item_events, group):
+                if isinstance(part, InputError):
+                    yield part
+                elif part:
+                    users, events = part
+                    yield (users if owner is None else np.full_like(users, owner)), events
+
+
+def _parse(description: Description, rows: Sequence[str]) -> list[_Parsed]:
+    history = description.history
+    assert history is not None
     # A row lacks its empty cells, and any column that is newer than it.
     keys = [name for table in description.tables for name in table.key]
     columns = [*history.features, *outcome_columns(description), *keys, *filter(None, [history.engagement])]
     absent = dict.fromkeys(map(folded, columns))
     absent |= {folded(label.column): 0 for label in description.labels if label.column}
-    parsed = json.loads(f"[{','.join(rows)}]")
-    return _featurised(featuriser, [(table, absent | cells) for table, cells in parsed if is_read[table]])
+    return [_Parsed(table, absent | cells) for table, cells in json.loads(f"[{','.join(rows)}]")]
 
 
-def _featurised(featuriser: Featuriser, rows: list[tuple[str, Row]]) -> Featurised | None:
-    """Rows of several requests may spell times in ways that cannot share a column. Those are read apart."""
+def _group_rows(
+    featuriser: Featuriser, rows: list[_Parsed], owners: UInt64[np.ndarray, " rows"]
+) -> Iterator[tuple[int | None, list[_Parsed]]]:
+    """Yields rows to read in one call, with the user whose journal has them, or None if their own cells tell that.
+
+    They do not if a replica with another model has filed a spelling under another user.
+    """
+    user_column = folded(str(featuriser.description.user))
+    spellings = [str(row.cells.get(user_column, "")) for row in rows]
+    is_misfiled = featuriser.fingerprint_users(as_array(spellings)) != owners
+    for owner in np.unique(owners[is_misfiled]):
+        yield int(owner), list(itertools.compress(rows, is_misfiled & (owners == owner)))
+
+    # Times that are spelled alike come to lie together, so that `_read_apart` separates the spellings in few calls.
+    time_column = folded(str(featuriser.description.time))
+    others = itertools.compress(rows, ~is_misfiled)
+    yield None, sorted(others, key=lambda row: len(repr(row.cells.get(time_column))))
+
+
+def _read_apart(
+    description: Description, read: Callable[[list[Row], list[Row]], _Events], rows: list[_Parsed]
+) -> Iterator[_Events | InputError]:
+    """Yields the events of some rows at a time, and an error for each row that cannot be read even alone.
+
+    Rows of several requests may spell times in ways that cannot share a column, so a call that fails is split in two.
+    """
+    history = description.history
+    assert history is not None
+    events = [row.cells for row in rows if row.table == "events" and history.events]
+    impressions = [row.cells for row in rows if row.table == "impressions" and history.from_impressions]
     try:
-        events, impressions = ([cells for name, cells in rows if name == table] for table in TABLES)
-        return featuriser.read_events(events, impressions)
+        yield read(events, impressions)
     except InputError as error:
         if len(rows) == 1:
-            raise MisfitError(
-                f"The model cannot read an event that was posted for this user ({error}) "
-                "A model with other columns needs --states of its own."
-            ) from None
-    return merge_events([_featurised(featuriser, part) for part in (rows[: len(rows) // 2], rows[len(rows) // 2 :])])
+            yield error
+        else:
+            yield from _read_apart(description, read, rows[: len(rows) // 2])
+            yield from _read_apart(description, read, rows[len(rows) // 2 :])

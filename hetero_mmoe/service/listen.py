@@ -23,8 +23,11 @@ def serve(
 ) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests under way are answered."""
     token = os.environ.get(TOKEN, "").strip()
-    with _bind(host, port, token) as listener, contextlib.closing(open_database(states)) as database:
-        service = Service(path, tables, database, without_log, say)
+    with (
+        _bind(host, port, token) as listener,
+        contextlib.closing(open_database(states)) as database,
+        contextlib.closing(Service(path, tables, database, without_log, say)) as service,
+    ):
         config = server_config(application(service, token))
         listener.listen(config.backlog)
         address, port = listener.getsockname()[:2]

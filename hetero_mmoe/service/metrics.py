@@ -3,7 +3,7 @@
 import time
 from collections.abc import Container, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _PREFIX = "hetero_mmoe"
@@ -22,6 +22,12 @@ class Metrics:
         self.events = Counter(f"{_PREFIX}_events", "Rows added to users' journals.", registry=registry)
         self.forgotten = Counter(f"{_PREFIX}_users_forgotten", "Users who were erased.", registry=registry)
         self.rebuilt = Counter(f"{_PREFIX}_states_rebuilt", "Requests that read a whole history.", registry=registry)
+        self.counts_age = Gauge(
+            f"{_PREFIX}_item_counts_age_seconds", "Since the item counts last had all posted rows.", registry=registry
+        )
+        self.uncounted = Counter(
+            f"{_PREFIX}_item_counts_unreadable_rows", "Rows that item counts had to leave out.", registry=registry
+        )
         self._unknown = Counter(f"{_PREFIX}_unknown_ids", "Ids that training never met.", ["field"], registry=registry)
 
     def count_unknown(self, counts: Mapping[str, int]) -> None:

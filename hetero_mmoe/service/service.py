@@ -15,6 +15,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.service import bodies, posted
 from hetero_mmoe.service.database import Database, UnavailableError
 from hetero_mmoe.service.histories import UserHistories
+from hetero_mmoe.service.live_counts import LiveCounts
 from hetero_mmoe.service.metrics import Metrics
 from hetero_mmoe.service.spellings import keys_by_person, regroup_journals
 from hetero_mmoe.serving.featuriser import Featuriser
@@ -56,7 +57,13 @@ class Service:
         self._say = say
         self._room_needed = 0  # in bytes, after the database has refused events
         self.metrics = Metrics()
+        self._live_counts: LiveCounts | None = None
         self._load_model(compares_tables=False)
+
+    def close(self) -> None:
+        """Stops following the database, which stays open."""
+        if self._live_counts:
+            self._live_counts.close()
 
     def score(self, body: bodies.Score) -> dict[str, Any]:
         """Scores one user's candidates, in their order."""
@@ -131,6 +138,7 @@ class Service:
         except UnavailableError:
             self._room_needed = max(_LEAST_ROOM_BYTES, _ROOM_FOR_A_BYTE * len(body.model_dump_json()))
             raise
+        self._catch_up()  # also after a retry, since another replica may have taken the first try
         self.metrics.events.inc(added)
         self.metrics.count_unknown(unknown_ids)
         repeated = sum(map(len, entries.values())) - added
@@ -148,6 +156,7 @@ class Service:
         regroup_journals(featuriser, self._database)  # a replica with another model may have posted meanwhile
         people = keys_by_person(featuriser, self._database, texts)
         had_history = histories.erase(set().union(*people))
+        self._catch_up()
         notices = self._database.scrub()
         forgotten = sum(not keys.isdisjoint(had_history) for keys in people)
         self.metrics.forgotten.inc(forgotten)
@@ -186,15 +195,27 @@ class Service:
         histories = UserHistories(server, self._database)
         notices += histories.join_database(self._without_log)
         server.compile()
+        live_counts = LiveCounts(histories, self._database, self.metrics)
         regroup_journals(server.featuriser, self._database)  # last, since the model in use may group them otherwise
 
+        live_counts.start()
+        outdated_counts = self._live_counts
+        self._live_counts = live_counts
         self.histories = histories
+        if outdated_counts:
+            outdated_counts.close()
+        self.metrics.counts_age.set_function(live_counts.measure_age)
         self.metrics.model.info({"model": histories.model})
         counted_columns = [name for name, known in server.featuriser.known_ids.items() if known.ids is not None]
         self.metrics.count_unknown(dict.fromkeys(counted_columns, 0))  # a rate needs the series from its start
         for notice in notices:
             self._say(notice)
         return notices
+
+    def _catch_up(self) -> None:
+        """Waits for the item counts to have what was just written, so that the client's next request sees it."""
+        if self._live_counts:
+            self._live_counts.catch_up()
 
     def _refuse_broken_tables(self, featuriser: Featuriser) -> None:
         """A file that is half written is still a valid table, so each is compared with the one in use."""

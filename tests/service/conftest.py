@@ -38,12 +38,18 @@ def states(request, tmp_path):
         yield location
 
 
+@pytest.fixture
+def released_shop(request):
+    """A test may name another release than that of the first format."""
+    return RELEASED.parents[1] / getattr(request, "param", "v5") / "shop"
+
+
 @pytest.fixture(params=["sqlite", "redis"])
-def released_states(request, tmp_path):
+def released_states(request, released_shop, tmp_path):
     if request.param == "sqlite":
-        yield str(shutil.copy(RELEASED / "states.sqlite", tmp_path))
+        yield str(shutil.copy(released_shop / "states.sqlite", tmp_path))
         return
     with redis_url(tmp_path) as url, redis.Redis.from_url(url) as client:
-        for command in json.loads((RELEASED / "redis.json").read_text()):
+        for command in json.loads((released_shop / "redis.json").read_text()):
             client.execute_command(*map(bytes.fromhex, command))
         yield url
