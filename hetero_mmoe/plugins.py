@@ -12,7 +12,8 @@ from jaxtyping import Int
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.description import Description
-from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS, Fitted
+from hetero_mmoe.data.item_counts.column import add_item_count_field, add_item_counts
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.storage.workdir import Workdir
 
@@ -36,6 +37,16 @@ class Stage:
         return metrics
 
 
+class ItemCountStage(Stage):
+    """The core's own stage, which adds the field of `data.item_counts`."""
+
+    def fit(self, fitted: Fitted, store: Store, config: Config, folder: Path) -> Fitted:
+        return add_item_count_field(fitted, store, config)
+
+    def add_columns(self, workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None) -> Log:
+        return log if DERIVED[ITEM_COUNTS] in log.impressions else add_item_counts(workdir.fitted, workdir.store, log)
+
+
 def find_job_class(description: Description) -> Any:
     """Returns the subclass of `training.job.Job` that trains the description's tasks."""
     if description.next_item:
@@ -49,7 +60,7 @@ def find_stages(description: Description, config: Config) -> list[Stage]:
     if config.data.select.k:
         addresses.append("hetero_mmoe.selection.ranker_fields:FieldSelection")
     if description.history:
-        addresses.append("hetero_mmoe.data.item_counts.stage:ItemCountStage")
+        addresses.append("hetero_mmoe.plugins:ItemCountStage")
     if description.history or config.model.next_item_score:
         addresses.append("hetero_mmoe.next_item.stage:NextItemStage")
     return [pkgutil.resolve_name(address)() for address in addresses]

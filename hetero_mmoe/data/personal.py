@@ -53,10 +53,10 @@ def _describes_people(store: Store, number: int) -> bool:
     uses = find_uses(store, number)
     if not description.user:  # then any row may be another person's
         uses = Uses(np.arange(1, 1 + len(uses.keys), dtype=np.uint64), uses.keys)
-    return _belong_to_users(uses.where(uses.users != ids.MISSING))
+    return belong_to_users(uses.where(uses.users != ids.MISSING))
 
 
-def _belong_to_users(uses: Uses) -> bool:
+def belong_to_users(uses: Uses) -> bool:
     """Returns whether keys have one user each, who comes back with them, as with addresses and devices.
 
     Items of a long tail have one user each too. But a user's next row has another of those.

@@ -1,12 +1,13 @@
 """How much each input moves a ranker's scores, measured by replacing it with the values of training rows.
 
-The inputs are the candidate's fields and, as two more, the item counts and the user's history. As in SHAP, the
-rows that supply the values are called the background.
+The inputs are the candidate's fields and, as one more, the user's history. As in SHAP, the rows that supply the values
+are called the background.
 
 Each replacement is a row of a new log, which is scored as any log is. So whatever follows from an input, such as
-the user's counts, the match flags and the next-item scores, follows the replacement too, and any model works.
+the counts, the match flags and the next-item scores, follows the replacement too, and any encoder or mixture works.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ from jaxtyping import Float, Int
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.arrays import Columns, RowNumbers
-from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS, NEXT_ITEM_SCORES, find_column
-from hetero_mmoe.data.item_counts.stage import add_item_counts
+from hetero_mmoe.data.fitted import find_column
+from hetero_mmoe.data.item_counts.column import add_item_counts
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.scoring.parallel_forward import Programs
@@ -42,10 +43,10 @@ class Effects(NamedTuple):
 
 
 def list_inputs(workdir: Workdir) -> list[str]:
-    """Returns the inputs that have an effect of their own. Next-item scores are not stored, and follow from those."""
+    """Returns the inputs that have an effect of their own. Those that are not stored follow from these."""
     store = workdir.store
     fields = [field for field in workdir.fitted.fields if field.on_candidate]
-    names = [field.name for field in fields if field.name not in NEXT_ITEM_SCORES]
+    names = [field.name for field in fields if find_column(store, field) in store.impressions]
     if store.description.history:
         names.append(HISTORY)
     return names
@@ -72,8 +73,8 @@ class Replacer:
     def __init__(self, workdir: Workdir, params: Params, log: Log, reference: Store, programs: Programs) -> None:
         self._workdir = workdir
         self._params = params
-        self._log = add_item_counts(workdir.fitted, workdir.store, log)
-        self._reference = self._log if reference is log else add_item_counts(workdir.fitted, workdir.store, reference)
+        self._log = log
+        self._reference = reference
         self._programs = programs
         self._slots = {field.name: find_column(log, field) for field in workdir.fitted.fields}
 
@@ -92,7 +93,6 @@ class Replacer:
             values = self._reference.history_lengths(rows)
         else:
             values = self._reference.impressions[self._slots[name]][rows]
-            values = values.reshape(len(rows), -1)[:, 0]  # the item counts have many columns
         quantiles = (np.arange(count) + 0.5) / count
         return rows[np.argsort(values, stable=True)][(quantiles * len(rows)).astype(int)]
 
@@ -126,8 +126,6 @@ class Replacer:
         """Returns a log that has each row as it is, followed by a copy of it for each input and background row."""
         description = self._log.description
         names = ["user", "time", "start", "end", "hour", "weekday", *map(description.slot, description.features)]
-        if ITEM_COUNTS in self._slots:
-            names.append(DERIVED[ITEM_COUNTS])
         columns = {name: self._log.impressions[name][rows] for name in names}
         replacements = {}
         for name in background.keys() - {HISTORY}:
@@ -144,8 +142,13 @@ class Replacer:
             copies = slice(1 + i * count, 1 + (i + 1) * count)
             for column, values in replacements[name].items():
                 grid[column][:, copies] = values
-        impressions = {name: column.reshape(-1, *column.shape[2:]) for name, column in grid.items()}
-        return Log(description, impressions, events, self._log.pools)
+        impressions = {name: column.ravel() for name, column in grid.items()}
+
+        # A replaced history brings another time, and the new log has few events. The item counts must follow neither.
+        own_times = self._log.impressions["time"][rows].repeat(variants)
+        in_own_log = dataclasses.replace(self._log, impressions=impressions | {"time": own_times})
+        with_counts = add_item_counts(self._workdir.fitted, self._workdir.store, in_own_log)
+        return Log(description, with_counts.impressions | impressions, events, self._log.pools)
 
     def _gather_histories(
         self, rows: RowNumbers, background: Int[np.ndarray, "rows background"]

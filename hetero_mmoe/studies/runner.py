@@ -82,13 +82,14 @@ def with_saved_defaults(experiment: Experiment, workdir: Path) -> Experiment:
     """Returns the experiment with the defaults that it began with, so that its later runs are like the first.
 
     That takes a finished run of every variant, or a new variant would have other defaults than those that it is
-    compared with. It also takes all those of LightGBM, whose inputs differ between releases. Short of that,
+    compared with. Version 1 gave LightGBM other inputs, so from there it takes all its runs too. Short of that,
     `check_settings` names what has changed.
     """
     runs = list(runs_of(experiment, workdir))
     records = {run.variant.name: run.record() for run in runs if run.status == "finished"}
     has_trees_to_do = any(run.variant.learner == "lightgbm" and run.status != "finished" for run in runs)
-    if has_trees_to_do or len(records) < len(experiment.variants):
+    is_of_version_1 = any(record["format_version"] == 1 for record in records.values())
+    if (has_trees_to_do and is_of_version_1) or len(records) < len(experiment.variants):
         return experiment
     variants = {
         name: dataclasses.replace(variant, config=inherit_defaults(variant.config, records[name]))

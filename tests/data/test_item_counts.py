@@ -8,11 +8,11 @@ from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.idle_keys import find_idle_keys
 from hetero_mmoe.data.item_counts import counts as counts_module
+from hetero_mmoe.data.item_counts.column import add_item_count_field
 from hetero_mmoe.data.item_counts.counts import ITEMS, ItemCounts, count_as_of, count_events, count_store
 from hetero_mmoe.data.item_counts.events import ItemEvents, find_previous_items, gather_ids
 from hetero_mmoe.data.item_counts.features import compute_features, count_features, smooth_shares
 from hetero_mmoe.data.item_counts.settings import HALF_LIVES, Channel, ItemCountSettings, read_settings
-from hetero_mmoe.data.item_counts.stage import add_item_count_field
 from hetero_mmoe.tables.times import DAY, HOUR, SECOND
 from tests.logs import START, prepared
 

@@ -10,7 +10,7 @@ import pytest
 
 from hetero_mmoe.config import Config
 from hetero_mmoe.data.fitting import fit
-from hetero_mmoe.data.item_counts.stage import add_item_count_field, add_item_counts
+from hetero_mmoe.data.item_counts.column import add_item_count_field, add_item_counts
 from tests.logs import prepared, write_csv
 
 HOUR, DAY = 3600 * 10**6, 86400 * 10**6

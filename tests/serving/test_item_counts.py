@@ -39,8 +39,8 @@ def model(tmp_path_factory):
 
 def test_a_ranker_learns_what_only_other_users_rows_tell(model):
     assert model.metrics["test"]["click"]["auc"] > 0.75
-    effects = model.explain(log()[6900:7000]).effects["click"]
-    assert np.abs(effects["@item_counts"]).mean() > 3 * np.abs(effects["item"]).mean()
+    why = model.explain(log()[6900:7000])  # the counts follow the item when that is replaced
+    assert np.corrcoef(why.effects["click"]["item"], why.scores["p_click"])[0, 1] > 0.9
 
 
 def test_later_events_move_the_scores_of_all_users_alike_everywhere(model, tmp_path):

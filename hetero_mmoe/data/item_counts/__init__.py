@@ -5,5 +5,5 @@ events.py     a log's events without their users
 index.py      decayed sums by key, as of any time
 counts.py     the counts of a log, and of the events that came later
 features.py   the counts as a ranker's input
-stage.py      gives them to the rows of a log
+column.py     gives those to the rows of a log
 """

@@ -13,7 +13,9 @@ from hetero_mmoe.data import ids
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import NO_OUTCOME, list_outcome_names
 from hetero_mmoe.data.fitted import Fitted
+from hetero_mmoe.data.personal import belong_to_users, personal_columns
 from hetero_mmoe.data.store import SPLITS, Store
+from hetero_mmoe.data.table_owners import Uses
 from hetero_mmoe.data.tally import Tally, count_ids
 from hetero_mmoe.data.target_events import is_target
 from hetero_mmoe.tables.times import EARLIEST, SECOND
@@ -105,11 +107,20 @@ def explain_absence(store: Store, config: Config) -> str | None:
     item = store.manifest["item"]
     if item not in description.history.features or item in (*config.data.exclude, *description.left_out):
         return "the events have no `item` that the model reads"
+    if not description.item and _is_personal(store, item):
+        return f"the largest id, {item}, seems to describe the users. Name the `item` in the description"
     if store.events["time"].max() < EARLIEST:
         return "the events have no real times"
     if not is_split_in_time(store):
         return _WOULD_LEAK
     return None
+
+
+def _is_personal(store: Store, column: str) -> bool:
+    """The counts go into exports, which must hold no user's device or address."""
+    rows = store.rows("train")
+    uses = Uses(store.impressions["user"][rows], store.impressions[store.description.slot(column)][rows])
+    return column in personal_columns(store) or belong_to_users(uses.where(uses.users != ids.MISSING))
 
 
 def describe_item_counts(store: Store, fitted: Fitted, config: Config) -> list[str]:

@@ -13,7 +13,7 @@ from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.fitting import choose_fields, fit
 from hetero_mmoe.data.history import find_visible_range
-from hetero_mmoe.data.item_counts.stage import add_item_count_field, add_item_counts
+from hetero_mmoe.data.item_counts.column import add_item_count_field, add_item_counts
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.data.tally import count_ids
 from hetero_mmoe.errors import InputError, suggest

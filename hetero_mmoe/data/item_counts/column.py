@@ -1,13 +1,11 @@
-"""Item counts as a stage of a ranker: one more field, whose cells are worked out from the log."""
+"""Item counts as one more field of a ranker, whose column is worked out from the log."""
 
 import dataclasses
 import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import Int
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.batch import Field
@@ -24,25 +22,15 @@ from hetero_mmoe.data.item_counts.settings import (
     explain_absence,
     read_settings,
 )
+from hetero_mmoe.data.personal import personal_columns
 from hetero_mmoe.data.store import Log, Store
-from hetero_mmoe.plugins import Stage
 from hetero_mmoe.storage import files
-from hetero_mmoe.storage.workdir import Workdir
 
 AnyLog = TypeVar("AnyLog", bound=Log)
 _ROWS_AT_A_TIME = 2**14
 _MOST_OTHER_FIELDS = 3
 _SAMPLED_ROWS = 2**18
 _LEAST_AGREEMENT = 0.9  # of two rows with one item, in a field that describes the item
-_FEATURE_SCALE = 0.5
-
-
-class ItemCountStage(Stage):
-    def fit(self, fitted: Fitted, store: Store, config: Config, folder: Path) -> Fitted:
-        return add_item_count_field(fitted, store, config)
-
-    def add_columns(self, workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None) -> Log:
-        return add_item_counts(workdir.fitted, workdir.store, log)
 
 
 def add_item_count_field(fitted: Fitted, store: Store, config: Config) -> Fitted:
@@ -56,7 +44,7 @@ def add_item_count_field(fitted: Fitted, store: Store, config: Config) -> Fitted
         fitted,
         fields=(*fitted.fields, Field(ITEM_COUNTS, "vector", size)),
         centres=fitted.centres | {ITEM_COUNTS: [0.0] * size},
-        scales=fitted.scales | {ITEM_COUNTS: _FEATURE_SCALE},
+        scales=fitted.scales | {ITEM_COUNTS: 1.0},
         item_counts=settings.to_json(),
     )
 
@@ -79,6 +67,8 @@ def _list_other_fields(fitted: Fitted, store: Store) -> list[str]:
         return (is_same_item & is_same_value).sum() >= _LEAST_AGREEMENT * is_same_item.sum()
 
     fields = [field for field in fitted.shared if field.kind == "id" and field.is_large and field.name != item]
+    personal = personal_columns(store)
+    fields = [field for field in fields if field.name not in personal]
     fields = sorted(filter(describes_item, fields), key=lambda field: -field.size)
     return [field.name for field in fields[:_MOST_OTHER_FIELDS]]
 
@@ -90,7 +80,7 @@ def add_item_counts(fitted: Fitted, trained: Store, log: AnyLog) -> AnyLog:
     """
     settings = read_settings(fitted)
     column = DERIVED[ITEM_COUNTS]
-    if settings is None or column in log.impressions or not len(log):
+    if settings is None or not len(log):
         return log
     assert log.description.history is not None
     before = log.impressions["time"] - log.description.history.delay
@@ -109,8 +99,7 @@ def _count_for_rows(
     settings: ItemCountSettings, trained: Store, log: Log, before: np.ndarray
 ) -> Iterable[tuple[ItemCounts, np.ndarray]]:
     if isinstance(log, Store):
-        yield from count_as_of(settings, list_item_events(settings, log), before)
-        return
+        trained = log
     counts = count_store(settings, trained)
     early = np.flatnonzero(before <= counts.logged.horizon)
     if len(early):
