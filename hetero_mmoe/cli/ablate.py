@@ -61,7 +61,7 @@ def run(values: flags.FlagValues) -> None:
     for tuning in tunings:
         tuning.check()
     experiment, runs = _plan_runs(written, tunings, workdir)
-    begun = [*runs, *(trial for tuning in tunings if not tuning.has_only_failures for trial in tuning.trials)]
+    begun = [*runs, *(trial for tuning in tunings for trial in runner.list_begun_trials(tuning))]
     chosen = _choose_runs(values, experiment, runs, tunings)
     chosen_names = {run.variant.name for run in chosen}
     results.check_replaceable(workdir)

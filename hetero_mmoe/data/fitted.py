@@ -36,6 +36,7 @@ class Fitted:
     means: dict[str, float] = dataclasses.field(default_factory=dict)  # of the tasks that are numbers
     training_only: dict[str, dict[str, list]] = dataclasses.field(default_factory=dict)  # see `fit_categories`
     pretraining: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `read_pretraining`
+    next_item_would_not_pay: bool = False  # whether that is why there is no such model
     warm_start: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `WarmStart.fit`
     item_counts: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `ItemCountSettings`
     keeps_tokens_read: bool = False  # whether a next-item model's state has every token that it reads in training

@@ -62,6 +62,11 @@ def add_pretraining(ranker: Fitted, store: Store, config: Config, steps: int) ->
         raise InputError("A next-item model needs events to predict that are earlier than the validation rows.")
     is_a_task = store.description.next_item_beside is not None
     item_counts = read_settings(ranker) if is_a_task else None  # a ranker that only reads the scores has its own
+    if config.model.next_item_score is None and not is_a_task:
+        from hetero_mmoe.next_item.probe import could_pay  # which imports Flax, and an export does without that
+
+        if not could_pay(store, events, ranker, config):
+            return dataclasses.replace(ranker, next_item_would_not_pay=True)
     next_item_config = _configure(events, config, config.train.steps if is_a_task else steps, item_counts is not None)
     next_item_fitted = fit_recommender(events, next_item_config, item_counts)
     saved = {"until": until, "config": as_dict(next_item_config), "fitted": next_item_fitted.to_json()}

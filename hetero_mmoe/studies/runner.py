@@ -22,6 +22,7 @@ from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import Experiment, with_settings
 from hetero_mmoe.studies.runs import Run, claimed, runs_of
 from hetero_mmoe.studies.search_space import extremes
+from hetero_mmoe.studies.trials import Trial, Tuning
 
 
 def load_data(experiment: Experiment, beside: Path, data_dir: Path | None) -> Store:
@@ -96,6 +97,22 @@ def with_saved_defaults(experiment: Experiment, workdir: Path) -> Experiment:
         for name, variant in experiment.variants.items()
     }
     return dataclasses.replace(experiment, variants=variants)
+
+
+def list_begun_trials(tuning: Tuning) -> list[Trial]:
+    """Returns the trials whose settings must be checked. Once the winner has runs, no trial is added to the others.
+
+    So each may then keep the defaults of its time.
+    """
+    if tuning.has_only_failures:
+        return []
+    if not (tuning.is_over and tuning.has_runs):
+        return tuning.trials
+    trials = []
+    for trial in tuning.trials:
+        variant = dataclasses.replace(trial.variant, config=inherit_defaults(trial.variant.config, trial.record()))
+        trials.append(dataclasses.replace(trial, variant=variant))
+    return trials
 
 
 def inherit_defaults(config: Config, record: dict[str, Any]) -> Config:

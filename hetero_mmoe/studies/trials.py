@@ -101,17 +101,17 @@ class Tuning:
         if before != self.variant.search and not self.has_only_failures:
             refuse_changes(self.folder, "another search", [f"it was {before} and is now {self.variant.search}"])
         done = len(self._plan()["settings"])
-        if self._has_runs and not done:
+        if self.has_runs and not done:
             refuse_changes(self.folder, "no tuning", ["the variant would now be tuned, unless `untuned` lists it"])
-        if self._has_runs and (done > self.budget or not self.is_over):
+        if self.has_runs and (done > self.budget or not self.is_over):
             refuse_changes(self.folder, "another budget", [f"it was chosen from {done} trials, and not {self.budget}"])
 
     @property
     def has_only_failures(self) -> bool:
-        return not self._has_runs and all(trial.error for trial in self.trials)
+        return not self.has_runs and all(trial.error for trial in self.trials)
 
     @property
-    def _has_runs(self) -> bool:
+    def has_runs(self) -> bool:
         return any(self.folder.glob("seed-*/*"))
 
     def forget(self) -> None:

@@ -59,6 +59,8 @@ class RankingJob(Job):
         model = self.workdir.config.model
         if model.is_one_pass and self._scorer.batcher.length:
             yield f"Each candidate attends to its latest {model.window:,} events (model.window)."
+        if self.workdir.fitted.next_item_would_not_pay:
+            yield "There is no next-item model: a test on the validation rows found no gain (model.next_item_score)."
 
     def build_trainer(self, steps: int) -> Trainer:
         config = self.workdir.config.train

@@ -126,6 +126,18 @@ def test_by_default_it_takes_enough_events_before_the_first_impression(
     assert (own and as_next_item(store, own.until).rows("train").stop / 20) == days_learned
 
 
+@pytest.mark.parametrize("follows_events", [True, False])
+def test_by_default_it_is_trained_only_where_validation_rows_show_a_gain(tmp_path, monkeypatch, follows_events):
+    monkeypatch.setattr(pretraining, "_FEWEST_EVENTS", 100)
+    events, ads = log(1000, days=22, first_ad=6)
+    if not follows_events:
+        random = np.random.default_rng(0)
+        ads = [row | {"click": random.integers(2)} for row in ads]
+    store = prepared(tmp_path, tables(events, ads), **KEYS)
+    fitted = pretraining.add_pretraining(fit(store), store, resolve({}), steps=7)
+    assert fitted.reads_next_item_scores == follows_events != fitted.next_item_would_not_pay
+
+
 def test_a_late_outcome_is_a_target_under_any_name_and_does_not_see_its_own_impression(tmp_path):
     ads = [row | {"order": row["click"] * (i % 4 == 1)} for i, row in enumerate(log(20, days=30)[1])]
     tasks = {"click": {"label": "click"}, "order": {"label": "order", "given": "click"}}

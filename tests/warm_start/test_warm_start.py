@@ -28,6 +28,7 @@ DAY = 86_400
 KEYS = {"features": {"item": "id", "price": "number"}, "history": {"events": "events.csv", "engagement": "action"}}
 KEYS["history"]["features"] = ["item"]
 SMALL = {"model.experts": "mlp", "model.encoder": "none", "train.steps": 150, "train.eval_every": 150}
+SMALL["model.tower"] = 16  # with four units, all are dead for some seeds
 
 
 def log_of(day, rows=3000, liked=lambda item: item % 2 == 0):
