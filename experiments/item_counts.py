@@ -102,9 +102,8 @@ def main() -> None:
     print_means("Seed 0, a day old", [measure(open_workdir(arguments.workdir / "with-0"))])
     without = run(store, arguments.workdir / "without-0", 0, False)
     print_means("Seed 0, without them", [without["test"]])
-    print(
-        f"CPU seconds: {np.median([own['seconds'] for own in with_counts]):.0f}, and {without['seconds']:.0f} without."
-    )
+    seconds = np.median([own["seconds"] for own in with_counts])
+    print(f"CPU seconds: {seconds:.0f}, and {without['seconds']:.0f} without.")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ They are fitted on validation rows. The vectors have learned the training rows, 
 
 Only the top of a list matters, so the fit is a softmax regression of the target among a shortlist of each history's
 items. That shortlist depends on the weights. So a first round adds the items that they could raise to the top. The
-repeat features change the top so much that a second round, on just the new top, then puts it in a better order.
+repeat features and the trend change the top so much that a second round, on just the new top, orders it better.
 """
 
 import dataclasses

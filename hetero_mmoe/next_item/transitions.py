@@ -119,7 +119,7 @@ def _keep_strongest(
 
 def _rank_by_recency(past: PastItems) -> Int64[np.ndarray, " entries"]:
     """Returns how many of its history's items were met later than each one. Those of one instant tie."""
-    latest_first = np.lexsort((-past.time, past.history))
+    latest_first = np.argsort((past.history << 32) - past.position)  # far quicker than a lexsort
     history = past.history[latest_first]
     time = past.time[latest_first]
     starts_instant = (np.diff(history, prepend=-1) != 0) | (np.diff(time, prepend=0) != 0)

@@ -129,8 +129,10 @@ class Trends:
     def _list_pairs(self, past: PastItems) -> tuple[Int64[np.ndarray, " pairs"], UInt64[np.ndarray, " pairs"]]:
         """Returns each history with the keys of the pairs that begin with its latest item."""
         # An instant's item is its largest, as in `find_previous_items`.
-        order = np.lexsort((past.item, past.time, past.history))
-        latest = order[np.diff(past.history[order], append=-1) != 0]
+        starts = np.flatnonzero(np.diff(past.history, prepend=-1))
+        latest_time = np.maximum.reduceat(past.time, starts).repeat(np.diff(starts, append=len(past.time)))
+        latest = np.flatnonzero(past.time == latest_time)
+        latest = latest[np.diff(past.history[latest], append=-1) != 0]  # a history's entries are sorted by item
         items = past.item[latest]
 
         histories = []
