@@ -40,6 +40,8 @@ def describe_personal_data(featuriser: Featuriser) -> Iterator[str]:
             yield f"It leaves out the table {name}, which describes users. Serve it with --table={name}=FILE."
         else:
             yield f"It holds the table {name}."
+    if featuriser.fitted.item_counts:
+        yield "Its item counts hold the times and items of the log's latest events, without their users."
     columns = personal_columns(featuriser.log)
     for field in featuriser.fitted.fields:
         if field.name in columns and (field.is_large or field.name == description.user):
