@@ -27,8 +27,9 @@ def test_a_forgotten_user_is_a_stranger_to_every_model_and_replica(workdir, expo
     rebuild = ["rebuild", f"--workdir={workdir}", f"--states={states}"]
     main(rebuild)
     with in_a_thread(workdir, states) as client, joined(export, states) as (replica, database):
-        client("/events", {"events": [event(7777, 250, "her-item"), event("bob", 250, "his-item")]})
+        client("/events", {"events": [event("bob", 250, "his-item")]})
         bob = client("/score", request_of("bob"))
+        client("/events", {"events": [event(7777, 250, "her-item")]})
         assert client("/score", request_of(7777))["history"] == history_length(replica, "7777") > 20
         assert files_with(tmp_path / "states", b"her-item")
 

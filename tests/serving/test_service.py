@@ -14,6 +14,7 @@ import pytest
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
+from hetero_mmoe.service import journal
 from hetero_mmoe.service.database import Derived, Entry, open_database
 from tests.logs import START, read_csv, write_csv
 from tests.runs import refusal
@@ -38,6 +39,15 @@ def assert_as_predict(client, shop, predicted):
         rows, candidates, context = shop.request(row)
         found = client("/score", {"candidates": candidates, "context": context})
         np.testing.assert_allclose(scores(found), predicted[rows], atol=1e-5)
+
+
+def count_earlier_posts(server, client):
+    """Returns the server with the item counts of what other tests have posted to the shared service."""
+    for users in client.database.users():
+        journals = client.database.journals(dict.fromkeys(users, 0))
+        for _, events in journal.read_item_events(server.featuriser, journals):
+            server = server.with_item_counts(server.item_counts.add(events))
+    return server
 
 
 @contextlib.contextmanager
@@ -82,13 +92,15 @@ def test_posted_rows_join_the_log_in_any_order_and_count_once(client, shop, stre
     posts += [("impressions", {**ADS[0], **request_of("bob", START + 60 * i)["context"], "click": 1, "order": i % 2})
               for i in range(205, 215)]  # fmt: skip
     posts.sort(key=lambda post: post[1]["time"] + draw.randrange(400))  # some are late
+    server = count_earlier_posts(streaming[1], client)
     assert client("/events", {name: rows[:50] for name, rows in past.items()})["added"] == 100  # the log has them
     for number, (name, row) in enumerate(posts):
         past[name].append(row)
+        server = server.count_items(**{name: [row]})
         assert [client("/events", {name: [row]})["added"] for _ in range(2)] == [1, 0]
         if number % 3 == 0:
             body = request_of("bob", row["time"] + draw.randrange(-200, 500))
-            expected = numbers(streaming[1].score(**body, **past))
+            expected = numbers(server.score(**body, **past))
             np.testing.assert_allclose(scores(client("/score", body)), expected, atol=1e-5)
 
 
@@ -106,12 +118,13 @@ def test_a_posted_row_means_the_same_without_the_rest_of_its_request(client):
 
 def test_a_state_goes_on_from_where_it_was_and_the_last_labels_of_an_impression_count(client, streaming):
     shown = {"user": "eve", "time": START, "item": 3, "price": 0.2, "click": 0, "order": 0}
+    server = count_earlier_posts(streaming[1], client)
     client("/events", {"impressions": [shown]})
     client("/score", request_of("eve"))
     clicked = shown | {"click": 1}
     for row in (clicked, shown, clicked):
         assert client("/events", {"impressions": [row]})["added"] == 1
-        expected = streaming[1].score(**request_of("eve"), events=[], impressions=[row])
+        expected = server.count_items(impressions=[row]).score(**request_of("eve"), events=[], impressions=[row])
         np.testing.assert_allclose(scores(client("/score", request_of("eve"))), numbers(expected), atol=1e-5)
     assert client("/events", {"impressions": [clicked | {"click": "true", "order": 0.0}]})["repeated"] == 1
     rebuilt, events = client.metric("states_rebuilt_total"), [event("eve", 5), event("eve", 5), event("eve", 6)]
@@ -119,7 +132,8 @@ def test_a_state_goes_on_from_where_it_was_and_the_last_labels_of_an_impression_
     client("/events", {"events": [{"USER": "eve", "Time": "2023-11-14T22:19:20Z", "item": "1", "action": "buy"}]})
     found = client("/score", request_of("eve"))
     assert found["history"] == 4 and client.metric("states_rebuilt_total") == rebuilt
-    expected = streaming[1].score(**request_of("eve"), events=events, impressions=[clicked])
+    posted = {"events": events, "impressions": [clicked]}
+    expected = server.count_items(**posted).score(**request_of("eve"), **posted)
     np.testing.assert_allclose(scores(found), numbers(expected), atol=1e-5)
 
 
@@ -150,10 +164,11 @@ def test_what_a_killed_replica_acknowledged_is_served_by_another(counting, state
             with ThreadPoolExecutor(6) as pool:
                 assert min(pool.map(post, range(120))) > 0
             killed("/events", {"events": [event("kim", 99)]})
+        assert other("/events", {"events": [event("kim", 0, 0)]})["added"] == 0  # a retry waits for the item counts
         found = other("/score", request_of("kim"))
     events = [*(event("kim", i, i) for i in range(40)), event("kim", 99)]
     assert found["history"] == 41
-    expected = counting[1].score(**request_of("kim"), events=events, impressions=[])
+    expected = counting[1].count_items(events).score(**request_of("kim"), events=events, impressions=[])
     np.testing.assert_allclose(scores(found), numbers(expected), atol=1e-5)
 
 
@@ -186,7 +201,7 @@ def test_a_model_and_a_table_are_swapped_under_load_and_users_keep_their_events(
         asking.result()
     assert {answer["history"] for answer in answers} == {1} and len({answer["model"] for answer in answers}) == 2
     for answer, server in ((answers[0], streaming[1]), (answers[-1], serving.load(counting[0], {"items": table}))):
-        expected = server.score(**request_of("joe"), events=events, impressions=[])
+        expected = server.count_items(events).score(**request_of("joe"), events=events, impressions=[])
         np.testing.assert_allclose(scores(answer), numbers(expected), atol=1e-5)
 
 
