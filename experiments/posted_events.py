@@ -102,8 +102,6 @@ def measure_requests(workdir: Path, database: Database) -> Iterator[tuple[str, f
                 live.start()
     yield "request, log alone", 1000 * timed(lambda: ask(logged), 1)["median_s"]
     yield "request, with posts", 1000 * timed(lambda: ask(histories.server), 1)["median_s"]
-    counts = histories.server.item_counts
-    yield "first request after a post", 1000 * timed(lambda: ask(logged.with_item_counts(counts)), 1)["median_s"]
 
 
 def main(folder: Path, states: str) -> None:
