@@ -127,7 +127,11 @@ def describe_item_counts(store: Store, fitted: Fitted, config: Config) -> list[s
     """Returns a line for the terminal, unless the log has no history or the user has turned the counts off."""
     settings = read_settings(fitted)
     if settings:
-        return [f"Item counts, among all users, of {', '.join(settings.fields)} (model.item_counts)."]
+        line = f"Item counts, among all users, of {', '.join(settings.fields)} (model.item_counts)."
+        history = store.description.history
+        if history and not history.from_impressions and not store.description.next_item:
+            line += " They are of the events alone. To count impressions and labels too, set history.from_impressions."
+        return [line]
     if config.model.item_counts and store.description.history:
         return [f"There are no item counts, since {explain_absence(store, config)}."]
     return []
