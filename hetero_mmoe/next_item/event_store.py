@@ -36,8 +36,15 @@ def as_next_item(store: Store, until: int) -> Store:
     items = store.events[store.description.slot(item)]
     targets = _split_targets(store, items, task, until) if task else _sample_targets(store, items, until)
 
+    assert store.description.history is not None
     description = dataclasses.replace(
-        store.description, tasks=(task or ANY_EVENT,), next_item_beside=None, item=item, request=None, training_only={}
+        store.description,
+        tasks=(task or ANY_EVENT,),
+        next_item_beside=None,
+        item=item,
+        request=None,
+        training_only={},
+        history=dataclasses.replace(store.description.history, delay=_find_lag(store.description)),
     )
     view = dataclasses.replace(
         store,
@@ -73,7 +80,7 @@ def _make_rows(store: Store, targets: Int64[np.ndarray, " rows"]) -> Columns:
 
 
 def _find_lag(description: Description) -> int:
-    """Returns how long before its target a history ends."""
+    """Returns how long before its target a row stops seeing events: its user's, and all others in the item counts."""
     history = description.history
     assert history is not None
     if not (history.from_impressions and description.next_item_beside):

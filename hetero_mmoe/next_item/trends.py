@@ -27,6 +27,7 @@ from hetero_mmoe.next_item.top_items import ItemScores, SparseFeatures, Trend
 
 _PAIR_SCALES = [1, 3]  # of `HALF_LIVES`, at which an item's successors are counted
 _PRIOR_SUCCESSORS = 3
+_LEAST_PRIOR_EVENTS = 10  # or in a quiet log, the latest event alone would make the trend
 _TIMES_IN_A_BLOCK = 128
 _EVENTS_IN_A_SHORT_GAP = 1024
 _FITTED_ROWS = 2**15
@@ -59,7 +60,7 @@ class Trends:
     @functools.cached_property
     def _latest_log_shares(self) -> tuple[ItemScores, Int64[np.ndarray, " 1"]]:
         """An outcome may be dated ahead, at the end of its window. That must not age all that has really happened."""
-        times = np.array([min(self.counts.latest + 1, time.time_ns() // 1000)])
+        times = np.array([min(self.counts.latest, time.time_ns() // 1000) + self.counts.settings.tick])
         return self.compute_log_shares(times), times
 
     def compute_log_shares(self, before: Int64[np.ndarray, " times"]) -> ItemScores:
@@ -189,4 +190,4 @@ def _compute_shares(settings: ItemCountSettings, sums: np.ndarray, of_log: np.nd
     """The arrays end in the axes of channels and scales. A rare channel is scaled up, to be smoothed like the first."""
     lifelong = of_log[..., -1:] + 1
     scale = lifelong[..., :1, :] / lifelong
-    return smooth_shares(settings, sums * scale, of_log * scale)
+    return smooth_shares(settings, sums * scale, of_log * scale, _LEAST_PRIOR_EVENTS)

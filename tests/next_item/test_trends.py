@@ -8,18 +8,20 @@ import pytest
 import hetero_mmoe
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.data.item_counts.counts import count_events
+from hetero_mmoe.data.item_counts.counts import count_events, count_store
 from hetero_mmoe.data.item_counts.events import ItemEvents, find_previous_items
 from hetero_mmoe.data.item_counts.features import smooth_shares
-from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings
+from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings, choose_item_count_settings
 from hetero_mmoe.hashing import scramble
 from hetero_mmoe.next_item.past_items import count_past_items
-from hetero_mmoe.next_item.trends import Trends
+from hetero_mmoe.next_item.trends import Trends, fit_trend
 from hetero_mmoe.tables.times import DAY, SECOND
-from tests.logs import START, describe
+from tests.logs import START, describe, prepared, shown
 
 CLICKS = 6000
 END = START + 60 * CLICKS
+KEYS = {"impressions": None, "features": None, "item": "item", "calendar": [], "history": {"events": "clicks.csv"}}
+KEYS["tasks"] = {"next": {"kind": "next_item"}}
 
 
 def news():
@@ -36,8 +38,7 @@ def news():
 
 
 def train(folder, *flags):
-    keys = {"impressions": None, "features": None, "item": "item", "calendar": [], "history": {"events": "clicks.csv"}}
-    data = describe(folder, {"clicks": news()}, **keys, tasks={"next": {"kind": "next_item"}})
+    data = describe(folder, {"clicks": news()}, **KEYS)
     small = ["model.width=8", "model.ffn=8", "model.window=4", "train.steps=10", "train.eval_every=10", *flags]
     main(["train", f"--data={data}", f"--workdir={folder}/run", *(f"--config.{flag}" for flag in small)])
     return folder / "run"
@@ -80,9 +81,33 @@ def test_an_item_is_recommended_from_its_first_event_on_by_every_interface(run, 
         np.testing.assert_allclose(top["score"], batch["score"], rtol=1e-3)
 
 
+def test_one_event_on_a_new_day_does_not_take_over_a_log_of_dates(tmp_path):
+    clicks = news()
+    clicks["time"] = [str(np.datetime64("2024-01-01") + click // 120) for click in range(CLICKS)]
+    store = prepared(tmp_path, {"clicks": clicks}, **KEYS)
+    settings = fit_trend(choose_item_count_settings(store, ["item"]), store)
+    counts = count_store(settings, store)
+    first = counts.logged.events.select(slice(1))
+    trends = Trends(counts.add(first._replace(time=np.array([counts.latest + DAY]))), store.catalogue)
+    nobody = count_past_items(*(np.zeros(0, kind) for kind in (int, np.uint64, int, int, bool)))
+    (shares,) = np.exp(trends.find_latest(nobody).log_shares)
+    assert shares[store.catalogue == first.ids[0, 0]] < shares.max() / 3
+
+
+def test_a_late_click_is_not_predicted_from_its_own_impression(tmp_path):
+    random = np.random.default_rng(0)
+    ads = shown(4000, user=random.integers(300, size=4000), item=random.integers(1000, size=4000))
+    tasks = {"click": {"label": "click", "window": "10m"}, "next": {"kind": "next_item", "engagement": "click"}}
+    data = describe(tmp_path, {"shown": ads}, item="item", calendar=[], history={"delay": "0s"}, tasks=tasks)
+    small = {"model.encoder": "none", "model.experts": "mlp", "model.width": 8, "train.steps": 2}
+    model = hetero_mmoe.fit(data, config=small)
+    assert model.metrics["test"]["next"]["hr@10"] < 0.1
+    assert model.metrics["baselines"]["test"]["trending"]["next"]["hr@10"] < 0.1
+
+
 def test_the_trends_at_any_times_equal_a_loop_over_the_events():
     random = np.random.default_rng(0)
-    settings = ItemCountSettings(["item"], [], [2, 9, 90, 500, 700], True, [[0.4, 0.1, 0.2, 0.1, 0.1]], 1e-4)
+    settings = ItemCountSettings(["item"], [], [2, 9, 90, 500, 700], True, 1, [[0.4, 0.1, 0.2, 0.1, 0.1]], 1e-4)
     items = np.sort(scramble(np.arange(1, 3001)))
     user = np.sort(random.integers(1, 9, 900)).astype(np.uint64)
     time = random.integers(10 * DAY // SECOND // 600, size=900) * 600 * SECOND + DAY
@@ -103,7 +128,7 @@ def test_the_trends_at_any_times_equal_a_loop_over_the_events():
         ages = np.maximum(before[row] - time, 0)[:, None] / SECOND
         weights = 0.5 ** (ages / np.array([HALF_LIVES])) * (ages > 0)
         sums = (items[:, None] == item[None]) @ weights
-        shares = smooth_shares(settings, sums, weights.sum(axis=0)[None]) @ settings.trend[0] + 1e-4
+        shares = smooth_shares(settings, sums, weights.sum(axis=0)[None], 10) @ settings.trend[0] + 1e-4
         np.testing.assert_allclose(trend.log_shares[row], np.log(shares), atol=1e-3)
         followed = ((items[:, None] == item[None]) & (previous == latest[row])[None]) @ weights[:, [1, 3]]
         expected = np.log1p(followed / (followed.sum(axis=0)[None] + 3) / shares[:, None])

@@ -48,9 +48,10 @@ def smooth_shares(
     settings: ItemCountSettings,
     counts: Float[np.ndarray, "*#shape scales"],
     totals: Float[np.ndarray, "*#shape scales"],
+    least_prior: float = 0,
 ) -> Float[np.ndarray, "*shape scales"]:
-    """Returns each count's share of the whole log's. It is linear in the counts."""
-    weights = [_PRIOR_TRAFFIC * typical for typical in settings.typical[:-1]]
+    """Returns each count's share of the whole log's. It is linear in the counts. `least_prior` is in events."""
+    weights = [max(_PRIOR_TRAFFIC * typical, least_prior) for typical in settings.typical[:-1]]
     return _smooth(counts, totals, [*weights, 1.0], 0)
 
 

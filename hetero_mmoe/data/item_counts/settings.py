@@ -45,6 +45,7 @@ class ItemCountSettings:
         fields: The id fields whose values are counted, the item first.
         typical: For each half-life, the decayed number of all events at a typical time of training.
         counts_pairs: Whether it is also counted which item follows which, for a recommender.
+        tick: The unit of the log's times. A row sees an event so many microseconds after it, at the earliest.
         trend: For a recommender, by channel and half-life, the weight of an item's share in its trend.
         trend_floor: What is added to that for every item.
     """
@@ -53,6 +54,7 @@ class ItemCountSettings:
     channels: list[Channel]
     typical: list[float]
     counts_pairs: bool
+    tick: int = 1
     trend: list[list[float]] = dataclasses.field(default_factory=list)
     trend_floor: float = 0.0
 
@@ -146,6 +148,7 @@ def choose_item_count_settings(store: Store, fields: list[str]) -> ItemCountSett
         fields=fields,
         channels=_choose_channels(store.description, store.events["engagement"][is_early]),
         typical=_measure_typical_traffic(store.events["time"][is_early], training_times),
+        tick=store.description.clock.tick if store.description.clock else 1,
         counts_pairs=store.description.recommends is not None,
     )
 

@@ -12,8 +12,7 @@ from jaxtyping import Bool, Float32, Int64, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.catalogue import LATEST, hide_unknown_ids, item_columns
-from hetero_mmoe.data.description import Description, same_column
-from hetero_mmoe.data.known_ids import KnownIds
+from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.prepare.newer_tables import NewerTables
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.top_items import Items, TopItems
@@ -29,6 +28,7 @@ _ITEMS_AT_A_TIME = 4096
 class ServedCatalogue(NamedTuple):
     items: Items  # their vectors, and all else that scores them
     names: pa.Array  # their ids as the log writes them
+    removed: UInt64[np.ndarray, " removed"]  # those that a side table lists no longer. No event brings them back
 
     def tabulate(self, top: TopItems) -> pa.Table:
         """Returns one query's best items as a request's answer."""
@@ -47,7 +47,7 @@ def update_catalogue(
     is_known = (old_positions >= 0) & old.is_known[old_positions]
     vectors = _embed_items(runtime, featuriser, item_ids, is_known, width=old.vectors.shape[1])
     items = dataclasses.replace(old, ids=item_ids, vectors=vectors, is_known=is_known)
-    return ServedCatalogue(items, names)
+    return ServedCatalogue(items, names, np.union1d(catalogue.removed, newer.gone))
 
 
 def add_new_items(
@@ -55,7 +55,7 @@ def add_new_items(
 ) -> ServedCatalogue:
     """Returns the catalogue with those of some items that are new. They are given as texts by fingerprint."""
     old = catalogue.items
-    new_ids, new_names = find_new_items(old.ids, featuriser.description, featuriser.known_ids, texts)
+    new_ids, new_names = find_new_items(old.ids, catalogue.removed, texts)
     if not len(new_ids):
         return catalogue
     assert old.is_known is not None
@@ -68,20 +68,16 @@ def add_new_items(
         vectors=np.insert(old.vectors, places, vector, axis=0),
         is_known=np.insert(old.is_known, places, False),
     )
-    return ServedCatalogue(items, insert_names(catalogue.names, places, new_names))
+    return catalogue._replace(items=items, names=insert_names(catalogue.names, places, new_names))
 
 
 def find_new_items(
-    listed: UInt64[np.ndarray, " items"], description: Description, known: KnownIds, texts: Mapping[int, str]
+    listed: UInt64[np.ndarray, " items"], removed: UInt64[np.ndarray, " removed"], texts: Mapping[int, str]
 ) -> tuple[UInt64[np.ndarray, " new"], list[str]]:
-    """Returns the items that are neither `listed` nor `known`, sorted. A known one that is not listed was removed."""
+    """Returns those of the items in `texts` that are neither in a catalogue nor removed from it, sorted."""
     items = np.sort(np.fromiter(texts, np.uint64, len(texts)))
-    is_new = ids.positions(listed, items) < 0
-    name = same_column(description.item, dict.fromkeys(known, ""))
-    met = known[name].ids if name else None
-    if met is not None:
-        is_new &= ids.positions(met, items) < 0
-    return items[is_new], [texts[item] for item in items[is_new].tolist()]
+    new_items = items[(ids.positions(listed, items) < 0) & ~np.isin(items, removed)]
+    return new_items, [texts[item] for item in new_items.tolist()]
 
 
 def insert_names(names: pa.Array, places: Int64[np.ndarray, " new"], new_names: list[str]) -> pa.Array:
@@ -124,6 +120,7 @@ def write_catalogue(catalogue: ServedCatalogue, folder: ArrayFolder) -> None:
         "is_known": items.is_known,
         "transition_weights": items.transition_weights,
         "trend_weights": items.trend_weights,
+        "removed": catalogue.removed,
     }
     folder.append("items", {name: array for name, array in arrays.items() if array is not None})
     if items.transitions:
@@ -149,4 +146,4 @@ def read_catalogue(folder: ArrayFolder, description: Description) -> ServedCatal
         trend_weights=arrays.get("trend_weights"),
     )
     names = pq.read_table(folder.path / _NAMES_FILE)["item"].combine_chunks()
-    return ServedCatalogue(items, names)
+    return ServedCatalogue(items, names, arrays.get("removed", np.zeros(0, np.uint64)))

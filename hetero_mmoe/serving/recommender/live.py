@@ -69,4 +69,4 @@ def build_recommender(workdir: Workdir, featuriser: Featuriser, params: Params) 
 def _build_catalogue(workdir: Workdir, params: Params) -> ServedCatalogue:
     store = dataclasses.replace(workdir.store, catalogue=workdir.store.recommended)
     items = CatalogueScorer(workdir, store).embed_catalogue(params, LATEST)
-    return ServedCatalogue(items, workdir.store.texts(items.ids))
+    return ServedCatalogue(items, workdir.store.texts(items.ids), workdir.store.delisted)

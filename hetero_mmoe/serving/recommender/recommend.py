@@ -134,7 +134,8 @@ def open_recommendations(
         item_counts = count_store(settings, store) if settings else None
         if item_counts and events is not None:
             item_counts = item_counts.add(list_item_events(item_counts.settings, log).with_texts(texts))
-            new_ids, new_names = find_new_items(item_ids, store.description, known, item_counts.texts)
+            removed = np.union1d(store.delisted, newer.gone)
+            new_ids, new_names = find_new_items(item_ids, removed, item_counts.texts)
             places = np.searchsorted(item_ids, new_ids)
             item_ids = np.insert(item_ids, places, new_ids)
             item_names = insert_names(item_names, places, new_names)
