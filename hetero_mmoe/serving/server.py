@@ -111,7 +111,10 @@ class Server:
         self.featuriser.fingerprint_users(pa.array([], pa.string()))  # the first call gathers the known ids
         for runtime in self.runtimes:
             runtime.compile()
+        if self.item_counts:
+            self.item_counts.logged.build()
         if self.description.recommends:
+            self.recommend(events=[], impressions=[])  # which takes the sums of all items
             _ = self.similar_items  # the first use takes the norms of all items
 
     def score(

@@ -66,6 +66,10 @@ class Layer:
         tables = [Entries.of_events(key, events.time, channels) for key in keys]
         return [Index(*self.earlier[number : number + 1], table) for number, table in enumerate(tables)]
 
+    def build(self) -> None:
+        """Builds the indexes now, so that no request has to wait for them."""
+        _ = self.indexes
+
     @functools.cached_property
     def horizon(self) -> int:
         """Look-ups are exact after this time, which is that of the latest event in the summary."""
@@ -170,7 +174,7 @@ class ItemCounts:
             events = ItemEvents.concatenate([smallest.events, events])
             signs = np.concatenate([smallest.signs, signs])
         layer = Layer(self.settings, events, signs)
-        layer.indexes  # noqa: B018  # built now, so that no request has to wait for them
+        layer.build()
         return dataclasses.replace(self, added=(*layers, layer), repeats=repeats)
 
     def _leave_out_logged(self, events: ItemEvents, sign: int) -> tuple[np.ndarray, Mapping[int, int]]:
@@ -197,10 +201,8 @@ class ItemCounts:
         is_logged = in_log[first] > 0
         if not is_logged.any():
             return is_new, self.repeats
-        return is_new, {
-            **self.repeats,
-            **dict(zip(distinct[is_logged].tolist(), after[is_logged].tolist(), strict=True)),
-        }
+        changed = dict(zip(distinct[is_logged].tolist(), after[is_logged].tolist(), strict=True))
+        return is_new, {**self.repeats, **changed}
 
 
 def iterate_periods(settings: ItemCountSettings, events: ItemEvents, exact_from: int | None = None) -> Iterator[Layer]:
