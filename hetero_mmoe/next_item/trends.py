@@ -50,7 +50,7 @@ class Trends:
 
     def find_latest(self, past: PastItems, before: int = LATEST) -> Trend:
         """Returns the trend that all histories see. It stands still after the latest event, until there is another."""
-        if before > self.counts.latest:
+        if before > self.counts.present:
             log_shares, times = self._latest_log_shares
         else:
             times = np.array([before])
@@ -59,8 +59,8 @@ class Trends:
 
     @functools.cached_property
     def _latest_log_shares(self) -> tuple[ItemScores, Int64[np.ndarray, " 1"]]:
-        """An outcome may be dated ahead, at the end of its window. That must not age all that has really happened."""
-        times = np.array([min(self.counts.latest, time.time_ns() // 1000) + self.counts.settings.tick])
+        """A posted event may be dated up to a day ahead. That must not age all that has really happened."""
+        times = np.array([min(self.counts.present, time.time_ns() // 1000) + self.counts.settings.tick])
         return self.compute_log_shares(times), times
 
     def compute_log_shares(self, before: Int64[np.ndarray, " times"]) -> ItemScores:

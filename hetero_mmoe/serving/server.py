@@ -236,7 +236,8 @@ class Server:
     def count_items(self, events: RawRows | None = None, *, impressions: RawRows | None = None) -> "Server":
         """Returns a server whose item counts also have these events, which may be of any users and in any order.
 
-        Give each event once. Those that the model's log has are left out. User states suit both servers.
+        Give each event once. Those that the model's log has are left out. A recommender learns which item follows
+        which only from the events of one call. User states suit both servers.
         """
         if self.item_counts is None:
             return self

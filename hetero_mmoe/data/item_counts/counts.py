@@ -80,6 +80,12 @@ class Layer:
         return int(self.events.time.max(initial=0))
 
     @functools.cached_property
+    def present(self) -> int:
+        """The time of the latest event but for late outcomes, which may be dated ahead, at the end of a window."""
+        is_outcome = np.isin(self.events.engagement, self.settings.list_late_outcomes())
+        return int(self.events.time[~is_outcome].max(initial=0))
+
+    @functools.cached_property
     def sorted_hashes(self) -> UInt64[np.ndarray, " events"]:
         return np.sort(_hash_events(self.events))
 
@@ -112,6 +118,10 @@ class ItemCounts:
     def latest(self) -> int:
         """The time of the latest event."""
         return max(layer.latest for layer in self.layers)
+
+    @property
+    def present(self) -> int:
+        return max(layer.present for layer in self.layers)
 
     def add(self, events: ItemEvents) -> "ItemCounts":
         """Returns the counts with more events. Those that the log has, by item, time and engagement, count once."""

@@ -30,18 +30,23 @@ def compute_features(settings: ItemCountSettings, sums: Sums) -> Float32[np.ndar
     surprises = log_counts - np.log1p(shares[..., -1:] * typical)
     columns = [log_counts / 2 - 1, 2 * surprises[..., :-1], *_describe_ages(sums)]
 
-    for number, channel in enumerate(settings.channels, start=1):
-        cases = sums.of_fields[:, :, number]
-        among = np.maximum(sums.of_fields[:, :, channel.among], cases)  # a late outcome outweighs its impression
-        log_cases = sums.of_log[:, None, number]
-        log_among = np.maximum(sums.of_log[:, None, channel.among], log_cases)
-        lifelong_rate = (log_cases[..., -1] + 1) / (log_among[..., -1] + 2)
-        log_rates = _smooth(log_cases, log_among, [_PRIOR_EVENTS] * len(HALF_LIVES), lifelong_rate)
-        # The item's cases over those that the log's rates would give it. That is 1 for an item with no events.
-        expected_prior = _PRIOR_EVENTS * lifelong_rate
-        lifts = _smooth(cases, among * log_rates, [np.maximum(expected_prior, 2)] * len(HALF_LIVES), 1)
-        columns.append(3 * np.log(lifts + 0.01))
+    if settings.channels:
+        columns.append(3 * np.log(_compute_lifts(settings, sums) + 0.01).reshape(*shares.shape[:2], -1))
     return np.concatenate(columns, axis=-1, dtype=np.float32).reshape(len(shares), -1)
+
+
+def _compute_lifts(settings: ItemCountSettings, sums: Sums) -> Float[np.ndarray, "rows fields further_channels scales"]:
+    """Returns an item's cases over those that the log's rates would give it. That is 1 for an item with no events."""
+    among = [channel.among for channel in settings.channels]
+    log_cases = sums.of_log[:, None, 1:]
+    log_trials = np.maximum(sums.of_log[:, None, among], log_cases)  # a late outcome outweighs its impression
+    lifelong_rate = (log_cases[..., -1] + 1) / (log_trials[..., -1] + 2)
+    log_rates = _smooth(log_cases, log_trials, [_PRIOR_EVENTS] * len(HALF_LIVES), lifelong_rate)
+
+    cases = sums.of_fields[:, :, 1:]
+    expected = np.maximum(sums.of_fields.take(among, axis=2), cases) * log_rates
+    prior_cases = np.maximum(_PRIOR_EVENTS * lifelong_rate, 2)
+    return _smooth(cases, expected, [prior_cases] * len(HALF_LIVES), 1)
 
 
 def smooth_shares(

@@ -65,11 +65,15 @@ class Index:
             shape = np.broadcast_shapes(keys.shape, before.shape)
             return np.zeros((*shape, *self._sums.shape[1:]), np.float32), np.full(shape, NOT_YET)
         numbers = ids.positions(self.keys, keys)
-        time_ranks = np.searchsorted(self._distinct_times, before)
-        last = np.searchsorted(self._codes, self._encode(numbers, time_ranks)) - 1
+        if before.size == 1 and before.item() > self._distinct_times[-1]:  # as for a request in the present
+            last = self._starts[numbers + 1] - 1
+        else:
+            time_ranks = np.searchsorted(self._distinct_times, before)
+            last = np.searchsorted(self._codes, self._encode(numbers, time_ranks)) - 1
         is_found = (numbers >= 0) & (last >= self._starts[numbers])
         factors = compute_decay(before - self._times[last]) * is_found[..., None]
-        return self._sums[last] * factors[..., None, :], np.where(is_found, self._first[numbers], NOT_YET)
+        sums = self._sums.take(last, axis=0) * factors[..., None, :]
+        return sums, np.where(is_found, self._first[numbers], NOT_YET)
 
     def summarise(self) -> Entries:
         """Returns one entry for each key, in place of all that it has."""

@@ -62,6 +62,12 @@ class ItemCountSettings:
         flags = [np.isin(engagement, np.array(channel.engagements, np.uint64)) for channel in self.channels]
         return np.stack([np.ones(len(engagement)), *flags], axis=1, dtype=np.float32)
 
+    def list_late_outcomes(self) -> UInt64[np.ndarray, " engagements"]:
+        """Returns the engagements of the labels that become events of their own, some time after their impressions."""
+        of_tasks = {value for channel in self.channels if channel.among for value in channel.engagements}
+        of_impressions = self.channels[0].engagements if of_tasks else []
+        return np.array(sorted(of_tasks.difference(of_impressions)), np.uint64)
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -113,6 +119,8 @@ def explain_absence(store: Store, config: Config) -> str | None:
         return f"the largest id, {item}, seems to describe the users. Name the `item` in the description"
     if store.events["time"].max() < EARLIEST:
         return "the events have no real times"
+    if store.events["time"][1:].min() >= store.impressions["time"][store.rows("train")].max():
+        return "no event is earlier than a training row"
     if not is_split_in_time(store):
         return _WOULD_LEAK
     return None
