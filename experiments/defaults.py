@@ -38,9 +38,9 @@ class Log(NamedTuple):
 
 
 LOGS = {
-    "complete_journey": Log("complete_journey", "complete_journey", _TREES, {"repurchase": 0.817}),
+    "complete_journey": Log("complete_journey", "complete_journey", _TREES, {"repurchase": 0.834}),
     "movielens_1m": Log("movielens_1m", "ml-1m", {"ALS": {"als": {"rank": 16, "l2": 8}}}, {"liked": 0.893}),
-    "kuairand": Log("datasets/kuairand_slice.yaml", "kuairand_pure", _TREES, {"click": 0.756, "long_view": 0.659}),
+    "kuairand": Log("datasets/kuairand_slice.yaml", "kuairand_pure", _TREES, {"click": 0.757, "long_view": 0.66}),
     "census": Log("census", "census_income_kdd", _TREES, {"income": 0.953}),
     "statics": Log("statics", "statics", _TREES, {"correct": 0.829}),
     "frappe": Log("frappe", "frappe", _TREES, {"used": 0.984}),

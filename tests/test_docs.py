@@ -143,6 +143,15 @@ def test_serving(here):
     assert names["server"].load_state(names["saved"]).events == 1
 
 
+@pytest.mark.slow
+def test_item_counts(here):
+    write_files_of("recommending")
+    for arguments in [commands("data")[0], commands("recommending")[0]]:
+        run_small(arguments)
+    names = executed(blocks("item_counts", "python")[0])
+    assert "just opened" in names["top"]["item"].to_pylist()
+
+
 @pytest.mark.skipif(not shutil.which("curl"), reason="the page calls the service with curl")
 def test_two_days(here):
     with socket.create_server(("127.0.0.1", 0)) as free:

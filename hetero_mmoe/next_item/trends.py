@@ -57,6 +57,10 @@ class Trends:
             log_shares = self.compute_log_shares(times)
         return self._add_successors(log_shares, past, times)
 
+    def prepare(self) -> None:
+        """Takes the sums of all items now, so that no request has to wait for them."""
+        _ = self._latest_log_shares
+
     @functools.cached_property
     def _latest_log_shares(self) -> tuple[ItemScores, Int64[np.ndarray, " 1"]]:
         """A posted event may be dated up to a day ahead. That must not age all that has really happened."""

@@ -113,8 +113,9 @@ class Server:
             runtime.compile()
         if self.item_counts:
             self.item_counts.logged.build()
+        if self.recommender and self.recommender.trends:
+            self.recommender.trends.prepare()
         if self.description.recommends:
-            self.recommend(events=[], impressions=[])  # which takes the sums of all items
             _ = self.similar_items  # the first use takes the norms of all items
 
     def score(

@@ -48,6 +48,8 @@ class ServedRecommender:
         )
         kept_sums = self.trends.kept_sums if self.trends and has_same_sums else {}
         served.trends = Trends(counts, served.catalogue.items.ids, kept_sums)
+        if served.catalogue is not self.catalogue:
+            served.trends.prepare()
         return served
 
     def add_initial_parts(self, state: UserState) -> UserState:
