@@ -291,3 +291,20 @@ def test_runs_are_not_added_to_an_experiment_whose_log_is_now_prepared_otherwise
     assert "Choose a new --workdir" in refusal([*arguments, "--seeds=2"], capsys)
     main(arguments)
     assert "1 of 1 runs are finished already" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("ranker", "recommender"), [("run", "run"), ("export", "run_export")])
+def test_models_with_item_counts_keep_their_scores(tmp_path, ranker, recommender):
+    """v9 has only these parts of what make.py wrote, since no other format is new in it."""
+    folder = shutil.copytree(Path(__file__).parent / "v9", tmp_path / "copy")
+    expected = json.loads((folder / "item_counts.json").read_text())
+    server = serving.load(folder / "shop" / ranker, {"users": folder / "shop/users.csv"})
+    assert server.item_counts
+    scores = server.score(**expected["request"])["p_click"]
+    np.testing.assert_allclose(scores, expected["scores"]["p_click"], atol=1e-5)
+
+    server = serving.load(folder / "next" / recommender)
+    assert server.item_counts
+    top = server.recommend(5, events=expected["events"])
+    assert top["item"].to_pylist() == expected["top"]["item"]
+    np.testing.assert_allclose(top["score"], expected["top"]["score"], atol=1e-4)
