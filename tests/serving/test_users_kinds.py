@@ -167,7 +167,8 @@ def test_the_service_goes_on_from_the_states_in_its_database(shop, model, tmp_pa
         client("/events", {"events": [event]})
         answer = client("/score", {"candidates": ads, "context": context})
         assert client.metric("states_rebuilt_total") == 0
-    expected = serving.load(workdir).score(ads, context, events=[*shop.events, event], impressions=shop.ads)
+    server = serving.load(workdir).count_items([event])
+    expected = server.score(ads, context, events=[*shop.events, event], impressions=shop.ads)
     np.testing.assert_allclose(scores(answer), numbers(expected), atol=1e-5)
 
 
