@@ -115,7 +115,7 @@ def test_a_user_with_a_million_events_is_scored_by_all_of_them_as_a_server_does(
     table = write_csv(tmp_path / "in.csv", some(ads, [0]))
     every, latest = (scored(trained, table, tmp_path, tmp_path / f"{name}.parquet") for name in ("all", "latest"))
     assert np.abs(every - latest).max() > 1e-4
-    served = serving.load(trained).score(some(ads, [0]), events=events)
+    served = serving.load(trained).count_items(events).score(some(ads, [0]), events=events)
     np.testing.assert_allclose(np.array(list(served.to_pydict().values())).T, every, atol=1e-5)
 
 
