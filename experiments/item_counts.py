@@ -17,10 +17,10 @@ import numpy as np
 from hetero_mmoe import datasets
 from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS
 from hetero_mmoe.data.heavy_users import find_capped_rows
-from hetero_mmoe.data.item_counts.counts import count_store
 from hetero_mmoe.data.item_counts.events import gather_ids
 from hetero_mmoe.data.item_counts.features import compute_features
 from hetero_mmoe.data.item_counts.index import compute_decay
+from hetero_mmoe.data.item_counts.periods import count_store
 from hetero_mmoe.data.item_counts.settings import read_settings
 from hetero_mmoe.devices import runtime
 from hetero_mmoe.next_item.catalogue_scorer import CatalogueScorer

@@ -56,14 +56,14 @@ def find_job_class(description: Description) -> Any:
 
 def find_stages(description: Description, config: Config) -> list[Stage]:
     """Returns the stages of a ranker, in the order in which they apply."""
-    addresses = []
+    stages: list[Stage] = []
     if config.data.select.k:
-        addresses.append("hetero_mmoe.selection.ranker_fields:FieldSelection")
+        stages.append(pkgutil.resolve_name("hetero_mmoe.selection.ranker_fields:FieldSelection")())
     if description.history:
-        addresses.append("hetero_mmoe.plugins:ItemCountStage")
+        stages.append(ItemCountStage())
     if description.history or config.model.next_item_score:
-        addresses.append("hetero_mmoe.next_item.stage:NextItemStage")
-    return [pkgutil.resolve_name(address)() for address in addresses]
+        stages.append(pkgutil.resolve_name("hetero_mmoe.next_item.stage:NextItemStage")())
+    return stages
 
 
 def add_columns(workdir: Workdir, log: Log, rows: Int[np.ndarray, " rows"] | None = None) -> Log:

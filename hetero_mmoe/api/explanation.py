@@ -10,7 +10,7 @@ from hetero_mmoe import plugins
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data.batching.batches import Batcher
 from hetero_mmoe.data.fitted import find_column
-from hetero_mmoe.data.ids import MISSING
+from hetero_mmoe.data.ids import MISSING, IdTexts
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.attention_weights import compute_attention_weights
@@ -49,15 +49,12 @@ class IdNames:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._added: dict[int, str] = {}
-
-    def add(self, fingerprints: UInt64[np.ndarray, " ids"], texts: pa.Array) -> None:
-        self._added.update(zip(fingerprints.tolist(), texts.to_pylist(), strict=True))
+        self.added = IdTexts()
 
     def look_up(self, fingerprints: UInt64[np.ndarray, " ids"]) -> pa.Array:
         distinct, position = np.unique(fingerprints, return_inverse=True)
         stored = self._store.names(np.append(distinct, np.uint64(MISSING)))  # it cannot look for no id at all
-        texts = [self._added.get(fingerprint, stored.get(fingerprint)) for fingerprint in distinct.tolist()]
+        texts = [self.added.get(fingerprint, stored.get(fingerprint)) for fingerprint in distinct.tolist()]
         return pa.array(texts, pa.string()).take(position)
 
 

@@ -118,7 +118,7 @@ class Model:
         self._check_is_ranker("explain")
         self._check_same_run()
         names = IdNames(self._workdir.store)
-        with self._open_log(candidates, events, tables, notation, names.add) as log:
+        with self._open_log(candidates, events, tables, notation, names.added.add) as log:
             return explain_log(self._workdir, self._params, log, names, self._programs)
 
     def recommend(

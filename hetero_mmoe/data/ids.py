@@ -13,6 +13,13 @@ MISSING = 0
 _FEW = 32  # texts, which are not worth making distinct
 
 
+class IdTexts(dict[int, str]):
+    """The texts of ids, by fingerprint. A reader of rows fills it, if it is given `add` as its `on_names`."""
+
+    def add(self, fingerprints: UInt64[np.ndarray, " ids"], texts: pa.Array) -> None:
+        self.update(zip(fingerprints.tolist(), texts.to_pylist(), strict=True))
+
+
 def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
     """XXH3 of each canonical text: the same in every process and release. A null gives MISSING."""
     if len(texts) <= _FEW:

@@ -10,8 +10,8 @@ from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.data.arrays import Columns
 from hetero_mmoe.data.catalogue import hide_unknown_ids, item_columns, item_slot
-from hetero_mmoe.data.item_counts.counts import count_events, count_store
 from hetero_mmoe.data.item_counts.events import list_item_events
+from hetero_mmoe.data.item_counts.periods import count_events, count_store
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings, read_settings
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store

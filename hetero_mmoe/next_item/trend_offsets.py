@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float32, Int64
 
-from hetero_mmoe.data.item_counts.counts import count_as_of
 from hetero_mmoe.data.item_counts.events import list_item_events
+from hetero_mmoe.data.item_counts.periods import count_as_of
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.next_item.catalogue import Catalogue

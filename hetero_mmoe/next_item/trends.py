@@ -15,10 +15,11 @@ from jaxtyping import Float, Float32, Int64, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST, item_slot
 from hetero_mmoe.data.heavy_users import find_capped_rows
-from hetero_mmoe.data.item_counts.counts import ITEMS, PAIRS, ItemCounts, count_as_of, pair
+from hetero_mmoe.data.item_counts.counts import ITEMS, PAIRS, ItemCounts, pair
 from hetero_mmoe.data.item_counts.events import list_item_events
 from hetero_mmoe.data.item_counts.features import smooth_shares
 from hetero_mmoe.data.item_counts.index import compute_decay
+from hetero_mmoe.data.item_counts.periods import count_as_of
 from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings
 from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Store

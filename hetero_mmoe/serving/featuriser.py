@@ -125,13 +125,9 @@ class Featuriser:
         """Returns any users' events as the item counts take them, and those users. They are sorted by user and time."""
         settings = self.item_count_settings
         assert settings is not None
-        texts: dict[int, str] = {}
-
-        def keep_texts(fingerprints: np.ndarray, names: pa.Array) -> None:
-            texts.update(zip(fingerprints.tolist(), names.to_pylist(), strict=True))
-
+        texts = ids.IdTexts()
         pools = pool_writer(self.description, ArraysInMemory(), self.pools)
-        row_reader = self._make_row_reader(pools, keep_texts if self.description.recommends else None)
+        row_reader = self._make_row_reader(pools, texts.add if self.description.recommends else None)
         columns = self._read_event_columns(events, impressions, row_reader, pools, latest, None)
         if columns is None:
             return None

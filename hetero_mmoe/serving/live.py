@@ -8,7 +8,7 @@ import xxhash
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.item_counts.counts import count_store
+from hetero_mmoe.data.item_counts.periods import count_store
 from hetero_mmoe.scoring.scorer import build_ranker
 from hetero_mmoe.serving.featuriser import Featuriser
 from hetero_mmoe.serving.model_functions import RankerFunctions

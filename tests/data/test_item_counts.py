@@ -7,11 +7,12 @@ from hetero_mmoe.config import resolve
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.fitting import fit
 from hetero_mmoe.data.idle_keys import find_idle_keys
-from hetero_mmoe.data.item_counts import counts as counts_module
+from hetero_mmoe.data.item_counts import periods as periods_module
 from hetero_mmoe.data.item_counts.column import add_item_count_field
-from hetero_mmoe.data.item_counts.counts import ITEMS, ItemCounts, count_as_of, count_events, count_store
+from hetero_mmoe.data.item_counts.counts import ITEMS, ItemCounts
 from hetero_mmoe.data.item_counts.events import ItemEvents, find_previous_items, gather_ids
 from hetero_mmoe.data.item_counts.features import compute_features, count_features, smooth_shares
+from hetero_mmoe.data.item_counts.periods import count_as_of, count_events, count_store
 from hetero_mmoe.data.item_counts.settings import HALF_LIVES, Channel, ItemCountSettings, read_settings
 from hetero_mmoe.tables.times import DAY, HOUR, SECOND
 from tests.logs import START, prepared
@@ -54,7 +55,7 @@ def test_the_sums_at_any_time_are_those_of_the_strictly_earlier_events():
 
 
 def test_a_long_log_is_counted_in_periods_and_an_export_keeps_the_last(monkeypatch, tmp_path):
-    monkeypatch.setattr(counts_module, "EVENTS_IN_A_PERIOD", 40)
+    monkeypatch.setattr(periods_module, "EVENTS_IN_A_PERIOD", 40)
     events = random_events(300, tick=DAY)
     queries = random_events(40, 1, 22 * DAY, DAY // 2)
     periods = list(count_as_of(SETTINGS, events, queries.time))

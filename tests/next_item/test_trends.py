@@ -8,9 +8,9 @@ import pytest
 import hetero_mmoe
 from hetero_mmoe import serving
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.data.item_counts.counts import count_events, count_store
 from hetero_mmoe.data.item_counts.events import ItemEvents, find_previous_items
 from hetero_mmoe.data.item_counts.features import smooth_shares
+from hetero_mmoe.data.item_counts.periods import count_events, count_store
 from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings, choose_item_count_settings
 from hetero_mmoe.hashing import scramble
 from hetero_mmoe.next_item.past_items import count_past_items

@@ -4,6 +4,7 @@ settings.py   what a model counts, and whether its log allows that
 events.py     a log's events without their users
 index.py      decayed sums by key, as of any time
 counts.py     the counts of a log, and of the events that came later
+periods.py    counts a whole log, a period at a time
 features.py   the counts as a ranker's input
 column.py     gives those to the rows of a log
 """

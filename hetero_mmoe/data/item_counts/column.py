@@ -13,9 +13,10 @@ from hetero_mmoe.config import Config
 from hetero_mmoe.data.batching.row_groups import mark_changes
 from hetero_mmoe.data.fitted import DERIVED, ITEM_COUNTS, Fitted
 from hetero_mmoe.data.heavy_users import find_capped_rows
-from hetero_mmoe.data.item_counts.counts import ItemCounts, count_as_of, count_store
+from hetero_mmoe.data.item_counts.counts import ItemCounts
 from hetero_mmoe.data.item_counts.events import gather_ids, list_item_events
 from hetero_mmoe.data.item_counts.features import compute_features, count_features
+from hetero_mmoe.data.item_counts.periods import count_as_of, count_store
 from hetero_mmoe.data.item_counts.settings import (
     ItemCountSettings,
     choose_item_count_settings,

@@ -6,7 +6,7 @@ and layers of like size are merged, as in a log-structured merge tree. An event 
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,23 +15,20 @@ from jaxtyping import Float32, Int, Int64, UInt64
 
 from hetero_mmoe.data.arrays import ArrayFolder
 from hetero_mmoe.data.batching.totals import NEVER
-from hetero_mmoe.data.event_keys import mixed
 from hetero_mmoe.data.ids import MISSING
-from hetero_mmoe.data.item_counts.events import ItemEvents, list_item_events
+from hetero_mmoe.data.item_counts.events import ItemEvents
 from hetero_mmoe.data.item_counts.index import Entries, Index
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings
-from hetero_mmoe.data.store import Store
+from hetero_mmoe.hashing import hash_rows
 
 # A layer's indexes. Those of the other fields follow the item's.
 ALL_EVENTS = 0
 ITEMS = 1
 PAIRS = -1
 
-EVENTS_IN_A_PERIOD = 2**20
 _SIZE_RATIO = 8  # a layer of added events is at least so many times as large as the next
 _ONE_KEY = np.ones(1, np.uint64)
 _STORED_COLUMNS = ("time", "engagement", "ids", "previous")
-_kept_counts: dict[tuple[str, str], "ItemCounts"] = {}
 
 
 class Sums(NamedTuple):
@@ -215,72 +212,10 @@ class ItemCounts:
         return is_new, {**self.repeats, **changed}
 
 
-def iterate_periods(settings: ItemCountSettings, events: ItemEvents, exact_from: int | None = None) -> Iterator[Layer]:
-    """Yields the log a period at a time, each with a summary of the earlier ones, so that memory stays bounded.
-
-    The last period has the latest `EVENTS_IN_A_PERIOD` events, and all from the time `exact_from` on.
-    """
-    order = np.argsort(events.time, stable=True)
-    times = events.time[order]
-    last_start = max(len(times) - EVENTS_IN_A_PERIOD, 0)
-    if exact_from is not None:
-        last_start = min(last_start, int(np.searchsorted(times, exact_from)))
-    last_start = int(np.searchsorted(times, times[last_start])) if last_start else 0  # an instant is not split there
-
-    earlier: tuple[Entries, ...] = ()
-    start = 0
-    while True:
-        # A period is no shorter than the summary, or carrying that along would cost more than the events.
-        size = max(EVENTS_IN_A_PERIOD, *(len(entries.key) for entries in earlier), 0)
-        end = min(start + size, last_start) if start < last_start else len(times)
-        layer = Layer(settings, events.select(order[start:end]), np.ones(end - start, np.float32), earlier)
-        yield layer
-        if end == len(times):
-            return
-        earlier = tuple(index.summarise() for index in layer.indexes)
-        start = end
-
-
-def count_events(settings: ItemCountSettings, events: ItemEvents, exact_from: int | None = None) -> ItemCounts:
-    """Returns the counts of a log. For a time before its last period, they lack events."""
-    for layer in iterate_periods(settings, events, exact_from):
-        last = layer
-    return ItemCounts(last)
-
-
-def count_store(settings: ItemCountSettings, store: Store) -> ItemCounts:
-    """Returns the counts of a store's events. The latest result is kept, since a program may score many times."""
-    key = (store.manifest["fingerprint"], repr(settings))
-    counts = _kept_counts.get(key)
-    if counts is None:
-        counts = count_events(settings, list_item_events(settings, store))
-        _kept_counts.clear()
-        _kept_counts[key] = counts
-    return counts
-
-
-def count_as_of(
-    settings: ItemCountSettings, events: ItemEvents, times: Int64[np.ndarray, " times"]
-) -> Iterator[tuple[ItemCounts, Int64[np.ndarray, " some"]]]:
-    """Yields counts, each with the positions of the `times` for which it is exact. Every position comes once."""
-    order = np.argsort(times, stable=True)
-    sorted_times = times[order]
-    start = 0
-    counted = 0
-    for layer in iterate_periods(settings, events):
-        counted += len(layer.signs)
-        is_last = counted == len(events.time)
-        end = len(times) if is_last else int(np.searchsorted(sorted_times, layer.latest, "right"))
-        yield ItemCounts(layer), order[start:end]
-        if end == len(times):
-            return
-        start = end
-
-
 def pair(previous: UInt64[np.ndarray, "*#shape"], item: UInt64[np.ndarray, "*#shape"]) -> UInt64[np.ndarray, "*shape"]:
     """Returns a pair's key: the high halves of the two ids. So the pairs that begin with an item lie together."""
     return (previous >> 32 << 32) | (item >> 32)
 
 
 def _hash_events(events: ItemEvents) -> UInt64[np.ndarray, " events"]:
-    return mixed([events.time, events.engagement, events.ids[:, 0]])
+    return hash_rows([events.time, events.engagement, events.ids[:, 0]])

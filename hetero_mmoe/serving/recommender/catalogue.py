@@ -55,34 +55,36 @@ def add_new_items(
 ) -> ServedCatalogue:
     """Returns the catalogue with those of some items that are new. They are given as texts by fingerprint."""
     old = catalogue.items
-    new_ids, new_names = find_new_items(old.ids, catalogue.removed, texts)
-    if not len(new_ids):
+    item_ids, names, places = insert_new_items(old.ids, catalogue.names, catalogue.removed, texts)
+    if not len(places):
         return catalogue
     assert old.is_known is not None
     # No side table has them, or the catalogue would. So they share one vector, and only their counts tell them apart.
-    vector = _embed_items(runtime, featuriser, new_ids[:1], np.zeros(1, bool), width=old.vectors.shape[1])
-    places = np.searchsorted(old.ids, new_ids)
-    items = dataclasses.replace(
-        old,
-        ids=np.insert(old.ids, places, new_ids),
-        vectors=np.insert(old.vectors, places, vector, axis=0),
-        is_known=np.insert(old.is_known, places, False),
-    )
-    return catalogue._replace(items=items, names=insert_names(catalogue.names, places, new_names))
+    first_new = item_ids[places[:1]]
+    vector = _embed_items(runtime, featuriser, first_new, np.zeros(1, bool), width=old.vectors.shape[1])
+    vectors = np.insert(old.vectors, places, vector, axis=0)
+    items = dataclasses.replace(old, ids=item_ids, vectors=vectors, is_known=np.insert(old.is_known, places, False))
+    return catalogue._replace(items=items, names=names)
 
 
-def find_new_items(
-    listed: UInt64[np.ndarray, " items"], removed: UInt64[np.ndarray, " removed"], texts: Mapping[int, str]
-) -> tuple[UInt64[np.ndarray, " new"], list[str]]:
-    """Returns those of the items in `texts` that are neither in a catalogue nor removed from it, sorted."""
+def insert_new_items(
+    listed: UInt64[np.ndarray, " items"],
+    names: pa.Array,
+    removed: UInt64[np.ndarray, " removed"],
+    texts: Mapping[int, str],
+) -> tuple[UInt64[np.ndarray, " more_items"], pa.Array, Int64[np.ndarray, " new"]]:
+    """Returns a sorted catalogue and its names, with the items of `texts` that are neither listed nor removed.
+
+    Also returns the places in the old catalogue before which those were inserted.
+    """
     items = np.sort(np.fromiter(texts, np.uint64, len(texts)))
     new_items = items[(ids.positions(listed, items) < 0) & ~np.isin(items, removed)]
-    return new_items, [texts[item] for item in new_items.tolist()]
-
-
-def insert_names(names: pa.Array, places: Int64[np.ndarray, " new"], new_names: list[str]) -> pa.Array:
+    places = np.searchsorted(listed, new_items)
+    if not len(places):
+        return listed, names, places
+    new_names = pa.array([texts[item] for item in new_items.tolist()], names.type)
     order = np.insert(np.arange(len(names)), places, len(names) + np.arange(len(new_names)))
-    return pa.concat_arrays([names, pa.array(new_names, names.type)]).take(order)
+    return np.insert(listed, places, new_items), pa.concat_arrays([names, new_names]).take(order), places
 
 
 def _embed_items(

@@ -13,8 +13,8 @@ from jaxtyping import Int64, UInt64
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.history import find_visible_range
-from hetero_mmoe.data.item_counts.counts import count_store
 from hetero_mmoe.data.item_counts.events import list_item_events
+from hetero_mmoe.data.item_counts.periods import count_store
 from hetero_mmoe.data.item_counts.settings import read_settings
 from hetero_mmoe.data.known_ids import known_ids
 from hetero_mmoe.data.prepare.newer_tables import TableFiles, newer_tables
@@ -28,7 +28,7 @@ from hetero_mmoe.next_item.log_encoder import Histories
 from hetero_mmoe.next_item.pretraining import open_next_item_workdir
 from hetero_mmoe.next_item.top_items import ItemFilter, check_k, top_k
 from hetero_mmoe.next_item.trends import Trends
-from hetero_mmoe.serving.recommender.catalogue import find_new_items, insert_names
+from hetero_mmoe.serving.recommender.catalogue import insert_new_items
 from hetero_mmoe.serving.recommender.item_tables import (
     IdColumn,
     ItemsByUser,
@@ -117,28 +117,19 @@ def open_recommendations(
         next_item_workdir.store.recommended, store.texts(next_item_workdir.store.recommended)
     )
     newer_store = dataclasses.replace(store, sides=newer.sides, pools=newer.pools)
-    texts: dict[int, str] = {}
-
-    def keep_texts(fingerprints: UInt64[np.ndarray, " ids"], names: pa.Array) -> None:
-        texts.update(zip(fingerprints.tolist(), names.to_pylist(), strict=True))
-
-    def make_filter(fingerprints: UInt64[np.ndarray, " users"]) -> ItemFilter:
-        return ItemFilter(*(x.select(fingerprints) if isinstance(x, ItemsByUser) else x for x in (allowed, excluded)))
+    texts = ids.IdTexts()
 
     with files.scratch() as scratch:
         user_source = None if users is None else _describe_user_table(store, users, notation)
         settings = read_settings(workdir.fitted)
         log, notices, respeller = build_for_scoring(
-            newer_store, known, None, events, notation, scratch, user_source, keep_texts if settings else None
+            newer_store, known, None, events, notation, scratch, user_source, texts.add if settings else None
         )
         item_counts = count_store(settings, store) if settings else None
         if item_counts and events is not None:
             item_counts = item_counts.add(list_item_events(item_counts.settings, log).with_texts(texts))
             removed = np.union1d(store.delisted, newer.gone)
-            new_ids, new_names = find_new_items(item_ids, removed, item_counts.texts)
-            places = np.searchsorted(item_ids, new_ids)
-            item_ids = np.insert(item_ids, places, new_ids)
-            item_names = insert_names(item_names, places, new_names)
+            item_ids, item_names, _ = insert_new_items(item_ids, item_names, removed, item_counts.texts)
 
         item_reader = ItemTableReader(newer_store, known, item_ids, notation, notify)
         allowed = item_reader.read_items_by_user(among)
@@ -166,6 +157,10 @@ def open_recommendations(
         changes: dict[str, Any] = {"sides": newer.sides, "pools": newer.pools, "catalogue": item_ids}
         scorer = CatalogueScorer(next_item_workdir, dataclasses.replace(next_item_workdir.store, **changes), log)
         trends = Trends(item_counts, item_ids) if item_counts else None
+
+        def make_filter(users: UInt64[np.ndarray, " users"]) -> ItemFilter:
+            return ItemFilter(*(x.select(users) if isinstance(x, ItemsByUser) else x for x in (allowed, excluded)))
+
         batches = _find_top_items(scorer, params, trends, k, start, end, audience, item_names, make_filter)
         yield Recommendations(counts, batches)
 

@@ -39,17 +39,17 @@ class ServedRecommender:
         """Returns the recommender that follows these counts. An item of which they have a first event joins it."""
         if self.catalogue is None or counts is None:
             return self
-        served = copy.copy(self)
+        catalogue = self.catalogue
         if self.trends is None or counts.texts is not self.trends.counts.texts:
-            served.catalogue = add_new_items(self.catalogue, self.runtime, featuriser, counts.texts)
-        assert served.catalogue is not None
-        has_same_sums = (
-            self.trends and served.catalogue is self.catalogue and self.trends.counts.logged is counts.logged
-        )
-        kept_sums = self.trends.kept_sums if self.trends and has_same_sums else {}
-        served.trends = Trends(counts, served.catalogue.items.ids, kept_sums)
-        if served.catalogue is not self.catalogue:
+            catalogue = add_new_items(catalogue, self.runtime, featuriser, counts.texts)
+
+        served = copy.copy(self)
+        served.catalogue = catalogue
+        served.trends = Trends(counts, catalogue.items.ids)
+        if catalogue is not self.catalogue:
             served.trends.prepare()
+        elif self.trends and self.trends.counts.logged is counts.logged:
+            served.trends = dataclasses.replace(self.trends, counts=counts)  # which keeps the log's sums
         return served
 
     def add_initial_parts(self, state: UserState) -> UserState:
