@@ -152,6 +152,9 @@ def list_conditions(tasks: tuple[Task, ...], name: str) -> list[int]:
 def compute_scores(tasks: tuple[Task, ...], logits: Shaped[Any, "rows tasks"]) -> Float[np.ndarray, "rows tasks"]:
     """Returns each task's link of its logits. All scores come through here, so none is NaN."""
     logits = np.asarray(logits, np.float64)
-    if np.isnan(logits).any():
+    if np.count_nonzero(np.isnan(logits)):
         raise InputError(NOT_A_NUMBER)
-    return np.stack([task.link(column) for task, column in zip(tasks, logits.T, strict=True)], axis=1)
+    scores = np.empty(logits.shape)
+    for number, task in enumerate(tasks):
+        scores[:, number] = task.link(logits[:, number])
+    return scores

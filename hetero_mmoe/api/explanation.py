@@ -17,7 +17,7 @@ from hetero_mmoe.scoring.attention_weights import compute_attention_weights
 from hetero_mmoe.scoring.effects import list_inputs, measure_effects
 from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import build_ranker
-from hetero_mmoe.serving.predict import build_schema
+from hetero_mmoe.serving.results import build_schema
 from hetero_mmoe.storage.saved_model import Params
 from hetero_mmoe.storage.workdir import Workdir
 from hetero_mmoe.tables.times import SECOND
@@ -67,7 +67,7 @@ def explain_log(workdir: Workdir, params: Params, log: Log, names: IdNames, prog
     if measured.gates is not None:
         gates = _tabulate_by_task(workdir, measured.gates, workdir.config.model.expert_names)
     return Explanation(
-        scores=pa.table(list(compute_scores(workdir.tasks, measured.logits).T), schema=build_schema(workdir)),
+        scores=pa.table(list(compute_scores(workdir.tasks, measured.logits).T), schema=build_schema(workdir.tasks)),
         effects=_tabulate_by_task(workdir, measured.effects.swapaxes(1, 2), list_inputs(workdir)),
         gates=gates,
         events=_tabulate_events(workdir, params, plugins.add_columns(workdir, log), names),

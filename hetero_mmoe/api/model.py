@@ -34,10 +34,11 @@ from hetero_mmoe.errors import InputError, check_choice, suggest
 from hetero_mmoe.next_item.model import build_model as build_recommender
 from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import build_ranker
-from hetero_mmoe.serving.predict import build_schema, score_log
+from hetero_mmoe.serving.predict import score_log
 from hetero_mmoe.serving.recommender.recommend import SCHEMA, open_recommendations
 from hetero_mmoe.serving.recommender.similar import SCHEMA as SIMILAR_SCHEMA
 from hetero_mmoe.serving.recommender.similar import find_similar
+from hetero_mmoe.serving.results import build_schema
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.saved_model import find_best_step, load_best_model
 from hetero_mmoe.storage.workdir import Workdir, identify_run
@@ -106,7 +107,7 @@ class Model:
         self._check_same_run()
         with self._open_log(candidates, events, tables, notation) as log:
             batches = score_log(self._workdir, self._params, log, self._programs)
-            return pa.Table.from_batches(batches, build_schema(self._workdir))
+            return pa.Table.from_batches(batches, build_schema(self._workdir.tasks))
 
     def explain(
         self, candidates: Table, events: Table = None, tables: Mapping[str, Table] | None = None, **notation: Any

@@ -111,11 +111,10 @@ class Pool:
 
     def take(self, cells: Int[np.ndarray, "*shape"], width: int) -> Shaped[np.ndarray, "*shape width"]:
         """The cells, cut or padded to `width`: ids with 0, vectors with NaN."""
-        local = np.maximum(cells - self.first, 0)
-        starts = self.offsets[local]
-        filled = np.arange(width) < (self.offsets[local + 1] - starts)[..., None]
-        items = self.values.take(starts[..., None] + np.arange(width), mode="clip")
-        taken = np.where(filled, items, np.nan if items.dtype.kind == "f" else 0)
+        local = (np.maximum(cells - self.first, 0) if self.earlier else cells)[..., None]
+        places = self.offsets[local] + np.arange(width)
+        taken = self.values.take(places, mode="clip")
+        taken[places >= self.offsets[1:][local]] = np.nan if taken.dtype.kind == "f" else 0
         if self.earlier is None:
             return taken
         is_earlier = cells < self.first
@@ -128,8 +127,12 @@ class PoolWriter:
     def __init__(self, folder: Arrays, dtypes: Mapping[str, type], earlier: Mapping[str, Pool]) -> None:
         self._folder, self._earlier = folder, earlier
         self.longest = {slot: earlier[slot].longest if slot in earlier else 0 for slot in dtypes}
-        for slot, dtype in dtypes.items():  # the empty cell, after one value so that no array is empty
-            folder.append(f"pool_{slot}", {"values": np.zeros(1, dtype), "offsets": np.ones(2, np.int64)})
+        for slot, dtype in dtypes.items():
+            self._begin(slot, dtype)
+
+    def _begin(self, slot: str, dtype: type | np.dtype) -> None:
+        """Writes the empty cell, after one value so that no array is empty."""
+        self._folder.append(f"pool_{slot}", {"values": np.zeros(1, dtype), "offsets": np.ones(2, np.int64)})
 
     def add(
         self, slot: str, values: Shaped[np.ndarray, " items"], counts: Int64[np.ndarray, " rows"]
@@ -153,6 +156,27 @@ class PoolWriter:
 
     def pools(self) -> dict[str, Pool]:
         return read_pools(self._folder, self.longest, self._earlier)
+
+
+class RequestPoolWriter(PoolWriter):
+    """Continues a model's pools in memory. Most requests add no cell, and then read those pools as they are."""
+
+    def __init__(self, earlier: Mapping[str, Pool]) -> None:
+        super().__init__(ArraysInMemory(), {}, earlier)
+        self.longest = {slot: pool.longest for slot, pool in earlier.items()}
+        self._continued: set[str] = set()
+
+    def add(
+        self, slot: str, values: Shaped[np.ndarray, " items"], counts: Int64[np.ndarray, " rows"]
+    ) -> Int64[np.ndarray, " rows"]:
+        if slot not in self._continued:
+            self._begin(slot, self._earlier[slot].values.dtype)
+            self._continued.add(slot)
+        return super().add(slot, values, counts)
+
+    def pools(self) -> dict[str, Pool]:
+        longest = {slot: self.longest[slot] for slot in self._continued}
+        return {**self._earlier, **read_pools(self._folder, longest, self._earlier)}
 
 
 def read_pools(folder: Arrays, longest: Mapping[str, int], earlier: Mapping[str, Pool]) -> dict[str, Pool]:

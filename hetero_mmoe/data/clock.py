@@ -1,5 +1,6 @@
 """A log's times: how finely they tick, the period that they cover, and their local hours."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from jaxtyping import UInt8
 
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times
+from hetero_mmoe.tables.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Microseconds, Times, find_ends
 
 UNITS = (
     DAY,
@@ -21,6 +22,9 @@ UNITS = (
     1,
 )
 _SURELY_A_DATE = 6 * EARLIEST  # the year 1989
+# For each hour of the week that began on 1 January 1970, a Thursday.
+_HOURS = np.tile(np.arange(24, dtype=np.uint8), 7)
+_WEEKDAYS = np.array([3, 4, 5, 6, 0, 1, 2], np.uint8).repeat(24)
 _JUMP = 5  # a time that has lost a digit is ten times smaller
 
 
@@ -58,8 +62,9 @@ class Period:
         if not len(given := times.earliest[times.span > 0]):
             return
         low, high = self.ends or (int(np.partition(given, len(given) // 2)[len(given) // 2]),) * 2
-        self.ends = min(low, int(given.min())), max(high, int(given.max()))
-        if not disagree(*np.array(self.ends)):
+        least, greatest = find_ends(given)
+        self.ends = min(low, least), max(high, greatest)
+        if not disagree(*self.ends):
             return
         for outwards in (np.r_[low, np.sort(given[given < low])[::-1]], np.r_[high, np.sort(given[given > high])]):
             if (jumps := disagree(outwards[:-1], outwards[1:])).any():
@@ -68,8 +73,9 @@ class Period:
                 raise chunk.refuse(column, row, far_apart(stray, usual))
 
 
-def disagree(a: Microseconds, b: Microseconds) -> np.ndarray:
-    return (np.maximum(a, b) >= _SURELY_A_DATE) & (np.minimum(a, b) < np.maximum(a, b) // _JUMP)
+def disagree(a: Any, b: Any) -> Any:
+    """Returns whether one is a date, and the other far too small for one. They are times, or arrays of times."""
+    return ((a >= _SURELY_A_DATE) & (b < a // _JUMP)) | ((b >= _SURELY_A_DATE) & (a < b // _JUMP))
 
 
 def far_apart(stray: int, usual: int) -> str:
@@ -84,13 +90,30 @@ def wall_clock(times: Microseconds, timezone: str) -> Microseconds:
     """Returns the times as a clock in `timezone` shows them."""
     if timezone == "UTC":
         return times
+    if len(times):
+        first, last = find_ends(times)
+        offset = _find_offset_of_day(first // DAY, timezone) if first // DAY == last // DAY else None
+        if offset is not None:
+            return times + offset
+    return _convert_to_local(times, timezone)
+
+
+@functools.lru_cache(maxsize=64)
+def _find_offset_of_day(day: int, timezone: str) -> int | None:
+    """Returns a zone's offset throughout a day of UTC, or None if it changes. Nearly all requests are of today."""
+    ends = np.array([day * DAY, (day + 1) * DAY - 1])
+    at_start, at_end = (_convert_to_local(ends, timezone) - ends).tolist()
+    return at_start if at_start == at_end else None
+
+
+def _convert_to_local(times: Microseconds, timezone: str) -> Microseconds:
     return pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone))).cast(pa.int64()).to_numpy()
 
 
 def hour_and_weekday(times: Microseconds, timezone: str) -> tuple[UInt8[np.ndarray, " rows"], ...]:
-    """Returns the local hours and weekdays. Monday is 0, and 1 January 1970 was a Thursday."""
-    local = wall_clock(times, timezone)
-    return (local // HOUR % 24).astype(np.uint8), ((local // DAY + 3) % 7).astype(np.uint8)
+    """Returns the local hours and weekdays. Monday is 0."""
+    hour_of_week = wall_clock(times, timezone) // HOUR % len(_HOURS)
+    return _HOURS[hour_of_week], _WEEKDAYS[hour_of_week]
 
 
 def format_time(time: int, timezone: str) -> str:

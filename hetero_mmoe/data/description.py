@@ -121,7 +121,7 @@ class Description:
     clock: Clock | None = None  # what `prepare` found. Without one, every time is taken to be exact
     has_zone: bool | None = None  # whether the impressions' times have one, if no `timezone` is written
 
-    @property
+    @functools.cached_property
     def kinds(self) -> dict[str, str]:
         """The kind of every column that is stored for a candidate or an event."""
         return self.features | self.outcomes | self.training_only
@@ -200,7 +200,11 @@ class Description:
 
     def slot(self, column: str) -> str:
         """A column's name inside the store, by position: users' text never reaches SQL or a file name."""
-        return f"f{list(self.kinds).index(column)}"
+        return self._slots[column]
+
+    @functools.cached_property
+    def _slots(self) -> dict[str, str]:
+        return {column: f"f{position}" for position, column in enumerate(self.kinds)}
 
 
 def load(path: Path, data_dir: Path | None = None, trained: dict[str, Any] | None = None) -> Description:

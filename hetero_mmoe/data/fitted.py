@@ -69,11 +69,10 @@ class Fitted:
 
     def scale(self, field: Field, values: np.ndarray) -> Float32[np.ndarray, "..."]:
         if field.kind == "vector":
-            centre = np.array(self.centres[field.name], np.float32)
-            scale = np.float32(self.scales[field.name])
+            centre, scale = self._centres_and_scales[field.name]
             with np.errstate(over="ignore"):  # the experts take powers of their input, so it must be bounded
-                return np.clip((values - centre) / scale, -FAR_OUT, FAR_OUT)
-        return scale_numbers(values, self.knots[field.name])
+                return np.minimum(np.maximum((values - centre) / scale, -FAR_OUT), FAR_OUT)
+        return scale_numbers(values, self._knots[field.name])
 
     def apply_vocabulary(self, field: Field, ids: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
         """Returns the ids with their vocabulary rows as low halves. The high halves still tell unknown ids apart."""
@@ -88,6 +87,14 @@ class Fitted:
     @functools.cached_property
     def _vocabularies(self) -> dict[str, UInt64[np.ndarray, " rows"]]:
         return {name: np.array([0, *known], np.uint64) for name, known in self.vocabularies.items()}
+
+    @functools.cached_property
+    def _knots(self) -> dict[str, np.ndarray]:
+        return {name: np.array(knots, np.float64) for name, knots in self.knots.items()}
+
+    @functools.cached_property
+    def _centres_and_scales(self) -> dict[str, tuple[Float32[np.ndarray, " size"], np.float32]]:
+        return {name: (np.array(self.centres[name], np.float32), np.float32(x)) for name, x in self.scales.items()}
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -106,7 +113,7 @@ def _space_evenly(count: int) -> np.ndarray:
     return np.linspace(0, 1, count)
 
 
-def scale_numbers(values: np.ndarray, knots: list[float]) -> Float32[np.ndarray, "..."]:
+def scale_numbers(values: np.ndarray, knots: list[float] | np.ndarray) -> Float32[np.ndarray, "..."]:
     """Maps the knots to equally spaced points of [0, 1], and interpolates between them."""
     return np.interp(values, knots, _space_evenly(len(knots))).astype(np.float32)
 

@@ -42,7 +42,7 @@ def of_texts(texts: Sequence[str]) -> UInt64[np.ndarray, " ids"]:
 
 def positions(known: UInt64[np.ndarray, " ids"], wanted: UInt64[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:
     """Returns where each id is among the sorted `known` ones, or -1 if it is not there."""
-    at = np.searchsorted(known, wanted)
+    at = known.searchsorted(wanted)
     return np.where(known.take(at, mode="clip") == wanted, at, -1)
 
 

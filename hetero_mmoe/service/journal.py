@@ -1,5 +1,6 @@
 """The rows of users' journals as a model's events."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,7 +37,7 @@ def events_of(featuriser: Featuriser, rows: Sequence[str]) -> Featurised | None:
         return None
     parts = []
     parsed = [row for row in _parse(description, rows) if row.table == "events" or description.history.from_impressions]
-    for part in _read_apart(description, featuriser.read_events, parsed):
+    for part in _read_apart(description, functools.partial(featuriser.read_events, with_keys=True), parsed):
         if isinstance(part, InputError):
             raise MisfitError(
                 f"The model cannot read an event that was posted for this user ({part}) "

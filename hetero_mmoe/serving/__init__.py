@@ -3,6 +3,7 @@
 server.py            `Server`: raw candidates and events in, scores out. Start reading here
 runtime.py           `Runtime`: one network as compiled functions of arrays
 state.py             `UserState`: all that a model needs of a user's events
+user_counter.py      a state's lifelong counts, whose loops count_loops.py compiles
 featuriser.py        raw rows as the arrays that a network takes, which cells.py pads
 results.py           scores as the tables that `score` and `rank` return
 loading.py           opens a workdir, by live.py and model_functions.py, or an export, by export/

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hetero_mmoe.data.batching.cells import Cells
-from hetero_mmoe.data.batching.counts import UserCounter
+from hetero_mmoe.data.batching.counts import find_counts_shape
 from hetero_mmoe.data.fitted import Fitted
 
 COUNTS = "@counts"
@@ -22,7 +22,7 @@ def make_blank_candidate(fitted: Fitted) -> Cells:
             cell_shape = shapes_by_kind.get(field.kind, ())
             cells[field.name] = np.zeros((1, *cell_shape), DTYPES[field.kind])
     if fitted.has_counts:
-        cells[COUNTS] = np.zeros((1, *UserCounter(fitted).shape), np.float32)
+        cells[COUNTS] = np.zeros((1, *find_counts_shape(fitted)), np.float32)
     return cells
 
 
@@ -32,7 +32,9 @@ def repeat_rows(cells: Cells, times: int) -> Cells:
 
 def pad_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the array in this shape. Each axis is cut, or padded with zeros."""
-    overlap = tuple(slice(min(old_size, new_size)) for old_size, new_size in zip(array.shape, shape, strict=False))
+    if array.shape == shape:
+        return array
+    overlap = tuple(map(slice, map(min, array.shape, shape)))
     padded = np.zeros(shape, array.dtype)
     padded[overlap] = array[overlap]
     return padded

@@ -14,18 +14,18 @@ from jaxtyping import Int64, UInt64
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter
-from hetero_mmoe.data.batching.cells import Cells, to_device_cells
+from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter, RequestPoolWriter
+from hetero_mmoe.data.batching.cells import Cells, convert_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import EventKeys, event_keys
-from hetero_mmoe.data.fitted import COMPUTED, Fitted, find_column
+from hetero_mmoe.data.fitted import COMPUTED, DERIVED, Fitted
 from hetero_mmoe.data.item_counts.events import ItemEvents, gather_ids, make_item_events
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings, read_settings
 from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
-from hetero_mmoe.data.prepare.events import EventReader
+from hetero_mmoe.data.prepare.events import EventReader, add_tie_breaker
 from hetero_mmoe.data.prepare.list_timelines import TimelineWriter
-from hetero_mmoe.data.prepare.rows import RowReader, pool_writer
+from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.scoring_log import NameListener
 from hetero_mmoe.data.prepare.table_ids import log_tables
 from hetero_mmoe.data.store import Log, Store
@@ -112,15 +112,15 @@ class Featuriser:
     ) -> tuple[Featurised, list[ListedHistory]]:
         """Reads a table that has at least one row. Only with `history.lists` do the rows bring histories."""
         description = self.description
-        arrays = ArraysInMemory()
-        pools = pool_writer(description, arrays, self.pools)
-        source = dataclasses.replace(description.impressions, path="candidates", table=table)
+        pools = RequestPoolWriter(self.pools)
+        source = Source("candidates", notation=description.impressions.notation, table=table)
         row_reader = self._make_row_reader(pools)
         ((chunk, columns, _),) = row_reader.read(source, list(description.features), description.list_columns)
         candidates = self._featurise(columns, pools.pools(), unknown_ids, are_events=False)
         if not description.lists:
             return candidates, []
 
+        arrays = ArraysInMemory()
         ranges = TimelineWriter(row_reader, arrays).add_chunk(chunk, columns)
         events = self._featurise(arrays.read("events"), pools.pools(), unknown_ids, are_events=True)
         histories = []
@@ -135,17 +135,24 @@ class Featuriser:
         impressions: RawRows | None,
         latest: int | None = None,
         unknown_ids: Counter[str] | None = None,
+        with_keys: bool = False,
     ) -> Featurised | None:
-        """Returns the events in the store's order, or None if there are none. One after `latest` is refused."""
+        """Returns the events in the store's order, or None if there are none. One after `latest` is refused.
+
+        Their `key` has a meaning only `with_keys`.
+        """
         sources = self._make_event_sources(events, impressions)
         history = self.description.history
         if sources and history is None:
             raise InputError(f"{self.description.explain_no_events()}, so it has no use for events.")
         if history and "impressions" in sources and not history.from_impressions:
             raise InputError(_NO_USE_FOR_IMPRESSIONS)
-        pools = pool_writer(self.description, ArraysInMemory(), self.pools)
+        pools = RequestPoolWriter(self.pools)
         tables = self._read_event_tables(sources, self._make_row_reader(pools), pools, latest, unknown_ids)
-        return self._featurise(tables["events"], pools.pools(), unknown_ids, are_events=True) if tables else None
+        if not tables:
+            return None
+        featurised = self._featurise(tables["events"], pools.pools(), unknown_ids, are_events=True)
+        return self._add_keys(featurised, tables["events"]) if with_keys else featurised
 
     def read_item_events(
         self,
@@ -158,7 +165,7 @@ class Featuriser:
         settings = self.item_count_settings
         assert settings is not None
         texts = ids.IdTexts()
-        pools = pool_writer(self.description, ArraysInMemory(), self.pools)
+        pools = RequestPoolWriter(self.pools)
         row_reader = self._make_row_reader(pools, texts.add if self.description.recommends else None)
         tables = self._read_event_tables(self._make_event_sources(events, impressions), row_reader, pools, latest, None)
         if unknown_ids is not None and "shown" in tables:
@@ -175,7 +182,7 @@ class Featuriser:
         if start == end:
             return None
         columns = {name: np.array(column[start:end]) for name, column in self.log.events.items()}
-        return self._featurise(columns, self.log.pools, None, are_events=True)
+        return self._add_keys(self._featurise(columns, self.log.pools, None, are_events=True), columns)
 
     def read_user(self, user: object, unknown_ids: Counter[str] | None = None) -> int:
         """Returns the fingerprint of a user's id, which is read like a cell of the log."""
@@ -205,8 +212,8 @@ class Featuriser:
 
     def make_cells(self, fitted: Fitted, field: Field, columns: Columns, pools: dict[str, Pool]) -> np.ndarray:
         """Returns one field's cells for the network that has `fitted`, from columns as a store holds them."""
-        log = Log(self.description, {}, {}, pools)
-        return to_device_cells(log, fitted, field, columns[find_column(log, field)], self.max_ids)
+        column = DERIVED.get(field.name) or self.description.slot(field.name)
+        return convert_cells(fitted, field, columns[column], pools.get(column), self.max_ids)
 
     def make_blank_event(self, fitted: Fitted) -> Cells:
         """Returns the cells of the log's event 0, which is blank."""
@@ -228,7 +235,9 @@ class Featuriser:
         if "impressions" in sources and not self.description.impression_rules:
             raise InputError(_NO_USE_FOR_IMPRESSIONS)
         chunks: dict[str, list[Columns]] = defaultdict(list)
-        reader = EventReader(row_reader, pools, lambda table, chunk: chunks[table].append(chunk), self.known_ids)
+        reader = EventReader(
+            row_reader, pools, lambda table, chunk: chunks[table].append(chunk), self.known_ids, adds_ties=False
+        )
         for name, source in sources.items():
             if name == "events" and history and history.events:
                 reader.add_table(source)
@@ -240,13 +249,23 @@ class Featuriser:
 
         tables = {}
         for table, parts in chunks.items():
-            columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            columns = parts[0]
+            if len(parts) > 1:
+                columns = {name: np.concatenate([part[name] for part in parts]) for name in columns}
+            count = len(columns["time"])
+            if count > 1 and table == "events":
+                columns = add_tie_breaker(self.description, columns, pools)
             if self.description.clock:
                 columns["time"] = self.description.clock.last_tick(columns["time"], columns["until"])
-            order = np.lexsort([columns[name] for name in ("tie", "time", "user") if name in columns])
-            if len(order):
-                tables[table] = {name: column[order] for name, column in columns.items()}
+            if count > 1:
+                order = np.lexsort([columns[name] for name in ("tie", "time", "user") if name in columns])
+                columns = {name: column[order] for name, column in columns.items()}
+            if count:
+                tables[table] = columns
         return tables
+
+    def _add_keys(self, events: Featurised, columns: Columns) -> Featurised:
+        return events._replace(key=self._event_keys.of(self.description, columns))
 
     def _featurise(
         self, columns: Columns, pools: dict[str, Pool], unknown_ids: Counter[str] | None, are_events: bool
@@ -258,13 +277,11 @@ class Featuriser:
         with_calendar = columns | {"hour": hour, "weekday": weekday}
         fields = self._make_network_cells(self.networks.ranker, with_calendar, pools, are_events)
         next_item_fields = self._make_network_cells(self.networks.next_item, with_calendar, pools, are_events)
-        key = columns["user"]  # which nothing reads, of a candidate or of a listed event
         if are_events and self.description.history:
             next_item_fields |= make_past_item_cells(self.description, columns)
-            key = self._event_keys.of(self.description, columns)
         if not are_events and self.item_count_settings:
             fields[COUNTED_IDS] = gather_ids(self.description, self.item_count_settings, columns)
-        return Featurised(columns["user"], columns["time"], fields, next_item_fields, key)
+        return Featurised(columns["user"], columns["time"], fields, next_item_fields, key=columns["user"])
 
     def _make_network_cells(
         self, fitted: Fitted | None, columns: Columns, pools: dict[str, Pool], are_events: bool
@@ -277,7 +294,8 @@ class Featuriser:
             if not is_on_this_side or field.name in COMPUTED:
                 continue
             column = self.make_cells(fitted, field, columns, pools)
-            if field.kind == "ids":  # counting costs time for each place, so spare the padding if no id is lost
+            # Counting costs time for each place, so spare the padding if no id is lost.
+            if field.kind == "ids" and field.on_event:
                 usual_width = fitted.widths[field.name]
                 if not column[:, usual_width:].any():
                     column = column[:, :usual_width]

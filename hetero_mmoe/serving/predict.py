@@ -13,6 +13,7 @@ from hetero_mmoe.data.store import Log
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.scoring.parallel_forward import Programs
 from hetero_mmoe.scoring.scorer import open_scorer
+from hetero_mmoe.serving.results import build_schema
 from hetero_mmoe.storage import files, outputs
 from hetero_mmoe.storage.saved_model import Params, load_best_model
 from hetero_mmoe.storage.table_writer import check_name, table_writer
@@ -66,7 +67,7 @@ def predict(
             f"The model in {trained.path} has a `next_item` task, and scores no candidates. Use `recommend`."
         )
     params = load_best_model(trained.path)
-    schema = build_schema(trained)
+    schema = build_schema(trained.tasks)
     outputs.check_table(output_path, schema.names, schema.names)
 
     notify = notify or (lambda notice: None)
@@ -79,15 +80,11 @@ def predict(
         return Scored(len(log), _count_rows_without_history(log))
 
 
-def build_schema(workdir: Workdir) -> pa.Schema:
-    return pa.schema([(task.column, pa.float64()) for task in workdir.tasks])
-
-
 def score_log(workdir: Workdir, params: Params, log: Log, programs: Programs | None = None) -> Iterator[pa.RecordBatch]:
     """Yields the scores of a log's rows, a part at a time. `programs` keeps what is compiled, for a later call."""
     if not len(log):
         return
-    schema = build_schema(workdir)
+    schema = build_schema(workdir.tasks)
     for output in open_scorer(workdir, log, programs=programs).iterate_outputs(params, slice(0, len(log))):
         yield pa.record_batch(list(compute_scores(workdir.tasks, output.logits).T), schema)
 

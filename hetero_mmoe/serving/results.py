@@ -1,5 +1,7 @@
 """A request's scores as the tables that `Server.score` and `Server.rank` return."""
 
+import functools
+
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
@@ -15,7 +17,14 @@ Bids = Float[np.ndarray, " candidates"]
 
 
 def tabulate_scores(tasks: tuple[Task, ...], scores: CandidateScores) -> pa.Table:
-    return pa.table({task.column: column for task, column in zip(tasks, scores.T, strict=True)})
+    buffers = map(pa.py_buffer, np.ascontiguousarray(scores.T, np.float64))  # `pa.array` is slow to start
+    columns = [pa.Array.from_buffers(pa.float64(), len(scores), [None, buffer]) for buffer in buffers]
+    return pa.Table.from_arrays(columns, schema=build_schema(tasks))
+
+
+@functools.cache
+def build_schema(tasks: tuple[Task, ...]) -> pa.Schema:
+    return pa.schema([(task.column, pa.float64()) for task in tasks])
 
 
 def tabulate_ranking(tasks: tuple[Task, ...], scores: CandidateScores, by: str, bids: Bids | None) -> pa.Table:

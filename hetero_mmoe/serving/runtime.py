@@ -14,6 +14,7 @@ These four are the network's *methods*. Exports store their names, which is why 
 Each shape of argument is compiled apart, so `Runtime` pads events and candidates to a few sizes.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,7 +109,7 @@ class Runtime:
         for start in range(0, count, size):
             chunk = self._pad_rows(candidates, start, size)
             outputs.append(function(self.weights, padded_state, chunk, device_time))
-        return np.concatenate(outputs)[:count]
+        return (np.concatenate(outputs) if len(outputs) > 1 else np.asarray(outputs[0]))[:count]
 
     def embed_user(self, state: StateArrays) -> Float[np.ndarray, "1 width"]:
         return np.asarray(self.functions["user_vector"](self.weights, state))
@@ -172,12 +173,15 @@ class Runtime:
 
     def _pad_rows(self, cells: Cells, start: int, size: int) -> Cells:
         """Returns `size` rows from `start` on. Cells of `ids` are padded to the limit, so that none is a new shape."""
-        lists_of_ids = {field.name for field in self.fitted.fields if field.kind == "ids"}
         padded = {}
         for name, column in cells.items():
-            cell_shape = (self.max_ids, 2) if name in lists_of_ids else column.shape[1:]
-            padded[name] = pad_to(column[start : start + size], (size, *cell_shape))
+            cell_shape = (self.max_ids, 2) if name in self._lists_of_ids else column.shape[1:]
+            padded[name] = pad_to(column[start:] if start else column, (size, *cell_shape))
         return padded
+
+    @functools.cached_property
+    def _lists_of_ids(self) -> set[str]:
+        return {field.name for field in self.fitted.fields if field.kind == "ids"}
 
 
 def name_functions(methods: Iterable[str], keeps_state: bool, history_length: int) -> list[str]:

@@ -18,7 +18,6 @@ from jaxtyping import Int64
 
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.catalogue import LATEST
 from hetero_mmoe.data.fitted import ITEM_COUNTS
 from hetero_mmoe.data.item_counts.counts import ItemCounts
@@ -36,6 +35,7 @@ from hetero_mmoe.serving.recommender.item_sets import ItemSet, RawItems, read_it
 from hetero_mmoe.serving.recommender.served import ServedRecommender
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.serving.state import UserState, check_same_model, read_state
+from hetero_mmoe.serving.user_counter import UserCounter
 from hetero_mmoe.tables.objects import ObjectTable, RawRows
 from hetero_mmoe.tables.times import DAY
 from hetero_mmoe.tasks import compute_scores
@@ -93,6 +93,10 @@ class Server:
         self.tasks = tuple(task.name for task in self.description.tasks)
         self._fitted_tasks = featuriser.fitted.tasks(self.description)
         self._counter = UserCounter(featuriser.fitted) if featuriser.fitted.has_counts else None
+        if item_counts:
+            from hetero_mmoe.serving.count_loops import describe_rows  # which imports Numba
+
+            self._describe_rows = describe_rows
         self.initial_state = self._make_initial_state()
 
     @property
@@ -209,7 +213,7 @@ class Server:
             state = self._find_state(fingerprint, LATEST, state, events, impressions, unknown_ids)
         elif state is None:
             history = self.featuriser.read_events(events, impressions, unknown_ids=unknown_ids)
-            if history and np.ptp(history.user):
+            if history and _has_several(history.user):
                 raise InputError(f"The events have several of {self.description.user!r}. Pass one user's.")
             state = self.update_state(self.initial_state, history)
         return catalogue.tabulate(self.get_recommender().find_top_items(state, k, item_filter))
@@ -301,7 +305,7 @@ class Server:
             return state
 
         user = state.user if state.events else int(new_events.user[0])
-        if (new_events.user != np.uint64(user)).any():
+        if np.count_nonzero(new_events.user != np.uint64(user)):
             raise InputError(f"A state is one user's, and an event has another {self.description.user!r}.")
         if state.events and new_events.time[0] <= state.time:
             if late == "refuse":
@@ -330,7 +334,7 @@ class Server:
         featurised, listed = self.featuriser.read_candidates(table, unknown_ids)
         visible_before = int(featurised.time[0])
         if self.description.history:
-            if np.ptp(featurised.user) or np.ptp(featurised.time):
+            if _has_several(featurised.user) or _has_several(featurised.time):
                 raise InputError(
                     "The candidates of a request have one user and one time. `predict` scores a whole log."
                 )
@@ -365,16 +369,15 @@ class Server:
         """
         if events is None or not len(events.time):
             return state
+        parts: dict[str, Any] = {}
         if self.ranker:
-            ranker_state = self.ranker.update_state(state.ranker_state, events.fields, events.time)
-            state = dataclasses.replace(state, ranker_state=ranker_state)
+            parts["ranker_state"] = self.ranker.update_state(state.ranker_state, events.fields, events.time)
         if self._counter:
-            counts = self._counter.update(state.counts, events.fields, events.time)
-            state = dataclasses.replace(state, counts=counts)
+            parts["counts"] = self._counter.update(state.counts, events.fields, events.time)
         if self.recommender:
             state = self.recommender.update_state(state, events, keep_shapes)
         return dataclasses.replace(
-            state, user=int(events.user[-1]), time=int(events.time[-1]), events=state.events + len(events.time)
+            state, user=int(events.user[-1]), time=int(events.time[-1]), events=state.events + len(events.time), **parts
         )
 
     def _make_initial_state(self) -> UserState:
@@ -419,10 +422,10 @@ class Server:
         if self._counter:
             cells[COUNTS] = self._counter.compute_counts(state.counts, candidates.fields, timeline_times)
         if self.item_counts:
-            times = candidates.time if np.ptp(candidates.time) else candidates.time[:1]  # several only with no history
+            times = candidates.time if _has_several(candidates.time) else candidates.time[:1]  # only with no history
             sums = self.item_counts.sum_fields(cells.pop(COUNTED_IDS), times - self.description.delay)
-            (field,) = (field for field in self.featuriser.fitted.fields if field.name == ITEM_COUNTS)
-            cells[ITEM_COUNTS] = self.featuriser.fitted.scale(field, compute_features(self.item_counts.settings, sums))
+            # Their centre is 0 and their scale 1, and they are logs, so `Fitted.scale` would leave them as they are.
+            cells[ITEM_COUNTS] = compute_features(self.item_counts.settings, sums, self._describe_rows)
         logits = self.ranker.score(state.ranker_state, cells, int(timeline_times[0]))
         return compute_scores(self._fitted_tasks, logits)
 
@@ -500,6 +503,10 @@ class Server:
                 "impression's outcomes are dated when they become known: `update(..., before=TIME)` leaves those for "
                 "later."
             )
+
+
+def _has_several(values: np.ndarray) -> bool:
+    return len(values) > 1 and bool((values != values[0]).any())
 
 
 def _find_tomorrow() -> int:

@@ -28,7 +28,7 @@ class BadCell(Exception):
 def refuse(bad: Any, problem: str) -> None:
     """Raises for the first true cell of `bad`, if there is one."""
     flags = bad.fill_null(False).to_numpy(zero_copy_only=False) if isinstance(bad, pa.Array) else bad
-    if flags.any():
+    if np.count_nonzero(flags):
         raise BadCell(int(flags.argmax()), problem)
 
 
@@ -86,6 +86,8 @@ def refuse_rounded(text: pa.Array) -> None:
 def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     """An id's canonical text: 7, "7" and 7.0 give "7", while "007" and "7,000" stay as they are."""
     if pa.types.is_integer(column.type):
+        if len(column) == 1 and not column.null_count:  # a cast takes longer to set up
+            return pa.array([str(column[0].as_py())], pa.string())
         return column.cast(pa.string())
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)
@@ -137,6 +139,8 @@ def _whole_number(spelling: str) -> str | None:
 
 def as_number(column: pa.Array) -> Float64[np.ndarray, " rows"]:
     """NaN where missing. Text has a decimal point and no grouping: the survey sees to that."""
+    if pa.types.is_float64(column.type):
+        return column.to_numpy(zero_copy_only=False)
     if not (is_numeric(column) or pa.types.is_boolean(column.type)):
         problem = "is not a number. Mend the cell, list it under `missing`, or declare the column an id."
         column = convert(column if is_text(column) else as_text(column), pa.float64(), problem)

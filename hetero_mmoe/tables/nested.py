@@ -16,6 +16,7 @@ _SPARK_VECTOR = {
     "indices": pa.list_(pa.int32()),
     "values": pa.list_(pa.float64()),
 }
+_SIMPLE = frozenset(kind.id for kind in (pa.string(), pa.int64(), pa.float64()))
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
 
 
@@ -46,6 +47,8 @@ def _lists(lengths: pa.Array | np.ndarray, items: pa.Array, is_null: pa.Array) -
 def simplified(column: pa.Array) -> pa.Array:
     """Returns the column with UUIDs and other bytes as text, and tensors and Spark's vectors as lists."""
     kind = column.type
+    if kind.id in _SIMPLE:
+        return column
     if isinstance(kind, pa.BaseExtensionType):
         return simplified(column.storage)
     if pa.types.is_dictionary(kind):

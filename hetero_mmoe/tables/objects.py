@@ -1,6 +1,7 @@
 """Tables that a program hands over: dicts, DataFrames and Arrow. Only the columns that are asked for are converted."""
 
 import collections
+import contextlib
 import datetime
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from hetero_mmoe.tables import nested
 
 RawRows = Any
 """A list of dicts, a dict of columns, a dict that is one row, a pandas or Polars DataFrame, or an Arrow table."""
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _MISSING = ("<NA>", "NaT", "nan")  # as NumPy and pandas print them
 
 
@@ -56,7 +58,9 @@ class ObjectTable:
             fields = [field for column, cells in columns for field in _fields(column, cells)]
         if both := common.keys() & names:
             raise InputError(f"Both {name} and `context` have {both.pop()!r}. Remove it from one.")
-        fields += [field for column, cell in common.items() for field in _fields(column, [cell])]
+        for column, cell in common.items():
+            cells = [cell]
+            fields += _record_fields(str(column), _Column(cells), cells)
         self.columns = [column for column, _ in fields]
         self._columns = [column for _, column in fields]
 
@@ -80,8 +84,10 @@ def _fields(name: Any, cells: Any) -> list[tuple[str, _Column]]:
     return _record_fields(str(name), _Column(cells), cells)
 
 
-def _record_fields(name: str, column: _Column, given: Iterable[Any]) -> list[tuple[str, _Column]]:
+def _record_fields(name: str, column: _Column, given: Any) -> list[tuple[str, _Column]]:
     """Returns the fields of a column of Python objects. `given` are its cells, of which empty ones may be left out."""
+    if type(next(iter(given), None)) in _ARROW_TYPES:
+        return [(name, column)]
     first = next((item for item in _items(given) if item is not None), None)
     if not isinstance(first, Mapping):
         return [(name, column)]
@@ -138,6 +144,9 @@ def columns_of(rows: RawRows, name: str) -> list[tuple[Any, Any]]:
 
 
 def as_array(cells: Any) -> pa.Array:
+    if type(cells) is list and len(cells) == 1 and type(cells[0]) in _ARROW_TYPES:  # as most of a request's are
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            return pa.array(cells, _ARROW_TYPES[type(cells[0])], from_pandas=True)
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         array = cells
     elif getattr(cells, "ndim", 1) > 1:

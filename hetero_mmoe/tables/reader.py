@@ -34,6 +34,7 @@ from hetero_mmoe.tables.parts import Part, find_parts
 from hetero_mmoe.tables.survey import Survey
 
 INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # as pandas saves an index with no name
+_IN_MEMORY = Part(Path(), {})
 _DAMAGE = (OSError, EOFError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -128,6 +129,40 @@ class Reader:
         return file
 
 
+class RequestReader(Reader):
+    """Reads a request's rows, which are one part and one chunk. `Reader` would spend longer on setting up."""
+
+    def __init__(self, source: Source) -> None:
+        assert source.table is not None
+        self.source = source
+        self.parts = [_IN_MEMORY]
+        self.columns = _names(source.table.columns, _IN_MEMORY)
+        self._table = source.table
+        self._is_files = False
+
+    def read(
+        self, required: Sequence[str], optional: Sequence[str] = (), numbers: Collection[str] = (), only: int = -1
+    ) -> Iterator[Chunk]:
+        source = self.source
+        found = _positions(source.path, self.columns, [*required, *optional])
+        for name in required:
+            if name not in found:
+                raise self.lacks(name)
+        if not (self.columns and self._table.length):
+            return
+        with _reporting_damage(source.path, source.notation):
+            (arrays,) = self._table.batches(list(found.values()), source.blank_rows)
+        cells = dict(zip(found, arrays, strict=True))
+        survey = Survey(lambda names: [{name: cells[name] for name in names}])
+        survey.expect(found.keys() & numbers)
+        yield Chunk(cells, source.path, 0, source.notation, "objects", survey)
+
+
+def open_reader(source: Source) -> Reader:
+    is_request = source.table is not None and source.table.storage == "objects"
+    return RequestReader(source) if is_request else Reader(source)
+
+
 @functools.lru_cache(maxsize=4)  # a sheet or a JSON file is read whole, and a command opens its table several times
 def _opened(path: Path, stamp: object, source: Source) -> Any:
     """The format is told by the file's content, and text by its name first. Another `stamp` is another content."""
@@ -183,7 +218,7 @@ def _positions(origin: str, columns: list[str], names: Iterable[str]) -> dict[st
 
 
 def column_of(table: ObjectTable, name: str, notation: Notation) -> Chunk:
-    (chunk,) = Reader(Source(table.name, notation=notation, table=table)).read([name])
+    (chunk,) = open_reader(Source(table.name, notation=notation, table=table)).read([name])
     return chunk
 
 

@@ -49,6 +49,11 @@ class Times(NamedTuple):
         return cls(*np.zeros((len(cls._fields), rows), np.int64))
 
 
+def find_ends(times: Microseconds) -> tuple[int, int]:
+    """Returns the least and the greatest. For a few, `min` and `max` take several times as long."""
+    return times.item(times.argmin()), times.item(times.argmax())
+
+
 def is_pattern(time_format: str | None) -> bool:
     return time_format not in (None, "auto", "days", *_NANOSECONDS)
 
@@ -86,8 +91,10 @@ def as_times(column: pa.Array, timezone: str, time_format: str | None, is_reques
 def _from_numbers(numbers: pa.Array, timezone: str, unit: str | None, is_request: bool) -> Times:
     if pa.types.is_int64(numbers.type) and len(numbers) and not numbers.null_count and unit in (None, "auto", "ms"):
         whole = numbers.to_numpy()
-        if whole.min() >= 10**12 and whole.max() < 10**13:  # milliseconds, and too long or short for a compact date
-            return Times(whole * 1000, whole * 1000, np.full(len(whole), 1000), np.zeros_like(whole))
+        least, greatest = find_ends(whole)
+        if least >= 10**12 and greatest < 10**13:  # milliseconds, and too long or short for a compact date
+            zeros = np.zeros(len(whole), np.int64)
+            return Times(whole * 1000, whole * 1000, zeros + 1000, zeros)
     if pa.types.is_float32(numbers.type):
         refuse(pc.greater(pc.abs(numbers), 2**24), "is a 32-bit float, too coarse for a time. Store integers.")
     given = ~np.isnan(size := np.abs(numbers.to_numpy(zero_copy_only=False).astype(float)))

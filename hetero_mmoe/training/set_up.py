@@ -9,7 +9,7 @@ import jax
 
 from hetero_mmoe import plugins
 from hetero_mmoe.config import Config, TrainConfig
-from hetero_mmoe.data.batching.counts import UserCounter
+from hetero_mmoe.data.batching.counts import find_counts_shape
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.id_tables import FEWEST_BUCKETS
 from hetero_mmoe.data.idle_keys import find_idle_keys, list_set_keys, refuse_idle_keys
@@ -105,7 +105,7 @@ def _fit_and_check(recipe: Recipe, store: Store, folder: Path, config: Config) -
     """Fits a new run's fields, and tries the user's own classes on them before anything is written."""
     fitted = recipe.fit(store, config, folder=folder)
     if config.model.users_kinds:
-        counts_shape = UserCounter(fitted).shape if fitted.has_counts else None
+        counts_shape = find_counts_shape(fitted) if fitted.has_counts else None
         check_user_classes(config, fitted.fields, fitted.tasks(store.description), counts_shape)
     for kind in config.train.users_kinds:
         if kind.role == "loss":

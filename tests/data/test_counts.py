@@ -9,8 +9,8 @@ from hetero_mmoe.batch import HALF_LIVES
 from hetero_mmoe.config import resolve
 from hetero_mmoe.data.batching import log_counts, totals
 from hetero_mmoe.data.batching.batches import Batcher
-from hetero_mmoe.data.batching.counts import UserCounter
 from hetero_mmoe.data.fitting import fit
+from hetero_mmoe.serving.user_counter import UserCounter
 from tests.logs import START, counts_of, fingerprints, history, prepared, shown
 
 STREAMING = {"model.encoder": "streaming"}

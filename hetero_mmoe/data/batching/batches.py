@@ -134,7 +134,10 @@ def find_weight_scale(store: Store) -> float:
 
 
 def split_time(times: Int64[np.ndarray, "*shape"]) -> Int32[np.ndarray, "*shape 2"]:
-    return np.stack([times >> TIME_SHIFT, times & ((1 << TIME_SHIFT) - 1)], axis=-1).astype(np.int32)
+    halves = np.empty((*times.shape, 2), np.int32)
+    halves[..., 0] = times >> TIME_SHIFT
+    halves[..., 1] = times & ((1 << TIME_SHIFT) - 1)
+    return halves
 
 
 def pad_rows(rows: Int[np.ndarray, " rows"], shape: tuple[int, ...]) -> Int64[np.ndarray, "..."]:

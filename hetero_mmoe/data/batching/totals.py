@@ -81,11 +81,11 @@ def sum_events_before(
     return running_totals.take(last, is_found)
 
 
-def find_latest_keys(keys: UInt64[np.ndarray, "events K"], most: int) -> UInt64[np.ndarray, " keys"]:
-    """Returns the `most` distinct keys that were seen last, the latest at the end."""
+def find_latest_keys(keys: UInt64[np.ndarray, "events K"]) -> UInt64[np.ndarray, " keys"]:
+    """Returns the distinct keys, with the one that was seen last at the end."""
     latest_first = keys[keys != NO_KEY][::-1]
     distinct, distance_from_end = np.unique(latest_first, return_index=True)
-    return distinct[np.argsort(distance_from_end)[:most]][::-1]
+    return distinct[np.argsort(distance_from_end)][::-1]
 
 
 def accumulate_decayed(

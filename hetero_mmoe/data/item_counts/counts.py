@@ -152,15 +152,17 @@ class ItemCounts:
             more_sums, other_first = layer.indexes[index].look_up(keys, before)
             sums += more_sums
             first = np.minimum(first, other_first)
-        return np.maximum(sums, 0), first  # a removed event can leave a rounding error
+        return np.maximum(sums, 0) if self.added else sums, first  # a removed event can leave a rounding error
 
     def sum_log(self, before: Int[np.ndarray, " rows"]) -> Float32[np.ndarray, "rows channels scales"]:
         return self.look_up(ALL_EVENTS, _ONE_KEY, before)[0]
 
     def sum_fields(self, ids: UInt64[np.ndarray, "rows fields"], before: Int[np.ndarray, " #rows"]) -> Sums:
-        by_field = [self.look_up(ITEMS + number, keys, before) for number, keys in enumerate(ids.T)]
-        sums, first = (np.stack(arrays, axis=1) for arrays in zip(*by_field, strict=True))
         of_log, start = self.look_up(ALL_EVENTS, _ONE_KEY, before)
+        sums = np.empty((*ids.shape, *of_log.shape[1:]), np.float32)
+        first = np.empty(ids.shape, np.int64)
+        for number in range(ids.shape[1]):
+            sums[:, number], first[:, number] = self.look_up(ITEMS + number, ids[:, number], before)
         has_events = sums[:, :, 0, -1] > 0.5
         return Sums(sums, np.where(has_events, before[:, None] - first, -1), of_log, before - start)
 

@@ -46,7 +46,7 @@ class ItemEvents(NamedTuple):
 
 def gather_ids(description: Description, settings: ItemCountSettings, table: Columns) -> UInt64[np.ndarray, "rows F"]:
     """Returns the counted fields of some stored events or candidates."""
-    return np.stack([table[description.slot(name)] for name in settings.fields], axis=1)
+    return np.concatenate([table[description.slot(name)][:, None] for name in settings.fields], axis=1)
 
 
 def make_item_events(description: Description, settings: ItemCountSettings, events: Columns) -> ItemEvents:

@@ -1,5 +1,6 @@
 """Decayed sums by key, as of any time. A look-up is two binary searches, however many events a key has."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -63,21 +64,27 @@ class Index:
         if not len(self.keys):
             shape = np.broadcast_shapes(keys.shape, before.shape)
             return np.zeros((*shape, *self._sums.shape[1:]), np.float32), np.full(shape, NOT_YET)
-        numbers = ids.positions(self.keys, keys)
+        numbers = self.keys[:-1].searchsorted(keys)
+        is_found = self.keys[numbers] == keys
         if before.size == 1 and before.item() > self._distinct_times[-1]:  # as for a request in the present
-            last = self._starts[numbers + 1] - 1
+            last = self._starts[1:][numbers] - 1
+            times = self._last_times[numbers]
         else:
             time_ranks = np.searchsorted(self._distinct_times, before)
             last = np.searchsorted(self._codes, self._encode(numbers, time_ranks)) - 1
-        is_found = (numbers >= 0) & (last >= self._starts[numbers])
-        factors = compute_decay(before - self._get_times(last)) * is_found[..., None]
+            is_found = is_found & (last >= self._starts[numbers])
+            times = self._get_times(last)
+        factors = compute_decay(before - times) * is_found[..., None]
         sums = self._sums.take(last, axis=0) * factors[..., None, :]
         return sums, np.where(is_found, self._first[numbers], NOT_YET)
 
     def summarise(self) -> Entries:
         """Returns one entry for each key, in place of all that it has."""
-        last = self._starts[1:] - 1
-        return Entries(self.keys, self._get_times(last), self._first, self._sums[last])
+        return Entries(self.keys, self._last_times, self._first, self._sums[self._starts[1:] - 1])
+
+    @functools.cached_property
+    def _last_times(self) -> Int64[np.ndarray, " keys"]:
+        return self._get_times(self._starts[1:] - 1)
 
     def _get_times(self, entries: Int[np.ndarray, "*shape"]) -> Int64[np.ndarray, "*shape"]:
         return self._distinct_times[self._codes[entries] % (len(self._distinct_times) + 1)]
@@ -88,5 +95,5 @@ class Index:
 
 
 def compute_decay(microseconds: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape scales"]:
-    halvings = np.multiply.outer(microseconds.astype(np.float32), _HALVINGS_PER_MICROSECOND)
-    return np.exp2(-halvings.clip(0, _MOST_HALVINGS))
+    halvings = microseconds.astype(np.float32)[..., None] * _HALVINGS_PER_MICROSECOND
+    return np.exp2(-np.minimum(np.maximum(halvings, 0), _MOST_HALVINGS))

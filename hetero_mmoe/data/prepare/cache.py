@@ -125,9 +125,9 @@ def _identify(description: Description, earlier: Earlier | None) -> dict[str, An
     """
     words = frozenset(map(folded, _list_words(description.written)))
     entries: dict[str, Any] = {}
-    for name, value in vars(description).items():
+    for name in (field.name for field in dataclasses.fields(description)):
         if name not in _FOUND:
-            entries.update(_list_entries(name, value, description.notation, words))
+            entries.update(_list_entries(name, getattr(description, name), description.notation, words))
     identity = {key: value for key, value in entries.items() if value or not re.fullmatch(_LEFT_OUT_IF_UNSET, key)}
     if earlier:
         identity |= earlier.identity

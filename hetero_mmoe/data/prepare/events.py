@@ -21,7 +21,7 @@ from hetero_mmoe.data.prepare.staging import Staging
 from hetero_mmoe.data.prepare.time_reader import LabelTimes
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Source
-from hetero_mmoe.tables.times import Times
+from hetero_mmoe.tables.times import Times, find_ends
 from hetero_mmoe.tasks import list_conditions
 
 _Labels = Bool[np.ndarray, "rows tasks"]
@@ -30,7 +30,8 @@ _Labels = Bool[np.ndarray, "rows tasks"]
 class EventReader:
     """Hands events to `keep`, with the name of their table: `events` for histories, or `shown` for item counts alone.
 
-    Each is known from `until` on. One of a history has a `tie`, to order those of one instant by.
+    Each is known from `until` on. One of a history has a `tie`, to order those of one instant by, if it
+    `adds_ties`.
 
     `anonymous` counts those with no user, and `untimed` the positive labels whose task's `time` is of no use.
     `latest` is the latest time that was written in a row.
@@ -45,7 +46,9 @@ class EventReader:
         pools: PoolWriter,
         keep: Callable[[str, Columns], None],
         known: KnownIds | None = None,
+        adds_ties: bool = True,
     ) -> None:
+        self._adds_ties = adds_ties
         self._known = known or {}
         self.unknown = Counter[str]()
         self._row_reader = row_reader
@@ -64,9 +67,10 @@ class EventReader:
             raise reader.lacks(history.features[0], ", and none of the other `history.features`")
         required, optional = ([], fields) if history.from_impressions else (fields, [])
         for chunk, columns, times in self._row_reader.read(source, required, [history.engagement], optional):
-            engagement = blank("id", len(chunk))
             if history.engagement:
                 engagement = self._row_reader.named(self._row_reader.id_texts(chunk, history.engagement))
+            else:
+                engagement = blank("id", len(chunk))
             self._name_users(chunk)
             events = columns | self._when(chunk, times, "events") | {"engagement": engagement}
             self._stage(events, self._count_unknown(str(history.engagement), engagement))
@@ -76,8 +80,12 @@ class EventReader:
         met = self._known[column].ids if column in self._known else None
         if met is None:
             return np.ones(len(engagements), bool)
-        is_known = np.isin(engagements, met) | (engagements == ids.MISSING)
-        self.unknown += Counter({column: int((~is_known).sum())})
+        is_known = engagements == ids.MISSING
+        if len(met):
+            is_known |= ids.positions(met, engagements) >= 0
+        count = len(is_known) - int(np.count_nonzero(is_known))
+        if count:
+            self.unknown[column] += count
         return is_known
 
     def add_log(self, source: Source) -> None:
@@ -142,7 +150,7 @@ class EventReader:
         return timed
 
     def _when(self, chunk: Chunk, times: Times, role: str) -> Columns:
-        self.latest = max(self.latest, int(times.earliest.max()))
+        self.latest = max(self.latest, find_ends(times.earliest)[1])
         until = self._row_reader.times.known_from(chunk, str(self._description.time), times, role)
         return {"time": times.latest, "until": until}
 
@@ -165,15 +173,20 @@ class EventReader:
             self._row_reader.named(self._row_reader.id_texts(chunk, str(self._description.user)))
 
     def _stage(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
-        has_user = columns["user"] != ids.MISSING
-        self.anonymous += int((chosen & ~has_user).sum())
-        events = {name: column[chosen & has_user] for name, column in columns.items()}
-        self._keep("events", add_tie_breaker(self._description, events, self._pools))
+        is_anonymous = (columns["user"] == ids.MISSING) & chosen
+        self.anonymous += int(np.count_nonzero(is_anonymous))
+        is_kept = chosen ^ is_anonymous
+        events = {name: columns[name][is_kept] for name in _list_event_columns(self._description)}
+        self._keep("events", add_tie_breaker(self._description, events, self._pools) if self._adds_ties else events)
 
     def _stage_shown(self, columns: Columns, chosen: Bool[np.ndarray, " rows"] | bool = True) -> None:
         """An impression with no user counts too."""
         rows = np.broadcast_to(chosen, len(columns["time"]))
         self._keep("shown", {name: columns[name][rows] for name in list_shown_columns(self._description)})
+
+
+def _list_event_columns(description: Description) -> list[str]:
+    return ["user", "time", "engagement", *_kinds(description), "until"]
 
 
 def list_shown_columns(description: Description) -> list[str]:

@@ -23,6 +23,8 @@ def key_slot(table: int, part: int) -> str:
 
 def combined(keys: Sequence[Keys]) -> Keys:
     """Returns one fingerprint for a key of several columns. It is missing if any of them is."""
+    if len(keys) == 1:
+        return keys[0]
     mixed = functools.reduce(lambda first, second: scramble(first) ^ second, keys)
     return np.where(np.all(keys, axis=0), mixed, np.uint64(ids.MISSING))
 
@@ -48,14 +50,17 @@ class Join:
 
     def completed(self, own: np.ndarray, is_given: Bool[np.ndarray, " rows"], slot: str) -> np.ndarray:
         """The rows' own column, with the side tables' cells wherever it has none."""
-        joined = None if is_given.all() else self.column(slot)
+        joined = None if np.count_nonzero(is_given) == len(is_given) else self.column(slot)
         return own if joined is None else np.where(is_given, own, joined)
 
     def column(self, slot: str) -> np.ndarray | None:
         for table, side in enumerate(self._sides):
             if slot in side and (found := self._find(table)):
-                rows, matched = found
-                return np.where(matched, side[slot][rows], np.nan if side[slot].dtype.kind == "f" else 0)
+                rows, unmatched_rows = found
+                cells = side[slot][rows]
+                if len(unmatched_rows):
+                    cells[unmatched_rows] = np.nan if cells.dtype.kind == "f" else 0
+                return cells
         return None
 
     def key(self, table: int, part: int) -> Keys | None:
@@ -70,15 +75,18 @@ class Join:
         return self._found[table]
 
     def _search(self, table: int, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each key's row of the table, and the positions of the keys that have none."""
         side = self._sides[table]
         if "known" in side:
             versions = find_visible_range({"user": side["key"], "time": side["known"]}, keys, self._times)
-            rows, matched = versions["end"] - 1, versions["end"] > versions["start"]
+            rows = versions["end"] - 1
+            is_unmatched = versions["end"] <= versions["start"]
         else:
-            rows = np.minimum(np.searchsorted(side["key"], keys), len(side["key"]) - 1)
-            matched = side["key"][rows] == keys
-        self._unmatched[table] += int((~matched).sum())
-        return rows, matched
+            rows = side["key"][:-1].searchsorted(keys)
+            is_unmatched = side["key"][rows] != keys
+        (unmatched_rows,) = is_unmatched.nonzero()
+        self._unmatched[table] += len(unmatched_rows)
+        return rows, unmatched_rows
 
 
 def stored_keys(description: Description, sides: Sequence[Columns], number: int, rows: Columns) -> Keys | None:

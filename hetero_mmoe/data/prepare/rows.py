@@ -15,7 +15,7 @@ from hetero_mmoe.data.prepare.row_hashes import hash_content, hash_ordered_lists
 from hetero_mmoe.data.prepare.time_reader import TimeReader
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tables.reader import Reader, Source
+from hetero_mmoe.tables.reader import Reader, Source, open_reader
 from hetero_mmoe.tables.times import Times
 
 POOLED = {"ids": np.uint64, "vector": np.float32}
@@ -78,7 +78,7 @@ class RowReader:
             yield chunk, columns, times
 
     def reader(self, source: Source) -> Reader:
-        return self._opened.get(source) or Reader(source)
+        return (self._opened.get(source) if self._opened else None) or open_reader(source)
 
     def chunks(self, reader: Reader, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
         description, labels = self.description, self.description.labels
@@ -94,8 +94,8 @@ class RowReader:
         files = range(len(reader.parts))
         for file in files if shares == 1 else np.array_split(files, shares)[share].tolist():
             for chunk in reader.read(required, optional, numbers, only=file):
-                is_dropped = self._drops(self, reader.source, chunk) if self._drops else np.zeros(len(chunk), bool)
-                if not is_dropped.any():
+                is_dropped = self._drops(self, reader.source, chunk) if self._drops else None
+                if is_dropped is None or not is_dropped.any():
                     yield chunk
                 elif not is_dropped.all():
                     yield chunk.where(~is_dropped)

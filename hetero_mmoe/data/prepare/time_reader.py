@@ -65,7 +65,7 @@ class TimeReader:
             times = Times(*np.multiply(times, among[None]))
         self.period.add(chunk, column, times)
         zones.check_zone(self._description, chunk, column, times)
-        self.repeated_hours += int((times.earliest != times.latest).sum())
+        self.repeated_hours += int(np.count_nonzero(times.earliest != times.latest))
         return times
 
     def read_labels(self, chunk: Chunk, labels: Bool[np.ndarray, "rows tasks"]) -> dict[int, LabelTimes]:
@@ -98,6 +98,8 @@ class TimeReader:
                 grids |= rounding.find_grids(groups + sample.groups if len(chunk) < _SAMPLE_ROWS else groups, timezone)
             self.grids.setdefault(role, set()).update(grids)
         spans = rounding.widen_spans(times, grids, timezone)
+        if not np.count_nonzero(spans > SECOND):  # so none is a date
+            return times.latest + spans
         self.spans.update(dict(np.transpose(np.unique(spans[spans > SECOND], return_counts=True)).tolist()))
         ends = rounding.end_spans(times.latest, spans, timezone)
         return ends + zones.wait_for_last_zone(self._description, chunk, times)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from hetero_mmoe.data.batching.cells import Cells
-from hetero_mmoe.data.batching.counts import UserCounter
+from hetero_mmoe.data.batching.counts import find_counts_shape
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.serving.cells import COUNTS, DTYPES, repeat_rows
 from hetero_mmoe.serving.runtime import split_name
@@ -27,7 +27,7 @@ def describe_arguments(name: str, fitted: Fitted, blank_event: Cells, initial_st
     candidates = _describe_cells(fitted, "on_candidate", "candidates", scope)
     if fitted.has_counts:
         (rows,) = jax.export.symbolic_shape("candidates", scope=scope)
-        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *UserCounter(fitted).shape), np.float32)
+        candidates[COUNTS] = jax.ShapeDtypeStruct((rows, *find_counts_shape(fitted)), np.float32)
     if method == "item_vectors":
         return (candidates,)
 
