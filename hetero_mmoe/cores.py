@@ -52,9 +52,19 @@ def machine() -> dict[str, Any]:
     return {"processor": processor, "cores": usable_cores(), "python": platform.python_version()}
 
 
-def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item], most_threads: int = 0) -> list[Result]:
     """Returns `work` of each item, with a thread on each core. That pays where `work` is mostly NumPy's or the like."""
-    return list(prefetched(work, items, usable_cores()))
+    with ThreadPoolExecutor(min(usable_cores(), most_threads or usable_cores())) as pool:
+        return list(pool.map(work, items))
+
+
+def read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Yields the `items`, none of which may be None, while a thread makes the next one."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, items, None)
+            yield item
 
 
 def prefetched(load: Callable[[Item], Result], items: Iterable[Item], threads: int = 1) -> Iterator[Result]:

@@ -17,16 +17,15 @@ from hetero_mmoe.campaign.features import ColumnValues, Feature, Values
 from hetero_mmoe.campaign.layouts import Layouts, open_table
 from hetero_mmoe.campaign.models import Scorer
 from hetero_mmoe.campaign.records import person_keys
+from hetero_mmoe.cores import read_ahead
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.selection.blocks import is_present
 from hetero_mmoe.selection.cells import as_category, as_floats
 from hetero_mmoe.tables import amounts, cells, date_numbers, digits, times, totals
 from hetero_mmoe.tables.chunk import Chunk
-from hetero_mmoe.tables.inferred import Inferred
+from hetero_mmoe.tables.inferred import Inferred, Strays
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.reader import Reader
-
-_MOST_STRAYS = 0.05
 
 
 class People(NamedTuple):
@@ -83,7 +82,7 @@ def _read_people(
     numbers = [feature.name for feature in model.features if not feature.is_category]
     categories = {feature.name: set[str]() for feature in model.features if feature.is_category}
     wanted = totals.with_first_columns(reader.columns, required + dated + anchors)
-    for chunk in reader.read(wanted, numbers=numbers + anchors):
+    for chunk in read_ahead(reader.read(wanted, numbers=numbers + anchors)):
         is_total = totals.find_totals_in_cells(chunk)
         chunk = totals.blank_rows(chunk, is_total)
         columns = [read_column(chunk, feature, date_formats.get(feature.name)) for feature in model.features]
@@ -165,10 +164,10 @@ def read_column(chunk: Chunk, feature: Feature, date_format: str | None = None) 
     elif column.kind in ("categories", "doubtful"):
         column = _flags(chunk, name) if feature.is_flag else chunk.tolerantly(name, False)
     known = is_present(column.values)
-    words = [(word, count) for word, count in column.strays.words if word.lower() != feature.gap_word.lower()]
+    words = tuple((word, count) for word, count in column.strays.words if word.lower() != feature.gap_word.lower())
     if (column.kind == "times") != wants_dates and known.any():
         row = int(known.argmax())
-    elif sum(count for _, count in words) > max(_MOST_STRAYS * len(chunk), int(known.any())):
+    elif Strays(words=words).are_too_many(len(chunk), allowed=int(known.any())):
         row = pc.index(chunk.texts(name), words[0][0]).as_py()
     else:
         return column

@@ -16,6 +16,7 @@ from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.shares import mark_positives
 from hetero_mmoe.campaign.snapshots import FEWEST_PEOPLE
 from hetero_mmoe.clusters import NO_KEY, Keys
+from hetero_mmoe.cores import read_ahead
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.clock import Period
 from hetero_mmoe.errors import InputError
@@ -69,7 +70,7 @@ def read_records(campaign: Campaign) -> Records:
     label_reader = LabelReader(campaign)
     period = Period()
     for number in range(len(reader.parts)):
-        for chunk in reader.read(wanted, only=number):
+        for chunk in read_ahead(reader.read(wanted, only=number)):
             is_total = totals.find_totals_in_cells(chunk)
             chunk = totals.blank_rows(chunk, is_total)
             labels = label_reader.read(chunk)

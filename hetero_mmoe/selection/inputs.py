@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float, Shaped
 
-from hetero_mmoe.cores import map_on_cores, usable_cores
+from hetero_mmoe.cores import map_on_cores, read_ahead, usable_cores
 from hetero_mmoe.errors import InputError, suggest
 from hetero_mmoe.selection import spark as on_spark
 from hetero_mmoe.selection.blocks import TARGET, Block, Blocks, iterate_columns, labelled
@@ -158,7 +158,7 @@ def open_files(source: Source, target: str | Sequence[np.ndarray], spark: Any, t
             required = [*required, treatment_name]
 
         def read(part: int) -> Iterator[Block]:
-            for chunk in reader.read(required, (), numbers, part):
+            for chunk in read_ahead(reader.read(required, (), numbers, part)):
                 yield as_block(
                     chunk, wanted, target[part] if at is None else names[at], categorical, part, treatment_name
                 )

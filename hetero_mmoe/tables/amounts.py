@@ -45,6 +45,7 @@ AMOUNT = (
 )
 _ONE_NUMBER = r"^(?P<before>\D*)(?P<number>\d(?:[\d.,' ]*\d)?)(?P<after>\D*)$"
 _FEW_FORMS = 16
+_DIGITS_TO_ONES = bytes.maketrans(b"0123456789", b"1" * 10)
 
 
 class Amounts(NamedTuple):
@@ -83,8 +84,20 @@ def _separate_numbers(text: pa.Array) -> tuple[pa.Array, pa.DictionaryArray]:
     A cell with no number, or with several, is its own form.
     """
     text = text.cast(pa.string())
-    before, numbers, after = pc.extract_regex(text, _ONE_NUMBER).flatten()
-    return numbers, pc.coalesce(pc.binary_join_element_wise(before, after, "1"), text).dictionary_encode()
+    shapes = _replace_digits(text).dictionary_encode()  # a pattern is slow, and cells of one shape match it alike
+    before, _, after = pc.extract_regex(shapes.dictionary, _ONE_NUMBER).flatten()
+    forms = pc.binary_join_element_wise(before, after, "1")
+    around = set("".join(forms.unique().drop_null().to_pylist())) - {"1"}
+    forms = forms.take(shapes.indices)
+    numbers = pc.if_else(forms.is_valid(), pc.utf8_trim(text, "".join(around)), None)
+    return numbers, pc.coalesce(forms, text).dictionary_encode()
+
+
+def _replace_digits(text: pa.Array) -> pa.Array:
+    """Returns the cells with a 1 for each digit."""
+    validity, offsets, data = text.buffers()
+    ones = pa.py_buffer((data.to_pybytes() if data else b"").translate(_DIGITS_TO_ONES))
+    return pa.Array.from_buffers(text.type, len(text), [validity, offsets, ones], offset=text.offset)
 
 
 def _match(forms: pa.Array) -> pa.StructArray:

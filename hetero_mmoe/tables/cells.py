@@ -58,8 +58,21 @@ def is_text(column: pa.Array) -> bool:
 
 def has_any(column: pa.Array, pieces: Iterable[str]) -> bool:
     """A quick look at the bytes of a text column. It may also see those of null cells, or of a slice's neighbours."""
-    data = (column.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    buffer = column.buffers()[2] or pa.py_buffer(b"")
+    if len(column) > _FEW:
+        pieces = _keep_possible(pieces, _find_byte_range(column))
+    data = buffer.to_pybytes() if pieces else b""
     return any(piece.encode() in data for piece in pieces)
+
+
+def _find_byte_range(text: pa.Array) -> range:
+    """Returns a range that holds all of a column's bytes. It is far quicker to find than any search of the cells."""
+    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+    return range(int(data.min(initial=255)), int(data.max(initial=0)) + 1)
+
+
+def _keep_possible(pieces: Iterable[str], byte_range: range) -> list[str]:
+    return [piece for piece in pieces if all(byte in byte_range for byte in piece.encode())]
 
 
 def each_distinct(text: pa.Array, rewrite: Callable[[str], str | None]) -> pa.Array:
@@ -72,8 +85,12 @@ def as_text(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     text = column if is_text(column) else convert(column, pa.string(), "is not a single value. Is its kind right?")
     if pa.types.is_decimal(column.type):  # Arrow writes 0E-18 and 7.000
         text = pc.replace_substring_regex(text, r"^(?:(0)E-\d+|(-?\d+)\.0+)$", r"\1\2")
-    text = pc.utf8_trim_whitespace(text)
-    is_missing = pc.is_in(text, pa.array(["", *missing]))
+    byte_range = _find_byte_range(text) if len(text) > _FEW else range(256)
+    if byte_range.start <= ord(" ") or byte_range.stop > 128:
+        text = pc.utf8_trim_whitespace(text)
+    else:
+        missing = _keep_possible(missing, byte_range)
+    is_missing = pc.is_in(text, pa.array(["", *missing])) if missing else pc.equal(text, "")
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 
@@ -94,8 +111,8 @@ def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
         refuse(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _LOST_DIGITS)
         whole = values == np.floor(values)
         return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column, ["nan"]))
-    if is_text(column) and len(column) <= _FEW:
-        distinct = set(column.to_pylist()) - {None}
+    if is_text(column) and len(column) <= _FEW and not column.null_count:
+        distinct = set(column.to_pylist())
         if distinct.isdisjoint(missing) and all(map(_CANONICAL.fullmatch, distinct)):
             return column
     refuse_rounded(text := as_text(column, missing))

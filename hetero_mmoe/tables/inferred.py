@@ -22,6 +22,7 @@ _PLACEHOLDER = (
 _FLAG = r"^(?i:true|false|[01](\.0+)?)$"
 _LABEL = rf"{_FLAG}|^(?i:yes|no|y|n)$"
 _FIRST_CELLS, _LOOKED_AT, _FEW_VALUES, _MOST_STRAYS, _RARE_UNIT = 64, 1000, 10, 0.02, 0.005
+_MOST_WORDS_AS_GAPS = 0.05  # of the rows
 
 
 class Strays(NamedTuple):
@@ -30,6 +31,10 @@ class Strays(NamedTuple):
     cells: int = 0
     commonest: str = ""
     words: tuple[tuple[str, int], ...] = ()  # those that are no usual sign of a gap, with their counts
+
+    def are_too_many(self, rows: int, allowed: int = 1) -> bool:
+        """Returns whether a column that must be numbers or dates has too many words to take them for gaps."""
+        return sum(count for _, count in self.words) > max(_MOST_WORDS_AS_GAPS * rows, allowed)
 
 
 class Inferred(NamedTuple):
@@ -178,6 +183,8 @@ def _amounts(text: pa.Array, survey: Survey, place: Place) -> Inferred:
 
 
 def _in_ascii_digits(text: pa.Array) -> pa.Array:
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
     if not pc.any(pc.match_substring_regex(text, r"[\x{FF00}-\x{FFEF}\x{B2}\x{B3}]")).as_py():
         return text
     return cells.each_distinct(text, lambda cell: unicodedata.normalize("NFKC", cell))

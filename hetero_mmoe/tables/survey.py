@@ -90,9 +90,12 @@ class Survey:
             way = self._way(text, place, "decimal", pc.or_(has_comma, has_point), usual)
         if way == "comma" and place.is_typed:
             refuse(pc.and_not(has_point, has_comma), "stands among decimal commas. Store the whole column as numbers.")
-        bare = pc.replace_substring_regex(text, f"[{'.' if way == 'comma' else ','}{_GROUPING}]", "")
+        bare = text
+        for mark in f"{'.' if way == 'comma' else ','}{_GROUPING}":
+            if has_any(text, mark):
+                bare = pc.replace_substring(bare, mark, "")
         fits = pc.match_substring_regex(text, _PATTERNS["decimal"][way or "point"])
-        return pc.if_else(fits, pc.replace_substring(bare, ",", "."), text)
+        return pc.if_else(fits, pc.replace_substring(bare, ",", ".") if way == "comma" else bare, text)
 
     def amount_values(self, parts: amounts.Amounts, place: Place) -> Float64[np.ndarray, " rows"]:
         """Returns their values. A cell with a unit was typed as text, whatever the file."""

@@ -28,6 +28,8 @@ _SPARK_CELL = re.compile(r'(?s)("[^"\\]*(?:\\.[^"\\]*)*(?:"|\Z))')
 # One cell. Spark escapes only quotes and backslashes, and quotes each cell that has a quote.
 _AS_STANDARD, _AS_SPARK = r'"(?:[^"]++|"")*+"|[^"{end}]*+', r'"(?:[^"\\]++|\\["\\])*+"|[^"{end}]*+'
 _AS_ESCAPED = r'"(?:[^"\\]++|\\.)*+"|(?!")[^{end}]*+'
+_COLUMNS_FOR_A_BLOCK = 64
+_MOST_BLOCKS_IN_A_BATCH = 6
 _LONG_ROW = f"has a row of over {limits.ROW_BYTES >> 20} MB, which is the limit. Is a quote left open?"
 
 
@@ -134,11 +136,20 @@ class DelimitedFile:
         return has_backslash_escapes(lambda: self._blocks(unescape=False), self.separator, is_from_spark)
 
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
-        checked = False
+        """Joins several blocks of a wide file, since each column of a batch has a fixed cost for its reader."""
+        blocks_in_a_batch = min(max(len(self.columns) // _COLUMNS_FOR_A_BLOCK, 1), _MOST_BLOCKS_IN_A_BATCH)
+        blocks = (block.select(positions) for block in self._read_checked(blank_rows))
+        while joined := list(itertools.islice(blocks, blocks_in_a_batch)):
+            joined = [pa.concat_batches(joined)] if len(joined) > 1 else joined
+            yield joined.pop().columns
+
+    def _read_checked(self, blank_rows: bool) -> Iterator[pa.RecordBatch]:
+        is_checked = False
         for batch in self._parsed(blank_rows):
-            if not checked and (checked := any(has_any(column, "\n\r") for column in batch.columns)):
+            if not is_checked and any(has_any(column, "\n\r") for column in batch.columns):
                 self._check_quotes()
-            yield (batch if blank_rows else without_blank_rows(batch)).select(positions).columns
+                is_checked = True
+            yield batch if blank_rows else without_blank_rows(batch)
 
     def _parsed(self, blank_rows: bool) -> Iterator[pa.RecordBatch]:
         names, ragged = [str(position) for position in range(len(self.columns))], []
@@ -155,7 +166,7 @@ class DelimitedFile:
                 _Utf8(self._blocks(), self.separator),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=limits.ROW_BYTES, use_threads=False),
                 pyarrow.csv.ParseOptions(delimiter=_ascii(self.separator), invalid_row_handler=on_ragged, **options),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid as error:
             if ragged:

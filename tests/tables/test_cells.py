@@ -107,3 +107,11 @@ def test_positive_values_are_met_as_ids_and_a_missing_cell_meets_none():
 def test_listing_another_missing_spelling_does_not_pool_the_strangers():
     assert chunk(["\\N", "?", "a"], missing=["?"]).ids("x", is_user=True).to_pylist() == [None, None, "a"]
     assert chunk(["NA"], missing=[]).ids("x", is_user=True).to_pylist() == ["NA"]
+
+
+@pytest.mark.parametrize("odd", ["", " 7", "7\u00a0", "NA", "-", "\t", "1,200", "$1,200.50", "(3) €", "1 2 x 3", None])
+def test_a_long_column_is_read_as_a_short_one_is(odd):
+    short = ["12", odd, "-3.25"] * 20
+    found, expected = (chunk(x, missing=["-"]).inferred("x", False) for x in (short * 50, short))
+    assert found.kind == expected.kind
+    np.testing.assert_array_equal(found.values[:60], expected.values)

@@ -141,6 +141,15 @@ def test_rows_cross_the_ends_of_blocks_whole(tmp_path, monkeypatch):
     assert ids_in(tmp_path / "a.csv") == expected
 
 
+def test_the_blocks_of_a_wide_file_are_joined_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("hetero_mmoe.limits.ROW_BYTES", 2000)
+    header = ",".join(["id", *(f"x{i}" for i in range(199))])
+    (tmp_path / "a.csv").write_text(header + "".join(f"\n{row}{',1' * 199}" for row in range(100)))
+    found = chunks(tmp_path / "a.csv", "id")
+    assert 1 < len(found) < 10 and found[1].offset == len(found[0])
+    assert ids_in(tmp_path / "a.csv") == list(map(str, range(100)))
+
+
 def test_a_file_that_is_written_again_shows_its_new_keys(tmp_path):
     for key in ("id", "user"):
         (tmp_path / "a.jsonl").write_text(f'{{"{key}": 7}}\n')

@@ -26,7 +26,6 @@ from hetero_mmoe.tables import amounts, cells, times
 from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.reader import Reader
 
-_MOST_STRAYS = 0.05  # of a chunk's cells, among numbers
 _SAMPLED_DAYS = 100_000
 _TRICKLE = 0.1  # of the usual number of events
 _FEWEST_RESPELLED = 5  # ids
@@ -130,7 +129,7 @@ class _NumberReader:
             self.example = column.strays.words[0][0]
             row = pc.index(chunk.texts(name), self.example).as_py()
             refusal = chunk.refuse(name, row, "is not a number, and the column is read as numbers. Mend the cell.")
-            if strays > max(_MOST_STRAYS * len(chunk), 1):
+            if column.strays.are_too_many(len(chunk)):
                 raise refusal
             self.refusal = self.refusal or refusal
         self._units.update(filter(None, column.units))
