@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 Values = Float[np.ndarray, " columns"]
 Between = Callable[[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]], Float[np.ndarray, " pairs"]]
 _FIRST_LOOK = 8
+_RUNNERS_UP = 4
 _TIE = 1e-9  # relative: far above what the order of a sum can change, and below any real difference
 
 
@@ -61,7 +62,10 @@ def pick(
         running = np.array([kept[len(steps)]]) if len(steps) < len(kept) else candidates
         if steps and redundancy and redundancy.lazy:
             scores[running] = combine(relevance[running], mean(running))
-            complete(leaders := running[np.argsort(-scores[running])[:_FIRST_LOOK]])
+            # The highest bounds may be loose. Those of the last round's runners-up are tight, and set a high bar.
+            runners_up = running[seen[running] == len(steps) - 1]
+            leaders = np.union1d(_find_top(scores, running, _FIRST_LOOK), _find_top(scores, runners_up, _RUNNERS_UP))
+            complete(leaders)
             running = running[scores[running] >= _tied_with(scores[leaders].max())]
         complete(running[np.argsort(-scores[running])])
         best = find_best(scores, running)
@@ -73,6 +77,10 @@ def pick(
 def find_best(scores: Values, candidates: Int[np.ndarray, " candidates"]) -> int:
     """Returns the candidate with the highest score. Of tied ones, the earliest wins."""
     return int(candidates[scores[candidates] >= _tied_with(scores[candidates].max())].min())
+
+
+def _find_top(scores: Values, columns: Int[np.ndarray, " columns"], count: int) -> Int[np.ndarray, " top"]:
+    return columns[np.argsort(-scores[columns])[:count]]
 
 
 def _tied_with(score: float) -> float:

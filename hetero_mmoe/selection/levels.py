@@ -37,10 +37,10 @@ class Levels(NamedTuple):
         """The rows in each level."""
         values, counts = found
         if self.binned:
-            sizes = np.diff(np.r_[0, counts.cumsum()][np.searchsorted(values, self.marks, "right")], prepend=0)
+            sizes = np.diff(np.append(0, counts.cumsum())[np.searchsorted(values, self.marks, "right")], prepend=0)
         else:
             sizes = counts[np.searchsorted(values, self.marks)]
-        return np.r_[sizes, counts.sum() - sizes.sum(), rows - counts.sum()].astype(np.int64)
+        return np.append(sizes, [counts.sum() - sizes.sum(), rows - counts.sum()]).astype(np.int64)
 
 
 def categories(found: Counts, most: int = MOST_LEVELS) -> Levels:
