@@ -5,28 +5,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetero_mmoe.campaign import fitting, picking
+from hetero_mmoe.campaign import fitting, ladder, picking
 from hetero_mmoe.campaign.calibration import Predictions
 from hetero_mmoe.campaign.candidates import Candidates, examples_of
-from hetero_mmoe.campaign.features import Examples, Values
+from hetero_mmoe.campaign.features import ColumnValues, Examples, Values
 from hetero_mmoe.campaign.intervals import Z, auc_difference, auc_spread
 from hetero_mmoe.campaign.models import Model
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.rows import Rows
+from hetero_mmoe.campaign.shares import count_rarer_clusters
 from hetero_mmoe.campaign.table import Chosen, Table
 from hetero_mmoe.campaign.trees import CampaignTrees
 from hetero_mmoe.clusters import deal_clusters
 from hetero_mmoe.selection.mrmr import Selection
-from hetero_mmoe.tabular.sizing import fit_side_by_side
 
 _SIZES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500)
-_PLENTY_OF_ROWS = 50_000
 _FEW_POSITIVES = range(20, 1000)  # people of the rarer class. Fewer do not fill the folds
 _FOLDS = 5
 _SIMPLEST_FIRST = ("logistic_regression", "average", "gradient_boosting")
 _LEAD = 1.5  # in standard errors: what a model needs over a simpler one in cross-validation
 
-Logits = Mapping[str, Sequence[Values]]  # of the held-out rows, by kind of model and by K
+Logits = Mapping[ladder.Rung, Values]  # of the held-out rows
+Curves = dict[str, list[float | None]]
 
 
 class Choice(NamedTuple):
@@ -34,8 +34,8 @@ class Choice(NamedTuple):
     model: Model  # on the first of them, and not yet calibrated
     held_out: Predictions
     sizes: list[int]
-    curves: dict[str, list[float]]  # each kind's AUC at those sizes
-    on_all_columns: Model  # boosted trees, to compare with
+    curves: Curves  # each kind's AUC at those sizes, where it was fitted
+    predict_from_all_columns: Callable[[ColumnValues], Values]  # by boosted trees, to compare with
     binned: CampaignTrees  # all the candidates, on the training rows
     leaves: int  # of a boosted tree, or 0 after cross-validation
 
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 
 def choose(campaign: Campaign, table: Table, rows: Rows, found: Candidates, say: Callable[[str], object]) -> Choice:
-    if rows.count_rarer_clusters(rows.refitted) in _FEW_POSITIVES:
+    if count_rarer_clusters(rows.clusters[rows.refitted], rows.is_positive[rows.refitted]) in _FEW_POSITIVES:
         say(f"{campaign.name}: fitting each model at each K in {_FOLDS} folds, since there are few positives")
         return _choose_by_cross_validation(campaign, table, rows, found)
     say(f"{campaign.name}: fitting each model at each K")
@@ -61,19 +61,27 @@ def _choose_on_validation_rows(campaign: Campaign, table: Table, rows: Rows, fou
     sizes = _list_sizes(table, len(columns))
     examples = examples_of(table, rows, columns, rows.fitted, is_validation)
     leaves = fitting.best_leaves(examples, seed)
-    fits = _fit_each(campaign.models, sizes, examples, leaves, seed)
-    logits = {kind: [fits[kind, k].logits for k in sizes] for kind in campaign.models}
-    kind, at, held_out, curves = _compare(logits, rows, is_validation, campaign.tolerance, lead=0)
+    fits = ladder.fit_contenders(campaign.models, sizes, examples, leaves, seed, campaign.tolerance)
+    sizes = sorted({k for _, k in fits})
+    logits = {rung: fit.logits for rung, fit in fits.items()}
+    kind, k, held_out, curves = _compare(logits, campaign.models, rows, is_validation, campaign.tolerance, lead=0)
 
     def refit(model: Model, columns: list[int], most_rows: int) -> Model:
         """Adds the validation rows, if the training rows are few enough for that to pay."""
-        if rows.fitted.sum() >= _PLENTY_OF_ROWS or rows.refitted.sum() > most_rows:
+        if examples.has_plenty_of_rows or rows.refitted.sum() > most_rows:
             return model
         return fitting.refitted(model, examples_of(table, rows, columns, rows.refitted, is_validation), leaves, seed)
 
-    model = refit(fits[kind, sizes[at]].model, columns[: sizes[at]], len(rows.part))
-    trees = refit(fitting.fit_trees("gradient_boosting", binned, leaves), found.columns, found.most_rows)
-    return Choice(selection, model, held_out, sizes, curves, trees, binned, leaves)
+    model = refit(fits[kind, k].model, columns[:k], len(rows.part))
+    if examples.has_plenty_of_rows:
+        picks = [found.columns.index(column) for column in columns]
+        longest = fits.get(("gradient_boosting", len(picks)))
+        has_same_rows = len(found.examples.labels) == len(examples.labels)
+        on_picks = longest.model if longest and has_same_rows else None
+        predict = fitting.boost_on_all_columns(binned, picks, on_picks, leaves)
+    else:
+        predict = refit(fitting.fit_trees("gradient_boosting", binned, leaves), found.columns, found.most_rows).logits
+    return Choice(selection, model, held_out, sizes, curves, predict, binned, leaves)
 
 
 def _choose_by_cross_validation(campaign: Campaign, table: Table, rows: Rows, found: Candidates) -> Choice:
@@ -90,7 +98,7 @@ def _choose_by_cross_validation(campaign: Campaign, table: Table, rows: Rows, fo
     folds = np.full(len(pooled), -1)
     random = np.random.default_rng(seed)
     folds[pooled] = deal_clusters(rows.clusters[pooled], rows.is_positive[pooled], [1 / _FOLDS] * _FOLDS, random)
-    logits = {kind: np.zeros((len(sizes), pooled.sum())) for kind in kinds}
+    logits = {(kind, k): np.zeros(pooled.sum()) for kind in kinds for k in sizes}
     for fold in np.unique(folds[pooled]):
         is_held_out = folds == fold
         examples = examples_of(table, rows, found.columns, pooled & ~is_held_out, is_held_out)
@@ -99,37 +107,17 @@ def _choose_by_cross_validation(campaign: Campaign, table: Table, rows: Rows, fo
             picks = list(picking.rank_by_trees(campaign, table, found, of_fold, has_few_positives=True))
         else:
             picks = picking.select_by_mrmr(campaign, table, found, pooled & ~is_held_out).features
-        fits = _fit_each([kind for kind in kinds if kind != "average"], sizes, _take_picks(examples, picks), 0, seed)
-        for (kind, k), fit in fits.items():
-            logits[kind][sizes.index(k), is_held_out[pooled]] = fit.logits
+        fitted_kinds = [kind for kind in kinds if kind != "average"]
+        for rung, fit in ladder.fit_all(fitted_kinds, sizes, _take_picks(examples, picks), 0, seed).items():
+            logits[rung][is_held_out[pooled]] = fit.logits
     if has_both:
-        logits["average"] = (logits["logistic_regression"] + logits["gradient_boosting"]) / 2
+        for k in sizes:
+            logits["average", k] = (logits["logistic_regression", k] + logits["gradient_boosting", k]) / 2
 
-    by_kind = {kind: list(by_size) for kind, by_size in logits.items()}
-    kind, at, held_out, curves = _compare(by_kind, rows, pooled, campaign.tolerance, _LEAD)
-    model = fitting.fit_model(kind, _take_picks(everything, selection.features[: sizes[at]]), leaves=0, seed=seed)
-    trees = fitting.fit_trees("gradient_boosting", binned, leaves=0)
-    return Choice(selection, model, held_out, sizes, curves, trees, CampaignTrees(found.examples, seed), leaves=0)
-
-
-class _Fit(NamedTuple):
-    model: Model
-    logits: Values  # of the validation rows
-
-
-def _fit_each(
-    kinds: Sequence[str], sizes: Sequence[int], examples: Examples, leaves: int, seed: int
-) -> dict[tuple[str, int], _Fit]:
-    """Fits each kind of model to the first K features, for each K. The largest go first, so that all end together."""
-
-    def fit(setting: tuple[str, int]) -> _Fit:
-        kind, k = setting
-        narrow = examples.of(range(min(k, len(examples.features))))
-        model = fitting.fit_model(kind, narrow, leaves, seed)
-        return _Fit(model, model.logits(narrow.validation))
-
-    settings = [(kind, k) for k in reversed(sizes) for kind in kinds]
-    return dict(zip(settings, fit_side_by_side(fit, settings), strict=True))
+    kind, k, held_out, curves = _compare(logits, kinds, rows, pooled, campaign.tolerance, _LEAD)
+    model = fitting.fit_model(kind, _take_picks(everything, selection.features[:k]), leaves=0, seed=seed)
+    predict = fitting.fit_trees("gradient_boosting", binned, leaves=0).logits
+    return Choice(selection, model, held_out, sizes, curves, predict, CampaignTrees(found.examples, seed), leaves=0)
 
 
 def _select(
@@ -152,9 +140,9 @@ def _list_sizes(table: Table, picks: int) -> list[int]:
 
 
 def _compare(
-    logits: Logits, rows: Rows, chosen: Chosen, tolerance: float, lead: float
-) -> tuple[str, int, Predictions, dict[str, list[float]]]:
-    """Returns the kind of model, the place of its K, its predictions, and all AUCs.
+    logits: Logits, kinds: Sequence[str], rows: Rows, chosen: Chosen, tolerance: float, lead: float
+) -> tuple[str, int, Predictions, Curves]:
+    """Returns the kind of model, its K, its predictions, and all AUCs.
 
     At each K, the first kind wins that is within `lead` standard errors of the best. Of those winners, the one with
     the fewest columns is taken that is within `tolerance` of the best. On few rows, a short list is often level by
@@ -169,14 +157,16 @@ def _compare(
         gain, low, _ = auc_difference(labels, first, second, clusters, weights)
         return gain, (gain - low) / Z
 
-    curves = {kind: [auc_spread(labels, x, clusters, weights)[0] for x in by_size] for kind, by_size in logits.items()}
+    aucs = {rung: auc_spread(labels, x, clusters, weights)[0] for rung, x in logits.items()}
+    sizes = sorted({k for _, k in logits})
     winners = []
-    for at, aucs in enumerate(np.transpose(list(curves.values()))):
-        best = list(curves)[aucs.argmax()]
-        rivals = {kind: subtract(logits[kind][at], logits[best][at]) for kind in (curves if lead else [best])}
-        winners.append(next(kind for kind, (gain, error) in rivals.items() if gain + lead * error >= 0))
-    longest = logits[winners[-1]][-1]
-    gains, errors = np.transpose([subtract(logits[kind][at], longest) for at, kind in enumerate(winners)])
+    for k in sizes:
+        rungs = [(kind, k) for kind in kinds if (kind, k) in logits]
+        best = max(rungs, key=aucs.__getitem__)
+        rivals = {rung: subtract(logits[rung], logits[best]) for rung in (rungs if lead else [best])}
+        winners.append(next(rung for rung, (gain, error) in rivals.items() if gain + lead * error >= 0))
+    gains, errors = np.transpose([subtract(logits[rung], logits[winners[-1]]) for rung in winners])
     gains[gains - (1 + lead) * errors < -tolerance] = -1
-    at = int(np.argmax(gains >= gains.max() - tolerance))
-    return winners[at], at, Predictions(logits[winners[at]][at], labels, clusters, weights), curves
+    winner = winners[int(np.argmax(gains >= gains.max() - tolerance))]
+    curves = {kind: [aucs.get((kind, k)) for k in sizes] for kind in kinds}
+    return *winner, Predictions(logits[winner], labels, clusters, weights), curves

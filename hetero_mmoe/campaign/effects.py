@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from hetero_mmoe.clusters import Clusters
 from hetero_mmoe.selection.blocks import is_present
 from hetero_mmoe.selection.levels import MOST_LEVELS
+from hetero_mmoe.tables.distinct import find_distinct
 
 Values = Float[np.ndarray, " rows"]
 _LEAST_Z = 3.5
@@ -35,7 +36,7 @@ def effects_of(
     The rows of one cluster with one value are one observation, and must be in one fold. Labels lie from 0 to 1.
     """
     known = is_present(values)
-    distinct, row_level = np.unique(values[known], return_inverse=True)
+    distinct, row_level, _ = find_distinct(values[known])
     if len(distinct) <= MOST_LEVELS:
         return None
     _, first_rows, observation = np.unique(

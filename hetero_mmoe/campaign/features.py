@@ -13,6 +13,7 @@ from hetero_mmoe.clusters import Clusters
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.selection.blocks import is_present, value_counts
 from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
+from hetero_mmoe.tables.distinct import map_distinct
 from hetero_mmoe.tabular.sizing import choose_threads
 
 # `dates` are days before the as-of time. Models of format 1 have `ids`, as they are spelled, and `times`, in seconds.
@@ -20,6 +21,7 @@ Kind = Literal["categories", "numbers", "dates", "ids", "times"]
 Values = Float[np.ndarray, " rows"]
 ColumnValues = Float[np.ndarray, "columns rows"]
 _BINS, _KNOTS = 10, 64
+_PLENTY_OF_ROWS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +77,9 @@ class Feature:
         """A category's level, or a number's normal score with its gaps."""
         if self.is_category:
             return self.levels.codes(values)
+        return map_distinct(self._normal_scores, values)
+
+    def _normal_scores(self, values: np.ndarray) -> np.ndarray:
         return np.where(is_present(values), np.interp(values, self.knots, self.normal), np.nan)
 
 
@@ -127,6 +132,10 @@ class Examples(NamedTuple):
     weights: Values
     validation_weights: Values
     is_amount: bool = False  # then the labels are any numbers, and a model predicts their mean
+
+    @property
+    def has_plenty_of_rows(self) -> bool:
+        return len(self.labels) >= _PLENTY_OF_ROWS
 
     def of(self, columns: Sequence[int]) -> "Examples":
         at = list(columns)

@@ -1,11 +1,14 @@
 """Fits a model of each kind."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
-from hetero_mmoe.campaign.features import Examples, design
+from hetero_mmoe.campaign.features import ColumnValues, Examples, Values, design
 from hetero_mmoe.campaign.models import Model, level_codes
 from hetero_mmoe.campaign.trees import SHAPES, CampaignTrees
 from hetero_mmoe.tabular import linear
+from hetero_mmoe.tabular.sizing import fit_side_by_side
+from hetero_mmoe.tabular.trees import Trees
 
 _RATE = 0.06
 
@@ -43,10 +46,33 @@ def fit_trees(kind: str, binned: CampaignTrees, leaves: int, rounds: int | None 
     return Model(kind, binned.examples.features, {}, trees.to_text())
 
 
+def boost_on_all_columns(
+    binned: CampaignTrees, picks: Sequence[int], on_picks: Model | None, leaves: int
+) -> Callable[[ColumnValues], Values]:
+    """Returns the logits of boosted trees that see the `picks` first, and then all columns for as long as that gains.
+
+    A round on all columns is slow, and this way takes few of them if the picks hold most of the signal.
+    `on_picks` is that first part, if it has been fitted to these rows already.
+    """
+    narrow = binned.examples.of(picks)
+    first = on_picks or fit_model("gradient_boosting", narrow, leaves, binned.seed)
+    training_inputs = design(narrow.features, narrow.training, True, narrow.out_of_fold).inputs
+    start = Trees.load_without_link(first.trees).predict(training_inputs), first.logits(narrow.validation)
+    trees = binned.fit_boosted(leaves, _RATE, start=start)
+    rest = Model("gradient_boosting", binned.examples.features, {}, trees.to_text())
+    return lambda values: first.logits(values[list(picks)]) + rest.logits(values)
+
+
 def best_leaves(examples: Examples, seed: int) -> int:
     """Returns the size of tree that suits the validation rows. Small ones do where columns merely add up."""
-    binned = CampaignTrees(examples, seed)
-    return min(SHAPES, key=lambda leaves: binned.fit_boosted(leaves, 2 * _RATE).validation_loss)
+
+    def measure(leaves: int) -> float:
+        return CampaignTrees(examples, seed).fit_boosted(leaves, 2 * _RATE).validation_loss
+
+    losses = fit_side_by_side(measure, SHAPES[:2])
+    if losses[1] < losses[0] or not examples.has_plenty_of_rows:  # on few rows, the order may be chance
+        losses += map(measure, SHAPES[2:])
+    return SHAPES[losses.index(min(losses))]
 
 
 def refitted(model: Model, examples: Examples, leaves: int, seed: int) -> Model:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from hetero_mmoe.campaign.features import Values
-from hetero_mmoe.campaign.shares import count_effective_rows, mark_positives
+from hetero_mmoe.campaign.shares import count_effective_rows, count_rarer_clusters, mark_positives
 from hetero_mmoe.clusters import Clusters, Spread, design_effect, estimate_spread, stratify
 from hetero_mmoe.selection.blocks import is_binary
 
@@ -27,6 +27,10 @@ class _Sample(NamedTuple):
     @classmethod
     def of(cls, labels: Values, clusters: Clusters, weights: Values | None) -> "_Sample":
         return cls(labels, clusters, np.ones(len(labels)) if weights is None else weights / weights.mean())
+
+    @property
+    def rarer_clusters(self) -> int:
+        return count_rarer_clusters(self.clusters, mark_positives(self.labels))
 
 
 def auc_spread(
@@ -49,7 +53,7 @@ def auc_interval(
     spread = _estimate_auc_spread(_stratifier(sample, test_share)(influence), sample)
     if 1e-9 < auc < 1 - 1e-9 and 0 < spread.variance < np.inf:
         return wilson_interval(auc, auc * (1 - auc) / spread.variance, spread.critical)
-    return wilson_interval(auc, _count_rarer_clusters(sample))
+    return wilson_interval(auc, sample.rarer_clusters)
 
 
 def auc_difference(
@@ -65,12 +69,7 @@ def auc_difference(
 
 def _estimate_auc_spread(influence: Values, sample: _Sample) -> Spread:
     spread = estimate_spread(influence, sample.clusters)
-    return spread._replace(freedom=np.clip(_count_rarer_clusters(sample) - 1, 1, spread.freedom))
-
-
-def _count_rarer_clusters(sample: _Sample) -> int:
-    is_positive = mark_positives(sample.labels)
-    return min(len(np.unique(sample.clusters[rows])) for rows in (is_positive, ~is_positive))
+    return spread._replace(freedom=np.clip(sample.rarer_clusters - 1, 1, spread.freedom))
 
 
 def _auc_influence(sample: _Sample, scores: Values) -> tuple[float, Values]:

@@ -73,12 +73,12 @@ def _top_tenth(results: dict[str, Any], outcome: Outcome) -> str:
 
 def _cost_of_few_columns(all_columns: dict[str, Any]) -> str:
     gain, low, high = all_columns["difference"]
-    if low > 0:
+    if low > 0 and gain > 0.0005:
         verdict = "does better"
-    elif high < 0:
-        verdict = "does worse"
     elif low > -0.0005:
         verdict = "does no worse"
+    elif high < 0:
+        verdict = "does worse"
     else:
         verdict = f"may cost up to {-low:.3f}"
     return (
@@ -230,6 +230,8 @@ def _how_many(results: dict[str, Any]) -> Iterator[str]:
         f"K is the fewest picks that do about as well as the best, {judged}. A pick far down the order of "
         "relevance is there because the columns above it repeat each other."
     )
+    if any(None in curve for curve in results["validation_auc"]["models"].values()):
+        yield page.text("Trees were not fitted to fewer picks once they had fallen too far behind to be chosen.")
     drawn = {"AUC against K": figures.how_many, "Relevance by rank": figures.decay}
     yield page.grid(page.image(draw(results), words) for words, draw in drawn.items())
     if results["k"] > 1:

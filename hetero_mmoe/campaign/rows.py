@@ -50,9 +50,6 @@ class Rows:
     def label_range(self) -> LabelRange:
         return find_range(self.labels[self.fitted]) if self.is_amount else LabelRange(0, 1)
 
-    def count_rarer_clusters(self, chosen: Flags) -> int:
-        return min(len(np.unique(self.clusters[chosen & rows])) for rows in (self.is_positive, ~self.is_positive))
-
     def weigh(self, chosen: Flags) -> Float[np.ndarray, " chosen"]:
         """Returns weights by which the `chosen` rows stand for their whole parts, though a class was sampled."""
         strata = 2 * (self.part - LEFT_OUT) + self.is_positive

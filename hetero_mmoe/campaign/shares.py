@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from hetero_mmoe.campaign.features import Examples, Values
+from hetero_mmoe.clusters import Clusters
 from hetero_mmoe.selection.blocks import is_binary
 
 _CLIPPED_SHARE = 0.001
@@ -30,6 +31,11 @@ def mark_positives(labels: Values) -> Bool[np.ndarray, " rows"]:
         return labels == 1
     median = np.nanmedian(labels)
     return labels > median if median < np.nanmax(labels) else labels == median
+
+
+def count_rarer_clusters(clusters: Clusters, is_positive: Bool[np.ndarray, " rows"]) -> int:
+    """Returns how many clusters have a row of the class that is in fewer of them."""
+    return min(len(np.unique(clusters[rows])) for rows in (is_positive, ~is_positive))
 
 
 def find_range(labels: Values) -> LabelRange:

@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.special import bdtrc
 
+from hetero_mmoe.tables.distinct import find_distinct
+
 Codes = Int[np.ndarray, " rows"]  # each row's place among a column's sorted distinct values
 Flags = Bool[np.ndarray, " rows"]
 
@@ -25,7 +27,7 @@ _NOTICEABLE, _STRONG, _CONVINCING, _ENOUGH, _BEYOND_NEIGHBOURS = 0.2, 0.45, 0.8,
 
 
 def encode(values: np.ndarray) -> Codes:
-    return np.unique(values, return_inverse=True)[1]
+    return find_distinct(values).codes
 
 
 def find_panel_column(candidates: dict[str, Codes], others: Sequence[Codes], times: Sequence[Codes]) -> str | None:

@@ -145,7 +145,7 @@ def _all_columns(choice: Choice, columns: list[int], found: Candidates, table: T
     labels = rows.labels[test]
     clusters = rows.clusters[test]
     weights = rows.weigh(test)
-    by_trees = choice.on_all_columns.logits(table.values(found.columns, test))
+    by_trees = choice.predict_from_all_columns(table.values(found.columns, test))
     by_model = choice.model.logits(table.values(columns, test))
     return {
         "columns": len(found.columns),

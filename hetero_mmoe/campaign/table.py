@@ -13,7 +13,7 @@ from hetero_mmoe.campaign.features import ColumnValues, Kind
 from hetero_mmoe.campaign.pipeline import Campaign
 from hetero_mmoe.campaign.records import Records
 from hetero_mmoe.hashing import hash_rows
-from hetero_mmoe.selection.blocks import ROW_BITS, Block
+from hetero_mmoe.selection.blocks import ROW_BITS, Block, Counts
 from hetero_mmoe.selection.cells import as_category
 from hetero_mmoe.selection.inputs import open_files, positions
 from hetero_mmoe.selection.mrmr import Loaded, load
@@ -98,7 +98,8 @@ class Table:
         found = np.empty((len(columns), chosen.sum()))
         places = chosen.cumsum() - 1
         for rows, cells in self._blocks.reduce(functools.partial(_cells, self._starts, chosen, list(columns))):
-            found[:, places[rows]] = cells
+            if len(rows):  # a block's rows are consecutive
+                found[:, places[rows[0]] : places[rows[-1]] + 1] = cells
         return found
 
     def values(self, columns: Sequence[int], chosen: Chosen) -> ColumnValues:
@@ -109,15 +110,24 @@ class Table:
         return found
 
     def spellings(self, names: Sequence[str]) -> Texts:
-        """Returns the commonest spelling of each category of these columns."""
+        """Returns the commonest spelling of each category of these columns. It reads until it has met them all."""
         found = {name: dict[float, str]() for name in names}
-        for chunk in Reader(self._source).read(names) if names else ():
+        if not names:
+            return found
+        categories = self._blocks.by_column([self.names.index(name) for name in names], _list_values)
+        for chunk in Reader(self._source).read(names):
             for name, known in found.items():
                 tally = chunk.ids(name).drop_null().value_counts()
                 texts = tally.field("values").take(np.argsort(tally.field("counts").to_numpy()))
                 own = zip(as_category(folded_categories(texts)).tolist(), texts.to_pylist(), strict=True)
                 found[name] = dict(own) | known
+            if all(found[name].keys() >= categories[self.names.index(name)] for name in names):
+                break
         return found
+
+
+def _list_values(_: int, found: Counts) -> set[float]:
+    return set(found[0].tolist())
 
 
 def _numbers(starts: Int64[np.ndarray, " files"], block: Block) -> Int64[np.ndarray, " rows"]:
@@ -147,4 +157,8 @@ def _cells(
     starts: Int64[np.ndarray, " files"], chosen: Chosen, columns: list[int], block: Block
 ) -> list[tuple[Int64[np.ndarray, " rows"], ColumnValues]]:
     rows = _numbers(starts, block)
-    return [(rows[chosen[rows]], block.values[np.ix_(columns, chosen[rows])])]
+    places = np.flatnonzero(chosen[rows])
+    cells = np.empty((len(columns), len(places)), block.values.dtype)
+    for column, taken in zip(columns, cells, strict=True):  # several times as fast as indexing both axes at once
+        block.values[column].take(places, out=taken, mode="clip")
+    return [(rows[places], cells)]

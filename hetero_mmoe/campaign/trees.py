@@ -9,11 +9,12 @@ from jaxtyping import Float
 from hetero_mmoe.campaign.features import Examples, design
 from hetero_mmoe.selection.blocks import is_binary
 from hetero_mmoe.tabular.sizing import choose_leaf_size
-from hetero_mmoe.tabular.trees import LabelledRows, TreeFitter, Trees
+from hetero_mmoe.tabular.trees import LabelledRows, Start, TreeFitter, Trees
 
 SHAPES = (4, 12, 40)  # leaves of a tree
 _MOST_ROUNDS = 2000
 _GAIN_OF_NOISE = 5
+_MANY_FEATURES = 100
 
 
 def _choose_objective(examples: Examples) -> str:
@@ -30,18 +31,25 @@ class CampaignTrees:
         self.seed = seed
         self._feature_count = len(examples.features)
         self._loss_unit = (examples.labels.var() or 1) if examples.is_amount else 1
-        # The feature of each input. One with effects has two.
-        self._owners = [i for i, feature in enumerate(examples.features) for _ in range(1 + bool(feature.values))]
+
+    @property
+    def _fitter(self) -> TreeFitter:
+        return self._binned[0]
+
+    @property
+    def _owners(self) -> list[int]:
+        return self._binned[1]
 
     @functools.cached_property
-    def _fitter(self) -> TreeFitter:
+    def _binned(self) -> tuple[TreeFitter, list[int]]:
+        """The fitter, and the feature of each of its inputs."""
         examples = self.examples
         features = examples.features
         rows = len(examples.labels)
-        inputs = design(features, examples.training, True, examples.out_of_fold).inputs
+        inputs, owners = design(features, examples.training, True, examples.out_of_fold)
         parameters = {
             "objective": _choose_objective(examples),
-            "max_bin": 63 if len(features) > 100 else 255,
+            "max_bin": 63 if len(features) > _MANY_FEATURES else 255,
             "bin_construct_sample_cnt": 20_000,
             "min_data_in_leaf": choose_leaf_size(rows),
             "min_data_per_group": int(np.clip(rows // 50, 5, 100)),
@@ -52,17 +60,29 @@ class CampaignTrees:
             "feature_pre_filter": False,
         }
         validation_inputs = design(features, examples.validation, True).inputs
-        return TreeFitter(
+        fitter = TreeFitter(
             training=LabelledRows(inputs, examples.labels, examples.weights),
             validation=LabelledRows(validation_inputs, examples.validation_labels, examples.validation_weights),
-            categories=[self._owners.index(i) for i, feature in enumerate(features) if feature.is_category],
+            categories=[owners.index(i) for i, feature in enumerate(features) if feature.is_category],
             seed=self.seed,
             parameters=parameters,
         )
+        return fitter, owners
 
-    def fit_boosted(self, leaves: int, rate: float, rounds: int | None = None) -> Trees:
+    def fit_boosted(self, leaves: int, rate: float, rounds: int | None = None, start: Start | None = None) -> Trees:
         """Without a number of `rounds`, it adds trees until the validation rows gain no more."""
-        parameters = {
+        parameters = self._choose_boosting(leaves, rate, rounds)
+        return self._fitter.fit_residuals(parameters, start) if start else self._fitter.fit(parameters)
+
+    def fit_to_rank(self) -> Trees:
+        """Fits trees whose gains rank the features. With plenty of rows, bagging would only slow that."""
+        parameters = self._choose_boosting(leaves=8, rate=0.15, rounds=None)
+        if self.examples.has_plenty_of_rows:
+            parameters["bagging_fraction"] = 1
+        return self._fitter.fit(parameters)
+
+    def _choose_boosting(self, leaves: int, rate: float, rounds: int | None) -> dict[str, float]:
+        return {
             "num_leaves": leaves,
             "learning_rate": rate,
             "num_iterations": rounds or _MOST_ROUNDS,
@@ -73,7 +93,6 @@ class CampaignTrees:
             "bagging_freq": 1,
             "path_smooth": 10,
         }
-        return self._fitter.fit(parameters)
 
     def fit_without_validation(self) -> Trees:
         """With few positives, none can be spared to tell when to stop. So a cut must gain more than most noise."""
@@ -121,9 +140,15 @@ class CampaignTrees:
         }
         return self._fitter.fit(parameters)
 
-    def fit_quickly(self, rows: Sequence[int]) -> Trees:
-        """Fits a few small trees to some of the training rows, which is enough to rank the features."""
-        return self._fitter.fit({"num_iterations": 40, "num_leaves": 6, "learning_rate": 0.25}, rows)
+    def fit_quickly(self, samples: Sequence[Sequence[int]]) -> list[Trees]:
+        """Fits a few small trees to each sample of the training rows, which is enough to rank the features."""
+        parameters = {
+            "num_iterations": 40,
+            "num_leaves": 6,
+            "learning_rate": 0.25,
+            "feature_fraction": 0.4 if self._feature_count > _MANY_FEATURES else 1,
+        }
+        return self._fitter.fit_samples(parameters, samples)
 
     def sum_gains(self, trees: Trees) -> Float[np.ndarray, " features"]:
         """Returns what each feature's splits gained, beyond what the best split of noise would have."""

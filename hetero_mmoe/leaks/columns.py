@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from hetero_mmoe.cores import map_on_cores
+from hetero_mmoe.tables.distinct import find_distinct
 
 Flags = Bool[np.ndarray, " rows"]
 Values = Float[np.ndarray, " rows"]
@@ -148,7 +149,7 @@ def _test_column(
 
 def _tally(values: Values) -> _Tally:
     known = np.isfinite(values)
-    _, levels, counts = np.unique(np.where(known, values, np.inf), return_inverse=True, return_counts=True)
+    _, levels, counts = find_distinct(np.where(known, values, np.inf))
     return _Tally(known, levels, counts)
 
 

@@ -14,6 +14,7 @@ from scipy import special
 
 from hetero_mmoe.cores import map_on_cores
 from hetero_mmoe.leaks.columns import Column, Leak, Values
+from hetero_mmoe.tables.distinct import find_distinct
 
 Groups = Int[np.ndarray, " rows"]  # numbered from 0
 PerGroup = Float[np.ndarray, " groups"]
@@ -78,7 +79,7 @@ def count_once(labels: Values, clusters: Shaped[np.ndarray, " rows"]) -> Values:
 
 def _find_determined(columns: Mapping[str, Column], key_name: str, key: Column) -> Iterator[tuple[str, Values, Groups]]:
     """Yields the columns that have one value for each key, with the rows' groups."""
-    distinct, groups, sizes = np.unique(key.values, return_inverse=True, return_counts=True)
+    distinct, groups, sizes = find_distinct(key.values)
     repeated = np.flatnonzero(sizes > 1)[:_PROBED_GROUPS]
     if len(repeated) < _FEWEST_GROUPS:
         return
@@ -89,10 +90,17 @@ def _find_determined(columns: Mapping[str, Column], key_name: str, key: Column) 
     first, last = np.zeros((2, len(distinct)), int)
     first[groups[::-1]] = np.arange(len(groups))[::-1]  # the last write wins, which is quicker than a stable sort
     last[groups] = np.arange(len(groups))
+    earlier = first[repeated]
+    later = last[repeated]
     for name, (values, _) in columns.items():
-        is_likely = name != key_name and np.array_equal(values[first[repeated]], values[last[repeated]], equal_nan=True)
-        if is_likely and np.array_equal(values, values[first][groups], equal_nan=True):
+        is_likely = name != key_name and _are_equal(values[earlier], values[later])
+        if is_likely and _are_equal(values, values[first][groups]):
             yield name, values, groups
+
+
+def _are_equal(first: Values, second: Values) -> bool:
+    """Gaps are equal too. Most pairs differ in their first cell, which is quick to see."""
+    return not (first[0] < second[0] or first[0] > second[0]) and np.array_equal(first, second, equal_nan=True)
 
 
 def _is_own_rate(values: Values, levels: Groups, labels: Values) -> bool:

@@ -41,7 +41,11 @@ def pack_snapshot(snapshot: Snapshot, stamp: bytes) -> bytes:
     groups.append({"at": np.array([snapshot.latest, snapshot.state.events, snapshot.entries_read], np.int64)})
     if snapshot.pending:
         groups += _split_events(snapshot.pending)
-    return pa.compress(_pack(groups, stamp), CODEC, asbytes=True)  # a state's empty slots then take no room
+    packed = _pack(groups, stamp)
+    compressed = pa.BufferOutputStream()  # a state's empty slots then take no room
+    with pa.CompressedOutputStream(compressed, CODEC) as stream:
+        stream.write(packed)
+    return compressed.getvalue().to_pybytes()
 
 
 def unpack_snapshot(data: bytes | None, stamp: bytes, model: bytes, user: int) -> Snapshot | None:

@@ -2,13 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hetero_mmoe.cores import usable_cores
+from hetero_mmoe.cores import map_on_cores, usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,8 +29,8 @@ def fit_side_by_side(fit: Callable[[Item], Result], items: Iterable[Item]) -> li
         _thread.has_one_core = True
         return fit(item)
 
-    with threadpool_limits(1), ThreadPoolExecutor(min(usable_cores(), _MOST_FITS_AT_ONCE)) as threads:
-        return list(threads.map(fit_on_one_core, items))
+    with threadpool_limits(1):
+        return map_on_cores(fit_on_one_core, items, _MOST_FITS_AT_ONCE)
 
 
 def choose_leaf_size(rows: int) -> int:

@@ -8,10 +8,11 @@ import lightgbm
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from hetero_mmoe.tabular.sizing import choose_threads
+from hetero_mmoe.tabular.sizing import choose_threads, fit_side_by_side
 
 Inputs = Float[np.ndarray, "rows inputs"]
 Parameters = Mapping[str, Any]
+Start = tuple[Float[np.ndarray, " training"], Float[np.ndarray, " validation"]]  # raw scores to boost from
 _COST_OF_SHAPLEY_VALUES = 50  # in predictions of one row
 
 
@@ -75,7 +76,7 @@ class Trees:
         return attributed
 
     def count_leaves(self) -> int:
-        return sum(map(len, self._attributions_by_leaf))
+        return len(self.list_splits()[0]) + self.count()
 
     @functools.cached_property
     def _attributions_by_leaf(self) -> list[Float[np.ndarray, "leaves inputs"]]:
@@ -143,9 +144,26 @@ class TreeFitter:
     def fit(self, parameters: Parameters | None = None, rows: Sequence[int] | None = None) -> Trees:
         """Fits trees with further `parameters`, to the training rows at the positions `rows` or to all."""
         merged = {**self._parameters, **(parameters or {})}
-        training = self._training if rows is None else self._training.subset(list(rows), self._parameters)
+        training = self._training
+        if rows is not None:
+            training = training.subset(list(rows), self._parameters | {"num_threads": merged["num_threads"]})
         valid_sets = [self._validation] if merged.get("early_stopping_round") else None
         return Trees(lightgbm.train(merged, training, valid_sets=valid_sets))
+
+    def fit_samples(self, parameters: Parameters, samples: Sequence[Sequence[int]]) -> list[Trees]:
+        """Fits trees to each sample of the training rows, side by side."""
+        self._training.construct()
+        return fit_side_by_side(functools.partial(self.fit, {**parameters, "num_threads": 1}), samples)
+
+    def fit_residuals(self, parameters: Parameters, start: Start) -> Trees:
+        """Fits trees whose output is to be added to another model's."""
+        datasets = self._training, self._validation
+        for dataset, scores in zip(datasets, start, strict=True):
+            dataset.set_init_score(scores)
+        trees = self.fit(parameters)
+        for dataset in datasets:
+            dataset.set_init_score(None).construct().set_field("init_score", None)
+        return trees
 
 
 def list_parameters() -> dict[str, list[str]]:
