@@ -179,9 +179,7 @@ class StatefulScorer(Scorer):
 
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
         is_long = self.log.history_lengths(rows) > _LONGEST_PASS
-        parts = []
-        if not is_long.all():
-            parts += self._run_batches(params, self._plan_batches(rows))
+        parts = self._run_batches(params, self._plan_batches(rows))
         if is_long.any():
             long_rows = rows[is_long]
             start = self.log.impressions["start"][long_rows]
@@ -215,8 +213,9 @@ class StatefulScorer(Scorer):
 
     @property
     def _longest_timeline(self) -> int:
-        longest = int(self.log.history_lengths(slice(None)).max(initial=1))
-        return min(-(-longest // 16) * 16, _LONGEST_PASS)
+        lengths = self.log.history_lengths(slice(None))
+        longest = int(lengths.max(initial=1, where=lengths <= _LONGEST_PASS))  # longer ones are in no batch
+        return -(-longest // 16) * 16
 
     def gather_batch(self, ranges: EventRanges) -> Batch:
         return self.batcher.gather_on_timelines(ranges.start, ranges.end, ranges.length, ranges.rows, ranges.timeline)
