@@ -10,7 +10,7 @@ from jaxtyping import Int64, UInt32, UInt64
 from hetero_mmoe.tables.cells import as_id
 
 MISSING = 0
-_FEW = 32  # texts, which are not worth making distinct
+_FEW = 1000  # texts, as in a request, which are not worth making distinct
 
 
 class IdTexts(dict[int, str]):

@@ -48,7 +48,7 @@ class Mlp(Expert):
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
-        x = fields.reshape(len(fields), -1)
+        x = fields.reshape(fields.shape[0], -1)
         for depth, size in enumerate(self.hidden):
             x = nn.Dense(size, dtype=x.dtype, bias_init=INITIAL_BIAS, name=f"layer_{depth}")(x)
             if self.activation == "prelu":
@@ -78,7 +78,7 @@ class Dcn(Expert):
 
     @nn.compact
     def __call__(self, fields: Float[Array, "B F D"]) -> Float[Array, "B features"]:
-        x0 = fields.reshape(len(fields), -1)
+        x0 = fields.reshape(fields.shape[0], -1)
         x = x0
         for depth in range(self.layers):
             reduced = x

@@ -107,7 +107,7 @@ class Mixture(nn.Module):
         `terms` bypass the MLP, as the wide part of a wide and deep model does. Each is added to the logit, times a
         learned factor that starts at 1. Those factors are weights of the last layer, which calibration scales.
         """
-        rows = len(mixed)
+        rows = mixed.shape[0]
         terms = jnp.zeros((rows, 1, 0), mixed.dtype) if terms is None else terms
         inputs = jnp.broadcast_to(mixed, (rows, self.tasks, mixed.shape[2])).swapaxes(0, 1)[:, :, None]
         task_terms = jnp.broadcast_to(terms, (rows, self.tasks, terms.shape[2])).swapaxes(0, 1)
@@ -194,7 +194,7 @@ class HeteroMMoE(Mixture):
             gates = jnp.full((1, 1, experts), 1 / experts)
         else:
             gates = _softmax_gates(fields, self.tasks if self.gating == "mmoe" else 1, experts)
-        return jnp.broadcast_to(gates, (len(fields), self.tasks, experts))
+        return jnp.broadcast_to(gates, (fields.shape[0], self.tasks, experts))
 
 
 @register_mixture("one_gate")

@@ -184,7 +184,7 @@ class StatefulScorer(Scorer):
             long_rows = rows[is_long]
             start = self.log.impressions["start"][long_rows]
             end = self.log.impressions["end"][long_rows]
-            scan = StateScan(self, self.placement, self.programs)
+            scan = StateScan(self, self.placement, self.programs, _LONGEST_PASS)
             parts.append((long_rows, scan.run(params, long_rows, start, end, SHAPE_FOR_LONG_HISTORIES)))
         return collect_in_order(parts)
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int, Int64
 from hetero_mmoe.batch import Timelines
 from hetero_mmoe.cores import prefetched
 from hetero_mmoe.data.batching.batches import PADDING
-from hetero_mmoe.data.batching.stream_batches import Chunks, ChunkShape, plan_chunks
+from hetero_mmoe.data.batching.stream_batches import Chunks, ChunkShape, join_unread_steps, plan_chunks
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.model.encoders.base import EncoderState
 from hetero_mmoe.model.encoders.inputs import Cuts
@@ -27,6 +27,7 @@ from hetero_mmoe.storage.saved_model import Params
 # A user's chunks run one after another, so the other streams would idle beside a very long history.
 _LONG_HISTORY = 4096
 SHAPE_FOR_LONG_HISTORIES = ChunkShape(streams=1, events=1024, histories=64)
+_FEWEST_JOINED_STEPS = 32  # that repay compiling their program
 
 
 class EventRanges(NamedTuple):
@@ -63,12 +64,18 @@ class _Step(NamedTuple):
 
 
 class StateScan:
-    """Runs the plan of `stream_batches`. Each step advances the state of every stream, and reads some histories."""
+    """Runs the plan of `stream_batches`. Each step advances the state of every stream, and reads some histories.
 
-    def __init__(self, reader: StateReader, placement: Placement, programs: Programs) -> None:
+    Most steps through a very long history read none. Those are joined into passes of up to `longest_pass` events, which
+    only advance the states.
+    """
+
+    def __init__(self, reader: StateReader, placement: Placement, programs: Programs, longest_pass: int = 0) -> None:
+        self._longest_pass = longest_pass
         self._reader = reader
         self._placement = placement
         self._forward = ParallelForward(self._run_step, placement, programs)
+        self._advance = ParallelForward(self._advance_states, placement, programs)
 
     def run(
         self,
@@ -94,8 +101,13 @@ class StateScan:
         plan = plan_chunks(start, end, shape._replace(streams=math.prod(layout)))
         plan = Chunks(*(column.reshape(-1, *layout, *column.shape[2:]) for column in plan))
 
-        def load_step(number: int) -> tuple[np.ndarray, _Step]:
-            chunks = Chunks(*(column[number] for column in plan))
+        count = self._longest_pass // shape.events
+        steps = join_unread_steps(plan, count)
+        if sum(is_joined for _, is_joined in steps) < _FEWEST_JOINED_STEPS:
+            steps = join_unread_steps(plan, 1)
+
+        def load_step(planned: tuple[Chunks, bool]) -> tuple[np.ndarray, _Step, bool]:
+            chunks, is_joined = planned
             histories = chunks.histories.reshape(*layout[:2], -1)
             is_real = histories != PADDING
             step_rows = np.where(is_real, rows[histories], PADDING)
@@ -103,18 +115,20 @@ class StateScan:
             cutoff = np.where(is_real, end[histories] - np.take_along_axis(chunks.start, timeline, axis=-1), 0)
 
             local = self._placement.select_local
-            ranges = EventRanges(
-                local(chunks.start), local(chunks.end), shape.events, local(step_rows), local(timeline)
-            )
+            length = count * shape.events if is_joined else shape.events
+            ranges = EventRanges(local(chunks.start), local(chunks.end), length, local(step_rows), local(timeline))
             cuts = (chunks.is_first, chunks.carried, timeline.astype(np.int32), cutoff.astype(np.int32))
-            return step_rows, _Step(self._reader.gather_batch(ranges), *map(local, cuts))
+            return step_rows, _Step(self._reader.gather_batch(ranges), *map(local, cuts)), is_joined
 
         states = None
-        for step_rows, step in prefetched(load_step, range(len(plan.start))):
+        for step_rows, step, is_joined in prefetched(load_step, steps):
             if states is None:
                 states = self._make_placeholders(params, step.batch.timelines, layout)
-            results, states = self._forward(params, step, states)
-            yield step_rows, results
+            if is_joined:
+                _, states = self._advance(params, step, states)
+            else:
+                results, states = self._forward(params, step, states)
+                yield step_rows, results
 
     def _make_placeholders(self, params: Params, timelines: Timelines, layout: tuple[int, ...]) -> EncoderState:
         """Returns zeros in the shapes of the streams' states. Each starts with a new user, so none is read."""
@@ -122,6 +136,11 @@ class StateScan:
         shapes = jax.eval_shape(self._reader.make_initial_states, params, micro_batch)
         zeros = jax.tree.map(lambda leaf: np.zeros((*layout[:2], *leaf.shape), leaf.dtype), shapes)
         return self._placement.from_host(zeros)
+
+    def _advance_states(self, params: Params, step: _Step, kept_states: EncoderState) -> tuple[None, EncoderState]:
+        """The compiler leaves out all that only the results need."""
+        _, states = self._run_step(params, step, kept_states)
+        return None, states
 
     def _run_step(self, params: Params, step: _Step, kept_states: EncoderState) -> tuple[Any, EncoderState]:
         """Returns the results of a micro-batch's histories, and the states that its streams carry on."""

@@ -1,5 +1,6 @@
 """The JSON that the routes take and give, and the limits of a request."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
@@ -17,6 +18,8 @@ JsonRows = Annotated[list[dict[str, Any]], Field(max_length=MOST_ROWS)]
 User = str | int | float
 UnknownIds = Annotated[dict[str, int], Field(description="By column, how many of its ids training never met.")]
 ItemList = list[Any] | None  # only the body's size limits it, since a million items may have many that are allowed
+_Nested = list[Any] | dict[str, Any]
+_NESTED_TYPES = frozenset({list, dict})
 _CANDIDATES = "Rows like the impressions. Side tables fill in what they lack."
 _OWN = "With `events` or `impressions`, the history is these alone, and none is stored."
 
@@ -138,21 +141,26 @@ class Refusal(BaseModel):
     column: str | None = None
 
 
-def _columns(value: list[Any] | dict[str, Any], path: str = "") -> Iterator[str]:
-    """Yields the dotted name of every cell. A record inside a cell has a column for each of its keys."""
-    for record in value if isinstance(value, list) else [value]:
-        for key, cell in record.items() if isinstance(record, dict) else ():
-            yield path + key
-            if isinstance(cell, list | dict):
-                yield from _columns(cell, f"{path}{key}.")
+def _columns(value: _Nested, path: str = "") -> Iterator[str]:
+    """Yields the dotted name of every column, once or more. A record in a cell has a column for each of its keys."""
+    records = _list_records(value)
+    yield from (path + key for key in set().union(*records))
+    for key, cell in _list_nested_cells(records):
+        yield from _columns(cell, f"{path}{key}.")
 
 
-def _name_lengths(value: list[Any] | dict[str, Any], prefix_length: int = 0) -> int:
-    """Returns the total length of what `_columns` yields, without building it."""
-    total = 0
-    for record in value if isinstance(value, list) else [value]:
-        for key, cell in record.items() if isinstance(record, dict) else ():
-            total += prefix_length + len(key)
-            if isinstance(cell, list | dict):
-                total += _name_lengths(cell, prefix_length + len(key) + 1)
+def _name_lengths(value: _Nested, prefix_length: int = 0) -> int:
+    """Returns the total length of all cells' dotted names, without building them."""
+    records = _list_records(value)
+    total = prefix_length * sum(map(len, records)) + sum(map(len, itertools.chain.from_iterable(records)))
+    for key, cell in _list_nested_cells(records):
+        total += _name_lengths(cell, prefix_length + len(key) + 1)
     return total
+
+
+def _list_records(value: _Nested) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else [value]
+
+
+def _list_nested_cells(records: list[dict[str, Any]]) -> list[tuple[str, _Nested]]:
+    return [(key, cell) for record in records for key, cell in record.items() if type(cell) in _NESTED_TYPES]

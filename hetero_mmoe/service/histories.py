@@ -124,8 +124,9 @@ class UserHistories:
         """Writes the states of some users of the log, and their events of it, which an export will need."""
         logs = {}
         snapshots = {}
-        for user, revision in zip(users, self._database.revisions(users), strict=True):
-            logged = self._read_logged_events(user, revision)
+        revisions = self._database.revisions(users)
+        for user, revision, events in zip(users, revisions, self._featuriser.read_logged_histories(users), strict=True):
+            logged = without_erased(self.server.description, events, revision.erased_until)
             if logged:
                 snapshot = self._advance_to_present(self._read_all_events(user, logged), LATEST)
                 logs[user] = Derived(pack_events(logged, self.server.identity), revision.erased_until)
@@ -229,9 +230,9 @@ class UserHistories:
         pending = snapshot.pending
         if pending is None or pending.time[0] >= cutoff:
             return snapshot
-        is_due = pending.time < cutoff
-        state = self.server.update_state(snapshot.state, pending.select(is_due))
-        still_pending = None if is_due.all() else pending.select(~is_due)
+        due = int(pending.time.searchsorted(cutoff))
+        state = self.server.update_state(snapshot.state, pending.select(slice(due)))
+        still_pending = pending.select(slice(due, None)) if due < len(pending.time) else None
         return Snapshot(state, snapshot.entries_read, still_pending)
 
 

@@ -43,6 +43,8 @@ def events_of(featuriser: Featuriser, rows: Sequence[str]) -> Featurised | None:
                 f"The model cannot read an event that was posted for this user ({part}) "
                 "A model with other columns needs --states of its own."
             )
+        if part and part.user[0] != part.user[-1]:  # a replica with another model has filed two users' rows together
+            part = part.select(np.argsort(part.time, stable=True))
         parts.append(part)
     return merge_events(parts)
 

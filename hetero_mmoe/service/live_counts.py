@@ -1,4 +1,8 @@
-"""Keeps a model's item counts up to date with the database, in a thread, so that no request to score waits for that."""
+"""Keeps a model's item counts up to date with the database, in a thread.
+
+A client that posts and then scores sees its post. After a large post, the post itself waits for the counts. A small one
+is answered at once, and if a request to score overtakes its update, that request waits.
+"""
 
 import logging
 import threading
@@ -12,6 +16,10 @@ from hetero_mmoe.service.posted_counts import PostedCounts
 
 POLL_SECONDS = 1.0
 _MOST_WAIT_SECONDS = 10  # of a post. Its rows are stored by then, so it is answered even if they are not counted yet
+_FEW_ROWS = 32  # of a post that does not wait. Counting them takes a few milliseconds
+_MOST_READER_WAIT_SECONDS = 1.0
+_PAUSE_SECONDS = 0.05  # between updates that nobody waits for, so that a burst of small posts shares one
+_LONG_UPDATE_SECONDS = 0.1
 
 
 class LiveCounts:
@@ -28,9 +36,12 @@ class LiveCounts:
         self._has_log = False
         self._updated_at = monotonic()
 
-        self._turn = threading.Condition()  # guards the next four. The thread's updates are numbered from 1
-        self._wanted = 0
+        self._turn = threading.Condition()  # guards the next seven. The thread's updates are numbered from 1
+        self._wanted = 0  # by a caller who is waiting
+        self._owed = 0  # to a post that did not wait
+        self._owed_until = 0.0  # from then on, no reader waits for it
         self._begun = 0
+        self._begun_at = 0.0
         self._finished = 0
         self._is_closed = False
         self._thread = threading.Thread(target=self._follow_feed, name="item counts", daemon=True)
@@ -52,6 +63,30 @@ class LiveCounts:
             self._turn.notify_all()
             self._turn.wait_for(lambda: self._is_closed or self._finished >= wanted, _MOST_WAIT_SECONDS)
 
+    def note_post(self, rows: int) -> None:
+        """Sees to it that the counts have a post that was just written, once `wait_for_posts` has returned."""
+        if not self._thread.is_alive():
+            return
+        with self._turn:
+            now = monotonic()
+            is_held_up = self._begun > self._finished and now - self._begun_at > _LONG_UPDATE_SECONDS
+            if rows <= _FEW_ROWS and not is_held_up:
+                if self._owed <= self._begun:
+                    self._owed = self._begun + 1
+                    self._owed_until = now + _MOST_READER_WAIT_SECONDS
+                    self._turn.notify_all()
+                return
+        self.catch_up()
+
+    def wait_for_posts(self) -> None:
+        """Returns at once, unless the counts still lack a post that did not wait for them."""
+        with self._turn:
+            owed = self._owed
+            if owed > self._finished:
+                self._wanted = max(self._wanted, owed)
+                self._turn.notify_all()
+                self._turn.wait_for(lambda: self._is_closed or self._finished >= owed, self._owed_until - monotonic())
+
     def measure_age(self) -> float:
         """Returns for how many seconds the counts may have lacked a posted row."""
         return monotonic() - self._updated_at if self._posted else 0.0
@@ -68,16 +103,21 @@ class LiveCounts:
             with self._turn:
                 self._finished = self._begun
                 self._turn.notify_all()
-                self._turn.wait_for(lambda: self._is_closed or self._wanted > self._begun, POLL_SECONDS)
+                self._turn.wait_for(self._is_awaited, _PAUSE_SECONDS)
+                self._turn.wait_for(lambda: self._is_awaited() or self._owed > self._begun, POLL_SECONDS)
                 if self._is_closed:
                     return
                 self._begun += 1
+                self._begun_at = monotonic()
             try:
                 self._update()
             except UnavailableError:
                 pass  # the last counts stay in use, and their age shows in the metrics
             except Exception:
                 logging.getLogger(__name__).exception("The item counts could not be updated.")
+
+    def _is_awaited(self) -> bool:
+        return self._is_closed or self._wanted > self._begun
 
     def _update(self) -> None:
         if self._logged_server.item_counts is None or not find_journal_rules(self._logged_server.description):

@@ -24,7 +24,7 @@ from hetero_mmoe.tables.chunk import Chunk
 from hetero_mmoe.tables.header import folded
 from hetero_mmoe.tables.notation import Notation
 from hetero_mmoe.tables.objects import ObjectTable
-from hetero_mmoe.tables.reader import Reader, Source, column_of
+from hetero_mmoe.tables.reader import Source, column_of, open_reader
 from hetero_mmoe.tables.survey import NUMBERED_DATE
 from hetero_mmoe.tables.times import DAY, is_pattern
 
@@ -74,7 +74,7 @@ def as_entries(
     for table in tables.values():
         table.check_users_and_times(latest)
     events, impressions = (tables[name].rows if name in tables else [] for name in TABLES)
-    if description.shown:
+    if description.shown and impressions:
         featuriser.read_item_events(None, impressions, latest, unknown)
     featuriser.read_events(events, None if description.shown else impressions, latest, unknown)
     entries = collections.defaultdict(list)
@@ -115,7 +115,7 @@ class PostedTable:
     def posts(self) -> Iterator[Post]:
         given = {column: [row.get(column) for row in self.rows] for column in self._kinds}
         source = Source(self._name, notation=self._notation, table=ObjectTable(given, self._name))
-        (chunk,) = Reader(source).read(list(given))
+        (chunk,) = open_reader(source).read(list(given))
         stored = {}
         compared = {}
         for column, kind in self._kinds.items():

@@ -57,10 +57,13 @@ class PostedCounts:
         still_valid = {user: known if known.revision == revisions[user] else _NOTHING for user, known in before.items()}
         new_rows = self._database.journals({user: known.entries_read for user, known in still_valid.items()})
 
-        events = self._extend(still_valid, new_rows)
-        if self._counts.settings.counts_pairs:
+        # A journal that has only grown keeps its events, unless a late one can change which item they follow.
+        counts_pairs = self._counts.settings.counts_pairs
+        kept = {} if counts_pairs else {user: known.events for user, known in still_valid.items() if known.events}
+        events = self._extend({user: known for user, known in still_valid.items() if user not in kept}, new_rows)
+        if counts_pairs:
             events = events._replace(previous=self._find_previous_items(events, revisions))
-        old_events = self._unpack(before)
+        old_events = self._unpack({user: known for user, known in before.items() if user not in kept})
         # Only the events that differ are touched, which are usually a few at the end of a long journal.
         self._counts = self._counts.replace(old_events.without(events), events.without(old_events))
 
@@ -74,7 +77,8 @@ class PostedCounts:
         for user, known in still_valid.items():
             entries_read = known.entries_read + len(new_rows[user])
             if entries_read:
-                self._counted[user] = _Counted(revisions[user], entries_read, packed.get(user, b""))
+                records = kept.get(user, b"") + packed.get(user, b"")
+                self._counted[user] = _Counted(revisions[user], entries_read, records)
             else:
                 self._counted.pop(user, None)
 

@@ -67,7 +67,7 @@ class Service:
 
     def score(self, body: bodies.Score) -> dict[str, Any]:
         """Scores one user's candidates, in their order."""
-        histories = self.histories
+        histories = self._wait_for_posts()
         unknown_ids = Counter[str]()
         request, state = self._read_request(histories, body, unknown_ids)
         rows = histories.server.score(
@@ -80,7 +80,7 @@ class Service:
 
         With no `candidates`, a model that also has a `next_item` task retrieves them, and the rows name their `item`.
         """
-        histories = self.histories
+        histories = self._wait_for_posts()
         unknown_ids = Counter[str]()
         request, state = self._read_request(histories, body, unknown_ids)
         rows = histories.server.rank(
@@ -100,7 +100,7 @@ class Service:
 
     def recommend(self, body: bodies.Recommend) -> dict[str, Any]:
         """Finds a user's best items, of the whole catalogue or of those that are allowed."""
-        histories = self.histories
+        histories = self._wait_for_posts()
         server = histories.server
         server.get_recommender()  # a model that has none is refused before any state is built
         unknown_ids = Counter[str]()
@@ -121,7 +121,7 @@ class Service:
 
     def similar(self, body: bodies.Similar) -> dict[str, Any]:
         """Finds the items most like an item. One that the catalogue lacks gets no rows, and counts in `unknown_ids`."""
-        histories = self.histories
+        histories = self._wait_for_posts()
         unknown_ids = Counter[str]()
         rows = histories.server.similar(
             body.item, body.k, among=body.among, exclude=body.exclude, unknown_ids=unknown_ids
@@ -138,11 +138,12 @@ class Service:
         except UnavailableError:
             self._room_needed = max(_LEAST_ROOM_BYTES, _ROOM_FOR_A_BYTE * len(body.model_dump_json()))
             raise
-        self._catch_up()  # also after a retry, since another replica may have taken the first try
+        rows = sum(map(len, entries.values()))
+        if self._live_counts:
+            self._live_counts.note_post(rows)  # also a retry, since another replica may have taken the first try
         self.metrics.events.inc(added)
         self.metrics.count_unknown(unknown_ids)
-        repeated = sum(map(len, entries.values())) - added
-        return {"added": added, "repeated": repeated, "unknown_ids": unknown_ids}
+        return {"added": added, "repeated": rows - added, "unknown_ids": unknown_ids}
 
     def forget(self, body: bodies.Forget) -> dict[str, Any]:
         """Erases users from the database and its files. Their events so far no longer count in any model's log."""
@@ -156,7 +157,8 @@ class Service:
         regroup_journals(featuriser, self._database)  # a replica with another model may have posted meanwhile
         people = keys_by_person(featuriser, self._database, texts)
         had_history = histories.erase(set().union(*people))
-        self._catch_up()
+        if self._live_counts:
+            self._live_counts.catch_up()
         notices = self._database.scrub()
         forgotten = sum(not keys.isdisjoint(had_history) for keys in people)
         self.metrics.forgotten.inc(forgotten)
@@ -212,10 +214,11 @@ class Service:
             self._say(notice)
         return notices
 
-    def _catch_up(self) -> None:
-        """Waits for the item counts to have what was just written, so that the client's next request sees it."""
+    def _wait_for_posts(self) -> UserHistories:
+        """Returns the model in use, once its item counts have every post that was answered."""
         if self._live_counts:
-            self._live_counts.catch_up()
+            self._live_counts.wait_for_posts()
+        return self.histories
 
     def _refuse_broken_tables(self, featuriser: Featuriser) -> None:
         """A file that is half written is still a valid table, so each is compared with the one in use."""

@@ -41,11 +41,7 @@ def pack_snapshot(snapshot: Snapshot, stamp: bytes) -> bytes:
     groups.append({"at": np.array([snapshot.latest, snapshot.state.events, snapshot.entries_read], np.int64)})
     if snapshot.pending:
         groups += _split_events(snapshot.pending)
-    packed = _pack(groups, stamp)
-    compressed = pa.BufferOutputStream()  # a state's empty slots then take no room
-    with pa.CompressedOutputStream(compressed, CODEC) as stream:
-        stream.write(packed)
-    return compressed.getvalue().to_pybytes()
+    return pa.compress(_pack(groups, stamp), CODEC, asbytes=True)  # a state's empty slots then take no room
 
 
 def unpack_snapshot(data: bytes | None, stamp: bytes, model: bytes, user: int) -> Snapshot | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from hetero_mmoe.data.prepare.list_timelines import TimelineWriter
 from hetero_mmoe.data.prepare.rows import RowReader
 from hetero_mmoe.data.prepare.scoring_log import NameListener
 from hetero_mmoe.data.prepare.table_ids import log_tables
+from hetero_mmoe.data.ranges import expand_ranges
 from hetero_mmoe.data.store import Log, Store
 from hetero_mmoe.data.unknown_ids import count_unknown
 from hetero_mmoe.errors import InputError
@@ -49,8 +51,8 @@ class Featurised(NamedTuple):
     next_item_fields: Cells  # for the next-item model, if there is one. It has its own vocabularies and scales
     key: UInt64[np.ndarray, " rows"]  # tells an event that is both logged and posted: see `event_keys`
 
-    def select(self, rows: np.ndarray) -> "Featurised":
-        """Returns the rows that a mask or an array of positions selects."""
+    def select(self, rows: np.ndarray | slice) -> "Featurised":
+        """Returns the rows that a mask, an array of positions or a slice selects."""
         fields = {name: column[rows] for name, column in self.fields.items()}
         next_item_fields = {name: column[rows] for name, column in self.next_item_fields.items()}
         return Featurised(self.user[rows], self.time[rows], fields, next_item_fields, self.key[rows])
@@ -175,14 +177,21 @@ class Featuriser:
 
     def read_logged_events(self, user: int) -> Featurised | None:
         """Returns a user's events in the model's log, or None if there are none."""
+        return self.read_logged_histories([user])[0]
+
+    def read_logged_histories(self, users: Sequence[int]) -> list[Featurised | None]:
+        """Does the same for several users at once."""
         assert self.log is not None
-        users = self.log.events["user"]
-        start = np.searchsorted(users, np.uint64(user), side="left")
-        end = np.searchsorted(users, np.uint64(user), side="right")
-        if start == end:
-            return None
-        columns = {name: np.array(column[start:end]) for name, column in self.log.events.items()}
-        return self._add_keys(self._featurise(columns, self.log.pools, None, are_events=True), columns)
+        fingerprints = np.array(users, np.uint64)
+        start = np.searchsorted(self.log.events["user"], fingerprints, side="left")
+        end = np.searchsorted(self.log.events["user"], fingerprints, side="right")
+        _, rows = expand_ranges(start, end)
+        if not len(rows):
+            return [None] * len(users)
+        columns = {name: column[rows] for name, column in self.log.events.items()}
+        events = self._add_keys(self._featurise(columns, self.log.pools, None, are_events=True), columns)
+        bounds = itertools.pairwise([0, *np.cumsum(end - start).tolist()])
+        return [events.select(slice(first, last)) if first < last else None for first, last in bounds]
 
     def read_user(self, user: object, unknown_ids: Counter[str] | None = None) -> int:
         """Returns the fingerprint of a user's id, which is read like a cell of the log."""

@@ -20,7 +20,7 @@ from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import quadratic
-from hetero_mmoe.model.ranker import Ranker
+from hetero_mmoe.model.ranker import Encoded, Ranker
 from hetero_mmoe.serving.cells import COUNTS
 from hetero_mmoe.serving.runtime import Function, Runtime, name_functions, split_name
 from hetero_mmoe.serving.state import StateArrays
@@ -119,7 +119,7 @@ class RankerFunctions(ModelFunctions):
     def score(
         self, weights: Weights, state_arrays: Any, candidates: Cells, time: Int[Array, " 2"]
     ) -> Float[Array, "candidates tasks"]:
-        """Maps a batch of one over the candidates, so that whatever does not depend on them is computed once."""
+        """Maps the encoding of a batch of one over the candidates, so that what they share is computed once."""
         state = None
         timeline = Timelines({}, np.zeros((0, 2), np.int32))
         cutoff = 0
@@ -129,16 +129,24 @@ class RankerFunctions(ModelFunctions):
             events, times, cutoff = state_arrays
             timeline = Timelines(events, times)
 
-        def score_one(candidate: dict[str, Any]) -> Float[Array, " tasks"]:
+        def encode_one(candidate: dict[str, Any]) -> Encoded:
             cells = {name: cell for name, cell in candidate.items() if name != COUNTS}
             impression = Impressions(cells, time, jnp.int32(0), cutoff, candidate.get(COUNTS))
             batch = add_batch_axis(Batch(timeline, impression))
             model = self.bind(weights)
-            encoded = model.encode(batch, model.embed(batch), state)
-            return model.predict(encoded).logits[0]
+            return jax.tree.map(lambda leaf: leaf[0], model.encode(batch, model.embed(batch), state))
 
         with quadratic.portable():  # an export must run on any device, so it cannot have a kernel of cuDNN
-            return jax.vmap(score_one)(candidates)
+            return self._predict(weights, jax.vmap(encode_one)(candidates))
+
+    def _predict(self, weights: Weights, encoded: Encoded) -> Float[Array, "candidates tasks"]:
+        """Runs the mixture on all candidates as one batch. Mapped over them, CIN would transpose its largest array."""
+        try:
+            return self.bind(weights).predict(encoded).logits
+        except Exception:  # an export's number of candidates is a symbol, which a class may refuse, as `len` does
+            if not jax.export.is_symbolic_dim(jax.tree.leaves(encoded)[0].shape[0]):
+                raise
+        return jax.vmap(lambda row: self.bind(weights).predict(add_batch_axis(row)).logits[0])(encoded)
 
 
 def add_batch_axis(tree: Any) -> Any:

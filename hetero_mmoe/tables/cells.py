@@ -111,8 +111,8 @@ def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
         refuse(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _LOST_DIGITS)
         whole = values == np.floor(values)
         return pc.if_else(whole, as_id(pa.array(np.where(whole, values, 0).astype(np.int64))), as_text(column, ["nan"]))
-    if is_text(column) and len(column) <= _FEW and not column.null_count:
-        distinct = set(column.to_pylist())
+    if is_text(column) and len(column) <= _FEW:
+        distinct = set(column.to_pylist()) - {None}
         if distinct.isdisjoint(missing) and all(map(_CANONICAL.fullmatch, distinct)):
             return column
     refuse_rounded(text := as_text(column, missing))

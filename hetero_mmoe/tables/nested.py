@@ -61,7 +61,9 @@ def simplified(column: pa.Array) -> pa.Array:
         return pa.array(map(_bytes_as_text, coded.dictionary.to_pylist()), pa.large_string()).take(coded.indices)
     if pa.types.is_struct(kind) and set(kind.names) == set(_SPARK_VECTOR):
         return _from_spark_vectors(column)
-    wider = {pa.string_view(): pa.large_string(), pa.null(): pa.string(), pa.float16(): pa.float32()}
+    if pa.types.is_null(kind):
+        return pa.nulls(len(column), pa.string())
+    wider = {pa.string_view(): pa.large_string(), pa.float16(): pa.float32()}
     return column.cast(wider[kind]) if kind in wider else column
 
 

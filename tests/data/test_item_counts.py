@@ -16,6 +16,7 @@ from hetero_mmoe.data.item_counts.events import ItemEvents, find_previous_items,
 from hetero_mmoe.data.item_counts.features import compute_features, count_features, smooth_shares
 from hetero_mmoe.data.item_counts.periods import count_as_of, count_events, count_store
 from hetero_mmoe.data.item_counts.settings import HALF_LIVES, Channel, ItemCountSettings, read_settings
+from hetero_mmoe.serving.count_loops import describe_rows
 from hetero_mmoe.tables.times import DAY, HOUR, SECOND
 from tests.logs import START, prepared
 
@@ -126,6 +127,15 @@ def test_the_previous_item_is_of_the_users_own_earlier_instant():
     user, time, item = np.array([[1, 1, 1, 1, 2, 2], [5, 5, 6, 7, 7, 8], [30, 20, 10, 40, 50, 60]])
     previous = find_previous_items(user.astype(np.uint64), time, item.astype(np.uint64))
     assert previous.tolist() == [0, 0, 30, 10, 0, 50]
+
+
+@pytest.mark.parametrize("moments", [1, 12])
+def test_a_requests_compiled_loop_gives_the_features_of_numpy(moments):
+    items = np.arange(1, 13, dtype=np.uint64)  # the last has no event
+    before = ORIGIN + np.linspace(21 * DAY, HOUR, moments).astype(np.int64)
+    sums = count_events(SETTINGS, random_events(30)).sum_fields(np.stack([items, items % 3], axis=1), before)
+    expected = compute_features(SETTINGS, sums)
+    np.testing.assert_allclose(compute_features(SETTINGS, sums, describe_rows), expected, atol=1e-5)
 
 
 def steady_features(days, events_a_day, wait=0):

@@ -8,6 +8,7 @@ import pytest
 
 from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
+from hetero_mmoe.data.clock import wall_clock
 from hetero_mmoe.data.prepare.rounding import find_grids
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.serving.predict import predict
@@ -231,3 +232,10 @@ def test_nearly_empty_histories_are_explained(tmp_path, capsys, files, keys, cau
         x for x in printed(capsys, tmp_path, files, **{"history": EVENTS} | keys).split("\n") if "history." in x
     ]
     assert re.search(f"Warning: .*{cause}", "\n".join(warnings))
+
+
+@pytest.mark.parametrize(("zone", "day"), [("America/Chicago", "2024-03-09"), ("Australia/Lord_Howe", "2024-04-05")])
+def test_one_time_alone_has_its_local_hour_also_on_the_day_that_the_clocks_change(zone, day):
+    stamps = pd.date_range(day, periods=3 * 48, freq="30min", tz="UTC", unit="us")
+    expected = stamps.tz_convert(zone).tz_localize(None).asi8
+    assert [wall_clock(time, zone)[0] for time in stamps.asi8[:, None]] == expected.tolist()

@@ -197,6 +197,22 @@ def test_a_row_that_is_unreadable_or_under_another_user_stops_no_other(workdir, 
             assert count_of(restarted.catch_up(), "new") == count_of(replica.catch_up(), "new") == 3
 
 
+def test_a_large_post_waits_for_the_counts_and_small_ones_leave_that_to_the_next_reader(workdir, tmp_path, monkeypatch):
+    for name in ("POLL_SECONDS", "_PAUSE_SECONDS", "_MOST_READER_WAIT_SECONDS"):
+        monkeypatch.setattr(live_counts, name, 600)
+    with replica_of(workdir, str(tmp_path / "states")) as replica:
+
+        def post(minutes):
+            replica.post([event("kim", minute, "new") for minute in minutes])
+            replica.live.note_post(len(minutes))
+            return count_of(replica.histories.server.item_counts, "new")
+
+        assert [post([210]), post([211])] == [0, 0]
+        replica.live.wait_for_posts()
+        assert count_of(replica.histories.server.item_counts, "new") == 2
+        assert post(range(212, 252)) == 42
+
+
 def test_a_replica_that_nobody_calls_catches_up_by_itself(workdir, states, monkeypatch):
     monkeypatch.setattr(live_counts, "POLL_SECONDS", 0.01)
     with replica_of(workdir, states) as busy, replica_of(workdir, states) as idle:

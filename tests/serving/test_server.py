@@ -8,10 +8,11 @@ import pyarrow as pa
 import pytest
 import xxhash
 
+import hetero_mmoe
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.data.batching.stream_batches import ChunkShape
 from hetero_mmoe.errors import InputError
-from hetero_mmoe.scoring import scorer
+from hetero_mmoe.scoring import scorer, state_scan
 from hetero_mmoe.serving import OutOfOrderError, live
 from hetero_mmoe.serving.predict import predict
 from hetero_mmoe.storage.saved_model import load_best_model
@@ -66,6 +67,19 @@ def test_long_histories_take_other_pieces_to_the_same_scores(shop, request, mode
     predict(workdir, str(shop.folder / "shown.csv"), tmp_path / "out.csv")
     found = np.array(list(read_csv(tmp_path / "out.csv").values()), float).T
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_steps_that_read_no_row_are_joined_on_the_way_to_the_same_scores(shop, streaming, monkeypatch):
+    workdir, _, expected = streaming
+    monkeypatch.setattr(scorer, "_LONGEST_PASS", 48)
+    monkeypatch.setattr(scorer, "SHAPE_FOR_LONG_HISTORIES", ChunkShape(streams=1, events=16, histories=4))
+    monkeypatch.setattr(state_scan, "_FEWEST_JOINED_STEPS", 1)
+    advance = state_scan.StateScan._advance_states
+    traced = []
+    monkeypatch.setattr(state_scan.StateScan, "_advance_states", lambda *given: traced.append(1) or advance(*given))
+    np.testing.assert_allclose(numbers(hetero_mmoe.load(workdir).predict(shop.ads[:8])), expected[:8], atol=1e-5)
+    assert traced
 
 
 @pytest.mark.slow

@@ -83,6 +83,7 @@ class SearchEncoder(TimelineEncoder):
 class Summed(Mixture):
     @nn.compact
     def __call__(self, fields):
+        fields = fields.reshape(len(fields), -1, fields.shape[-1])  # `len` refuses an export's symbol
         hidden = nn.Dropout(0.5, deterministic=False)(self.run_experts(fields).sum(axis=1))
         self.sow("losses", "size", 0.01 * jnp.square(hidden).mean())
         return nn.Dense(self.tasks, param_dtype=jnp.bfloat16)(nn.PReLU()(hidden)), None  # PReLU has a scalar parameter

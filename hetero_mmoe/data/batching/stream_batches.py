@@ -34,6 +34,25 @@ def plan_chunks(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " his
     return _arrange_in_streams(chunks, user, shape.streams)
 
 
+def join_unread_steps(plan: Chunks, count: int) -> list[tuple[Chunks, bool]]:
+    """Returns each step's chunks, and whether it is joined from `count` steps in a row that read no history.
+
+    Those steps have the same user in each stream, since a user's last chunk is always read.
+    """
+    is_read = (plan.histories != PADDING).reshape(len(plan.start), -1).any(axis=1)
+    steps = []
+    number = 0
+    while number < len(is_read):
+        chunks = Chunks(*(column[number] for column in plan))
+        is_joined = count > 1 and number + count < len(is_read) and not is_read[number : number + count].any()
+        number += count if is_joined else 1
+        if is_joined:
+            end = plan.end[number - 1]
+            chunks = chunks._replace(end=end, carried=(end - chunks.start).astype(np.int32))
+        steps.append((chunks, is_joined))
+    return steps
+
+
 def count_steps(start: Int[np.ndarray, " histories"], end: Int[np.ndarray, " histories"], shape: ChunkShape) -> int:
     """Returns the length of the plan, without making it."""
     distinct = _cut_into_chunks(start, end, shape.events)

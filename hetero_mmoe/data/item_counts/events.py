@@ -32,6 +32,8 @@ class ItemEvents(NamedTuple):
 
     def without(self, others: "ItemEvents") -> "ItemEvents":
         """Returns the difference of two multisets."""
+        if not (len(self.time) and len(others.time)):
+            return self
         return self.select(~repeated(self.compute_hashes(), others.compute_hashes()))
 
     def with_texts(self, texts: Mapping[int, str]) -> "ItemEvents":
