@@ -73,7 +73,7 @@ class Model:
 
         For trees and many rows, those would take minutes, and are approximated.
         """
-        is_exact = not self.trees or values.shape[1] * self._trees.count_leaves() <= _MOST_EXACT_LEAF_VISITS
+        is_exact = not self.trees or values.shape[1] * self._trees.leaf_count <= _MOST_EXACT_LEAF_VISITS
         return np.concatenate([self._contributions(part, is_exact) for part in _parts(values)])
 
     def _contributions(self, values: ColumnValues, is_exact: bool) -> Float[np.ndarray, "rows features"]:

@@ -1,19 +1,22 @@
 """Boosted trees and forests, by LightGBM. Parameters have LightGBM's names, and each caller brings its own."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int, Integer, Shaped
 
+from hetero_mmoe.tabular.leaves import find_leaves, list_leaf_values
 from hetero_mmoe.tabular.sizing import choose_threads, fit_side_by_side
 
 Inputs = Float[np.ndarray, "rows inputs"]
 Parameters = Mapping[str, Any]
 Start = tuple[Float[np.ndarray, " training"], Float[np.ndarray, " validation"]]  # raw scores to boost from
 _COST_OF_SHAPLEY_VALUES = 50  # in predictions of one row
+_FEWEST_ROWS_BY_COLUMN = 10_000
+_MOST_LEAVES_BY_COLUMN = 16  # of the mean tree
 
 
 class LabelledRows(NamedTuple):
@@ -55,6 +58,11 @@ class Trees:
         return float(next(iter(self._booster.best_score["valid_0"].values())))
 
     def predict(self, inputs: Inputs) -> Float[np.ndarray, " rows"]:
+        if self._is_quicker_by_column(inputs) and "objective" not in self._dump:
+            total = np.zeros(len(inputs))
+            for values, reached in zip(self._leaf_values, self._find_leaves(inputs), strict=True):
+                total += values.take(reached)
+            return total / self.count() if self._dump["average_output"] else total
         return np.asarray(self._booster.predict(inputs, num_threads=choose_threads(inputs.size)))
 
     def compute_shapley_values(self, inputs: Inputs) -> Inputs:
@@ -68,20 +76,39 @@ class Trees:
 
         Each split on a row's path gives its input the change from the mean output above it to the mean below it.
         """
-        threads = choose_threads(inputs.size)
-        leaves = np.asarray(self._booster.predict(inputs, pred_leaf=True, num_threads=threads))
-        attributed = np.zeros(inputs.shape)
-        for by_leaf, reached in zip(self._attributions_by_leaf, leaves.reshape(len(inputs), -1).T, strict=True):
-            attributed += by_leaf[reached]
-        return attributed
+        attributed = np.zeros(inputs.shape[::-1])
+        for by_leaf, reached in zip(self._attributions_by_leaf, self._find_leaves(inputs), strict=True):
+            for tested in np.flatnonzero(by_leaf.any(axis=0)):
+                attributed[tested] += by_leaf[:, tested].take(reached)
+        return attributed.T
 
-    def count_leaves(self) -> int:
+    @functools.cached_property
+    def leaf_count(self) -> int:
         return len(self.list_splits()[0]) + self.count()
+
+    def _is_quicker_by_column(self, inputs: Inputs) -> bool:
+        return len(inputs) >= _FEWEST_ROWS_BY_COLUMN and self.leaf_count <= _MOST_LEAVES_BY_COLUMN * self.count()
+
+    def _find_leaves(self, inputs: Inputs) -> Iterable[Integer[np.ndarray, " #rows"]]:
+        """Returns each row's leaf, tree by tree."""
+        if self._is_quicker_by_column(inputs):
+            columns = np.ascontiguousarray(inputs.T, float)
+            return (find_leaves(tree["tree_structure"], columns) for tree in self._dump["tree_info"])
+        leaves = np.asarray(self._booster.predict(inputs, pred_leaf=True, num_threads=choose_threads(inputs.size)))
+        return (np.ascontiguousarray(reached) for reached in leaves.reshape(len(inputs), -1).T)
+
+    @functools.cached_property
+    def _dump(self) -> dict[str, Any]:
+        return self._booster.dump_model()
+
+    @functools.cached_property
+    def _leaf_values(self) -> list[Float[np.ndarray, " leaves"]]:
+        return [list_leaf_values(tree) for tree in self._dump["tree_info"]]
 
     @functools.cached_property
     def _attributions_by_leaf(self) -> list[Float[np.ndarray, "leaves inputs"]]:
         tables = []
-        for tree in self._booster.dump_model()["tree_info"]:
+        for tree in self._dump["tree_info"]:
             tables.append(np.zeros((tree["num_leaves"], self._booster.num_feature())))
             _attribute_below(tree["tree_structure"], tables[-1])
         return tables

@@ -80,7 +80,7 @@ def arrays_of_format_1(fitted):
 
 @pytest.mark.parametrize("rows", [3, 3000])  # with three, a tree is a lone leaf
 @pytest.mark.parametrize("kind", MODELS[1:])
-def test_a_model_of_format_1_keeps_its_scores(kind, rows, tmp_path):
+def test_a_model_of_format_1_keeps_its_scores(kind, rows, tmp_path, monkeypatch):
     (values, labels, _), new = drawn(3000, 0), drawn(500, 1)[0]
     features, labels[:3] = features_of(values), (0, 1, 0)
     inputs, new_inputs = (design(features, x, False).inputs.astype(float) for x in (values, new))
@@ -90,6 +90,8 @@ def test_a_model_of_format_1_keeps_its_scores(kind, rows, tmp_path):
     about = {"format_version": 1, "kind": kind, "kept_share": 0.5, "id": None, "features": stored}
     np.savez(tmp_path / "m.npz", about=json.dumps(about), **arrays_of_format_1(fitted))
     expected = expit(logit(fitted.predict_proba(new_inputs)[:, 1]) + np.log(0.5))
+    np.testing.assert_allclose(load_model(tmp_path / "m.npz").probabilities(new), expected, atol=2e-6)
+    monkeypatch.setattr("hetero_mmoe.tabular.trees._FEWEST_ROWS_BY_COLUMN", 0)
     np.testing.assert_allclose(load_model(tmp_path / "m.npz").probabilities(new), expected, atol=2e-6)
 
 

@@ -41,3 +41,19 @@ def test_stored_trees_give_log_odds_which_their_shapley_values_add_up_to():
     log_odds = stored.predict(INPUTS)
     np.testing.assert_allclose(expit(log_odds), trees.predict(INPUTS))
     np.testing.assert_allclose(stored.compute_shapley_values(INPUTS).sum(axis=1), log_odds - log_odds.mean(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "parameters", [{}, {"min_gain_to_split": 1e9}, {"boosting": "rf", "bagging_fraction": 0.5, "bagging_freq": 1}]
+)
+def test_many_rows_get_the_predictions_and_attributions_that_lightgbm_gives_few(parameters, monkeypatch):
+    inputs = np.c_[INPUTS, np.where(INPUTS[:, 1] < 3, np.nan, INPUTS[::-1, 0]), INPUTS[::-1, 1] - 6].astype(np.float32)
+    rows = LabelledRows(inputs, inputs[:, 1] % 3 + np.nan_to_num(inputs, nan=2)[:, [0, 2, 3]].sum(axis=1))
+    fitter = TreeFitter(rows, rows, [1], 0, {"objective": "l2", "num_iterations": 40, "num_leaves": 12})
+    trees = Trees.load_without_link(fitter.fit(parameters).to_text())
+    new = np.where(RANDOM.random(inputs.shape) < 0.1, np.nan, inputs * np.float32([[1, 2, 1, 1]]))
+    expected = trees.predict(new), trees.attribute_along_paths(new)
+    monkeypatch.setattr("hetero_mmoe.tabular.trees._FEWEST_ROWS_BY_COLUMN", 0)
+    monkeypatch.setattr(trees._booster, "predict", None)
+    np.testing.assert_array_equal(trees.predict(new), expected[0])
+    np.testing.assert_array_equal(trees.attribute_along_paths(new), expected[1])
