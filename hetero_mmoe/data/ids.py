@@ -10,7 +10,7 @@ from jaxtyping import Int64, UInt32, UInt64
 from hetero_mmoe.tables.cells import as_id
 
 MISSING = 0
-_FEW = 1000  # texts, as in a request, which are not worth making distinct
+_FEW = 1000  # texts, as in a request. Python makes those distinct sooner than Arrow does
 
 
 class IdTexts(dict[int, str]):
@@ -24,7 +24,8 @@ def fingerprint(texts: pa.Array) -> UInt64[np.ndarray, " rows"]:
     """XXH3 of each canonical text: the same in every process and release. A null gives MISSING."""
     if len(texts) <= _FEW:
         cells = texts.to_pylist()
-        return np.array([MISSING if x is None else xxhash.xxh3_64_intdigest(x.encode()) or 1 for x in cells], np.uint64)
+        hashes = {x: MISSING if x is None else xxhash.xxh3_64_intdigest(x.encode()) or 1 for x in set(cells)}
+        return np.fromiter(map(hashes.__getitem__, cells), np.uint64, len(cells))
     coded = texts.dictionary_encode()
     distinct = coded.dictionary.cast(pa.large_binary()).to_pylist()
     return decode(coded, np.array([xxhash.xxh3_64_intdigest(text) or 1 for text in distinct], np.uint64))

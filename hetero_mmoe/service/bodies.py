@@ -163,4 +163,7 @@ def _list_records(value: _Nested) -> list[dict[str, Any]]:
 
 
 def _list_nested_cells(records: list[dict[str, Any]]) -> list[tuple[str, _Nested]]:
+    cells = itertools.chain.from_iterable(map(dict.values, records))
+    if _NESTED_TYPES.isdisjoint(map(type, cells)):  # which spares flat rows the slower loop
+        return []
     return [(key, cell) for record in records for key, cell in record.items() if type(cell) in _NESTED_TYPES]

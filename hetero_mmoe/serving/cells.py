@@ -34,7 +34,10 @@ def pad_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the array in this shape. Each axis is cut, or padded with zeros."""
     if array.shape == shape:
         return array
-    overlap = tuple(map(slice, map(min, array.shape, shape)))
     padded = np.zeros(shape, array.dtype)
-    padded[overlap] = array[overlap]
+    if array.shape[1:] == shape[1:]:
+        padded[: len(array)] = array[: len(padded)]
+    else:
+        overlap = tuple(map(slice, map(min, array.shape, shape)))
+        padded[overlap] = array[overlap]
     return padded

@@ -37,7 +37,8 @@ _SMALL_CHUNK = 4
 _LARGE_CHUNK = 256
 _LENGTH_CLASSES = tuple(4**power for power in range(3, 16))
 
-_BATCH_SIZES = (1, 8, 32, 128, 512)
+# The largest is odd, or the rows of its arrays would lie a power of two apart, and contend for the same cache lines.
+_BATCH_SIZES = (1, 8, 32, 128, 513)
 # The most pairs of a candidate and an event in one call. A CPU is fastest while they fit into its cache.
 _MOST_PAIRS_ON_A_CPU = 2**13
 _MOST_PAIRS_ELSEWHERE = 2**20
@@ -142,9 +143,9 @@ class Runtime:
             for name, blank in self.blank_event.items():
                 cells[name] = pad_to(events[name][chunk], (size, *blank.shape[1:]))
             device_times = split_time(pad_to(times[chunk], (size,)))
-            count = np.int32(len(times[chunk]))
+            count = np.array(len(times[chunk]), np.int32)  # JAX takes an array sooner than a scalar
             state = function(self.weights, state, cells, device_times, count)
-        return tuple(np.asarray(array) for array in state)
+        return tuple(map(np.asarray, state))
 
     def _keep_latest_events(
         self, state: StateArrays, events: Cells, times: Int64[np.ndarray, " events"]

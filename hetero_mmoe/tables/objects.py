@@ -1,8 +1,9 @@
 """Tables that a program hands over: dicts, DataFrames and Arrow. Only the columns that are asked for are converted."""
 
 import collections
-import contextlib
 import datetime
+import math
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from hetero_mmoe.tables import nested
 
 RawRows = Any
 """A list of dicts, a dict of columns, a dict that is one row, a pandas or Polars DataFrame, or an Arrow table."""
-_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_SCALARS = frozenset({str, int, float, bool})
 _MISSING = ("<NA>", "NaT", "nan")  # as NumPy and pandas print them
 
 
@@ -70,7 +71,13 @@ class ObjectTable:
 
     def batches(self, positions: Sequence[int], blank_rows: bool) -> Iterator[list[pa.Array]]:
         arrays = (as_array(self.cells(at)) for at in positions)
-        yield [x if len(x) == self.length else x.take(np.zeros(self.length, np.int32)) for x in arrays]
+        yield [x if len(x) == self.length else _repeat(x, self.length) for x in arrays]
+
+
+def _repeat(cell: pa.Array, count: int) -> pa.Array:
+    if cell.type in (pa.string(), pa.int64()):  # as the user and the time usually are. `take` is slow to start
+        return pa.repeat(cell[0], count)
+    return cell.take(np.zeros(count, np.int32))
 
 
 def _fields(name: Any, cells: Any) -> list[tuple[str, _Column]]:
@@ -86,7 +93,7 @@ def _fields(name: Any, cells: Any) -> list[tuple[str, _Column]]:
 
 def _record_fields(name: str, column: _Column, given: Any) -> list[tuple[str, _Column]]:
     """Returns the fields of a column of Python objects. `given` are its cells, of which empty ones may be left out."""
-    if type(next(iter(given), None)) in _ARROW_TYPES:
+    if type(next(iter(given), None)) in _SCALARS:
         return [(name, column)]
     first = next((item for item in _items(given) if item is not None), None)
     if not isinstance(first, Mapping):
@@ -144,9 +151,9 @@ def columns_of(rows: RawRows, name: str) -> list[tuple[Any, Any]]:
 
 
 def as_array(cells: Any) -> pa.Array:
-    if type(cells) is list and len(cells) == 1 and type(cells[0]) in _ARROW_TYPES:  # as most of a request's are
-        with contextlib.suppress(pa.ArrowException, OverflowError):
-            return pa.array(cells, _ARROW_TYPES[type(cells[0])], from_pandas=True)
+    array = _wrap_plain_cell(cells[0]) if type(cells) is list and len(cells) == 1 else None
+    if array is not None:
+        return array
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         array = cells
     elif getattr(cells, "ndim", 1) > 1:
@@ -159,6 +166,18 @@ def as_array(cells: Any) -> pa.Array:
     if array.type in (pa.string_view(), pa.string()) and isinstance(array, pa.ChunkedArray):
         array = array.cast(pa.large_string())  # which can hold over 2 GB in one piece
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _wrap_plain_cell(cell: Any) -> pa.Array | None:
+    """Returns text or a number as an array, else None. Most of a request's columns are one, and `pa.array` is slow."""
+    if type(cell) is str and cell.isascii():
+        offsets = pa.py_buffer(struct.pack("=ii", 0, len(cell)))
+        return pa.Array.from_buffers(pa.string(), 1, [None, offsets, pa.py_buffer(cell.encode())])
+    if type(cell) is int and abs(cell) < 2**63:
+        return pa.Array.from_buffers(pa.int64(), 1, [None, pa.py_buffer(struct.pack("=q", cell))])
+    if type(cell) is float and not math.isnan(cell):
+        return pa.Array.from_buffers(pa.float64(), 1, [None, pa.py_buffer(struct.pack("=d", cell))])
+    return None
 
 
 def _is_mixed(cells: Any) -> bool:
