@@ -157,11 +157,6 @@ def iterate_columns(values: Float[np.ndarray, "columns rows"]) -> Iterator[PerRo
         yield from np.ascontiguousarray(columns if columns.flags.c_contiguous else columns.copy(order="F"))
 
 
-def take_columns(values: Float[np.ndarray, "columns rows"], numbers: np.ndarray) -> Float[np.ndarray, "chosen rows"]:
-    """Returns a copy of some columns. A matrix that is stored by rows is read in that order."""
-    return values.T.take(numbers, axis=1, mode="clip").T if values.flags.f_contiguous else values[numbers]
-
-
 def summed_over_tiles(statistic: Callable[[Block], Result], width: int, block: Block) -> Result:
     return functools.reduce(add, map(statistic, block.tiles(width)))
 

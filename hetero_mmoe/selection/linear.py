@@ -10,7 +10,7 @@ import functools
 import numpy as np
 from jaxtyping import Float, Int
 
-from hetero_mmoe.selection.blocks import Block, Blocks, is_present, summed_over_tiles, take_columns
+from hetero_mmoe.selection.blocks import Block, Blocks, is_present, summed_over_tiles
 from hetero_mmoe.selection.greedy import Between
 from hetero_mmoe.selection.survey import Survey
 
@@ -147,7 +147,7 @@ class Linear:
 
 def _gram(design: Design, numbers: np.ndarray, tile: Block) -> Float[np.ndarray, "numbers numbers"]:
     if design.is_plain:
-        rows = take_columns(tile.values, numbers).astype(float, copy=False)
+        rows = tile.values[numbers].astype(float, copy=False)
         rows -= design.mean[numbers, None]
     else:
         rows = design.rows(tile.values)[numbers]

@@ -96,7 +96,8 @@ def _extent(block: Block) -> Extent:
 def _tile_extent(values: Float[np.ndarray, "columns rows"]) -> Extent:
     low, high = values.min(axis=1, initial=np.inf).astype(float), values.max(axis=1, initial=-np.inf).astype(float)
     with np.errstate(invalid="ignore", over="ignore"):
-        total, present = values.sum(axis=1, dtype=float), np.full(len(values), values.shape[1])
+        total = values @ np.ones(values.shape[1]) if values.dtype == float else values.sum(axis=1, dtype=float)
+    present = np.full(len(values), values.shape[1])
     if len(gaps := np.flatnonzero(~(is_present(low) & is_present(high)))):
         known = is_present(some := values[gaps])
         present[gaps], total[gaps] = known.sum(axis=1), np.where(known, some, 0).sum(axis=1, dtype=float)
