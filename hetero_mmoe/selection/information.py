@@ -44,7 +44,7 @@ def _to_bit_sets(levels: list[Levels], used_codes: list[np.ndarray], block: Bloc
     filled = 0
     columns = itertools.chain(iterate_columns(block.values), [block.target])
     for column_levels, codes, values in zip(levels, used_codes, columns, strict=True):
-        packed = column_levels.pack(values)[codes]
+        packed = np.packbits(column_levels.codes(values)[None] == codes[:, None], axis=1)
         bit_sets.view(np.uint8)[filled : filled + len(codes), : packed.shape[1]] = packed
         filled += len(codes)
     return block._replace(values=bit_sets)

@@ -23,7 +23,7 @@ class Levels(NamedTuple):
 
     def codes(self, values: Float[np.ndarray, " rows"]) -> UInt8[np.ndarray, " rows"]:
         """Returns each value's level. Comparing with every mark is several times faster than a binary search."""
-        marks = self._narrow_marks(values.dtype)
+        marks = narrow if ((narrow := self.marks.astype(values.dtype)) == self.marks).all() else self.marks
         values, count = np.ascontiguousarray(values, marks.dtype), len(marks)
         if self.binned:
             codes = (values[None] > marks[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8)
@@ -32,22 +32,6 @@ class Levels(NamedTuple):
             codes = count - ((values[None] == marks[:, None]) * from_end).sum(axis=0, dtype=np.uint8)
         codes[~is_present(values)] = count + 1
         return codes
-
-    def pack(self, values: Float[np.ndarray, " rows"]) -> UInt8[np.ndarray, "levels bytes"]:
-        """Returns the rows of each level as a bit set. Bins are told apart once packed, which is less work."""
-        if not self.binned:
-            return np.packbits(self.codes(values)[None] == np.arange(self.size, dtype=np.uint8)[:, None], axis=1)
-        known = is_present(values)
-        present = np.packbits(known)[None]
-        above = np.packbits(values[None] > self._narrow_marks(values.dtype)[:, None], axis=1) & present
-        bit_sets = np.concatenate([present, above, np.packbits(~known)[None]])
-        bit_sets[:-2] &= ~above
-        return bit_sets
-
-    def _narrow_marks(self, dtype: np.dtype) -> Float[np.ndarray, " marks"]:
-        """Returns the marks in the values' type if that holds them exactly, so that the values need no cast."""
-        narrow = self.marks.astype(dtype)
-        return narrow if (narrow == self.marks).all() else self.marks
 
     def tally(self, found: Counts, rows: int) -> Int64[np.ndarray, " levels"]:
         """The rows in each level."""

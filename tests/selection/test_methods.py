@@ -41,14 +41,6 @@ def test_columns_outside_the_shortlist_are_still_picked_when_they_win(method):
     assert_same(select(x, y, 8, method=method), naive.select(x, y, 8, method))
 
 
-@pytest.mark.parametrize("marks", [[], [0.1], [-1, 0, 1.5]])
-def test_the_bit_sets_of_bins_hold_the_rows_of_each_code(marks):
-    values = np.float32([-np.inf, -2, -1, 0, 0.1, 1, 1.5, 2, np.inf, np.nan, 0])
-    levels = Levels(np.array(marks, float), binned=True)
-    expected = levels.codes(values)[None] == np.arange(levels.size)[:, None]
-    np.testing.assert_array_equal(levels.pack(values), np.packbits(expected, axis=1))
-
-
 def test_few_levels_on_many_rows():
     x, y = naive.table(6, rows=1500, columns=9)
     assert_same(select(x := np.clip(x.round(), -2, 2), y, 6, method="MIQ"), naive.select(x, y, 6, "MIQ"))
