@@ -14,7 +14,8 @@ from hetero_mmoe.model import EventEmbedder
 from hetero_mmoe.model.encoders.causal import CausalEncoder
 from hetero_mmoe.model.encoders.causal_attention import CausalAttention
 from hetero_mmoe.model.encoders.inputs import Cuts
-from hetero_mmoe.model.encoders.running_latents import NOTHING, Latents, RunningLatents
+from hetero_mmoe.model.encoders.running_latents import Latents, RunningLatents
+from hetero_mmoe.model.encoders.running_softmax import NOTHING, run_softmax
 from tests.batches import FIELDS, random_batch, random_parameters, tiny_ranker
 
 START, SECOND, YEAR = 1_700_000_000 * 10**6, 10**6, 365 * 86_400
@@ -77,6 +78,27 @@ def test_running_latents_follow_their_formula(null_slot):
     for cut, found in zip(cuts, faded, strict=True):
         expected = latents(np.arange(cut), seconds[cut - 1] + 100).swapaxes(0, 1).reshape(3, 4)
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_a_running_softmax_and_its_gradients_equal_those_of_a_masked_softmax(backend, monkeypatch):
+    random = np.random.default_rng(0)
+    inputs = 3 * random.normal(size=(11, 2)), random.exponential(size=(11, 2)), random.normal(size=(11, 2, 3))
+
+    def run(logits, decay, values):
+        running = run_softmax(logits, decay)
+        return running.mass, running.average(running.share[..., None] * values)
+
+    def run_slowly(logits, decay, values):
+        decay_since = decay.cumsum(axis=0)[:, None] - decay.cumsum(axis=0)[None]
+        scores = jnp.where(np.tri(11, dtype=bool)[..., None], logits[None] - decay_since, -jnp.inf)
+        return jax.nn.logsumexp(scores, axis=1), jnp.einsum("nmh,mhd->nhd", jax.nn.softmax(scores, axis=1), values)
+
+    def differentiate(function):
+        return jax.jit(lambda *inputs: (function(*inputs), jax.jacrev(function, (0, 1, 2))(*inputs)))(*inputs)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), *map(differentiate, (run, run_slowly)))
 
 
 @pytest.mark.parametrize(("window", "from_state"), [(7, 1), (150, 20), (400, 1)])

@@ -18,7 +18,8 @@ from hetero_mmoe.model.encoders.base import TimelineEncoder
 from hetero_mmoe.model.encoders.causal_attention import CausalAttention
 from hetero_mmoe.model.encoders.inputs import Cuts
 from hetero_mmoe.model.encoders.joint import feed_forward
-from hetero_mmoe.model.encoders.running_latents import NOTHING, Latents, RunningLatents
+from hetero_mmoe.model.encoders.running_latents import Latents, RunningLatents
+from hetero_mmoe.model.encoders.running_softmax import NOTHING
 from hetero_mmoe.model.encoders.window import EventWindow, slide
 from hetero_mmoe.model.fields import EventEmbedder
 from hetero_mmoe.model.relation import encode_duration, seconds_between
