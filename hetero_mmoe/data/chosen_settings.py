@@ -64,7 +64,7 @@ def _choose_window(store: Store, config: Config) -> int:
     window = min(_round_up(long_history), _LONGEST_CHOSEN_WINDOW)
     while window > _SHORTEST_WINDOW:
         segments = cut_training_segments(store, fill_defaults(config, {"data.history_length": window}))
-        if (segments.end - segments.start).sum() <= _MOST_EVENTS_FOR_A_ROW * segments.size.sum():
+        if segments.lengths.sum() <= _MOST_EVENTS_FOR_A_ROW * segments.size.sum():
             break
         window //= 2
     return window

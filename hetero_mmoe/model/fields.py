@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from hetero_mmoe.batch import Field, Task, Timelines
 from hetero_mmoe.config import ModelConfig
+from hetero_mmoe.model.cpu_layers import materialise
 from hetero_mmoe.model.embedding import find_concatenated_rows
 from hetero_mmoe.model.field_embed import FieldEmbed, count_table_rows
 from hetero_mmoe.model.kinds import build
@@ -183,7 +184,8 @@ def _look_up_together(embeds: Sequence[FieldEmbed], ids: Shaped[Array, "fields .
     # Large tables are read one by one, since concatenating would copy them.
     offsets = np.cumsum(sizes) - sizes
     by_field = zip(tables, jnp.unstack(row_numbers), offsets, strict=True)
-    return jnp.stack([jnp.take(table, numbers - offset, axis=0, mode="clip") for table, numbers, offset in by_field])
+    rows = [jnp.take(table, numbers - offset, axis=0, mode="clip") for table, numbers, offset in by_field]
+    return jnp.stack([materialise(of_field) for of_field in rows])  # or XLA would hash an id again for each column
 
 
 def stack_cells(cells: Mapping[str, ArrayLike], names: Sequence[str]) -> Shaped[Array, "fields ..."]:

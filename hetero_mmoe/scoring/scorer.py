@@ -17,7 +17,7 @@ from hetero_mmoe.data.batching.batches import PADDING, Batcher, pad_rows
 from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.batching.plan import choose_length_classes
 from hetero_mmoe.data.batching.requests import Requests
-from hetero_mmoe.data.batching.segments import cut_segments
+from hetero_mmoe.data.batching.segments import count_tokens, cut_segments
 from hetero_mmoe.data.store import Log
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.devices.sharded_tables import fetch
@@ -35,7 +35,8 @@ _ROWS_IN_A_PART = 2**17  # whose outputs are in memory together
 _ROWS_IN_A_BATCH = 1024
 _EVENTS_IN_A_BATCH = 2**17
 _TIMELINES_IN_A_BATCH = 256  # where rows share them
-_ROWS_IN_A_PASS = 64
+_SHARED_EVENTS_IN_A_BATCH = 2**15
+_PASS_SIZES = (64, 32, 16)  # in rows
 _LONGEST_PASS = 8192  # in events
 
 
@@ -176,6 +177,7 @@ class StatefulScorer(Scorer):
     """
 
     _cost_of_a_row = 0.1
+    _rows_in_a_pass = 0  # the first rows to be scored decide it, so that later ones compile nothing new
 
     def _score(self, params: Params, rows: Int[np.ndarray, " rows"]) -> Output:
         is_long = self.log.history_lengths(rows) > _LONGEST_PASS
@@ -194,13 +196,16 @@ class StatefulScorer(Scorer):
         if not len(rows):
             return
         by_user = rows[np.lexsort((self.log.impressions["end"][rows], self.log.impressions["user"][rows]))]
-        segments = cut_segments(self.log, Requests(by_user, np.ones(len(rows), bool)), _ROWS_IN_A_PASS, UNLIMITED)
-        length_class_of_segment = np.searchsorted(self._length_classes[:-1], segments.end - segments.start)
+        cut = functools.partial(cut_segments, self.log, Requests(by_user, np.ones(len(rows), bool)), reach=UNLIMITED)
+        if not self._rows_in_a_pass:
+            self._rows_in_a_pass = min(_PASS_SIZES, key=lambda size: count_tokens(cut(size).lengths.sum(), size))
+        segments = cut(self._rows_in_a_pass)
+        length_class_of_segment = np.searchsorted(self._length_classes[:-1], segments.lengths)
         for length_class, length in enumerate(self._length_classes):
             chosen = np.flatnonzero(length_class_of_segment == length_class)
             if not len(chosen):
                 continue
-            most_timelines = min(len(self.log), _TIMELINES_IN_A_BATCH, _EVENTS_IN_A_BATCH // length)
+            most_timelines = min(len(self.log), _TIMELINES_IN_A_BATCH, _SHARED_EVENTS_IN_A_BATCH // length)
             batches, rows_in_a_micro_batch = segments.deal(chosen, self.placement.layout(most_timelines, length))
             for batch in batches:
                 positions, timeline = segments.list_rows(batch, rows_in_a_micro_batch)

@@ -14,14 +14,12 @@ from hetero_mmoe.data.batching.log_counts import LogCounts
 from hetero_mmoe.data.batching.plan import Plan, choose_length_classes, find_trained_share
 from hetero_mmoe.data.batching.requests import Requests, group_requests
 from hetero_mmoe.data.batching.row_groups import concatenate_groups, find_group_starts, measure_groups
-from hetero_mmoe.data.batching.segments import cut_training_segments
+from hetero_mmoe.data.batching.segments import count_tokens, cut_training_segments
 from hetero_mmoe.data.fitted import Fitted
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.devices.placement import Placement
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.training.losses import build_loss
-
-_READS_FOR_A_TOKEN = 24  # so many rows that read an event take as much of the cache as encoding it does
 
 
 def build_feed(
@@ -179,14 +177,14 @@ class SegmentFeed(Feed):
     ) -> None:
         self._requests = requests
         self._segments = cut_training_segments(store, config, requests)
-        lengths = self._segments.end - self._segments.start
+        lengths = self._segments.lengths
         longest = -(-max(int(lengths.max()), 1) // 16) * 16
         length_classes = _choose_classes(lengths, longest, store, config.train, per_octave=4)
         plan = Plan(lengths, length_classes, config.train.batch_size, config.seed, self._segments.size)
         super().__init__(store, batcher, placement, plan)
         rows = self._segments.size.mean()
         if batcher.keeps_state:
-            tokens = [round(length * (1 + rows / _READS_FOR_A_TOKEN)) for length in length_classes]
+            tokens = [count_tokens(length, rows) for length in length_classes]
         else:  # each row of a segment has tokens of its own
             tokens = [round(rows) * min(length, batcher.length) for length in length_classes]
         self._layouts = list(map(placement.layout, plan.max_groups, tokens))

@@ -13,6 +13,7 @@ from hetero_mmoe.data.batching.row_groups import concatenate_groups, find_group_
 from hetero_mmoe.data.store import Log, Store
 
 _LEAST_SPAN = 64  # the events that may always lie between a segment's first and last row
+_READS_FOR_A_TOKEN = 24  # so many rows that read an event take as much time and cache as encoding it does
 
 
 class Segments(NamedTuple):
@@ -20,6 +21,10 @@ class Segments(NamedTuple):
     size: Int64[np.ndarray, " segments"]  # in rows
     start: Int64[np.ndarray, " segments"]  # its timeline is the events from `start` to `end`
     end: Int64[np.ndarray, " segments"]
+
+    @property
+    def lengths(self) -> Int64[np.ndarray, " segments"]:
+        return self.end - self.start
 
     def list_rows(
         self, chosen: Int[np.ndarray, "*shape T"], padded_size: int
@@ -45,6 +50,11 @@ class Segments(NamedTuple):
         """Returns where the chosen segments' timelines start and end. Those of padding are empty."""
         is_padding = chosen == PADDING
         return np.where(is_padding, 0, self.start[chosen]), np.where(is_padding, 0, self.end[chosen])
+
+
+def count_tokens(events: int, rows: float) -> int:
+    """Returns the cost, in encoded events, of encoding so many `events` and having so many `rows` read each."""
+    return round(events * (1 + rows / _READS_FOR_A_TOKEN))
 
 
 def cut_training_segments(store: Store, config: Config, requests: Requests | None = None) -> Segments:
