@@ -39,6 +39,14 @@ def limit_thread_pools() -> None:
         library.set_num_threads(min(library.num_threads or cores, cores))
 
 
+def use_fewer_cores(cores: int) -> None:
+    """Leaves the other cores to other processes. It must come before JAX is first used."""
+    for variable in ("LOKY_MAX_CPU_COUNT", "OMP_NUM_THREADS", "PJRT_NPROC"):  # the first is joblib's
+        os.environ[variable] = str(cores)
+    usable_cores.cache_clear()
+    limit_thread_pools()
+
+
 def collect_garbage_rarely() -> None:
     """Importing and tracing make millions of objects, and few of them are garbage. It acts on the whole process."""
     gc.set_threshold(100_000, 50, 100)

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 EXAMPLE = "ablate --config=experiments/attention.py:quick --workdir=runs/attention"
 REQUIRED = ("workdir",)
 _PRINTED = ("primary", "auc", "rmse", "ndcg@10", "tuning")
-_say = functools.partial(print, flush=True)
+
+
+def _say(line: str) -> None:
+    print(f"{line}\n", end="", flush=True)  # in one piece, since several threads say how their runs go
 
 
 def define(values: flags.FlagValues) -> None:
@@ -42,6 +45,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("trials", None, "How many, for every variant that is tuned.", flag_values=values)
     flags.DEFINE_string("split", None, "The rows to judge by: test or valid.", flag_values=values)
     flags.DEFINE_string("shard", None, "I/N: does every Nth run, from number I. The first is 0.", flag_values=values)
+    text = "How many runs to do at a time. Default: up to 4 for a small log on a CPU, and otherwise 1."
+    flags.DEFINE_integer("workers", None, text, lower_bound=1, flag_values=values)
     flags.DEFINE_bool("dry_run", False, "Lists the runs and their state, and does nothing.", flag_values=values)
 
 
@@ -202,18 +207,21 @@ def _check_data(whole: "Experiment", loaded: list[tuple["Log", "Store"]]) -> Non
 def _run_log(values: flags.FlagValues, log: "Log", store: "Store", names: list[str]) -> list[str]:
     """Tunes and runs the chosen variants. Returns a line for each failure."""
     from hetero_mmoe.studies import runner
-    from hetero_mmoe.studies.worker import Worker
+    from hetero_mmoe.studies.pool import WorkerPool, choose_worker_count
 
     _introduce(log)
     chosen_names = {run.variant.name for run in _choose_runs(values, log, names)}
     tunings = [tuning for tuning in log.tunings if tuning.variant.name in chosen_names]
-    with contextlib.closing(Worker(store, values.config)) as worker:
-        for tuning in tunings:
+    # All of the log's runs decide this, and not only the chosen ones, so that all are timed on equally many cores.
+    tasks = len(log.tunings) or len(log.plan_runs()[1])
+    workers = values.workers or choose_worker_count(store, tasks)
+    with contextlib.closing(WorkerPool(store, values.config, workers)) as pool:
+        if tunings:
             from hetero_mmoe.studies.tuning import tune  # an experiment with no search does without Optuna
 
-            tune(tuning, worker, _say)
+            pool.share_out(functools.partial(tune, say=_say), tunings)
         runs = [run for run in _choose_runs(values, log, names) if not run.variant.search]
-        runner.do(runs, worker, _say)
+        runner.do(runs, pool, _say)
 
     failed = [(run, run.failure) for run in runs if run.status == "failed"]
     for tuning in tunings:

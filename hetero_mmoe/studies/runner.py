@@ -20,6 +20,7 @@ from hetero_mmoe.storage.workdir import check_same_data, check_usable, holds_run
 from hetero_mmoe.studies import learners
 from hetero_mmoe.studies.distinct import check_variants
 from hetero_mmoe.studies.experiment import Experiment, Variant, with_settings
+from hetero_mmoe.studies.pool import WorkerPool
 from hetero_mmoe.studies.runs import Run, claimed, runs_of
 from hetero_mmoe.studies.search_space import extremes
 from hetero_mmoe.studies.trials import Trial, Tuning
@@ -204,18 +205,22 @@ def _list_changes(run: Run) -> list[str]:
     return changes + _list_edits(run)
 
 
-def do(runs: Sequence[Run], worker: Worker, say: Callable[[str], object]) -> None:
+def do(runs: Sequence[Run], pool: WorkerPool, say: Callable[[str], object]) -> None:
     """Does the runs. Several processes may share one list and workdir: each takes the next run that is free."""
     waiting = [run for run in runs if run.status != "finished"]
     say(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
-    for number, run in enumerate(waiting, 1):
+
+    def do_if_free(number: int, worker: Worker) -> None:
+        run = waiting[number]
+        label = f"[{number + 1}/{len(waiting)}] {run}"
         with claimed(run.folder.with_name(f".claim-{run.seed}")) as is_ours:
             if not is_ours:
-                say(f"[{number}/{len(waiting)}] {run}: another process has it.")
-                continue
-            if run.status != "finished":
-                say(f"[{number}/{len(waiting)}] {run}")
+                say(f"{label}: another process has it.")
+            elif run.status != "finished":
+                say(label)
                 _attempt(run, worker, say)
+
+    pool.share_out(do_if_free, range(len(waiting)))
 
 
 def _attempt(run: Run, worker: Worker, say: Callable[[str], object]) -> None:
@@ -231,6 +236,6 @@ def _attempt(run: Run, worker: Worker, say: Callable[[str], object]) -> None:
     reason = worker.perform(run)
     if reason:
         run.fail(reason)
-        say(f"    Failed: {reason}")
+        say(f"    {run} failed: {reason}")
     else:
-        say(f"    Finished in {run.record()['seconds']:,.0f} s.")
+        say(f"    {run} finished in {run.record()['seconds']:,.0f} s.")

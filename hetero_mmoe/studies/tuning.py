@@ -43,9 +43,9 @@ def _attempt(trial: Trial, tuning: Tuning, worker: Worker, say: Callable[[str], 
     if reason:
         trial.fail(reason)
     if trial.error:
-        say(f"    Failed: {trial.error}")
+        say(f"    {trial} failed: {trial.error}")
     else:
-        say(f"    Validation loss {trial.loss:.5f}, {trial.outcome} after {trial.record()['seconds']:,.0f} s.")
+        say(f"    {trial}: validation loss {trial.loss:.5f}, {trial.outcome} after {trial.record()['seconds']:,.0f} s.")
 
 
 def _hand_over(winner: Trial, folder: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from hetero_mmoe import config_file
 from hetero_mmoe.config import resolve
-from hetero_mmoe.cores import collect_garbage_rarely
+from hetero_mmoe.cores import collect_garbage_rarely, use_fewer_cores
 from hetero_mmoe.data.store import Store, open_store
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.imports import users_error
@@ -24,6 +24,7 @@ from hetero_mmoe.studies.one_run import perform
 from hetero_mmoe.studies.runs import Run
 
 _PROCESS_SECONDS = 300
+POLL_SECONDS = 0.1
 
 
 class Worker:
@@ -35,10 +36,14 @@ class Worker:
     Args:
         store: The log's data.
         location: The experiment's file, which may register kinds.
+        cores: How many its runs use, if not all.
+        stop: Setting it acts like Ctrl-C, which reaches only the main thread.
     """
 
-    def __init__(self, store: Store, location: str) -> None:
+    def __init__(self, store: Store, location: str, cores: int | None, stop: threading.Event) -> None:
         self.store = store
+        self._cores = cores
+        self._stop = stop
         self._location = location
         self._child: tuple[BaseProcess, Connection] | None = None
         self._started_at = 0.0
@@ -52,6 +57,9 @@ class Worker:
         process, connection = self._child or self._start()
         try:
             connection.send(run)
+            while not connection.poll(POLL_SECONDS):
+                if self._stop.is_set():
+                    raise KeyboardInterrupt
             connection.recv()
         except (EOFError, ConnectionError):
             self.close()
@@ -75,7 +83,7 @@ class Worker:
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("spawn")
         connection, childs_end = context.Pipe()
-        process = context.Process(target=_serve, args=(childs_end, self.store.path, self._location))
+        process = context.Process(target=_serve, args=(childs_end, self.store.path, self._location, self._cores))
         process.start()
         childs_end.close()
         self._child = process, connection
@@ -91,9 +99,11 @@ def _explain_failure(run: Run, exit_code: int | None) -> str:
     return said.rpartition("\n")[2] or f"Its process ended with status {exit_code}."
 
 
-def _serve(connection: Connection, store: Path, location: str) -> None:
+def _serve(connection: Connection, store: Path, location: str, cores: int | None) -> None:
     """The child process. It answers each run that it has finished, and exits at the first that fails."""
     collect_garbage_rarely()
+    if cores:
+        use_fewer_cores(cores)
     os.setpgrp()  # a terminal's Ctrl-C comes once, through the parent; twice would skip the saving
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or one run takes 3/4 of a GPU's memory
     sys.stdout = sys.stderr  # which writes each line at once, so that an error is the last

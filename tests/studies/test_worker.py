@@ -1,9 +1,12 @@
 import json
+import signal
+import threading
 
 import pytest
 
+from hetero_mmoe import datasets
 from hetero_mmoe.cli.main import main
-from hetero_mmoe.studies import worker
+from hetero_mmoe.studies import pool, worker
 
 EXPERIMENT = """
 import multiprocessing, os
@@ -24,3 +27,42 @@ def test_runs_share_a_process_for_a_while_and_each_has_its_own_log(tmp_path, mon
     logs = [path.read_text() for path in tmp_path.glob("w/runs/trees/*/output.log")]
     assert [log.count("process ") for log in logs] == [1] * len(variant["runs"]) == [1, 1]
     assert len({log.split("process ")[1].split()[0] for log in logs}) == processes
+
+
+def test_workers_share_out_the_runs_and_the_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "usable_cores", lambda: 2)
+    (tmp_path / "e.py").write_text(EXPERIMENT)
+    main(["ablate", f"--config={tmp_path}/e.py", f"--workdir={tmp_path}/w", "--workers=2"])
+    (variant,) = json.loads((tmp_path / "w/results.json").read_text())["variants"]
+    assert [run["machine"]["cores"] for run in variant["runs"]] == [1, 1]
+    logs = [path.read_text() for path in tmp_path.glob("w/runs/trees/*/output.log")]
+    assert len({log.split("process ")[1].split()[0] for log in logs}) == 2
+
+
+def test_an_interrupted_pool_stops_its_workers_and_begins_nothing_more():
+    workers = pool.WorkerPool(store=None, location="", size=2)
+    begun = []
+    both_have_begun = threading.Barrier(2)
+
+    def work(item, _):
+        begun.append(item)
+        both_have_begun.wait(60)
+        if item == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert workers._stop.wait(60)
+
+    with pytest.raises(KeyboardInterrupt, match="The same command resumes"):
+        workers.share_out(work, range(9))
+    assert sorted(begun) == [0, 1]
+
+
+def test_runs_take_turns_unless_the_log_is_small_and_the_devices_are_ours_to_choose(example, monkeypatch):
+    store = datasets.load(str(example))
+    monkeypatch.setattr(pool, "usable_cores", lambda: 3)
+    monkeypatch.setattr(pool, "_BYTES_OF_A_WORKER", 1)
+    monkeypatch.setattr(pool.importlib.util, "find_spec", lambda _: None)
+    assert pool.choose_worker_count(store, runs=6) == 1
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    assert [pool.choose_worker_count(store, runs) for runs in (1, 2, 6)] == [1, 2, 3]
+    monkeypatch.setattr(pool, "_MOST_ROWS_AND_EVENTS", len(store))
+    assert pool.choose_worker_count(store, runs=6) == 1
