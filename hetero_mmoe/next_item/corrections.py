@@ -90,9 +90,10 @@ def _make_shortlists(items: Items, chunk: Chunk, top_only: bool) -> _Shortlists:
     groups = [items.find_transition_features(chunk.past)]
     if chunk.trend:
         groups += [chunk.trend.successors, chunk.trend.leaders]
+    products = items.compute_products(chunk.users)
     if items.repeat_weights is not None:
-        groups.append(items.find_repeat_features(items.compute_products(chunk.users), chunk.past))
-    scores = chunk.score(items)  # only now, so that the products above are freed first
+        groups.append(items.find_repeat_features(products, chunk.past))
+    scores = items.correct(products, chunk.past, chunk.trend)
 
     def flatten(history: np.ndarray, item: np.ndarray) -> Int64[np.ndarray, " entries"]:
         """Returns the positions in the flattened scores."""

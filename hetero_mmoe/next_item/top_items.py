@@ -24,6 +24,8 @@ TRAINED_TREND_WEIGHTS = np.ones(1, np.float32)
 
 _ITEMS_IN_A_GROUP = 32
 _ITEMS_IN_A_PART = 2**15
+_ITEMS_IN_A_PRODUCT = 2**11
+_FEW_USERS = 32
 
 ItemScores = Float32[np.ndarray, "histories items"]
 ItemNumbers = Int64[np.ndarray, " some"]  # places in the catalogue
@@ -103,7 +105,10 @@ class Items:
         self, users: Float32[np.ndarray, "histories D"], past: PastItems, trend: Trend | None = None
     ) -> ItemScores:
         """Returns the logits of the next item, with -inf for those that may not come."""
-        scores = self.compute_products(users)
+        return self.correct(self.compute_products(users), past, trend)
+
+    def correct(self, scores: ItemScores, past: PastItems, trend: Trend | None) -> ItemScores:
+        """Turns the products into logits, in place."""
         if self.repeat_weights is not None:
             self.find_repeat_features(scores, past).add_to(scores, self.repeat_weights)
         if self.transition_weights is not None:
@@ -122,7 +127,13 @@ class Items:
     def compute_products(self, users: Float32[np.ndarray, "histories D"]) -> ItemScores:
         if not np.isfinite(users).all():
             raise InputError(NOT_A_NUMBER)
-        return users @ self.vectors.T
+        if not 1 < len(users) < _FEW_USERS:
+            return users @ self.vectors.T
+        # For a few users, BLAS is up to three times as fast with the items as the left factor.
+        products = np.empty((len(users), len(self.vectors)), np.float32)
+        for part in _split_items(products, _ITEMS_IN_A_PRODUCT):
+            products[:, part] = (self.vectors[part] @ users.T).T
+        return products
 
     def find_repeat_features(self, products: ItemScores, past: PastItems) -> SparseFeatures:
         """To those of `compute_repeat_features`, it adds the item's log probability by the `products` alone."""
@@ -174,9 +185,9 @@ def logsumexp(scores: ItemScores) -> Float32[np.ndarray, " histories"]:
     return largest[:, 0] + np.log(np.maximum(totals, 1))
 
 
-def _split_items(scores: ItemScores) -> list[slice]:
+def _split_items(scores: ItemScores, size: int = _ITEMS_IN_A_PART) -> list[slice]:
     """Returns parts of a large catalogue, whose temporary arrays stay in the cache."""
-    return [slice(start, start + _ITEMS_IN_A_PART) for start in range(0, scores.shape[1], _ITEMS_IN_A_PART)]
+    return [slice(start, start + size) for start in range(0, scores.shape[1], size)]
 
 
 def check_k(k: object, argument: str = "k") -> None:

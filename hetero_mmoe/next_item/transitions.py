@@ -104,9 +104,11 @@ def _keep_strongest(
 ) -> Transitions:
     came_after = came_next + came_later
     came_before = came_after.T.tocsr()
-    total = (came_after + came_before / 2).tocoo()
-    strongest_first = np.lexsort((total.col, -total.data, total.row))
-    place_in_row = np.arange(len(total.row)) - np.searchsorted(total.row, total.row)
+    total = (came_after + came_before / 2).sorted_indices().tocoo()
+    # Complex numbers sort by their real part first. Unlike a lexsort, that gains from the rows being in order.
+    strongest_first = np.argsort(total.row - 1j * total.data, stable=True)
+    row_starts = np.r_[0, np.bincount(total.row).cumsum()]
+    place_in_row = np.arange(len(total.row)) - row_starts[total.row]
     kept = strongest_first[place_in_row < _MOST_NEIGHBOURS]
 
     item = total.row[kept]
