@@ -106,7 +106,7 @@ def _choose_scenarios(values: flags.FlagValues) -> list[Any]:
     if values.data_dir and not values.data:
         raise InputError("--data_dir needs --data, the description or dataset whose files are there.")
     if not values.data:
-        by_name = {scenario.name: scenario for scenario in scenarios.SCENARIOS}
+        by_name = {scenario.name: scenario for scenario in scenarios.SCENARIOS if values.only or not scenario.downloads}
         return [by_name[name] for name in _only(values, by_name)]
     data = values.data if values.data in datasets.NAMES else str(files.expand_path(values.data).absolute())
     if data not in datasets.NAMES and not Path(data).is_file():

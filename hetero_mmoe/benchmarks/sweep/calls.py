@@ -85,12 +85,18 @@ def list_recommender_calls(post: Callable[[str, Any], None] | None) -> Calls:
 
 
 def list_table_calls(_: object) -> Calls:
+    import hetero_mmoe
     from hetero_mmoe.selection import select
 
     table = pyarrow.csv.read_csv("../input/customers.csv")
-    return {
+    calls: Calls = {
         f"select, {name}": (functools.partial(select, table, "churned", 20, method=name), 0) for name in ("FCQ", "MID")
     }
+    if hasattr(hetero_mmoe, "fit"):  # not in the first releases
+        features = {name: "number" for name in table.column_names if name.startswith("count_")}
+        description = {"impressions": table, "features": features, "tasks": {"churn": {"label": "churned"}}}
+        calls["hetero_mmoe.fit, 20 steps"] = (lambda: hetero_mmoe.fit(description, config={"train.steps": 20}), 0)
+    return calls
 
 
 def _post(connection: http.client.HTTPConnection, path: str, body: Any) -> None:

@@ -129,5 +129,14 @@ def write_orders(folder: Path, orders: int) -> None:
     _write_yaml(folder / "pipeline.yaml", pipeline | {"targets": {"churn": {"event": "none"}}})
 
 
+def write_texts(folder: Path) -> None:
+    """Menus of 5 to 60 words: a hundred in one file, and 5,000 in another."""
+    random = np.random.default_rng(0)
+    words = ["spicy", "grilled", "chicken", "with", "rice", "and", "fresh", "salad", "lemon", "soup", "bread", "tea"]
+    for name, count in {"few": 100, "many": 5000}.items():
+        menus = [" ".join(random.choice(words, length)) for length in random.integers(5, 61, count)]
+        pyarrow.csv.write_csv(pa.table({"store": np.arange(count), "menu": menus}), folder / f"{name}.csv")
+
+
 def _write_yaml(path: Path, content: dict[str, Any]) -> None:
     path.write_text(yaml.safe_dump(content, sort_keys=False))

@@ -28,6 +28,7 @@ class Scenario(NamedTuple):
     write_input: Callable[[Path], None] | None
     commands: tuple[Command, ...]
     calls: Literal["", "ranker", "recommender", "table"] = ""  # which of calls.py follow the commands
+    downloads: bool = False  # then it runs only if it is asked for
 
 
 _DATA = "--data=../input/dataset.yaml"
@@ -80,6 +81,10 @@ def _plan_selecting(size: str, rows: int, noise_columns: int) -> Scenario:
     return Scenario(f"Customers, {size}", write_input, commands, "table")
 
 
+def _plan_embedding(name: str, file: str) -> Command:
+    return Command(name, f"embed --input=../input/{file}.csv --column=menu --output={file}.parquet")
+
+
 def plan_default_run(data: str, data_dir: Path | None) -> Scenario:
     """Returns a default run on the user's own data."""
     flags = (f"--data={data}", *([f"--data_dir={data_dir}"] if data_dir else []))
@@ -120,4 +125,10 @@ SCENARIOS = (
     _plan_selecting("large", rows=100_000, noise_columns=380),
     Scenario("Orders, small", functools.partial(inputs.write_orders, orders=50_000), (_CAMPAIGN,)),
     Scenario("Orders, large", functools.partial(inputs.write_orders, orders=10**7), (_CAMPAIGN,)),
+    Scenario(
+        "Texts",
+        inputs.write_texts,
+        (_plan_embedding("embed, 100 texts", "few"), _plan_embedding("embed, 5,000 texts", "many")),
+        downloads=True,
+    ),
 )
