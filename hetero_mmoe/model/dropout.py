@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
@@ -16,9 +17,9 @@ def dropout(x: Float[Array, "B F D"], rate: float, seeds: UInt32[Array, " B"]) -
 
     A row's mask follows from its seed alone, so it does not depend on how a batch is split over devices.
     """
-    hashed_positions = mix_bits(jnp.arange(x[0].size, dtype=jnp.uint32)).reshape(1, *x.shape[1:])
-    is_kept = mix_bits(seeds[:, None, None] ^ hashed_positions) >= jnp.uint32(rate * 2**32)
-    return jnp.where(is_kept, x / (1 - rate), 0)
+    hashed_positions = jax.lax.optimization_barrier(mix_bits(jnp.arange(x[0].size, dtype=jnp.uint32)))  # once only
+    is_kept = mix_bits(seeds[:, None] ^ hashed_positions[None]) >= jnp.uint32(rate * 2**32)
+    return jnp.where(is_kept.reshape(x.shape), x / (1 - rate), 0)
 
 
 def split_seeds(seeds: UInt32[Array, " B"], count: int) -> list[UInt32[Array, " B"]]:

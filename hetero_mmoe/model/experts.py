@@ -3,6 +3,7 @@
 from typing import Annotated, ClassVar, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -133,11 +134,36 @@ def _compute_next_maps(
     kernel: Float[Array, "H I F"], maps: Float[Array, "B I D"], fields: Float[Array, "B F D"]
 ) -> Float[Array, "B H D"]:
     """Returns a CIN layer's maps. With the batch and the width as the last axis, no large array is transposed."""
-    new_count, old_count, field_count = kernel.shape
     rows, _, width = fields.shape
+    flat_fields = materialise(materialise(fields.swapaxes(0, 1)).reshape(-1, rows * width))
+    if maps is fields:
+        new_maps = _compute_quadratic_forms((kernel + kernel.mT) / 2, flat_fields)
+    else:
+        flat_maps = materialise(maps.swapaxes(0, 1)).reshape(-1, rows * width)
+        new_maps = _sum_over_fields(_mix_maps(kernel, flat_maps), flat_fields)
+    return new_maps.reshape(-1, rows, width).swapaxes(0, 1)
+
+
+def _mix_maps(kernel: Float[Array, "H I F"], maps: Float[Array, "I N"]) -> Float[Array, "F H N"]:
+    new_count, old_count, field_count = kernel.shape
     flat_kernel = kernel.transpose(2, 0, 1).reshape(field_count * new_count, old_count)
-    flat_maps = materialise(maps.swapaxes(0, 1)).reshape(old_count, rows * width)
-    flat_fields = flat_maps if maps is fields else materialise(fields.swapaxes(0, 1)).reshape(field_count, -1)
-    mixed_maps = materialise((flat_kernel @ flat_maps).reshape(field_count, new_count, rows * width))
-    new_maps = materialise((mixed_maps * materialise(flat_fields)[:, None]).sum(axis=0))
-    return new_maps.reshape(new_count, rows, width).swapaxes(0, 1)
+    return materialise((flat_kernel @ maps).reshape(field_count, new_count, -1))
+
+
+def _sum_over_fields(mixed_maps: Float[Array, "F H N"], fields: Float[Array, "F N"]) -> Float[Array, "H N"]:
+    return materialise((mixed_maps * fields[:, None]).sum(axis=0))
+
+
+@jax.custom_jvp
+def _compute_quadratic_forms(kernel: Float[Array, "H F F"], fields: Float[Array, "F N"]) -> Float[Array, "H N"]:
+    """Returns x' W x for a symmetric W. Its gradient 2 W x is at hand from the forward pass, which saves a product."""
+    return _sum_over_fields(_mix_maps(kernel, fields), fields)
+
+
+@_compute_quadratic_forms.defjvp
+def _differentiate_quadratic_forms(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    kernel, fields = inputs
+    kernel_tangent, fields_tangent = tangents
+    mixed_maps = _mix_maps(kernel, fields)
+    by_kernel = _sum_over_fields(_mix_maps(kernel_tangent, fields), fields)
+    return _sum_over_fields(mixed_maps, fields), by_kernel + _sum_over_fields(mixed_maps, 2 * fields_tangent)
