@@ -21,14 +21,14 @@ _BYTES_OF_A_WORKER = 4 * 10**9
 _MOST_ROWS_AND_EVENTS = 3 * 10**6  # of a log whose runs fit into that memory
 
 
-def choose_worker_count(store: Store, runs: int) -> int:
-    """Returns how many of so many `runs` to do at a time. It is 1 wherever they might crowd each other out."""
+def choose_worker_count(store: Store, most: int) -> int:
+    """Returns how many runs to do at a time, up to `most`. It is 1 wherever they might crowd each other out."""
     has_accelerator = any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
     has_chosen_devices = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.environ.get("XLA_FLAGS", "")
     if has_accelerator or has_chosen_devices or len(store) + len(store.events["time"]) > _MOST_ROWS_AND_EVENTS:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(min(runs, usable_cores(), memory // _BYTES_OF_A_WORKER, _MOST_WORKERS), 1)
+    return max(min(most, usable_cores(), memory // _BYTES_OF_A_WORKER, _MOST_WORKERS), 1)
 
 
 class WorkerPool:

@@ -61,8 +61,8 @@ def test_runs_take_turns_unless_the_log_is_small_and_the_devices_are_ours_to_cho
     monkeypatch.setattr(pool, "usable_cores", lambda: 3)
     monkeypatch.setattr(pool, "_BYTES_OF_A_WORKER", 1)
     monkeypatch.setattr(pool.importlib.util, "find_spec", lambda _: None)
-    assert pool.choose_worker_count(store, runs=6) == 1
+    assert pool.choose_worker_count(store, most=6) == 1
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
-    assert [pool.choose_worker_count(store, runs) for runs in (1, 2, 6)] == [1, 2, 3]
+    assert [pool.choose_worker_count(store, most) for most in (1, 2, 6)] == [1, 2, 3]
     monkeypatch.setattr(pool, "_MOST_ROWS_AND_EVENTS", len(store))
-    assert pool.choose_worker_count(store, runs=6) == 1
+    assert pool.choose_worker_count(store, most=6) == 1
