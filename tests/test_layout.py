@@ -8,7 +8,7 @@ PACKAGE = ROOT / "hetero_mmoe"
 # Each part may import those before it. A module belongs to the longest name that it starts with.
 FLOORS = {
     "core": """
-        __init__ activity errors schema limits storage.files storage.checksums cores hashing clusters
+        __init__ activity errors schema limits storage.files storage.checksums cores distinct hashing clusters
         class_checksums registry imports config config_file
         metrics leaks tasks batch text_tables page compiling flops spark_session
         tables storage.outputs storage.table_writer data datasets model baselines devices storage

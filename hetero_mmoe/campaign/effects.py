@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hetero_mmoe.clusters import Clusters
+from hetero_mmoe.distinct import find_distinct
 from hetero_mmoe.selection.blocks import is_present
 from hetero_mmoe.selection.levels import MOST_LEVELS
-from hetero_mmoe.tables.distinct import find_distinct
 
 Values = Float[np.ndarray, " rows"]
 _LEAST_Z = 3.5

@@ -11,9 +11,9 @@ from scipy.special import ndtri
 
 from hetero_mmoe.clusters import Clusters
 from hetero_mmoe.cores import prefetched
+from hetero_mmoe.distinct import map_distinct
 from hetero_mmoe.selection.blocks import is_present, value_counts
 from hetero_mmoe.selection.levels import Levels, categories, quantile_bins
-from hetero_mmoe.tables.distinct import map_distinct
 from hetero_mmoe.tabular.sizing import choose_threads
 
 # `dates` are days before the as-of time. Models of format 1 have `ids`, as they are spelled, and `times`, in seconds.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.special import bdtrc
 
-from hetero_mmoe.tables.distinct import find_distinct
+from hetero_mmoe.distinct import find_distinct
 
 Codes = Int[np.ndarray, " rows"]  # each row's place among a column's sorted distinct values
 Flags = Bool[np.ndarray, " rows"]

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from hetero_mmoe.cores import map_on_cores
-from hetero_mmoe.tables.distinct import find_distinct
+from hetero_mmoe.distinct import find_distinct
 
 Flags = Bool[np.ndarray, " rows"]
 Values = Float[np.ndarray, " rows"]

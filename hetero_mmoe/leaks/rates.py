@@ -13,8 +13,8 @@ from jaxtyping import Float, Int, Shaped
 from scipy import special
 
 from hetero_mmoe.cores import map_on_cores
+from hetero_mmoe.distinct import find_distinct
 from hetero_mmoe.leaks.columns import Column, Leak, Values
-from hetero_mmoe.tables.distinct import find_distinct
 
 Groups = Int[np.ndarray, " rows"]  # numbered from 0
 PerGroup = Float[np.ndarray, " groups"]

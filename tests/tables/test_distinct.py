@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hetero_mmoe.tables.distinct import find_distinct, map_distinct
+from hetero_mmoe.distinct import find_distinct, map_distinct
 
 RANDOM = np.random.default_rng(0)
 ODD = RANDOM.choice([0.0, -0.0, np.nan, -np.nan, np.inf, 1.5, -2], 10_000)
