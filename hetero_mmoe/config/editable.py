@@ -6,7 +6,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hetero_mmoe import registry
-from hetero_mmoe.config.keys import Config, as_plain_dict
+from hetero_mmoe.config.keys import Config
+from hetero_mmoe.config.sections import as_plain_dict
 
 
 class EditableConfig(ConfigDict):

@@ -14,17 +14,9 @@ from ml_collections import ConfigDict
 
 from hetero_mmoe import imports, registry
 from hetero_mmoe.config.editable import flatten
-from hetero_mmoe.config.keys import (
-    DEFAULTS,
-    NO_ENCODER,
-    TYPES,
-    UNLIMITED,
-    Config,
-    SectionWithKinds,
-    list_values,
-    replace_values,
-)
+from hetero_mmoe.config.keys import DEFAULTS, NO_ENCODER, TYPES, UNLIMITED, Config
 from hetero_mmoe.config.presets import PRESETS
+from hetero_mmoe.config.sections import SectionWithKinds, list_values, replace_values
 from hetero_mmoe.errors import InputError, check_choice, suggest
 from hetero_mmoe.registry import Key, Kind, Role
 from hetero_mmoe.schema import check_setting

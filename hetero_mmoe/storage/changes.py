@@ -8,7 +8,7 @@ from typing import Any
 
 from hetero_mmoe import registry
 from hetero_mmoe.config import Config, as_dict, fill_defaults, flatten
-from hetero_mmoe.config.keys import list_values
+from hetero_mmoe.config.sections import list_values
 from hetero_mmoe.data.prepare.cache import meaning
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.storage.migrations import list_saved_codes, read_saved_choices, read_saved_settings
