@@ -50,11 +50,25 @@ def test_the_layers_in_a_model_of_ones_own():
 
 
 @pytest.mark.slow
-def test_serving(here):
-    for arguments in [commands("data")[0], commands("training")[0], commands("serving")[1]]:
-        run_small([*arguments, *["--config.model.experts=mlp"] * (arguments[0] == "train")])
+def test_training_evaluating_and_predicting(here, example):
+    shutil.copytree(example.parent, here / "example")
+    train, evaluate, predict = commands("training")
+    run_small([*train, "--config.model.experts=mlp"])
+    run_small(evaluate)
+    run_small(predict)
+    assert (here / "runs/first/report.html").exists()
+    assert list(read_csv(here / "scores.csv")) == ["p_click", "p_order"]
+
+
+@pytest.mark.slow
+def test_serving(here, example):
+    shutil.copytree(example.parent, here / "example")
+    train, _, export = commands("serving")
+    run_small([*train, "--config.model.experts=mlp"])
+    run_small(export)
     names = executed("".join(blocks("serving", "python")))
     assert names["server"].load_state(names["saved"]).events == 1
+    assert (here / "runs/first-export/export.json").exists()
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="the page calls the service with curl")
