@@ -1,4 +1,8 @@
-"""The one reader: opens a table's parts, and finds the columns that are asked for in each."""
+"""The one reader: opens a table's parts, and finds the columns that are asked for in each.
+
+Each part is opened on its own, and not as one Arrow dataset. So parts may differ in format and type, an error can
+name its file and row, and each of Spark's tasks can read one part.
+"""
 
 import collections
 import contextlib

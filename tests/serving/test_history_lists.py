@@ -10,11 +10,11 @@ from hetero_mmoe import datasets, serving
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.service.examples import make_examples
+from tests.docs.pages import blocks, executed
 from tests.listed import LISTS, make_rows
 from tests.logs import describe, history
 from tests.runs import tiny
 from tests.services import in_a_thread
-from tests.test_docs import blocks, executed
 
 pytestmark = pytest.mark.slow
 KEYS = {"features": {"item": "id", "cate": "id"}, "history": {"lists": LISTS}, "user": None, "time": None}
@@ -85,10 +85,10 @@ def test_the_manuals_bars_folder_trains_and_scores(tmp_path):
         rows = as_text(make_rows(users=40, seed=seed))
         rows.rename(columns=names | {"items": "item_history", "cates": "cate_history"}).to_csv(tmp_path / file)
     data = tmp_path / "bars.yaml"
-    data.write_text(blocks("history_lists", "yaml")[0])
+    data.write_text(blocks("data", "yaml")[1])
     model = hetero_mmoe.fit(data, config=tiny(data, **{"train.steps": 2, "model.encoder": "joint"}))
     assert model.metrics["test"]["click"]["gauc"] is not None
-    scores = executed(blocks("history_lists", "python")[0], server=serving.load(model.workdir))["scores"]
+    scores = executed(blocks("data", "python")[0], server=serving.load(model.workdir))["scores"]
     assert len(scores) == 2
 
 
@@ -103,7 +103,7 @@ def test_the_manuals_atomic_files_are_read(tmp_path):
     }
     for suffix, columns in tables.items():
         pd.DataFrame(columns).to_csv(tmp_path / f"ml-1m.{suffix}", sep="\t", index=False)
-    keys = yaml.safe_load(blocks("history_lists", "yaml")[1])
+    keys = yaml.safe_load(blocks("data", "yaml")[2])
     with_lists = keys | {"history": {"lists": {"item_id_list:token_seq": "item_id:token"}}}
     for content, longest in ((keys, 8), (with_lists, 19)):
         (tmp_path / "recbole.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
