@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-all test-gpu test-install lint peers tables
+.PHONY: install demo test test-all test-gpu test-install lint reference peers tables
 
 # `make tables DATA=FOLDER` needs the folders below in FOLDER, and some tests use them. Set EXPERIMENTS to run only some.
 DATA ?= data
@@ -57,6 +57,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 peers: $(INSTALLED)
 	$(BIN)/pip install --quiet -e '.[peers]'

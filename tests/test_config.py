@@ -1,19 +1,17 @@
 import copy
 import dataclasses
 import pickle
-import re
 from typing import Annotated, Literal
 
 import pytest
 
 from hetero_mmoe import registry
 from hetero_mmoe.config import Config, ModelConfig, Range, as_dict, default_config, fill_defaults, resolve
-from hetero_mmoe.config.keys import DEFAULTS
 from hetero_mmoe.config.presets import PRESETS
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Expert, HeteroMMoE
 from hetero_mmoe.studies.experiment import parse
-from tests.runs import ROOT, run
+from tests.runs import run
 
 
 def test_the_default_configdict_resolves_to_the_defaults():
@@ -60,17 +58,6 @@ def test_the_text_of_flags_is_converted():
 def test_mistakes_are_named(settings, message):
     with pytest.raises(InputError, match=message):
         resolve(settings)
-
-
-def test_the_manual_lists_exactly_the_keys():
-    listed = re.findall(r"^\| `([a-z_.0-9]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
-    of_kinds = {
-        f"{'model' if kind.role in ModelConfig.roles else 'train'}.{kind.name}.{field}"
-        for kind in registry.registered().values()
-        for field in kind.keys
-        if kind.is_built_in
-    }
-    assert set(listed) == DEFAULTS.keys() | of_kinds
 
 
 @pytest.mark.parametrize(

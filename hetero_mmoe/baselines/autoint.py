@@ -24,6 +24,11 @@ class AutoInt(Expert):
     Departures from the paper:
         - A head is 16 wide by default, and not 32, which takes a quarter of the work.
         - A number is embedded in linear pieces, like any other model's here, and not as a multiple of one vector.
+
+    Attributes:
+        layers: The number of interacting layers.
+        heads: The number of attention heads in each layer.
+        head_width: The width of a head.
     """
 
     layers: Annotated[int, Range(1)] = 3

@@ -36,7 +36,7 @@ class Bst(TimelineEncoder):
           so the last block has only one query.
 
     Attributes:
-        dropout: The rate within the blocks.
+        dropout: The dropout rate within the transformer blocks.
     """
 
     dropout: Annotated[float, Range(0, 0.9)] = 0.2

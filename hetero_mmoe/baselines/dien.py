@@ -28,7 +28,7 @@ class Dien(TimelineEncoder):
         - The loss is a mean over a row's events, where the paper has a sum. So its weight suits any length of history.
 
     Attributes:
-        auxiliary_weight: That of the auxiliary loss.
+        auxiliary_weight: The weight of the auxiliary loss on the next event.
     """
 
     auxiliary_weight: Annotated[float, Range(0)] = 1.0

@@ -26,10 +26,11 @@ class FinalMlp(ConcatMixture):
         - Each task has its own b, w and W, and a learned factor on the bilinear term, which starts at 1.
 
     Attributes:
-        first_context: The fields that make x_1, such as the user's. With none, x_1 is a learned vector.
-        second_context: Likewise for x_2, such as the item's.
-        gate_hidden: The hidden layers of each gate.
-        heads: Those of the bilinear form.
+        first_context: The fields that the first stream's gate reads, such as the user's. With none, it reads a learned
+            vector.
+        second_context: The fields that the second stream's gate reads, such as the item's.
+        gate_hidden: The widths of each gate's hidden layers.
+        heads: The number of heads of the bilinear fusion, which must divide each stream's last layer.
     """
 
     first_context: tuple[str, ...] = ()

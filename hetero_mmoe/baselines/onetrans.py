@@ -40,8 +40,8 @@ class OneTrans(TimelineEncoder):
         - Rows do not share the events' keys and values, which costs time and changes no score.
 
     Attributes:
-        tokens: The number of field tokens.
-        queries: The events that the first block keeps. The number falls linearly to 0 in the last block.
+        tokens: The number of tokens that are made of the candidate's fields.
+        queries: How many of the latest events the first block keeps. The number falls linearly to 0 in the last block.
     """
 
     tokens: Annotated[int, Range(1)] = 4

@@ -26,8 +26,8 @@ class RankMixer(Expert):
         - The FFNs are dense. The paper's sparse experts are for its largest models.
 
     Attributes:
-        tokens: T.
-        head_width: A token is T times as wide.
+        tokens: The number of tokens T, which is also the number of heads in each.
+        head_width: The width of a head. A token is T times as wide.
         layers: The number of blocks.
         expansion: How many times as wide as a token the FFN's hidden layer is.
     """

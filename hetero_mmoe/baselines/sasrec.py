@@ -62,7 +62,7 @@ class SasRec(TimelineEncoder):
     """It reads `config.blocks`, `heads` and `dropout`.
 
     Attributes:
-        positions: How many have a vector each. Later ones share the last.
+        positions: How many positions have an embedding each. Later ones share the last.
     """
 
     positions: Annotated[int, Range(1)] = 200

@@ -36,9 +36,9 @@ class Sim(TimelineEncoder):
 
     Attributes:
         k: The most events that the search returns.
-        latest: The events of the short-term part.
-        category: The feature to search by. By default it is the shared id whose number of values is nearest, as a
-            ratio, to the square root of the largest such number: between the item and a coarse flag.
+        latest: How many of the latest events the short-term part reads.
+        category: The feature to search by. By default it is the id, among those that events have too, whose number of
+            values is nearest, as a ratio, to the square root of the largest such number.
     """
 
     k: Annotated[int, Range(1)] = 32

@@ -38,8 +38,8 @@ class Twin(TimelineEncoder):
           the number of later events, since some logs have no times.
 
     Attributes:
-        k: The events that a head keeps.
-        latest: The events of the short-term part.
+        k: How many events each head retrieves.
+        latest: How many of the latest events the short-term part reads.
     """
 
     k: Annotated[int, Range(1)] = 32

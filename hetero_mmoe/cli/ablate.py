@@ -36,15 +36,18 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, text, flag_values=values)
     settings.define_config(values)
     settings.define_data(values, None)
-    values["data"].help += " Default: the experiment's."
-    flags.DEFINE_multi_string("variants", None, "Runs only these: A,B, or the flag again.", flag_values=values)
+    values["data"].help += " It replaces the experiment's `data` or `logs`."
+    text = "Runs only these variants: A,B. For a name with a comma, repeat the flag."
+    flags.DEFINE_multi_string("variants", None, text, flag_values=values)
     flags.DEFINE_multi_string("logs", None, "Runs only on these of the experiment's logs: A,B.", flag_values=values)
-    text = "Those of the leaderboard, such as auc,gauc,flops,mean_rank. It needs no --config, and trains nothing."
+    text = "The leaderboard's columns, such as auc,gauc,flops,mean_rank. Without --config, nothing is trained."
     flags.DEFINE_list("columns", None, text, flag_values=values)
-    flags.DEFINE_integer("seeds", None, "How many, for every variant. --config.seed is the first.", flag_values=values)
-    flags.DEFINE_integer("trials", None, "How many, for every variant that is tuned.", flag_values=values)
-    flags.DEFINE_string("split", None, "The rows to judge by: test or valid.", flag_values=values)
-    flags.DEFINE_string("shard", None, "I/N: does every Nth run, from number I. The first is 0.", flag_values=values)
+    text = "The number of seeds for every variant, in place of `seeds` and `primary_seeds`."
+    flags.DEFINE_integer("seeds", None, text, flag_values=values)
+    flags.DEFINE_integer("trials", None, "The number of tuning trials for each variant.", flag_values=values)
+    flags.DEFINE_string("split", None, "The rows to evaluate on: test or valid.", flag_values=values)
+    text = "I/N: does every Nth run, or with a `search` every Nth variant, from number I. The first is 0."
+    flags.DEFINE_string("shard", None, text, flag_values=values)
     text = "How many runs to do at a time. Default: up to 4 for a small log on a CPU, and otherwise 1."
     flags.DEFINE_integer("workers", None, text, lower_bound=1, flag_values=values)
     flags.DEFINE_bool("dry_run", False, "Lists the runs and their state, and does nothing.", flag_values=values)

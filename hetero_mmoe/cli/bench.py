@@ -29,17 +29,19 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, text, flag_values=values)
     flags.DEFINE_float("seconds", 2.0, "The least time to repeat each measurement for.", 0, 3600, flag_values=values)
     flags.DEFINE_list(
-        "lengths", "64,256,1024,4096,16384", "attention, serve: the numbers of events.", flag_values=values
+        "lengths", "64,256,1024,4096,16384", "attention, serve: the history lengths to time.", flag_values=values
     )
     flags.DEFINE_list("imports", "", "attention: files or modules that register kinds of your own.", flag_values=values)
-    text = "attention: those to compare, such as mla,mha,hstu,one_pass. Default: all, with yours."
+    text = "attention: the kinds to compare, such as mla,mha,hstu,one_pass. Default: all, with yours."
     flags.DEFINE_list("kinds", "", text, flag_values=values)
     flags.DEFINE_integer("width", 32, "attention: the tokens' width.", 1, 2**14, flag_values=values)
     flags.DEFINE_integer("heads", 2, "attention: the number of heads.", 1, 2**14, flag_values=values)
     flags.DEFINE_list("latents", "4,8,32", "attention: the numbers of MLA's latents.", flag_values=values)
-    flags.DEFINE_list("candidates", "1,10,100,500,1000", "serve: the numbers of candidates.", flag_values=values)
-    flags.DEFINE_integer("requests", 10_000, "serve: how many go over HTTP.", lower_bound=0, flag_values=values)
-    flags.DEFINE_string("only", None, "train, select, all: only what has this text in its name.", flag_values=values)
+    flags.DEFINE_list("candidates", "1,10,100,500,1000", "serve: the candidates in a request.", flag_values=values)
+    text = "serve: how many requests go over HTTP."
+    flags.DEFINE_integer("requests", 10_000, text, lower_bound=0, flag_values=values)
+    text = "train, select, all: times only the cases whose names have this text."
+    flags.DEFINE_string("only", None, text, flag_values=values)
     text = "all: the Python of an environment with another release, which takes turns with this one."
     flags.DEFINE_string("against", None, text, flag_values=values)
     text = "all: times only a default run on this description or dataset, in place of the made-up inputs."

@@ -17,7 +17,7 @@ _PARTS = {
 
 
 def define(values: flags.FlagValues) -> None:
-    text = "Deletes it all, but for data that is being prepared. Workdirs keep their own."
+    text = "Empties the cache, except for data that is being prepared. Trained models do not need it."
     flags.DEFINE_boolean("clear", False, text, flag_values=values)
 
 

@@ -30,12 +30,12 @@ def define(values: flags.FlagValues) -> None:
     text = "With --score: the date, or the column, that its dates count back from. Default: worked out from the table."
     flags.DEFINE_string("as_of", None, text, flag_values=values)
     flags.DEFINE_list("carry", None, "With --score: columns to copy into the list.", flag_values=values)
-    flags.DEFINE_enum("format", None, ["csv", "xlsx"], "with --score: the list's format.", flag_values=values)
+    flags.DEFINE_enum("format", None, ["csv", "xlsx"], "With --score: the list's format.", flag_values=values)
     text = "With --score: the money to spend at `contact_cost`, or else the number of contacts."
     flags.DEFINE_float("budget", None, text, lower_bound=1e-9, upper_bound=1e15, flag_values=values)
     text = "With --score, for a campaign on events: the table of people's attributes."
     flags.DEFINE_string("attributes", None, text, flag_values=values)
-    text = "In place of --pipeline: a table of what happened, to set a past list against."
+    text = "In place of --pipeline: a table of actual outcomes, to evaluate a past list against."
     flags.DEFINE_string("judge", None, text, flag_values=values)
     text = "With --judge: the list, or the folder that --score wrote. Default: the workdir's own."
     flags.DEFINE_string("list", None, text, flag_values=values)

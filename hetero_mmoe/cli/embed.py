@@ -12,10 +12,10 @@ REQUIRED = ("input", "column", "output")
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("input", None, "A table.", flag_values=values)
+    flags.DEFINE_string("input", None, "The table with the text.", flag_values=values)
     text = "The column of text; may be repeated, to join several. The vectors are called COLUMN_vector."
     flags.DEFINE_multi_string("column", None, text, flag_values=values)
-    flags.DEFINE_string("output", None, "A .parquet, .csv or .csv.gz file.", flag_values=values)
+    flags.DEFINE_string("output", None, "The .parquet, .csv or .csv.gz file to write.", flag_values=values)
     text = "A sentence encoder: NAME or NAME@REVISION on Hugging Face, or a folder. The default is for English."
     flags.DEFINE_string("model", "sentence-transformers/all-MiniLM-L6-v2", text, flag_values=values)
     settings.define_notation(values)

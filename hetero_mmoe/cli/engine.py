@@ -10,7 +10,7 @@ from hetero_mmoe.errors import InputError
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_enum("engine", "local", ["local", "spark"], "what does the work.", flag_values=values)
+    flags.DEFINE_enum("engine", "local", ["local", "spark"], "The engine that does the work.", flag_values=values)
     flags.DEFINE_string("master", None, "Spark's master URL. Without one, Spark runs locally.", flag_values=values)
 
 

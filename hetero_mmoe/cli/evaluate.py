@@ -1,4 +1,4 @@
-"""Scores a trained ranker on validation and test rows, and writes an HTML report."""
+"""Evaluates a trained model on validation and test rows, and writes an HTML report."""
 
 from absl import flags
 

@@ -12,7 +12,7 @@ REQUIRED = ("workdir", "output")
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
-    flags.DEFINE_string("output", None, "A new folder.", flag_values=values)
+    flags.DEFINE_string("output", None, "A new folder for the export.", flag_values=values)
     settings.define_tables(values)
 
 

@@ -1,4 +1,4 @@
-"""Scores a table of candidates: a row for each input row, in order, and a p_<task> column for each task."""
+"""Scores a table of candidates: a row for each input row, in order, and a p_TASK column for each task."""
 
 from absl import flags
 
@@ -11,8 +11,9 @@ REQUIRED = ("workdir", "input", "output")
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
-    flags.DEFINE_string("input", None, "Rows like the impressions. Labels are not needed.", flag_values=values)
-    flags.DEFINE_string("output", None, "A .csv, .csv.gz or .parquet file.", flag_values=values)
+    text = "A table with the impressions' columns. Labels are not needed."
+    flags.DEFINE_string("input", None, text, flag_values=values)
+    flags.DEFINE_string("output", None, "A .csv, .csv.gz or .parquet file for the scores.", flag_values=values)
     text = "A table of events, or a log of labelled impressions; may be repeated. Histories then come from these "
     text += "alone. Default: the data that the model was trained on."
     flags.DEFINE_multi_string("events", [], text, flag_values=values)

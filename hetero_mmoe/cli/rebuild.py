@@ -1,4 +1,4 @@
-"""Builds the states of all users of a workdir's log for `serve`, and gives that model's exports the log."""
+"""Stores the states of all users in a workdir's log for `serve`, and the events that the model's exports need."""
 
 from absl import flags
 
@@ -11,7 +11,7 @@ REQUIRED = ("workdir", "states")
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The folder that `train` wrote.", flag_values=values)
-    text = "Tells the database that the workdir's log is its own, where it has refused the model."
+    text = "Overrides the check that refuses a model whose log seems to differ from the one in --states."
     flags.DEFINE_bool("same_log", False, text, flag_values=values)
     settings.define_states(values)
     settings.define_tables(values)

@@ -19,7 +19,7 @@ def define(values: flags.FlagValues) -> None:
     text = "A .csv, .csv.gz or .parquet file, which gets the columns user, rank, item and score."
     flags.DEFINE_string("output", None, text, flag_values=values)
     flags.DEFINE_integer("k", 10, "The number of items for each user or item.", lower_bound=1, flag_values=values)
-    text = "A table with the description's `user` column. Default: all users that have events."
+    text = "A table of the users to recommend for, in the `user` column. Default: all that have events."
     flags.DEFINE_string("users", None, text, flag_values=values)
     text = "A table of events; may be repeated. Histories then come from these alone. "
     text += "Default: all the events of the data that the model was trained on."

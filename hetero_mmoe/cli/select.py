@@ -17,24 +17,24 @@ REQUIRED = ("input", "target", "output")
 _LISTS = {
     "categorical": "Columns of numbers that stand for categories. Text needs no declaring.",
     "numeric": "Columns of quantities that would be read as dates or as categories.",
-    "keep": "Columns to pick first, whatever their merit.",
-    "exclude": "Columns never to pick. Lists may have patterns, such as 'after_*'.",
+    "keep": "Columns to pick first, in this order. They count towards --k.",
+    "exclude": "Columns never to pick. All lists of columns take patterns, such as 'after_*'.",
 }
 _WORDS = {
-    "method": "MID, MIQ, FCD, FCQ, FRQ, RFCQ, RFRQ or RF.",
-    "relevance": "In place of the method's: f, t, mi, mi_knn, forest, or a model such as logistic_regression.",
-    "redundancy": "In place of the method's: pearson, mi, rdc, hsic or none.",
-    "combine": "In place of the method's: quotient or difference.",
-    "task": "classification or regression, if the target's values would mislead.",
+    "method": "The mRMR method: MID, MIQ, FCD, FCQ, FRQ, RFCQ, RFRQ or RF.",
+    "relevance": "Replaces the method's relevance: f, t, mi, mi_knn, forest, or a model such as logistic_regression.",
+    "redundancy": "Replaces the method's redundancy: pearson, mi, rdc, hsic or none.",
+    "combine": "Replaces how the method combines relevance and redundancy: quotient or difference.",
+    "task": "classification or regression. With auto, the target's values decide.",
     "treatment": "The column of each person's group in an experiment. The picks are then those that change the effect.",
     "control": "With --treatment: its value for no contact, unless that is 0, false, no or control.",
 }
 _COUNTS = {
     "k": "How many columns to pick.",
-    "bins": "Quantile bins of a number, for mutual information.",
-    "sample": "Down-sample to this many rows, stratified by the target.",
-    "max_rows": "The most rows for the measures that do not merge, such as a forest or RDC.",
-    "seed": "For sampling and the random measures.",
+    "bins": "The number of quantile bins for mutual information, up to 64.",
+    "sample": "Down-samples to this many rows, stratified by the target.",
+    "max_rows": "The size of the sample for measures that cannot use all rows, such as a forest or RDC.",
+    "seed": "The seed of samples, forests and random features.",
 }
 _SKIPPED_SHOWN = 5
 
@@ -52,8 +52,9 @@ def define(values: flags.FlagValues) -> None:
         flags.DEFINE_list(name, [], text, flag_values=values)
     for name, text in _COUNTS.items():
         flags.DEFINE_integer(name, getattr(SelectionSettings, name), text, flag_values=values)
-    flags.DEFINE_bool("balance", False, "With --sample: equal classes, as far as they go.", flag_values=values)
-    text = "The least that a pair's redundancy counts in a quotient."
+    text = "With --sample: draws equally from each class, as far as the rare ones allow."
+    flags.DEFINE_bool("balance", False, text, flag_values=values)
+    text = "The least redundancy of a pair in a quotient. Raise it if weak columns win by being uncorrelated."
     flags.DEFINE_float("floor", SelectionSettings.floor, text, flag_values=values)
     define_notation(values)
     engine.define(values)

@@ -15,9 +15,9 @@ REQUIRED = ("workdir", "host", "states")
 def define(values: flags.FlagValues) -> None:
     text = "A workdir or an export. To swap models, name a link, point it elsewhere, and POST /reload."
     flags.DEFINE_string("workdir", None, text, flag_values=values)
-    text = "An address that other machines reach needs a token in HETERO_MMOE_TOKEN."
+    text = "The address to listen on. One that other machines reach needs a token in HETERO_MMOE_TOKEN."
     flags.DEFINE_string("host", "127.0.0.1", text, flag_values=values)
-    flags.DEFINE_integer("port", 8000, "0 takes a free one.", 0, 65535, flag_values=values)
+    flags.DEFINE_integer("port", 8000, "The port to listen on. 0 takes a free one.", 0, 65535, flag_values=values)
     text = "Serves an export that `rebuild` has not given its log: users then have only the events that are posted."
     flags.DEFINE_bool("without_log", False, text, flag_values=values)
     settings.define_states(values)

@@ -14,16 +14,16 @@ if TYPE_CHECKING:
     from hetero_mmoe.config import Config
 
 _PREFIX = "config."
-OVERRIDE_HELP = "Overrides one key, with or without --config. docs/configuration.md lists them."
+OVERRIDE_HELP = "Sets one config key, with or without --config. docs/reference/config.md lists them."
 
 
 def define_config(values: flags.FlagValues) -> None:
-    text = "A Python file whose get_config() returns a ConfigDict. F.py:ARG passes it an argument."
+    text = "A Python file whose get_config() returns a ConfigDict. FILE.py:ARG passes it an argument."
     flags.DEFINE_string("config", None, text, flag_values=values)
 
 
 def define_data(values: flags.FlagValues, default: str | None) -> None:
-    text = "A description (F.yaml), or a name from docs/datasets.md, such as simulator or movielens_1m."
+    text = "A description's YAML file, or a name from docs/datasets.md, such as simulator or movielens_1m."
     flags.DEFINE_string("data", default, text, flag_values=values)
     flags.DEFINE_string("data_dir", None, "The folder that holds the data's files.", flag_values=values)
 
@@ -31,9 +31,9 @@ def define_data(values: flags.FlagValues, default: str | None) -> None:
 def define_notation(values: flags.FlagValues) -> None:
     text = "point or comma: the decimal mark, where a column has only cells like 1,234."
     flags.DEFINE_string("decimal", None, text, flag_values=values)
-    text = "day_first or month_first, where a column has only cells like 03/04/2024."
+    text = "day_first or month_first: the order in dates, where a column has only cells like 03/04/2024."
     flags.DEFINE_string("dates", None, text, flag_values=values)
-    text = "That of text files, if it is not UTF-8: cp1252, cp1251, utf-16 and so on."
+    text = "The encoding of text files, if it is not UTF-8: cp1252, cp1251, utf-16 and so on."
     flags.DEFINE_string("encoding", None, text, flag_values=values)
     text = "The character between cells, or tab or space, where the header does not show it."
     flags.DEFINE_string("separator", None, text, flag_values=values)

@@ -1,4 +1,4 @@
-"""Trains a ranker, and prints its metrics. Run again, or with --workdir alone, it resumes."""
+"""Trains a model, and prints its metrics. Run again, or with --workdir alone, it resumes."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,15 +24,17 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("init_from", None, text, flag_values=values)
     text = "With --init_from: a table with the user column. Those users are erased from both logs."
     flags.DEFINE_string("forget", None, text, flag_values=values)
-    text = "With --init_from: trains even on a day whose labels the starting model finds wildly unlikely."
+    text = "With --init_from: trains even if the new labels seem broken, as judged by the starting model."
     flags.DEFINE_bool("insist", False, text, flag_values=values)
     settings.define_data(values, "simulator")
-    values["data"].help += " A run that is resumed has its own."
+    values["data"].help += " A resumed run keeps its data."
     settings.define_config(values)
     text = "For a run of several processes: HOST:PORT of process 0, or `auto` to let JAX detect the cluster."
     flags.DEFINE_string("coordinator", None, text, flag_values=values)
-    flags.DEFINE_integer("processes", None, "How many there are.", lower_bound=1, flag_values=values)
-    flags.DEFINE_integer("process_id", None, "Which this is, from 0.", lower_bound=0, flag_values=values)
+    text = "With --coordinator: the number of processes."
+    flags.DEFINE_integer("processes", None, text, lower_bound=1, flag_values=values)
+    text = "With --coordinator: the index of this process, from 0."
+    flags.DEFINE_integer("process_id", None, text, lower_bound=0, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:

@@ -1,4 +1,4 @@
-"""The keys of a description file, and the rules among them. docs/data.md explains each."""
+"""The keys of a description file, and the rules among them. docs/reference/description.md is made from them."""
 
 import datetime
 import re
@@ -44,18 +44,43 @@ Kinds = dict[Annotated[str, AfterValidator(_not_derived)], Literal["id", "ids", 
 
 
 class SideTableKeys(TableKeys):
+    """An entry of `tables`.
+
+    Attributes:
+        key: The columns to join on. They may come from an earlier side table.
+        time: The column that says when each row became known. A key may then have several versions, and an impression
+            or an event gets the latest one before it.
+    """
+
     key: Texts
     time: str | None = None
 
 
 class HistoryKeys(Schema):
+    """The keys under `history`.
+
+    Attributes:
+        events: The table of users' events, which has the `user` and `time` columns.
+        engagement: The events' column for the type of action, such as click or order.
+        from_impressions: Whether earlier impressions are events too, with their positive tasks as the engagement. The
+            default is true if there are no `events`.
+        features: The features that events have too. The default is all of kind `id` or `ids`, except the user.
+        outcomes: Columns that only a past event has, such as a rating or the time watched, each with its kind.
+        delay: How long an event takes to reach your serving system. If it is not set, events are known at once, but an
+            earlier impression's outcomes, and its labels that have no `time` or `window`, only a day later.
+        lists: For rows that bring their own history, in place of `events`: each column of lists, with the `id` or
+            `number` field that it lists, such as `{item_history: item_id}`.
+        latest: The end of each list that holds the most recent event.
+        padding: The ids that only pad the lists, such as `0`.
+    """
+
     events: TableKeys | None = None
     engagement: str | None = None
     from_impressions: bool | None = None
     features: Texts | None = None
     outcomes: Kinds = {}
     delay: Duration | None = None
-    lists: dict[str, str] = {}  # column -> the field that it lists
+    lists: dict[str, str] = {}
     latest: Literal["first", "last"] = "last"
     padding: Texts = ()
 
@@ -72,6 +97,25 @@ class HistoryKeys(Schema):
 
 
 class TaskKeys(Schema):
+    """An entry of `tasks`.
+
+    Attributes:
+        kind: What is predicted: a binary label, an amount of 0 or more, or the item of the user's next event.
+        label: The column of 0/1, true/false, yes/no or amounts. Every task but `next_item` needs one.
+        given: A binary task that this one is conditional on. This one is trained and evaluated only where that one is
+            positive.
+        window: The attribution window: how long the label takes to become final. Rows whose window is still open do not
+            count for the task.
+        positive: The label's values that count as positive, in any letter case.
+        at_least: The least numeric label that counts as positive.
+        truth: In a simulated log, the column with the true probability. Reports then show the best attainable metrics.
+        time: The column that says when a positive label became known.
+        time_format: The format of that column, if it differs from the table's.
+        engagement: For `next_item`, the values of `history.engagement` whose events are predicted. The default is all.
+            Other events are still read as history.
+        repeats: For `next_item`, whether an item that the user has already had may be predicted and recommended again.
+    """
+
     kind: Literal["binary", "number", "next_item"] = "binary"
     label: str = ""
     given: str | None = None
@@ -100,7 +144,14 @@ class TaskKeys(Schema):
 
 
 class SplitKeys(Schema):
-    """A share or a time arrives as a table's `path`."""
+    """The keys under `split`. A share or a time arrives as a table's `path`.
+
+    Attributes:
+        valid: The validation rows: a table, the time at which they start, or their share of the rows.
+        test: The test rows, given in the same way as `valid`. One table that is named for both is halved at random.
+        per_user: Applies the shares to each user's own rows. One user's training rows may then be later than another's
+            test rows.
+    """
 
     valid: TableKeys | None = None
     test: TableKeys | None = None
@@ -118,6 +169,33 @@ def _named_split(content: Any) -> Any:
 
 
 class DescriptionKeys(LogNotation):
+    """The top-level keys.
+
+    Attributes:
+        impressions: The table with a row for each item shown, and its labels. It is required unless the only task is
+            `next_item`.
+        user: The column of user ids. Histories of events and GAUC need it.
+        time: The column of times. Histories of events and a split by time need it.
+        calendar: The features that are derived from `time`. In a log of one week, leave out the weekday, which only
+            identifies a date.
+        tables: Side tables, such as the items' attributes, which are joined to impressions and events.
+        features: The model's input columns, each with its kind. A cell comes from the row's own table, or from a side
+            table if it is missing there. Only a `next_item` task can do without features.
+        item: The `id` feature that is ranked. A `next_item` task needs it. Otherwise the default is the id with the
+            most values, among those that events have too.
+        history: Where users' histories come from. Without it, the model reads none.
+        tasks: What to predict, by name. At least one task is required.
+        weight: A column of row weights for the losses and metrics, as a down-sampled log needs.
+        split: The validation and test rows. The default is the last two tenths by time, or random tenths if there is no
+            `time`. For a `next_item` task alone, `split: leave_one_out` holds out each user's last two instants with an
+            event to predict.
+        request: The column that identifies rows that were ranked together, for NDCG and MRR. The default is one user at
+            one instant.
+        training_only: Columns, such as the position, that explain labels in training and are not needed for scoring.
+            Each is an `id`, unless `features` declares it a `number`.
+        keep: Features to keep although the leak check finds that they give away a label.
+    """
+
     impressions: TableKeys | None = None
     user: str | None = None
     time: str | None = None

@@ -20,7 +20,17 @@ Frames = Mapping[str, FrameTable]
 
 
 class CommonNotation(Schema):
-    """The settings that every command takes."""
+    """The settings that every command takes.
+
+    Attributes:
+        decimal: The decimal mark. It is needed only where all of a column's cells are ambiguous, like `1,234`.
+        dates: The order of day and month. It is needed only where all of a column's cells are ambiguous, like
+            `03/04/2024`.
+        encoding: The encoding of text files, such as `cp1252` or `utf-16`. The default is UTF-8, and no other is
+            guessed.
+        separator: The character between cells, or `tab` or `space`. By default it is found from the header.
+        missing: The spellings that mean an empty cell, in place of the usual ones such as `NULL` and `N/A`.
+    """
 
     decimal: Literal["point", "comma"] | None = None
     dates: Literal["day_first", "month_first"] | None = None
@@ -50,6 +60,19 @@ Timezone = Annotated[str, pydantic.AfterValidator(_check_zone)]
 
 
 class LogNotation(CommonNotation):
+    """The further settings that a description takes, for all of its tables or for one.
+
+    Attributes:
+        list_separator: The characters, or `space`, between the ids in one cell. By default they are the comma, the
+            semicolon, the vertical bar and Hive's Ctrl-B.
+        time_format: A `strptime` pattern, or the unit of numeric times: `s`, `ms`, `us`, `ns` or a spreadsheet's
+            `days`. The default, `auto`, finds it from the cells.
+        timezone: The IANA zone of times with no offset, of the split's times, and of the hour and weekday features. The
+            default is UTC, but it is required if only some times have an offset.
+        exact_ids: Columns whose ids are taken as written, and never matched to another spelling, as `007` might be to
+            `7`.
+    """
+
     list_separator: str | None = None
     time_format: str | None = None
     timezone: Timezone | None = None
@@ -57,7 +80,13 @@ class LogNotation(CommonNotation):
 
 
 class TableKeys(LogNotation):
-    """The path alone may stand for the mapping."""
+    """The path alone may stand for the mapping.
+
+    Attributes:
+        path: A file, a folder, a glob or `tfds:NAME[@SPLIT]`. It is relative to `--data_dir`, or else to the
+            description.
+        columns: The names of all columns, for a file with no header.
+    """
 
     path: str
     columns: Texts = ()

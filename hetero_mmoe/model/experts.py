@@ -35,7 +35,7 @@ class Mlp(Expert):
 
     Attributes:
         hidden: The width of each layer.
-        activation: In place of relu. `prelu` learns each layer's slope below zero, and `leaky_relu` has 0.01 there.
+        activation: The activation. `prelu` learns each layer's slope below zero, and `leaky_relu` has 0.01 there.
         dropout: The rate of dropout after each layer, in training.
 
     Example:
@@ -91,7 +91,11 @@ class Dcn(Expert):
 
 @register_expert("dcn")
 class LowRankDcn(Dcn):
-    """The ranker's cross network. Its input is all the fields, so by default its matrices have a low rank."""
+    """The ranker's cross network. Its input is all the fields, so by default its matrices have a low rank.
+
+    Attributes:
+        rank: The rank of each cross layer's matrix. 0 is a full matrix.
+    """
 
     rank: Annotated[int, Range(0)] = 32
 

@@ -1,4 +1,4 @@
-"""An experiment: a base config, variants of it, and what to compare. docs/experiments.md has the keys."""
+"""An experiment: a base config, its variants, and what to compare. Its keys make docs/reference/experiment.md."""
 
 import dataclasses
 import itertools
@@ -42,8 +42,45 @@ _Seeds = Annotated[int, Field(ge=0, le=1000)]
 _Published: Any = Literal[*METRICS, *(f"{metric}_gain" for metric in METRICS)]
 
 
-class _Keys(Schema):
-    """Those of an experiment file."""
+class ExperimentKeys(Schema):
+    """The keys of an experiment file.
+
+    Attributes:
+        title: The start of each table's caption.
+        note: A remark under the tables.
+        label: The leaderboard's LaTeX label, which the other tables' labels start with. By default it is `tab:` and the
+            title.
+        data: A dataset's name, a description's path relative to this file, a description as a dict, or a function that
+            fills a folder and returns one.
+        logs: In place of `data`: several datasets by name, on each of which the whole experiment runs.
+        base: The config that all variants start from.
+        variants: Each variant's name, with the config keys that it changes. Variants share their seeds and rows, so
+            none may change `seed` or `simulator.*`.
+        grid: Config keys, each with a list of values. Every variant runs at every point, under a name such as `mean,
+            history_length=16`.
+        search: Keys to tune, each with a list of values or a range: `low`, `high` and optionally `log`. Integer ends
+            give integers, unless the config key takes fractions. For a key of LightGBM or ALS, write `0.0` to get
+            fractions. `train.task_weights` cannot be tuned, since it changes what the loss means.
+        trials: The number of tuning trials for each variant.
+        untuned: Variants that are not tuned.
+        reference: The variant that the others are compared with. By default it is the first.
+        against: Other references for some variants, as `{variant: reference}`.
+        seeds: The number of seeds for each variant, counted from `base.seed`.
+        primary: Comparisons that are declared in advance, each as `(variant, against, task)`. They are on AUC, unless a
+            fourth item names `gauc`, `logloss`, `rmse`, `mae`, `ndcg@10`, `hr@10` or `mrr`.
+        primary_seeds: The number of seeds for the variants in `primary`, if it is more than `seeds`.
+        split: The rows to evaluate on. Use `valid` while you are still choosing: the results then hold nothing of the
+            test rows.
+        columns: The leaderboard's columns: metrics, `sd`, `parameters`, `table_parameters`, `flops`,
+            `flops_per_candidate`, `rows_per_s` and `mean_rank`. `LOG/auc`, `TASK/auc` and `LOG/TASK/auc` narrow a
+            metric down.
+        details: Further tables. `experts` has gate use and expert correlation. `items` has memory, hash collisions, and
+            the metrics on items unseen in training.
+        along: A key of `grid`, along which the figures of cost and size draw lines.
+        published: Others' figures to show beside yours, as `{variant: {task: {"auc": 0.9}}}`. A metric's name may end
+            in `_gain`.
+        published_by: The name under which the tables show those figures.
+    """
 
     model_config = {"coerce_numbers_to_str": True}
 
@@ -72,7 +109,22 @@ class _Keys(Schema):
 
 
 class LogKeys(Schema):
-    """Those of an entry of `logs`. The experiment's schema checks the values that replace its own."""
+    """The keys of an entry of `logs`. The experiment's schema checks the values that replace its own.
+
+    Attributes:
+        data: The dataset, in any form that the experiment's `data` takes. By default it is the entry's name.
+        data_dir: The folder of its files, relative to `--data_dir`, or else to the experiment's file. With
+            `--data_dir`, a public dataset's folder is by default its name.
+        base: Config keys that replace those of the experiment's `base` on this dataset.
+        variants: Further changes to some variants on this dataset.
+        without: Variants that are not run on this dataset.
+        seeds: Replaces the experiment's `seeds`.
+        trials: Replaces the experiment's `trials`.
+        primary: This dataset's primary comparisons. They name tasks, so an experiment with `logs` has them only here.
+        published: This dataset's published figures, which likewise stand only here.
+        published_by: Replaces the experiment's `published_by`.
+        note: A remark under this dataset's tables.
+    """
 
     data: Any = None
     data_dir: str | Path = ""
@@ -89,7 +141,7 @@ class LogKeys(Schema):
 
 def default_experiment() -> ConfigDict:
     """Returns the defaults, for an experiment file to edit. `base` is a config; other dicts stay dicts, in order."""
-    return ConfigDict(dict(_Keys()) | {"base": default_config()}, type_safe=False, convert_dict=False)
+    return ConfigDict(dict(ExperimentKeys()) | {"base": default_config()}, type_safe=False, convert_dict=False)
 
 
 class Contrast(NamedTuple):
@@ -142,7 +194,7 @@ def parse(written: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any],
     """Returns the checked experiment. `overrides` change the base config, and `replaced` its own keys."""
     if "variants" not in written and "grid" not in written:
         raise InputError("The file is no experiment: it has no `variants`. docs/experiments.md shows one.")
-    keys = _Keys.checked(to_plain(written) | replaced, "The experiment")
+    keys = ExperimentKeys.checked(to_plain(written) | replaced, "The experiment")
     base = flatten(keys.base) | dict(overrides)
     deltas = _list_deltas(keys)
     note = keys.note
@@ -197,7 +249,7 @@ def leave_out(experiment: Experiment, reasons: dict[str, str]) -> Experiment:
     )
 
 
-def _needs_joint(keys: _Keys, base: dict[str, Any], deltas: dict[str, Any]) -> bool:
+def _needs_joint(keys: ExperimentKeys, base: dict[str, Any], deltas: dict[str, Any]) -> bool:
     """Returns whether a variant that names no encoder may get an attention that the default one does not have."""
     searched = flatten(keys.search).get("model.attention")
     for delta in deltas.values():
@@ -214,7 +266,7 @@ def _has_encoder_of_preset(settings: dict[str, Any]) -> bool:
     return preset is not None and "model.encoder" in preset.settings
 
 
-def _check_names(keys: _Keys, variants: dict[str, Variant]) -> None:
+def _check_names(keys: ExperimentKeys, variants: dict[str, Variant]) -> None:
     for one, other in itertools.combinations(variants.values(), 2):
         if one.folder == other.folder:
             raise InputError(f"The variants {one.name!r} and {other.name!r} would share a folder. Rename one.")
@@ -248,7 +300,7 @@ def folders_of(variants: Iterable[str]) -> dict[str, str]:
     return folders
 
 
-def _list_deltas(keys: _Keys) -> dict[str, dict[str, Any]]:
+def _list_deltas(keys: ExperimentKeys) -> dict[str, dict[str, Any]]:
     """Returns the changes of every variant at every point of the grid, by name."""
     named = keys.variants
     grid = flatten(keys.grid)
@@ -312,7 +364,7 @@ def with_settings(variant: Variant, more: dict[str, Any]) -> Variant:
     )
 
 
-def _add_searches(variants: dict[str, Variant], keys: _Keys, usual: dict[str, Any]) -> dict[str, Variant]:
+def _add_searches(variants: dict[str, Variant], keys: ExperimentKeys, usual: dict[str, Any]) -> dict[str, Variant]:
     """Returns the variants to tune, each with the keys of its learner that it does not set itself."""
     space = checked_space(keys.search, usual)
     tuned = {}

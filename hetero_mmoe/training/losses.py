@@ -130,7 +130,12 @@ class Esmm(Loss):
 
 @register_loss("listwise")
 class Listwise(Loss):
-    """The conditional loss, which keeps the scores calibrated, plus `weight` times a softmax over each request."""
+    """The conditional loss, which keeps the scores calibrated, plus `weight` times a softmax over each request.
+
+    Attributes:
+        weight: The weight of the softmax over each request, beside the pointwise loss.
+        max_request_rows: A request with more rows than this is split.
+    """
 
     weight: Annotated[float, Range(0)] = 1.0
     max_request_rows: Annotated[int, Range(2)] = 128

@@ -103,7 +103,12 @@ class Optimizer:
 
 @register_optimizer("adamw")
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay.
+
+    Attributes:
+        b1: The decay of the gradients' moving average.
+        b2: The decay of the squared gradients' moving average.
+    """
 
     b1: Annotated[float, Range(0, 0.99999)] = 0.9
     b2: Annotated[float, Range(0, 0.99999)] = 0.999
@@ -118,7 +123,7 @@ class Muon(Optimizer):
 
     Attributes:
         momentum: The decay of the gradients' moving average.
-        iterations: Of Newton-Schulz, which orthogonalises that average.
+        iterations: The number of Newton-Schulz iterations that orthogonalise the momentum.
         rms: The root mean square of a matrix's update, in learning rates. AdamW's is about 0.2, so one rate suits both.
     """
 

@@ -17,10 +17,11 @@ def test_commands_have_real_flags_and_keys_and_links_have_targets(page, here):
         resolve(settings.overrides(values))
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
         target = PAGES[page].parent / file if file else PAGES[page]
-        assert target.exists()
+        assert target.exists(), f"{page} links to {file}, which is missing."
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in anchors, f"{page} links to {file}#{anchor}, which is no heading."
 
 
 @pytest.mark.slow

@@ -29,14 +29,14 @@ from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.tabular.estimators import fit_forest
 
 CLASSIFIERS = {kind.replace("_", " ").replace("bayes", "Bayes"): kind for kind in MODELS[:3]}
-_OPTIONS = ("k", "method", "relevance", "redundancy", "combine", "bins", "floor", "max_rows")
+OPTIONS = ("k", "method", "relevance", "redundancy", "combine", "bins", "floor", "max_rows")
 _SIZES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 100, 200)
 _SHARE = 0.8
 
 
 def tasks(variant: Variant, store: Store) -> list[str]:
     SelectionSettings(
-        **{check_choice("An option of `selection`", key, _OPTIONS): value for key, value in variant.options.items()}
+        **{check_choice("An option of `selection`", key, OPTIONS): value for key, value in variant.options.items()}
     )
     if not store.description.tasks[0].is_binary:
         raise InputError("A selection is for the first task, which must be binary.")
