@@ -122,7 +122,7 @@ class SharedKeys(CommonNotation):
         budget: The money to spend on contacts. Without `contact_cost`, it is the number of contacts.
         categorical: Numeric columns that stand for categories.
         numeric: Columns of quantities that would otherwise be read as dates or categories.
-        keep: Columns that are always selected, even if the leak check objects.
+        keep: Columns that are selected first, even if the leak check objects.
         exclude: Columns that are never features, by name or by a pattern such as `refund_*`. The id, the split's column
             and all targets' labels need not be listed.
         split: How the rows are divided into training, validation and test rows.
