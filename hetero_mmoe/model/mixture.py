@@ -139,6 +139,9 @@ class HeteroMMoE(Mixture):
 
         logit_t = sum_e softmax(gate_t(x))_e tower_t(norm(P_e expert_e(x)))
 
+    It does not distil the mixture into each expert, or keep several members of a kind that share weights. Neither was
+    better on every log, and members multiply the experts' cost.
+
     Attributes:
         experts: Any number and mix. Each gets a vector for every field.
         tasks: The number of logits.
