@@ -4,7 +4,7 @@
 
 A ranker and a recommender are trained for two steps on a made-up log, and 200,000 events are then posted for its
 20,000 users. The service's parts are called without HTTP, which adds a constant. Give it an empty database.
-docs/service.md has the results.
+docs/serving.md has the results.
 """
 
 import argparse

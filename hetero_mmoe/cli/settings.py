@@ -37,7 +37,7 @@ def define_notation(values: flags.FlagValues) -> None:
     flags.DEFINE_string("encoding", None, text, flag_values=values)
     text = "The character between cells, or tab or space, where the header does not show it."
     flags.DEFINE_string("separator", None, text, flag_values=values)
-    text = "The spellings that mean an empty cell, in place of the usual ones: --missing=?,NULL."
+    text = "Spellings that mean an empty cell: --missing=?,NULL. Numbers, dates and labels keep the usual ones too."
     flags.DEFINE_list("missing", None, text, flag_values=values)
 
 

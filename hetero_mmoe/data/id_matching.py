@@ -1,7 +1,7 @@
 """Compares a column's new ids with the known ones, and tells a changed spelling from ids that are really new.
 
-docs/ids.md has the rules. A table is judged as a whole by `match_ids`. A request is too short for that, and an id
-must mean the same in every request, so `KnownColumn.respell` judges each id by itself.
+A table is judged as a whole by `match_ids`. A request is too short for that, and an id must mean the same in every
+request, so `KnownColumn.respell` judges each id by itself. docs/reference/files.md gives the reasons.
 """
 
 import functools

@@ -29,7 +29,8 @@ class CommonNotation(Schema):
         encoding: The encoding of text files, such as `cp1252` or `utf-16`. The default is UTF-8, and no other is
             guessed.
         separator: The character between cells, or `tab` or `space`. By default it is found from the header.
-        missing: The spellings that mean an empty cell, in place of the usual ones such as `NULL` and `N/A`.
+        missing: Spellings that mean an empty cell. For numbers, dates and labels they add to the usual ones, such as
+            `NULL` and `N/A`. For ids other than the user's, they replace those.
     """
 
     decimal: Literal["point", "comma"] | None = None

@@ -1,4 +1,4 @@
-"""The assumptions about time that are in force for a log, in words. docs/time.md gives the reasons."""
+"""The assumptions about time that are in force for a log, in words. docs/leaks.md gives the reasons."""
 
 from collections.abc import Iterator
 from pathlib import Path

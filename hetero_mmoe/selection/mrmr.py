@@ -79,7 +79,7 @@ class Loaded(NamedTuple):
 
 
 def select(table: Any, target: Any, k: int = 10, *, spark: Any = None, **settings: Any) -> Selection:
-    """Picks `k` columns that predict `target` and do not repeat each other. docs/selection.md has the `settings`.
+    """Picks `k` columns that predict `target` and do not repeat each other. The `settings` are the flags of `select`.
 
     `table` is a path, an array, or a pandas, Polars, Arrow or Spark table. `target` is a column's name, or its
     values. With `spark`, a session, executors read the path.

@@ -1,4 +1,4 @@
-"""How to select, checked before any row is read. docs/selection.md says what each setting does."""
+"""How to select, checked before any row is read. docs/reference/commands.md has the settings, as flags."""
 
 import numbers
 from dataclasses import dataclass

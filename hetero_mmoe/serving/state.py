@@ -1,4 +1,4 @@
-"""All that a model needs of one user's events, and its form as bytes. docs/serving.md has the layout."""
+"""All that a model needs of one user's events, and its form as bytes. docs/reference/routes.md has the layout."""
 
 import struct
 from dataclasses import dataclass, field

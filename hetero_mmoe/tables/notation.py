@@ -22,7 +22,7 @@ class BadSetting(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Notation:
-    """What is known before a cell is read. docs/tables.md explains the settings; None leaves one to the file."""
+    """What is known before a cell is read. None leaves a setting to the file. See docs/reference/files.md."""
 
     decimal: str | None = None
     dates: str | None = None

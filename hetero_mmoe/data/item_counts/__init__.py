@@ -1,4 +1,4 @@
-"""Item counts: what is happening to an item among all users, as of any time. docs/item_counts.md has the reasons.
+"""Item counts: what is happening to an item among all users, as of any time. docs/model.md has the reasons.
 
 settings.py   what a model counts, and whether its log allows that
 events.py     a log's events, as they are counted

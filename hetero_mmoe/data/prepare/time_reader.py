@@ -1,4 +1,4 @@
-"""Reads a log's columns of times, and says when each thing became known. docs/time.md has the rules."""
+"""Reads a log's columns of times, and says when each thing became known. docs/leaks.md has the rules."""
 
 from collections import Counter
 from typing import NamedTuple
