@@ -42,7 +42,8 @@ def limit_thread_pools() -> None:
 def use_fewer_cores(cores: int) -> None:
     """Leaves the other cores to other processes. It must come before JAX is first used."""
     for variable in ("LOKY_MAX_CPU_COUNT", "OMP_NUM_THREADS", "PJRT_NPROC"):  # the first is joblib's
-        os.environ[variable] = str(cores)
+        limit = os.environ.get(variable, "")
+        os.environ[variable] = str(min(cores, int(limit)) if limit.isdecimal() else cores)
     usable_cores.cache_clear()
     limit_thread_pools()
 

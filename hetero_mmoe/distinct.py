@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Int64, Shaped
+from jaxtyping import Int, Int64, Shaped
 
 _PROBED_ROWS = 1024
 _MOST_DISTINCT = 0.95  # of the probed rows
@@ -21,9 +21,9 @@ def find_distinct(values: Shaped[np.ndarray, " rows"]) -> Distinct:
     """Returns what `np.unique` does. Where values repeat, hashing the rows is several times as fast as sorting them."""
     if not _is_worth_hashing(values):
         return Distinct(*np.unique(values, return_inverse=True, return_counts=True))
-    coded = pa.array(values).dictionary_encode()
-    distinct, places = np.unique(coded.dictionary.to_numpy(), return_inverse=True)
-    codes = places.take(coded.indices.to_numpy())
+    unsorted, codes = _encode(values)
+    distinct, places = np.unique(unsorted, return_inverse=True)
+    codes = places.take(codes)
     return Distinct(distinct, codes, np.bincount(codes))
 
 
@@ -33,8 +33,13 @@ def map_distinct(
     """Returns an elementwise `function` of the values. Where they repeat, it is computed once for each."""
     if not _is_worth_hashing(values):
         return function(values)
+    distinct, codes = _encode(values)
+    return function(distinct).take(codes)
+
+
+def _encode(values: Shaped[np.ndarray, " rows"]) -> tuple[Shaped[np.ndarray, " distinct"], Int[np.ndarray, " rows"]]:
     coded = pa.array(values).dictionary_encode()
-    return function(coded.dictionary.to_numpy()).take(coded.indices.to_numpy())
+    return coded.dictionary.to_numpy(), coded.indices.to_numpy()
 
 
 def _is_worth_hashing(values: Shaped[np.ndarray, " rows"]) -> bool:

@@ -215,10 +215,8 @@ def _run_log(values: flags.FlagValues, log: "Log", store: "Store", names: list[s
     _introduce(log)
     chosen_names = {run.variant.name for run in _choose_runs(values, log, names)}
     tunings = [tuning for tuning in log.tunings if tuning.variant.name in chosen_names]
-    # All of the log's runs decide this, and not only the chosen ones, so that all are timed on equally many cores.
-    # A worker should have two runs, or a quick one would leave its cores idle beside a slow one.
-    tasks = len(log.tunings) or len(log.plan_runs()[1]) // 2
-    workers = values.workers or choose_worker_count(store, tasks)
+    _, all_runs = log.plan_runs()
+    workers = values.workers or choose_worker_count(store, all_runs, len(log.tunings))
     with contextlib.closing(WorkerPool(store, values.config, workers)) as pool:
         if tunings:
             from hetero_mmoe.studies.tuning import tune  # an experiment with no search does without Optuna

@@ -17,7 +17,8 @@ def dropout(x: Float[Array, "B F D"], rate: float, seeds: UInt32[Array, " B"]) -
 
     A row's mask follows from its seed alone, so it does not depend on how a batch is split over devices.
     """
-    hashed_positions = jax.lax.optimization_barrier(mix_bits(jnp.arange(x[0].size, dtype=jnp.uint32)))  # once only
+    hashed_positions = mix_bits(jnp.arange(x[0].size, dtype=jnp.uint32))
+    hashed_positions = jax.lax.optimization_barrier(hashed_positions)  # or XLA would hash them again for each row
     is_kept = mix_bits(seeds[:, None] ^ hashed_positions[None]) >= jnp.uint32(rate * 2**32)
     return jnp.where(is_kept.reshape(x.shape), x / (1 - rate), 0)
 

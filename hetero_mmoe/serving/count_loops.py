@@ -2,6 +2,8 @@
 
 Importing this takes half a second, so only a `Server` that counts does. Each loop has one signature, whose arrays may
 be read-only and strided, so no request waits for a compilation.
+
+Numba builds globals into its cached code, and renews that only when this file changes. So settings come as arguments.
 """
 
 import contextlib
@@ -10,10 +12,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from jaxtyping import Float32, Int64, UInt64
+from jaxtyping import Float32, Float64, Int64, UInt64
 from numba.extending import register_jitable
 
-from hetero_mmoe.batch import HALF_LIVES
 from hetero_mmoe.data.batching.totals import NEVER, NO_KEY
 from hetero_mmoe.data.item_counts import features, settings
 
@@ -36,11 +37,12 @@ def _compile(*argument_types: Any) -> Callable[[Callable[..., Any]], Callable[..
     return compile_function
 
 
-_GROUP = (_read(numba.uint64, 1), _read(numba.int64, 2), _read(numba.float32, 3))
+_GROUP = (_read(numba.float64, 1), _read(numba.uint64, 1), _read(numba.int64, 2), _read(numba.float32, 3))
 
 
 @_compile(*_GROUP, _read(numba.int64, 1), _read(numba.uint64, 2), _read(numba.int64, 1), numba.float32[:, :, :])
 def count_group(
+    half_lives: Float64[np.ndarray, " scales"],
     keys: UInt64[np.ndarray, " slots"],
     latest: Int64[np.ndarray, "slots channels"],
     sums: Float32[np.ndarray, "slots channels scales"],
@@ -70,7 +72,7 @@ def count_group(
                 continue
             slot = order[low]
             for scale in range(scales):
-                factor = np.exp2((latest[slot, 0] - times[row]) / 1e6 / HALF_LIVES[scale]) / filled
+                factor = np.exp2((latest[slot, 0] - times[row]) / 1e6 / half_lives[scale]) / filled
                 for channel in range(channels):
                     counts[row, channel, scale] += factor * sums[slot, channel, scale]
             for channel in range(channels):
@@ -82,6 +84,7 @@ def count_group(
 
 @_compile(*_GROUP, _read(numba.uint64, 2), _read(numba.int64, 1), _read(numba.float32, 2))
 def add_events(
+    half_lives: Float64[np.ndarray, " scales"],
     old_keys: UInt64[np.ndarray, " slots"],
     old_latest: Int64[np.ndarray, "slots channels"],
     old_sums: Float32[np.ndarray, "slots channels scales"],
@@ -121,7 +124,7 @@ def add_events(
                 slot = queue[front]
                 keys[slot] = key
             for scale in range(scales):
-                decay = 0.0 if is_new else np.exp2((latest[slot, 0] - times[event]) / 1e6 / HALF_LIVES[scale])
+                decay = 0.0 if is_new else np.exp2((latest[slot, 0] - times[event]) / 1e6 / half_lives[scale])
                 for channel in range(channels):
                     sums[slot, channel, scale] = outcomes[event, channel] + decay * sums[slot, channel, scale]
             for channel in range(channels):

@@ -3,10 +3,13 @@
 import numpy as np
 from jaxtyping import Float32, Int64, UInt64
 
+from hetero_mmoe.batch import HALF_LIVES
 from hetero_mmoe.data.batching.cells import Cells
 from hetero_mmoe.data.batching.counts import Counts, compute_channels, compute_keys, find_counts_shape
 from hetero_mmoe.data.batching.totals import NO_KEY, Totals, find_latest_keys, sum_events_before
 from hetero_mmoe.data.fitted import Fitted
+
+_HALF_LIVES = np.array(HALF_LIVES, float)
 
 KeptCounts = tuple[np.ndarray, ...]
 """What is kept of one user: for each group, its keys and the two arrays of their `Totals`, the least recent first."""
@@ -38,8 +41,10 @@ class UserCounter:
         arrays: KeptCounts = ()
         for group, event_keys in enumerate(self._compute_group_keys(events, len(times))):
             keys, latest, sums = kept[3 * group : 3 * group + 3]
-            add_events = self._loops.add_events if self._capacities[group] else _add_events_without_limit
-            arrays += add_events(keys, latest, sums, event_keys, times, outcomes)
+            if self._capacities[group]:
+                arrays += self._loops.add_events(_HALF_LIVES, keys, latest, sums, event_keys, times, outcomes)
+            else:
+                arrays += _add_events_without_limit(keys, latest, sums, event_keys, times, outcomes)
         return arrays
 
     def compute_counts(self, kept: KeptCounts, candidates: Cells, time: Int64[np.ndarray, " rows"]) -> Counts:
@@ -47,7 +52,7 @@ class UserCounter:
         counts = np.zeros((len(time), *self._shape), np.float32)
         for group, queries in enumerate(self._compute_group_keys(candidates, len(time))):
             keys, latest, sums = kept[3 * group : 3 * group + 3]
-            self._loops.count_group(keys, latest, sums, keys.argsort(), queries, time, counts[:, group])
+            self._loops.count_group(_HALF_LIVES, keys, latest, sums, keys.argsort(), queries, time, counts[:, group])
         return counts
 
     def _compute_group_keys(self, cells: Cells, count: int) -> list[UInt64[np.ndarray, "rows K"]]:

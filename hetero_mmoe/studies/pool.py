@@ -7,12 +7,13 @@ import importlib.util
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from hetero_mmoe.cores import usable_cores
 from hetero_mmoe.data.store import Store
+from hetero_mmoe.studies.runs import Run
 from hetero_mmoe.studies.worker import POLL_SECONDS, Worker
 
 Item = TypeVar("Item")
@@ -21,11 +22,19 @@ _BYTES_OF_A_WORKER = 4 * 10**9
 _MOST_ROWS_AND_EVENTS = 3 * 10**6  # of a log whose runs fit into that memory
 
 
-def choose_worker_count(store: Store, most: int) -> int:
-    """Returns how many runs to do at a time, up to `most`. It is 1 wherever they might crowd each other out."""
+def choose_worker_count(store: Store, runs: Sequence[Run], searches: int) -> int:
+    """Returns how many of a log's `runs` to do at a time. It is 1 wherever they might crowd each other out.
+
+    A table compares their speeds, so once a run has finished, the others get as many cores as it had.
+    """
+    most = searches or len(runs) // 2  # with only one run each, a quick worker's cores would idle beside a slow one
+    finished = next((run for run in runs if run.status == "finished"), None)
+    if finished:
+        most = usable_cores() // finished.record()["machine"]["cores"]
     has_accelerator = any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
     has_chosen_devices = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if has_accelerator or has_chosen_devices or len(store) + len(store.events["time"]) > _MOST_ROWS_AND_EVENTS:
+    is_large = len(store) + store.manifest["summary"]["events"] > _MOST_ROWS_AND_EVENTS
+    if has_accelerator or has_chosen_devices or is_large:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(min(most, usable_cores(), memory // _BYTES_OF_A_WORKER, _MOST_WORKERS), 1)

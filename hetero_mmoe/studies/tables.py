@@ -48,7 +48,7 @@ def warnings(results: _Results, is_brief: bool = False) -> Iterator[str]:
         yield "The runs were made with several versions of the code."
     machines = {(run["machine"]["processor"], run["machine"]["cores"]) for run in runs}
     if len(machines) > 1 or len({run["devices"] for run in runs if "devices" in run}) > 1:
-        yield "The runs had different hardware, so their speeds cannot be compared."
+        yield "The runs had different hardware or --workers, so their speeds cannot be compared."
 
 
 def _describe_failure_to_learn(variant: str, task: str, seed: int | None, auc: float) -> str:

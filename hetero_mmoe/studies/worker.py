@@ -37,7 +37,7 @@ class Worker:
         store: The log's data.
         location: The experiment's file, which may register kinds.
         cores: How many its runs use, if not all.
-        stop: Setting it acts like Ctrl-C, which reaches only the main thread.
+        stop: Once it is set, the run saves and ends. It stands in for Ctrl-C, which only the main thread gets.
     """
 
     def __init__(self, store: Store, location: str, cores: int | None, stop: threading.Event) -> None:
@@ -63,6 +63,8 @@ class Worker:
             connection.recv()
         except (EOFError, ConnectionError):
             self.close()
+            if self._stop.is_set():  # Ctrl-C has reached the child too, before it left the terminal's group
+                raise KeyboardInterrupt from None
         except KeyboardInterrupt:
             process.terminate()
             self.close()

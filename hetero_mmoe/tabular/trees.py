@@ -58,6 +58,7 @@ class Trees:
         return float(next(iter(self._booster.best_score["valid_0"].values())))
 
     def predict(self, inputs: Inputs) -> Float[np.ndarray, " rows"]:
+        # With a built-in objective, LightGBM may apply a link function to the sum of the leaves.
         if self._is_quicker_by_column(inputs) and "objective" not in self._dump:
             total = np.zeros(len(inputs))
             for values, reached in zip(self._leaf_values, self._find_leaves(inputs), strict=True):
@@ -188,7 +189,7 @@ class TreeFitter:
         for dataset, scores in zip(datasets, start, strict=True):
             dataset.set_init_score(scores)
         trees = self.fit(parameters)
-        for dataset in datasets:
+        for dataset in datasets:  # setting None clears only Python's copy, so the native one is cleared too
             dataset.set_init_score(None).construct().set_field("init_score", None)
         return trees
 

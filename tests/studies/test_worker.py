@@ -1,6 +1,7 @@
 import json
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,8 +62,16 @@ def test_runs_take_turns_unless_the_log_is_small_and_the_devices_are_ours_to_cho
     monkeypatch.setattr(pool, "usable_cores", lambda: 3)
     monkeypatch.setattr(pool, "_BYTES_OF_A_WORKER", 1)
     monkeypatch.setattr(pool.importlib.util, "find_spec", lambda _: None)
-    assert pool.choose_worker_count(store, most=6) == 1
+
+    def choose(runs, searches=0, stored_cores=()):
+        records = [{"machine": {"cores": cores}} for cores in stored_cores]
+        finished = [SimpleNamespace(status="finished", record=record.copy) for record in records]
+        return pool.choose_worker_count(store, [SimpleNamespace(status="to do")] * runs + finished, searches)
+
+    assert choose(12) == 1
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
-    assert [pool.choose_worker_count(store, most) for most in (1, 2, 6)] == [1, 2, 3]
+    assert [choose(runs) for runs in (1, 3, 4, 12)] == [1, 1, 2, 3]
+    assert choose(12, searches=2) == 2
+    assert [choose(12, stored_cores=[cores]) for cores in (1, 3, 8)] == [3, 1, 1]
     monkeypatch.setattr(pool, "_MOST_ROWS_AND_EVENTS", len(store))
-    assert pool.choose_worker_count(store, most=6) == 1
+    assert choose(12) == 1

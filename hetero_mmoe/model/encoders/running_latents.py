@@ -22,6 +22,7 @@ from hetero_mmoe.model.encoders.running_softmax import NOTHING, RunningSoftmax, 
 from hetero_mmoe.model.relation import ANOTHER_USER, seconds_between
 
 _SUMMARIES = 2  # in `Latents`
+_TOTAL_DECAY = -2 * NOTHING  # after which any mass is less than that of no events
 _FOR_EVER = 1e20  # in seconds, after which a latent holds nothing, however slowly it decays
 _INITIAL_LIFETIMES = (3600, 365 * 86_400)  # in seconds, of the first and the last latent
 
@@ -66,7 +67,7 @@ class RunningLatents(nn.Module):
         self,
         tokens: Float[Array, "T N D"],
         gain: Float[Array, " D"],
-        times: Int[Array, "T N+1 2"],
+        times: Int[Array, "T N_and_one 2"],
         cuts: Cuts,
         earlier: Latents,
         attend: bool,
@@ -80,7 +81,8 @@ class RunningLatents(nn.Module):
         values = self._split_by_head(self.value(x, gain))
         gaps = _measure_gaps(times)
         entry = jnp.arange(len(x))[:, None]
-        first_of_instant = jax.lax.cummax(jnp.where(gaps > 0, entry, 1))  # entry 1 opens earlier's latest instant
+        # Until time moves on, events belong to the instant of the second summary, which is entry 1.
+        first_of_instant = jax.lax.cummax(jnp.where(gaps > 0, entry, 1))
 
         def average(softmax: RunningSoftmax) -> Float[Array, "M T H L d"]:
             share = materialise(softmax.share)[..., None]
@@ -96,7 +98,7 @@ class RunningLatents(nn.Module):
             return of_life.prior_mass[first, timeline], life_means[first - 1, timeline]
 
         # Once compiled, the latents at the cuts cost nothing unless they are used.
-        forget_all = jnp.where(first_of_instant == entry, -2 * NOTHING, 0)[:, :, None, None]
+        forget_all = jnp.where(first_of_instant == entry, _TOTAL_DECAY, 0)[:, :, None, None]
         of_instant = run_softmax(logits, jnp.broadcast_to(forget_all, logits.shape))
         last = (cuts.cutoff + _SUMMARIES - 1, cuts.timeline)
         mass, mean = summarise_earlier_instants(*last)
@@ -129,7 +131,7 @@ class RunningLatents(nn.Module):
         return nn.sigmoid(mass - jnp.expand_dims(self.null[:, None], range(mass.ndim - 2)))
 
 
-def _measure_gaps(times: Int[Array, "T one_and_N 2"]) -> Float[Array, "M T"]:
+def _measure_gaps(times: Int[Array, "T N_and_one 2"]) -> Float[Array, "M T"]:
     """Returns each entry's seconds since the one before it. Both summaries are as of the first of the `times`."""
     gaps = seconds_between(times[:, :-1], times[:, 1:]).T
     return jnp.pad(jnp.where(gaps > ANOTHER_USER, _FOR_EVER, gaps), ((_SUMMARIES, 0), (0, 0)))
