@@ -80,6 +80,7 @@ def _gather_shortlists(items: Items, rows: RankedRows, top_only: bool) -> _Short
         part = _make_shortlists(items, chunk, top_only)
         parts.append(part._replace(history=part.history + histories))
         histories += len(chunk.users)
+        del chunk  # or its trend, which has a number for every item, would be held beside the next one
         if sum(len(part.history) for part in parts) > most_entries:
             break
     return _Shortlists(*map(np.concatenate, zip(*parts, strict=True)))

@@ -111,6 +111,7 @@ class RankedRows:
         ranks = np.empty(len(self))
         for chunk in self.iterate_chunks():
             ranks[chunk.rows] = chunk.rank_targets(chunk.score(self.items))
+            del chunk  # or its trend would be held beside the next one
         return ranks
 
     def _find_trend(self, past: PastItems, visits: Int64[np.ndarray, " histories"]) -> Trend | None:

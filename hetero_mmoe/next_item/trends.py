@@ -191,9 +191,11 @@ class Trends:
             if start <= before and (end - first) * _TIMES_IN_A_BLOCK <= len(self.items):
                 return start, sums
         self.kept_sums.clear()
-        parts = np.array_split(self.items, len(self.items) // _ITEMS_AT_A_TIME + 1)
-        sums = np.concatenate([logged.indexes[ITEMS].look_up(part, np.array([before]))[0] for part in parts])
-        sums = sums.reshape(len(self.items), -1)
+        sums = np.empty((len(self.items), np.size(self.counts.settings.trend)), np.float32)
+        for first in range(0, len(self.items), _ITEMS_AT_A_TIME):
+            part = slice(first, first + _ITEMS_AT_A_TIME)
+            of_part, _ = logged.indexes[ITEMS].look_up(self.items[part], np.array([before]))
+            sums[part] = of_part.reshape(len(of_part), -1)
         self.kept_sums[before] = sums
         return before, sums
 
