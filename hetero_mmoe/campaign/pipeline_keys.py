@@ -119,7 +119,8 @@ class SharedKeys(CommonNotation):
         response_value: The value of one case of the outcome, or of one unit of an amount, in the currency of
             `contact_cost`.
         save_rate: With `goal: lower`, the share of the outcome that you assume a contact prevents.
-        budget: The money to spend on contacts. Without `contact_cost`, it is the number of contacts.
+        budget: The money to spend on contacts. Without `contact_cost`, it is the number of contacts. It limits
+            the advice on how many to contact, and the list still ranks everybody.
         categorical: Numeric columns that stand for categories.
         numeric: Columns of quantities that would otherwise be read as dates or categories.
         keep: Columns that are selected first, even if the leak check objects.

@@ -19,15 +19,15 @@ def define(values: flags.FlagValues) -> None:
     text = "A .csv, .csv.gz or .parquet file, which gets the columns user, rank, item and score."
     flags.DEFINE_string("output", None, text, flag_values=values)
     flags.DEFINE_integer("k", 10, "The number of items for each user or item.", lower_bound=1, flag_values=values)
-    text = "A table of the users to recommend for, in the `user` column. Default: all that have events."
+    text = "A table of the users to recommend for, under the log's name for them. Default: all with events."
     flags.DEFINE_string("users", None, text, flag_values=values)
     text = "A table of events; may be repeated. Histories then come from these alone. "
     text += "Default: all the events of the data that the model was trained on."
     flags.DEFINE_multi_string("events", [], text, flag_values=values)
-    text = "A table of the items that are allowed. With the `user` column too, it has each user's own, and its users "
+    text = "A table of the items that are allowed. With the users' column too, it has each user's own, and its users "
     text += "are the default of --users. Default: the whole catalogue."
     flags.DEFINE_string("among", None, text, flag_values=values)
-    text = "A table of items to leave out: for all users, or with the `user` column for each row's user."
+    text = "A table of items to leave out: for all users, or with the users' column for each row's user."
     flags.DEFINE_string("exclude", None, text, flag_values=values)
     text = "Writes the items most like each item instead, as item, rank, similar_item and score."
     flags.DEFINE_bool("similar", False, text, flag_values=values)

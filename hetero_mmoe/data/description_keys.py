@@ -114,6 +114,7 @@ class TaskKeys(Schema):
         engagement: For `next_item`, the values of `history.engagement` whose events are predicted. The default is all.
             Other events are still read as history.
         repeats: For `next_item`, whether an item that the user has already had may be predicted and recommended again.
+            With an `engagement`, only events of that kind count as having had it.
     """
 
     kind: Literal["binary", "number", "next_item"] = "binary"

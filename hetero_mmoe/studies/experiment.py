@@ -61,7 +61,7 @@ class ExperimentKeys(Schema):
         search: Keys to tune, each with a list of values or a range: `low`, `high` and optionally `log`. Integer ends
             give integers, unless the config key takes fractions. For a key of LightGBM or ALS, write `0.0` to get
             fractions. `train.task_weights` cannot be tuned, since it changes what the loss means.
-        trials: The number of tuning trials for each variant.
+        trials: The number of tuning trials for each variant whose learner has a key in `search`.
         untuned: Variants that are not tuned.
         reference: The variant that the others are compared with. By default it is the first.
         against: Other references for some variants, as `{variant: reference}`.
