@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import jax
 
+from hetero_mmoe.cores import usable_cores
+
 Use = Literal["once", "briefly", "long"]
 
 _LONG: dict[str, Any] = {
@@ -13,8 +15,9 @@ _LONG: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     # This pass drops the optimization barriers before loops are fused. See `cpu_layers.materialise`.
     "xla_disable_hlo_passes": "cse_barrier_expander",
+    "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
 }
-# These take half as long to compile, and their code runs up to a tenth slower.
+# These take about 60% as long to compile, and their code takes up to a third longer to run.
 _BRIEFLY = _LONG | {
     "xla_cpu_use_fusion_emitters": False,
     "xla_llvm_disable_expensive_passes": True,
@@ -26,7 +29,7 @@ _CPU_OPTIONS: dict[Use, dict[str, Any]] = {
     "once": _BRIEFLY | {"xla_backend_optimization_level": 0},
 }
 _FEW_STEPS = 10
-_MANY_STEPS = 3000
+_MANY_STEPS = 500
 
 
 def options(use: Use = "long") -> dict[str, Any] | None:
@@ -38,11 +41,20 @@ def options(use: Use = "long") -> dict[str, Any] | None:
     return {key: value for key, value in _CPU_OPTIONS[use].items() if _is_known(key, value)}
 
 
+def choose_spread_options(use: Use) -> dict[str, Any] | None:
+    """Returns the options of a program that all devices run at once."""
+    chosen = options(use)
+    if chosen and jax.local_device_count() >= usable_cores():
+        # No core is idle, so a loop that is split among threads only waits for them.
+        chosen["xla_disable_hlo_passes"] += ",cpu-parallel-task-assigner"
+    return chosen
+
+
 def choose_step_options(steps: int) -> dict[str, Any] | None:
     """Returns the options that finish a run of so many steps soonest."""
     if steps <= _FEW_STEPS:
-        return options("once")
-    return options("briefly" if steps < _MANY_STEPS else "long")
+        return choose_spread_options("once")
+    return choose_spread_options("briefly" if steps < _MANY_STEPS else "long")
 
 
 @functools.cache

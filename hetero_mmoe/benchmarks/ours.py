@@ -44,7 +44,8 @@ def training_steps(workload: w.Workload) -> Callable[[int], None]:
 
     example = jax.tree.map(lambda array: array[0, 0], batches[0].batch)
     state = placement.initialise(trainer.init_state, np.uint32(0), example)
-    step = placement.lower_step(trainer.step, state, placement.put(batches[:1])).compile(compiling.options())
+    lowered = placement.lower_step(trainer.step, state, placement.put(batches[:1]))
+    step = lowered.compile(compiling.choose_step_options(trainer.total_steps))
     upcoming = itertools.cycle(batches)
 
     def steps(count: int) -> None:

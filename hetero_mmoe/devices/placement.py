@@ -90,7 +90,7 @@ class Placement:
     def compile_forward(self, function: Callable[..., Any], params: Any, inputs: PackedInputs) -> Any:
         """Compiles `function(params, inputs)`, whose result must be the same on all devices."""
         spread = self.spread(compiling.exact(function), params, updates_state=False)
-        return spread.lower(params, inputs).compile(compiling.options("briefly"))
+        return spread.lower(params, inputs).compile(compiling.choose_spread_options("briefly"))
 
     def spread(self, function: Callable[..., Any], state: Any, updates_state: bool) -> Any:
         """Returns `function(state, inputs)` as a function of packed inputs, which every device runs on its share."""

@@ -52,11 +52,12 @@ class WorkingTables(NamedTuple):
         return jax.tree.map(lambda array: array.swapaxes(0, 1), positions)
 
     def look_up(self, positions: Positions) -> LookedUp:
+        """The barriers keep each gather a plain copy. Fused with its inputs or its uses, it is not vectorised."""
         looked_up = {}
-        for path, sides in positions.items():
-            weights = self.table_rows[path].copy.weights
-            looked_up[path] = {side: weights[side_positions] for side, side_positions in sides.items()}
-        return jax.lax.optimization_barrier(looked_up)  # fused into their uses, the gathers would not be vectorised
+        for path, sides in jax.lax.optimization_barrier(positions).items():
+            weights = jax.lax.optimization_barrier(self.table_rows[path].copy.weights)
+            looked_up[path] = {side: weights.at[rows].get(wrap_negative_indices=False) for side, rows in sides.items()}
+        return jax.lax.optimization_barrier(looked_up)
 
     def split_by_field(self, looked_up: LookedUp) -> TableRows:
         """Returns the rows as the model takes them in place of its large tables."""
