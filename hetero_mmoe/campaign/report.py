@@ -13,6 +13,7 @@ from hetero_mmoe.campaign.sections import Target
 from hetero_mmoe.campaign.uplift import report as uplift_report
 
 _MARKS_TOLD = 4
+_NEGLIGIBLE_AUC = 0.0005
 _TITLE = "Campaign: "
 
 
@@ -73,12 +74,12 @@ def _top_tenth(results: dict[str, Any], outcome: Outcome) -> str:
 
 def _cost_of_few_columns(all_columns: dict[str, Any]) -> str:
     gain, low, high = all_columns["difference"]
-    if low > 0 and gain > 0.0005:
+    if low > 0 and gain > _NEGLIGIBLE_AUC:
         verdict = "does better"
-    elif low > -0.0005:
-        verdict = "does no worse"
     elif high < 0:
-        verdict = "does worse"
+        verdict = "does worse, but negligibly" if low > -_NEGLIGIBLE_AUC else "does worse"
+    elif low > -_NEGLIGIBLE_AUC:
+        verdict = "does no worse"
     else:
         verdict = f"may cost up to {-low:.3f}"
     return (

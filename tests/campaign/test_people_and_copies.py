@@ -237,6 +237,16 @@ def test_a_headline_claims_no_more_than_its_interval_shows():
     assert "by +0.000 (+0.000 to +0.000)" in report.summary(results | tied, CHURN)
     assert "gives them only 1.5%" in report.summary(results | {"auc_interval": [0.51, 0.63]}, CHURN)
 
+    verdicts = {
+        "does better": [0.002, 0.001, 0.003],
+        "does no worse": [0.0001, -0.0004, 0.0006],
+        "does worse, but negligibly": [-0.0002, -0.0003, -0.0001],
+        "does worse": [-0.0004, -0.0007, -0.0001],
+    }
+    for verdict, difference in verdicts.items():
+        compared = {"all_columns": {"auc": 0.57, "difference": difference}, "auc_interval": [0.5, 0.6]}
+        assert report.summary(results | compared, CHURN).endswith(f"so it {verdict}.")
+
 
 @pytest.mark.parametrize("design", ["1 row", "12 rows, one label"])
 @pytest.mark.slow
