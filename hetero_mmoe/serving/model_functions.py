@@ -4,6 +4,7 @@ An encoder's state may be any pytree. It enters and leaves these functions as a 
 else in serving depends on its type.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,11 @@ from hetero_mmoe.serving.runtime import Function, Runtime, name_functions, split
 from hetero_mmoe.serving.state import StateArrays
 
 Weights = Sequence[jax.Array]
+
+_LOGGER = logging.getLogger("hetero_mmoe")
+# What JAX raises where a symbolic size must be a number. For `len`, it is a plain `TypeError`.
+_SYMBOL_ERRORS = (jax.errors.InconclusiveDimensionOperation, TypeError, ValueError, NotImplementedError)
+_TRIAL_CANDIDATES = 8
 
 
 class ModelFunctions:
@@ -115,6 +121,7 @@ class ModelFunctions:
 class RankerFunctions(ModelFunctions):
     def __init__(self, model: Ranker, weight_paths: Sequence[str], blank_event: Cells) -> None:
         super().__init__(model, weight_paths, blank_event, keeps_state=bool(blank_event) and model.config.keeps_state)
+        self._refuses_symbolic_size = False
 
     def score(
         self, weights: Weights, state_arrays: Any, candidates: Cells, time: Int[Array, " 2"]
@@ -141,12 +148,32 @@ class RankerFunctions(ModelFunctions):
 
     def _predict(self, weights: Weights, encoded: Encoded) -> Float[Array, "candidates tasks"]:
         """Runs the mixture on all candidates as one batch. Mapped over them, CIN would transpose its largest array."""
-        try:
-            return self.bind(weights).predict(encoded).logits
-        except Exception:  # an export's number of candidates is a symbol, which a class may refuse, as `len` does
-            if not jax.export.is_symbolic_dim(jax.tree.leaves(encoded)[0].shape[0]):
-                raise
-        return jax.vmap(lambda row: self.bind(weights).predict(add_batch_axis(row)).logits[0])(encoded)
+
+        def predict(rows: Encoded) -> Float[Array, "rows tasks"]:
+            return self.bind(weights).predict(rows).logits
+
+        count = jax.tree.leaves(encoded)[0].shape[0]
+        if not jax.export.is_symbolic_dim(count):  # it is a symbol only in an export
+            return predict(encoded)
+        if not self._refuses_symbolic_size:
+            try:
+                return predict(encoded)
+            except _SYMBOL_ERRORS as error:
+                # An error that has another cause than the symbol is raised again here.
+                trial = jax.tree.map(lambda leaf: leaf[:1].repeat(_TRIAL_CANDIDATES, axis=0), encoded)
+                jax.eval_shape(predict, trial)
+                self._refuses_symbolic_size = True
+                _warn_of_slow_export(error)
+        return jax.vmap(lambda row: predict(add_batch_axis(row))[0])(encoded)
+
+
+def _warn_of_slow_export(error: Exception) -> None:
+    cause, _, _ = str(error).partition("\n")
+    _LOGGER.warning(
+        f"The mixture or an expert needs the batch size as a number, and in an export it is a symbol ({cause}). "
+        "So the export maps them over the candidates, which can be slower. Write `x.shape[0]` in place of `len(x)`, "
+        "and use it only in shapes."
+    )
 
 
 def add_batch_axis(tree: Any) -> Any:

@@ -10,7 +10,7 @@ from hetero_mmoe import serving
 from hetero_mmoe.errors import InputError
 from hetero_mmoe.model import Ranker
 from hetero_mmoe.service.rebuild import rebuild
-from hetero_mmoe.serving.export.writer import write_export
+from hetero_mmoe.serving.export.writer import export_function, write_export
 from tests.other_jax import refuse
 from tests.services import in_a_thread, scores
 from tests.serving.conftest import trained_on
@@ -146,6 +146,28 @@ def assert_as_predict(server, shop, predicted):
 def test_a_workdir_gives_the_scores_of_predict(shop, model):
     workdir, _, predicted = model
     assert_as_predict(serving.load(workdir), shop, predicted)
+
+
+def test_an_export_warns_once_of_a_mixture_that_needs_the_batch_size_as_a_number(model, tmp_path, caplog):
+    server = serving.load(model[0])
+    write_export(server, tmp_path / "export")
+    assert caplog.text.count("in place of `len(x)`") == 1
+
+
+@pytest.mark.parametrize("kind", [TypeError, KeyError])
+def test_an_export_hides_no_other_error_of_a_mixture(model, monkeypatch, caplog, kind):
+    runtime = serving.load(model[0]).ranker
+    predict = Ranker.predict
+
+    def predict_only_one_row(ranker, encoded):
+        if jax.tree.leaves(encoded)[0].shape[0] != 1:
+            raise kind("a bug")
+        return predict(ranker, encoded)
+
+    monkeypatch.setattr(Ranker, "predict", predict_only_one_row)
+    with pytest.raises(kind, match="a bug"):
+        export_function(runtime, list(runtime.functions)[-1])
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("refused", [None, "its file"])
