@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Int64, UInt64
 
 from hetero_mmoe.batch import HALF_LIVES
+from hetero_mmoe.data.ranges import find_runs
 
 # Two columns that a request's events have beside the model's fields.
 ITEM = "@item"
@@ -51,7 +52,8 @@ def count_past_items(
         return unmerged
 
     unmerged = unmerged.take(np.lexsort((unmerged.item, unmerged.history)))
-    firsts, lasts, entry = _find_runs(unmerged.history, unmerged.item)
+    firsts, entry = find_runs(unmerged.history, unmerged.item)
+    lasts = np.append(firsts[1:], len(entry)) - 1
     merged = unmerged.take(lasts)
     decayed = unmerged.counts * _decay(merged.time[entry] - unmerged.time)
     return merged._replace(counts=np.add.reduceat(decayed, firsts))
@@ -64,7 +66,7 @@ def compute_repeat_features(past: PastItems) -> Float32[np.ndarray, "entries REP
     """
     if not len(past.item):
         return np.zeros((0, REPEAT_FEATURES), np.float32)
-    firsts, _, history = _find_runs(past.history)
+    firsts, history = find_runs(past.history)
     age = np.maximum.reduceat(past.time, firsts)[history] - past.time
     history_length = np.maximum.reduceat(past.position, firsts)[history]
     columns = [
@@ -81,15 +83,6 @@ def compute_repeat_features(past: PastItems) -> Float32[np.ndarray, "entries REP
 
 def _decay(microseconds: Int64[np.ndarray, " entries"]) -> Float[np.ndarray, "entries 1 half_lives"]:
     return np.exp2(-microseconds.astype(np.float32)[:, None, None] * _HALVINGS_PER_MICROSECOND)
-
-
-def _find_runs(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the first and the last row of each run of equal keys, and each row's run."""
-    has_changed = np.any([key[1:] != key[:-1] for key in keys], axis=0)
-    starts_run = np.r_[True, has_changed]
-    firsts = np.flatnonzero(starts_run)
-    lasts = np.r_[firsts[1:], len(starts_run)] - 1
-    return firsts, lasts, starts_run.cumsum() - 1
 
 
 class PastItemCounter:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float32, Int64, UInt64
+from jaxtyping import Bool, Float32, Int64, Shaped, UInt64
 
 from hetero_mmoe.data import ids
 from hetero_mmoe.errors import InputError
@@ -74,13 +74,12 @@ class Trend(NamedTuple):
 
     def add_to(self, scores: ItemScores, weights: Float32[np.ndarray, " some"]) -> None:
         """Stored weights multiply the features, so their order must stay, and new ones come last."""
-        ends = np.cumsum([1, self.successors.features.shape[1], self.leaders.features.shape[1]])
-        of_share, of_successors, of_leaders = np.split(pad_weights(weights, ends[-1]), ends[:-1])
-        log_shares = np.broadcast_to(self.log_shares, scores.shape)
+        leaders_start = 1 + self.successors.features.shape[1]
+        weights = pad_weights(weights, leaders_start + self.leaders.features.shape[1])
         for part in _split_items(scores):
-            scores[:, part] += of_share[0] * log_shares[:, part]
-        self.successors.add_to(scores, of_successors)
-        self.leaders.add_to(scores, of_leaders)
+            scores[:, part] += weights[0] * self.log_shares[:, part]
+        self.successors.add_to(scores, weights[1:leaders_start])
+        self.leaders.add_to(scores, weights[leaders_start:])
 
 
 @dataclass
@@ -166,7 +165,7 @@ class Items:
 
 def pad_weights(weights: Float32[np.ndarray, " some"], features: int) -> Float32[np.ndarray, " features"]:
     """Appends zeros. A model that was fitted without the last features, as an older one was, then keeps its scores."""
-    return np.pad(weights, (0, features - len(weights)))
+    return np.concatenate([weights, np.zeros(features - len(weights), weights.dtype)])
 
 
 def _keep_listed(history: np.ndarray, item: np.ndarray, features: np.ndarray) -> SparseFeatures:
@@ -215,7 +214,7 @@ def find_best_allowed(scores: ItemScores, k: int, item_filter: ItemFilter) -> To
     if among is not None:
         scores = scores.take(among, axis=1)
     columns = find_best(scores, k)
-    best_scores = np.take_along_axis(scores, columns, axis=1)
+    best_scores = _take_in_rows(scores, columns)
     query, place = np.nonzero(best_scores > -np.inf)
     items = columns if among is None else among[columns]
     return TopItems(query, place + 1, items[query, place], best_scores[query, place])
@@ -236,10 +235,22 @@ def find_best(scores: ItemScores, k: int) -> Int64[np.ndarray, "histories k"]:
     k = min(k, scores.shape[1])
     if scores.shape[1] > 4 * k * _ITEMS_IN_A_GROUP:
         shortlist = _list_best_groups(scores, k)
-        return np.take_along_axis(shortlist, find_best(np.take_along_axis(scores, shortlist, axis=1), k), axis=1)
-    items = np.sort(np.argpartition(scores, -k, axis=1)[:, -k:], axis=1)
-    order = np.argsort(-np.take_along_axis(scores, items, axis=1), axis=1, stable=True)
-    return np.take_along_axis(items, order, axis=1)
+        return _take_in_rows(shortlist, find_best(_take_in_rows(scores, shortlist), k))
+    items = _list_largest(scores, k)
+    order = np.argsort(-_take_in_rows(scores, items), axis=1, stable=True)
+    return _take_in_rows(items, order)
+
+
+def _list_largest(values: Float32[np.ndarray, "rows columns"], k: int) -> Int64[np.ndarray, "rows k"]:
+    """Returns the columns of each row's `k` largest values, from left to right."""
+    return np.sort(values.argpartition(-k, axis=1)[:, -k:], axis=1)
+
+
+def _take_in_rows(
+    values: Shaped[np.ndarray, "rows columns"], columns: Int64[np.ndarray, "rows some"]
+) -> Shaped[np.ndarray, "rows some"]:
+    """As `np.take_along_axis`, whose checks take longer than one user's look-up."""
+    return values[np.arange(len(values))[:, None], columns]
 
 
 def _list_best_groups(scores: ItemScores, k: int) -> Int64[np.ndarray, "histories some"]:
@@ -251,7 +262,7 @@ def _list_best_groups(scores: ItemScores, k: int) -> Int64[np.ndarray, "historie
     groups = items // _ITEMS_IN_A_GROUP
     grouped = groups * _ITEMS_IN_A_GROUP
     maxima = scores[:, :grouped].reshape(histories, _ITEMS_IN_A_GROUP, groups).max(axis=1)
-    best_groups = np.sort(np.argpartition(maxima, -k, axis=1)[:, -k:], axis=1)
+    best_groups = _list_largest(maxima, k)
     members = best_groups[:, None] + np.arange(0, grouped, groups)[None, :, None]
-    left_over = np.broadcast_to(np.arange(grouped, items), (histories, items - grouped))
+    left_over = np.arange(grouped, items)[None].repeat(histories, axis=0)
     return np.hstack([members.reshape(histories, k * _ITEMS_IN_A_GROUP), left_over])

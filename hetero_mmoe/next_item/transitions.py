@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float32, Int, Int64, UInt64
 from hetero_mmoe.activity import doing
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.catalogue import item_slot
-from hetero_mmoe.data.ranges import expand_ranges
+from hetero_mmoe.data.ranges import expand_ranges, find_runs
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.next_item.past_items import PastItems
 
@@ -123,9 +123,7 @@ def _rank_by_recency(past: PastItems) -> Int64[np.ndarray, " entries"]:
     """Returns how many of its history's items were met later than each one. Those of one instant tie."""
     latest_first = np.argsort((past.history << 32) - past.position)  # far quicker than a lexsort
     history = past.history[latest_first]
-    time = past.time[latest_first]
-    starts_instant = (np.diff(history, prepend=-1) != 0) | (np.diff(time, prepend=0) != 0)
-    first_of_instant = np.maximum.accumulate(np.where(starts_instant, np.arange(len(history)), 0))
+    firsts, instant = find_runs(history, past.time[latest_first])
     ranks = np.zeros(len(history), np.int64)
-    ranks[latest_first] = first_of_instant - np.searchsorted(history, history)
+    ranks[latest_first] = firsts[instant] - history.searchsorted(history)
     return ranks

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Float, Float32, Int64, UInt64
 
 from hetero_mmoe.data import ids
+from hetero_mmoe.data.batching.totals import NEVER
 from hetero_mmoe.data.catalogue import LATEST, item_slot
 from hetero_mmoe.data.heavy_users import find_capped_rows
 from hetero_mmoe.data.item_counts.counts import ITEMS, PAIRS, ItemCounts, pair
@@ -25,7 +26,7 @@ from hetero_mmoe.data.item_counts.features import smooth_shares
 from hetero_mmoe.data.item_counts.index import compute_decay
 from hetero_mmoe.data.item_counts.periods import count_as_of
 from hetero_mmoe.data.item_counts.settings import HALF_LIVES, ItemCountSettings
-from hetero_mmoe.data.ranges import expand_ranges
+from hetero_mmoe.data.ranges import expand_ranges, find_runs
 from hetero_mmoe.data.store import Store
 from hetero_mmoe.next_item.past_items import PastItems
 from hetero_mmoe.next_item.top_items import ItemScores, SparseFeatures, Trend
@@ -146,12 +147,13 @@ class Trends:
         """
         history, entries = expand_ranges(*np.searchsorted(moments.leaders.history, [moment, moment + 1]))
         item = moments.leaders.item[entries]
-        counts = np.zeros((len(item), len(_PAIR_SCALES)), np.float32)
-        for weight, earlier in zip(_EARLIER_WEIGHTS, earlier_items.T, strict=True):
-            some = np.flatnonzero(earlier[history] != ids.MISSING)
-            keys = pair(earlier[history[some]], self.items[item[some]])
-            sums, _ = self.counts.look_up(PAIRS, keys, moments.before[moment[history[some]]])
-            counts[some] += weight * sums[:, 0, _PAIR_SCALES]
+        earlier = earlier_items[history].T
+        place, entry = np.nonzero(earlier != ids.MISSING)
+        keys = pair(earlier[place, entry], self.items[item[entry]])
+        sums, _ = self.counts.look_up(PAIRS, keys, moments.before[moment[history[entry]]])
+        by_place = np.zeros((*earlier.shape, len(_PAIR_SCALES)), np.float32)
+        by_place[place, entry] = _EARLIER_WEIGHTS[place, None] * sums[:, 0, _PAIR_SCALES]
+        counts = by_place.sum(axis=0)
 
         log_shares = moments.log_shares[moment[history], item]
         features = np.hstack([moments.leaders.features[entries], _compute_log_lifts(history, counts, log_shares)])
@@ -250,16 +252,16 @@ def _list_latest_items(past: PastItems, histories: int, count: int) -> UInt64[np
     Of an instant's items, the largest counts as the latest, as in `find_previous_items`.
     """
     items = np.full((histories, count), ids.MISSING, np.uint64)
-    left = np.arange(len(past.item))
+    firsts, run = find_runs(past.history)
+    entries = np.arange(len(run))
+    times = past.time.copy()  # an entry that has been listed gets `NEVER`
     for place in range(count):
-        history = past.history[left]
-        times = past.time[left]
-        starts = np.flatnonzero(np.diff(history, prepend=-1))
-        latest_time = np.maximum.reduceat(times, starts).repeat(np.diff(starts, append=len(times)))
-        latest = np.flatnonzero(times == latest_time)
-        latest = latest[np.diff(history[latest], append=-1) != 0]  # a history's entries are sorted by item
-        items[history[latest], place] = past.item[left[latest]]
-        left = np.delete(left, latest)
+        latest_time = np.maximum.reduceat(times, firsts)
+        is_latest = times == latest_time[run]
+        latest = np.maximum.reduceat(entries * is_latest, firsts)  # a history's entries are sorted by item
+        latest = latest[latest_time != NEVER]
+        items[past.history[latest], place] = past.item[latest]
+        times[latest] = NEVER
     return items
 
 

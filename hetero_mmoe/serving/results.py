@@ -14,11 +14,10 @@ from hetero_mmoe.tasks import Task, list_conditions
 
 CandidateScores = Float[np.ndarray, "candidates tasks"]
 Bids = Float[np.ndarray, " candidates"]
-_ARROW_TYPES = {np.dtype(np.float64): pa.float64(), np.dtype(np.int64): pa.int64()}
 
 
 def tabulate_scores(tasks: tuple[Task, ...], scores: CandidateScores) -> pa.Table:
-    return pa.Table.from_arrays(list(map(_wrap_in_arrow, scores.T)), schema=build_schema(tasks))
+    return pa.Table.from_arrays(list(map(wrap_in_arrow, scores.T)), schema=build_schema(tasks))
 
 
 @functools.cache
@@ -43,13 +42,13 @@ def tabulate_ranking(tasks: tuple[Task, ...], scores: CandidateScores, by: str, 
     for task, column in zip(tasks, scores[order].T, strict=True):
         is_name_taken = task.column in ("row", "value")
         columns[f"expected_{task.column}" if is_name_taken else task.column] = column
-    return pa.Table.from_arrays(list(map(_wrap_in_arrow, columns.values())), names=list(columns))
+    return pa.Table.from_arrays(list(map(wrap_in_arrow, columns.values())), names=list(columns))
 
 
-def _wrap_in_arrow(numbers: np.ndarray) -> pa.Array:
+def wrap_in_arrow(numbers: np.ndarray) -> pa.Array:
     """`pa.array` takes several times as long to start."""
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
-    return pa.Array.from_buffers(_ARROW_TYPES[numbers.dtype], len(numbers), [None, buffer])
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
 def choose_ranking_task(tasks: tuple[Task, ...], by: str | None, has_bids: bool) -> str:

@@ -18,6 +18,7 @@ from hetero_mmoe.errors import InputError
 from hetero_mmoe.next_item.top_items import Items, TopItems
 from hetero_mmoe.next_item.transitions import Transitions
 from hetero_mmoe.serving.featuriser import Featuriser
+from hetero_mmoe.serving.results import wrap_in_arrow
 from hetero_mmoe.serving.runtime import Runtime
 from hetero_mmoe.tasks import NOT_A_NUMBER
 
@@ -32,7 +33,8 @@ class ServedCatalogue(NamedTuple):
 
     def tabulate(self, top: TopItems) -> pa.Table:
         """Returns one query's best items as a request's answer."""
-        return pa.table({"rank": top.rank, "item": self.names.take(top.item), "score": top.score})
+        columns = [wrap_in_arrow(top.rank), self.names.take(wrap_in_arrow(top.item)), wrap_in_arrow(top.score)]
+        return pa.Table.from_arrays(columns, names=["rank", "item", "score"])
 
 
 def update_catalogue(
