@@ -16,11 +16,11 @@ from jaxtyping import Int64, UInt64
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
 from hetero_mmoe.data.arrays import ArraysInMemory, Columns, Pool, PoolWriter, RequestPoolWriter
-from hetero_mmoe.data.batching.cells import Cells, convert_cells
+from hetero_mmoe.data.batching.cells import Cells, to_device_cells
 from hetero_mmoe.data.clock import format_time, hour_and_weekday
 from hetero_mmoe.data.description import Description
 from hetero_mmoe.data.event_keys import EventKeys, event_keys
-from hetero_mmoe.data.fitted import COMPUTED, DERIVED, Fitted
+from hetero_mmoe.data.fitted import COMPUTED, Fitted, find_column
 from hetero_mmoe.data.item_counts.events import ItemEvents, gather_ids, make_item_events
 from hetero_mmoe.data.item_counts.settings import ItemCountSettings, read_settings
 from hetero_mmoe.data.known_ids import KnownIds, known_ids, with_side_keys
@@ -219,17 +219,21 @@ class Featuriser:
         """Returns the fingerprints that candidates and events with these users' ids get."""
         return ids.fingerprint(self.respell(str(self.description.user), texts))
 
-    def make_cells(self, fitted: Fitted, field: Field, columns: Columns, pools: dict[str, Pool]) -> np.ndarray:
-        """Returns one field's cells for the network that has `fitted`, from columns as a store holds them."""
-        column = DERIVED.get(field.name) or self.description.slot(field.name)
-        return convert_cells(fitted, field, columns[column], pools.get(column), self.max_ids)
+    def make_cells(self, fitted: Fitted, fields: Sequence[Field], columns: Columns, pools: dict[str, Pool]) -> Cells:
+        """Returns some fields' cells for the network that has `fitted`, from columns as a store holds them."""
+        log = Log(self.description, impressions=columns, events={}, pools=pools)
+        cells = {}
+        for field in fields:
+            stored = columns[find_column(log, field)]
+            cells[field.name] = to_device_cells(log, fitted, field, stored, self.max_ids)
+        return cells
 
     def make_blank_event(self, fitted: Fitted) -> Cells:
         """Returns the cells of the log's event 0, which is blank."""
         assert self.log is not None
         columns = {name: column[:1] for name, column in self.log.events.items()}
         event_fields = [field for field in fitted.fields if field.on_event]
-        return {field.name: self.make_cells(fitted, field, columns, self.log.pools) for field in event_fields}
+        return self.make_cells(fitted, event_fields, columns, self.log.pools)
 
     def _read_event_tables(
         self,
@@ -297,18 +301,19 @@ class Featuriser:
     ) -> Cells:
         if fitted is None:
             return {}
-        cells = {}
+        fields = []
         for field in fitted.fields:
             is_on_this_side = field.on_event if are_events else field.on_candidate
-            if not is_on_this_side or field.name in COMPUTED:
-                continue
-            column = self.make_cells(fitted, field, columns, pools)
+            if is_on_this_side and field.name not in COMPUTED:
+                fields.append(field)
+        cells = self.make_cells(fitted, fields, columns, pools)
+        for field in fields:
             # Counting costs time for each place, so spare the padding if no id is lost.
             if field.kind == "ids" and field.on_event:
+                column = cells[field.name]
                 usual_width = fitted.widths[field.name]
                 if not column[:, usual_width:].any():
-                    column = column[:, :usual_width]
-            cells[field.name] = column
+                    cells[field.name] = column[:, :usual_width]
         return cells
 
     def _make_event_sources(self, events: RawRows | None, impressions: RawRows | None) -> dict[str, Source]:

@@ -4,7 +4,6 @@ import numpy as np
 
 from hetero_mmoe.batch import Field
 from hetero_mmoe.data import ids
-from hetero_mmoe.data.arrays import Pool
 from hetero_mmoe.data.fitted import Fitted, find_column
 from hetero_mmoe.data.store import Log
 
@@ -14,11 +13,7 @@ Cells = dict[str, np.ndarray]
 
 def to_device_cells(log: Log, fitted: Fitted, field: Field, stored: np.ndarray, most_ids: int) -> np.ndarray:
     """Returns a field's cells as the model takes them."""
-    return convert_cells(fitted, field, stored, log.pools.get(find_column(log, field)), most_ids)
-
-
-def convert_cells(fitted: Fitted, field: Field, stored: np.ndarray, pool: Pool | None, most_ids: int) -> np.ndarray:
-    """Does the same, given the pool of the field's column, if that has one."""
+    pool = log.pools.get(find_column(log, field))
     if pool:  # a cell of several values is stored as its place in the pool
         stored = pool.take(stored, most_ids if field.kind == "ids" else field.size)
     if field.kind in ("id", "ids"):

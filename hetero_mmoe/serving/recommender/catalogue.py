@@ -106,9 +106,7 @@ def _embed_items(
         rows = np.arange(start, start + size).clip(max=count - 1)  # the last chunk repeats an item, to keep the shape
         columns = item_columns(featuriser, item_ids[rows], LATEST)
         columns = hide_unknown_ids(columns, item_slot, is_known[rows])
-        cells = {}
-        for field in item_fields:
-            cells[field.name] = featuriser.make_cells(runtime.fitted, field, columns, featuriser.pools)
+        cells = featuriser.make_cells(runtime.fitted, item_fields, columns, featuriser.pools)
         vectors[rows] = runtime.embed_items(cells)
     if not np.isfinite(vectors.sum()):
         raise InputError(NOT_A_NUMBER)
