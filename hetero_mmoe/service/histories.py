@@ -216,6 +216,7 @@ class UserHistories:
         entries = self._database.rows(user, 0)
         posted = journal.events_of(self._featuriser, entries)
         if posted and logged:
+            assert posted.key is not None and logged.key is not None
             posted = posted.select(~repeated(posted.key, logged.key))
         return Snapshot(self.server.initial_state, len(entries), merge_events([logged, posted]))
 

@@ -75,6 +75,7 @@ def unpack_events(data: bytes, stamp: bytes) -> Featurised | None:
 
 
 def _split_events(events: Featurised) -> list[_Group]:
+    assert events.key is not None
     return [{"user": events.user, "time": events.time, "key": events.key}, events.fields, events.next_item_fields]
 
 

@@ -49,13 +49,14 @@ class Featurised(NamedTuple):
     time: Int64[np.ndarray, " rows"]
     fields: Cells  # for the ranker, if there is one
     next_item_fields: Cells  # for the next-item model, if there is one. It has its own vocabularies and scales
-    key: UInt64[np.ndarray, " rows"]  # tells an event that is both logged and posted: see `event_keys`
+    key: UInt64[np.ndarray, " rows"] | None = None  # tells an event that is both logged and posted: see `event_keys`
 
     def select(self, rows: np.ndarray | slice) -> "Featurised":
         """Returns the rows that a mask, an array of positions or a slice selects."""
         fields = {name: column[rows] for name, column in self.fields.items()}
         next_item_fields = {name: column[rows] for name, column in self.next_item_fields.items()}
-        return Featurised(self.user[rows], self.time[rows], fields, next_item_fields, self.key[rows])
+        key = None if self.key is None else self.key[rows]
+        return Featurised(self.user[rows], self.time[rows], fields, next_item_fields, key)
 
 
 class ListedHistory(NamedTuple):
@@ -141,7 +142,7 @@ class Featuriser:
     ) -> Featurised | None:
         """Returns the events in the store's order, or None if there are none. One after `latest` is refused.
 
-        Their `key` has a meaning only `with_keys`.
+        They have a `key` only `with_keys`.
         """
         sources = self._make_event_sources(events, impressions)
         history = self.description.history
@@ -294,7 +295,7 @@ class Featuriser:
             next_item_fields |= make_past_item_cells(self.description, columns)
         if not are_events and self.item_count_settings:
             fields[COUNTED_IDS] = gather_ids(self.description, self.item_count_settings, columns)
-        return Featurised(columns["user"], columns["time"], fields, next_item_fields, key=columns["user"])
+        return Featurised(columns["user"], columns["time"], fields, next_item_fields)
 
     def _make_network_cells(
         self, fitted: Fitted | None, columns: Columns, pools: dict[str, Pool], are_events: bool
