@@ -96,10 +96,16 @@ class Reader:
         self, required: Sequence[str], optional: Sequence[str] = (), numbers: Collection[str] = (), only: int = -1
     ) -> Iterator[Chunk]:
         """The named columns, of all parts or `only` of one. `numbers` are those that may be numbers or dates."""
-        source, wanted = self.source, self.present([*required, *optional])
-        if absent := sorted(set(required) - set(wanted), key=required.index):
-            raise self.lacks(absent[0])
-        self._survey.expect(set(wanted).intersection(numbers))
+        positions = _positions(self.source.path, self.columns, [*required, *optional])
+        for name in required:
+            if name not in positions:
+                raise self.lacks(name)
+        yield from self._read_chunks(positions, positions.keys() & numbers, only)
+
+    def _read_chunks(self, wanted: dict[str, int], numbers: set[str], only: int) -> Iterator[Chunk]:
+        """`wanted` has the position of each name among the table's `columns`."""
+        source = self.source
+        self._survey.expect(numbers)
         for part in self.parts if only < 0 else [self.parts[only]]:
             file, origin, offset = self._open(part), str(part.path), 0
             found = _positions(origin, names := _names(file.columns, part), wanted)
@@ -144,21 +150,15 @@ class RequestReader(Reader):
         self._table = source.table
         self._is_files = False
 
-    def read(
-        self, required: Sequence[str], optional: Sequence[str] = (), numbers: Collection[str] = (), only: int = -1
-    ) -> Iterator[Chunk]:
+    def _read_chunks(self, wanted: dict[str, int], numbers: set[str], only: int) -> Iterator[Chunk]:
         source = self.source
-        found = _positions(source.path, self.columns, [*required, *optional])
-        for name in required:
-            if name not in found:
-                raise self.lacks(name)
         if not (self.columns and self._table.length):
             return
         with _reporting_damage(source.path, source.notation):
-            (arrays,) = self._table.batches(list(found.values()), source.blank_rows)
-        cells = dict(zip(found, arrays, strict=True))
+            (arrays,) = self._table.batches(list(wanted.values()), source.blank_rows)
+        cells = dict(zip(wanted, arrays, strict=True))
         survey = Survey(lambda names: [{name: cells[name] for name in names}])
-        survey.expect(found.keys() & numbers)
+        survey.expect(numbers)
         yield Chunk(cells, source.path, 0, source.notation, "objects", survey)
 
 
