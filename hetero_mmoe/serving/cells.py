@@ -35,9 +35,6 @@ def pad_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape == shape:
         return array
     padded = np.zeros(shape, array.dtype)
-    if array.shape[1:] == shape[1:]:
-        padded[: len(array)] = array[: len(padded)]
-    else:
-        overlap = tuple(map(slice, map(min, array.shape, shape)))
-        padded[overlap] = array[overlap]
+    overlap = tuple(map(slice, map(min, array.shape, shape)))
+    padded[overlap] = array[overlap]
     return padded

@@ -267,15 +267,14 @@ class Featuriser:
             if len(parts) > 1:
                 columns = {name: np.concatenate([part[name] for part in parts]) for name in columns}
             count = len(columns["time"])
-            if count > 1 and table == "events":
+            if not count:
+                continue
+            if count > 1 and table == "events":  # the hashes would be an eighth of an update with one event
                 columns = add_tie_breaker(self.description, columns, pools)
             if self.description.clock:
                 columns["time"] = self.description.clock.last_tick(columns["time"], columns["until"])
-            if count > 1:
-                order = np.lexsort([columns[name] for name in ("tie", "time", "user") if name in columns])
-                columns = {name: column[order] for name, column in columns.items()}
-            if count:
-                tables[table] = columns
+            order = np.lexsort([columns[name] for name in ("tie", "time", "user") if name in columns])
+            tables[table] = {name: column[order] for name, column in columns.items()}
         return tables
 
     def _add_keys(self, events: Featurised, columns: Columns) -> Featurised:

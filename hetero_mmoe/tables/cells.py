@@ -103,8 +103,6 @@ def refuse_rounded(text: pa.Array) -> None:
 def as_id(column: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     """An id's canonical text: 7, "7" and 7.0 give "7", while "007" and "7,000" stay as they are."""
     if pa.types.is_integer(column.type):
-        if len(column) == 1 and not column.null_count:  # a cast takes longer to set up
-            return pa.array([str(column[0].as_py())], pa.string())
         return column.cast(pa.string())
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)
