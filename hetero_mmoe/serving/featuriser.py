@@ -118,7 +118,8 @@ class Featuriser:
         pools = RequestPoolWriter(self.pools)
         source = Source("candidates", notation=description.impressions.notation, table=table)
         row_reader = self._make_row_reader(pools)
-        ((chunk, columns, _),) = row_reader.read(source, list(description.features), description.list_columns)
+        reader = row_reader.reader(source)
+        ((chunk, columns, _),) = row_reader.read(reader, list(description.features), description.list_columns)
         candidates = self._featurise(columns, pools.pools(), unknown_ids, are_events=False)
         if not description.lists:
             return candidates, []

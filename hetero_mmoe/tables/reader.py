@@ -209,11 +209,14 @@ def _names(written: Sequence[str], part: Part) -> list[str]:
 
 def _positions(origin: str, columns: list[str], names: Iterable[str]) -> dict[str, int]:
     """Returns the positions of the `names` that are there: exactly, else but for case and outer spaces."""
-    found, spellings = {}, collections.defaultdict(list)
+    spellings: dict[str, list[int]] = {}
     for at, column in enumerate(columns):
-        spellings[folded(column)].append(at)
-    for name in names:
-        matches = [at for at in spellings[folded(name)] if columns[at] == name] or spellings[folded(name)]
+        spellings.setdefault(folded(column), []).append(at)
+    found = {}
+    for name in dict.fromkeys(names):
+        matches = spellings.get(folded(name), [])
+        if len(matches) > 1:
+            matches = [at for at in matches if columns[at] == name] or matches
         if len(matches) > 1:
             raise InputError(f"{origin} has {len(matches)} columns called {name!r}. Rename all but one.")
         if matches:

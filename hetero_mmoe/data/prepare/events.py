@@ -63,10 +63,11 @@ class EventReader:
         assert history is not None
         fields = [*history.features, *history.outcomes]
         keys = [name for table in self._description.tables for name in table.key if name != self._description.user]
-        if history.features and not (reader := self._row_reader.reader(source)).present([*history.features, *keys]):
+        reader = self._row_reader.reader(source)
+        if history.features and not reader.present([*history.features, *keys]):
             raise reader.lacks(history.features[0], ", and none of the other `history.features`")
         required, optional = ([], fields) if history.from_impressions else (fields, [])
-        for chunk, columns, times in self._row_reader.read(source, required, [history.engagement], optional):
+        for chunk, columns, times in self._row_reader.read(reader, required, [history.engagement], optional):
             if history.engagement:
                 engagement = self._row_reader.named(self._row_reader.id_texts(chunk, history.engagement))
             else:
@@ -94,7 +95,8 @@ class EventReader:
         history = self._rules
         required = [column for label in description.labels for column in (label.column, label.time)]
         required.append(description.user)
-        for chunk, columns, times in self._row_reader.read(source, history.features, required, list(history.outcomes)):
+        reader = self._row_reader.reader(source)
+        for chunk, columns, times in self._row_reader.read(reader, history.features, required, list(history.outcomes)):
             labels = read_labels(description, chunk) > 0
             self.add_impressions(chunk, columns, times, labels, self._row_reader.times.read_labels(chunk, labels))
 

@@ -58,7 +58,7 @@ def stage_impressions(
     for number, source in enumerate(impression_sources(description)):
         rows = 0
         for chunk, columns, times in row_reader.read(
-            source, [*description.features, *description.training_only, *own], required, optional
+            row_reader.reader(source), [*description.features, *description.training_only, *own], required, optional
         ):
             check_zone(description, chunk, str(description.time), times, dates_too=True)
             amounts = read_labels(description, chunk)

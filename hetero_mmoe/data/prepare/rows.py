@@ -65,10 +65,10 @@ class RowReader:
         self._keys: Columns = {}
 
     def read(
-        self, source: Source, fields: Sequence[str], required: Sequence[str | None], optional: Sequence[str] = ()
+        self, reader: Reader, fields: Sequence[str], required: Sequence[str | None], optional: Sequence[str] = ()
     ) -> Iterator[tuple[Chunk, Columns, Times]]:
         """Yields each chunk, its columns of user, time and `fields`, and its times. `optional` fields may be absent."""
-        description, reader = self.description, self.reader(source)
+        description = self.description
         optional = [*optional, *(name for name in fields if name in description.left_out)]
         fields = [name for name in fields if name not in description.left_out]
         always = [description.time, description.user if description.history else None, *required]

@@ -126,7 +126,8 @@ def build_for_scoring(
     folder.append("impressions", {name: np.zeros(0, kind) for name, kind in _EVEN_WITH_NO_ROWS.items()})
     if rows:
         timelines = TimelineWriter(row_reader, folder) if description.lists else None
-        for chunk, columns, _ in row_reader.read(rows, list(description.features), description.list_columns):
+        reader = row_reader.reader(rows)
+        for chunk, columns, _ in row_reader.read(reader, list(description.features), description.list_columns):
             if timelines:
                 columns |= timelines.add_chunk(chunk, columns)
             folder.append("impressions", columns | derived(description, columns, timeline))
