@@ -82,6 +82,7 @@ def test_a_row_means_the_same_whatever_rows_it_is_read_with(workdir):
         return sorted(zip(events.time.tolist(), events.key.tolist(), tags.tolist(), strict=True))
 
     assert meanings(together) == meanings(apart) == sorted(x for entry in apart for x in meanings([entry]))
+    assert featuriser.read_events(rows, []).select(slice(2)).key is None
 
 
 def test_a_minute_is_not_known_before_its_end_though_another_event_has_milliseconds(client):
