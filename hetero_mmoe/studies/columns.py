@@ -15,6 +15,7 @@ SIZES = {
     "flops": "FLOPs",
     "flops_per_candidate": "FLOPs/cand.",
     "rows_per_s": "Rows/s",
+    "seconds": "Seconds",
 }
 MEAN_RANK = "mean_rank"
 DEVIATIONS = "sd"  # no column of its own: each mean gets its standard deviation

@@ -72,8 +72,8 @@ class ExperimentKeys(Schema):
         split: The rows to evaluate on. Use `valid` while you are still choosing: the results then hold nothing of the
             test rows.
         columns: The leaderboard's columns: metrics, `sd`, `parameters`, `table_parameters`, `flops`,
-            `flops_per_candidate`, `rows_per_s` and `mean_rank`. `LOG/auc`, `TASK/auc` and `LOG/TASK/auc` narrow a
-            metric down.
+            `flops_per_candidate`, `rows_per_s`, `seconds` and `mean_rank`. `LOG/auc`, `TASK/auc` and `LOG/TASK/auc`
+            narrow a metric down.
         details: Further tables. `experts` has gate use and expert correlation. `items` has memory, hash collisions, and
             the metrics on items unseen in training.
         along: A key of `grid`, along which the figures of cost and size draw lines.

@@ -220,6 +220,8 @@ def _describe_sizes(logs: dict[str, _Results], columns: list[Column]) -> Iterato
         yield "FLOPs/cand. are those of one more candidate after the same history."
     if "rows_per_s" in measures:
         yield "Rows/s is the speed of training."
+    if "seconds" in measures:
+        yield "Seconds are those of a whole run, from the prepared data to the scores, without tuning."
 
 
 def _describe_gaps(results: _Results, columns: list[Column], cells: set[str]) -> Iterator[str]:

@@ -60,7 +60,7 @@ def read_sizes(variant: dict[str, Any]) -> Row:
     """
     runs = variant["runs"]
     run = next((run for run in runs if "flops" in run), runs[0])  # earlier releases did not count them
-    sizes: Row = {"rows_per_s": median(run.get("rows_per_s") for run in runs)}
+    sizes: Row = {key: median(run.get(key) for run in runs) for key in ("rows_per_s", "seconds")}
     for key in ("parameters", "table_parameters", "flops", "flops_per_candidate"):
         parts = [run.get(key), run.get("next_item_model", {}).get(key, 0)]
         sizes[key] = None if None in parts else sum(parts)
