@@ -55,8 +55,6 @@ def slide(
 ) -> Shaped[Array, "B W ..."]:
     """Returns, for B cuts, the latest W entries of a `timeline` once it has taken `cutoff` of the `new` ones."""
     entries = jnp.concatenate([old, new.astype(old.dtype)], axis=1)
-    if len(entries) == len(cutoff) == 1:  # as in a request. A slice is copied whole, and a gather number by number
-        return jax.lax.dynamic_slice_in_dim(entries, cutoff[0], old.shape[1], axis=1)
     return entries[timeline[:, None], cutoff[:, None] + jnp.arange(old.shape[1])[None]]
 
 
