@@ -4,6 +4,8 @@ They compute what Flax's Dense and RMSNorm do. With those, a CPU spends much of 
 transposing the tokens' gradients, and on summing them for the biases and the norms' gains.
 """
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -62,6 +64,11 @@ def _differentiate_inner_products(factors: tuple[Array, Array], tangents: tuple[
     left, right = factors
     left_tangent, right_tangent = tangents
     return left @ right.mT, left_tangent @ right.mT + materialise(right_tangent @ left.mT).mT
+
+
+def apply_flat(function: Callable[[Array], Array], x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Applies an elementwise function. A CPU vectorises only the last axis, so a short one would waste most lanes."""
+    return materialise(function(materialise(x.ravel()))).reshape(x.shape)
 
 
 def materialise(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

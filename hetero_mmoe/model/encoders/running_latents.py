@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from hetero_mmoe.model.cpu_layers import Linear, materialise
+from hetero_mmoe.model.cpu_layers import Linear, apply_flat, materialise
 from hetero_mmoe.model.encoders.inputs import Cuts
 from hetero_mmoe.model.encoders.running_softmax import NOTHING, RunningSoftmax, run_softmax
 from hetero_mmoe.model.relation import ANOTHER_USER, seconds_between
@@ -128,7 +128,7 @@ class RunningLatents(nn.Module):
         """Returns the share of a latent that its events have. The null slot has the rest."""
         if self.null is None:
             return jnp.ones_like(mass)
-        return nn.sigmoid(mass - jnp.expand_dims(self.null[:, None], range(mass.ndim - 2)))
+        return apply_flat(nn.sigmoid, mass - jnp.expand_dims(self.null[:, None], range(mass.ndim - 2)))
 
 
 def _measure_gaps(times: Int[Array, "T N_and_one 2"]) -> Float[Array, "M T"]:

@@ -15,7 +15,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hetero_mmoe.model.cpu_layers import apply_flat
+
 NOTHING = -1e30  # the mass of no entries
+_sigmoid = functools.partial(apply_flat, jax.nn.sigmoid)
 
 
 class RunningSoftmax(NamedTuple):
@@ -32,7 +35,7 @@ class RunningSoftmax(NamedTuple):
 def run_softmax(logits: Float[Array, "M *shape"], decay: Float[Array, "M *shape"]) -> RunningSoftmax:
     mass = _accumulate_mass(logits, decay)
     prior_mass = _shift(mass, NOTHING) - decay
-    return RunningSoftmax(prior_mass, mass, jax.nn.sigmoid(logits - prior_mass), jax.nn.sigmoid(prior_mass - logits))
+    return RunningSoftmax(prior_mass, mass, _sigmoid(logits - prior_mass), _sigmoid(prior_mass - logits))
 
 
 @jax.custom_jvp
@@ -50,8 +53,8 @@ def _differentiate_mass(inputs: tuple[Array, Array], tangents: tuple[Array, Arra
     logit_tangents, decay_tangents = tangents
     mass = _accumulate_mass(logits, decay)
     lead = logits - (_shift(mass, NOTHING) - decay)
-    kept = jax.nn.sigmoid(-lead)
-    return mass, _solve_recurrence(kept, jax.nn.sigmoid(lead) * logit_tangents - kept * decay_tangents)
+    kept = _sigmoid(-lead)
+    return mass, _solve_recurrence(kept, _sigmoid(lead) * logit_tangents - kept * decay_tangents)
 
 
 def _solve_recurrence(factor: Float[Array, "M *#shape"], term: Float[Array, "M *shape"]) -> Float[Array, "M *shape"]:
