@@ -29,7 +29,7 @@ _CPU_OPTIONS: dict[Use, dict[str, Any]] = {
     "once": _BRIEFLY | {"xla_backend_optimization_level": 0},
 }
 _FEW_STEPS = 10
-_MANY_STEPS = 500
+_MANY_STEPS = 300
 
 
 def options(use: Use = "long") -> dict[str, Any] | None:
