@@ -163,7 +163,8 @@ class CountingAttention(nn.Module):
 
         distance = queries.cutoff[:, :, None] - jnp.arange(events.time.shape[1])[None, None]  # 1 for the latest
         if self.config.recency:
-            event_times = materialise(events.time.mT).mT  # with each half of the times in one piece, for vector loads
+            # With each half of the times in one piece, the loop over the events is vectorised.
+            event_times = jax.lax.optimization_barrier(events.time.mT).mT
             age = seconds_between(event_times[:, None], queries.time[:, :, None])
             relations.append(jnp.log(1 + age) - _TYPICAL_LOG_AGE)
             relations.append(jnp.log(jnp.maximum(distance, 1.0)) - _TYPICAL_LOG_DISTANCE)
