@@ -18,7 +18,7 @@ def doing(what: str) -> Iterator[None]:
     try:
         yield
     finally:
-        _doing.remove(what)  # another thread may have named its work since
+        _doing.pop()
 
 
 @contextlib.contextmanager

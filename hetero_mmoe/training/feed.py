@@ -96,7 +96,7 @@ class Feed(abc.ABC):
 
     def make_example(self) -> Batch:
         """Returns a batch of one row, to initialise a model with."""
-        return self._batcher.gather_example()
+        return self._batcher.gather_batch(np.zeros(1, int), min(self._batcher.length, 8))
 
     @abc.abstractmethod
     def gather(self, length_class: int, groups: Int[np.ndarray, " groups"]) -> Gathered:

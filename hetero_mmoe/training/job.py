@@ -3,7 +3,6 @@
 import abc
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -67,12 +66,8 @@ class Job(abc.ABC):
         return StepSchedule(self.workdir.config.train, self.feed.steps_per_epoch, restarts_tables)
 
     def initialise_state(self, trainer: Trainer) -> TrainState:
-        """Draws the first weights on another thread, while the feed prepares what all batches need, such as counts."""
         seed = np.uint32(self.workdir.config.seed)
-        with ThreadPoolExecutor(1) as thread:
-            state = thread.submit(self.placement.initialise, trainer.init_state, seed, self.feed.make_example())
-            self.feed.load(0)
-        return state.result()
+        return self.placement.initialise(trainer.init_state, seed, self.feed.make_example())
 
     def restore_state(self, trainer: Trainer, step: int) -> TrainState:
         """Returns the state of the checkpoint at `step`, on the devices."""

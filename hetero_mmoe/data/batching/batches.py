@@ -1,6 +1,5 @@
 """Batches, gathered from a log by vectorised indexing."""
 
-import copy
 from types import EllipsisType
 
 import numpy as np
@@ -58,14 +57,6 @@ class Batcher:
         rows = np.maximum(rows, 0)
         start, end = self._find_latest_events(rows, length)
         return self.gather_on_timelines(start, end, length, rows, timeline)
-
-    def gather_example(self) -> Batch:
-        """Returns the first row with a short timeline, and counts for no other row."""
-        rows = np.zeros(1, int)
-        batcher = copy.copy(self)
-        if self.counts:
-            batcher.counts = self.counts.limit_to(rows)
-        return batcher.gather_batch(rows, min(self.length, 8))
 
     def gather_on_timelines(
         self,

@@ -44,10 +44,6 @@ class LogCounts:
         counts, places = self._computed
         return counts[places[rows]]
 
-    def limit_to(self, rows: Int[np.ndarray, " rows"]) -> "LogCounts":
-        """Returns the counts of these rows alone, which need not wait for all others."""
-        return LogCounts(self._log, self._fitted, self._max_ids, rows)
-
     @functools.cached_property
     def _stored(self) -> Counts | None:
         log = self._log
