@@ -82,9 +82,10 @@ def _cost_of_few_columns(all_columns: dict[str, Any]) -> str:
         verdict = "does no worse"
     else:
         verdict = f"may cost up to {-low:.3f}"
+    digits = "+z.4f" if high < 0 and gain > -_NEGLIGIBLE_AUC else "+z.3f"  # or a loss would be shown as zero
     return (
         f"Boosted trees on all of them have {all_columns['auc']:.3f}. "
-        f"The short list differs by {gain:+z.3f} ({low:+z.3f} to {high:+z.3f}), so it {verdict}."
+        f"The short list differs by {gain:{digits}} ({low:{digits}} to {high:{digits}}), so it {verdict}."
     )
 
 

@@ -237,6 +237,8 @@ def test_a_headline_claims_no_more_than_its_interval_shows():
     assert "by +0.000 (+0.000 to +0.000)" in report.summary(results | tied, CHURN)
     assert "gives them only 1.5%" in report.summary(results | {"auc_interval": [0.51, 0.63]}, CHURN)
 
+    slight = {"all_columns": {"auc": 0.57, "difference": [-0.0002, -0.0003, -0.0001]}, "auc_interval": [0.5, 0.6]}
+    assert "by -0.0002 (-0.0003 to -0.0001)" in report.summary(results | slight, CHURN)
     verdicts = {
         "does better": [0.002, 0.001, 0.003],
         "does no worse": [0.0001, -0.0004, 0.0006],
