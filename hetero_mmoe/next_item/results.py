@@ -84,8 +84,11 @@ def _compare_with_baselines(scorer: CatalogueScorer, rows: RankedRows) -> Compar
         top = find_best(scores, TOP)
         may_come = np.take_along_axis(scores, top, axis=1) > -np.inf
         is_recommended[top[may_come]] = True
+        del scores
         for name, rule_scores in rules.score(chunk):
             baselines.setdefault(name, np.empty_like(model))[chunk.rows] = chunk.rank_targets(rule_scores)
+            del rule_scores
+        del chunk  # each of these has a number for every item, and would be held beside the next one
     return Comparison(model, baselines, float(is_recommended.mean()))
 
 
