@@ -44,7 +44,7 @@ def options(use: Use = "long") -> dict[str, Any] | None:
 def choose_spread_options(use: Use) -> dict[str, Any] | None:
     """Returns the options of a program that all devices run at once."""
     chosen = options(use)
-    if chosen and jax.local_device_count() >= usable_cores():
+    if chosen and "xla_disable_hlo_passes" in chosen and jax.local_device_count() >= usable_cores():
         # No core is idle, so a loop that is split among threads only waits for them.
         chosen["xla_disable_hlo_passes"] += ",cpu-parallel-task-assigner"
     return chosen

@@ -300,3 +300,13 @@ def test_decay_survives_the_clocks_wrapping_round():
     decayed = rule.catch_up(late, jnp.uint32(24)).weights
     np.testing.assert_array_equal(decayed, rule.catch_up(table, jnp.uint32(1024)).weights)
     assert 0 < decayed[0, 0] < 1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="These options are for a CPU.")
+@pytest.mark.parametrize(("idle_cores", "splits_loops"), [(0, False), (2, True)])
+def test_loops_are_split_among_threads_only_if_cores_are_idle(monkeypatch, idle_cores, splits_loops):
+    monkeypatch.setattr(compiling, "usable_cores", lambda: jax.local_device_count() + idle_cores)
+    options = compiling.choose_spread_options("long")
+    compiled = jax.jit(jnp.exp).lower(np.ones((1024, 1024), np.float32)).compile(options)
+    assert ("cpu-parallel-task-assigner" not in options["xla_disable_hlo_passes"]) == splits_loops
+    assert splits_loops or "outer_dimension_partitions" not in compiled.as_text()
