@@ -14,7 +14,6 @@ import numpy as np
 from jaxtyping import Float, Float32, Int64
 from scipy.optimize import minimize, minimize_scalar
 
-from hetero_mmoe.devices.runtime import release_freed_memory
 from hetero_mmoe.next_item.past_items import REPEAT_FEATURES
 from hetero_mmoe.next_item.ranks import Chunk, RankedRows
 from hetero_mmoe.next_item.top_items import (
@@ -55,7 +54,6 @@ def fit_corrections(rows: RankedRows, transitions: Transitions, with_repeat_feat
     if not (with_repeat_features or rows.trends):
         return items
     items = _fit_round(items, rows, top_only=True)
-    release_freed_memory()
     return _calibrate(items, next(rows.iterate_chunks()))
 
 

@@ -86,6 +86,7 @@ class LogEncoder:
             vectors[batch] = self._embed_cells(params, self._batcher.convert_items(get_columns(batch)))
         if not np.isfinite(vectors.sum()):
             raise InputError(NOT_A_NUMBER)
+        release_freed_memory()
         return vectors
 
     def encode_users(self, params: Params, histories: Histories) -> Float32[np.ndarray, "histories D"]:

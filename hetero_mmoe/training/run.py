@@ -130,6 +130,7 @@ class Run:
     @doing("Saving a checkpoint")
     def save_checkpoint(self, state: TrainState) -> None:
         self._check_finite("parameter", jax.device_get(_sum_each_array((state.average, state.tables))))
+        release_freed_memory()
         self._checkpoints.save(state, self.progress)
 
     @doing("Evaluating the best model")
@@ -159,6 +160,7 @@ class Run:
         has_no_labels = validation.loss == 0  # in any validation row. The latest model is then the best guess
         is_best = has_improved or has_no_labels
         if is_best:
+            release_freed_memory()  # saving copies the arrays
             self._checkpoints.save_model(progress.step, to_host(validation.params), validation.save_extras)
             self._best_scores = validation.scores
             progress.best_step = progress.step
