@@ -1,7 +1,7 @@
 """From files to test metrics on MovieLens-1M: our default model, and FuxiCTR's DCN-V2 with its own default settings.
 
     git clone https://github.com/reczoo/FuxiCTR /tmp/FuxiCTR && git -C /tmp/FuxiCTR checkout 0245987
-    python -m venv /tmp/FuxiCTR/.venv && /tmp/FuxiCTR/.venv/bin/pip install torch 'polars<2' /tmp/FuxiCTR
+    python -m venv /tmp/FuxiCTR/.venv && /tmp/FuxiCTR/.venv/bin/pip install torch packaging 'polars<2' /tmp/FuxiCTR
     python experiments/fuxictr_films.py /tmp/FuxiCTR --data_dir=FOLDER
 
 Both read the same three CSV files, with empty caches. Each first runs until it stops by itself. Then each runs for the
