@@ -131,6 +131,15 @@ def test_the_columns_can_be_chosen_later_from_results_json_alone(finished, tmp_p
     assert (tmp_path / "leaderboard.tex").read_text() == before
 
 
+def test_the_column_of_seconds_has_the_median_run(finished, tmp_path):
+    results = json.loads((finished / "results.json").read_text())
+    trees = next(variant for variant in results["logs"]["Items"]["variants"] if variant["name"] == "trees")
+    trees["runs"] = [trees["runs"][0] | {"seconds": seconds} for seconds in (3.0, 50.0, 7.0)]
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    main(["ablate", f"--workdir={tmp_path}", "--columns=auc,Items/seconds"])
+    assert float(read_leaderboard(tmp_path)["trees"]["Items/seconds"]) == 7
+
+
 def test_the_latex_has_labels_and_groups_and_keeps_a_logs_name_text(finished):
     source = (finished / "leaderboard.tex").read_text()
     assert r"\label{tab:two-logs}" in source and r"\multicolumn{2}{c}{=1+1 \textless{}b" in source
