@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from hetero_mmoe.cli.main import main
 from hetero_mmoe.studies import figures, outputs
-from hetero_mmoe.studies.leaderboard import Column, compute_mean_ranks, find_common_columns
+from hetero_mmoe.studies.leaderboard import Column, compute_mean_ranks, find_common_columns, list_columns
 from hetero_mmoe.studies.one_run import perform
 from hetero_mmoe.studies.worker import Worker
 from tests.runs import TINY, refusal
@@ -131,13 +131,12 @@ def test_the_columns_can_be_chosen_later_from_results_json_alone(finished, tmp_p
     assert (tmp_path / "leaderboard.tex").read_text() == before
 
 
-def test_the_column_of_seconds_has_the_median_run(finished, tmp_path):
+def test_the_column_of_seconds_has_the_median_run(finished):
     results = json.loads((finished / "results.json").read_text())
     trees = next(variant for variant in results["logs"]["Items"]["variants"] if variant["name"] == "trees")
     trees["runs"] = [trees["runs"][0] | {"seconds": seconds} for seconds in (3.0, 50.0, 7.0)]
-    (tmp_path / "results.json").write_text(json.dumps(results))
-    main(["ablate", f"--workdir={tmp_path}", "--columns=auc,Items/seconds"])
-    assert float(read_leaderboard(tmp_path)["trees"]["Items/seconds"]) == 7
+    columns = {column.key: column for column in list_columns(results | {"columns": ["auc", "Items/seconds"]})}
+    assert columns["Items/seconds"].values["trees"] == 7
 
 
 def test_the_latex_has_labels_and_groups_and_keeps_a_logs_name_text(finished):
