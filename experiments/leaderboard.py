@@ -15,6 +15,7 @@ _UBER = "Uber's model"
 _TREES = "LightGBM"
 _WITH_HISTORY = ("complete_journey", "kuairand", "statics")
 _WITHOUT_HISTORY = ("frappe", "movielens_1m")
+_USER_AND_ITEM = {"frappe": ("user", "item"), "movielens_1m": ("user", "film")}  # which FinalMLP's gates read
 _DROPOUT = {"low": 0.05, "high": 0.4}
 
 
@@ -33,7 +34,12 @@ def get_config(data: str = "simulator") -> ConfigDict:
         suits_log = preset.ranks and not (preset.needs_history and data in _WITHOUT_HISTORY)
         if suits_log and name != "published":
             variants[name] = {"preset": name, "model.dropout": 0}
+    if data in _USER_AND_ITEM:
+        user, item = _USER_AND_ITEM[data]
+        variants["finalmlp"] |= {"model.finalmlp.first_context": user, "model.finalmlp.second_context": item}
     variants[_TREES] = {"lightgbm": {}}
+    if data == "movielens_1m":  # the strongest simple model there, with the settings of defaults.py
+        variants["ALS"] = {"als": {"rank": 16, "l2": 8}}
     experiment.variants = variants
 
     experiment.trials = 3
