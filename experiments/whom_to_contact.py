@@ -87,7 +87,7 @@ def estimate_effects(people: pd.DataFrame) -> np.ndarray:
 def describe_mean(terms: np.ndarray) -> str:
     mean = terms.mean()
     margin = norm.ppf(0.975) * terms.std(ddof=1) / len(terms) ** 0.5
-    return f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]"
+    return f"{mean:+.1f} [{mean - margin:+.1f}, {mean + margin:+.1f}]".replace("-", "\N{MINUS SIGN}")
 
 
 def main(folder: Path, hillstrom: Path) -> None:
@@ -104,7 +104,9 @@ def main(folder: Path, hillstrom: Path) -> None:
         for name, terms in worth.items():
             difference = "" if name == RESPONSE else describe_mean(terms - worth[RESPONSE])
             rows.append([mail, name, describe_mean(terms), difference])
-    print(to_markdown(TextTable(["E-mail", "List", "Extra visits for 100 contacts", "Against response"], rows)))
+    text = to_markdown(TextTable(["E-mail", "List", "Extra visits for 100 contacts", "Against response"], rows))
+    files.write_text(folder / "table.md", text)
+    print(text)
 
 
 if __name__ == "__main__":

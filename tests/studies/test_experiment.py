@@ -84,7 +84,9 @@ def test_every_shipped_experiment_builds_with_enough_seeds(location):
     )
 
 
-@pytest.mark.parametrize("name", ["attention", "control", "experts", "hashing", "headline", "mrmr", "tuning"])
+@pytest.mark.parametrize(
+    "name", ["attention", "control", "experts", "hashing", "headline", "leaderboard", "mrmr", "size", "tuning"]
+)
 def test_every_quick_size_fits_its_own_data(name, tmp_path):
     experiment = shipped(name, "quick")
     store = runner.load_data(experiment, ROOT / "experiments", None)
