@@ -23,7 +23,7 @@ FOLDER_churn := kdd2009_balanced
 FOLDER_appetency := kdd2009_balanced
 FOLDER_upselling := kdd2009_balanced
 FOLDER_bank := bank_marketing
-EXPERIMENTS := size:frappe \
+EXPERIMENTS := leaderboard:frappe leaderboard:movielens_1m size:frappe \
 	headline:complete_journey headline:kuairand attention:complete_journey attention:movielens_1m_next \
 	design:complete_journey design:kuairand design:statics design:movielens_1m design:frappe design:census design:ten_seeds \
 	experts:movielens_1m experts:census hashing:beauty control:simulator \
